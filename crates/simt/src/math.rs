@@ -1,0 +1,42 @@
+//! Arithmetic that Rust has no operator for. The approximations are good to two units in the last place.
+
+/// `a * b + c` with one rounding. Rust never fuses these by itself.
+#[inline]
+pub fn fma(a: f32, b: f32, c: f32) -> f32 {
+    backend!(
+        pure!(reg32, "fma.rn.f32 {}, {}, {}, {};", in(reg32) a, in(reg32) b, in(reg32) c),
+        a.mul_add(b, c),
+    )
+}
+
+/// Approximately 2^`x`; a subnormal result becomes zero.
+#[inline]
+pub fn exp2(x: f32) -> f32 {
+    backend!(pure!(reg32, "ex2.approx.ftz.f32 {}, {};", in(reg32) x), flush(x.exp2()))
+}
+
+/// Approximately 1/`x`; a subnormal argument or result becomes zero.
+#[inline]
+pub fn reciprocal(x: f32) -> f32 {
+    backend!(pure!(reg32, "rcp.approx.ftz.f32 {}, {};", in(reg32) x), flush(flush(x).recip()))
+}
+
+/// Approximately 1/√`x`.
+#[inline]
+pub fn reciprocal_sqrt(x: f32) -> f32 {
+    backend!(pure!(reg32, "rsqrt.approx.f32 {}, {};", in(reg32) x), x.sqrt().recip())
+}
+
+/// The larger of the two, or NaN if either is. `f32::max` would drop the NaN.
+#[inline]
+pub fn max_or_nan(a: f32, b: f32) -> f32 {
+    backend!(
+        pure!(reg32, "max.NaN.f32 {}, {}, {};", in(reg32) a, in(reg32) b),
+        if a.is_nan() || b.is_nan() { f32::NAN } else { a.max(b) },
+    )
+}
+
+#[cfg(feature = "sim")]
+fn flush(x: f32) -> f32 {
+    if x.is_subnormal() { 0f32.copysign(x) } else { x }
+}

@@ -1,0 +1,194 @@
+//! Typed pointers into global and shared memory. A value is 1, 2, 4, 8 or 16 bytes, aligned to its size.
+
+use core::marker::PhantomData;
+
+/// Loads a `$value` from a state space with the one instruction of its size.
+#[cfg(target_arch = "nvptx64")]
+macro_rules! load {
+    ($space:literal, $class:ident, $address:expr, $value:ty) => {{
+        let mut w = [0u32; 4];
+        match size_of::<$value>() {
+            1 => asm!(concat!("ld", $space, ".u8 {}, [{}];"), out(reg32) w[0], in($class) $address),
+            2 => asm!(concat!("ld", $space, ".u16 {}, [{}];"), out(reg32) w[0], in($class) $address),
+            4 => asm!(concat!("ld", $space, ".b32 {}, [{}];"), out(reg32) w[0], in($class) $address),
+            8 => asm!(
+                concat!("ld", $space, ".v2.b32 {{{}, {}}}, [{}];"),
+                out(reg32) w[0], out(reg32) w[1], in($class) $address,
+            ),
+            _ => asm!(
+                concat!("ld", $space, ".v4.b32 {{{}, {}, {}, {}}}, [{}];"),
+                out(reg32) w[0], out(reg32) w[1], out(reg32) w[2], out(reg32) w[3], in($class) $address,
+            ),
+        }
+        core::mem::transmute_copy(&w)
+    }};
+}
+
+/// Stores `$value` to a state space with the one instruction of its size.
+#[cfg(target_arch = "nvptx64")]
+macro_rules! store {
+    ($space:literal, $class:ident, $address:expr, $value:expr) => {{
+        let (size, mut w) = (size_of_val(&$value), [0u32; 4]);
+        core::ptr::write_unaligned(w.as_mut_ptr().cast(), $value);
+        match size {
+            1 => asm!(concat!("st", $space, ".u8 [{}], {};"), in($class) $address, in(reg32) w[0]),
+            2 => asm!(concat!("st", $space, ".u16 [{}], {};"), in($class) $address, in(reg32) w[0]),
+            4 => asm!(concat!("st", $space, ".b32 [{}], {};"), in($class) $address, in(reg32) w[0]),
+            8 => asm!(
+                concat!("st", $space, ".v2.b32 [{}], {{{}, {}}};"),
+                in($class) $address, in(reg32) w[0], in(reg32) w[1],
+            ),
+            _ => asm!(
+                concat!("st", $space, ".v4.b32 [{}], {{{}, {}, {}, {}}};"),
+                in($class) $address, in(reg32) w[0], in(reg32) w[1], in(reg32) w[2], in(reg32) w[3],
+            ),
+        }
+    }};
+}
+
+const fn assert_one_access<T>() {
+    assert!(size_of::<T>().is_power_of_two() && size_of::<T>() <= 16, "no instruction moves this size");
+}
+
+/// A place in global memory, as a kernel's parameters carry it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(transparent)]
+pub struct Address(pub u64);
+
+impl Address {
+    /// Stands for an operand that was left out.
+    pub const NULL: Self = Self(0);
+
+    /// Whether the operand was given.
+    pub fn is_some(self) -> bool {
+        self != Self::NULL
+    }
+
+    /// The place, holding `T`s.
+    pub fn of<T>(self) -> Global<T> {
+        Global { address: self.0, pointee: PhantomData }
+    }
+}
+
+/// A pointer into global memory.
+pub struct Global<T> {
+    address: u64,
+    pointee: PhantomData<T>,
+}
+
+impl<T> Global<T> {
+    /// The address, in bytes.
+    pub fn address(self) -> u64 {
+        self.address
+    }
+
+    /// The pointer `count` values further on.
+    pub fn at(self, count: usize) -> Self {
+        Address(self.address.wrapping_add((count as u64).wrapping_mul(size_of::<T>() as u64))).of()
+    }
+
+    /// The same place, holding `U`s.
+    pub fn cast<U>(self) -> Global<U> {
+        Address(self.address).of()
+    }
+}
+
+impl<T: Copy> Global<T> {
+    /// Reads the value. Never through the read-only cache, whose loads may overtake `await_inputs`.
+    pub fn load(self) -> T {
+        const { assert_one_access::<T>() };
+        backend!(load!(".global", reg64, self.address, T), sim::global::load(self.address))
+    }
+
+    /// Writes the value.
+    pub fn store(self, value: T) {
+        const { assert_one_access::<T>() };
+        backend!(store!(".global", reg64, self.address, value), sim::global::store(self.address, value))
+    }
+}
+
+/// A pointer into this block's shared memory.
+pub struct Shared<T> {
+    address: u32,
+    pointee: PhantomData<T>,
+}
+
+impl<T> Shared<T> {
+    /// The start of the block's shared memory, which is aligned to 1024 bytes.
+    pub fn base() -> Self {
+        Self::from_address(backend!(pure!(reg32, "mov.u32 {}, block_shared;"), 0))
+    }
+
+    fn from_address(address: u32) -> Self {
+        Self { address, pointee: PhantomData }
+    }
+
+    /// The address, in bytes.
+    pub fn address(self) -> u32 {
+        self.address
+    }
+
+    /// The pointer `count` values further on.
+    pub fn at(self, count: u32) -> Self {
+        self.bytes_on(count * size_of::<T>() as u32)
+    }
+
+    /// The place `bytes` further on, holding `U`s.
+    pub fn bytes_on<U>(self, bytes: u32) -> Shared<U> {
+        Shared::from_address(self.address + bytes)
+    }
+
+    /// The same place, holding `U`s.
+    pub fn cast<U>(self) -> Shared<U> {
+        self.bytes_on(0)
+    }
+
+    /// The typed half of [`field!`](crate::field).
+    #[doc(hidden)]
+    pub fn project<U>(self, offset: usize, _field: fn(&T) -> &U) -> Shared<U> {
+        self.bytes_on(offset as u32)
+    }
+}
+
+impl<T, const N: usize> Shared<[T; N]> {
+    /// The array's element `index`.
+    pub fn get(self, index: u32) -> Shared<T> {
+        self.cast::<T>().at(index)
+    }
+}
+
+impl<T: Copy> Shared<T> {
+    /// Reads the value.
+    pub fn load(self) -> T {
+        const { assert_one_access::<T>() };
+        backend!(load!(".shared", reg32, self.address, T), sim::shared::load(self.address))
+    }
+
+    /// Writes the value.
+    pub fn store(self, value: T) {
+        const { assert_one_access::<T>() };
+        backend!(store!(".shared", reg32, self.address, value), sim::shared::store(self.address, value))
+    }
+}
+
+/// A field of a struct in shared memory: `field!(pointer => Struct, name)`.
+#[macro_export]
+macro_rules! field {
+    ($pointer:expr => $parent:ty, $name:ident) => {
+        $crate::Shared::<$parent>::project($pointer, core::mem::offset_of!($parent, $name), |all| &all.$name)
+    };
+}
+
+// Derives would demand `T: Copy` of the pointee.
+macro_rules! copy_pointers {
+    ($($pointer:ident),+) => {$(
+        impl<T> Clone for $pointer<T> {
+            fn clone(&self) -> Self {
+                *self
+            }
+        }
+
+        impl<T> Copy for $pointer<T> {}
+    )+};
+}
+copy_pointers!(Global, Shared);

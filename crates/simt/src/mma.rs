@@ -1,0 +1,72 @@
+//! A warp's matrix instructions. Every lane must make the same call.
+//!
+//! In an 8×8 matrix of 16-bit elements, lane `l` holds one word: row `l / 4`, columns `2 * (l % 4)`
+//! and the next.
+
+#[cfg(target_arch = "nvptx64")]
+use crate::ScalarKind;
+use crate::{Half, Packet, Shared};
+
+/// A lane's share of a 16×8 tile of sums: row `lane / 4` at columns `2 * (lane % 4)` and the next,
+/// then the same columns eight rows lower.
+pub type Sums = [f32; 4];
+
+/// Loads four 8×8 matrices, each transposed if `TRANSPOSE`. Lane `8 * i + r` names row `r` of matrix `i`.
+pub fn load_matrices<T, const TRANSPOSE: bool>(row: Shared<Packet<T>>) -> [u32; 4] {
+    backend!(
+        {
+            let mut m = [0; 4];
+            macro_rules! ldmatrix {
+                ($option:literal) => {
+                    asm!(
+                        concat!("ldmatrix.sync.aligned.m8n8.x4", $option, ".shared.b16 {{{}, {}, {}, {}}}, [{}];"),
+                        out(reg32) m[0], out(reg32) m[1], out(reg32) m[2], out(reg32) m[3],
+                        in(reg32) row.address(),
+                    )
+                };
+            }
+            if TRANSPOSE {
+                ldmatrix!(".trans")
+            } else {
+                ldmatrix!("")
+            }
+            m
+        },
+        sim::warp::load_matrices(row.address(), TRANSPOSE),
+    )
+}
+
+/// Hopper: stores four 8×8 matrices. Lane `8 * i + r` names row `r` of matrix `i`.
+pub fn store_matrices<T>(row: Shared<Packet<T>>, m: [u32; 4]) {
+    backend!(
+        asm!(
+            "stmatrix.sync.aligned.m8n8.x4.shared.b16 [{}], {{{}, {}, {}, {}}};",
+            in(reg32) row.address(), in(reg32) m[0], in(reg32) m[1], in(reg32) m[2], in(reg32) m[3],
+        ),
+        sim::warp::store_matrices(row.address(), m),
+    )
+}
+
+/// `sums += a · bᵀ`, for `a` of 16×16 and `b` of 8×16.
+///
+/// The words of `a` are its quarters: upper left, lower left, upper right, lower right. Those of `b`
+/// are its left and right halves.
+pub fn multiply<T: Half>(sums: &mut Sums, a: [u32; 4], b: [u32; 2]) {
+    backend!(
+        {
+            macro_rules! mma {
+                ($types:literal) => {
+                    asm!(
+                        concat!("mma.sync.aligned.m16n8k16.row.col.f32", $types, ".f32 {{{0}, {1}, {2}, {3}}},"),
+                        "{{{4}, {5}, {6}, {7}}}, {{{8}, {9}}}, {{{0}, {1}, {2}, {3}}};",
+                        inout(reg32) sums[0], inout(reg32) sums[1], inout(reg32) sums[2], inout(reg32) sums[3],
+                        in(reg32) a[0], in(reg32) a[1], in(reg32) a[2], in(reg32) a[3],
+                        in(reg32) b[0], in(reg32) b[1],
+                    )
+                };
+            }
+            if T::KIND == ScalarKind::F16 { mma!(".f16.f16") } else { mma!(".bf16.bf16") }
+        },
+        sim::warp::multiply(T::KIND, sums, a, b),
+    )
+}

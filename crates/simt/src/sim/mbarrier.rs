@@ -1,0 +1,111 @@
+//! Barriers in shared memory.
+
+use std::mem;
+
+use super::fault::{Cause, Checked, require};
+use super::machine::{self, Block, Machine};
+use super::tma::Transfer;
+
+#[derive(Default)]
+pub(super) struct State {
+    address: u32,
+    arrivals: u32,
+    missing_arrivals: u32,
+    /// Negative if a peer's multicast lands before this block announces it.
+    missing_bytes: i64,
+    parity: u32,
+    loads: Vec<Transfer>,
+    sleepers: Vec<usize>,
+}
+
+impl State {
+    fn end_phase_if_complete(&mut self) {
+        if self.missing_arrivals == 0 && self.missing_bytes == 0 {
+            self.missing_arrivals = self.arrivals;
+            self.parity ^= 1;
+        }
+    }
+}
+
+impl Block {
+    fn mbarrier(&mut self, address: u32) -> Checked<&mut State> {
+        let state = self.mbarriers.iter_mut().find(|state| state.address == address);
+        state.ok_or(Cause::Misuse("uses an mbarrier that was not set up"))
+    }
+}
+
+impl Machine {
+    /// Changes a barrier of block `rank`, and has its sleepers look at it again.
+    fn change_mbarrier(
+        &mut self,
+        rank: usize,
+        address: u32,
+        change: impl FnOnce(&mut State) -> Checked,
+    ) -> Checked {
+        let state = self.peer(rank)?.mbarrier(address)?;
+        change(state)?;
+        let sleepers = mem::take(&mut state.sleepers);
+        self.wake(sleepers);
+        Ok(())
+    }
+
+    /// Leaves a load with its barrier, to land when a thread waits there.
+    pub(super) fn queue_load(&mut self, rank: usize, barrier: u32, load: Transfer) -> Checked {
+        self.change_mbarrier(rank, barrier, |state| {
+            state.loads.push(load);
+            Ok(())
+        })
+    }
+
+    fn land_loads(&mut self, barrier: u32) -> Checked {
+        for load in mem::take(&mut self.block().mbarrier(barrier)?.loads) {
+            self.land(&load)?;
+            self.change_mbarrier(self.rank, barrier, |state| {
+                state.missing_bytes -= i64::from(load.bytes());
+                state.end_phase_if_complete();
+                Ok(())
+            })?;
+        }
+        Ok(())
+    }
+}
+
+pub(crate) fn init(address: u32, arrivals: u32) {
+    machine::with(|machine| {
+        let block = machine.block();
+        block.shared.read(address, 8)?;
+        block.mbarriers.retain(|state| state.address != address);
+        block.mbarriers.push(State { address, arrivals, missing_arrivals: arrivals, ..State::default() });
+        Ok(())
+    });
+}
+
+pub(crate) fn arrive(rank: Option<u32>, address: u32, announced_bytes: u32) {
+    machine::with(|machine| {
+        machine.change_mbarrier(rank.map_or(machine.rank, |rank| rank as usize), address, |state| {
+            require(state.missing_arrivals > 0, "arrives at an mbarrier whose phase has all its arrivals")?;
+            state.missing_arrivals -= 1;
+            state.missing_bytes += i64::from(announced_bytes);
+            state.end_phase_if_complete();
+            Ok(())
+        })
+    });
+}
+
+pub(crate) fn wait(address: u32, parity: u32) {
+    let has_ended = |machine: &mut Machine| {
+        let state = machine.block().mbarrier(address)?;
+        if state.parity == parity && state.missing_arrivals == 0 {
+            machine.land_loads(address)?;
+        }
+        let me = machine.current;
+        let state = machine.block().mbarrier(address)?;
+        if state.parity == parity {
+            state.sleepers.push(me);
+        }
+        Ok(state.parity != parity)
+    };
+    while !machine::with(has_ended) {
+        machine::sleep("an mbarrier");
+    }
+}

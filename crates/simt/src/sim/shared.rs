@@ -1,0 +1,106 @@
+//! Shared memory, with a record of who may still be reading or writing each packet of it.
+
+use std::ops::Range;
+
+use super::fault::{Cause, Checked, require, require_aligned};
+use super::machine::{self, Machine, Thread};
+
+/// All bits set: NaN in every floating-point type.
+pub(super) const POISON: u8 = 0xff;
+
+/// An ordinary write, which the asynchronous units see only once its thread has published it.
+#[derive(Clone, Copy)]
+pub(super) struct Writer {
+    thread: u32,
+    publications: u32,
+}
+
+#[derive(Clone, Copy, Default)]
+struct History {
+    products_reading: u32,
+    writer: Option<Writer>,
+}
+
+pub(super) struct SharedMemory {
+    bytes: Vec<u8>,
+    packets: Vec<History>,
+}
+
+impl SharedMemory {
+    pub fn new(size: usize) -> Self {
+        Self { bytes: vec![POISON; size], packets: vec![History::default(); size.div_ceil(16)] }
+    }
+
+    fn range(&self, address: u32, bytes: usize) -> Checked<Range<usize>> {
+        let (start, size) = (address as usize, self.bytes.len());
+        if start + bytes > size {
+            return Err(Cause::OutsideShared { address, bytes, size });
+        }
+        require_aligned(address.into(), bytes)?;
+        Ok(start..start + bytes)
+    }
+
+    /// An access is a power of two of bytes, up to a packet.
+    pub fn read(&self, address: u32, bytes: usize) -> Checked<&[u8]> {
+        Ok(&self.bytes[self.range(address, bytes)?])
+    }
+
+    /// Without a `writer`, the write comes from a bulk copy.
+    pub fn write(&mut self, address: u32, bytes: usize, writer: Option<Writer>) -> Checked<&mut [u8]> {
+        let range = self.range(address, bytes)?;
+        let history = &mut self.packets[range.start / 16];
+        require(history.products_reading == 0, "writes an operand of a wgmma that has not been waited for")?;
+        history.writer = writer;
+        Ok(&mut self.bytes[range])
+    }
+
+    /// A packet, as a bulk store or a `wgmma` reads it.
+    pub fn read_published(&self, address: u32, threads: &[Thread]) -> Checked<&[u8]> {
+        let range = self.range(address, 16)?;
+        let published = |writer: Writer| threads[writer.thread as usize].publications > writer.publications;
+        require(
+            self.packets[range.start / 16].writer.is_none_or(published),
+            "a bulk store or wgmma reads a write that its thread has not published",
+        )?;
+        Ok(&self.bytes[range])
+    }
+
+    /// Counts a `wgmma` as starting (1) or ceasing (-1) to read the packet.
+    pub fn count_product(&mut self, address: u32, change: i32) {
+        let readers = &mut self.packets[address as usize / 16].products_reading;
+        *readers = readers.wrapping_add_signed(change);
+    }
+}
+
+/// Where the 128-byte swizzle puts the byte at `address`.
+pub(super) fn swizzle(address: u32) -> u32 {
+    address ^ (address >> 7 & 7) << 4
+}
+
+impl Machine {
+    /// Bytes of this block's shared memory, for `thread` to write.
+    pub(super) fn write_shared(&mut self, thread: usize, address: u32, bytes: usize) -> Checked<&mut [u8]> {
+        let writer = Writer { thread: thread as u32, publications: self.threads[thread].publications };
+        self.block().shared.write(address, bytes, Some(writer))
+    }
+}
+
+#[inline(never)]
+fn readable(address: u32, bytes: usize) -> *const u8 {
+    machine::with(|machine| Ok(machine.block().shared.read(address, bytes)?.as_ptr()))
+}
+
+#[inline(never)]
+fn writable(address: u32, bytes: usize) -> *mut u8 {
+    machine::with(|machine| Ok(machine.write_shared(machine.current, address, bytes)?.as_mut_ptr()))
+}
+
+pub(crate) fn load<T: Copy>(address: u32) -> T {
+    // SAFETY: the bytes were just checked, and kernels load only types that any bits are valid for.
+    unsafe { readable(address, size_of::<T>()).cast::<T>().read_unaligned() }
+}
+
+pub(crate) fn store<T: Copy>(address: u32, value: T) {
+    // SAFETY: the bytes were just checked.
+    unsafe { writable(address, size_of::<T>()).cast::<T>().write_unaligned(value) }
+}

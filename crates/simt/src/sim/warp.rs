@@ -1,0 +1,131 @@
+//! Shuffles and a warp's matrix instructions.
+
+use half::f16;
+
+use super::meeting::meet;
+use crate::ScalarKind;
+use crate::mma::Sums;
+
+pub(crate) fn sync() {
+    meet::<(), 32>("a warp barrier", &mut (), |_, _| Ok(()));
+}
+
+struct Shuffle {
+    value: u32,
+    source: u32,
+}
+
+pub(crate) fn shuffle(value: u32, source: u32) -> u32 {
+    let mut mine = Shuffle { value, source };
+    meet::<_, 32>("a shuffle", &mut mine, |_, lanes| {
+        let values: [u32; 32] = std::array::from_fn(|lane| lanes[lane].value);
+        lanes.into_iter().for_each(|lane| lane.value = values[lane.source as usize]);
+        Ok(())
+    });
+    mine.value
+}
+
+/// The const parameter tells the instructions apart, so that lanes at different ones are caught.
+struct Matrices<const STORE: bool> {
+    row: u32,
+    words: [u32; 4],
+}
+
+pub(crate) fn load_matrices(row: u32, transpose: bool) -> [u32; 4] {
+    let mut mine = Matrices::<false> { row, words: [0; 4] };
+    meet::<_, 32>("ldmatrix", &mut mine, |machine, mut lanes| {
+        for index in 0..4 {
+            let mut matrix = [[0u32; 8]; 8];
+            for (row, lane) in matrix.iter_mut().zip(&lanes[8 * index..]) {
+                let (pairs, _) = machine.block().shared.read(lane.row, 16)?.as_chunks();
+                row.iter_mut().zip(pairs).for_each(|(to, &pair)| *to = u16::from_le_bytes(pair).into());
+            }
+            let at =
+                |row: usize, column: usize| if transpose { matrix[column][row] } else { matrix[row][column] };
+            for (l, lane) in lanes.iter_mut().enumerate() {
+                lane.words[index] = at(l / 4, l % 4 * 2) | at(l / 4, l % 4 * 2 + 1) << 16;
+            }
+        }
+        Ok(())
+    });
+    mine.words
+}
+
+pub(crate) fn store_matrices(row: u32, words: [u32; 4]) {
+    meet::<_, 32>("stmatrix", &mut Matrices::<true> { row, words }, |machine, lanes| {
+        let first = machine.current / 32 * 32;
+        for (l, lane) in lanes.iter().enumerate() {
+            let (row, _) = machine.write_shared(first + l, lane.row, 16)?.as_chunks_mut();
+            for (word, holder) in row.iter_mut().zip(&lanes[l % 8 * 4..]) {
+                *word = holder.words[l / 8].to_le_bytes();
+            }
+        }
+        Ok(())
+    });
+}
+
+/// A 16-bit tensor-core operand's value.
+#[inline]
+pub(super) fn widen(kind: ScalarKind, bits: u16) -> f32 {
+    match kind {
+        ScalarKind::F16 => f16::from_bits(bits).to_f32_const(),
+        _ => f32::from_bits(u32::from(bits) << 16),
+    }
+}
+
+/// The 16×16 left operand that a warp holds in four words a lane.
+pub(super) fn left_operand(kind: ScalarKind, words_of: impl Fn(usize) -> [u32; 4]) -> [[f32; 16]; 16] {
+    let mut matrix = [[0.0; 16]; 16];
+    for lane in 0..32 {
+        for (quarter, word) in words_of(lane).into_iter().enumerate() {
+            let (row, depth) = (lane / 4 + quarter % 2 * 8, lane % 4 * 2 + quarter / 2 * 8);
+            matrix[row][depth] = widen(kind, word as u16);
+            matrix[row][depth + 1] = widen(kind, (word >> 16) as u16);
+        }
+    }
+    matrix
+}
+
+/// `a · b`, for `b` stored depth by depth.
+#[inline]
+pub(super) fn tile_product(a: &[[f32; 16]; 16], b: &[[f32; 8]; 16]) -> [[f32; 8]; 16] {
+    let mut product = [[0.0; 8]; 16];
+    for (sums, a_row) in product.iter_mut().zip(a) {
+        for (a_value, b_row) in a_row.iter().zip(b) {
+            sums.iter_mut().zip(b_row).for_each(|(sum, b_value)| *sum += a_value * b_value);
+        }
+    }
+    product
+}
+
+/// Adds to `sums` the part of a 16×8 tile that `lane` holds.
+#[inline]
+pub(super) fn add_share(sums: &mut [f32], tile: &[[f32; 8]; 16], lane: usize) {
+    for (index, sum) in sums[..4].iter_mut().enumerate() {
+        *sum += tile[lane / 4 + index / 2 * 8][lane % 4 * 2 + index % 2];
+    }
+}
+
+struct Product {
+    sums: Sums,
+    a: [u32; 4],
+    b: [u32; 2],
+}
+
+pub(crate) fn multiply(kind: ScalarKind, sums: &mut Sums, a: [u32; 4], b: [u32; 2]) {
+    let mut mine = Product { sums: *sums, a, b };
+    meet::<_, 32>("mma", &mut mine, |_, lanes| {
+        let mut right = [[0.0; 8]; 16];
+        for (l, lane) in lanes.iter().enumerate() {
+            for (half, word) in lane.b.into_iter().enumerate() {
+                let depth = l % 4 * 2 + half * 8;
+                right[depth][l / 4] = widen(kind, word as u16);
+                right[depth + 1][l / 4] = widen(kind, (word >> 16) as u16);
+            }
+        }
+        let tile = tile_product(&left_operand(kind, |lane| lanes[lane].a), &right);
+        lanes.into_iter().enumerate().for_each(|(l, lane)| add_share(&mut lane.sums, &tile, l));
+        Ok(())
+    });
+    *sums = mine.sums;
+}

@@ -1,0 +1,100 @@
+//! A thread's place in the grid, and what a block does together. Grids and blocks have one axis.
+
+#[cfg(target_arch = "nvptx64")]
+use core::arch::nvptx;
+
+/// This thread's index in its block.
+pub fn index() -> u32 {
+    backend!(nvptx::_thread_idx_x(), sim::place().thread)
+}
+
+/// This block's index in the grid.
+pub fn block() -> u32 {
+    backend!(nvptx::_block_idx_x(), sim::place().block)
+}
+
+/// Blocks in the grid.
+pub fn blocks() -> u32 {
+    backend!(nvptx::_grid_dim_x(), sim::place().blocks)
+}
+
+/// Waits for every thread of the block, and makes their writes visible to each other.
+pub fn sync_block() {
+    backend!(asm!("bar.sync 0;"), sim::barrier::block(0, None, true))
+}
+
+/// One of a block's 16 hardware barriers, for whole warps. Number 0 belongs to [`sync_block`].
+#[derive(Clone, Copy)]
+pub struct NamedBarrier {
+    /// Which barrier.
+    pub id: u32,
+    /// The arrivals that open it, waiting or not.
+    pub threads: u32,
+}
+
+impl NamedBarrier {
+    /// Arrives and waits.
+    pub fn sync(self) {
+        backend!(
+            asm!("bar.sync {}, {};", in(reg32) self.id, in(reg32) self.threads),
+            sim::barrier::block(self.id, Some(self.threads), true),
+        )
+    }
+
+    /// Arrives and goes on.
+    pub fn arrive(self) {
+        backend!(
+            asm!("bar.arrive {}, {};", in(reg32) self.id, in(reg32) self.threads),
+            sim::barrier::block(self.id, Some(self.threads), false),
+        )
+    }
+}
+
+/// Waits for the previous kernel on the stream, then lets the next one start its set-up.
+///
+/// On Hopper a kernel starts while the previous one, which may write any of its inputs, still runs.
+/// So each thread calls this before it touches global memory. It is free on the portable target.
+pub fn await_inputs() {
+    backend!(
+        {
+            #[cfg(simt_hopper)]
+            asm!("griddepcontrol.wait;", "griddepcontrol.launch_dependents;");
+        },
+        sim::await_inputs(),
+    )
+}
+
+/// Hopper: gives this warpgroup's registers above `COUNT` a thread back to the block.
+pub fn release_registers<const COUNT: u32>() {
+    backend!(asm!("setmaxnreg.dec.sync.aligned.u32 {};", const COUNT), ())
+}
+
+/// Hopper: waits until this warpgroup can have `COUNT` registers a thread.
+pub fn claim_registers<const COUNT: u32>() {
+    backend!(asm!("setmaxnreg.inc.sync.aligned.u32 {};", const COUNT), ())
+}
+
+/// Keeps the enclosing branch a branch. Without it the compiler may run both sides and select.
+pub fn keep_branch() {
+    backend!(asm!("// branch", options(nostack)), ())
+}
+
+/// The same 32-bit `value`, which the compiler can no longer trace to its source. As a trip count it keeps
+/// a loop rolled; elsewhere it has work redone in place, where keeping the result would cost registers.
+pub fn opaque<T: Copy>(value: T) -> T {
+    const { assert!(size_of::<T>() == 4) };
+    backend!(
+        {
+            let mut bits: u32 = core::mem::transmute_copy(&value);
+            asm!("/* {} */", inout(reg32) bits, options(nomem, nostack));
+            core::mem::transmute_copy(&bits)
+        },
+        value,
+    )
+}
+
+/// Leaves a marker that `cargo xtask ptx` moves into the entry's header, which Rust cannot spell.
+#[doc(hidden)]
+pub fn launch_bounds<const THREADS: u32, const BLOCKS: u32>() {
+    backend!(asm!("// entry: .maxntid {}, 1, 1 .minnctapersm {}", const THREADS, const BLOCKS), ())
+}

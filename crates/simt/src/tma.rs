@@ -1,0 +1,118 @@
+//! Hopper: the tensor memory accelerator, which moves whole boxes between global and shared memory.
+//!
+//! In shared memory a box is rows of 128 bytes, starting at a multiple of 1024, in which packet `p` of
+//! row `r` lies at position `p ^ (r % 8)`. Elements outside the tensor load as zero and are not stored.
+
+use crate::{Mbarrier, Shared};
+
+/// Bytes in each row of a box.
+pub const ROW_BYTES: u32 = 128;
+
+/// What a [`TensorMap`] describes. Axes run from the innermost outwards.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct TensorSpec {
+    /// The first element; a multiple of 16.
+    pub address: u64,
+    /// Elements along each axis.
+    pub sizes: [u64; 4],
+    /// Bytes between neighbours along axes 1 to 3; multiples of 16.
+    pub strides: [u64; 3],
+    /// Bytes in an element: 2 or 4.
+    pub element_bytes: u32,
+    /// A box's extent along axis 1. It is [`ROW_BYTES`] along axis 0, and one along the others.
+    pub box_rows: u32,
+}
+
+impl TensorSpec {
+    /// Whether the hardware can address the tensor, with room for boxes that hang over its edge.
+    pub fn is_addressable(&self) -> bool {
+        self.address.is_multiple_of(16)
+            && self.sizes.iter().all(|size| (1..=1 << 30).contains(size))
+            && self.strides.iter().all(|&stride| stride.is_multiple_of(16) && stride < 1 << 40)
+            && (1..=256).contains(&self.box_rows)
+    }
+}
+
+/// The encoded form of a [`TensorSpec`]. It must lie a multiple of 64 bytes into a kernel's parameters.
+// rustc crashes on a parameter aligned above 16, so `cargo xtask ptx` raises that to 64.
+#[derive(Clone, Copy, Default)]
+#[repr(C, align(16))]
+pub struct TensorMap(pub [u64; 16]);
+
+impl TensorMap {
+    /// The handle that copies take, given the kernel's parameters, of which this map is a part.
+    pub fn within<P>(&self, params: &P) -> Tensor {
+        let offset = (core::ptr::from_ref(self).addr() - core::ptr::from_ref(params).addr()) as u64;
+        // `params` is a copy in registers; the hardware needs the original, under the name xtask gives it.
+        let start: u64 = backend!(pure!(reg64, "cvta.param.u64 {}, params;"), sim::tma::params_at(offset));
+        Tensor(start + offset)
+    }
+}
+
+/// A tensor that boxes are copied from or to. A box's corner is a multiple of 16 bytes along axis 0.
+#[derive(Clone, Copy)]
+pub struct Tensor(u64);
+
+impl Tensor {
+    /// Fetches the description ahead of the first copy.
+    pub fn prepare(self) {
+        backend!(asm!("prefetch.tensormap [{}];", in(reg64) self.0), ())
+    }
+
+    /// Starts loading the box at `corner`. All its bytes count towards `barrier`, inside the tensor or not.
+    pub fn load<T>(self, target: Shared<T>, corner: [u32; 4], barrier: Shared<Mbarrier>) {
+        backend!(
+            asm!(
+                "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes",
+                "[{}], [{}, {{{}, {}, {}, {}}}], [{}];",
+                in(reg32) target.address(), in(reg64) self.0,
+                in(reg32) corner[0], in(reg32) corner[1], in(reg32) corner[2], in(reg32) corner[3],
+                in(reg32) barrier.address(),
+            ),
+            sim::tma::load(self.0, target.address(), corner, barrier.address(), None),
+        )
+    }
+
+    /// Like [`load`](Self::load), into each block of the cluster whose bit is set in `ranks`.
+    pub fn multicast<T>(self, target: Shared<T>, corner: [u32; 4], barrier: Shared<Mbarrier>, ranks: u16) {
+        backend!(
+            asm!(
+                "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster",
+                "[{}], [{}, {{{}, {}, {}, {}}}], [{}], {};",
+                in(reg32) target.address(), in(reg64) self.0,
+                in(reg32) corner[0], in(reg32) corner[1], in(reg32) corner[2], in(reg32) corner[3],
+                in(reg32) barrier.address(), in(reg16) ranks,
+            ),
+            sim::tma::load(self.0, target.address(), corner, barrier.address(), Some(ranks)),
+        )
+    }
+
+    /// Starts storing the box at `corner`. Its writers must have called [`publish_writes`], then a barrier.
+    pub fn store<T>(self, source: Shared<T>, corner: [u32; 4]) {
+        backend!(
+            asm!(
+                "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [{}, {{{}, {}, {}, {}}}], [{}];",
+                in(reg64) self.0,
+                in(reg32) corner[0], in(reg32) corner[1], in(reg32) corner[2], in(reg32) corner[3],
+                in(reg32) source.address(),
+            ),
+            sim::tma::store(self.0, source.address(), corner),
+        )
+    }
+}
+
+/// Makes this thread's writes to shared memory visible to bulk stores and to `wgmma`.
+pub fn publish_writes() {
+    backend!(asm!("fence.proxy.async.shared::cta;"), sim::tma::publish_writes())
+}
+
+/// Closes a group of the stores that this thread has started since the last one.
+pub fn commit_stores() {
+    backend!(asm!("cp.async.bulk.commit_group;"), sim::tma::commit())
+}
+
+/// Waits until at most `PENDING` of this thread's groups still read shared memory.
+pub fn wait_stores<const PENDING: usize>() {
+    backend!(asm!("cp.async.bulk.wait_group.read {};", const PENDING), sim::tma::wait(PENDING))
+}

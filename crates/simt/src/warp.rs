@@ -1,0 +1,45 @@
+//! What the 32 lanes of a warp do together. Every lane must make the same call.
+
+use crate::thread;
+
+/// Threads in a warp.
+pub const LANES: u32 = 32;
+
+/// This thread's index in its warp.
+pub fn lane() -> u32 {
+    thread::index() % LANES
+}
+
+/// This warp's index in its block, in a form that the assembler knows to be the same in every lane.
+pub fn index() -> u32 {
+    backend!(broadcast(thread::index() / LANES, 0), thread::index() / LANES)
+}
+
+/// Waits for every lane, and makes their writes visible to each other.
+pub fn sync() {
+    backend!(asm!("bar.warp.sync -1;"), sim::warp::sync())
+}
+
+/// The `value` of lane `source`.
+pub fn broadcast(value: u32, source: u32) -> u32 {
+    backend!(
+        {
+            let result;
+            asm!("shfl.sync.idx.b32 {}, {}, {}, 31, -1;", out(reg32) result, in(reg32) value, in(reg32) source);
+            result
+        },
+        sim::warp::shuffle(value, source % LANES),
+    )
+}
+
+/// The `value` of the lane whose index differs from this one's in the bits of `mask`.
+pub fn shuffle_xor(value: f32, mask: u32) -> f32 {
+    backend!(
+        {
+            let result;
+            asm!("shfl.sync.bfly.b32 {}, {}, {}, 31, -1;", out(reg32) result, in(reg32) value, in(reg32) mask);
+            result
+        },
+        f32::from_bits(sim::warp::shuffle(value.to_bits(), lane() ^ mask)),
+    )
+}

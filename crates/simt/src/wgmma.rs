@@ -1,0 +1,193 @@
+//! Hopper: asynchronous matrix products by a warpgroup, four warps that start at a multiple of four.
+//!
+//! A batch is [`fence`], products, [`commit`]. Its operands stay untouched until a [`wait`] covers it.
+
+use crate::mma::Sums;
+use crate::{Half, Shared};
+
+/// Threads in a warpgroup.
+pub const THREADS: u32 = 128;
+
+/// An operand in shared memory, laid out as [`tma`](crate::tma) boxes are.
+#[derive(Clone, Copy)]
+pub struct Descriptor(u32);
+
+impl Descriptor {
+    /// Eight rows lie 1024 bytes apart, under the 128-byte swizzle.
+    const HIGH_WORD: u64 = (1024 >> 4) << 32 | 1 << 62;
+
+    /// The operand that starts at `start`. Only a transposed one, whose rows run along M or N, uses
+    /// `slab_bytes`: the distance from its first 64 columns to the next 64.
+    pub fn new<T>(start: Shared<T>, slab_bytes: u32) -> Self {
+        Self((start.address() & 0x3ffff) >> 4 | (slab_bytes >> 4) << 16)
+    }
+
+    /// The operand that starts `bytes` later.
+    pub fn bytes_on(self, bytes: u32) -> Self {
+        Self(self.0 + (bytes >> 4))
+    }
+
+    fn bits(self) -> u64 {
+        u64::from(self.0) | Self::HIGH_WORD
+    }
+}
+
+/// A thread's share of a 64 × (8 · `TILES`) matrix of sums. Warp `w` of the four holds rows from `16 * w`.
+pub struct Accumulator<const TILES: usize> {
+    tiles: [Sums; TILES],
+    /// The batches that must have finished before the sums may be touched.
+    #[cfg(feature = "sim")]
+    batches: u32,
+}
+
+impl<const TILES: usize> Accumulator<TILES> {
+    /// All zero.
+    pub const ZERO: Self = Self {
+        tiles: [[0.0; 4]; TILES],
+        #[cfg(feature = "sim")]
+        batches: 0,
+    };
+
+    /// The sums, once a [`wait`] has covered every product into them.
+    pub fn sums(&mut self) -> &mut [Sums; TILES] {
+        self.pin();
+        &mut self.tiles
+    }
+
+    /// Stops the compiler, which thinks products finish at once, from moving work on the sums past here.
+    pub fn pin(&mut self) {
+        backend!(
+            for sum in self.tiles.as_flattened_mut() {
+                asm!("/* {} */", inout(reg32) * sum);
+            },
+            sim::wgmma::require_finished(self.batches),
+        )
+    }
+
+    /// Starts `sums = a · bᵀ`, plus the old sums if `accumulate`, over 16 elements of depth.
+    ///
+    /// An operand's rows run along the depth, unless it is transposed.
+    pub fn multiply<T: Half, const TRANSPOSE_A: bool, const TRANSPOSE_B: bool>(
+        &mut self,
+        a: Descriptor,
+        b: Descriptor,
+        accumulate: bool,
+    ) {
+        let sums = self.tiles.as_flattened_mut();
+        backend!(
+            ptx::from_shared::<T, TILES, TRANSPOSE_A, TRANSPOSE_B>(sums, a.bits(), b.bits(), accumulate),
+            {
+                let a = sim::wgmma::Left::Shared { descriptor: a.bits(), transposed: TRANSPOSE_A };
+                self.batches = sim::wgmma::multiply(T::KIND, sums, a, b.bits(), TRANSPOSE_B, accumulate);
+            },
+        )
+    }
+
+    /// Like [`multiply`](Self::multiply), with each warp's 16 rows of `a` in registers, as `mma` takes them.
+    pub fn multiply_registers<T: Half, const TRANSPOSE_B: bool>(
+        &mut self,
+        a: [u32; 4],
+        b: Descriptor,
+        accumulate: bool,
+    ) {
+        let sums = self.tiles.as_flattened_mut();
+        backend!(ptx::from_registers::<T, TILES, TRANSPOSE_B>(sums, a, b.bits(), accumulate), {
+            let a = sim::wgmma::Left::Registers(a);
+            self.batches = sim::wgmma::multiply(T::KIND, sums, a, b.bits(), TRANSPOSE_B, accumulate);
+        })
+    }
+}
+
+/// Opens a batch: orders this warp's register writes before the products that follow.
+pub fn fence() {
+    backend!(asm!("wgmma.fence.sync.aligned;"), ())
+}
+
+/// Closes a batch.
+pub fn commit() {
+    backend!(asm!("wgmma.commit_group.sync.aligned;"), sim::wgmma::commit())
+}
+
+/// Waits until at most `PENDING` batches are unfinished.
+pub fn wait<const PENDING: u32>() {
+    backend!(asm!("wgmma.wait_group.sync.aligned {};", const PENDING), sim::wgmma::wait(PENDING))
+}
+
+/// The instruction lists every sum, so it is written out once for each width.
+#[cfg(target_arch = "nvptx64")]
+mod ptx {
+    use core::arch::asm;
+
+    use seq_macro::seq;
+
+    use crate::{Half, ScalarKind};
+
+    macro_rules! wgmma {
+        ($sums:ident, $accumulate:ident, $columns:literal, $count:literal, $types:literal, $rest:literal,
+         $($operands:tt)+) => {
+            seq!(I in 1..$count {
+                asm!(
+                    "{{ .reg .pred p; setp.ne.b32 p, {accumulate}, 0;",
+                    concat!(
+                        "wgmma.mma_async.sync.aligned.m64n", $columns, "k16.f32", $types,
+                        " {{{0}", #(", {", I, "}",)* "}}, ", $rest, "; }}"
+                    ),
+                    inout(reg32) $sums[0], #(inout(reg32) $sums[I],)*
+                    accumulate = in(reg32) u32::from($accumulate), $($operands)+
+                )
+            })
+        };
+    }
+
+    macro_rules! widths {
+        ($($tiles:literal: $columns:literal, $count:literal;)+) => {
+            pub unsafe fn from_shared<T: Half, const TILES: usize, const TA: bool, const TB: bool>(
+                sums: &mut [f32], a: u64, b: u64, accumulate: bool,
+            ) {
+                const { assert!(matches!(TILES, $($tiles)|+), "add this width to the list") };
+                macro_rules! typed {
+                    ($n:literal, $c:literal, $types:literal) => {
+                        wgmma!(sums, accumulate, $n, $c, $types, "{a}, {b}, p, 1, 1, {ta}, {tb}",
+                            a = in(reg64) a, b = in(reg64) b, ta = const TA as u32, tb = const TB as u32)
+                    };
+                }
+                // SAFETY: device code is trusted as a whole.
+                unsafe {$(
+                    if const { TILES == $tiles && matches!(T::KIND, ScalarKind::F16) } {
+                        typed!($columns, $count, ".f16.f16")
+                    } else if const { TILES == $tiles } {
+                        typed!($columns, $count, ".bf16.bf16")
+                    }
+                )+}
+            }
+
+            pub unsafe fn from_registers<T: Half, const TILES: usize, const TB: bool>(
+                sums: &mut [f32], a: [u32; 4], b: u64, accumulate: bool,
+            ) {
+                const { assert!(matches!(TILES, $($tiles)|+), "add this width to the list") };
+                macro_rules! typed {
+                    ($n:literal, $c:literal, $types:literal) => {
+                        wgmma!(sums, accumulate, $n, $c, $types, "{{{a0}, {a1}, {a2}, {a3}}}, {b}, p, 1, 1, {tb}",
+                            a0 = in(reg32) a[0], a1 = in(reg32) a[1], a2 = in(reg32) a[2], a3 = in(reg32) a[3],
+                            b = in(reg64) b, tb = const TB as u32)
+                    };
+                }
+                // SAFETY: device code is trusted as a whole.
+                unsafe {$(
+                    if const { TILES == $tiles && matches!(T::KIND, ScalarKind::F16) } {
+                        typed!($columns, $count, ".f16.f16")
+                    } else if const { TILES == $tiles } {
+                        typed!($columns, $count, ".bf16.bf16")
+                    }
+                )+}
+            }
+        };
+    }
+
+    // Tiles: columns, sums a thread.
+    widths! {
+        8: 64, 32;
+        16: 128, 64;
+        32: 256, 128;
+    }
+}

@@ -1,0 +1,48 @@
+//! The repository's own tasks: `cargo xtask --help`.
+
+mod ptx;
+
+use std::path::Path;
+use std::process::{Command, ExitCode};
+
+use anyhow::{Context, Result, ensure};
+use clap::Parser;
+
+#[derive(Parser)]
+enum Task {
+    /// Rebuilds ptx/ from kernels-gpu, and assembles each kernel that changed.
+    Ptx {
+        /// Writes nothing; fails unless ptx/ is what the source gives and every kernel assembles cleanly.
+        #[arg(long)]
+        check: bool,
+    },
+    /// Runs clippy on the code that only the GPU targets compile.
+    ClippyGpu,
+}
+
+fn main() -> ExitCode {
+    perform(Task::parse()).map_or_else(
+        |error| {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        },
+        |()| ExitCode::SUCCESS,
+    )
+}
+
+fn perform(task: Task) -> Result<()> {
+    std::env::set_current_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("../.."))?;
+    match task {
+        Task::Ptx { check } => ptx::rebuild(check),
+        Task::ClippyGpu => ptx::clippy(),
+    }
+}
+
+/// Runs `command` with its messages on show, and returns its standard output.
+fn run(command: &mut Command) -> Result<String> {
+    let program = command.get_program().to_string_lossy().into_owned();
+    let output = command.stderr(std::process::Stdio::inherit()).output();
+    let output = output.with_context(|| format!("cannot run {program}"))?;
+    ensure!(output.status.success(), "{program} failed");
+    Ok(String::from_utf8(output.stdout)?)
+}

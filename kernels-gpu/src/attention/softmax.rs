@@ -1,0 +1,89 @@
+//! The online softmax of a strip of 16 queries. Each lane follows two of them.
+
+use ferrokern_simt::math::{exp2, fma, reciprocal};
+use ferrokern_simt::mma::Sums;
+use ferrokern_simt::{Float, thread};
+
+use crate::parts::fragment;
+use crate::parts::reduce::across_lanes;
+
+/// The lanes that share a row of a strip.
+const ROW_LANES: u32 = 4;
+
+/// Folding the maximum into one FMA leaves its rounding in the exponent. Below this, that is at most 2^-14,
+/// which 16-bit weights cannot show. Always subtracting first costs 4% of the Hopper kernel.
+const LARGEST_FOLDED_EXPONENT: f32 = 1024.0;
+
+pub struct Softmax {
+    /// The largest score so far. It starts finite, so that a row with no key yet gives zeros, not NaN.
+    max: [f32; 2],
+    /// This lane's part of the weights' sum.
+    sum: [f32; 2],
+}
+
+impl Softmax {
+    pub const NEW: Self = Self { max: [f32::MIN; 2], sum: [0.0; 2] };
+
+    /// Turns scores into weights, and returns what the output so far must be multiplied by.
+    pub fn weigh<T: Float>(&mut self, scores: &mut [Sums], scale_log2: f32) -> [f32; 2] {
+        let mut max = self.max;
+        for_each(scores, |score, half| max[half] = max[half].max(*score));
+        max = max.map(|max| across_lanes(max, ROW_LANES, f32::max));
+        let decay = [0, 1].map(|half| exp2((self.max[half] - max[half]) * scale_log2));
+
+        let mut offset = max.map(|max| -max * scale_log2);
+        if size_of::<T>() == 4 || offset[0].abs().max(offset[1].abs()) > LARGEST_FOLDED_EXPONENT {
+            thread::keep_branch();
+            for_each(scores, |score, half| *score -= max[half]);
+            offset = [0.0; 2];
+        }
+        let mut sum = [0, 1].map(|half| self.sum[half] * decay[half]);
+        for_each(scores, |score, half| {
+            *score = exp2(fma(*score, scale_log2, offset[half]));
+            sum[half] += *score;
+        });
+        *self = Self { max, sum };
+        decay
+    }
+
+    /// What the finished output must be multiplied by: zero for a query that saw no key.
+    pub fn normalizers(&self) -> [f32; 2] {
+        self.sum.map(|sum| {
+            let total = across_lanes(sum, ROW_LANES, |a, b| a + b);
+            if total == 0.0 { 0.0 } else { reciprocal(total) }
+        })
+    }
+}
+
+/// Visits each sum of a strip with the half, upper or lower, of its row.
+fn for_each(strip: &mut [Sums], mut visit: impl FnMut(&mut f32, usize)) {
+    for tile in 0..strip.len() {
+        for i in 0..4 {
+            visit(&mut strip[tile][i], i / 2);
+        }
+    }
+}
+
+pub fn rescale(output: &mut [Sums], factors: [f32; 2]) {
+    for_each(output, |sum, half| *sum *= factors[half]);
+}
+
+/// Like [`rescale`], but a query that saw no key gets zeros even where a masked value was not finite.
+pub fn normalize(output: &mut [Sums], normalizers: [f32; 2]) {
+    for_each(output, |sum, half| {
+        *sum = if normalizers[half] == 0.0 { 0.0 } else { *sum * normalizers[half] }
+    });
+}
+
+/// Hides all but the first `visible` scores of this lane's two rows.
+pub fn mask(scores: &mut [Sums], visible: [u32; 2]) {
+    thread::keep_branch();
+    let limits = visible.map(|visible| visible as i32 - fragment::column(0) as i32);
+    for tile in 0..scores.len() {
+        for i in 0..4 {
+            if (8 * tile + i % 2) as i32 >= limits[i / 2] {
+                scores[tile][i] = f32::NEG_INFINITY;
+            }
+        }
+    }
+}

@@ -1,0 +1,1 @@
+//! Probes of each primitive, which hold the simulator against a GPU.

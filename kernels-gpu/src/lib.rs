@@ -1,0 +1,36 @@
+//! The source of ferrokern's kernels. This is an implementation detail of `ferrokern`, with no stable API.
+//!
+//! `cargo xtask ptx` compiles this crate to PTX. The host compiles it too, for each kernel's parameters and
+//! launch bounds, and for the simulator.
+//!
+//! On the GPU every function is inlined and every loop with a constant trip count is unrolled, so arrays
+//! that only such loops index live in registers.
+
+#![no_std]
+#![cfg_attr(target_arch = "nvptx64", feature(abi_ptx))]
+// Indices here are positions in a fragment or a tile, and usually address several arrays at once.
+#![allow(clippy::needless_range_loop)]
+
+pub mod attention;
+pub mod bias_activation;
+#[cfg(feature = "conformance")]
+pub mod conformance;
+pub mod gemm;
+pub mod layer_norm;
+pub mod parts;
+pub mod transpose;
+
+use ferrokern_simt::Variant;
+
+/// Every kernel of every op.
+pub fn variants() -> impl Iterator<Item = &'static Variant> {
+    let tables = [attention::TABLE, bias_activation::TABLE, gemm::TABLE, layer_norm::TABLE, transpose::TABLE];
+    tables.into_iter().flatten().copied().flatten()
+}
+
+/// Never called: with `-Cpanic=immediate-abort` a panic is a trap where it happens.
+#[cfg(target_arch = "nvptx64")]
+#[panic_handler]
+fn panic(_: &core::panic::PanicInfo) -> ! {
+    loop {}
+}

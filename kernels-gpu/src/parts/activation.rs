@@ -1,0 +1,83 @@
+//! Activation functions, accurate to a few units in the last place of their argument.
+
+use core::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, LOG2_E};
+
+use ferrokern_simt::math::{exp2, fma, max_or_nan, reciprocal};
+use ferrokern_simt::thread::keep_branch;
+
+/// The function that an op applies last.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u32)]
+#[allow(missing_docs)]
+pub enum Activation {
+    Identity,
+    Relu,
+    Gelu,
+    GeluTanh,
+    Silu,
+    Tanh,
+}
+
+impl Activation {
+    /// Applies the function to many values for the price of one branch.
+    pub(crate) fn apply(self, values: &mut [f32]) {
+        match self {
+            Self::Identity => {}
+            Self::Relu => map(values, |x| max_or_nan(x, 0.0)),
+            Self::Gelu => map(values, gelu),
+            Self::GeluTanh => map(values, gelu_tanh),
+            Self::Silu => map(values, |x| x * logistic(-LOG2_E * x)),
+            Self::Tanh => map(values, tanh),
+        }
+    }
+}
+
+fn map(values: &mut [f32], function: impl Fn(f32) -> f32) {
+    keep_branch();
+    for value in values {
+        *value = function(*value);
+    }
+}
+
+/// 1 / (1 + 2^`exponent`), which goes to 0 or 1 at the extremes and never to NaN.
+fn logistic(exponent: f32) -> f32 {
+    reciprocal(1.0 + exp2(exponent))
+}
+
+/// Horner's rule; the highest power comes first.
+fn polynomial<const N: usize>(x: f32, coefficients: [f32; N]) -> f32 {
+    let mut sum = coefficients[0];
+    for i in 1..N {
+        sum = fma(sum, x, coefficients[i]);
+    }
+    sum
+}
+
+/// The normal distribution's tail is Abramowitz and Stegun's formula 7.1.26, good to 10^-7.
+fn gelu(x: f32) -> f32 {
+    const COEFFICIENTS: [f32; 5] = [0.530_702_7, -0.726_576, 0.710_706_9, -0.142_248_37, 0.127_414_8];
+    let t = reciprocal(fma(x.abs(), 0.327_591_1 * FRAC_1_SQRT_2, 1.0));
+    let tail = polynomial(t, COEFFICIENTS) * t * exp2(x * x * (-0.5 * LOG2_E));
+    x * if x < 0.0 { tail } else { 1.0 - tail }
+}
+
+/// (1 + tanh u) / 2 is the logistic function of 2u, which does not cancel for negative u.
+fn gelu_tanh(x: f32) -> f32 {
+    const LINEAR: f32 = -2.0 * LOG2_E * FRAC_2_SQRT_PI * FRAC_1_SQRT_2;
+    x * logistic(x * fma(x * x, 0.044_715 * LINEAR, LINEAR))
+}
+
+/// The closed form cancels near zero, so the Taylor series takes over there.
+fn tanh(x: f32) -> f32 {
+    const SERIES: [f32; 7] = [
+        21844.0 / 6_081_075.0,
+        -1382.0 / 155_925.0,
+        62.0 / 2835.0,
+        -17.0 / 315.0,
+        2.0 / 15.0,
+        -1.0 / 3.0,
+        1.0,
+    ];
+    let (near, far) = (x * polynomial(x * x, SERIES), fma(-2.0, logistic(2.0 * LOG2_E * x.abs()), 1.0));
+    if x.abs() < 0.4 { near } else { far.copysign(x) }
+}

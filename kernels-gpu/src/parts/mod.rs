@@ -1,0 +1,11 @@
+//! The building blocks that kernels share.
+
+pub mod activation;
+pub mod divisor;
+pub(crate) mod fragment;
+pub(crate) mod packets;
+pub(crate) mod pipeline;
+pub(crate) mod reduce;
+pub mod rows;
+pub mod schedule;
+pub(crate) mod tile;

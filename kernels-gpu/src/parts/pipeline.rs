@@ -1,0 +1,114 @@
+//! Hopper: a ring of stages in shared memory, which a producer fills by TMA while consumers compute.
+
+use ferrokern_simt::{Mbarrier, Shared, field, thread, warp, wgmma};
+
+/// The barriers of a ring.
+#[repr(C)]
+pub struct Gates<const STAGES: usize> {
+    full: [Mbarrier; STAGES],
+    empty: [Mbarrier; STAGES],
+}
+
+/// One thread's position in a ring. The producer and every consumer go through the stages in the same order.
+pub struct Ring<Stage, const STAGES: usize> {
+    stages: Shared<[Stage; STAGES]>,
+    gates: Shared<Gates<STAGES>>,
+    stage: u32,
+    parity: u32,
+}
+
+/// A stage that a consumer holds.
+pub struct Slot<Stage> {
+    pub data: Shared<Stage>,
+    empty: Shared<Mbarrier>,
+}
+
+impl<Stage, const STAGES: usize> Ring<Stage, STAGES> {
+    pub fn new(stages: Shared<[Stage; STAGES]>, gates: Shared<Gates<STAGES>>) -> Self {
+        Self { stages, gates, stage: 0, parity: 0 }
+    }
+
+    /// One thread sets the ring up for `consumers` warpgroups, counted over all the blocks that it feeds.
+    pub fn init(&self, consumers: u32) {
+        for stage in 0..STAGES as u32 {
+            field!(self.gates => Gates<STAGES>, full).get(stage).init(1);
+            field!(self.gates => Gates<STAGES>, empty).get(stage).init(consumers);
+        }
+    }
+
+    /// The next stage with its two barriers, and the parity of this lap.
+    fn advance(&mut self) -> (Slot<Stage>, Shared<Mbarrier>, u32) {
+        let (stage, parity) = (self.stage, self.parity);
+        let wraps = stage + 1 == STAGES as u32;
+        (self.stage, self.parity) = (if wraps { 0 } else { stage + 1 }, parity ^ u32::from(wraps));
+        let slot = Slot {
+            data: self.stages.get(stage),
+            empty: field!(self.gates => Gates<STAGES>, empty).get(stage),
+        };
+        (slot, field!(self.gates => Gates<STAGES>, full).get(stage), parity)
+    }
+
+    /// The producer waits for the next stage to be free. It must then load all of it, onto the barrier.
+    pub fn acquire(&mut self) -> (Shared<Stage>, Shared<Mbarrier>) {
+        let (slot, full, parity) = self.advance();
+        slot.empty.wait(parity ^ 1);
+        full.arrive_expecting(size_of::<Stage>() as u32);
+        (slot.data, full)
+    }
+
+    /// A consumer waits for the next stage to be loaded.
+    pub fn wait(&mut self) -> Slot<Stage> {
+        let (slot, full, parity) = self.advance();
+        full.wait(parity);
+        slot
+    }
+}
+
+impl<Stage> Slot<Stage> {
+    /// The warpgroup hands the stage back, once its products have finished.
+    pub fn release(self) {
+        self.empty.arrive_if(in_warpgroup() == 0);
+    }
+
+    /// Hands the stage back to the producers of all the cluster's `blocks`, which multicast into it.
+    pub fn release_to_cluster(self, blocks: u32) {
+        self.empty.arrive_at_if(in_warpgroup(), in_warpgroup() < blocks);
+    }
+}
+
+/// This warpgroup's index in the block.
+pub fn warpgroup() -> u32 {
+    warp::index() / 4
+}
+
+/// This thread's index in its warpgroup.
+pub fn in_warpgroup() -> u32 {
+    thread::index() % wgmma::THREADS
+}
+
+/// The first of the 16 rows that this warp holds of its warpgroup's sums.
+pub fn strip_row() -> u32 {
+    in_warpgroup() / warp::LANES * 16
+}
+
+/// Registers a thread for a producer warpgroup and for each of `CONSUMERS` others, in one block an SM.
+pub struct Registers<const PRODUCER: u32, const CONSUMER: u32, const CONSUMERS: u32>;
+
+impl<const PRODUCER: u32, const CONSUMER: u32, const CONSUMERS: u32>
+    Registers<PRODUCER, CONSUMER, CONSUMERS>
+{
+    pub const THREADS: u32 = (1 + CONSUMERS) * wgmma::THREADS;
+
+    pub fn become_producer() {
+        thread::release_registers::<PRODUCER>();
+    }
+
+    pub fn become_consumer() {
+        // ptxas accepts an excess, and the kernel then hangs.
+        const {
+            let at_launch = 65536 / Self::THREADS / 8 * 8;
+            assert!(PRODUCER + CONSUMERS * CONSUMER <= (1 + CONSUMERS) * at_launch, "too many registers");
+        }
+        thread::claim_registers::<CONSUMER>();
+    }
+}

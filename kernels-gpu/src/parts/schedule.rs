@@ -1,0 +1,104 @@
+//! Deals work out to blocks and threads.
+
+use ferrokern_simt::thread;
+
+use super::divisor::Divisor;
+
+/// `first`, `first + step` and so on below `end`. Unlike `step_by`, it costs no division.
+pub(crate) fn every(first: usize, step: usize, end: usize) -> impl Iterator<Item = usize> + Clone {
+    let mut next = first;
+    core::iter::from_fn(move || {
+        let item = next;
+        next += step;
+        (item < end).then_some(item)
+    })
+}
+
+/// This block's share of `count` items. A grid may have fewer blocks than there are items.
+pub(crate) fn block_items(count: usize) -> impl Iterator<Item = usize> {
+    every(thread::block() as usize, thread::blocks() as usize, count)
+}
+
+/// Threads in a block of a naive kernel.
+pub const NAIVE_THREADS: u32 = 256;
+
+/// This thread's share of `count` items, in a naive kernel.
+pub(crate) fn thread_items(count: usize) -> impl Iterator<Item = usize> {
+    let threads = NAIVE_THREADS as usize;
+    every(
+        thread::block() as usize * threads + thread::index() as usize,
+        thread::blocks() as usize * threads,
+        count,
+    )
+}
+
+/// How many of the `wanted` places from `start` lie before `end`.
+pub(crate) fn remaining(start: usize, end: usize, wanted: u32) -> u32 {
+    end.saturating_sub(start).min(wanted as usize) as u32
+}
+
+/// An order of a batch of tiled matrices: down a band of a few rows of tiles, then across. Tiles that run
+/// at the same time then share both their operands in L2.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct BandOrder {
+    /// Tiles in all.
+    pub count: usize,
+    per_matrix: Divisor<usize>,
+    per_band: Divisor<usize>,
+    band_rows: Divisor<usize>,
+    last_band_rows: Divisor<usize>,
+    full_bands: usize,
+}
+
+/// A tile's place, in tiles.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct TilePlace {
+    pub batch: usize,
+    pub row: usize,
+    pub column: usize,
+}
+
+impl BandOrder {
+    /// The order of `batches` matrices of `rows` by `columns` tiles, in bands of `band_rows`.
+    pub fn new(batches: usize, rows: usize, columns: usize, band_rows: usize) -> Self {
+        let divisor = Divisor::<usize>::new;
+        Self {
+            count: batches * rows * columns,
+            per_matrix: divisor(rows * columns),
+            per_band: divisor(band_rows * columns),
+            band_rows: divisor(band_rows),
+            last_band_rows: divisor(rows % band_rows),
+            full_bands: rows / band_rows,
+        }
+    }
+
+    pub(crate) fn place(&self, index: usize) -> TilePlace {
+        let (batch, index) = self.per_matrix.split(index);
+        let (band, index) = self.per_band.split(index);
+        let (column, row) = if band < self.full_bands {
+            self.band_rows.split(index)
+        } else {
+            self.last_band_rows.split(index)
+        };
+        TilePlace { batch, row: band * self.band_rows.value() + row, column }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn bands_visit_every_tile_once() {
+        for (rows, band_rows) in [(1, 8), (7, 3), (8, 4), (5, 1)] {
+            let (order, mut seen) = (BandOrder::new(2, rows, 3, band_rows), 0u64);
+            for index in 0..order.count {
+                let TilePlace { batch, row, column } = order.place(index);
+                assert!(batch < 2 && row < rows && column < 3);
+                seen |= 1 << ((batch * rows + row) * 3 + column);
+            }
+            assert_eq!(seen, (1 << (6 * rows)) - 1);
+        }
+    }
+}

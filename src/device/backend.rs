@@ -1,0 +1,79 @@
+//! The seam between this crate and what runs its kernels: the driver or the simulator.
+
+use std::time::Duration;
+
+use ferrokern_simt::Variant;
+use ferrokern_simt::tma::{TensorMap, TensorSpec};
+
+use super::Properties;
+use super::memory::Extent;
+use crate::Result;
+
+/// A backend's own name for a queue, an event or a graph.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Handle(pub usize);
+
+/// The shape of a launch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Grid {
+    pub blocks: u32,
+    pub cluster: u32,
+    pub shared_bytes: u32,
+}
+
+/// Work that a queue can run and a graph can hold.
+#[derive(Clone, Copy)]
+pub(crate) enum Command<'a> {
+    Launch {
+        variant: &'static Variant,
+        grid: Grid,
+        params: *const u8,
+        #[cfg_attr(not(feature = "sim"), allow(dead_code, reason = "only the simulator checks accesses"))]
+        extents: &'a [Extent],
+    },
+    Zero {
+        address: u64,
+        bytes: usize,
+    },
+}
+
+/// Every method can be called from any thread.
+///
+/// An `unsafe` method needs live handles from this backend, and memory that stays allocated until the
+/// queue has passed the call.
+pub(crate) trait Backend: Send + Sync {
+    fn properties(&self) -> &Properties;
+    fn load(&self, variant: &'static Variant) -> Result<()>;
+    fn tensor_map(&self, spec: &TensorSpec) -> Result<TensorMap>;
+
+    fn create_queue(&self) -> Result<Handle>;
+    unsafe fn destroy_queue(&self, queue: Handle);
+    unsafe fn synchronize(&self, queue: Handle) -> Result<()>;
+    unsafe fn run(&self, queue: Handle, command: Command) -> Result<()>;
+
+    /// At least one byte, aligned to 256, usable by what is queued next.
+    unsafe fn allocate(&self, queue: Handle, bytes: usize) -> Result<u64>;
+    /// Frees the memory once the queue has come this far.
+    unsafe fn free(&self, queue: Handle, address: u64, bytes: usize);
+    /// The host's bytes must stay valid until the queue is synchronised.
+    unsafe fn write(&self, queue: Handle, address: u64, source: &[u8]) -> Result<()>;
+    /// The host's bytes must stay valid until the queue is synchronised.
+    unsafe fn read(&self, queue: Handle, address: u64, target: &mut [u8]) -> Result<()>;
+
+    unsafe fn record_event(&self, queue: Handle) -> Result<Handle>;
+    unsafe fn destroy_event(&self, event: Handle);
+    unsafe fn wait_event(&self, queue: Handle, event: Handle) -> Result<()>;
+    unsafe fn synchronize_event(&self, event: Handle) -> Result<()>;
+    /// Both events have passed. Zero if `end` came first.
+    unsafe fn elapsed(&self, start: Handle, end: Handle) -> Result<Duration>;
+
+    unsafe fn create_graph(&self, commands: &mut dyn Iterator<Item = Command>) -> Result<Handle>;
+    unsafe fn destroy_graph(&self, graph: Handle);
+    /// `commands` are those that the graph was created from.
+    unsafe fn replay(
+        &self,
+        queue: Handle,
+        graph: Handle,
+        commands: &mut dyn Iterator<Item = Command>,
+    ) -> Result<()>;
+}

@@ -1,0 +1,70 @@
+//! Device memory, and the parts of it that a launch is given.
+
+use std::sync::Arc;
+
+use super::Device;
+use super::timeline::{History, Timeline};
+use crate::Result;
+use crate::tensor::MAX_RANK;
+
+/// A block of device memory. It is freed after the last work queued on it, on any stream.
+pub struct Allocation {
+    home: Arc<Timeline>,
+    address: u64,
+    bytes: usize,
+    pub(super) history: History,
+}
+
+impl Allocation {
+    /// The contents are left as they were.
+    pub(super) fn new(home: &Arc<Timeline>, bytes: usize) -> Result<Arc<Self>> {
+        let (bytes, history) = (bytes.max(1), History::default());
+        // SAFETY: the queue is the timeline's own.
+        let address =
+            home.submit([(&history, true)], |backend, queue| unsafe { backend.allocate(queue, bytes) })?;
+        Ok(Arc::new(Self { home: home.clone(), address, bytes, history }))
+    }
+
+    pub fn address(&self) -> u64 {
+        self.address
+    }
+
+    pub fn device(&self) -> &Device {
+        &self.home.device
+    }
+}
+
+impl Drop for Allocation {
+    fn drop(&mut self) {
+        // If the other streams cannot be waited for, leaking is the safe way out.
+        let _ = self.home.submit([(&self.history, true)], |backend, queue| {
+            // SAFETY: nothing refers to the memory any more, and this step follows all that used it.
+            unsafe { backend.free(queue, self.address, self.bytes) };
+            Ok(())
+        });
+    }
+}
+
+/// The elements of a view, without its type.
+#[derive(Clone, Copy, Default)]
+#[cfg_attr(not(feature = "sim"), allow(dead_code, reason = "only the simulator checks accesses"))]
+pub struct Extent {
+    pub address: u64,
+    pub element_bytes: usize,
+    /// Each axis's size, and its stride in elements.
+    pub axes: [(usize, usize); MAX_RANK],
+    pub writable: bool,
+}
+
+/// A view that a launch may touch.
+#[derive(Clone, Copy)]
+pub struct Operand<'a> {
+    pub name: &'static str,
+    pub allocation: &'a Arc<Allocation>,
+    pub extent: Extent,
+}
+
+/// The views of one call, kept off the heap.
+pub type Operands<'a> = arrayvec::ArrayVec<Operand<'a>, MAX_OPERANDS>;
+
+pub(super) const MAX_OPERANDS: usize = 8;

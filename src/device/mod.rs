@@ -1,0 +1,111 @@
+//! Devices, streams, events and graphs, over a GPU or the simulator.
+
+mod backend;
+mod driver;
+mod event;
+mod graph;
+mod memory;
+mod properties;
+#[cfg(feature = "sim")]
+mod simulator;
+mod stream;
+mod timeline;
+mod transfer;
+
+use std::fmt;
+use std::sync::Arc;
+
+use backend::Backend;
+pub(crate) use backend::Grid;
+pub use event::Event;
+use ferrokern_simt::tma::{TensorMap, TensorSpec};
+pub use graph::Graph;
+pub(crate) use memory::{Allocation, Extent, Operand, Operands};
+pub use properties::{Arch, Properties};
+#[cfg(feature = "sim")]
+pub use simulator::Simulator;
+pub use stream::Stream;
+
+use crate::Result;
+use crate::error::Argument;
+
+/// A GPU, or a simulated one. Clones are handles to the same device.
+///
+/// Tensors and streams belong to the `Device` that made them; opening one GPU twice gives two.
+#[derive(Clone)]
+pub struct Device {
+    backend: Arc<dyn Backend>,
+}
+
+impl Device {
+    /// Opens GPU number `ordinal` with the fastest kernels it can run.
+    ///
+    /// Setting the environment variable `FERROKERN_ARCH` to `sm_80` forces the portable kernels.
+    ///
+    /// # Errors
+    /// If there is no driver, no such GPU, or either is too old: ferrokern needs compute capability
+    /// 8.0 and a driver for CUDA 11.4.
+    pub fn open(ordinal: usize) -> Result<Self> {
+        const VARIABLE: &str = "FERROKERN_ARCH";
+        let arch = match std::env::var_os(VARIABLE).unwrap_or_default() {
+            name if name.is_empty() => None,
+            name if name == "sm_80" => Some(Arch::Sm80),
+            name if name == "sm_90a" || name == "sm_90" => Some(Arch::Sm90),
+            name => return Err(Argument("Device::open", VARIABLE).bad_value(name, "sm_80 or sm_90a")),
+        };
+        Ok(Self { backend: Arc::new(driver::Gpu::open(ordinal, arch)?) })
+    }
+
+    /// Opens GPU number `ordinal` with the kernels of `arch`.
+    ///
+    /// # Errors
+    /// As [`open`](Self::open), and if the GPU or its driver cannot run `arch`.
+    pub fn open_as(ordinal: usize, arch: Arch) -> Result<Self> {
+        Ok(Self { backend: Arc::new(driver::Gpu::open(ordinal, Some(arch))?) })
+    }
+
+    /// A device that runs the kernels of `arch` on the CPU. See [`Simulator`].
+    #[cfg(feature = "sim")]
+    pub fn simulated(arch: Arch) -> Self {
+        Simulator::new(arch).open()
+    }
+
+    /// What the device is.
+    pub fn properties(&self) -> &Properties {
+        self.backend.properties()
+    }
+
+    /// A new stream.
+    pub fn stream(&self) -> Result<Stream> {
+        Stream::new(self)
+    }
+
+    /// Loads every kernel now. Otherwise each is loaded by its first launch.
+    ///
+    /// The driver compiles a kernel the first time a machine loads it, and keeps the result on disk.
+    pub fn preload(&self) -> Result<()> {
+        let arch = self.properties().arch;
+        let mut variants = ferrokern_kernels::variants().filter(|variant| arch.build_of(variant).is_some());
+        variants.try_for_each(|variant| self.backend.load(variant))
+    }
+
+    pub(crate) fn tensor_map(&self, spec: &TensorSpec) -> Result<TensorMap> {
+        self.backend.tensor_map(spec)
+    }
+
+    /// Requires `argument`, which lives on `other`, to live on this device.
+    pub(crate) fn require_owns(&self, argument: Argument, other: &Device) -> Result<()> {
+        if Arc::ptr_eq(&self.backend, &other.backend) {
+            return Ok(());
+        }
+        let got = format!("its home on another `Device` ({})", other.properties());
+        let expected = format!("the one that runs this call ({})", self.properties());
+        Err(crate::Error::WrongDevice(argument.has(got, expected)))
+    }
+}
+
+impl fmt::Debug for Device {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.debug_tuple("Device").field(self.properties()).finish()
+    }
+}

@@ -1,0 +1,57 @@
+//! What a device is, as far as the choice of kernels goes.
+
+use std::fmt;
+
+use ferrokern_simt::{Targets, Variant};
+
+/// A set of kernels.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Arch {
+    /// The portable kernels, for compute capability 8.0 and everything after it.
+    Sm80,
+    /// The kernels for Hopper (H100, H200): TMA, `wgmma`, clusters and dependent launch.
+    Sm90,
+}
+
+impl Arch {
+    /// Which build of `variant` a device of this architecture runs, if any.
+    pub(crate) fn build_of(self, variant: &Variant) -> Option<Arch> {
+        match (variant.targets, self) {
+            (Targets::Portable, _) => Some(Arch::Sm80),
+            (Targets::Hopper, Arch::Sm80) => None,
+            (Targets::Hopper | Targets::Both, _) => Some(self),
+        }
+    }
+}
+
+impl fmt::Display for Arch {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.pad(match self {
+            Arch::Sm80 => "sm_80",
+            Arch::Sm90 => "sm_90a",
+        })
+    }
+}
+
+/// A device's description. A [`Plan`](crate::Plan) depends on nothing else about the device.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Properties {
+    /// The product's name.
+    pub name: String,
+    /// The kernels it runs.
+    pub arch: Arch,
+    /// Streaming multiprocessors.
+    pub sm_count: u32,
+    /// The most shared memory that a block can have, in bytes.
+    pub shared_bytes_per_block: u32,
+    /// Whether this is the simulator.
+    pub simulated: bool,
+}
+
+impl fmt::Display for Properties {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{}, {} kernels", self.name, self.arch)
+    }
+}

@@ -1,0 +1,210 @@
+//! The simulator as a backend. Work runs when it is queued, so every queue is always idle.
+
+use std::alloc::{self, Layout};
+use std::num::NonZeroU32;
+use std::ptr;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use ferrokern_simt::tma::{TensorMap, TensorSpec};
+use ferrokern_simt::{Variant, sim};
+
+use super::backend::{Backend, Command, Handle};
+use super::timeline::lock;
+use super::{Arch, Device, Properties};
+use crate::{Error, Result};
+
+/// Sets up a device that runs the real kernels on the CPU, to test code on a machine without a GPU.
+///
+/// It is a checking tool, thousands of times slower than a GPU. Optimise it in debug builds too:
+///
+/// ```toml
+/// [profile.dev.package]
+/// ferrokern-kernels.opt-level = 2
+/// ferrokern-simt.opt-level = 3
+/// ```
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Simulator {
+    arch: Arch,
+    sm_count: u32,
+    seed: u64,
+}
+
+impl Simulator {
+    /// A small GPU of `arch`: eight SMs, with the least shared memory that the architecture promises.
+    pub fn new(arch: Arch) -> Self {
+        Self { arch, sm_count: 8, seed: 0 }
+    }
+
+    /// Sets the number of SMs, which the choice of kernels and grids depends on.
+    pub fn sm_count(self, count: NonZeroU32) -> Self {
+        Self { sm_count: count.get(), ..self }
+    }
+
+    /// Sets the seed of the order in which blocks and warps run.
+    pub fn seed(self, seed: u64) -> Self {
+        Self { seed, ..self }
+    }
+
+    /// The device.
+    pub fn open(self) -> Device {
+        let properties = Properties {
+            name: "simulator".to_owned(),
+            arch: self.arch,
+            sm_count: self.sm_count,
+            shared_bytes_per_block: match self.arch {
+                Arch::Sm80 => Variant::PORTABLE_SHARED_BYTES,
+                Arch::Sm90 => Variant::HOPPER_SHARED_BYTES,
+            },
+            simulated: true,
+        };
+        Device {
+            backend: Arc::new(Simulated {
+                properties,
+                opened: Instant::now(),
+                next_seed: Mutex::new(self.seed),
+            }),
+        }
+    }
+}
+
+struct Simulated {
+    properties: Properties,
+    opened: Instant,
+    /// Held during every access to the device's memory, so that host threads never race on it.
+    next_seed: Mutex<u64>,
+}
+
+fn host(address: u64) -> *mut u8 {
+    ptr::with_exposed_provenance_mut(address as usize)
+}
+
+fn layout(bytes: usize) -> Result<Layout> {
+    Layout::from_size_align(bytes, 256).map_err(|_| Error::OutOfMemory { bytes })
+}
+
+impl Backend for Simulated {
+    fn properties(&self) -> &Properties {
+        &self.properties
+    }
+
+    fn load(&self, _: &'static Variant) -> Result<()> {
+        Ok(())
+    }
+
+    fn tensor_map(&self, spec: &TensorSpec) -> Result<TensorMap> {
+        Ok(sim::encode_tensor_map(spec))
+    }
+
+    fn create_queue(&self) -> Result<Handle> {
+        Ok(Handle(0))
+    }
+
+    unsafe fn destroy_queue(&self, _: Handle) {}
+
+    unsafe fn synchronize(&self, _: Handle) -> Result<()> {
+        Ok(())
+    }
+
+    unsafe fn run(&self, _: Handle, command: Command) -> Result<()> {
+        let mut seed = lock(&self.next_seed);
+        match command {
+            Command::Zero { address, bytes } => {
+                // SAFETY: the caller vouches for the memory.
+                unsafe { host(address).write_bytes(0, bytes) };
+                Ok(())
+            }
+            Command::Launch { variant, grid, params, extents } => {
+                let region =
+                    |e: &super::Extent| sim::Region::new(e.address, e.element_bytes, &e.axes, e.writable);
+                let regions: Vec<_> = extents.iter().map(region).collect();
+                *seed = seed.wrapping_add(1);
+                let launch = sim::Launch {
+                    variant,
+                    params,
+                    blocks: grid.blocks,
+                    cluster: grid.cluster,
+                    shared_bytes: grid.shared_bytes,
+                    shared_limit: self.properties.shared_bytes_per_block,
+                    dependent: self.properties.arch.build_of(variant) == Some(Arch::Sm90),
+                    regions: &regions,
+                    seed: *seed,
+                };
+                // SAFETY: the caller vouches for the parameters and the memory, and the lock is held.
+                unsafe { sim::run(&launch) }
+                    .map_err(|fault| Error::KernelFault { description: fault.to_string() })
+            }
+        }
+    }
+
+    unsafe fn allocate(&self, _: Handle, bytes: usize) -> Result<u64> {
+        // SAFETY: the size is not zero.
+        let memory = unsafe { alloc::alloc(layout(bytes)?) };
+        if memory.is_null() {
+            return Err(Error::OutOfMemory { bytes });
+        }
+        // SAFETY: just allocated. All bits set is NaN, which shows up a kernel that reads before it writes.
+        unsafe { memory.write_bytes(0xff, bytes) };
+        Ok(memory.expose_provenance() as u64)
+    }
+
+    unsafe fn free(&self, _: Handle, address: u64, bytes: usize) {
+        if let Ok(layout) = layout(bytes) {
+            // SAFETY: it came from `allocate` with this size.
+            unsafe { alloc::dealloc(host(address), layout) }
+        }
+    }
+
+    unsafe fn write(&self, _: Handle, address: u64, source: &[u8]) -> Result<()> {
+        let _exclusive = lock(&self.next_seed);
+        // SAFETY: the caller vouches for the device's side.
+        unsafe { ptr::copy_nonoverlapping(source.as_ptr(), host(address), source.len()) };
+        Ok(())
+    }
+
+    unsafe fn read(&self, _: Handle, address: u64, target: &mut [u8]) -> Result<()> {
+        let _exclusive = lock(&self.next_seed);
+        // SAFETY: the caller vouches for the device's side.
+        unsafe { ptr::copy_nonoverlapping(host(address), target.as_mut_ptr(), target.len()) };
+        Ok(())
+    }
+
+    /// An event is the time at which it was recorded.
+    unsafe fn record_event(&self, _: Handle) -> Result<Handle> {
+        Ok(Handle(self.opened.elapsed().as_nanos() as usize))
+    }
+
+    unsafe fn destroy_event(&self, _: Handle) {}
+
+    unsafe fn wait_event(&self, _: Handle, _: Handle) -> Result<()> {
+        Ok(())
+    }
+
+    unsafe fn synchronize_event(&self, _: Handle) -> Result<()> {
+        Ok(())
+    }
+
+    unsafe fn elapsed(&self, start: Handle, end: Handle) -> Result<Duration> {
+        Ok(Duration::from_nanos(end.0.saturating_sub(start.0) as u64))
+    }
+
+    unsafe fn create_graph(&self, _: &mut dyn Iterator<Item = Command>) -> Result<Handle> {
+        Ok(Handle(0))
+    }
+
+    unsafe fn destroy_graph(&self, _: Handle) {}
+
+    unsafe fn replay(
+        &self,
+        queue: Handle,
+        _: Handle,
+        commands: &mut dyn Iterator<Item = Command>,
+    ) -> Result<()> {
+        for command in commands {
+            // SAFETY: the caller vouches for each command.
+            unsafe { self.run(queue, command) }?;
+        }
+        Ok(())
+    }
+}

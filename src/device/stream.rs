@@ -1,0 +1,170 @@
+//! Streams: queues of work on a device.
+
+use std::sync::{Arc, Mutex};
+use std::{fmt, thread};
+
+use arrayvec::ArrayVec;
+use ferrokern_simt::Variant;
+
+use super::backend::{Command, Grid};
+use super::graph::Recording;
+use super::memory::MAX_OPERANDS;
+use super::timeline::{Timeline, lock};
+use super::{Allocation, Device, Event, Graph, Operands};
+use crate::error::Argument;
+use crate::{Error, Result};
+
+/// A queue of work that the device runs in order. Clones are handles to the same stream.
+///
+/// Different streams run side by side, except where they use the same tensor and one of them writes it:
+/// then the later call waits, on the device, for all that the other stream had queued by then. An
+/// [`Event`] makes that wait shorter.
+///
+/// Dropping the last handle waits for the stream's work.
+#[derive(Clone)]
+pub struct Stream(Arc<Shared>);
+
+struct Shared {
+    timeline: Arc<Timeline>,
+    recording: Mutex<Option<Recording>>,
+}
+
+impl Drop for Shared {
+    fn drop(&mut self) {
+        // Lets the tensors that this stream has used forget it.
+        let _ = self.timeline.synchronize();
+    }
+}
+
+impl Stream {
+    pub(super) fn new(device: &Device) -> Result<Self> {
+        Ok(Self(Arc::new(Shared { timeline: Timeline::new(device)?, recording: Mutex::new(None) })))
+    }
+
+    /// The device that runs this stream.
+    pub fn device(&self) -> &Device {
+        &self.timeline().device
+    }
+
+    /// Blocks until all the work queued so far is done.
+    pub fn synchronize(&self) -> Result<()> {
+        self.require_not_capturing("Stream::synchronize")?;
+        self.timeline().synchronize()
+    }
+
+    /// An event that passes when all the work queued so far is done.
+    pub fn record(&self) -> Result<Event> {
+        self.require_not_capturing("Stream::record")?;
+        self.timeline().mark().map(Event)
+    }
+
+    /// Holds back the work queued from now on until `event` has passed. It does not block the caller.
+    pub fn wait(&self, event: &Event) -> Result<()> {
+        self.require_not_capturing("Stream::wait")?;
+        self.device().require_owns(Argument("Stream::wait", "event"), &event.0.timeline.device)?;
+        self.timeline().wait(&event.0)
+    }
+
+    /// Records the ops that `work` launches on this stream, without running them.
+    ///
+    /// `work` may also call [`zeros`](Self::zeros), whose tensor is cleared again by each replay.
+    /// Transfers, events, synchronising, and launches from other threads give [`Error::Capturing`].
+    ///
+    /// ```
+    /// use ferrokern::{BiasActivation, Op};
+    ///
+    /// # let stream = ferrokern::Device::simulated(ferrokern::Arch::Sm80).stream()?;
+    /// let step = stream.upload(&[1.0f32, 10.0], [2])?;
+    /// let mut total = stream.zeros([2])?;
+    /// let graph = stream.capture(|stream| BiasActivation::in_place().bias(&step).launch(stream, &mut total))?;
+    /// for _ in 0..3 {
+    ///     graph.replay()?;
+    /// }
+    /// assert_eq!(stream.download(&total)?, [3.0, 30.0]);
+    /// # Ok::<(), ferrokern::Error>(())
+    /// ```
+    pub fn capture<E: From<Error>>(&self, work: impl FnOnce(&Stream) -> Result<(), E>) -> Result<Graph, E> {
+        /// Ends the capture if `work` fails or panics.
+        struct Abandon<'a>(&'a Stream);
+        impl Drop for Abandon<'_> {
+            fn drop(&mut self) {
+                lock(&self.0.0.recording).take_if(|recording| recording.thread == thread::current().id());
+            }
+        }
+
+        match &mut *lock(&self.0.recording) {
+            Some(_) => return Err(Error::Capturing { call: "Stream::capture" }.into()),
+            idle => *idle = Some(Recording::new()),
+        }
+        let _abandon = Abandon(self);
+        work(self)?;
+        let recording = lock(&self.0.recording).take().expect("only this call ends its capture");
+        Ok(recording.finish(self)?)
+    }
+
+    pub(super) fn timeline(&self) -> &Arc<Timeline> {
+        &self.0.timeline
+    }
+
+    pub(super) fn require_not_capturing(&self, call: &'static str) -> Result<()> {
+        if lock(&self.0.recording).is_some() { Err(Error::Capturing { call }) } else { Ok(()) }
+    }
+
+    /// Hands the capture in progress to `record`, and says whether there is one.
+    fn try_record(&self, record: impl FnOnce(&mut Recording)) -> Result<bool> {
+        match &mut *lock(&self.0.recording) {
+            None => Ok(false),
+            Some(recording) if recording.thread == thread::current().id() => {
+                record(recording);
+                Ok(true)
+            }
+            Some(_) => Err(Error::Capturing { call: "work from another thread" }),
+        }
+    }
+
+    /// Memory with whatever contents it had.
+    pub(crate) fn allocate(&self, bytes: usize) -> Result<Arc<Allocation>> {
+        Allocation::new(self.timeline(), bytes)
+    }
+
+    pub(super) fn allocate_zeroed(&self, bytes: usize) -> Result<Arc<Allocation>> {
+        let allocation = self.allocate(bytes)?;
+        if bytes > 0 {
+            self.try_record(|recording| recording.zero(&allocation, bytes))?;
+            let zero = Command::Zero { address: allocation.address(), bytes };
+            // SAFETY: the command covers just the allocation, which is freed only after this step.
+            self.timeline().submit([(&allocation.history, true)], |backend, queue| unsafe {
+                backend.run(queue, zero)
+            })?;
+        }
+        Ok(allocation)
+    }
+
+    /// Queues a kernel, or records it if a capture is in progress.
+    ///
+    /// # Safety
+    /// `params` must be the kernel's parameter type, and must keep it to `operands`, which are of this device.
+    pub(crate) unsafe fn launch<P: Copy + Send + Sync + 'static>(
+        &self,
+        variant: &'static Variant,
+        grid: Grid,
+        params: &P,
+        operands: &Operands,
+    ) -> Result<()> {
+        if self.try_record(|recording| recording.launch(variant, grid, *params, operands))? {
+            return Ok(());
+        }
+        let extents: ArrayVec<_, MAX_OPERANDS> = operands.iter().map(|operand| operand.extent).collect();
+        let command =
+            Command::Launch { variant, grid, params: std::ptr::from_ref(params).cast(), extents: &extents };
+        let accesses = operands.iter().map(|operand| (&operand.allocation.history, operand.extent.writable));
+        // SAFETY: the caller vouches for the kernel, and its operands are freed only after this step.
+        self.timeline().submit(accesses, |backend, queue| unsafe { backend.run(queue, command) })
+    }
+}
+
+impl fmt::Debug for Stream {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.debug_struct("Stream").field("device", self.device()).finish_non_exhaustive()
+    }
+}

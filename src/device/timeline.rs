@@ -1,0 +1,235 @@
+//! Orders the work of different streams wherever it touches the same memory.
+//!
+//! Each submission to a queue is a numbered step. An allocation remembers the last steps that read and
+//! wrote it on each queue, and a queue remembers how far it has waited for each other queue. A conflict
+//! that no wait covers gets one. So the device keeps the order that Rust's borrows promise, and memory is
+//! never freed under a kernel, at no driver call when one stream does everything.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+
+use super::Device;
+use super::backend::{Backend, Handle};
+use crate::Result;
+
+/// Nothing here is left half-changed by a panic, so a poisoned lock is as good as any.
+pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// A queue, and the count of its steps.
+pub(super) struct Timeline {
+    pub device: Device,
+    pub queue: Handle,
+    submitted: AtomicU64,
+    completed: AtomicU64,
+    /// Held throughout a submission, so that steps enter the queue in the order of their numbers.
+    awaited: Mutex<Awaited>,
+}
+
+/// The last step of each other timeline that a queue has waited for.
+#[derive(Default)]
+struct Awaited(Vec<(Weak<Timeline>, u64)>);
+
+impl Awaited {
+    fn covers(&self, other: &Arc<Timeline>, step: u64) -> bool {
+        let awaited =
+            |(timeline, last): &(Weak<_>, u64)| timeline.as_ptr() == Arc::as_ptr(other) && step <= *last;
+        other.has_completed(step) || self.0.iter().any(awaited)
+    }
+
+    fn note(&mut self, other: &Arc<Timeline>, step: u64) {
+        if !self.covers(other, step) {
+            self.0.retain(|(timeline, _)| {
+                timeline.strong_count() > 0 && timeline.as_ptr() != Arc::as_ptr(other)
+            });
+            self.0.push((Arc::downgrade(other), step));
+        }
+    }
+}
+
+/// Who has used an allocation.
+#[derive(Default)]
+pub(super) struct History(Mutex<Vec<Use>>);
+
+struct Use {
+    timeline: Arc<Timeline>,
+    last_access: u64,
+    last_write: u64,
+}
+
+/// A point on a timeline.
+pub(super) struct Mark {
+    pub timeline: Arc<Timeline>,
+    pub event: Handle,
+    /// Every step up to this one comes before the event.
+    step: u64,
+}
+
+impl Mark {
+    pub fn synchronize(&self) -> Result<()> {
+        // SAFETY: the event lives as long as the mark.
+        unsafe { self.timeline.backend().synchronize_event(self.event) }?;
+        self.timeline.completed.fetch_max(self.step, Ordering::Release);
+        Ok(())
+    }
+}
+
+impl Drop for Mark {
+    fn drop(&mut self) {
+        // SAFETY: the mark owns the event; waits already queued on it are unaffected.
+        unsafe { self.timeline.backend().destroy_event(self.event) }
+    }
+}
+
+impl Timeline {
+    pub fn new(device: &Device) -> Result<Arc<Self>> {
+        Ok(Arc::new(Self {
+            device: device.clone(),
+            queue: device.backend.create_queue()?,
+            submitted: AtomicU64::new(0),
+            completed: AtomicU64::new(0),
+            awaited: Mutex::default(),
+        }))
+    }
+
+    pub fn backend(&self) -> &dyn Backend {
+        &*self.device.backend
+    }
+
+    fn has_completed(&self, step: u64) -> bool {
+        step <= self.completed.load(Ordering::Acquire)
+    }
+
+    /// Runs `enqueue` as the next step, after whatever conflicts with `accesses`: each allocation's
+    /// history, and whether it is written.
+    pub fn submit<'a, T>(
+        self: &Arc<Self>,
+        accesses: impl IntoIterator<Item = (&'a History, bool)>,
+        enqueue: impl FnOnce(&dyn Backend, Handle) -> Result<T>,
+    ) -> Result<T> {
+        let mut awaited = lock(&self.awaited);
+        let step = self.submitted.load(Ordering::Relaxed) + 1;
+        let outcome = (accesses.into_iter())
+            .try_for_each(|(history, write)| self.claim(&mut awaited, history, write, step))
+            .and_then(|()| enqueue(self.backend(), self.queue));
+        self.submitted.store(step, Ordering::Release);
+        outcome
+    }
+
+    fn claim(
+        self: &Arc<Self>,
+        awaited: &mut Awaited,
+        history: &History,
+        write: bool,
+        step: u64,
+    ) -> Result<()> {
+        let mut uses = lock(&history.0);
+        let is_mine = |entry: &Use| Arc::ptr_eq(&entry.timeline, self);
+        uses.retain(|entry| is_mine(entry) || !entry.timeline.has_completed(entry.last_access));
+        for other in uses.iter().filter(|entry| !is_mine(entry)) {
+            if !awaited.covers(&other.timeline, if write { other.last_access } else { other.last_write }) {
+                self.queue_wait(awaited, &other.timeline.mark()?)?;
+            }
+        }
+        let index = uses.iter().position(is_mine).unwrap_or_else(|| {
+            uses.push(Use { timeline: self.clone(), last_access: 0, last_write: 0 });
+            uses.len() - 1
+        });
+        uses[index].last_access = step;
+        if write {
+            uses[index].last_write = step;
+        }
+        Ok(())
+    }
+
+    pub fn mark(self: &Arc<Self>) -> Result<Mark> {
+        let step = self.submitted.load(Ordering::Acquire);
+        // SAFETY: the queue lives as long as the timeline.
+        let event = unsafe { self.backend().record_event(self.queue) }?;
+        Ok(Mark { timeline: self.clone(), event, step })
+    }
+
+    /// `mark` must be of the same device.
+    pub fn wait(&self, mark: &Mark) -> Result<()> {
+        self.queue_wait(&mut lock(&self.awaited), mark)
+    }
+
+    fn queue_wait(&self, awaited: &mut Awaited, mark: &Mark) -> Result<()> {
+        // SAFETY: the queue and the event are alive, and of one device.
+        unsafe { self.backend().wait_event(self.queue, mark.event) }?;
+        awaited.note(&mark.timeline, mark.step);
+        Ok(())
+    }
+
+    pub fn synchronize(&self) -> Result<()> {
+        let step = self.submitted.load(Ordering::Acquire);
+        // SAFETY: the queue lives as long as the timeline.
+        unsafe { self.backend().synchronize(self.queue) }?;
+        self.completed.fetch_max(step, Ordering::Release);
+        Ok(())
+    }
+}
+
+impl Drop for Timeline {
+    fn drop(&mut self) {
+        // The device may go next, and its kernels with it. If this fails, nothing runs any more.
+        let _ = self.synchronize();
+        // SAFETY: the timeline owns the queue.
+        unsafe { self.backend().destroy_queue(self.queue) }
+    }
+}
+
+#[cfg(all(test, feature = "sim"))]
+mod tests {
+    use super::*;
+    use crate::Arch;
+
+    const READ: bool = false;
+    const WRITE: bool = true;
+
+    fn timelines() -> [Arc<Timeline>; 2] {
+        let device = Device::simulated(Arch::Sm80);
+        [(); 2].map(|()| Timeline::new(&device).unwrap())
+    }
+
+    fn touch(timeline: &Arc<Timeline>, history: &History, write: bool) {
+        timeline.submit([(history, write)], |_, _| Ok(())).unwrap();
+    }
+
+    fn has_awaited(timeline: &Timeline, other: &Arc<Timeline>, step: u64) -> bool {
+        lock(&timeline.awaited).0.iter().any(|(t, last)| t.as_ptr() == Arc::as_ptr(other) && *last >= step)
+    }
+
+    #[test]
+    fn only_conflicts_wait() {
+        for (first, second, waits) in
+            [(READ, READ, false), (READ, WRITE, true), (WRITE, READ, true), (WRITE, WRITE, true)]
+        {
+            let ([a, b], history) = (timelines(), History::default());
+            touch(&a, &history, first);
+            touch(&b, &history, second);
+            assert_eq!(has_awaited(&b, &a, 1), waits, "{first} then {second}");
+        }
+    }
+
+    #[test]
+    fn an_explicit_wait_is_not_widened_to_later_work() {
+        let ([a, b], shared, private) = (timelines(), History::default(), History::default());
+        touch(&a, &shared, WRITE);
+        let mark = a.mark().unwrap();
+        touch(&a, &private, WRITE);
+        b.wait(&mark).unwrap();
+        touch(&b, &shared, READ);
+        assert!(has_awaited(&b, &a, 1) && !has_awaited(&b, &a, 2));
+    }
+
+    #[test]
+    fn finished_work_is_not_waited_for() {
+        let ([a, b], history) = (timelines(), History::default());
+        touch(&a, &history, WRITE);
+        a.synchronize().unwrap();
+        touch(&b, &history, WRITE);
+        assert!(!has_awaited(&b, &a, 1));
+    }
+}

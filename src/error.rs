@@ -1,0 +1,136 @@
+//! What can go wrong.
+
+use std::fmt::Debug;
+
+/// The result of anything in this crate that can fail.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a call failed. A call that is refused has written nothing, and leaves the device usable.
+#[derive(Clone, Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// There is no NVIDIA driver, or it could not start.
+    #[error("no usable NVIDIA driver: {cause}")]
+    #[non_exhaustive]
+    NoDriver {
+        /// What the system said.
+        cause: String,
+    },
+
+    /// There is no GPU of that number.
+    #[error("there is no GPU number {ordinal}: the driver sees {count}")]
+    #[non_exhaustive]
+    NoDevice {
+        /// The number asked for.
+        ordinal: usize,
+        /// How many there are.
+        count: usize,
+    },
+
+    /// The driver or the GPU cannot run the kernels.
+    #[error("found {found}, but {needed} is needed")]
+    #[non_exhaustive]
+    Unsupported {
+        /// What this machine has.
+        found: String,
+        /// What it would take.
+        needed: String,
+    },
+
+    /// The device has too little free memory.
+    #[error("out of device memory: could not allocate {bytes} bytes")]
+    #[non_exhaustive]
+    OutOfMemory {
+        /// The size asked for.
+        bytes: usize,
+    },
+
+    /// An argument's shape does not fit the others, or the op.
+    #[error("{0}")]
+    Shape(BadArgument),
+
+    /// An argument has strides that the op does not take.
+    #[error("{0}")]
+    Layout(BadArgument),
+
+    /// A setting or an index is out of range.
+    #[error("{0}")]
+    Value(BadArgument),
+
+    /// An argument belongs to another [`Device`](crate::Device) than the stream.
+    #[error("{0}")]
+    WrongDevice(BadArgument),
+
+    /// The call cannot be part of a graph, or comes from another thread than the one capturing.
+    #[error("{call} is not possible while the stream is capturing a graph")]
+    #[non_exhaustive]
+    Capturing {
+        /// What was attempted.
+        call: &'static str,
+    },
+
+    /// A call into the driver failed.
+    #[error("{call} failed: {description} (CUDA error {code})")]
+    #[non_exhaustive]
+    Driver {
+        /// The driver's function.
+        call: &'static str,
+        /// Its `CUresult`.
+        code: u32,
+        /// The driver's words for it.
+        description: String,
+    },
+
+    /// The simulator caught a kernel at fault. This is a bug in ferrokern.
+    #[error("the simulator stopped {description}")]
+    #[non_exhaustive]
+    KernelFault {
+        /// The kernel, block and thread, and what it did.
+        description: String,
+    },
+}
+
+/// An argument that was refused.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{op}: `{argument}` has {got}, expected {expected}")]
+#[non_exhaustive]
+pub struct BadArgument {
+    /// The op or method.
+    pub op: &'static str,
+    /// The argument's name.
+    pub argument: &'static str,
+    /// What came.
+    pub got: String,
+    /// What was expected.
+    pub expected: String,
+}
+
+/// Names an argument, to build the errors about it.
+#[derive(Clone, Copy)]
+pub(crate) struct Argument(pub &'static str, pub &'static str);
+
+impl Argument {
+    pub fn has(self, got: String, expected: impl Into<String>) -> BadArgument {
+        BadArgument { op: self.0, argument: self.1, got, expected: expected.into() }
+    }
+
+    pub fn bad_shape(self, shape: &[usize], expected: impl Into<String>) -> Error {
+        Error::Shape(self.has(format!("shape {shape:?}"), expected))
+    }
+
+    pub fn bad_strides(self, strides: &[usize], expected: impl Into<String>) -> Error {
+        Error::Layout(self.has(format!("strides {strides:?}"), expected))
+    }
+
+    pub fn bad_value(self, value: impl Debug, expected: impl Into<String>) -> Error {
+        Error::Value(self.has(format!("the value {value:?}"), expected))
+    }
+
+    /// Requires the shape `expected`, which follows from the argument `other` and its shape.
+    pub fn require_shape(self, shape: &[usize], expected: &[usize], other: (&str, &[usize])) -> Result<()> {
+        if shape == expected {
+            return Ok(());
+        }
+        Err(self.bad_shape(shape, format!("{expected:?} to go with `{}` of shape {:?}", other.0, other.1)))
+    }
+}

@@ -1,0 +1,46 @@
+//! GPU kernels for AI inference, written in Rust and shipped as PTX. All they need is an NVIDIA driver.
+//!
+//! Open a [`Device`], make a [`Stream`], put [`Tensor`]s on it, and launch ops. Each op is a builder that
+//! takes its inputs; [`Op::launch`] takes the stream and the output.
+//!
+//! ```
+//! use ferrokern::{Activation, Device, Linear, Op, bf16};
+//!
+//! # fn open(_: usize) -> ferrokern::Result<Device> { Ok(Device::simulated(ferrokern::Arch::Sm90)) }
+//! # let device = open(0)?;
+//! # #[cfg(any())]
+//! let device = Device::open(0)?;
+//! let stream = device.stream()?;
+//! let x = stream.upload(&[bf16::ONE; 4 * 64], [4, 64])?;
+//! let weight = stream.upload(&[bf16::ONE; 8 * 64], [8, 64])?;
+//! let mut y = stream.zeros([4, 8])?;
+//!
+//! Linear::new(&x, &weight).activation(Activation::Relu).launch(&stream, &mut y)?;
+//! assert_eq!(stream.download(&y)?, [bf16::from_f32(64.0); 32]);
+//! # Ok::<(), ferrokern::Error>(())
+//! ```
+//!
+//! | Op | Computes |
+//! |---|---|
+//! | [`BiasActivation`] | `activation(x + bias)` |
+//! | [`LayerNorm`] | layer normalisation, after an optional residual add |
+//! | [`Transpose`] | a packed copy with the last two axes swapped |
+//! | [`Linear`] | `activation(x · weightᵀ + bias)` |
+//! | [`Attention`] | `softmax(q · kᵀ · scale) · v`, causal or not |
+//!
+//! With the feature `sim`, `Device::simulated` runs the same kernels on the CPU, for tests.
+
+mod device;
+mod error;
+mod ops;
+mod reference;
+mod tensor;
+
+#[cfg(feature = "sim")]
+pub use device::Simulator;
+pub use device::{Arch, Device, Event, Graph, Properties, Stream};
+pub use error::{BadArgument, Error, Result};
+pub use half::{bf16, f16};
+pub use ops::{Activation, Attention, BiasActivation, LayerNorm, Linear, Op, Plan, PlannedLaunch, Transpose};
+pub use reference::{Comparison, Reference};
+pub use tensor::{Element, Float, Tensor, View, ViewMut};

@@ -1,0 +1,104 @@
+//! The ops. A call goes one way: check the arguments, plan the kernels, launch them.
+
+mod activation;
+mod attention;
+mod axes;
+mod bias_activation;
+mod gemm;
+mod launcher;
+mod layer_norm;
+mod plan;
+mod transpose;
+
+pub use activation::Activation;
+pub use attention::Attention;
+pub use bias_activation::BiasActivation;
+pub use gemm::Linear;
+use launcher::Launcher;
+pub use layer_norm::LayerNorm;
+pub use plan::{Plan, PlannedLaunch};
+pub use transpose::Transpose;
+
+use crate::device::Operands;
+use crate::error::Argument;
+use crate::{Device, Element, Reference, Result, Stream, View, ViewMut};
+
+/// What every op can do, given an output of `R` axes of `T`. It cannot be implemented outside this crate.
+///
+/// Inputs and outputs may have any size, zero included, any offset, and any strides on their leading axes.
+/// The same call gives the same bits every time. An argument that an op does not take is an
+/// [`Error`](crate::Error), returned before anything is written.
+pub trait Op<T: Element, const R: usize>: sealed::Steps<T, R> {
+    /// Queues the op on `stream`. Once its kernel is loaded, this does not allocate or block.
+    fn launch<'a>(&self, stream: &Stream, output: impl Into<ViewMut<'a, T, R>>) -> Result<()> {
+        run(self, stream, output.into(), Self::tuned)
+    }
+
+    /// Queues the obvious, unfused and untiled kernels in place of the tuned one, as a baseline.
+    /// They allocate what they need.
+    fn launch_naive<'a>(&self, stream: &Stream, output: impl Into<ViewMut<'a, T, R>>) -> Result<()> {
+        run(self, stream, output.into(), Self::naive)
+    }
+
+    /// The kernels that [`launch`](Self::launch) would queue for this output.
+    fn plan<'a>(&self, output: impl Into<View<'a, T, R>>) -> Result<Plan> {
+        let (output, mut plan) = (output.into(), Plan::default());
+        let operands = checked_operands(self, output.device(), output)?;
+        if output.len() > 0 {
+            self.tuned(&mut Launcher::planning(output.device(), operands, &mut plan), output)?;
+        }
+        Ok(plan)
+    }
+
+    /// Downloads the inputs, and returns what the op should make of them, computed in `f64` on the CPU.
+    ///
+    /// An op that works in place reads `output` too, so take the reference before the launch.
+    fn reference<'a>(&self, stream: &Stream, output: impl Into<View<'a, T, R>>) -> Result<Reference> {
+        let output = output.into();
+        checked_operands(self, stream.device(), output)?;
+        self.specify(stream, output)
+    }
+}
+
+mod sealed {
+    use super::{Launcher, Operands, Reference, Result, Stream, View};
+
+    /// The parts of an op. All but `check` get arguments that have passed it.
+    pub trait Steps<T, const R: usize> {
+        const NAME: &'static str;
+
+        fn inputs(&self) -> Operands<'_>;
+        fn check(&self, output: View<T, R>) -> Result<()>;
+        /// The output is not empty.
+        fn tuned(&self, launcher: &mut Launcher, output: View<T, R>) -> Result<()>;
+        /// The output is not empty.
+        fn naive(&self, launcher: &mut Launcher, output: View<T, R>) -> Result<()>;
+        fn specify(&self, stream: &Stream, output: View<T, R>) -> Result<Reference>;
+    }
+}
+
+fn checked_operands<'a, O: Op<T, R> + ?Sized, T: Element, const R: usize>(
+    op: &'a O,
+    device: &Device,
+    output: View<'a, T, R>,
+) -> Result<Operands<'a>> {
+    op.check(output)?;
+    let (mut operands, mut output) = (op.inputs(), output.operand("output"));
+    output.extent.writable = true;
+    operands.push(output);
+    for operand in &operands {
+        device.require_owns(Argument(O::NAME, operand.name), operand.allocation.device())?;
+    }
+    Ok(operands)
+}
+
+fn run<O: Op<T, R> + ?Sized, T: Element, const R: usize>(
+    op: &O,
+    stream: &Stream,
+    output: ViewMut<T, R>,
+    kernels: impl FnOnce(&O, &mut Launcher, View<T, R>) -> Result<()>,
+) -> Result<()> {
+    let output = output.as_view();
+    let operands = checked_operands(op, stream.device(), output)?;
+    if output.len() == 0 { Ok(()) } else { kernels(op, &mut Launcher::queueing(stream, operands), output) }
+}

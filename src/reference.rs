@@ -1,0 +1,276 @@
+//! An op's result in `f64`, and how far from it a kernel may be.
+
+use std::collections::BTreeSet;
+use std::{fmt, thread};
+
+use crate::error::Argument;
+use crate::{Float, Result, Stream, View};
+
+/// The relative error of one rounding to `f32`.
+pub(crate) const F32_ROUNDING: f64 = 1.0 / (1 << 24) as f64;
+
+/// Above this many operations, a comparison checks a sample of the rows.
+const LARGEST_CHECKED_WHOLE: f64 = 1e9;
+const SEEDED_ROWS: u64 = 128;
+
+/// One element of a result.
+#[derive(Clone, Copy)]
+pub(crate) struct Expected {
+    pub value: f64,
+    /// The error that arithmetic may add, before the result is rounded to the output's type.
+    pub slack: f64,
+}
+
+/// What an element may be off by.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Tolerance {
+    None,
+    /// A unit in the last place, and its own slack.
+    OwnSlack,
+    /// A unit in the last place, and the largest slack of any element.
+    LargestSlack,
+}
+
+/// What an op should give, from [`Op::reference`](crate::Op::reference). Rows are computed when asked for.
+pub struct Reference {
+    pub(crate) rows: usize,
+    pub(crate) columns: usize,
+    /// Arithmetic operations for each element.
+    pub(crate) work: usize,
+    /// Rows at each end that a sample must have, to cover the edge tiles.
+    pub(crate) edge_rows: usize,
+    pub(crate) tolerance: Tolerance,
+    pub(crate) row: Box<dyn Fn(usize) -> Vec<Expected> + Send + Sync>,
+}
+
+impl Reference {
+    /// A reference for an output of `shape`, whose elements each take a few operations.
+    pub(crate) fn new(shape: &[usize], row: impl Fn(usize) -> Vec<Expected> + Send + Sync + 'static) -> Self {
+        let (&columns, leading) = shape.split_last().expect("a tensor has an axis");
+        let rows = if columns == 0 { 0 } else { leading.iter().product() };
+        Self { rows, columns, work: 1, edge_rows: 128, tolerance: Tolerance::OwnSlack, row: Box::new(row) }
+    }
+
+    /// Every element, row-major.
+    pub fn values(&self) -> Vec<f64> {
+        let rows: Vec<usize> = (0..self.rows).collect();
+        self.map_rows(&rows, |_, expected| expected.iter().map(|element| element.value).collect::<Vec<_>>())
+            .concat()
+    }
+
+    /// Holds `actual`, the downloaded output, against the reference, element by element.
+    ///
+    /// Each op's documentation gives its tolerance. A NaN on only one side fails. Above 10⁹ operations, only
+    /// the rows at both ends, a seeded sample, and a sample of those that are not finite are compared.
+    ///
+    /// # Errors
+    /// If `actual` has the wrong length.
+    pub fn compare<T: Float>(&self, actual: &[T]) -> Result<Comparison> {
+        let shape = [self.rows, self.columns];
+        Argument("Reference::compare", "actual").require_shape(
+            &[actual.len()],
+            &[self.rows * self.columns],
+            ("output", &shape),
+        )?;
+        let rows = self.rows_to_check(actual);
+        let judge = |row: usize, expected: &[Expected], shared_slack: Option<f64>| {
+            let elements = (row * self.columns..).zip(expected).map(|(index, expected)| {
+                let slack = shared_slack.unwrap_or(finite_or_zero(expected.slack));
+                let allowed = if self.tolerance == Tolerance::None {
+                    0.0
+                } else {
+                    last_place::<T>(expected.value) + slack
+                };
+                Comparison::of_one::<T>(index, actual[index].to_f32().into(), expected.value, allowed)
+            });
+            elements.fold(Comparison::default(), Comparison::merge)
+        };
+        let verdicts = if self.tolerance == Tolerance::LargestSlack {
+            let expected = self.map_rows(&rows, |_, expected| expected);
+            let slack =
+                expected.iter().flatten().map(|element| finite_or_zero(element.slack)).fold(0.0, f64::max);
+            rows.iter().zip(&expected).map(|(&row, expected)| judge(row, expected, Some(slack))).collect()
+        } else {
+            self.map_rows(&rows, |row, expected| judge(row, &expected, None))
+        };
+        Ok(verdicts.into_iter().fold(Comparison::default(), Comparison::merge))
+    }
+
+    fn rows_to_check<T: Float>(&self, actual: &[T]) -> Vec<usize> {
+        if actual.len() as f64 * self.work as f64 <= LARGEST_CHECKED_WHOLE {
+            return (0..self.rows).collect();
+        }
+        let edge = self.edge_rows.min(self.rows);
+        // Steps of the golden ratio spread evenly, and fall into step with no tile size.
+        let seeded = (1..=SEEDED_ROWS).map(|i| {
+            ((u128::from(i.wrapping_mul(0x9e37_79b9_7f4a_7c15)) * self.rows as u128) >> 64) as usize
+        });
+        let is_suspect = |row: &usize| {
+            actual[row * self.columns..][..self.columns].iter().any(|x| !x.to_f32().is_finite())
+        };
+        let suspects = (0..self.rows).filter(is_suspect).take(SEEDED_ROWS as usize);
+        let rows: BTreeSet<usize> =
+            (0..edge).chain(self.rows - edge..self.rows).chain(seeded).chain(suspects).collect();
+        rows.into_iter().collect()
+    }
+
+    /// Computes `rows` on all cores.
+    fn map_rows<U: Send>(&self, rows: &[usize], map: impl Fn(usize, Vec<Expected>) -> U + Sync) -> Vec<U> {
+        let cores = thread::available_parallelism().map_or(1, usize::from);
+        let compute = |rows: &[usize]| rows.iter().map(|&row| map(row, (self.row)(row))).collect::<Vec<U>>();
+        thread::scope(|scope| {
+            let chunks = rows.chunks(rows.len().div_ceil(cores).max(1));
+            let workers: Vec<_> = chunks.map(|rows| scope.spawn(|| compute(rows))).collect();
+            workers
+                .into_iter()
+                .flat_map(|worker| worker.join().expect("a reference does not panic"))
+                .collect()
+        })
+    }
+}
+
+impl fmt::Debug for Reference {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.debug_struct("Reference")
+            .field("rows", &self.rows)
+            .field("columns", &self.columns)
+            .finish_non_exhaustive()
+    }
+}
+
+fn finite_or_zero(slack: f64) -> f64 {
+    if slack.is_finite() { slack } else { 0.0 }
+}
+
+/// The gap between neighbouring `T`s at `value`.
+fn last_place<T: Float>(value: f64) -> f64 {
+    const EXPONENT: u64 = 0x7ff << 52;
+    let magnitude = value.abs().max(T::MIN_NORMAL).min(T::LARGEST);
+    f64::from_bits(magnitude.to_bits() & EXPONENT) / f64::from(1 << (T::DIGITS - 1))
+}
+
+/// An input's elements, row-major. `f32` holds every element type exactly.
+pub(crate) fn fetch<T: Float, const R: usize>(stream: &Stream, view: View<T, R>) -> Result<Vec<f32>> {
+    Ok(stream.download(view)?.into_iter().map(T::to_f32).collect())
+}
+
+/// How an output compares with its [`Reference`]. Its `Display` names the worst element.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Comparison {
+    checked: usize,
+    failures: usize,
+    max_error: f64,
+    worst: Element,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+struct Element {
+    index: usize,
+    actual: f64,
+    expected: f64,
+    /// The error, as a share of what is allowed.
+    share: f64,
+}
+
+impl Comparison {
+    fn of_one<T: Float>(index: usize, actual: f64, expected: f64, allowed: f64) -> Self {
+        let overflowed = actual.is_infinite()
+            && expected * actual.signum() + allowed >= T::LARGEST + last_place::<T>(T::LARGEST);
+        let error = match (actual - expected).abs() {
+            _ if actual == expected || overflowed || actual.is_nan() && expected.is_nan() => 0.0,
+            error if error.is_nan() => f64::INFINITY,
+            error => error,
+        };
+        let worst =
+            Element { index, actual, expected, share: if error == 0.0 { 0.0 } else { error / allowed } };
+        Self { checked: 1, failures: usize::from(error > allowed), max_error: error, worst }
+    }
+
+    fn merge(self, other: Self) -> Self {
+        Self {
+            checked: self.checked + other.checked,
+            failures: self.failures + other.failures,
+            max_error: self.max_error.max(other.max_error),
+            worst: if other.worst.share > self.worst.share { other.worst } else { self.worst },
+        }
+    }
+
+    /// Whether every element compared is within its tolerance.
+    pub fn passed(&self) -> bool {
+        self.failures == 0
+    }
+
+    /// The largest absolute error.
+    pub fn max_error(&self) -> f64 {
+        self.max_error
+    }
+
+    /// The largest error as a share of its element's tolerance: at most 1 if the comparison passed.
+    pub fn tolerance_used(&self) -> f64 {
+        self.worst.share
+    }
+}
+
+impl fmt::Display for Comparison {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let Self { checked, failures, worst: Element { index, actual, expected, share }, .. } = self;
+        write!(f, "{failures} of {checked} elements are out of tolerance")?;
+        if *share > 0.0 {
+            write!(
+                f,
+                "; the worst, at index {index}, is {actual} for {expected}, {share:.2} of what is allowed"
+            )?;
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::f16;
+
+    fn accepts(expected: f64, actual: f32) -> bool {
+        let reference = Reference::new(&[1], move |_| vec![Expected { value: expected, slack: 0.0 }]);
+        reference.compare(&[f16::from_f32(actual)]).unwrap().passed()
+    }
+
+    #[test]
+    fn one_unit_in_the_last_place_passes_and_two_fail() {
+        assert!(accepts(1.0, 1.0 + 1.0 / 1024.0) && !accepts(1.0, 1.0 + 2.0 / 1024.0));
+        assert!(accepts(0.0, 6e-8) && !accepts(0.0, 1.2e-7));
+    }
+
+    #[test]
+    fn nan_and_infinity_must_be_on_both_sides() {
+        assert!(
+            accepts(f64::NAN, f32::NAN)
+                && accepts(f64::INFINITY, f32::INFINITY)
+                && accepts(-7e4, f32::NEG_INFINITY)
+        );
+        for (expected, actual) in [
+            (1.0, f32::NAN),
+            (f64::NAN, 1.0),
+            (f64::NAN, f32::INFINITY),
+            (6e4, f32::INFINITY),
+            (7e4, f32::NEG_INFINITY),
+            (f64::INFINITY, 65504.0),
+        ] {
+            assert!(!accepts(expected, actual), "{actual} for {expected}");
+        }
+    }
+
+    #[test]
+    fn a_sample_has_the_edges_and_any_unwritten_row() {
+        let reference = Reference {
+            work: 1 << 30,
+            ..Reference::new(&[100_000, 1], |_| vec![Expected { value: 0.0, slack: 0.0 }])
+        };
+        assert!(reference.compare(&vec![0f32; 100_000]).unwrap().checked < 400);
+        for (row, wrong) in [(127, 1.0), (99_900, 1.0), (54_321, f32::NAN)] {
+            let mut actual = vec![0f32; 100_000];
+            actual[row] = wrong;
+            assert!(!reference.compare(&actual).unwrap().passed(), "row {row}");
+        }
+    }
+}
