@@ -1,0 +1,112 @@
+//! Tensors past 2^31 and 2^32 elements, where an index cut to 32 bits would show.
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use ferrokern::{Activation, Attention, BiasActivation, LayerNorm, Linear, Op, Tensor, Transpose, View, f16};
+
+use crate::support::{Outcome, Place, Rig, Suite, assert_all};
+
+/// With rows of `WIDTH`, the last starts at element 2^31.
+const ROWS: usize = 524_289;
+const WIDTH: usize = 4096;
+
+pub fn register(suite: &mut Suite) {
+    suite.add_where("relu_counts_past_u32", Place::gpu, relu_counts_past_u32);
+    suite.add_where("layer_norm", Place::gpu, layer_norm);
+    suite.add_where("transpose", Place::gpu, transpose);
+    suite.add_where("linear", Place::gpu, linear);
+    suite.add_where("attention", Place::gpu, attention);
+    suite.add("the_plan_counts_past_u32", the_plan_counts_past_u32);
+}
+
+/// Each of these takes some 8 GB, so they take turns.
+fn alone() -> MutexGuard<'static, ()> {
+    static TURN: Mutex<()> = Mutex::new(());
+    TURN.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Zeros, but for the last row.
+fn ending_in(rig: &Rig, last: impl Fn(usize) -> f32) -> Outcome<Tensor<f16, 2>> {
+    let mut tensor = rig.stream.zeros([ROWS, WIDTH])?;
+    let row: Vec<f16> = (0..WIDTH).map(|column| f16::from_f32(last(column))).collect();
+    rig.stream.write(tensor.view_mut().slice(0, ROWS - 1..)?, &row)?;
+    Ok(tensor)
+}
+
+/// Checks both ends, where a wrapped index lands and where it should have, and a sample between them.
+fn assert_rows(rig: &Rig, output: View<f16, 2>, others: f32, last: impl Fn(usize) -> f32) -> Outcome {
+    let rows = output.shape()[0];
+    for start in (0..rows - 64).step_by(rows / 16).chain([rows - 65]) {
+        assert_all(&rig.stream.download(output.slice(0, start..start + 64)?)?, others);
+    }
+    let row = rig.stream.download(output.slice(0, rows - 1..)?)?;
+    row.into_iter()
+        .enumerate()
+        .for_each(|(column, y)| assert_eq!(y.to_f32(), last(column), "column {column}"));
+    Ok(())
+}
+
+fn relu_counts_past_u32(rig: &Rig) -> Outcome {
+    const LEN: usize = (1 << 32) + 1024;
+    let (_turn, ones) = (alone(), rig.constant::<f16, 1>([1024], 1.0));
+    let (mut x, mut y) = (rig.stream.zeros([LEN / 1024, 1024])?, rig.stream.zeros([LEN])?);
+    BiasActivation::in_place().bias(&ones).launch(&rig.stream, &mut x)?;
+    BiasActivation::new(x.view().reshape([LEN])?).activation(Activation::Relu).launch(&rig.stream, &mut y)?;
+    assert_rows(rig, y.view().reshape([LEN / 1024, 1024])?, 1.0, |_| 1.0)
+}
+
+fn layer_norm(rig: &Rig) -> Outcome {
+    let (_turn, sign) = (alone(), |column: usize| [1.0, -1.0][column % 2]);
+    let (x, mut y) = (ending_in(rig, |column| 2.0 * sign(column))?, rig.stream.zeros([ROWS, WIDTH])?);
+    let (weight, bias) = (rig.constant([WIDTH], 1.0), rig.constant([WIDTH], 3.0));
+    LayerNorm::new(&x, &weight).bias(&bias).launch(&rig.stream, &mut y)?;
+    assert_rows(rig, y.view(), 3.0, |column| 3.0 + sign(column))
+}
+
+fn transpose(rig: &Rig) -> Outcome {
+    let (_turn, last) = (alone(), |column: usize| (column % 1000 + 1) as f32);
+    let (mut x, mut y) = (ending_in(rig, last)?, rig.stream.zeros([WIDTH, ROWS])?);
+    Transpose::new(&x).launch(&rig.stream, &mut y)?;
+    let mut corner = rig.stream.download(y.view().slice(0, WIDTH - 1..)?)?;
+    assert_eq!(corner.pop(), Some(f16::from_f32(last(WIDTH - 1))));
+    assert_all(&corner, 0.0);
+    BiasActivation::in_place().bias(&rig.constant([WIDTH], f32::NAN)).launch(&rig.stream, &mut x)?;
+    Transpose::new(&y).launch(&rig.stream, &mut x)?;
+    assert_rows(rig, x.view(), 0.0, last)
+}
+
+fn linear(rig: &Rig) -> Outcome {
+    let _turn = alone();
+    let (mut tall, mut thin) = (ending_in(rig, |_| 0.5)?, rig.stream.zeros([ROWS, 8])?);
+    let (ones, bias) = (rig.constant([8, WIDTH], 1.0), rig.constant([8], 2.0));
+    Linear::new(&tall, &ones).bias(&bias).launch(&rig.stream, &mut thin)?;
+    assert_rows(rig, thin.view(), 2.0, |_| 2050.0)?;
+
+    let mut flat = rig.stream.zeros([8, ROWS])?;
+    Linear::new(&ones, &tall).launch(&rig.stream, &mut flat)?;
+    assert_rows(rig, flat.view().transpose(), 0.0, |_| 2048.0)?;
+
+    Linear::new(&thin, &rig.constant([WIDTH, 8], 0.125)).launch(&rig.stream, &mut tall)?;
+    assert_rows(rig, tall.view(), 2.0, |_| 2050.0)
+}
+
+/// Sequences of one token, whose output is their value.
+fn attention(rig: &Rig) -> Outcome {
+    const SHAPE: [usize; 4] = [ROWS, 1, WIDTH / 128, 128];
+    let _turn = alone();
+    let (x, mut y) = (ending_in(rig, |_| 2.0)?, ending_in(rig, |_| f32::NAN)?);
+    let heads = x.view().reshape(SHAPE)?.slice(2, ..1)?;
+    Attention::new(heads, heads, heads).launch(&rig.stream, y.view_mut().reshape(SHAPE)?.slice(2, ..1)?)?;
+    assert_rows(rig, y.view().slice(1, ..128)?, 0.0, |_| 2.0)
+}
+
+fn the_plan_counts_past_u32(rig: &Rig) -> Outcome {
+    let row = rig.constant::<f16, 1>([1024], 1.0);
+    let blocks = |rows: usize| -> Outcome<u32> {
+        let view = row.view().broadcast([rows, 1024])?;
+        Ok(BiasActivation::new(view).activation(Activation::Relu).plan(view)?.launches[0].blocks)
+    };
+    assert_eq!(blocks(1)?, 1);
+    assert!(blocks((1 << 22) + 1)? >= blocks(1 << 21)?);
+    Ok(())
+}

@@ -1,0 +1,43 @@
+//! The one test suite. Each trial runs on the simulator and on a GPU, for both targets.
+//!
+//! Without a GPU its trials are ignored, or fail under `FERROKERN_REQUIRE_GPU=1`.
+
+/// Adds a trial for each element type, from a function that is generic over it.
+macro_rules! for_floats {
+    ($suite:expr, $function:ident $(, $only:expr)?) => {
+        for_floats!($suite, $function $(, $only)?; f16 bf16 f32)
+    };
+    ($suite:expr, $function:ident; $($float:ident)+) => {
+        for_floats!($suite, $function, crate::support::Place::any; $($float)+)
+    };
+    ($suite:expr, $function:ident, $only:expr; $($float:ident)+) => {$(
+        $suite.add_where(concat!(stringify!($function), "_", stringify!($float)), $only, $function::<$float>);
+    )+};
+}
+
+mod attention;
+mod bias_activation;
+mod huge;
+mod layer_norm;
+mod linear;
+mod streams;
+mod support;
+mod tensors;
+mod transpose;
+
+use std::process::ExitCode;
+
+use support::Suite;
+
+fn main() -> ExitCode {
+    let mut suite = Suite::default();
+    suite.module("attention", attention::register);
+    suite.module("bias_activation", bias_activation::register);
+    suite.module("huge", huge::register);
+    suite.module("layer_norm", layer_norm::register);
+    suite.module("linear", linear::register);
+    suite.module("streams", streams::register);
+    suite.module("tensors", tensors::register);
+    suite.module("transpose", transpose::register);
+    suite.run()
+}

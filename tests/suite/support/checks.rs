@@ -1,0 +1,101 @@
+//! Runs ops and judges what they give.
+
+use std::fmt::Debug;
+
+use ferrokern::{Element, Float, Op};
+
+use super::{Outcome, Placement, Rig};
+
+/// Past this many elements, only a GPU runs the naive kernel as well: it takes a thread for each.
+const LARGEST_SIMULATED_NAIVE: usize = 20_000;
+
+pub fn bits<T: Element>(elements: &[T]) -> &[u8] {
+    bytemuck::cast_slice(elements)
+}
+
+pub fn floats<T: Float>(elements: &[T]) -> Vec<f32> {
+    elements.iter().map(|element| element.to_f32()).collect()
+}
+
+#[track_caller]
+pub fn assert_all<T: Float>(elements: &[T], expected: f32) {
+    assert!(!elements.is_empty(), "there is nothing to check");
+    let wrong = elements.iter().position(|element| element.to_f32() != expected);
+    assert!(wrong.is_none(), "element {wrong:?} is {:?}, not {expected}", wrong.map(|index| elements[index]));
+}
+
+/// Requires an error of the variant `kind`, whose message has all of `words`.
+#[track_caller]
+pub fn assert_refused<T>(outcome: ferrokern::Result<T>, kind: &str, words: &[&str]) {
+    let error = outcome.err().expect("the call was accepted");
+    assert!(format!("{error:?}").starts_with(kind), "{error:?} is not {kind}");
+    words.iter().for_each(|word| assert!(error.to_string().contains(word), "`{error}` lacks `{word}`"));
+}
+
+impl Rig {
+    /// Holds the tuned and the naive kernels against the reference, and returns the tuned kernel's output.
+    pub fn check<T: Float, const R: usize>(
+        &self,
+        op: &(impl Op<T, R> + Debug),
+        shape: [usize; R],
+        placement: Placement,
+    ) -> Outcome<Vec<T>> {
+        let reference = op.reference(&self.stream, &self.blank(shape, placement))?;
+        let run = |naive: bool| -> Outcome<Vec<T>> {
+            let mut output = self.blank(shape, placement);
+            let kernels = if naive { "naive".to_owned() } else { op.plan(&output)?.to_string() };
+            let context =
+                |what: &dyn std::fmt::Display| format!("{what}\n{kernels}\n{op:?} into {placement:?}");
+            let target = output.view_mut();
+            let launched =
+                if naive { op.launch_naive(&self.stream, target) } else { op.launch(&self.stream, target) };
+            launched.map_err(|error| context(&error))?;
+            let actual =
+                output.download(self).map_err(|failed| context(&failed.message().unwrap_or_default()))?;
+            let comparison = reference.compare(&actual)?;
+            if comparison.passed() { Ok(actual) } else { Err(context(&comparison).into()) }
+        };
+        if self.on_gpu || shape.iter().product::<usize>() <= LARGEST_SIMULATED_NAIVE {
+            run(true)?;
+        }
+        run(false)
+    }
+
+    /// Requires that both kernels refuse the call as [`assert_refused`] describes, and write nothing.
+    #[track_caller]
+    pub fn refuses<T: Float, const R: usize>(
+        &self,
+        op: &impl Op<T, R>,
+        shape: [usize; R],
+        kind: &str,
+        words: &[&str],
+    ) -> Outcome {
+        let mut output = self.blank(shape, Placement::PACKED);
+        assert_refused(op.launch(&self.stream, output.view_mut()), kind, words);
+        assert_refused(op.launch_naive(&self.stream, output.view_mut()), kind, words);
+        assert_refused(op.plan(&output), kind, words);
+        assert_refused(op.reference(&self.stream, &output), kind, words);
+        assert!(output.download(self)?.iter().all(|element| element.to_f32().is_nan()));
+        Ok(())
+    }
+
+    /// Requires the same bits from `runs` launches.
+    pub fn repeats<T: Float, const R: usize>(
+        &self,
+        op: &impl Op<T, R>,
+        shape: [usize; R],
+        runs: usize,
+    ) -> Outcome {
+        let mut first = None;
+        let mut output = self.stream.zeros(shape)?;
+        for run in 0..runs {
+            op.launch(&self.stream, &mut output)?;
+            let elements = self.stream.download(&output)?;
+            assert!(
+                bits(first.get_or_insert_with(|| elements.clone())) == bits(&elements),
+                "run {run} differs"
+            );
+        }
+        Ok(())
+    }
+}

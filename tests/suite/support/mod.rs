@@ -1,0 +1,9 @@
+//! What the trials share.
+
+mod checks;
+mod guarded;
+mod suite;
+
+pub use checks::{assert_all, assert_refused, bits, floats};
+pub use guarded::Placement;
+pub use suite::{Outcome, Place, Rig, Suite};

@@ -1,0 +1,125 @@
+//! Turns each test into a trial for every place that it runs.
+
+use std::cell::RefCell;
+use std::process::ExitCode;
+use std::sync::{Arc, OnceLock};
+
+use ferrokern::{Arch, Device, Error, Stream};
+use libtest_mimic::{Arguments, Failed, Trial};
+
+pub type Outcome<T = ()> = Result<T, Failed>;
+
+/// Where a trial runs.
+#[derive(Clone, Copy)]
+pub struct Place {
+    pub arch: Arch,
+    pub on_gpu: bool,
+}
+
+impl Place {
+    pub fn any(self) -> bool {
+        true
+    }
+
+    pub fn gpu(self) -> bool {
+        self.on_gpu
+    }
+
+    pub fn hopper(self) -> bool {
+        self.arch == Arch::Sm90
+    }
+
+    fn open(self) -> ferrokern::Result<Device> {
+        if self.on_gpu { Device::open_as(0, self.arch) } else { Ok(Device::simulated(self.arch)) }
+    }
+
+    /// Trials share a GPU's `Device`, so that each kernel is loaded once.
+    fn device(self) -> ferrokern::Result<Device> {
+        static GPUS: [OnceLock<ferrokern::Result<Device>>; 2] = [OnceLock::new(), OnceLock::new()];
+        if self.on_gpu {
+            GPUS[usize::from(self.hopper())].get_or_init(|| self.open()).clone()
+        } else {
+            self.open()
+        }
+    }
+
+    fn is_absent(self) -> bool {
+        matches!(
+            self.device(),
+            Err(Error::NoDriver { .. } | Error::NoDevice { .. } | Error::Unsupported { .. })
+        )
+    }
+}
+
+/// What a trial runs on.
+pub struct Rig {
+    pub device: Device,
+    pub stream: Stream,
+    pub arch: Arch,
+    pub on_gpu: bool,
+    pub random: RefCell<fastrand::Rng>,
+}
+
+impl Rig {
+    fn new(place: Place) -> Outcome<Self> {
+        let (device, Place { arch, on_gpu }) = (place.device()?, place);
+        Ok(Self {
+            stream: device.stream()?,
+            device,
+            arch,
+            on_gpu,
+            random: fastrand::Rng::with_seed(1).into(),
+        })
+    }
+
+    /// Another `Device` of the same kind.
+    pub fn second_device(&self) -> Outcome<Device> {
+        Ok(Place { arch: self.arch, on_gpu: self.on_gpu }.open()?)
+    }
+
+    /// `small`, and on a GPU `large` too.
+    pub fn cases<C: Copy>(&self, small: &[C], large: &[C]) -> Vec<C> {
+        [small, if self.on_gpu { large } else { &[] }].concat()
+    }
+}
+
+#[derive(Default)]
+pub struct Suite {
+    module: &'static str,
+    trials: Vec<Trial>,
+}
+
+impl Suite {
+    pub fn module(&mut self, name: &'static str, register: fn(&mut Suite)) {
+        self.module = name;
+        register(self);
+    }
+
+    pub fn add(&mut self, name: &str, test: impl Fn(&Rig) -> Outcome + Send + Sync + 'static) {
+        self.add_where(name, Place::any, test);
+    }
+
+    pub fn add_where(
+        &mut self,
+        name: &str,
+        only: impl Fn(Place) -> bool,
+        test: impl Fn(&Rig) -> Outcome + Send + Sync + 'static,
+    ) {
+        let (test, required) =
+            (Arc::new(test), std::env::var("FERROKERN_REQUIRE_GPU").is_ok_and(|v| v == "1"));
+        for (runner, on_gpu) in [("sim", false), ("gpu", true)] {
+            for (target, arch) in [("sm_80", Arch::Sm80), ("sm_90", Arch::Sm90)] {
+                let (place, test) = (Place { arch, on_gpu }, test.clone());
+                if only(place) {
+                    let name = format!("{runner}_{target}::{}::{name}", self.module);
+                    let trial = Trial::test(name, move || test(&Rig::new(place)?));
+                    self.trials.push(trial.with_ignored_flag(!required && place.is_absent()));
+                }
+            }
+        }
+    }
+
+    pub fn run(self) -> ExitCode {
+        libtest_mimic::run(&Arguments::from_args(), self.trials).exit_code()
+    }
+}
