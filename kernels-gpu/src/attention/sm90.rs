@@ -7,7 +7,7 @@
 use core::array;
 
 use ferrokern_simt::thread::NamedBarrier;
-use ferrokern_simt::tma::{self, TensorMap};
+use ferrokern_simt::tma::{self, Tensor, TensorMap};
 use ferrokern_simt::wgmma::{self, Accumulator};
 use ferrokern_simt::{Half, Mbarrier, Shared, field, thread};
 
@@ -82,6 +82,10 @@ struct Work {
 }
 
 impl Params {
+    fn inputs(&self) -> [Tensor; 3] {
+        [self.query.within(self), self.key.within(self), self.value.within(self)]
+    }
+
     fn visible_keys(&self, query: u32) -> u32 {
         (query.wrapping_add_signed(self.diagonal) as i32).max(0).min(self.keys as i32) as u32
     }
@@ -116,7 +120,7 @@ pub(super) fn run<T: Half, const SLABS: usize, const DIM_TILES: usize>(params: &
     };
     let role = warpgroup();
     if thread::index() == 0 {
-        [&params.query, &params.key, &params.value].into_iter().for_each(|map| map.within(params).prepare());
+        params.inputs().into_iter().for_each(Tensor::prepare);
         rings.q.init(CONSUMERS);
         rings.k.init(CONSUMERS);
         rings.v.init(CONSUMERS);
@@ -138,21 +142,22 @@ pub(super) fn run<T: Half, const SLABS: usize, const DIM_TILES: usize>(params: &
 }
 
 fn produce<T: Half, const SLABS: usize>(params: &Params, mut rings: Rings<T, SLABS>) {
+    let [q, k, v] = params.inputs();
     let load =
-        |(tile, full): (Shared<Tokens<T, SLABS>>, _), map: &TensorMap, token: u32, head: u32, batch: u32| {
-            tile.load_boxes(map.within(params), [0, token, head, batch], full);
+        |(tile, full): (Shared<Tokens<T, SLABS>>, _), tensor: Tensor, token: u32, head: u32, batch: u32| {
+            tile.load_boxes(tensor, [0, token, head, batch], full);
         };
     for Work { batch, head, query, last_key } in params.own_work() {
         let (kv_head, mut key) = (params.group.split(head).0, last_key);
         // K's stage comes free before Q's does, and K stays a step ahead of V, as the consumers use them.
-        load(rings.k.acquire(), &params.key, key, kv_head, batch);
-        load(rings.q.acquire(), &params.query, query, head, batch);
+        load(rings.k.acquire(), k, key, kv_head, batch);
+        load(rings.q.acquire(), q, query, head, batch);
         while key > 0 {
-            load(rings.k.acquire(), &params.key, key - TOKENS, kv_head, batch);
-            load(rings.v.acquire(), &params.value, key, kv_head, batch);
+            load(rings.k.acquire(), k, key - TOKENS, kv_head, batch);
+            load(rings.v.acquire(), v, key, kv_head, batch);
             key -= TOKENS;
         }
-        load(rings.v.acquire(), &params.value, 0, kv_head, batch);
+        load(rings.v.acquire(), v, 0, kv_head, batch);
     }
 }
 

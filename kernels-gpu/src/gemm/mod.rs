@@ -86,7 +86,7 @@ kernels! {
     }
     /// `cp.async` and `mma`, in tiles of 128 × 128.
     pub static SM80: Params = gemm_sm80<T in [f16, bf16]> {
-        body: sm80::run::<T>, targets: Portable, threads: sm80::THREADS, blocks_per_sm: 2,
+        body: sm80::run::<T>, targets: Portable, threads: sm80::THREADS, blocks_per_sm: 1,
         shared_bytes: size_of::<sm80::Storage<T>>(),
     }
     /// Exact `f32`, in tiles of 128 × 128.

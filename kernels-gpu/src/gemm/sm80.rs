@@ -1,5 +1,5 @@
-//! The portable tensor-core GEMM. All the warps copy tiles ahead with `cp.async`, and each multiplies a
-//! quarter of the block's tile with `mma`.
+//! The portable tensor-core GEMM. All the warps copy tiles ahead with `cp.async`, and each multiplies an
+//! eighth of the block's tile with `mma`.
 
 use core::array;
 
@@ -13,12 +13,12 @@ use crate::parts::tile::{SharedTile, Tile};
 
 /// Rows and columns of a block's tile.
 pub const SIDE: usize = 128;
-pub(super) const THREADS: u32 = 128;
+pub(super) const THREADS: u32 = 256;
 const DEPTH: usize = 64;
 /// The most that fit the 99 KB of the smallest portable GPUs.
 const STAGES: usize = 3;
-/// A warp's tile is 64 × 64, the largest whose sums leave registers for the operands.
-const STRIPS: usize = 4;
+/// A warp's tile is 32 × 64.
+const STRIPS: usize = 2;
 const TILES: usize = 8;
 
 #[repr(C)]
@@ -31,7 +31,7 @@ pub(super) type Storage<T> = [Stage<T>; STAGES];
 
 pub(super) fn run<T: Half>(params: &Params) {
     let problem = &params.problem;
-    let (warp_row, warp_column) = (warp::index() / 2 * 64, warp::index() % 2 * 64);
+    let (warp_row, warp_column) = (warp::index() / 2 * 32, warp::index() % 2 * 64);
     for item in block_items(params.tiles.count) {
         let place = params.tiles.place(item);
         let (row, column) = (place.row * SIDE, place.column * SIDE);

@@ -32,20 +32,25 @@ pub struct Params {
 }
 
 kernels! {
-    /// Rows that fit the registers of up to 128 threads, read once.
+    /// Wide rows that fit the registers of up to 128 threads, read once.
     pub static SHORT: Params = layer_norm_short<T in [f16, bf16, f32]> {
-        body: tuned::run::<T, 128, true>, targets: Both, threads: 128, blocks_per_sm: 6,
+        body: |params| tuned::run::<T, 128, true>(params, true), targets: Both, threads: 128,
+        blocks_per_sm: 16 / size_of::<T>() as u32, shared_bytes: size_of::<tuned::Storage>(),
+    }
+    /// [`SHORT`] for rows that are not wide.
+    pub static RAGGED: Params = layer_norm_ragged<T in [f16, bf16, f32]> {
+        body: |params| tuned::run::<T, 128, true>(params, false), targets: Both, threads: 128, blocks_per_sm: 4,
         shared_bytes: size_of::<tuned::Storage>(),
     }
     /// Rows that fit the registers of up to 512 threads, read once.
     pub static LONG: Params = layer_norm_long<T in [f16, bf16, f32]> {
-        body: tuned::run::<T, 512, true>, targets: Both, threads: 512, blocks_per_sm: 1,
-        shared_bytes: size_of::<tuned::Storage>(),
+        body: |params| tuned::run::<T, 512, true>(params, params.wide), targets: Both, threads: 512,
+        blocks_per_sm: 1, shared_bytes: size_of::<tuned::Storage>(),
     }
     /// Rows of any length, read again for each pass.
     pub static STREAMED: Params = layer_norm_streamed<T in [f16, bf16, f32]> {
-        body: tuned::run::<T, 512, false>, targets: Both, threads: 512, blocks_per_sm: 1,
-        shared_bytes: size_of::<tuned::Storage>(),
+        body: |params| tuned::run::<T, 256, false>(params, params.wide), targets: Both, threads: 256,
+        blocks_per_sm: 1, shared_bytes: size_of::<tuned::Storage>(),
     }
     /// A thread for each row.
     pub static NAIVE: Params = layer_norm_naive<T in [f16, bf16, f32]> {

@@ -20,17 +20,13 @@ pub struct Storage {
     moments: Partials<2>,
 }
 
-/// If `HELD`, a row fits its threads' registers.
-pub fn run<T: Float, const THREADS: u32, const HELD: bool>(params: &Params) {
+/// If `HELD`, a row fits its threads' registers. A kernel in which `wide` is a constant needs fewer of them.
+pub fn run<T: Float, const THREADS: u32, const HELD: bool>(params: &Params, wide: bool) {
     thread::await_inputs();
     let block_rows_log2 = THREADS.ilog2() - params.row_threads_log2;
     for group in block_items((params.space.count + (1 << block_rows_log2) - 1) >> block_rows_log2) {
         let row = (group << block_rows_log2) + (thread::index() >> params.row_threads_log2) as usize;
-        if params.wide {
-            normalize::<T, HELD>(params, row, true)
-        } else {
-            normalize::<T, HELD>(params, row, false)
-        }
+        if wide { normalize::<T, HELD>(params, row, true) } else { normalize::<T, HELD>(params, row, false) }
     }
 }
 
@@ -50,7 +46,7 @@ impl<T: Float> Share<T> {
     const PACKETS: usize = THREAD_COLUMNS / T::PER_PACKET;
 
     fn load(params: &Params, index: RowIndex, column: usize, columns: usize, wide: bool) -> Self {
-        let step = (T::PER_PACKET as u32) << params.row_threads_log2;
+        let step = thread::opaque((T::PER_PACKET as u32) << params.row_threads_log2);
         let left = remaining(column, columns, 1 << 30);
         let mut share = Self { packets: [Packet::ZERO; MAX_PACKETS], column, step, left, wide };
         for i in 0..Self::PACKETS {

@@ -69,7 +69,8 @@ pub trait SharedTile<T: Scalar>: Copy {
     /// Has `threads` threads start filling the first `width` packets of each row from `window`, with zeros
     /// where it ends. A `copy::wait` and a barrier finish the job.
     fn fill(self, window: Window<T>, width: u32, threads: u32) {
-        let (first_row, index) = (thread::index() / width, thread::index() % width);
+        let thread = thread::opaque(thread::index());
+        let (first_row, index) = (thread / width, thread % width);
         let (column, rows_a_pass) = (index * T::PER_PACKET as u32, threads / width);
         let in_row = window.columns.saturating_sub(column).min(T::PER_PACKET as u32);
         let first = window.corner.at(first_row as usize * window.row_stride + column as usize);

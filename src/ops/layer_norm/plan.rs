@@ -1,4 +1,4 @@
-use ferrokern_kernels::layer_norm::{LONG, NAIVE, Params, SHORT, STREAMED, THREAD_COLUMNS};
+use ferrokern_kernels::layer_norm::{LONG, NAIVE, Params, RAGGED, SHORT, STREAMED, THREAD_COLUMNS};
 
 use super::LayerNorm;
 use crate::ops::Launcher;
@@ -9,7 +9,7 @@ use crate::{Float, Result, View};
 /// Fewer threads on a row would read less than a 128-byte line of it at a time.
 const MIN_ROW_THREADS: usize = 8;
 
-fn params<T: Float, const R: usize>(op: &LayerNorm<T, R>, output: View<T, R>, row_threads: usize) -> Params {
+fn params<T: Float, const R: usize>(op: &LayerNorm<T, R>, output: View<T, R>) -> Params {
     let (shape, weight, bias) = (output.shape(), op.weight.address(), optional(op.bias));
     let leading = Leading::new(&shape[..R - 1], [Some(op.input), op.residual, Some(output)].map(placed));
     let ([input, residual, output], columns) = (leading.tensors, shape[R - 1]);
@@ -23,7 +23,7 @@ fn params<T: Float, const R: usize>(op: &LayerNorm<T, R>, output: View<T, R>, ro
         columns,
         inverse_columns: (columns as f64).recip() as f32,
         epsilon: op.epsilon,
-        row_threads_log2: row_threads.ilog2(),
+        row_threads_log2: 0,
         wide: leading.is_wide::<T>(columns, &[weight, bias]),
     }
 }
@@ -35,9 +35,11 @@ pub fn tuned<T: Float, const R: usize>(
 ) -> Result<()> {
     let wanted = output.shape()[R - 1].div_ceil(THREAD_COLUMNS).next_power_of_two().max(MIN_ROW_THREADS);
     let threads = |kernel| variant::<T, Params>(kernel).threads as usize;
-    let kernel = [&SHORT, &LONG].into_iter().find(|kernel| wanted <= threads(kernel)).unwrap_or(&STREAMED);
+    let params = params(op, output);
+    let short = if params.wide { &SHORT } else { &RAGGED };
+    let kernel = [short, &LONG].into_iter().find(|kernel| wanted <= threads(kernel)).unwrap_or(&STREAMED);
     let row_threads = wanted.min(threads(kernel));
-    let params = params(op, output, row_threads);
+    let params = Params { row_threads_log2: row_threads.ilog2(), ..params };
     let groups = params.space.count.div_ceil(threads(kernel) / row_threads);
     // SAFETY: the parameters describe the checked views.
     unsafe { launcher.launch(launcher.blocks::<T, _>(kernel, groups), &params) }
@@ -48,7 +50,7 @@ pub fn naive<T: Float, const R: usize>(
     launcher: &mut Launcher,
     output: View<T, R>,
 ) -> Result<()> {
-    let params = params(op, output, 1);
+    let params = params(op, output);
     // SAFETY: the parameters describe the checked views.
     unsafe { launcher.launch(launcher.threads::<T, _>(&NAIVE, params.space.count), &params) }
 }
