@@ -1,0 +1,76 @@
+//! The op families. Each knows which cases are its own, and makes the inputs that `peers.py` makes.
+
+mod attention;
+mod elementwise;
+mod gemm;
+mod layout;
+mod norm;
+
+use crate::case::{Case, Malformed};
+use crate::workload::Workload;
+
+/// `None` if there is no such op, or none with this type and option.
+type Found = Result<Option<Workload>, Malformed>;
+
+pub fn find(case: &Case) -> Found {
+    let families = [attention::find, elementwise::find, gemm::find, layout::find, norm::find];
+    families.iter().find_map(|find| find(case).transpose()).transpose()
+}
+
+#[cfg(test)]
+mod tests {
+    use ferrokern::{Arch, Device};
+
+    use super::*;
+    use crate::case::parse_list;
+    use crate::method::Checked;
+
+    fn workload(name: &str) -> Option<Workload> {
+        find(&name.parse().unwrap()).unwrap()
+    }
+
+    #[test]
+    fn every_op_passes_its_check_and_counts_its_work() {
+        // The case, the elements of its inputs and output, and its operations.
+        let cases = [
+            ("bias_relu/TYPE/3x40", 2 * 120 + 40, None),
+            ("layer_norm/TYPE/3x40", 2 * 120 + 2 * 40, None),
+            ("transpose/TYPE/3x40", 2 * 120, None),
+            ("linear/TYPE/3x8x16", 48 + 128 + 24, Some(768.0)),
+            ("linear/TYPE/3x8x16/bias_gelu", 48 + 128 + 8 + 24, Some(768.0)),
+            ("attention/TYPE/1x2x1x5x64", 2 * 640 + 2 * 320, Some(12800.0)),
+            ("attention/TYPE/1x2x1x5x64/causal", 2 * 640 + 2 * 320, Some(6400.0)),
+        ];
+        for arch in [Arch::Sm80, Arch::Sm90] {
+            let stream = Device::simulated(arch).stream().unwrap();
+            for (pattern, elements, operations) in cases {
+                for (dtype, element_bytes) in [("f16", 2), ("bf16", 2), ("f32", 4)] {
+                    let name = pattern.replace("TYPE", dtype);
+                    let workload = workload(&name).expect(&name);
+                    let checked =
+                        Checked::new(&stream, &workload).unwrap_or_else(|e| panic!("{name}, {arch}: {e}"));
+                    assert_eq!(
+                        (checked.bytes, workload.operations),
+                        (elements * element_bytes, operations),
+                        "{name}"
+                    );
+                }
+            }
+        }
+    }
+
+    #[test]
+    fn an_unknown_op_type_or_option_is_never_timed_as_another() {
+        for name in
+            ["fft/f32/8", "transpose/i8/8x8", "transpose/f32/8x8/conjugate", "linear/f32/8x8x8/causal"]
+        {
+            assert!(workload(name).is_none(), "{name}");
+        }
+    }
+
+    #[test]
+    fn the_yardstick_is_well_formed() {
+        let found = parse_list(include_str!("../../../../yardstick/cases.txt"), |case| find(&case)).unwrap();
+        assert!(found.iter().any(Option::is_some));
+    }
+}

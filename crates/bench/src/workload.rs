@@ -1,0 +1,114 @@
+//! What an op family provides for a case, with the op's types erased.
+
+use ferrokern::{Comparison, Float, Op, Stream, Tensor, bf16, f16};
+
+use crate::case::Dtype;
+use crate::inputs::Tensors;
+
+/// Why a case has no time.
+#[derive(Debug, thiserror::Error)]
+pub enum Failure {
+    #[error("wrong result: {0}")]
+    Wrong(Comparison),
+    #[error(transparent)]
+    Library(#[from] ferrokern::Error),
+}
+
+/// What to do with an op.
+#[derive(Clone, Copy, Debug)]
+pub enum Action {
+    Launch,
+    LaunchNaive,
+    /// Launches it, and fails unless the output matches the reference.
+    Check,
+}
+
+impl Action {
+    pub fn apply<T: Float, const R: usize>(
+        self,
+        stream: &Stream,
+        op: impl Op<T, R>,
+        output: &mut Tensor<T, R>,
+    ) -> Result<(), Failure> {
+        match self {
+            Self::Launch => Ok(op.launch(stream, output)?),
+            Self::LaunchNaive => Ok(op.launch_naive(stream, output)?),
+            Self::Check => check(stream, &op, output, |output| op.launch(stream, output)),
+        }
+    }
+}
+
+fn check<T: Float, const R: usize>(
+    stream: &Stream,
+    op: &impl Op<T, R>,
+    output: &mut Tensor<T, R>,
+    launch: impl FnOnce(&mut Tensor<T, R>) -> ferrokern::Result<()>,
+) -> Result<(), Failure> {
+    // A comparison that samples rows still looks at those with a NaN, so none can stay unwritten.
+    let unwritten = vec![T::from_f32(f32::NAN); output.shape().iter().product()];
+    stream.write(&mut *output, &unwritten)?;
+    let reference = op.reference(stream, &*output)?;
+    launch(output)?;
+    let comparison = reference.compare(&stream.download(&*output)?)?;
+    if comparison.passed() { Ok(()) } else { Err(Failure::Wrong(comparison)) }
+}
+
+/// An op that owns one set of inputs and outputs.
+pub type BufferSet = Box<dyn FnMut(&Stream, Action) -> Result<(), Failure>>;
+
+/// An op of a given shape, for any floating-point type.
+pub trait FloatOp: 'static {
+    fn buffer_set<T: Float>(&self, tensors: &mut Tensors) -> ferrokern::Result<BufferSet>;
+
+    /// The floating-point operations of one launch, for an op that is measured by them.
+    fn operations(&self) -> Option<f64> {
+        None
+    }
+}
+
+type MakeSet = dyn Fn(&mut Tensors) -> ferrokern::Result<BufferSet>;
+
+/// A case that the library has an op for.
+pub struct Workload {
+    pub operations: Option<f64>,
+    pub buffer_set: Box<MakeSet>,
+}
+
+impl Workload {
+    /// `None` if `dtype` is a quantized type.
+    pub fn of_floats<O: FloatOp>(dtype: Dtype, op: O) -> Option<Self> {
+        let buffer_set = match dtype {
+            Dtype::F16 => O::buffer_set::<f16>,
+            Dtype::Bf16 => O::buffer_set::<bf16>,
+            Dtype::F32 => O::buffer_set::<f32>,
+            Dtype::I8 | Dtype::E4m3 | Dtype::W4a16 => return None,
+        };
+        Some(Self {
+            operations: op.operations(),
+            buffer_set: Box::new(move |tensors| buffer_set(&op, tensors)),
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use ferrokern::{Activation, Arch, BiasActivation, Device};
+
+    use super::*;
+
+    #[test]
+    fn a_wrong_or_unwritten_output_fails_the_check() {
+        let stream = Device::simulated(Arch::Sm80).stream().unwrap();
+        // The right answer is zeros, which is also what a new output holds.
+        let (x, mut y) = (stream.upload(&[-1f32; 4], [4]).unwrap(), stream.zeros([4]).unwrap());
+        let identity = BiasActivation::new(&x);
+        let relu = identity.activation(Activation::Relu);
+
+        assert!(matches!(check(&stream, &relu, &mut y, |_| Ok(())), Err(Failure::Wrong(_))));
+        assert!(matches!(
+            check(&stream, &relu, &mut y, |y| identity.launch(&stream, y)),
+            Err(Failure::Wrong(_))
+        ));
+        check(&stream, &relu, &mut y, |y| relu.launch(&stream, y)).unwrap();
+    }
+}
