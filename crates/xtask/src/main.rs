@@ -1,5 +1,6 @@
 //! The repository's own tasks: `cargo xtask --help`.
 
+mod gpu_pack;
 mod ptx;
 
 use std::path::Path;
@@ -18,6 +19,8 @@ enum Task {
     },
     /// Runs clippy on the code that only the GPU targets compile.
     ClippyGpu,
+    /// Fills .gpu/ afresh with stripped binaries and a run script, for a GPU machine with no Rust.
+    GpuPack(gpu_pack::Options),
 }
 
 fn main() -> ExitCode {
@@ -35,6 +38,7 @@ fn perform(task: Task) -> Result<()> {
     match task {
         Task::Ptx { check } => ptx::rebuild(check),
         Task::ClippyGpu => ptx::clippy(),
+        Task::GpuPack(options) => gpu_pack::pack(&options),
     }
 }
 

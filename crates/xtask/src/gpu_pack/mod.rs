@@ -1,0 +1,139 @@
+//! Packs binaries, and a script that runs them, for a GPU machine with no Rust.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result};
+use clap::ValueEnum;
+use serde_json::Value;
+
+use crate::run;
+
+const FOLDER: &str = ".gpu";
+const SCRIPT: &str = "crates/xtask/src/gpu_pack/run";
+const YARDSTICK: [&str; 3] = ["yardstick/cases.txt", "yardstick/peers.py", "yardstick/compare.py"];
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// What to pack. The default is everything.
+    parts: Vec<Part>,
+    /// Also packs an f16 copy of this embedding model (a Hugging Face name or a folder), for `run embeddings`.
+    #[arg(long)]
+    model: Option<String>,
+    /// The cargo profile to build with.
+    #[arg(long, default_value = "release")]
+    profile: String,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+enum Part {
+    /// The test suite, for `run tests` and `run memcheck`.
+    Suite,
+    /// The example, for `run tour`.
+    Tour,
+    /// The criterion benches, for `run benches`.
+    Benches,
+    /// ferrokern-bench and the yardstick, for `run cases` and `run yardstick`.
+    Bench,
+    /// The check of a model's embeddings, for `run embeddings`.
+    Embeddings,
+    /// The ferrokern-models command.
+    Models,
+}
+
+/// An executable, as cargo knows it.
+#[derive(Clone, Copy)]
+struct Target {
+    kind: &'static str,
+    name: &'static str,
+}
+
+const TO_F16: Target = Target { kind: "example", name: "to_f16" };
+
+impl Part {
+    fn target(self) -> Target {
+        let (kind, name) = match self {
+            Self::Suite => ("test", "suite"),
+            Self::Tour => ("example", "tour"),
+            Self::Benches => ("bench", "ops"),
+            Self::Bench => ("bin", "ferrokern-bench"),
+            Self::Embeddings => ("example", "check_embeddings"),
+            Self::Models => ("bin", "ferrokern-models"),
+        };
+        Target { kind, name }
+    }
+}
+
+pub fn pack(Options { parts, model, profile }: &Options) -> Result<()> {
+    let parts = if parts.is_empty() { Part::value_variants() } else { parts };
+    let targets = parts.iter().map(|part| part.target());
+    let messages = build(targets.clone().chain(model.as_ref().map(|_| TO_F16)), profile)?;
+
+    let folder = Path::new(FOLDER);
+    if folder.exists() {
+        fs::remove_dir_all(folder).with_context(|| format!("cannot clear {FOLDER}"))?;
+    }
+    copy(SCRIPT, &folder.join("run"))?;
+    for target in targets {
+        let built = executable(&messages, target)?;
+        run(Command::new("strip").arg("-o").arg(folder.join(target.name)).arg(built))?;
+    }
+    if parts.contains(&Part::Bench) {
+        YARDSTICK.iter().try_for_each(|file| copy(file, &folder.join(file)))?;
+    }
+    if let Some(model) = model {
+        run(Command::new(executable(&messages, TO_F16)?).arg(model).arg(folder.join("model")))?;
+    }
+    let mebibytes = size(folder)? as f64 / f64::from(1 << 20);
+    println!("{FOLDER} holds {mebibytes:.1} MiB; `{FOLDER}/run --help` lists its steps");
+    Ok(())
+}
+
+/// Returns cargo's messages, a line of JSON each.
+fn build(targets: impl Iterator<Item = Target>, profile: &str) -> Result<String> {
+    let mut cargo = Command::new("cargo");
+    cargo.args(["build", "--workspace", "--message-format=json-render-diagnostics", "--profile", profile]);
+    // Cargo unifies the features of dev-dependencies only if some target needs them. With an example in
+    // every build, each choice of parts gets the same features, and no library is built twice.
+    for Target { kind, name } in targets.chain([Part::Tour.target()]) {
+        cargo.arg(format!("--{kind}={name}"));
+    }
+    run(&mut cargo)
+}
+
+fn executable(messages: &str, Target { kind, name }: Target) -> Result<PathBuf> {
+    (messages.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok()))
+        .filter(|message| message["target"]["name"] == name && message["target"]["kind"][0] == kind)
+        .find_map(|message| message["executable"].as_str().map(PathBuf::from))
+        .with_context(|| format!("cargo built no {kind} called {name}"))
+}
+
+fn copy(source: &str, destination: &Path) -> Result<()> {
+    fs::create_dir_all(destination.parent().expect("a packed file lies in a folder"))?;
+    fs::copy(source, destination).with_context(|| format!("cannot copy {source}"))?;
+    Ok(())
+}
+
+fn size(path: &Path) -> Result<u64> {
+    if path.is_dir() {
+        fs::read_dir(path)?.map(|entry| size(&entry?.path())).sum()
+    } else {
+        Ok(path.metadata()?.len())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_executable_is_found_by_kind_and_name() {
+        let messages = r#"{"target":{"kind":["test"],"name":"tour"},"executable":"/deps/tour-1f"}
+            {"target":{"kind":["example"],"name":"to_f16"},"executable":"/examples/to_f16"}
+            {"target":{"kind":["example"],"name":"tour"},"executable":"/examples/tour"}
+            {"reason":"build-finished","success":true}"#;
+        assert_eq!(executable(messages, Part::Tour.target()).unwrap(), Path::new("/examples/tour"));
+        assert!(executable(messages, Part::Suite.target()).is_err());
+    }
+}
