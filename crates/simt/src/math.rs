@@ -32,7 +32,7 @@ pub fn reciprocal_sqrt(x: f32) -> f32 {
 pub fn max_or_nan(a: f32, b: f32) -> f32 {
     backend!(
         pure!(reg32, "max.NaN.f32 {}, {}, {};", in(reg32) a, in(reg32) b),
-        if a.is_nan() || b.is_nan() { f32::NAN } else { a.max(b) },
+        if a.is_nan() || b.is_nan() { f32::NAN } else { core::cmp::max_by(a, b, f32::total_cmp) },
     )
 }
 
