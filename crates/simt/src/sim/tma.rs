@@ -134,7 +134,8 @@ pub(crate) fn wait(allowed: usize) {
         while let Some(store) = machine.thread().stores.pop_due(allowed) {
             for row in 0..store.spec.box_rows {
                 if let (address, inside @ 1..) = store.global_row(row) {
-                    machine.write_global(address, &machine.read_box_row(&store, row)?[..inside])?;
+                    let whole_packets = inside.next_multiple_of(16);
+                    machine.write_global(address, &machine.read_box_row(&store, row)?[..whole_packets])?;
                 }
             }
         }
