@@ -30,6 +30,9 @@
 //!
 //! With the feature `sim`, `Device::simulated` runs the same kernels on the CPU, for tests.
 
+#[cfg(feature = "conformance")]
+#[doc(hidden)]
+pub mod conformance;
 mod device;
 mod error;
 mod ops;

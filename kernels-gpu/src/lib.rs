@@ -22,9 +22,11 @@ pub mod transpose;
 
 use ferrokern_simt::Variant;
 
-/// Every kernel of every op.
+/// Every kernel of every op, and the probes if they are built.
 pub fn variants() -> impl Iterator<Item = &'static Variant> {
     let tables = [attention::TABLE, bias_activation::TABLE, gemm::TABLE, layer_norm::TABLE, transpose::TABLE];
+    #[cfg(feature = "conformance")]
+    let tables = tables.into_iter().chain([conformance::TABLE]);
     tables.into_iter().flatten().copied().flatten()
 }
 

@@ -17,6 +17,7 @@ macro_rules! for_floats {
 
 mod attention;
 mod bias_activation;
+mod conformance;
 mod huge;
 mod layer_norm;
 mod linear;
@@ -33,6 +34,7 @@ fn main() -> ExitCode {
     let mut suite = Suite::default();
     suite.module("attention", attention::register);
     suite.module("bias_activation", bias_activation::register);
+    suite.module("conformance", conformance::register);
     suite.module("huge", huge::register);
     suite.module("layer_norm", layer_norm::register);
     suite.module("linear", linear::register);

@@ -1,0 +1,62 @@
+//! Hopper: mbarriers within a block, and between the two blocks of a cluster.
+
+use ferrokern_simt::warp::{self, LANES};
+use ferrokern_simt::{Mbarrier, Shared, cluster, field, thread};
+
+use super::Buffers;
+
+/// A warp that sends and a warp that receives.
+pub(super) const THREADS: u32 = 2 * LANES;
+/// Words that pass through each lane's one mailbox: enough for each parity to come round again.
+pub const ROUNDS: u32 = 5;
+/// Rows of 32 words that a block reports: one a round, its rank, and its partner's first row.
+pub const ROWS: u32 = ROUNDS + 2;
+
+#[repr(C)]
+pub(super) struct Storage {
+    mailboxes: [u32; LANES as usize],
+    full: Mbarrier,
+    empty: Mbarrier,
+    remote: Mbarrier,
+}
+
+/// They differ, so that an arrival at the wrong block leaves one of the two waiting.
+fn remote_arrivals(rank: u32) -> u32 {
+    3 + 4 * rank
+}
+
+/// The input has as many rows as the output. Each round passes one on, with its lanes mirrored.
+pub(super) fn run(buffers: &Buffers) {
+    let (storage, lane, rank) = (Shared::<Storage>::base(), warp::lane(), cluster::rank());
+    let (mailboxes, remote) = (field!(storage => Storage, mailboxes), field!(storage => Storage, remote));
+    let (full, empty) = (field!(storage => Storage, full), field!(storage => Storage, empty));
+    if thread::index() == 0 {
+        full.init(LANES / 2);
+        empty.init(LANES);
+        remote.init(remote_arrivals(rank));
+        Mbarrier::publish();
+    }
+    cluster::sync();
+    thread::await_inputs();
+    let word = |block: u32, row: u32| ((block * ROWS + row) * LANES + lane) as usize;
+    let (block, output, is_sender) = (thread::block(), buffers.output.of::<u32>(), warp::index() == 0);
+    for round in 0..thread::opaque(ROUNDS) {
+        if is_sender {
+            empty.wait((round + 1) % 2);
+            mailboxes.get(lane).store(buffers.input.of().at(word(block, round)).load());
+            warp::sync();
+            full.arrive_if(lane % 2 == 0);
+        } else {
+            full.wait(round % 2);
+            output.at(word(block, round)).store(mailboxes.get(lane ^ 31).load());
+            empty.arrive_if(true);
+        }
+    }
+    remote.arrive_at_if(rank ^ 1, thread::index() < remote_arrivals(rank ^ 1));
+    remote.wait(0);
+    cluster::sync();
+    if is_sender {
+        output.at(word(block, ROUNDS)).store(rank);
+        output.at(word(block, ROUNDS + 1)).store(output.at(word(block ^ 1, 0)).load());
+    }
+}

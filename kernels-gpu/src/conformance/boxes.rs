@@ -1,0 +1,120 @@
+//! Hopper: TMA. Boxes pass between the probe and its test as raw images of shared memory.
+
+use ferrokern_simt::tma::{self, TensorMap};
+use ferrokern_simt::{Address, Mbarrier, Packet, Shared, cluster, field, thread};
+
+use super::{MARKER, dump_shared, fill_shared};
+
+pub(super) const THREADS: u32 = 128;
+/// Rows of a box: two periods of the swizzle.
+pub const ROWS: u32 = 16;
+/// Bytes in a box.
+pub const BOX_BYTES: usize = (ROWS * tma::ROW_BYTES) as usize;
+/// Times that the multicast probe fills its boxes.
+pub const ROUNDS: u32 = 3;
+
+/// The parameters of every probe here.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Params {
+    /// Puts the map where the second one of an op lies.
+    pub padding: TensorMap,
+    /// The tensor in global memory.
+    pub tensor: TensorMap,
+    /// Where the two boxes lie in it.
+    pub corners: [[u32; 4]; 2],
+    /// Images of both boxes: written by the probes that load, read by the one that stores.
+    pub images: Address,
+}
+
+#[repr(C)]
+pub(super) struct Storage {
+    boxes: [[u8; BOX_BYTES]; 2],
+    full: Mbarrier,
+    empty: Mbarrier,
+}
+
+fn slot(index: u32) -> Shared<[u8; BOX_BYTES]> {
+    field!(Shared::base() => Storage, boxes).get(index)
+}
+
+fn mark(boxes: usize) {
+    fill_shared(boxes * BOX_BYTES, THREADS, |_| Packet::from_words([MARKER; 4]));
+    tma::publish_writes();
+}
+
+/// Loads both boxes onto one barrier, which two arrivals announce them to.
+pub(super) fn load(params: &Params) {
+    let (tensor, full) = (params.tensor.within(params), field!(Shared::base() => Storage, full));
+    if thread::index() == 0 {
+        tensor.prepare();
+        full.init(2);
+        Mbarrier::publish();
+    }
+    mark(2);
+    thread::sync_block();
+    thread::await_inputs();
+    for index in 0..2 {
+        if thread::index() == 64 * index {
+            full.arrive_expecting(BOX_BYTES as u32);
+            tensor.load(slot(index), params.corners[index as usize], full);
+        }
+    }
+    full.wait(0);
+    dump_shared(2 * BOX_BYTES, THREADS, params.images, 0);
+}
+
+/// Block `rank` loads box `rank`, a box further down each round, for both blocks; in the last round, for
+/// its partner alone. Each block reports an image a round.
+pub(super) fn multicast(params: &Params) {
+    let (storage, rank) = (Shared::base(), cluster::rank());
+    let (full, empty) = (field!(storage => Storage, full), field!(storage => Storage, empty));
+    if thread::index() == 0 {
+        full.init(1);
+        empty.init(2);
+        Mbarrier::publish();
+    }
+    mark(2);
+    cluster::sync();
+    thread::await_inputs();
+    let [column, row, z, w] =
+        core::array::from_fn(|axis| params.corners[0][axis] * (1 - rank) + params.corners[1][axis] * rank);
+    for round in 0..thread::opaque(ROUNDS) {
+        if thread::index() == 0 {
+            let ranks: u16 = if round + 1 < ROUNDS { 0b11 } else { 0b10 >> rank };
+            empty.wait((round + 1) % 2);
+            full.arrive_expecting(ranks.count_ones() * BOX_BYTES as u32);
+            params.tensor.within(params).multicast(
+                slot(rank),
+                [column, row + round * ROWS, z, w],
+                full,
+                ranks,
+            );
+        }
+        full.wait(round % 2);
+        dump_shared(2 * BOX_BYTES, THREADS, params.images, thread::block() * ROUNDS + round);
+        thread::sync_block();
+        empty.arrive_at_if(thread::index(), thread::index() < 2);
+    }
+    cluster::sync();
+}
+
+/// Stores both boxes, a group each, and spoils each as soon as its wait allows.
+pub(super) fn store(params: &Params) {
+    thread::await_inputs();
+    fill_shared(2 * BOX_BYTES, THREADS, |index| params.images.of().at(index).load());
+    tma::publish_writes();
+    thread::sync_block();
+    if thread::index() == 0 {
+        for index in 0..2 {
+            params.tensor.within(params).store(slot(index), params.corners[index as usize]);
+            tma::commit_stores();
+        }
+    }
+    tma::wait_stores::<1>();
+    thread::sync_block();
+    mark(1);
+    tma::wait_stores::<0>();
+    thread::sync_block();
+    mark(2);
+}

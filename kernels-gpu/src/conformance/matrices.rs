@@ -1,0 +1,41 @@
+//! The matrix instructions of one warp.
+
+use ferrokern_simt::warp::{self, LANES};
+use ferrokern_simt::{Half, Packet, Shared, mma, thread};
+
+use super::{Buffers, dump_shared, fill_shared, in_grid, read, write};
+
+const BYTES: usize = 16 * LANES as usize;
+
+/// The packet that `lane` names. They are scattered, since the rows of a matrix need not be neighbours.
+pub fn named_row(lane: u32) -> u32 {
+    (11 * lane + 5) % LANES
+}
+
+fn own_row() -> Shared<Packet<u16>> {
+    Shared::base().at(named_row(warp::lane()))
+}
+
+/// The input is an image of shared memory. A record is a lane's words, plain and then transposed.
+pub(super) fn load(buffers: &Buffers) {
+    fill_shared(BYTES, LANES, |index| buffers.input.of().at(index).load());
+    warp::sync();
+    write(buffers.output, 2 * in_grid(LANES), mma::load_matrices::<u16, false>(own_row()));
+    write(buffers.output, 2 * in_grid(LANES) + 1, mma::load_matrices::<u16, true>(own_row()));
+}
+
+/// The input is each lane's words, and the output an image of shared memory.
+pub(super) fn store(buffers: &Buffers) {
+    thread::await_inputs();
+    mma::store_matrices(own_row(), read(buffers.input, in_grid(LANES)));
+    warp::sync();
+    dump_shared(BYTES, LANES, buffers.output, 0);
+}
+
+/// From a lane's words of `a`, of `b` and of the sums, its new sums.
+pub(super) fn multiply<T: Half>(buffers: &Buffers) {
+    let [a0, a1, a2, a3, b0, b1, sums @ ..] = read::<10>(buffers.input, in_grid(LANES));
+    let mut sums = sums.map(f32::from_bits);
+    mma::multiply::<T>(&mut sums, [a0, a1, a2, a3], [b0, b1]);
+    write(buffers.output, in_grid(LANES), sums.map(f32::to_bits));
+}

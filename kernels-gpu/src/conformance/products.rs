@@ -1,0 +1,164 @@
+//! Hopper: `wgmma` in each form of its operands, and at each width.
+//!
+//! Every form computes the first columns of the same product, `a · bᵀ`. Two are in flight at a time, and the
+//! widest pair needs more registers than a thread starts with.
+
+use ferrokern_simt::wgmma::{self, Accumulator};
+use ferrokern_simt::{Address, Global, Half, Packet, Shared, field, thread, tma};
+
+use super::fill_shared;
+use crate::parts::pipeline::{Registers, in_warpgroup, warpgroup};
+use crate::parts::tile::{SharedTile, Tile};
+
+/// Rows of `a`.
+pub const ROWS: usize = 64;
+/// Rows of `b`.
+pub const COLUMNS: usize = 256;
+/// Columns of both.
+pub const DEPTH: usize = 64;
+/// Each form, in the order of the output, with its columns.
+pub const FORMS: [(&str, usize); 10] = [
+    ("a, b", 256),
+    ("a in registers, b", 64),
+    ("a, b", 128),
+    ("a in registers, b transposed", 128),
+    ("a transposed, b transposed", 256),
+    ("a transposed, b", 64),
+    ("a, b transposed", 64),
+    ("a, b", 64),
+    ("a in registers, b transposed", 64),
+    ("a in registers, b", 128),
+];
+
+const STEPS: usize = DEPTH / 16;
+
+type Budget = Registers<40, 232, 2>;
+pub(super) const THREADS: u32 = Budget::THREADS;
+
+/// The probe's parameters.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Params {
+    /// An image of shared memory: `a`, `aᵀ`, `b` and `bᵀ`.
+    pub image: Address,
+    /// For each thread of a warpgroup, its four words of each 16 columns of `a`.
+    pub fragments: Address,
+    /// For each form, for each thread, its sums of [`COLUMNS`] columns, before and after.
+    pub sums: Address,
+    /// Whether the products add to the sums, or replace them.
+    pub accumulate: bool,
+}
+
+#[repr(C)]
+pub(super) struct Storage<T> {
+    a: Tile<T, ROWS>,
+    a_transposed: Tile<T, DEPTH>,
+    b: Tile<T, COLUMNS>,
+    b_transposed: Tile<T, DEPTH, { COLUMNS / 64 }>,
+}
+
+pub(super) fn run<T: Half>(params: &Params) {
+    thread::await_inputs();
+    if thread::index() < 256 {
+        fill_shared(size_of::<Storage<T>>(), 256, |index| params.image.of().at(index).load());
+    }
+    tma::publish_writes();
+    thread::sync_block();
+    let role = warpgroup();
+    if role == 0 {
+        Budget::become_producer();
+        return;
+    }
+    Budget::become_consumer();
+    let first = params.fragments.of::<Packet<T>>().at(in_warpgroup() as usize * STEPS);
+    let a = core::array::from_fn(|step| first.at(step).load().words);
+    if role == 1 {
+        params.report(0, params.shared::<T, 32, false, false>(), params.registers::<T, 8, false>(a));
+        params.report(2, params.shared::<T, 16, false, false>(), params.registers::<T, 16, true>(a));
+    } else {
+        params.report(4, params.shared::<T, 32, true, true>(), params.shared::<T, 8, true, false>());
+        params.report(6, params.shared::<T, 8, false, true>(), params.shared::<T, 8, false, false>());
+        params.report(8, params.registers::<T, 8, true>(a), params.registers::<T, 16, false>(a));
+    }
+}
+
+fn left<T: Half>(transposed: bool, step: u32) -> wgmma::Descriptor {
+    if transposed {
+        field!(Shared::base() => Storage<T>, a_transposed).depth_down_columns(step)
+    } else {
+        field!(Shared::base() => Storage<T>, a).depth_along_rows(0, step)
+    }
+}
+
+fn right<T: Half>(transposed: bool, step: u32) -> wgmma::Descriptor {
+    if transposed {
+        field!(Shared::base() => Storage<T>, b_transposed).depth_down_columns(step)
+    } else {
+        field!(Shared::base() => Storage<T>, b).depth_along_rows(0, step)
+    }
+}
+
+impl Params {
+    /// One step of a form whose operands are both in shared memory.
+    fn shared<T: Half, const TILES: usize, const TRANSPOSE_A: bool, const TRANSPOSE_B: bool>(
+        &self,
+    ) -> impl Fn(&mut Accumulator<TILES>, u32) {
+        |sums, step| {
+            let (a, b) = (left::<T>(TRANSPOSE_A, step), right::<T>(TRANSPOSE_B, step));
+            sums.multiply::<T, TRANSPOSE_A, TRANSPOSE_B>(a, b, self.accumulate || step > 0);
+        }
+    }
+
+    /// One step of a form with `a` in registers.
+    fn registers<T: Half, const TILES: usize, const TRANSPOSE_B: bool>(
+        &self,
+        a: [[u32; 4]; STEPS],
+    ) -> impl Fn(&mut Accumulator<TILES>, u32) {
+        move |sums, step| {
+            let b = right::<T>(TRANSPOSE_B, step);
+            sums.multiply_registers::<T, TRANSPOSE_B>(a[step as usize], b, self.accumulate || step > 0);
+        }
+    }
+
+    /// Runs forms `form` and `form + 1` as a batch each, and stores the first while the second may still run.
+    fn report<const FIRST: usize, const SECOND: usize>(
+        &self,
+        form: usize,
+        first_step: impl Fn(&mut Accumulator<FIRST>, u32),
+        second_step: impl Fn(&mut Accumulator<SECOND>, u32),
+    ) {
+        let (mut first, mut second) = (self.load(form), self.load(form + 1));
+        start(&mut first, first_step);
+        start(&mut second, second_step);
+        wgmma::wait::<1>();
+        self.store(form, &mut first);
+        wgmma::wait::<0>();
+        self.store(form + 1, &mut second);
+    }
+
+    /// Worked out afresh each time: keeping every tile's address from its load to its store would spill.
+    fn own_sums(&self, form: usize) -> Global<Packet<f32>> {
+        let record = form * wgmma::THREADS as usize + thread::opaque(in_warpgroup()) as usize;
+        self.sums.of().at(record * (COLUMNS / 8))
+    }
+
+    fn load<const TILES: usize>(&self, form: usize) -> Accumulator<TILES> {
+        let (mut accumulator, source) = (Accumulator::ZERO, self.own_sums(form));
+        *accumulator.sums() = core::array::from_fn(|tile| source.at(tile).load().words.map(f32::from_bits));
+        accumulator.pin();
+        accumulator
+    }
+
+    fn store<const TILES: usize>(&self, form: usize, accumulator: &mut Accumulator<TILES>) {
+        let target = self.own_sums(form);
+        for (tile, sums) in accumulator.sums().iter().enumerate() {
+            target.at(tile).store(Packet::from_words(sums.map(f32::to_bits)));
+        }
+    }
+}
+
+fn start<const TILES: usize>(sums: &mut Accumulator<TILES>, step: impl Fn(&mut Accumulator<TILES>, u32)) {
+    wgmma::fence();
+    (0..STEPS as u32).for_each(|index| step(sums, index));
+    wgmma::commit();
+}

@@ -1,0 +1,34 @@
+//! Loads, stores and `cp.async`.
+
+use bytemuck::{cast_slice, cast_slice_mut};
+use ferrokern_kernels::conformance::memory::{GROUPS, ROW_BYTES};
+use ferrokern_kernels::conformance::{ACCESSES, COPIES};
+
+use super::{UNTOUCHED, random_words, require_words, run};
+use crate::support::{Outcome, Rig, Suite};
+
+pub fn register(suite: &mut Suite) {
+    suite.add("accesses_of_each_size", accesses_of_each_size);
+    suite.add("cp_async_fills_with_zeros", cp_async_fills_with_zeros);
+}
+
+const ROW_WORDS: usize = ROW_BYTES / 4;
+
+fn accesses_of_each_size(rig: &Rig) -> Outcome {
+    let input = random_words(rig, ROW_WORDS);
+    let mut expected = vec![UNTOUCHED; 5 * ROW_WORDS];
+    for (row, size) in cast_slice_mut::<_, u8>(&mut expected).chunks_mut(ROW_BYTES).zip([1, 2, 4, 8, 16]) {
+        let values = cast_slice::<_, u8>(&input).chunks(size).take(32);
+        row.chunks_mut(size).zip(values.rev()).for_each(|(target, value)| target.copy_from_slice(value));
+    }
+    require_words("sizes", &run::<u32>(rig, &ACCESSES, 1, &input, expected.len())?, &expected, ROW_WORDS)
+}
+
+fn cp_async_fills_with_zeros(rig: &Rig) -> Outcome {
+    let input = random_words(rig, GROUPS * ROW_WORDS);
+    let mut expected = input.clone();
+    for (index, packet) in cast_slice_mut::<_, u8>(&mut expected).chunks_mut(16).enumerate() {
+        packet[index % 17..].fill(0);
+    }
+    require_words("packets", &run::<u32>(rig, &COPIES, 1, &input, expected.len())?, &expected, 4)
+}
