@@ -1,0 +1,181 @@
+//! Mistakes with mbarriers, TMA and `wgmma`.
+
+use ferrokern_simt::sim::Cause;
+use ferrokern_simt::wgmma::{self, Accumulator, Descriptor};
+use ferrokern_simt::{Half, Mbarrier, Packet, Shared, f16, thread, tma};
+
+use crate::{BOX_ROWS, CULPRIT, Params, THREADS, Trial, faulty_kernels, input};
+
+const BOX_BYTES: u32 = 4 * THREADS;
+/// 64 rows, which serve as both operands.
+const OPERAND_BYTES: u32 = 64 * tma::ROW_BYTES;
+
+faulty_kernels! {
+    SKIP_LOAD_WAIT = skip_load_wait, Hopper, BOX_BYTES + 8;
+    WAIT_ON_THE_WRONG_PARITY = wait_on_the_wrong_parity, Hopper, BOX_BYTES + 8;
+    EXPECT_TOO_MANY_BYTES = expect_too_many_bytes, Hopper, BOX_BYTES + 8;
+    EXPECT_TOO_MANY_ARRIVALS = expect_too_many_arrivals, Hopper, BOX_BYTES + 8;
+    SKIP_STORE_WAIT = skip_store_wait, Hopper, BOX_BYTES;
+    SKIP_PUBLISHING = skip_publishing, Hopper, BOX_BYTES;
+    OVERWRITE_AN_OPERAND = overwrite_an_operand, Hopper, OPERAND_BYTES;
+    READ_SUMS_EARLY = read_sums_early, Hopper, OPERAND_BYTES;
+}
+
+/// Where the thread's word lies in its block's box.
+fn own_word() -> Shared<u32> {
+    Shared::base().at(thread::index() ^ (thread::index() / 32 * 4))
+}
+
+fn own_corner() -> [u32; 4] {
+    [0, thread::block() * BOX_ROWS, 0, 0]
+}
+
+/// Copies the block's words by way of a TMA load.
+fn load(params: &Params, arrivals: u32, announced_bytes: u32, wait: impl FnOnce(Shared<Mbarrier>)) {
+    let (target, full) = (Shared::<u32>::base(), Shared::<u32>::base().bytes_on::<Mbarrier>(BOX_BYTES));
+    thread::await_inputs();
+    if thread::index() == 0 {
+        full.init(arrivals);
+        Mbarrier::publish();
+        full.arrive_expecting(announced_bytes);
+        params.input_boxes.within(params).load(target, own_corner(), full);
+    }
+    thread::sync_block();
+    wait(full);
+    params.own_output().store(own_word().load());
+}
+
+fn skip_load_wait(params: &Params) {
+    load(params, 1, BOX_BYTES, |full| {
+        if !params.faulty {
+            full.wait(0);
+        }
+    });
+}
+
+fn wait_on_the_wrong_parity(params: &Params) {
+    load(params, 1, BOX_BYTES, |full| full.wait(params.faulty.into()));
+}
+
+#[test]
+fn a_missing_wait_for_a_tma_load() {
+    for kernel in [&SKIP_LOAD_WAIT, &WAIT_ON_THE_WRONG_PARITY] {
+        Trial::correct(kernel).assert_gives(input);
+        Trial::faulty(kernel).assert_reads_poison();
+    }
+}
+
+/// One in the culprit's block, if it is to err.
+fn excess(params: &Params) -> u32 {
+    (params.faulty && thread::block() == CULPRIT.0).into()
+}
+
+fn expect_too_many_bytes(params: &Params) {
+    load(params, 1, BOX_BYTES + 16 * excess(params), |full| full.wait(0));
+}
+
+fn expect_too_many_arrivals(params: &Params) {
+    load(params, 1 + excess(params), BOX_BYTES, |full| full.wait(0));
+}
+
+#[test]
+fn a_deadlock_at_an_mbarrier() {
+    for kernel in [&EXPECT_TOO_MANY_BYTES, &EXPECT_TOO_MANY_ARRIVALS] {
+        Trial::correct(kernel).assert_gives(input);
+        assert_eq!(Trial::faulty(kernel).cause_at((CULPRIT.0, 0)), Cause::Deadlock("an mbarrier"));
+    }
+}
+
+/// Copies the block's words by way of a TMA store, which the culprit's namesake in each block starts.
+fn store(params: &Params, publishes: bool, waits: bool) {
+    thread::await_inputs();
+    own_word().store(params.own_input().load());
+    if publishes {
+        tma::publish_writes();
+    }
+    thread::sync_block();
+    if thread::index() == CULPRIT.1 {
+        params.output_boxes.within(params).store(Shared::<u32>::base(), own_corner());
+        tma::commit_stores();
+        if waits {
+            tma::wait_stores::<0>();
+        }
+    }
+}
+
+fn skip_store_wait(params: &Params) {
+    store(params, true, !params.is_culprit());
+}
+
+#[test]
+fn an_exit_during_a_tma_store() {
+    Trial::correct(&SKIP_STORE_WAIT).assert_gives(input);
+    let cause = Trial::faulty(&SKIP_STORE_WAIT).cause_at(CULPRIT);
+    assert_eq!(cause, Cause::Misuse("exits while a bulk store reads shared memory"));
+}
+
+fn skip_publishing(params: &Params) {
+    store(params, excess(params) == 0, true);
+}
+
+#[test]
+fn a_tma_store_of_unpublished_writes() {
+    Trial::correct(&SKIP_PUBLISHING).assert_gives(input);
+    let cause = Trial::faulty(&SKIP_PUBLISHING).cause_at(CULPRIT);
+    assert_eq!(cause, Cause::Misuse("a bulk store or wgmma reads a write that its thread has not published"));
+}
+
+#[test]
+fn a_tma_store_to_rows_that_end_within_a_packet() {
+    Trial { output_columns: 28, ..Trial::correct(&SKIP_STORE_WAIT) }
+        .assert_gives(|index| if index % 32 < 28 { input(index) } else { 0 });
+    let ragged =
+        Trial { output_columns: 27, change: |launch| launch.blocks = 1, ..Trial::correct(&SKIP_STORE_WAIT) };
+    let cause = ragged.cause_at((0, CULPRIT.1));
+    assert!(matches!(cause, Cause::OutsideViews { access: "write", bytes: 112, .. }), "{cause}");
+}
+
+/// Multiplies matrices of ones. `touch` runs after the wait, except that the culprit runs it before.
+fn multiply(params: &Params, touch: fn(&mut Accumulator<8>)) {
+    thread::await_inputs();
+    let packets = Shared::<Packet<f16>>::base();
+    for index in (thread::index()..OPERAND_BYTES / 16).step_by(THREADS as usize) {
+        packets.at(index).store(Packet::from_words([f16::pack(1.0, 1.0); 4]));
+    }
+    tma::publish_writes();
+    thread::sync_block();
+    let (mut accumulator, operand) = (Accumulator::ZERO, Descriptor::new(packets, 0));
+    wgmma::fence();
+    accumulator.multiply::<f16, false, false>(operand, operand, false);
+    wgmma::commit();
+    if params.is_culprit() {
+        touch(&mut accumulator);
+    }
+    thread::sync_block();
+    wgmma::wait::<0>();
+    thread::sync_block();
+    touch(&mut accumulator);
+    params.own_output().store(accumulator.sums()[7][3] as u32);
+}
+
+fn overwrite_an_operand(params: &Params) {
+    multiply(params, |_| Shared::base().store(0u32));
+}
+
+#[test]
+fn a_write_to_a_wgmma_operand_before_its_wait() {
+    Trial::correct(&OVERWRITE_AN_OPERAND).assert_gives(|_| 16);
+    let cause = Trial::faulty(&OVERWRITE_AN_OPERAND).cause_at(CULPRIT);
+    assert_eq!(cause, Cause::Misuse("writes an operand of a wgmma that has not been waited for"));
+}
+
+fn read_sums_early(params: &Params) {
+    multiply(params, |accumulator| accumulator.sums()[7][3] += 1.0);
+}
+
+#[test]
+fn a_use_of_wgmma_sums_before_their_wait() {
+    Trial::correct(&READ_SUMS_EARLY).assert_gives(|_| 17);
+    let cause = Trial::faulty(&READ_SUMS_EARLY).cause_at(CULPRIT);
+    assert_eq!(cause, Cause::Misuse("touches the sums of a wgmma before its wait"));
+}
