@@ -47,8 +47,8 @@ fn tour() -> Result<usize> {
     let mut table = Table::new(&stream);
     let y = transformer_block(&mut table, &weights, &x)?;
 
-    let first_feature = stream.download(y.view().slice(0, ..1)?.slice(1, ..4)?)?;
-    println!("\nThe output is {y:?}, and begins {first_feature:.3?}.");
+    let corner = stream.download(y.view().slice(0, ..1)?.slice(1, ..4)?)?;
+    println!("\nThe output is {y:?}, and begins {corner:.3?}.");
     Ok(table.failures)
 }
 
@@ -129,7 +129,7 @@ struct Table<'a> {
 impl<'a> Table<'a> {
     fn new(stream: &'a Stream) -> Self {
         let timed = !stream.device().properties().simulated;
-        let timings = if timed { "       time   over naive" } else { "" };
+        let timings = if timed { "  warm time   over naive" } else { "" };
         println!("op                       largest error   of tolerance{timings}");
         Self { stream, timed, failures: 0 }
     }
@@ -154,7 +154,7 @@ impl<'a> Table<'a> {
             let tuned = time(stream, 20, || op.launch(stream, &mut scratch))?;
             // A naive launch is far longer, and may hold a large temporary.
             let naive = time(stream, 2, || op.launch_naive(stream, &mut scratch))?;
-            print!(" {tuned:10.1?} {:11.1}x", naive.div_duration_f64(tuned));
+            print!(" {tuned:>10.1?} {:11.1}x", naive.div_duration_f64(tuned));
         }
         println!();
         Ok(output)
