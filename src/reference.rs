@@ -116,15 +116,16 @@ impl Reference {
 
     /// Computes `rows` on all cores.
     fn map_rows<U: Send>(&self, rows: &[usize], map: impl Fn(usize, Vec<Expected>) -> U + Sync) -> Vec<U> {
-        let cores = thread::available_parallelism().map_or(1, usize::from);
-        let compute = |rows: &[usize]| rows.iter().map(|&row| map(row, (self.row)(row))).collect::<Vec<U>>();
+        let cores = thread::available_parallelism().map_or(1, usize::from).min(rows.len());
+        // Dealt out in turn, since neighbouring rows cost about the same and distant ones may not.
+        let compute = |core: usize| -> Vec<U> {
+            rows[core..].iter().step_by(cores).map(|&row| map(row, (self.row)(row))).collect()
+        };
         thread::scope(|scope| {
-            let chunks = rows.chunks(rows.len().div_ceil(cores).max(1));
-            let workers: Vec<_> = chunks.map(|rows| scope.spawn(|| compute(rows))).collect();
-            workers
-                .into_iter()
-                .flat_map(|worker| worker.join().expect("a reference does not panic"))
-                .collect()
+            let workers: Vec<_> = (0..cores).map(|core| scope.spawn(move || compute(core))).collect();
+            let finished = workers.into_iter().map(|worker| worker.join().expect("a reference does not panic"));
+            let mut hands: Vec<_> = finished.map(Vec::into_iter).collect();
+            (0..rows.len()).filter_map(|index| hands[index % cores].next()).collect()
         })
     }
 }

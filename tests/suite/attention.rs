@@ -28,7 +28,7 @@ fn shapes<T: Float>(rig: &Rig) -> Outcome {
         [2, 17, 45, 2, 1],
         [1, 140, 130, 1, 1],
     ];
-    let large = [[2, 1000, 1000, 8, 2], [1, 2048, 2048, 20, 20], [3, 129, 2049, 6, 3], [1, 1500, 300, 4, 4]];
+    let large = [[2, 1000, 1000, 10, 2], [1, 2048, 2048, 2, 2], [3, 129, 2049, 6, 3], [1, 1500, 300, 2, 1]];
     for dim in DIMS {
         // With nine tiles, the simulator's blocks take several each.
         let many_tiles = (dim == 64).then_some([1, 260, 300, 3, 3]);

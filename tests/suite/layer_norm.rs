@@ -10,6 +10,7 @@ pub fn register(suite: &mut Suite) {
     for_floats!(suite, constant_rows_give_the_bias);
     for_floats!(suite, nan_stays_in_its_row);
     suite.add("a_large_mean_does_not_cancel", a_large_mean_does_not_cancel);
+    suite.add("long_sums_do_not_drift", long_sums_do_not_drift);
     suite.add("bad_arguments", bad_arguments);
     suite.add_where("a_thousand_runs_agree", Place::gpu, a_thousand_runs_agree);
 }
@@ -73,6 +74,12 @@ fn a_large_mean_does_not_cancel(rig: &Rig) -> Outcome {
         assert!((actual - expected).abs() < 1e-4, "{actual} for {expected}");
     }
     Ok(())
+}
+
+/// Measured from its first element, each term of this row rounds down when it is added to a large sum.
+fn long_sums_do_not_drift(rig: &Rig) -> Outcome {
+    let x = rig.tensor::<f32, 1>([16384], PACKED, |index| if index == 0 { 0.0 } else { [1.0004, 3.0004][index % 2] });
+    rig.check(&LayerNorm::new(&x, &rig.constant([16384], 1.0)), [16384], PACKED).map(drop)
 }
 
 fn bad_arguments(rig: &Rig) -> Outcome {

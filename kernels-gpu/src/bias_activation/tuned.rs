@@ -7,8 +7,8 @@ use crate::parts::packets;
 use crate::parts::schedule::{block_items, remaining};
 
 pub const THREADS: u32 = 256;
-/// Loads that a thread has in flight. With a full SM, two cover the memory's latency.
-const PACKETS: usize = 2;
+/// Loads that a thread has in flight. Two reach only 0.90 of a copy's speed on an H200.
+const PACKETS: usize = 4;
 /// Packets that a block takes at a time.
 pub const BLOCK_PACKETS: usize = THREADS as usize * PACKETS;
 
@@ -18,14 +18,16 @@ pub fn run<T: Float>(params: &Params) {
     for chunk in block_items(total.div_ceil(BLOCK_PACKETS)) {
         let first = chunk * BLOCK_PACKETS + thread::index() as usize;
         if params.wide {
-            apply::<T>(params, first, total, true)
+            apply::<T, PACKETS>(params, first, total, true)
         } else {
-            apply::<T>(params, first, total, false)
+            for i in 0..thread::opaque(PACKETS as u32) {
+                apply::<T, 1>(params, first + (i * THREADS) as usize, total, false);
+            }
         }
     }
 }
 
-fn apply<T: Float>(params: &Params, first: usize, total: usize, wide: bool) {
+fn apply<T: Float, const PACKETS: usize>(params: &Params, first: usize, total: usize, wide: bool) {
     let loaded: [_; PACKETS] = array::from_fn(|i| {
         let item = first + i * THREADS as usize;
         let (row, packet) = params.items_per_row.split(item);

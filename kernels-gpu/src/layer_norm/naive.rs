@@ -4,6 +4,15 @@ use ferrokern_simt::math::reciprocal_sqrt;
 use super::Params;
 use crate::parts::schedule::thread_items;
 
+/// Kahan's sum. Terms of few digits round the same way again and again, so a plain one drifts in a long row.
+fn sum(terms: impl Iterator<Item = f32>) -> f32 {
+    let add = |(total, excess): (f32, f32), term: f32| {
+        let next = total + (term - excess);
+        (next, (next - total) - (term - excess))
+    };
+    terms.fold((0.0, 0.0), add).0
+}
+
 pub fn run<T: Float>(params: &Params) {
     for row in thread_items(params.space.count) {
         let index = params.space.index(row);
@@ -14,8 +23,7 @@ pub fn run<T: Float>(params: &Params) {
             }
             T::from_f32(input + params.residual.row::<T>(index).at(column).load().to_f32()).to_f32()
         };
-        let average =
-            |term: &dyn Fn(usize) -> f32| (0..params.columns).map(term).sum::<f32>() * params.inverse_columns;
+        let average = |term: &dyn Fn(usize) -> f32| sum((0..params.columns).map(term)) * params.inverse_columns;
         // Measured from the first element, so that a large common offset does not swamp the sum.
         let origin = value(0);
         let mean = average(&|column| value(column) - origin);

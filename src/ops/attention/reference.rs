@@ -14,17 +14,17 @@ pub fn specify<T: Float>(op: &Attention<T>, stream: &Stream) -> Result<Reference
             (0..visible).map(|key| (&k[start(key)..][..dim], &v[start(key)..][..dim])).collect();
         let q = &q[row * dim..][..dim];
 
-        let exact = attend(q, &tokens, scale, |x| x, |x| x);
-        let plain =
-            attend(q, &tokens, scale, |x| f64::from(x as f32), |x| T::from_f32(x as f32).to_f32().into());
-        exact
-            .into_iter()
-            .zip(plain)
-            .map(|(value, plain)| Expected { value, slack: 2.0 * (plain - value).abs() })
-            .collect()
+        expect(q, &tokens, scale, |x| T::from_f32(x as f32).to_f32().into())
     };
     let whole = Reference::new(&op.query.shape(), row);
     Ok(Reference { work: 4 * keys, edge_rows: 128 * heads, tolerance: Tolerance::LargestSlack, ..whole })
+}
+
+/// The exact result, with twice the error of a plain implementation that stores what `round` leaves.
+fn expect(q: &[f32], tokens: &[(&[f32], &[f32])], scale: f64, round: fn(f64) -> f64) -> Vec<Expected> {
+    let exact = attend(q, tokens, scale, |x| x, |x| x);
+    let plain = attend(q, tokens, scale, |x| f64::from(x as f32), round);
+    exact.into_iter().zip(plain).map(|(value, plain)| Expected { value, slack: 2.0 * (plain - value).abs() }).collect()
 }
 
 /// One query over its visible keys and values. `accumulate` rounds each running sum, and `store` each
@@ -36,9 +36,16 @@ fn attend(
     accumulate: impl Fn(f64) -> f64,
     store: impl Fn(f64) -> f64,
 ) -> Vec<f64> {
-    let dot =
-        |k: &[f32]| q.iter().zip(k).fold(0.0, |sum, (&q, &k)| accumulate(sum + f64::from(q) * f64::from(k)));
-    let scores: Vec<f64> = tokens.iter().map(|(k, _)| store(dot(k) * scale)).collect();
+    let mut scores = vec![0.0; tokens.len()];
+    // Several keys at a time, since one sum alone would wait for each of its additions.
+    for (dots, tokens) in scores.chunks_mut(16).zip(tokens.chunks(16)) {
+        for (i, &q) in q.iter().enumerate() {
+            for (dot, (k, _)) in dots.iter_mut().zip(tokens) {
+                *dot = accumulate(*dot + f64::from(q) * f64::from(k[i]));
+            }
+        }
+    }
+    scores.iter_mut().for_each(|score| *score = store(*score * scale));
     let max = scores.iter().copied().fold(f64::MIN, f64::max);
     let weights: Vec<f64> = scores.iter().map(|score| accumulate((score - max).exp())).collect();
     let total = weights.iter().fold(0.0, |total, weight| accumulate(total + weight));

@@ -86,7 +86,8 @@ pub fn tuned<T: Float, const R: usize>(
 fn hopper<T: Float>(problem: Problem, [a, b]: [TensorSpec; 2], launcher: &mut Launcher) -> Result<()> {
     let sms = launcher.properties().sm_count as usize;
     let cluster = if problem.output.rows > sm90::ROWS && sms > 1 { 2 } else { 1 };
-    let output = boxes::<T>(&problem.output, problem.batches, sm90::OUTPUT_ROWS);
+    let output = boxes::<T>(&problem.output, problem.batches, sm90::OUTPUT_ROWS)
+        .filter(|_| problem.output.columns.is_multiple_of(T::PER_PACKET));
     let params = sm90::Params {
         a: launcher.tensor_map(&a)?,
         b: launcher.tensor_map(&b)?,
