@@ -1,0 +1,73 @@
+//! What can go wrong.
+
+use std::io;
+use std::path::PathBuf;
+
+/// The result of anything in this crate that can fail.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a model could not be loaded or run. The message includes the cause.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+#[expect(missing_docs, reason = "each message shows what its fields are")]
+pub enum Error {
+    /// There is no GPU that can run the kernels.
+    #[error("{0}\nTo run on the CPU simulator, which is far slower, pass `--device sim`.")]
+    NoGpu(ferrokern::Error),
+
+    /// The model is not a folder, and cannot be looked for on the Hub.
+    #[error("`{model}` is not a folder, and {reason}")]
+    NoModel { model: String, reason: &'static str },
+
+    /// The Hub could not be reached, or refused.
+    #[error("`{model}` is not a folder, and its {file} could not be fetched from Hugging Face: {cause}")]
+    Download { model: String, file: String, cause: String },
+
+    /// A file that the model needs is not there.
+    #[error("there is no {file} in {place}")]
+    MissingFile { place: String, file: String },
+
+    /// A file is there, but the system cannot read it.
+    #[error("cannot read {path}: {cause}")]
+    Unreadable { path: PathBuf, cause: io::Error },
+
+    /// A file is cut short, or is not what its name says.
+    #[error("{path} is malformed: {cause}")]
+    Malformed { path: PathBuf, cause: String },
+
+    /// A setting or a tensor's element type asks for something that is not implemented.
+    #[error("{path}: `{name}` is {found}, expected {expected}")]
+    Unsupported { path: PathBuf, name: String, found: String, expected: String },
+
+    /// The checkpoint lacks a tensor.
+    #[error("{path} has no tensor `{tensor}`")]
+    MissingTensor { path: PathBuf, tensor: String },
+
+    /// The checkpoint and the configuration disagree.
+    #[error("{path}: `{tensor}` has shape {found:?}, but the configuration needs {expected:?}")]
+    TensorShape { path: PathBuf, tensor: String, found: Vec<usize>, expected: Vec<usize> },
+
+    /// A weight is NaN, or too large for the type that the model runs in.
+    #[error("{path}: `{tensor}` holds {value}, which is not a finite {element}")]
+    NonFiniteWeight { path: PathBuf, tensor: String, value: f32, element: &'static str },
+
+    /// The tokenizer refused a text.
+    #[error("{path} cannot encode the text: {cause}")]
+    Tokenize { path: PathBuf, cause: String },
+
+    /// A token has no row in the model's table.
+    #[error("the tokenizer gave id {id}, but the model's `vocab_size` is {vocab_size}")]
+    UnknownToken { id: u32, vocab_size: usize },
+
+    /// A sequence is empty, or longer than the model's context.
+    #[error("the text has {count} tokens, but the model takes 1 to {limit}")]
+    TokenCount { count: usize, limit: usize },
+
+    /// An activation left the range of the type that the model runs in.
+    #[error("the model's activations overflowed {element}")]
+    Overflow { element: &'static str },
+
+    /// An op or a transfer failed.
+    #[error(transparent)]
+    Device(#[from] ferrokern::Error),
+}

@@ -1,0 +1,99 @@
+//! Finding a model's files, in a folder or on the Hugging Face Hub.
+
+#[cfg(feature = "hub")]
+mod hub;
+mod json;
+
+use std::path::{Path, PathBuf};
+use std::{fmt, fs};
+
+pub use json::JsonFile;
+
+use crate::{Error, Result};
+
+/// The files of one model.
+#[derive(Debug)]
+pub struct ModelFiles(Source);
+
+#[derive(Debug)]
+enum Source {
+    Folder(PathBuf),
+    #[cfg(feature = "hub")]
+    Hub(hub::Repository),
+}
+
+impl ModelFiles {
+    /// The folder `model` if there is one, or else the Hugging Face model of that name.
+    ///
+    /// A file of the Hub is downloaded when it is first asked for, into the cache that Hugging Face's own
+    /// tools use. `HF_HOME`, `HF_HUB_CACHE`, `HF_ENDPOINT` and `HF_TOKEN` apply.
+    pub fn open(model: impl AsRef<Path>) -> Result<Self> {
+        let model = model.as_ref();
+        let no_model = |reason| Err(Error::NoModel { model: model.display().to_string(), reason });
+        match model.to_str() {
+            _ if model.is_dir() => Ok(Self(Source::Folder(model.to_owned()))),
+            #[cfg(feature = "hub")]
+            Some(name) if is_hub_name(name) => Ok(Self(Source::Hub(hub::Repository::open(name)?))),
+            #[cfg(not(feature = "hub"))]
+            Some(name) if is_hub_name(name) => {
+                no_model("this build cannot download: it lacks the feature `hub`")
+            }
+            _ => no_model("not a Hugging Face name such as `sentence-transformers/all-MiniLM-L6-v2`"),
+        }
+    }
+
+    /// Where `file` is on this machine, if the model has it.
+    pub fn find(&self, file: &str) -> Result<Option<PathBuf>> {
+        match &self.0 {
+            Source::Folder(folder) => {
+                let path = folder.join(file);
+                // A dangling link counts as present: reading it fails, where skipping it would hide a setting.
+                match path.symlink_metadata() {
+                    Ok(_) => Ok(Some(path)),
+                    Err(cause) if cause.kind() == std::io::ErrorKind::NotFound => Ok(None),
+                    Err(cause) => Err(Error::Unreadable { path, cause }),
+                }
+            }
+            #[cfg(feature = "hub")]
+            Source::Hub(repository) => repository.fetch(file),
+        }
+    }
+
+    /// Where `file` is on this machine. The model must have it.
+    pub fn require(&self, file: &str) -> Result<PathBuf> {
+        self.find(file)?.ok_or_else(|| Error::MissingFile { place: self.to_string(), file: file.to_owned() })
+    }
+
+    /// Reads `file`, which the model must have.
+    pub fn json(&self, file: &str) -> Result<JsonFile> {
+        JsonFile::read(self.require(file)?)
+    }
+
+    /// Reads `file`, if the model has it.
+    pub fn optional_json(&self, file: &str) -> Result<Option<JsonFile>> {
+        self.find(file)?.map(JsonFile::read).transpose()
+    }
+}
+
+impl fmt::Display for ModelFiles {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match &self.0 {
+            Source::Folder(folder) => write!(f, "the folder {}", folder.display()),
+            #[cfg(feature = "hub")]
+            Source::Hub(repository) => write!(f, "the Hugging Face model `{}`", repository.name()),
+        }
+    }
+}
+
+/// Tells `name` and `owner/name` from what can only be a mistyped path.
+fn is_hub_name(model: &str) -> bool {
+    let is_part = |part: &str| {
+        part.starts_with(|c: char| c.is_ascii_alphanumeric() || c == '_')
+            && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
+    };
+    model.splitn(2, '/').all(is_part) && !Path::new(model).exists()
+}
+
+pub(crate) fn read(path: &Path) -> Result<Vec<u8>> {
+    fs::read(path).map_err(|cause| Error::Unreadable { path: path.to_owned(), cause })
+}

@@ -1,0 +1,28 @@
+//! Real networks, written on ferrokern's public API alone.
+//!
+//! ```no_run
+//! use ferrokern::f16;
+//! use ferrokern_models::{DeviceKind, Embedder, ModelFiles};
+//!
+//! let stream = DeviceKind::Gpu.open()?.stream()?;
+//! let files = ModelFiles::open("sentence-transformers/all-MiniLM-L6-v2")?;
+//! let embedding = Embedder::<f16>::load(&files, &stream)?.embed("The ferry leaves at dawn.")?;
+//! assert_eq!(embedding.len(), 384);
+//! # Ok::<(), ferrokern_models::Error>(())
+//! ```
+//!
+//! To run a network of your own, copy a file from [`architectures`].
+
+pub mod architectures;
+mod checkpoint;
+mod device;
+mod embed;
+mod error;
+mod files;
+mod tokenizer;
+
+pub use checkpoint::Checkpoint;
+pub use device::DeviceKind;
+pub use embed::Embedder;
+pub use error::{Error, Result};
+pub use files::{JsonFile, ModelFiles};

@@ -1,0 +1,49 @@
+//! Text to token ids, by a model's tokenizer.json.
+
+use std::path::PathBuf;
+
+use tokenizers::{PostProcessor, TruncationParams};
+
+use crate::{Error, ModelFiles, Result};
+
+pub struct Tokenizer {
+    path: PathBuf,
+    inner: tokenizers::Tokenizer,
+}
+
+impl Tokenizer {
+    /// A tokenizer that neither pads nor cuts.
+    pub fn load(files: &ModelFiles) -> Result<Self> {
+        let file = files.json("tokenizer.json")?;
+        let mut tokenizer = Self { path: file.path().to_owned(), inner: file.parse()? };
+        // The file keeps whatever its last user set: MiniLM's pads and cuts every text to 128 tokens.
+        tokenizer.inner.with_padding(None);
+        tokenizer.set_truncation(None)?;
+        Ok(tokenizer)
+    }
+
+    /// Cuts the end off any text that would have more than `max_tokens`, special tokens included.
+    pub fn cut_at(&mut self, max_tokens: usize) -> Result<()> {
+        let special = self.inner.get_post_processor().map_or(0, |processor| processor.added_tokens(false));
+        if max_tokens <= special {
+            return Err(self.error(format!(
+                "it adds {special} special tokens, and the model's `max_seq_length` is only {max_tokens}"
+            )));
+        }
+        self.set_truncation(Some(TruncationParams { max_length: max_tokens, ..Default::default() }))
+    }
+
+    /// The ids of `text`, with the special tokens around it.
+    pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
+        let encoding = self.inner.encode_fast(text, true).map_err(|cause| self.error(cause))?;
+        Ok(encoding.get_ids().to_vec())
+    }
+
+    fn set_truncation(&mut self, truncation: Option<TruncationParams>) -> Result<()> {
+        self.inner.with_truncation(truncation).map(drop).map_err(|cause| self.error(cause))
+    }
+
+    fn error(&self, cause: impl ToString) -> Error {
+        Error::Tokenize { path: self.path.clone(), cause: cause.to_string() }
+    }
+}
