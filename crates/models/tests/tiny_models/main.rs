@@ -1,0 +1,10 @@
+//! Tiny random models, written to temporary folders and run on the simulator.
+
+mod command;
+mod errors;
+mod forward;
+#[cfg(feature = "hub")]
+mod hub;
+mod reference;
+mod tiny;
+mod tokens;
