@@ -49,8 +49,6 @@ struct Target {
     name: &'static str,
 }
 
-const TO_F16: Target = Target { kind: "example", name: "to_f16" };
-
 impl Part {
     fn target(self) -> Target {
         let (kind, name) = match self {
@@ -68,7 +66,7 @@ impl Part {
 pub fn pack(Options { parts, model, profile }: &Options) -> Result<()> {
     let parts = if parts.is_empty() { Part::value_variants() } else { parts };
     let targets = parts.iter().map(|part| part.target());
-    let messages = build(targets.clone().chain(model.as_ref().map(|_| TO_F16)), profile)?;
+    let messages = build(targets.clone(), profile)?;
 
     let folder = Path::new(FOLDER);
     if folder.exists() {
@@ -83,7 +81,8 @@ pub fn pack(Options { parts, model, profile }: &Options) -> Result<()> {
         YARDSTICK.iter().try_for_each(|file| copy(file, &folder.join(file)))?;
     }
     if let Some(model) = model {
-        run(Command::new(executable(&messages, TO_F16)?).arg(model).arg(folder.join("model")))?;
+        let convert = ["run", "--package", "ferrokern-models", "--example", "to_f16", "--", model];
+        run(Command::new("cargo").args(convert).arg(folder.join("model")))?;
     }
     let mebibytes = size(folder)? as f64 / f64::from(1 << 20);
     println!("{FOLDER} holds {mebibytes:.1} MiB; `{FOLDER}/run --help` lists its steps");
@@ -93,7 +92,9 @@ pub fn pack(Options { parts, model, profile }: &Options) -> Result<()> {
 /// Returns cargo's messages, a line of JSON each.
 fn build(targets: impl Iterator<Item = Target>, profile: &str) -> Result<String> {
     let mut cargo = Command::new("cargo");
-    cargo.args(["build", "--workspace", "--message-format=json-render-diagnostics", "--profile", profile]);
+    // The Hub client would add 15 MB, for a machine that may have no network.
+    cargo.args(["build", "--workspace", "--no-default-features"]);
+    cargo.args(["--message-format=json-render-diagnostics", "--profile", profile]);
     // Cargo unifies the features of dev-dependencies only if some target needs them. With an example in
     // every build, each choice of parts gets the same features, and no library is built twice.
     for Target { kind, name } in targets.chain([Part::Tour.target()]) {
