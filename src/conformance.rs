@@ -1,10 +1,12 @@
-//! Launches the probes that hold the simulator against a GPU. For this repository's tests; not a stable API.
+//! Launches the probes that hold the simulator against a GPU, and overrides the choice of a product's tiles.
+//! For this repository's tests and tuning; not a stable API.
 
 use ferrokern_simt::tma::{TensorMap, TensorSpec};
 use ferrokern_simt::{Address, Kernel, Scalar};
 
 use crate::device::{Grid, Operands};
 use crate::error::Argument;
+pub use crate::ops::gemm::tiling::{Cluster, Family, Shape, Tiling, with_chooser};
 use crate::{Device, Result, Stream, Tensor};
 
 /// Untyped words on a device. Transfers move bits, so a tensor of `f32` holds any of them.

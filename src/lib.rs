@@ -25,7 +25,8 @@
 //! | [`BiasActivation`] | `activation(x + bias)` |
 //! | [`LayerNorm`] | layer normalisation, after an optional residual add |
 //! | [`Transpose`] | a packed copy with the last two axes swapped |
-//! | [`Linear`] | `activation(x · weightᵀ + bias)` |
+//! | [`Linear`] | `activation(x · weightᵀ + bias) + residual`, gated or not |
+//! | [`MatMul`] | the same for batches of `a · b` |
 //! | [`Attention`] | `softmax(q · kᵀ · scale) · v`, causal or not |
 //!
 //! With the feature `sim`, `Device::simulated` runs the same kernels on the CPU, for tests.
@@ -44,6 +45,8 @@ pub use device::Simulator;
 pub use device::{Arch, Device, Event, Graph, Properties, Stream};
 pub use error::{BadArgument, Error, Result};
 pub use half::{bf16, f16};
-pub use ops::{Activation, Attention, BiasActivation, LayerNorm, Linear, Op, Plan, PlannedLaunch, Transpose};
+pub use ops::{
+    Activation, Attention, BiasActivation, LayerNorm, Linear, MatMul, Op, Plan, PlannedLaunch, Transpose,
+};
 pub use reference::{Comparison, Reference};
 pub use tensor::{Element, Float, Tensor, View, ViewMut};

@@ -123,7 +123,8 @@ impl Reference {
         };
         thread::scope(|scope| {
             let workers: Vec<_> = (0..cores).map(|core| scope.spawn(move || compute(core))).collect();
-            let finished = workers.into_iter().map(|worker| worker.join().expect("a reference does not panic"));
+            let finished =
+                workers.into_iter().map(|worker| worker.join().expect("a reference does not panic"));
             let mut hands: Vec<_> = finished.map(Vec::into_iter).collect();
             (0..rows.len()).filter_map(|index| hands[index % cores].next()).collect()
         })

@@ -4,7 +4,8 @@
 //! launch bounds, and for the simulator.
 //!
 //! On the GPU every function is inlined and every loop with a constant trip count is unrolled, so arrays
-//! that only such loops index live in registers.
+//! that only such loops index live in registers. Loop over ranges: iterating over an array by value, or
+//! through `filter`, goes by the stack.
 
 #![no_std]
 #![cfg_attr(target_arch = "nvptx64", feature(abi_ptx))]

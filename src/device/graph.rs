@@ -91,6 +91,7 @@ impl Graph {
     /// Queues the whole sequence on the stream that captured it.
     pub fn replay(&self) -> Result<()> {
         self.stream.require_not_capturing("Graph::replay")?;
+        let _turn = self.stream.scratch_turn();
         let accesses = self.allocations.iter().map(|(allocation, write)| (&allocation.history, *write));
         self.stream.timeline().submit(accesses, |backend, queue| {
             // SAFETY: the graph is alive, and its memory is freed only after this step.

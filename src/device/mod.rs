@@ -75,7 +75,7 @@ impl Device {
         self.backend.properties()
     }
 
-    /// A new stream.
+    /// A new stream. It allocates [`Properties::scratch_bytes`].
     pub fn stream(&self) -> Result<Stream> {
         Stream::new(self)
     }

@@ -50,6 +50,14 @@ pub struct Properties {
     pub simulated: bool,
 }
 
+impl Properties {
+    /// The device memory that each stream keeps for its ops' partial results: at most 64 MiB.
+    pub fn scratch_bytes(&self) -> usize {
+        // A product is split only to fill the SMs, so two of the largest tiles of sums for each are plenty.
+        (self.sm_count as usize * (256 << 10)).min(64 << 20)
+    }
+}
+
 impl fmt::Display for Properties {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         write!(f, "{}, {} kernels", self.name, self.arch)

@@ -1,6 +1,6 @@
 //! Streams: queues of work on a device.
 
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::{fmt, thread};
 
 use arrayvec::ArrayVec;
@@ -10,8 +10,9 @@ use super::backend::{Command, Grid};
 use super::graph::Recording;
 use super::memory::MAX_OPERANDS;
 use super::timeline::{Timeline, lock};
-use super::{Allocation, Device, Event, Graph, Operands};
+use super::{Allocation, Device, Event, Extent, Graph, Operand, Operands};
 use crate::error::Argument;
+use crate::tensor::MAX_RANK;
 use crate::{Error, Result};
 
 /// A queue of work that the device runs in order. Clones are handles to the same stream.
@@ -27,6 +28,9 @@ pub struct Stream(Arc<Shared>);
 struct Shared {
     timeline: Arc<Timeline>,
     recording: Mutex<Option<Recording>>,
+    scratch: Arc<Allocation>,
+    /// Held while kernels that pass results through the scratch memory are queued, so that none come between.
+    scratch_turn: Mutex<()>,
 }
 
 impl Drop for Shared {
@@ -38,7 +42,14 @@ impl Drop for Shared {
 
 impl Stream {
     pub(super) fn new(device: &Device) -> Result<Self> {
-        Ok(Self(Arc::new(Shared { timeline: Timeline::new(device)?, recording: Mutex::new(None) })))
+        let timeline = Timeline::new(device)?;
+        let scratch = Allocation::new(&timeline, device.properties().scratch_bytes())?;
+        Ok(Self(Arc::new(Shared {
+            timeline,
+            recording: Mutex::new(None),
+            scratch,
+            scratch_turn: Mutex::new(()),
+        })))
     }
 
     /// The device that runs this stream.
@@ -104,6 +115,17 @@ impl Stream {
 
     pub(super) fn timeline(&self) -> &Arc<Timeline> {
         &self.0.timeline
+    }
+
+    pub(crate) fn scratch(&self) -> Operand<'_> {
+        let mut axes = [(1, 0); MAX_RANK];
+        axes[0] = (self.device().properties().scratch_bytes(), 1);
+        let extent = Extent { address: self.0.scratch.address(), element_bytes: 1, axes, writable: true };
+        Operand { name: "scratch", allocation: &self.0.scratch, extent }
+    }
+
+    pub(crate) fn scratch_turn(&self) -> MutexGuard<'_, ()> {
+        lock(&self.0.scratch_turn)
     }
 
     pub(super) fn require_not_capturing(&self, call: &'static str) -> Result<()> {

@@ -1,10 +1,11 @@
 //! Where an op's kernels go: onto a stream, or into a plan. One path serves both, so they cannot differ.
 
 use std::marker::PhantomData;
+use std::sync::MutexGuard;
 
 use ferrokern_kernels::parts::schedule::NAIVE_THREADS;
 use ferrokern_simt::tma::{TensorMap, TensorSpec};
-use ferrokern_simt::{Address, Kernel, Scalar, Variant};
+use ferrokern_simt::{Address, Kernel, Scalar, ScalarKind, Variant};
 
 use super::{Plan, PlannedLaunch};
 use crate::device::{Grid, Operands};
@@ -14,6 +15,9 @@ use crate::{Device, Properties, Result, Stream, Tensor};
 
 /// Kernels loop over their work, so a grid needs only enough blocks to make its ragged end negligible.
 const MAX_BLOCKS_PER_SM: usize = 4096;
+
+/// Stands for scratch memory in a plan, which depends only on its alignment.
+const PLANNED_SCRATCH: Address = Address(256);
 
 enum Destination<'a> {
     Stream(&'a Stream),
@@ -25,6 +29,8 @@ pub struct Launcher<'a> {
     destination: Destination<'a>,
     operands: Operands<'a>,
     temporary: Option<Tensor<f32, 1>>,
+    /// Keeps other threads' ops off the stream's scratch memory until this one's kernels are all queued.
+    scratch_turn: Option<MutexGuard<'a, ()>>,
 }
 
 /// A kernel for one element type, with its grid.
@@ -40,20 +46,32 @@ impl<P> Launch<P> {
         self.grid.cluster = blocks;
         self
     }
+
+    /// Gives each block less than the most shared memory that the kernel takes.
+    pub fn with_shared_bytes(mut self, bytes: u32) -> Self {
+        self.grid.shared_bytes = bytes;
+        self
+    }
 }
 
-/// The variant of `kernel` for `T`. Plans choose among kernels by element type, so there is one.
-pub(crate) fn variant<T: Scalar, P>(kernel: &Kernel<P>) -> &'static Variant {
-    kernel.of::<T>().expect("the plan chose a kernel that is not built for this type")
+/// The variant of `kernel` for `kind`. Plans choose among kernels by element type, so there is one.
+pub(crate) fn variant<P>(kernel: &Kernel<P>, kind: ScalarKind) -> &'static Variant {
+    kernel.of_kind(kind).expect("the plan chose a kernel that is not built for this type")
 }
 
 impl<'a> Launcher<'a> {
     pub(super) fn queueing(stream: &'a Stream, operands: Operands<'a>) -> Self {
-        Self { device: stream.device(), destination: Destination::Stream(stream), operands, temporary: None }
+        Self {
+            device: stream.device(),
+            destination: Destination::Stream(stream),
+            operands,
+            temporary: None,
+            scratch_turn: None,
+        }
     }
 
     pub(super) fn planning(device: &'a Device, operands: Operands<'a>, plan: &'a mut Plan) -> Self {
-        Self { device, destination: Destination::Plan(plan), operands, temporary: None }
+        Self { device, destination: Destination::Plan(plan), operands, temporary: None, scratch_turn: None }
     }
 
     pub(crate) fn properties(&self) -> &'a Properties {
@@ -66,7 +84,12 @@ impl<'a> Launcher<'a> {
 
     /// `kernel`, with a block for each of `items` as far as that is useful.
     pub(crate) fn blocks<T: Scalar, P>(&self, kernel: &Kernel<P>, items: usize) -> Launch<P> {
-        let variant = variant::<T, P>(kernel);
+        self.blocks_of(kernel, T::KIND, items)
+    }
+
+    /// [`blocks`](Self::blocks), for a type known only at run time.
+    pub(crate) fn blocks_of<P>(&self, kernel: &Kernel<P>, kind: ScalarKind, items: usize) -> Launch<P> {
+        let variant = variant(kernel, kind);
         let most = (self.properties().sm_count as usize * MAX_BLOCKS_PER_SM).min(1 << 30);
         let grid =
             Grid { blocks: items.clamp(1, most) as u32, cluster: 1, shared_bytes: variant.shared_bytes };
@@ -89,8 +112,19 @@ impl<'a> Launcher<'a> {
         Ok(tensor.view().address())
     }
 
+    /// The address of [`Properties::scratch_bytes`] that the op's kernels may use between them.
+    pub(crate) fn scratch(&mut self) -> Address {
+        let Destination::Stream(stream) = self.destination else { return PLANNED_SCRATCH };
+        let scratch = stream.scratch();
+        if self.scratch_turn.is_none() {
+            self.scratch_turn = Some(stream.scratch_turn());
+            self.operands.push(scratch);
+        }
+        Address(scratch.extent.address)
+    }
+
     /// # Safety
-    /// `params` must keep the kernel to the op's operands and the temporary.
+    /// `params` must keep the kernel to the op's operands, the temporary and the scratch memory.
     pub(crate) unsafe fn launch<P: Copy + Send + Sync + 'static>(
         &mut self,
         launch: Launch<P>,

@@ -74,6 +74,12 @@ impl<'a, T: Element, const R: usize> View<'a, T, R> {
         View { allocation: self.allocation, layout, element: PhantomData }
     }
 
+    /// The same elements, under another name for their type.
+    pub(crate) fn renamed<U: Element>(self) -> View<'a, U, R> {
+        assert_eq!(T::NAME, U::NAME);
+        View { allocation: self.allocation, layout: self.layout, element: PhantomData }
+    }
+
     pub(crate) fn len(&self) -> usize {
         self.layout.len()
     }

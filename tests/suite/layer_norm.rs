@@ -78,7 +78,11 @@ fn a_large_mean_does_not_cancel(rig: &Rig) -> Outcome {
 
 /// Measured from its first element, each term of this row rounds down when it is added to a large sum.
 fn long_sums_do_not_drift(rig: &Rig) -> Outcome {
-    let x = rig.tensor::<f32, 1>([16384], PACKED, |index| if index == 0 { 0.0 } else { [1.0004, 3.0004][index % 2] });
+    let x = rig.tensor::<f32, 1>(
+        [16384],
+        PACKED,
+        |index| if index == 0 { 0.0 } else { [1.0004, 3.0004][index % 2] },
+    );
     rig.check(&LayerNorm::new(&x, &rig.constant([16384], 1.0)), [16384], PACKED).map(drop)
 }
 

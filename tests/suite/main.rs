@@ -18,9 +18,9 @@ macro_rules! for_floats {
 mod attention;
 mod bias_activation;
 mod conformance;
+mod gemm;
 mod huge;
 mod layer_norm;
-mod linear;
 mod streams;
 mod support;
 mod tensors;
@@ -35,9 +35,9 @@ fn main() -> ExitCode {
     suite.module("attention", attention::register);
     suite.module("bias_activation", bias_activation::register);
     suite.module("conformance", conformance::register);
+    suite.module("gemm", gemm::register);
     suite.module("huge", huge::register);
     suite.module("layer_norm", layer_norm::register);
-    suite.module("linear", linear::register);
     suite.module("streams", streams::register);
     suite.module("tensors", tensors::register);
     suite.module("transpose", transpose::register);

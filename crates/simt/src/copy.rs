@@ -11,7 +11,41 @@ pub fn start<T>(target: Shared<Packet<T>>, source: Global<Packet<T>>, bytes: u32
             "cp.async.cg.shared.global [{}], [{}], 16, {};",
             in(reg32) target.address(), in(reg64) source.address(), in(reg32) bytes,
         ),
-        sim::copy::start(target.address(), source.address(), bytes),
+        sim::copy::start(target.address(), source.address(), 16, bytes),
+    )
+}
+
+/// Starts copying a whole packet or word, if `chosen`. It takes far fewer instructions than [`start`].
+pub fn start_if<T>(target: Shared<T>, source: Global<T>, chosen: bool) {
+    const { assert!(matches!(size_of::<T>(), 4 | 16)) };
+    backend!(
+        {
+            macro_rules! copy {
+                ($cache:literal) => {
+                    asm!(
+                        concat!("{{ .reg .pred p; setp.ne.u32 p, {}, 0; @p cp.async", $cache, ".shared.global [{}], [{}], {}; }}"),
+                        in(reg32) u32::from(chosen), in(reg32) target.address(), in(reg64) source.address(),
+                        const size_of::<T>(),
+                    )
+                };
+            }
+            if const { size_of::<T>() == 16 } { copy!(".cg") } else { copy!(".ca") }
+        },
+        if chosen {
+            sim::copy::start(target.address(), source.address(), size_of::<T>(), size_of::<T>() as u32)
+        },
+    )
+}
+
+/// Like [`start`], for one 4-byte element, which becomes zero unless it `exists`.
+pub fn start_word<T>(target: Shared<T>, source: Global<T>, exists: bool) {
+    let bytes = 4 * u32::from(exists);
+    backend!(
+        asm!(
+            "cp.async.ca.shared.global [{}], [{}], 4, {};",
+            in(reg32) target.address(), in(reg64) source.address(), in(reg32) bytes,
+        ),
+        sim::copy::start(target.address(), source.address(), 4, bytes),
     )
 }
 

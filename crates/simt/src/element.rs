@@ -5,7 +5,7 @@ use core::marker::PhantomData;
 use half::{bf16, f16};
 
 /// An element type, as a value.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[allow(missing_docs)]
 pub enum ScalarKind {
     F16,

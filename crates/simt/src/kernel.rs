@@ -74,7 +74,12 @@ impl<P> Kernel<P> {
 
     /// The variant for elements of type `T`, if there is one.
     pub fn of<T: Scalar>(&self) -> Option<&'static Variant> {
-        self.variants.iter().find(|variant| variant.scalar == T::KIND)
+        self.of_kind(T::KIND)
+    }
+
+    /// [`of`](Self::of), for a type known only at run time.
+    pub fn of_kind(&self, kind: ScalarKind) -> Option<&'static Variant> {
+        self.variants.iter().find(|variant| variant.scalar == kind)
     }
 
     /// Every variant.

@@ -36,6 +36,15 @@ pub fn max_or_nan(a: f32, b: f32) -> f32 {
     )
 }
 
+/// The bits of `x` rounded to TF32's 11 digits, ties away from zero. The tensor cores would cut it off.
+#[inline]
+pub fn round_to_tf32(x: f32) -> u32 {
+    backend!(
+        pure!(reg32, "cvt.rna.tf32.f32 {}, {};", in(reg32) x),
+        if x.is_nan() { 0x7fff_e000 } else { (x.to_bits() + 0x1000) & !0x1fff },
+    )
+}
+
 #[cfg(feature = "sim")]
 fn flush(x: f32) -> f32 {
     if x.is_subnormal() { 0f32.copysign(x) } else { x }

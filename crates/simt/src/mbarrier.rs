@@ -51,7 +51,7 @@ impl Shared<Mbarrier> {
         backend!(
             asm!(
                 "{{ .reg .pred p; .reg .b32 twin; setp.ne.u32 p, {}, 0;",
-                "@p mapa.shared::cluster.u32 twin, {}, {}; @p mbarrier.arrive.shared::cluster.b64 _, [twin]; }}",
+                "mapa.shared::cluster.u32 twin, {}, {}; @p mbarrier.arrive.shared::cluster.b64 _, [twin]; }}",
                 in(reg32) u32::from(chosen), in(reg32) self.address(), in(reg32) rank,
             ),
             if chosen {

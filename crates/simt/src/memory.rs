@@ -91,6 +91,11 @@ impl<T> Global<T> {
     pub fn cast<U>(self) -> Global<U> {
         Address(self.address).of()
     }
+
+    /// Asks for the value's line to be brought into L2. It reads nothing.
+    pub fn prefetch(self) {
+        backend!(asm!("prefetch.global.L2 [{}];", in(reg64) self.address), ())
+    }
 }
 
 impl<T: Copy> Global<T> {

@@ -5,7 +5,7 @@
 
 #[cfg(target_arch = "nvptx64")]
 use crate::ScalarKind;
-use crate::{Half, Packet, Shared};
+use crate::{Float, Packet, Shared};
 
 /// A lane's share of a 16×8 tile of sums: row `lane / 4` at columns `2 * (lane % 4)` and the next,
 /// then the same columns eight rows lower.
@@ -50,14 +50,14 @@ pub fn store_matrices<T>(row: Shared<Packet<T>>, m: [u32; 4]) {
 /// `sums += a · bᵀ`, for `a` of 16×16 and `b` of 8×16.
 ///
 /// The words of `a` are its quarters: upper left, lower left, upper right, lower right. Those of `b`
-/// are its left and right halves.
-pub fn multiply<T: Half>(sums: &mut Sums, a: [u32; 4], b: [u32; 2]) {
+/// are its left and right halves. For `f32` the product is in TF32: a word is one element, and the depth is 8.
+pub fn multiply<T: Float>(sums: &mut Sums, a: [u32; 4], b: [u32; 2]) {
     backend!(
         {
             macro_rules! mma {
-                ($types:literal) => {
+                ($depth:literal, $types:literal) => {
                     asm!(
-                        concat!("mma.sync.aligned.m16n8k16.row.col.f32", $types, ".f32 {{{0}, {1}, {2}, {3}}},"),
+                        concat!("mma.sync.aligned.m16n8", $depth, ".row.col.f32", $types, ".f32 {{{0}, {1}, {2}, {3}}},"),
                         "{{{4}, {5}, {6}, {7}}}, {{{8}, {9}}}, {{{0}, {1}, {2}, {3}}};",
                         inout(reg32) sums[0], inout(reg32) sums[1], inout(reg32) sums[2], inout(reg32) sums[3],
                         in(reg32) a[0], in(reg32) a[1], in(reg32) a[2], in(reg32) a[3],
@@ -65,7 +65,11 @@ pub fn multiply<T: Half>(sums: &mut Sums, a: [u32; 4], b: [u32; 2]) {
                     )
                 };
             }
-            if T::KIND == ScalarKind::F16 { mma!(".f16.f16") } else { mma!(".bf16.bf16") }
+            match T::KIND {
+                ScalarKind::F16 => mma!("k16", ".f16.f16"),
+                ScalarKind::Bf16 => mma!("k16", ".bf16.bf16"),
+                _ => mma!("k8", ".tf32.tf32"),
+            }
         },
         sim::warp::multiply(T::KIND, sums, a, b),
     )

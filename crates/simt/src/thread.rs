@@ -55,12 +55,29 @@ impl NamedBarrier {
 /// On Hopper a kernel starts while the previous one, which may write any of its inputs, still runs.
 /// So each thread calls this before it touches global memory. It is free on the portable target.
 pub fn await_inputs() {
+    await_previous_kernel();
+    admit_next_kernel();
+}
+
+/// The first half of [`await_inputs`].
+pub fn await_previous_kernel() {
     backend!(
         {
             #[cfg(simt_hopper)]
-            asm!("griddepcontrol.wait;", "griddepcontrol.launch_dependents;");
+            asm!("griddepcontrol.wait;");
         },
         sim::await_inputs(),
+    )
+}
+
+/// The second half of [`await_inputs`]. The next kernel starts once every block has called this or exited.
+pub fn admit_next_kernel() {
+    backend!(
+        {
+            #[cfg(simt_hopper)]
+            asm!("griddepcontrol.launch_dependents;");
+        },
+        (),
     )
 }
 
@@ -77,6 +94,11 @@ pub fn claim_registers<const COUNT: u32>() {
 /// Keeps the enclosing branch a branch. Without it the compiler may run both sides and select.
 pub fn keep_branch() {
     backend!(asm!("// branch", options(nostack)), ())
+}
+
+/// As a loop's first statement, keeps the assembler from unrolling it.
+pub fn keep_rolled() {
+    backend!(asm!(".pragma \"nounroll\";", options(nostack)), ())
 }
 
 /// The same 32-bit `value`, which the compiler can no longer trace to its source. As a trip count it keeps

@@ -11,7 +11,6 @@ pub const ROW_BYTES: u32 = 128;
 
 /// What a [`TensorMap`] describes. Axes run from the innermost outwards.
 #[derive(Clone, Copy, Debug)]
-#[repr(C)]
 pub struct TensorSpec {
     /// The first element; a multiple of 16.
     pub address: u64,
@@ -21,8 +20,12 @@ pub struct TensorSpec {
     pub strides: [u64; 3],
     /// Bytes in an element: 2 or 4.
     pub element_bytes: u32,
-    /// A box's extent along axis 1. It is [`ROW_BYTES`] along axis 0, and one along the others.
+    /// A box's extent along axis 1. It is [`ROW_BYTES`] along axis 0, and one along axis 3.
     pub box_rows: u32,
+    /// A box's extent along axis 2. In shared memory, each slab's rows follow the previous slab's.
+    pub box_slabs: u32,
+    /// Whether the elements are `f32` that loads round to TF32.
+    pub tf32: bool,
 }
 
 impl TensorSpec {
@@ -31,7 +34,7 @@ impl TensorSpec {
         self.address.is_multiple_of(16)
             && self.sizes.iter().all(|size| (1..=1 << 30).contains(size))
             && self.strides.iter().all(|&stride| stride.is_multiple_of(16) && stride < 1 << 40)
-            && (1..=256).contains(&self.box_rows)
+            && [self.box_rows, self.box_slabs].iter().all(|extent| (1..=256).contains(extent))
     }
 }
 
@@ -59,6 +62,18 @@ impl Tensor {
     /// Fetches the description ahead of the first copy.
     pub fn prepare(self) {
         backend!(asm!("prefetch.tensormap [{}];", in(reg64) self.0), ())
+    }
+
+    /// Asks for the box at `corner` to be brought into L2. It reads nothing, so it may precede `await_inputs`.
+    pub fn prefetch(self, corner: [u32; 4]) {
+        backend!(
+            asm!(
+                "cp.async.bulk.prefetch.tensor.4d.L2.global [{}, {{{}, {}, {}, {}}}];",
+                in(reg64) self.0,
+                in(reg32) corner[0], in(reg32) corner[1], in(reg32) corner[2], in(reg32) corner[3],
+            ),
+            sim::tma::prefetch(self.0, corner),
+        )
     }
 
     /// Starts loading the box at `corner`. All its bytes count towards `barrier`, inside the tensor or not.

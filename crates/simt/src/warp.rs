@@ -20,6 +20,21 @@ pub fn sync() {
     backend!(asm!("bar.warp.sync -1;"), sim::warp::sync())
 }
 
+/// Hopper: true in one lane. The assembler knows that, so it keeps that lane's values in uniform registers.
+pub fn elect() -> bool {
+    backend!(
+        {
+            let chosen: u32;
+            asm!("{{ .reg .pred p; elect.sync _|p, -1; selp.u32 {}, 1, 0, p; }}", out(reg32) chosen);
+            chosen != 0
+        },
+        {
+            sim::warp::sync();
+            lane() == 0
+        },
+    )
+}
+
 /// The `value` of lane `source`.
 pub fn broadcast(value: u32, source: u32) -> u32 {
     backend!(

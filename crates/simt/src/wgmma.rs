@@ -3,7 +3,7 @@
 //! A batch is [`fence`], products, [`commit`]. Its operands stay untouched until a [`wait`] covers it.
 
 use crate::mma::Sums;
-use crate::{Half, Shared};
+use crate::{Float, Half, Shared};
 
 /// Threads in a warpgroup.
 pub const THREADS: u32 = 128;
@@ -64,18 +64,29 @@ impl<const TILES: usize> Accumulator<TILES> {
         )
     }
 
-    /// Starts `sums = a · bᵀ`, plus the old sums if `accumulate`, over 16 elements of depth.
+    /// Starts `sums = a · bᵀ`, plus the old sums if `accumulate`, over 32 bytes of depth.
     ///
-    /// An operand's rows run along the depth, unless it is transposed.
-    pub fn multiply<T: Half, const TRANSPOSE_A: bool, const TRANSPOSE_B: bool>(
+    /// An operand's rows run along the depth, unless it is transposed. For `f32` the product is in TF32,
+    /// and neither can be.
+    pub fn multiply<T: Float, const TRANSPOSE_A: bool, const TRANSPOSE_B: bool>(
         &mut self,
         a: Descriptor,
         b: Descriptor,
         accumulate: bool,
     ) {
-        let sums = self.tiles.as_flattened_mut();
+        self.multiply_first::<T, TILES, TRANSPOSE_A, TRANSPOSE_B>(a, b, accumulate);
+    }
+
+    /// Like [`multiply`](Self::multiply), into only the `FIRST` tiles.
+    pub fn multiply_first<T: Float, const FIRST: usize, const TRANSPOSE_A: bool, const TRANSPOSE_B: bool>(
+        &mut self,
+        a: Descriptor,
+        b: Descriptor,
+        accumulate: bool,
+    ) {
+        let sums = self.tiles[..FIRST].as_flattened_mut();
         backend!(
-            ptx::from_shared::<T, TILES, TRANSPOSE_A, TRANSPOSE_B>(sums, a.bits(), b.bits(), accumulate),
+            ptx::from_shared::<T, FIRST, TRANSPOSE_A, TRANSPOSE_B>(sums, a.bits(), b.bits(), accumulate),
             {
                 let a = sim::wgmma::Left::Shared { descriptor: a.bits(), transposed: TRANSPOSE_A };
                 self.batches = sim::wgmma::multiply(T::KIND, sums, a, b.bits(), TRANSPOSE_B, accumulate);
@@ -120,7 +131,7 @@ mod ptx {
 
     use seq_macro::seq;
 
-    use crate::{Half, ScalarKind};
+    use crate::{Float, Half, ScalarKind};
 
     macro_rules! wgmma {
         ($sums:ident, $accumulate:ident, $columns:literal, $count:literal, $types:literal, $rest:literal,
@@ -129,7 +140,7 @@ mod ptx {
                 asm!(
                     "{{ .reg .pred p; setp.ne.b32 p, {accumulate}, 0;",
                     concat!(
-                        "wgmma.mma_async.sync.aligned.m64n", $columns, "k16.f32", $types,
+                        "wgmma.mma_async.sync.aligned.m64n", $columns, $types,
                         " {{{0}", #(", {", I, "}",)* "}}, ", $rest, "; }}"
                     ),
                     inout(reg32) $sums[0], #(inout(reg32) $sums[I],)*
@@ -141,7 +152,7 @@ mod ptx {
 
     macro_rules! widths {
         ($($tiles:literal: $columns:literal, $count:literal;)+) => {
-            pub unsafe fn from_shared<T: Half, const TILES: usize, const TA: bool, const TB: bool>(
+            pub unsafe fn from_shared<T: Float, const TILES: usize, const TA: bool, const TB: bool>(
                 sums: &mut [f32], a: u64, b: u64, accumulate: bool,
             ) {
                 const { assert!(matches!(TILES, $($tiles)|+), "add this width to the list") };
@@ -154,9 +165,12 @@ mod ptx {
                 // SAFETY: device code is trusted as a whole.
                 unsafe {$(
                     if const { TILES == $tiles && matches!(T::KIND, ScalarKind::F16) } {
-                        typed!($columns, $count, ".f16.f16")
+                        typed!($columns, $count, "k16.f32.f16.f16")
+                    } else if const { TILES == $tiles && matches!(T::KIND, ScalarKind::Bf16) } {
+                        typed!($columns, $count, "k16.f32.bf16.bf16")
                     } else if const { TILES == $tiles } {
-                        typed!($columns, $count, ".bf16.bf16")
+                        wgmma!(sums, accumulate, $columns, $count, "k8.f32.tf32.tf32", "{a}, {b}, p, 1, 1",
+                            a = in(reg64) a, b = in(reg64) b)
                     }
                 )+}
             }
@@ -175,9 +189,9 @@ mod ptx {
                 // SAFETY: device code is trusted as a whole.
                 unsafe {$(
                     if const { TILES == $tiles && matches!(T::KIND, ScalarKind::F16) } {
-                        typed!($columns, $count, ".f16.f16")
+                        typed!($columns, $count, "k16.f32.f16.f16")
                     } else if const { TILES == $tiles } {
-                        typed!($columns, $count, ".bf16.bf16")
+                        typed!($columns, $count, "k16.f32.bf16.bf16")
                     }
                 )+}
             }
@@ -186,8 +200,9 @@ mod ptx {
 
     // Tiles: columns, sums a thread.
     widths! {
-        8: 64, 32;
-        16: 128, 64;
-        32: 256, 128;
+        2: 16, 8; 4: 32, 16; 6: 48, 24; 8: 64, 32;
+        10: 80, 40; 12: 96, 48; 14: 112, 56; 16: 128, 64;
+        18: 144, 72; 20: 160, 80; 22: 176, 88; 24: 192, 96;
+        26: 208, 104; 28: 224, 112; 30: 240, 120; 32: 256, 128;
     }
 }

@@ -9,12 +9,12 @@ use core::array;
 use ferrokern_simt::thread::NamedBarrier;
 use ferrokern_simt::tma::{self, Tensor, TensorMap};
 use ferrokern_simt::wgmma::{self, Accumulator};
-use ferrokern_simt::{Half, Mbarrier, Shared, field, thread};
+use ferrokern_simt::{Half, Shared, field, thread};
 
 use super::softmax::{self, Softmax};
 use crate::parts::divisor::Divisor;
 use crate::parts::fragment;
-use crate::parts::pipeline::{Gates, Registers, Ring, Slot, in_warpgroup, strip_row, warpgroup};
+use crate::parts::pipeline::{Gate, Registers, Ring, Slot, in_warpgroup, strip_row, warpgroup};
 use crate::parts::tile::{SharedTile, Tile};
 
 /// Queries in a block's tile, keys in a step, and tokens in a box of Q, K or V.
@@ -61,15 +61,15 @@ pub(super) struct Storage<T, const SLABS: usize> {
     k: [Tokens<T, SLABS>; STAGES],
     v: [Tokens<T, SLABS>; STAGES],
     output: [OutputTile<T, SLABS>; CONSUMERS as usize],
-    q_gates: Gates<1>,
-    k_gates: Gates<STAGES>,
-    v_gates: Gates<STAGES>,
+    q_gates: [Gate; 1],
+    k_gates: [Gate; STAGES],
+    v_gates: [Gate; STAGES],
 }
 
 struct Rings<T, const SLABS: usize> {
-    q: Ring<Tokens<T, SLABS>, 1>,
-    k: Ring<Tokens<T, SLABS>, STAGES>,
-    v: Ring<Tokens<T, SLABS>, STAGES>,
+    q: Ring<Tokens<T, SLABS>>,
+    k: Ring<Tokens<T, SLABS>>,
+    v: Ring<Tokens<T, SLABS>>,
 }
 
 /// One tile of queries. It takes its keys from the last to the first, so that the masked steps come first.
@@ -121,11 +121,10 @@ pub(super) fn run<T: Half, const SLABS: usize, const DIM_TILES: usize>(params: &
     let role = warpgroup();
     if thread::index() == 0 {
         params.inputs().into_iter().for_each(Tensor::prepare);
-        rings.q.init(CONSUMERS);
-        rings.k.init(CONSUMERS);
-        rings.v.init(CONSUMERS);
-        Mbarrier::publish();
     }
+    rings.q.init(CONSUMERS);
+    rings.k.init(CONSUMERS);
+    rings.v.init(CONSUMERS);
     thread::sync_block();
     thread::await_inputs();
     if role == 0 {

@@ -33,7 +33,7 @@ pub struct Params {
 kernels! {
     /// One pass, in packets.
     pub static TUNED: Params = bias_activation<T in [f16, bf16, f32]> {
-        body: tuned::run::<T>, targets: Both, threads: tuned::THREADS, blocks_per_sm: 4, shared_bytes: 0,
+        body: tuned::run::<T>, targets: Both, threads: tuned::THREADS, blocks_per_sm: 7, shared_bytes: 0,
     }
     /// A thread for each element.
     pub static NAIVE: Params = bias_activation_naive<T in [f16, bf16, f32]> {

@@ -6,7 +6,7 @@ use super::Params;
 use crate::parts::packets;
 use crate::parts::schedule::{block_items, remaining};
 
-pub const THREADS: u32 = 256;
+pub const THREADS: u32 = 128;
 /// Loads that a thread has in flight. Two reach only 0.90 of a copy's speed on an H200.
 const PACKETS: usize = 4;
 /// Packets that a block takes at a time.
@@ -36,15 +36,15 @@ fn apply<T: Float, const PACKETS: usize>(params: &Params, first: usize, total: u
             if wide { T::PER_PACKET as u32 } else { remaining(column, params.columns, T::PER_PACKET as u32) };
         let count = if item < total { in_row } else { 0 };
         let input = packets::load(params.input.row::<T>(index).at(column), count, wide);
+        (input, column, params.output.row::<T>(index).at(column), count)
+    });
+    for i in 0..PACKETS {
+        let (input, column, target, count) = loaded[i];
         let bias = packets::load(
             params.bias.of::<T>().at(column),
             if params.bias.is_some() { count } else { 0 },
             wide,
         );
-        (input, bias, params.output.row::<T>(index).at(column), count)
-    });
-    for i in 0..PACKETS {
-        let (input, bias, target, count) = loaded[i];
         let mut values = [0.0; 8];
         for j in 0..T::PER_PACKET {
             values[j] = input.get(j) + bias.get(j);

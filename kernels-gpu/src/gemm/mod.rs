@@ -1,43 +1,49 @@
-//! `output = activation(a · bᵀ + bias)`, for a batch of matrices whose rows run along the depth.
+//! `a · bᵀ` and an epilogue, for a batch of matrices.
+//!
+//! The kernels share one view of the operands: `a` is M × K and `b` is N × K, whichever way they are stored.
+//! A product that is split along K is a batch of shorter ones into scratch memory, which [`FINISH`] adds up.
 
 mod epilogue;
-mod fma;
-mod naive;
-pub mod sm80;
+pub mod finish;
+pub mod naive;
+pub mod portable;
 pub mod sm90;
 
-use ferrokern_simt::{Address, bf16, f16, kernels};
-pub use fma::SIDE as FMA_SIDE;
+pub use epilogue::{Addend, Epilogue, Matrix};
+use ferrokern_simt::{Address, Global, bf16, f16, kernels};
+use portable::{Fma, TensorCores};
 
-use crate::parts::activation::Activation;
 use crate::parts::divisor::Divisor;
-use crate::parts::schedule::{BandOrder, NAIVE_THREADS, remaining};
-use crate::parts::tile::Window;
+use crate::parts::schedule::{BandOrder, NAIVE_THREADS};
 
-/// A batch of row-major matrices. Strides are in elements.
+/// How a portable kernel brings an operand into shared memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[repr(u32)]
+pub enum Access {
+    /// In aligned packets that run along the depth.
+    AlongDepth,
+    /// In aligned packets of 16-bit elements that run across it.
+    AcrossDepth,
+    /// Element by element.
+    Gathered,
+}
+
+/// A batch of operands, each of `rows` by the depth. Strides are in elements.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
 #[allow(missing_docs)]
-pub struct Matrix {
+pub struct Factor {
     pub address: Address,
     pub rows: usize,
-    pub columns: usize,
     pub row_stride: usize,
+    pub depth_stride: usize,
     pub batch_stride: usize,
-    /// Whether every row starts at a multiple of 16 bytes.
-    pub aligned: bool,
+    pub access: Access,
 }
 
-impl Matrix {
-    /// The rectangle of `size` rows and columns at `row` and `column`.
-    pub(crate) fn window<T>(&self, batch: usize, row: usize, column: usize, size: [u32; 2]) -> Window<T> {
-        Window {
-            corner: self.address.of().at(batch * self.batch_stride + row * self.row_stride + column),
-            row_stride: self.row_stride,
-            rows: remaining(row, self.rows, size[0]),
-            columns: remaining(column, self.columns, size[1]),
-            aligned: self.aligned,
-        }
+impl Factor {
+    fn at<T>(&self, batch: usize, row: usize, depth: usize) -> Global<T> {
+        self.address.of().at(batch * self.batch_stride + row * self.row_stride + depth * self.depth_stride)
     }
 }
 
@@ -46,56 +52,91 @@ impl Matrix {
 #[repr(C)]
 pub struct Problem {
     /// M × K.
-    pub a: Matrix,
-    /// N × K.
-    pub b: Matrix,
-    /// M × N.
-    pub output: Matrix,
+    pub a: Factor,
+    /// N × K; 2N × K if the epilogue is gated.
+    pub b: Factor,
+    /// K.
+    pub depth: usize,
     /// Matrices in the batch.
     pub batches: usize,
-    /// One for each column, or null.
-    pub bias: Address,
-    /// Applied last.
-    pub activation: Activation,
+    /// What becomes of the sums.
+    pub epilogue: Epilogue,
 }
 
-/// The parameters of the portable kernels.
-#[derive(Clone, Copy)]
+/// The tiles of a launch.
+#[derive(Clone, Copy, Debug)]
 #[repr(C)]
-#[allow(missing_docs)]
-pub struct Params {
-    pub problem: Problem,
+pub struct Schedule {
+    /// Its matrices are the output's: one for each split of each product.
     pub tiles: BandOrder,
+    /// Parts that the depth is split into.
+    pub splits: Divisor<usize>,
+    /// Steps of a kernel's main loop in the whole depth.
+    pub steps: usize,
+    /// Steps in each split but the last, which has at least one.
+    pub split_steps: usize,
 }
 
-/// The parameters of the naive kernel, whose output is `f32` and gets no bias or activation.
-#[derive(Clone, Copy)]
-#[repr(C)]
-#[allow(missing_docs)]
-pub struct NaiveParams {
-    pub problem: Problem,
-    pub rows: Divisor<usize>,
-    pub columns: Divisor<usize>,
+impl Schedule {
+    /// The product that the output's matrix `index` belongs to, its first step, and its number of steps.
+    fn split(&self, index: usize) -> (usize, usize, usize) {
+        let (batch, split) = self.splits.split(index);
+        let first = split * self.split_steps;
+        (batch, first, self.split_steps.min(self.steps - first))
+    }
 }
 
 kernels! {
-    /// TMA and `wgmma`, in tiles of 128 × 256.
-    pub static SM90: sm90::Params = gemm_sm90<T in [f16, bf16]> {
-        body: sm90::run::<T>, targets: Hopper, threads: sm90::THREADS, blocks_per_sm: 1, cluster: 2,
-        shared_bytes: size_of::<sm90::Storage<T>>(),
+    /// TMA and `wgmma`, in tiles of 128 rows. For `f32` the products are in TF32.
+    pub static SM90_128: sm90::Params = gemm_sm90_m128<T in [f16, bf16, f32]> {
+        body: sm90::run::<T, 2, 32>, targets: Hopper, threads: sm90::threads(2), blocks_per_sm: 1, cluster: 2,
+        shared_bytes: ferrokern_simt::Variant::HOPPER_SHARED_BYTES,
     }
-    /// `cp.async` and `mma`, in tiles of 128 × 128.
-    pub static SM80: Params = gemm_sm80<T in [f16, bf16]> {
-        body: sm80::run::<T>, targets: Portable, threads: sm80::THREADS, blocks_per_sm: 1,
-        shared_bytes: size_of::<sm80::Storage<T>>(),
+    /// TMA and `wgmma`, in tiles of 64 rows. It leaves room on its SM for the next kernel to start.
+    pub static SM90_64: sm90::Params = gemm_sm90_m64<T in [f16, bf16, f32]> {
+        body: sm90::run::<T, 1, 16>, targets: Hopper, threads: sm90::threads(1), blocks_per_sm: 2, cluster: 2,
+        shared_bytes: ferrokern_simt::Variant::HOPPER_SHARED_BYTES,
     }
-    /// Exact `f32`, in tiles of 128 × 128.
-    pub static FMA: Params = gemm_fma<T in [f32]> {
-        body: fma::run, targets: Portable, threads: fma::THREADS, blocks_per_sm: 2,
-        shared_bytes: size_of::<fma::Storage>(),
+    /// `cp.async` and `mma`, in tiles of 128 rows. For `f32` the products are in TF32.
+    pub static SM80_128: portable::Params = gemm_sm80_m128<T in [f16, bf16, f32]> {
+        body: portable::run::<TensorCores<T>, 4, 4, 3>, targets: Portable, threads: portable::THREADS,
+        blocks_per_sm: 2, shared_bytes: 3 * TensorCores::<T>::stage_bytes(128),
     }
-    /// A thread for each element.
-    pub static NAIVE: NaiveParams = gemm_naive<T in [f16, bf16, f32]> {
-        body: naive::run::<T>, targets: Portable, threads: NAIVE_THREADS, blocks_per_sm: 1, shared_bytes: 0,
+    /// [`SM80_128`] in tiles of 64 rows.
+    pub static SM80_64: portable::Params = gemm_sm80_m64<T in [f16, bf16, f32]> {
+        body: portable::run::<TensorCores<T>, 2, 4, 3>, targets: Portable, threads: portable::THREADS,
+        blocks_per_sm: 2, shared_bytes: 3 * TensorCores::<T>::stage_bytes(64),
+    }
+    /// [`SM80_128`] in tiles of 16 rows. It cannot take `a` across the depth.
+    pub static SM80_16: portable::Params = gemm_sm80_m16<T in [f16, bf16, f32]> {
+        body: portable::run::<TensorCores<T>, 1, 2, 4>, targets: Portable, threads: portable::THREADS,
+        blocks_per_sm: 3, shared_bytes: 4 * TensorCores::<T>::stage_bytes(16),
+    }
+    /// Exact `f32`, in tiles of 128 rows.
+    pub static FMA_128: portable::Params = gemm_fma_m128<T in [f32]> {
+        body: portable::run::<Fma, 4, 4, 2>, targets: Portable, threads: portable::THREADS,
+        blocks_per_sm: 2, shared_bytes: 2 * Fma::stage_bytes(128),
+    }
+    /// Exact `f32`, in tiles of 64 rows.
+    pub static FMA_64: portable::Params = gemm_fma_m64<T in [f32]> {
+        body: portable::run::<Fma, 2, 4, 2>, targets: Portable, threads: portable::THREADS,
+        blocks_per_sm: 2, shared_bytes: 2 * Fma::stage_bytes(64),
+    }
+    /// Exact `f32`, in tiles of 16 rows.
+    pub static FMA_16: portable::Params = gemm_fma_m16<T in [f32]> {
+        body: portable::run::<Fma, 1, 2, 3>, targets: Portable, threads: portable::THREADS,
+        blocks_per_sm: 2, shared_bytes: 3 * Fma::stage_bytes(16),
+    }
+    /// Adds up the splits of a product, in order, and applies the epilogue.
+    pub static FINISH: finish::Params = gemm_finish<T in [f16, bf16, f32]> {
+        body: finish::run::<T>, targets: Both, threads: finish::THREADS, blocks_per_sm: 5, shared_bytes: 0,
+    }
+    /// Stores the sums as `f32`, with a thread for each.
+    pub static NAIVE_SUMS: naive::Params = gemm_naive_sums<T in [f16, bf16, f32]> {
+        body: naive::sums::<T>, targets: Portable, threads: NAIVE_THREADS, blocks_per_sm: 1, shared_bytes: 0,
+    }
+    /// Applies the epilogue to stored sums, with a thread for each element of the output.
+    pub static NAIVE_EPILOGUE: naive::Params = gemm_naive_epilogue<T in [f16, bf16, f32]> {
+        body: naive::epilogue::<T>, targets: Portable, threads: NAIVE_THREADS, blocks_per_sm: 1, shared_bytes: 0,
     }
 }

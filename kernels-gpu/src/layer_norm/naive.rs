@@ -23,7 +23,8 @@ pub fn run<T: Float>(params: &Params) {
             }
             T::from_f32(input + params.residual.row::<T>(index).at(column).load().to_f32()).to_f32()
         };
-        let average = |term: &dyn Fn(usize) -> f32| sum((0..params.columns).map(term)) * params.inverse_columns;
+        let average =
+            |term: &dyn Fn(usize) -> f32| sum((0..params.columns).map(term)) * params.inverse_columns;
         // Measured from the first element, so that a large common offset does not swamp the sum.
         let origin = value(0);
         let mean = average(&|column| value(column) - origin);

@@ -2,94 +2,151 @@
 //!
 //! A strip is 16 rows of [`Sums`] tiles side by side. `mma` and `wgmma` agree on its layout.
 
-use ferrokern_simt::mma::{self, Sums};
-use ferrokern_simt::{Float, Half, thread, warp};
+use core::array;
 
+use ferrokern_simt::mma::{self, Sums};
+use ferrokern_simt::{Float, Global, thread, warp};
+
+use super::packets;
 use super::tile::{SharedTile, Window};
+
+/// This lane. The compiler would hoist all that follows from it out of every loop, whatever the registers; this
+/// leaves that to the assembler, which counts them.
+pub fn late_lane() -> u32 {
+    thread::opaque(thread::index()) % warp::LANES
+}
 
 /// The row of a strip that this lane's sums 0 and 1 (`half` 0) or 2 and 3 (`half` 1) belong to.
 pub fn row(half: usize) -> u32 {
-    warp::lane() / 4 + 8 * half as u32
+    late_lane() / 4 + 8 * half as u32
 }
 
 /// The column of this lane's even sums in tile `tile`; its odd sums are in the next.
 pub fn column(tile: usize) -> u32 {
-    warp::lane() % 4 * 2 + 8 * tile as u32
+    late_lane() % 4 * 2 + 8 * tile as u32
 }
 
-/// Rounds the strip's `step`th 16 columns into a left operand.
-pub fn narrow<T: Half>(strip: &[Sums], step: usize) -> [u32; 4] {
-    core::array::from_fn(|i| {
+/// Rounds the strip's `step`th 16 columns into a left operand, of a 16-bit type.
+pub fn narrow<T: Float>(strip: &[Sums], step: usize) -> [u32; 4] {
+    array::from_fn(|i| {
         let sums = strip[2 * step + i / 2];
-        T::pack(sums[i % 2 * 2], sums[i % 2 * 2 + 1])
+        T::to_word(|j| sums[i % 2 * 2 + j])
     })
 }
 
-/// The left operand at the 16 rows from `row`, and their `step`th 16 columns.
-pub fn load_left<T: Half>(tile: impl SharedTile<T>, row: u32, step: u32) -> [u32; 4] {
-    mma::load_matrices::<T, false>(tile.packet(row + warp::lane() % 16, 2 * step + warp::lane() / 16))
+/// The left operand at the 16 rows from `row`, and their `step`th 32 bytes of depth.
+pub fn load_left<T: Float>(tile: impl SharedTile<T>, row: u32, step: u32) -> [u32; 4] {
+    let lane = late_lane();
+    mma::load_matrices::<T, false>(tile.packet(row + lane % 16, 2 * step + lane / 16))
 }
 
-/// Two right operands: the 16 rows from `row`, at their `step`th 16 columns of depth.
-pub fn load_right<T: Half>(tile: impl SharedTile<T>, row: u32, step: u32) -> [[u32; 2]; 2] {
-    let lane = warp::lane();
+/// The left operand at the 16 columns from `column`, and the `step`th 16 rows of depth.
+pub fn load_left_transposed<T: Float>(tile: impl SharedTile<T>, column: u32, step: u32) -> [u32; 4] {
+    let lane = late_lane();
+    mma::load_matrices::<T, true>(
+        tile.packet(16 * step + lane / 16 * 8 + lane % 8, column / 8 + lane / 8 % 2),
+    )
+}
+
+/// Two right operands: the 16 rows from `row`, at their `step`th 32 bytes of depth.
+pub fn load_right<T: Float>(tile: impl SharedTile<T>, row: u32, step: u32) -> [[u32; 2]; 2] {
+    let lane = late_lane();
     let m =
         mma::load_matrices::<T, false>(tile.packet(row + lane / 16 * 8 + lane % 8, 2 * step + lane / 8 % 2));
     [[m[0], m[1]], [m[2], m[3]]]
 }
 
 /// Two right operands: the 16 columns from `column`, at the `step`th 16 rows of depth.
-pub fn load_right_transposed<T: Half>(tile: impl SharedTile<T>, column: u32, step: u32) -> [[u32; 2]; 2] {
-    let m = mma::load_matrices::<T, true>(
-        tile.packet(16 * step + warp::lane() % 16, column / 8 + warp::lane() / 16),
-    );
+pub fn load_right_transposed<T: Float>(tile: impl SharedTile<T>, column: u32, step: u32) -> [[u32; 2]; 2] {
+    let lane = late_lane();
+    let m = mma::load_matrices::<T, true>(tile.packet(16 * step + lane % 16, column / 8 + lane / 16));
     [[m[0], m[1]], [m[2], m[3]]]
 }
 
-/// Hopper: rounds a strip into the 16 rows of `tile` from `row`.
-pub fn stage<T: Half>(strip: &[Sums], tile: impl SharedTile<T>, row: u32) {
+/// Hopper: rounds a strip into the 16 rows of a 16-bit `tile` from `row`.
+pub fn stage<T: Float>(strip: &[Sums], tile: impl SharedTile<T>, row: u32) {
+    let lane = late_lane();
     for step in 0..strip.len() / 2 {
-        let place = tile.packet(row + warp::lane() % 16, 2 * step as u32 + warp::lane() / 16);
+        let place = tile.packet(row + lane % 16, 2 * step as u32 + lane / 16);
         mma::store_matrices(place, narrow::<T>(strip, step));
     }
 }
 
-/// Rounds a strip straight into global memory.
+/// This lane's first element in the upper or lower `half` of a strip, and the columns that exist from it on.
+fn own_row<T>(window: Window<T>, half: usize) -> (Global<T>, u32) {
+    let start = window.corner.at(row(half) as usize * window.row_stride + column(0) as usize);
+    (start, if row(half) < window.rows { window.columns.saturating_sub(column(0)) } else { 0 })
+}
+
+/// Whether each lane's pairs of elements can move as one.
+fn is_paired<T>(window: Window<T>) -> bool {
+    window.aligned && window.columns.is_multiple_of(2)
+}
+
+/// Rounds a strip straight into global memory. An aligned window need only have its pairs aligned.
 pub fn store<T: Float>(strip: &[Sums], window: Window<T>) {
-    let is_whole = window.aligned && window.columns as usize >= 8 * strip.len();
-    for half in 0..2 {
-        let start = window.corner.at(row(half) as usize * window.row_stride + column(0) as usize);
-        let columns = if row(half) < window.rows { window.columns } else { 0 };
-        let pair = |tile: usize| [0, 1].map(|i| strip[tile][2 * half + i]);
-        if is_whole && columns > 0 {
+    let for_each_pair = |visit: &dyn Fn(Global<T>, u32, [f32; 2])| {
+        for half in 0..2 {
+            let (start, columns) = own_row(window, half);
             for tile in 0..strip.len() {
-                match size_of::<T>() {
-                    2 => start.at(8 * tile).cast().store(T::to_word(|i| pair(tile)[i])),
-                    _ => start.at(8 * tile).cast().store(pair(tile)),
-                }
-            }
-        } else {
-            for tile in 0..strip.len() {
-                for i in 0..2 {
-                    if column(tile) + (i as u32) < columns {
-                        start.at(8 * tile + i).store(T::from_f32(pair(tile)[i]));
-                    }
-                }
+                let pair = [0, 1].map(|i| strip[tile][2 * half + i]);
+                visit(start.at(8 * tile), columns.saturating_sub(8 * tile as u32), pair);
             }
         }
+    };
+    if is_paired(window) {
+        for_each_pair(&|place, columns, pair| match size_of::<T>() {
+            _ if columns == 0 => {}
+            2 => place.cast().store(T::to_word(|i| pair[i])),
+            _ => place.cast().store(pair),
+        });
+    } else {
+        for_each_pair(&|place, columns, pair| {
+            for i in 0..2 {
+                if (i as u32) < columns {
+                    place.at(i).store(T::from_f32(pair[i]));
+                }
+            }
+        });
     }
 }
 
-/// The `index`th 64 columns of `strip`, where `index` is known only at run time.
+/// A strip from global memory, with zeros where the window ends. See [`store`].
+pub fn load<T: Float, const TILES: usize>(window: Window<T>) -> [Sums; TILES] {
+    let rows = [0, 1].map(|half| own_row(window, half));
+    let read = |tile: usize, i: usize| {
+        (rows[i / 2].0.at(8 * tile + i % 2), ((8 * tile + i % 2) as u32) < rows[i / 2].1)
+    };
+    // Bits stay raw until every load is in flight.
+    if is_paired(window) && size_of::<T>() == 2 {
+        let word = |(place, exists): (Global<T>, bool)| packets::load_bits::<u32>(place.cast(), exists);
+        let [upper, lower]: [[u32; TILES]; 2] = [0, 2].map(|i| array::from_fn(|tile| word(read(tile, i))));
+        return array::from_fn(|tile| {
+            array::from_fn(|i| T::from_word(if i < 2 { upper[tile] } else { lower[tile] }, i % 2))
+        });
+    }
+    if is_paired(window) {
+        let pair = |(place, exists): (Global<T>, bool)| if exists { place.cast().load() } else { [0.0; 2] };
+        let pairs: [_; TILES] = array::from_fn(|tile| [0, 2].map(|i| pair(read(tile, i))));
+        return pairs.map(|pairs| array::from_fn(|i| pairs[i / 2][i % 2]));
+    }
+    let words: [[u32; 4]; TILES] = array::from_fn(|tile| {
+        array::from_fn(|i| read(tile, i)).map(|(place, exists)| packets::load_bits(place, exists))
+    });
+    words.map(|words| words.map(|word| T::from_word(word, 0)))
+}
+
+/// `parts[index]`, where `index` is known only at run time.
 ///
-/// An epilogue that loops over these is compiled once, not once for each part, and stays in the cache.
-pub fn select(strip: &[Sums], index: u32) -> [Sums; 8] {
-    let mut chosen = [[0.0; 4]; 8];
-    for part in 0..strip.len().div_ceil(8) {
-        if part == 0 || index == part as u32 {
-            for tile in 8 * part..strip.len().min(8 * part + 8) {
-                chosen[tile % 8] = strip[tile].map(thread::opaque);
-            }
+/// An epilogue that loops over parts is compiled once, not once for each, and stays in the cache.
+pub fn select<const TILES: usize>(parts: &[[Sums; TILES]], index: u32) -> [Sums; TILES] {
+    let copy = |part: [Sums; TILES]| part.map(|sums| sums.map(thread::opaque));
+    // From a plain comparison the compiler would conclude that it can index by `index`, through the stack.
+    let (mut chosen, bit) = (copy(parts[0]), thread::opaque(1u32 << index));
+    for part in 1..parts.len() {
+        if bit & 1 << part != 0 {
+            thread::keep_branch();
+            chosen = copy(parts[part]);
         }
     }
     chosen

@@ -137,9 +137,10 @@ impl Backend for Gpu {
     fn tensor_map(&self, spec: &TensorSpec) -> Result<TensorMap> {
         const SWIZZLE_128: u32 = 3;
         const PROMOTE_256: u32 = 3;
-        // Copies move bits, so the unsigned type of the right size serves: 1 is 16 bits, 2 is 32.
-        let data_type = spec.element_bytes.ilog2();
-        let box_sizes = [ROW_BYTES / spec.element_bytes, spec.box_rows, 1, 1];
+        const TF32: u32 = 11;
+        // Other copies move bits, so the unsigned type of the right size serves: 1 is 16 bits, 2 is 32.
+        let data_type = if spec.tf32 { TF32 } else { spec.element_bytes.ilog2() };
+        let box_sizes = [ROW_BYTES / spec.element_bytes, spec.box_rows, spec.box_slabs, 1];
         let (mut map, encode) = (AlignedMap([0; 16]), self.hopper()?.encode_tiled);
         self.context.enter(|library| {
             let (sizes, strides, box_sizes, steps) =

@@ -73,6 +73,8 @@ fn boxes<T: Float>(view: View<T, 4>, box_rows: u32) -> TensorSpec {
         strides: [1, 2, 0].map(|axis| (stride_of(view, axis) * size_of::<T>()) as u64),
         element_bytes: size_of::<T>() as u32,
         box_rows,
+        box_slabs: 1,
+        tf32: false,
     }
 }
 

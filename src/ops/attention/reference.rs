@@ -24,7 +24,11 @@ pub fn specify<T: Float>(op: &Attention<T>, stream: &Stream) -> Result<Reference
 fn expect(q: &[f32], tokens: &[(&[f32], &[f32])], scale: f64, round: fn(f64) -> f64) -> Vec<Expected> {
     let exact = attend(q, tokens, scale, |x| x, |x| x);
     let plain = attend(q, tokens, scale, |x| f64::from(x as f32), round);
-    exact.into_iter().zip(plain).map(|(value, plain)| Expected { value, slack: 2.0 * (plain - value).abs() }).collect()
+    exact
+        .into_iter()
+        .zip(plain)
+        .map(|(value, plain)| Expected { value, slack: 2.0 * (plain - value).abs() })
+        .collect()
 }
 
 /// One query over its visible keys and values. `accumulate` rounds each running sum, and `store` each

@@ -3,8 +3,6 @@
 mod plan;
 mod reference;
 
-pub(super) use plan::finish_naive;
-
 use super::sealed::Steps;
 use super::{Launcher, axes};
 use crate::device::Operands;

@@ -66,23 +66,6 @@ pub fn naive<T: Float, const R: usize>(
     }
 }
 
-/// The naive kernel for another op's bias and activation.
-///
-/// # Safety
-/// `sums` must be the launcher's temporary, of the output's shape, and the views checked operands.
-pub unsafe fn finish_naive<T: Float, const R: usize>(
-    launcher: &mut Launcher,
-    sums: Address,
-    bias: Option<View<T, 1>>,
-    activation: Activation,
-    output: View<T, R>,
-) -> Result<()> {
-    let tensors = [packed(sums, output.shape())?, placed(Some(output))];
-    let params = params::<T, R>(output.shape(), tensors, optional(bias), activation, 1);
-    // SAFETY: the caller vouches for the operands.
-    unsafe { launcher.launch(launcher.threads::<T, _>(&NAIVE_FROM_F32, output.len()), &params) }
-}
-
 fn packed<const R: usize>(address: Address, shape: [usize; R]) -> Result<Placed<R>> {
     Ok((address, Layout::packed::<f32>(Argument("launch_naive", "output"), shape)?.strides))
 }

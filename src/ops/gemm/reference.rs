@@ -1,30 +1,105 @@
-use super::Linear;
+use super::options::{Options, Settings, with_residual};
+use super::problem::four_axes;
 use crate::reference::{Expected, F32_ROUNDING, fetch};
 use crate::{Float, Reference, Result, Stream, View};
 
-pub fn specify<T: Float, const R: usize>(
-    op: &Linear<T, R>,
+/// Each operand of a TF32 product is off by up to 2⁻¹¹.
+const TF32_ERROR: f64 = 1.001 / 1024.0;
+
+/// A call's tensors, packed. Each shape has four axes.
+struct Product {
+    a: (Vec<f32>, [usize; 4]),
+    /// `[..., N, K]`.
+    b: (Vec<f32>, [usize; 4]),
+    output_shape: [usize; 4],
+    bias: Option<Vec<f32>>,
+    /// Tensors of the output's shape, each with its factor.
+    addends: Vec<(Vec<f32>, f32)>,
+    settings: Settings,
+}
+
+/// `b` is `[..., N, K]`.
+pub fn specify<T: Float, O: Float, const R: usize, const S: usize>(
     stream: &Stream,
-    output: View<T, R>,
+    a: View<T, R>,
+    b: View<T, S>,
+    options: &Options<T, R>,
+    output: View<O, R>,
 ) -> Result<Reference> {
-    let ([n, k], activation) = (op.weight.shape(), op.activation);
-    let (input, weight) = (fetch(stream, op.input)?, fetch(stream, op.weight)?);
-    let bias = op.bias.map_or(Ok(vec![0.0; n]), |bias| fetch(stream, bias))?;
-    let row = move |row: usize| {
+    let settings = options.settings;
+    let residual = with_residual!(options.residual, |view| fetch(stream, view)).transpose()?;
+    let old_output = (settings.beta != 0.0).then(|| fetch(stream, output)).transpose()?;
+    let product = Product {
+        a: (fetch(stream, a)?, four_axes(a.shape(), 1)),
+        b: (fetch(stream, b)?, four_axes(b.shape(), 1)),
+        output_shape: four_axes(output.shape(), 1),
+        bias: options.bias.map(|bias| fetch(stream, bias)).transpose()?,
+        addends: [residual.zip(Some(1.0)), old_output.zip(Some(settings.beta))]
+            .into_iter()
+            .flatten()
+            .collect(),
+        settings,
+    };
+    Ok(Reference {
+        work: 2 * a.shape()[R - 1],
+        ..Reference::new(&output.shape(), move |row| product.row(row))
+    })
+}
+
+impl Product {
+    fn row(&self, index: usize) -> Vec<Expected> {
+        let [_, batches, rows, columns] = self.output_shape;
+        let (batch, row) = ([index / rows / batches, index / rows % batches], index % rows);
         let element = |column: usize| {
-            let terms = input[row * k..][..k]
-                .iter()
-                .zip(&weight[column * k..])
-                .map(|(&x, &w)| f64::from(x) * f64::from(w));
-            let (sum, magnitude) =
-                terms.fold((0.0, 0.0), |(sum, magnitude), term| (sum + term, magnitude + term.abs()));
-            let value = sum + f64::from(bias[column]);
-            activation.specify(Expected {
-                value,
-                slack: F32_ROUNDING * (3.5 * (k as f64).sqrt() * magnitude + value.abs()),
+            let mut result = self.settings.activation.specify(self.sum(batch, row, column));
+            if self.settings.gated {
+                let (gate, factor) = (result, self.sum(batch, row, columns + column));
+                let carried =
+                    gate.slack * (factor.value.abs() + factor.slack) + factor.slack * gate.value.abs();
+                result = rounded(gate.value * factor.value, carried);
+            }
+            self.addends.iter().fold(result, |Expected { value, slack }, (tensor, scale)| {
+                rounded(value + f64::from(*scale) * f64::from(tensor[index * columns + column]), slack)
             })
         };
-        (0..n).map(element).collect()
+        (0..columns).map(element).collect()
+    }
+
+    /// `alpha · a · b + bias`, for one element.
+    fn sum(&self, batch: [usize; 2], row: usize, column: usize) -> Expected {
+        let (a, b) = (operand_row(&self.a, batch, row), operand_row(&self.b, batch, column));
+        let ((sum, magnitude), alpha) = (dot(a, b), f64::from(self.settings.alpha));
+        let error =
+            3.5 * (a.len() as f64).sqrt() * F32_ROUNDING + if self.settings.tf32 { TF32_ERROR } else { 0.0 };
+        let bias = self.bias.as_ref().map_or(0.0, |bias| bias[column].into());
+        rounded(alpha * sum + bias, error * magnitude * alpha.abs())
+    }
+}
+
+/// A value that has `slack` already, and is then rounded to `f32`.
+fn rounded(value: f64, slack: f64) -> Expected {
+    Expected { value, slack: slack + F32_ROUNDING * value.abs() }
+}
+
+/// A batch axis of size 1 is shared.
+fn operand_row((elements, shape): &(Vec<f32>, [usize; 4]), batch: [usize; 2], row: usize) -> &[f32] {
+    let matrix = batch[0] % shape[0] * shape[1] + batch[1] % shape[1];
+    &elements[(matrix * shape[2] + row) * shape[3]..][..shape[3]]
+}
+
+/// The sum of the products, and of their magnitudes.
+fn dot(a: &[f32], b: &[f32]) -> (f64, f64) {
+    // Several running sums, since one alone would wait for each of its additions.
+    const LANES: usize = 8;
+    let (mut sums, mut magnitudes) = ([0.0; LANES], [0.0; LANES]);
+    let mut add = |a: &[f32], b: &[f32]| {
+        for (lane, (&a, &b)) in a.iter().zip(b).enumerate() {
+            let term = f64::from(a) * f64::from(b);
+            (sums[lane], magnitudes[lane]) = (sums[lane] + term, magnitudes[lane] + term.abs());
+        }
     };
-    Ok(Reference { work: 2 * k, ..Reference::new(&output.shape(), row) })
+    let ((a, a_rest), (b, b_rest)) = (a.as_chunks::<LANES>(), b.as_chunks::<LANES>());
+    a.iter().zip(b).for_each(|(a, b)| add(a, b));
+    add(a_rest, b_rest);
+    (sums.iter().sum(), magnitudes.iter().sum())
 }

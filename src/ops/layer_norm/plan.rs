@@ -34,7 +34,7 @@ pub fn tuned<T: Float, const R: usize>(
     output: View<T, R>,
 ) -> Result<()> {
     let wanted = output.shape()[R - 1].div_ceil(THREAD_COLUMNS).next_power_of_two().max(MIN_ROW_THREADS);
-    let threads = |kernel| variant::<T, Params>(kernel).threads as usize;
+    let threads = |kernel| variant::<Params>(kernel, T::KIND).threads as usize;
     let params = params(op, output);
     let short = if params.wide { &SHORT } else { &RAGGED };
     let kernel = [short, &LONG].into_iter().find(|kernel| wanted <= threads(kernel)).unwrap_or(&STREAMED);

@@ -71,7 +71,15 @@ struct Layout {
 impl Layout {
     fn params(self, rig: &Rig, tensor: &Words, corners: Corners, images: &Words) -> Outcome<Params> {
         let Self { sizes, strides, element_bytes } = self;
-        let spec = TensorSpec { address: tensor.address().0, sizes, strides, element_bytes, box_rows: ROWS };
+        let spec = TensorSpec {
+            address: tensor.address().0,
+            sizes,
+            strides,
+            element_bytes,
+            box_rows: ROWS,
+            box_slabs: 1,
+            tf32: false,
+        };
         let tensor = conformance::tensor_map(&rig.device, &spec)?;
         Ok(Params { padding: TensorMap::default(), tensor, corners, images: images.address() })
     }

@@ -4,7 +4,7 @@ use std::fmt::Debug;
 
 use ferrokern::{Element, Float, Op};
 
-use super::{Outcome, Placement, Rig};
+use super::{Guarded, Outcome, Placement, Rig};
 
 /// Past this many elements, only a GPU runs the naive kernel as well: it takes a thread for each.
 const LARGEST_SIMULATED_NAIVE: usize = 20_000;
@@ -40,12 +40,21 @@ impl Rig {
         shape: [usize; R],
         placement: Placement,
     ) -> Outcome<Vec<T>> {
-        let reference = op.reference(&self.stream, &self.blank(shape, placement))?;
+        self.check_over(op, || self.blank(shape, placement))
+    }
+
+    /// [`check`](Self::check), with outputs from `output`, which makes the same each time.
+    pub fn check_over<T: Float, const R: usize>(
+        &self,
+        op: &(impl Op<T, R> + Debug),
+        output: impl Fn() -> Guarded<T, R>,
+    ) -> Outcome<Vec<T>> {
+        let before = output();
+        let (reference, view) = (op.reference(&self.stream, &before)?, before.view());
         let run = |naive: bool| -> Outcome<Vec<T>> {
-            let mut output = self.blank(shape, placement);
+            let mut output = output();
             let kernels = if naive { "naive".to_owned() } else { op.plan(&output)?.to_string() };
-            let context =
-                |what: &dyn std::fmt::Display| format!("{what}\n{kernels}\n{op:?} into {placement:?}");
+            let context = |what: &dyn std::fmt::Display| format!("{what}\n{kernels}\n{op:?} into {view:?}");
             let target = output.view_mut();
             let launched =
                 if naive { op.launch_naive(&self.stream, target) } else { op.launch(&self.stream, target) };
@@ -55,7 +64,7 @@ impl Rig {
             let comparison = reference.compare(&actual)?;
             if comparison.passed() { Ok(actual) } else { Err(context(&comparison).into()) }
         };
-        if self.on_gpu || shape.iter().product::<usize>() <= LARGEST_SIMULATED_NAIVE {
+        if self.on_gpu || view.shape().iter().product::<usize>() <= LARGEST_SIMULATED_NAIVE {
             run(true)?;
         }
         run(false)

@@ -5,5 +5,5 @@ mod guarded;
 mod suite;
 
 pub use checks::{assert_all, assert_refused, bits, floats};
-pub use guarded::Placement;
+pub use guarded::{Guarded, Placement};
 pub use suite::{Outcome, Place, Rig, Suite};

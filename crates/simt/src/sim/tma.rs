@@ -3,15 +3,33 @@
 use super::fault::{Checked, require, require_aligned};
 use super::machine::{self, Machine};
 use super::shared::{POISON, swizzle};
+use crate::math::round_to_tf32;
 use crate::tma::{ROW_BYTES, TensorMap, TensorSpec};
 
 /// The simulator's own encoding of a tensor map.
 pub fn encode_tensor_map(spec: &TensorSpec) -> TensorMap {
-    const { assert!(size_of::<TensorSpec>() <= size_of::<TensorMap>()) };
-    let mut map = TensorMap::default();
-    // SAFETY: the map is large enough and more strictly aligned, and a spec has no padding.
-    unsafe { map.0.as_mut_ptr().cast::<TensorSpec>().write(*spec) };
-    map
+    let TensorSpec { address, sizes, strides, element_bytes, box_rows, box_slabs, tf32 } = *spec;
+    let rest = [element_bytes, box_rows, box_slabs, tf32.into()].map(u64::from);
+    let mut words = [address].into_iter().chain(sizes).chain(strides).chain(rest);
+    TensorMap(std::array::from_fn(|_| words.next().unwrap_or(0)))
+}
+
+/// The spec of the map whose handle is `map`, given that a box starts at `corner`.
+fn decode(machine: &Machine, map: u64, corner: [u32; 4]) -> Checked<TensorSpec> {
+    // SAFETY: a handle is the address of a `TensorMap` in the parameters.
+    let TensorMap(words) = unsafe { machine.params.with_addr(map as usize).cast::<TensorMap>().read() };
+    let spec = TensorSpec {
+        address: words[0],
+        sizes: std::array::from_fn(|axis| words[1 + axis]),
+        strides: std::array::from_fn(|axis| words[5 + axis]),
+        element_bytes: words[8] as u32,
+        box_rows: words[9] as u32,
+        box_slabs: words[10] as u32,
+        tf32: words[11] != 0,
+    };
+    require(spec.is_addressable(), "uses a tensor map that the driver would refuse")?;
+    require_aligned(u64::from(corner[0]) * u64::from(spec.element_bytes), 16)?;
+    Ok(spec)
 }
 
 /// One box on its way to or from shared memory.
@@ -24,27 +42,29 @@ pub(super) struct Transfer {
 
 impl Transfer {
     fn new(machine: &mut Machine, map: u64, shared: u32, corner: [u32; 4]) -> Checked<Self> {
-        // SAFETY: a handle is the address of a `TensorMap` in the parameters, and any bits are a spec.
-        let spec = unsafe { machine.params.with_addr(map as usize).cast::<TensorSpec>().read() };
-        require(spec.is_addressable(), "uses a tensor map that the driver would refuse")?;
+        let spec = decode(machine, map, corner)?;
         require(
             !machine.dependent || machine.thread().has_inputs,
             "starts a bulk copy before `await_inputs`",
         )?;
         require_aligned(shared.into(), 1024)?;
-        require_aligned(u64::from(corner[0]) * u64::from(spec.element_bytes), 16)?;
         Ok(Self { spec, shared, corner })
     }
 
+    /// Rows in all the box's slabs.
+    fn rows(&self) -> u32 {
+        self.spec.box_rows * self.spec.box_slabs
+    }
+
     pub fn bytes(&self) -> u32 {
-        self.spec.box_rows * ROW_BYTES
+        self.rows() * ROW_BYTES
     }
 
     /// The global address of the box's `row`, and how many of its bytes lie inside the tensor.
     fn global_row(&self, row: u32) -> (u64, usize) {
-        let TensorSpec { address, sizes, strides, element_bytes, .. } = self.spec;
+        let TensorSpec { address, sizes, strides, element_bytes, box_rows, .. } = self.spec;
         let [column, y, z, w] = self.corner.map(u64::from);
-        let outer = [y + u64::from(row), z, w];
+        let outer = [y + u64::from(row % box_rows), z + u64::from(row / box_rows), w];
         if column >= sizes[0] || outer.iter().zip(&sizes[1..]).any(|(index, size)| index >= size) {
             return (0, 0);
         }
@@ -64,10 +84,16 @@ impl Machine {
     pub(super) fn land(&mut self, load: &Transfer) -> Checked {
         // The thread that waits need not be one that may touch global memory.
         let had_inputs = std::mem::replace(&mut self.thread().has_inputs, true);
-        for row in 0..load.spec.box_rows {
+        for row in 0..load.rows() {
             let mut bytes = [0; ROW_BYTES as usize];
             if let (address, inside @ 1..) = load.global_row(row) {
                 self.read_global(address, &mut bytes[..inside])?;
+            }
+            if load.spec.tf32 {
+                let (words, _) = bytes.as_chunks_mut();
+                words
+                    .iter_mut()
+                    .for_each(|word| *word = round_to_tf32(f32::from_le_bytes(*word)).to_le_bytes());
             }
             for (address, packet) in load.shared_row(row).zip(bytes.chunks(16)) {
                 self.block().shared.write(address, 16, None)?.copy_from_slice(packet);
@@ -91,6 +117,10 @@ pub(crate) fn params_at(offset: u64) -> u64 {
     machine::with(|machine| require_aligned(offset, 64).map(|()| machine.params.addr() as u64))
 }
 
+pub(crate) fn prefetch(map: u64, corner: [u32; 4]) {
+    machine::with(|machine| decode(machine, map, corner).map(drop));
+}
+
 pub(crate) fn load(map: u64, target: u32, corner: [u32; 4], barrier: u32, ranks: Option<u16>) {
     machine::with(|machine| {
         let load = Transfer::new(machine, map, target, corner)?;
@@ -109,7 +139,7 @@ pub(crate) fn load(map: u64, target: u32, corner: [u32; 4], barrier: u32, ranks:
 pub(crate) fn store(map: u64, source: u32, corner: [u32; 4]) {
     machine::with(|machine| {
         let store = Transfer::new(machine, map, source, corner)?;
-        (0..store.spec.box_rows).try_for_each(|row| machine.read_box_row(&store, row).map(drop))?;
+        (0..store.rows()).try_for_each(|row| machine.read_box_row(&store, row).map(drop))?;
         machine.thread().stores.push(store);
         Ok(())
     });
@@ -132,7 +162,7 @@ pub(crate) fn commit() {
 pub(crate) fn wait(allowed: usize) {
     machine::with(|machine| {
         while let Some(store) = machine.thread().stores.pop_due(allowed) {
-            for row in 0..store.spec.box_rows {
+            for row in 0..store.rows() {
                 if let (address, inside @ 1..) = store.global_row(row) {
                     let whole_packets = inside.next_multiple_of(16);
                     machine.write_global(address, &machine.read_box_row(&store, row)?[..whole_packets])?;

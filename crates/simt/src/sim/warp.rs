@@ -64,12 +64,13 @@ pub(crate) fn store_matrices(row: u32, words: [u32; 4]) {
     });
 }
 
-/// A 16-bit tensor-core operand's value.
+/// The two values in a word of a tensor-core operand. TF32 has one, whose low bits are ignored.
 #[inline]
-pub(super) fn widen(kind: ScalarKind, bits: u16) -> f32 {
+pub(super) fn widen(kind: ScalarKind, word: u32) -> [f32; 2] {
     match kind {
-        ScalarKind::F16 => f16::from_bits(bits).to_f32_const(),
-        _ => f32::from_bits(u32::from(bits) << 16),
+        ScalarKind::F16 => [word as u16, (word >> 16) as u16].map(|bits| f16::from_bits(bits).to_f32_const()),
+        ScalarKind::Bf16 => [word << 16, word & 0xffff_0000].map(f32::from_bits),
+        _ => [f32::from_bits(word & !0x1fff), 0.0],
     }
 }
 
@@ -79,8 +80,7 @@ pub(super) fn left_operand(kind: ScalarKind, words_of: impl Fn(usize) -> [u32; 4
     for lane in 0..32 {
         for (quarter, word) in words_of(lane).into_iter().enumerate() {
             let (row, depth) = (lane / 4 + quarter % 2 * 8, lane % 4 * 2 + quarter / 2 * 8);
-            matrix[row][depth] = widen(kind, word as u16);
-            matrix[row][depth + 1] = widen(kind, (word >> 16) as u16);
+            [matrix[row][depth], matrix[row][depth + 1]] = widen(kind, word);
         }
     }
     matrix
@@ -119,8 +119,7 @@ pub(crate) fn multiply(kind: ScalarKind, sums: &mut Sums, a: [u32; 4], b: [u32; 
         for (l, lane) in lanes.iter().enumerate() {
             for (half, word) in lane.b.into_iter().enumerate() {
                 let depth = l % 4 * 2 + half * 8;
-                right[depth][l / 4] = widen(kind, word as u16);
-                right[depth + 1][l / 4] = widen(kind, (word >> 16) as u16);
+                [right[depth][l / 4], right[depth + 1][l / 4]] = widen(kind, word);
             }
         }
         let tile = tile_product(&left_operand(kind, |lane| lanes[lane].a), &right);

@@ -45,9 +45,10 @@ impl Reader<'_> {
     fn packet(&mut self, address: u32) -> Checked<[f32; 8]> {
         let address = swizzle(address);
         let shared = &self.machine.blocks[self.machine.rank].shared;
-        let (pairs, _) = shared.read_published(address, &self.machine.threads)?.as_chunks();
+        let (words, _) = shared.read_published(address, &self.machine.threads)?.as_chunks();
         self.packets.push(address);
-        Ok(std::array::from_fn(|index| widen(self.kind, u16::from_le_bytes(pairs[index]))))
+        let pairs: [_; 4] = std::array::from_fn(|index| widen(self.kind, u32::from_le_bytes(words[index])));
+        Ok(std::array::from_fn(|index| pairs[index / 2][index % 2]))
     }
 
     fn strip(&mut self, descriptor: u64, transposed: bool, index: u32) -> Checked<Strip> {

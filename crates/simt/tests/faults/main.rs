@@ -92,6 +92,8 @@ impl Trial {
                 strides: [ROW_BYTES.into(), 0, 0],
                 element_bytes: 4,
                 box_rows: BOX_ROWS,
+                box_slabs: 1,
+                tf32: false,
             })
         };
         let (input_boxes, output_boxes) = (boxes(input, 32), boxes(output, self.output_columns));

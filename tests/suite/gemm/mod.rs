@@ -1,4 +1,7 @@
-use ferrokern::{Activation, Float, Linear, Op, bf16, f16};
+mod plans;
+mod properties;
+
+use ferrokern::{Activation, Float, Linear, MatMul, Op, bf16, f16};
 
 use crate::bias_activation::ACTIVATIONS;
 use crate::support::{Outcome, Placement, Rig, Suite, assert_all, floats};
@@ -14,6 +17,12 @@ pub fn register(suite: &mut Suite) {
     for_floats!(suite, the_old_output_is_not_read);
     for_floats!(suite, repeats_bit_for_bit);
     for_floats!(suite, a_dropped_tile_fails_the_comparison);
+    for_floats!(suite, gates_multiply_the_second_half);
+    for_floats!(suite, threads_can_share_a_stream);
+    suite.add("the_epilogue_has_its_order", the_epilogue_has_its_order);
+    suite.add("tf32_rounds_its_operands", tf32_rounds_its_operands);
+    plans::register(suite);
+    properties::register(suite);
     suite.add("f32_is_not_tf32", f32_is_not_tf32);
     suite.add("bad_arguments", bad_arguments);
 }
@@ -122,10 +131,79 @@ fn f32_is_not_tf32(rig: &Rig) -> Outcome {
     Ok(())
 }
 
+fn gates_multiply_the_second_half<T: Float>(rig: &Rig) -> Outcome {
+    let x = rig.tensor::<T, 2>([1, 8], PACKED, |index| f32::from(index == 0));
+    let weight = rig.tensor([4, 8], PACKED, |index| [2.0, -1.0, 3.0, 5.0][index / 8]);
+    let op = Linear::new(&x, &weight).activation(Activation::Relu).gated();
+    assert_eq!(floats(&rig.check(&op, [1, 2], PACKED)?), [6.0, 0.0]);
+    Ok(())
+}
+
+/// The products are split, so each passes its sums through the stream's scratch memory.
+fn threads_can_share_a_stream<T: Float>(rig: &Rig) -> Outcome {
+    let (stream, weight) = (&rig.stream, rig.constant::<T, 2>([16, 16384], 1.0));
+    let inputs = [1.0, 2.0].map(|value| (value, rig.constant([1, 16384], value)));
+    let runs = if rig.on_gpu { 2000 } else { 8 };
+    assert_eq!(Linear::new(&inputs[0].1, &weight).plan(&rig.blank([1, 16], PACKED))?.launches.len(), 2);
+    std::thread::scope(|scope| {
+        for (value, x) in &inputs {
+            let op = Linear::new(x, &weight);
+            scope.spawn(move || {
+                let mut output = stream.zeros([runs, 16]).unwrap();
+                (0..runs)
+                    .try_for_each(|run| op.launch(stream, output.view_mut().slice(0, run..=run)?))
+                    .unwrap();
+                assert_all(&stream.download(&output).unwrap(), value * 16384.0);
+            });
+        }
+    });
+    Ok(())
+}
+
+fn the_epilogue_has_its_order(rig: &Rig) -> Outcome {
+    let (a, b) =
+        (rig.constant::<f16, 2>([1, 8], 1.0), rig.tensor([8, 2], PACKED, |index| [1.0, -1.0][index % 2]));
+    let (bias, residual) = (rig.constant([2], 1.0), rig.constant([1, 2], -100.0));
+    let op =
+        MatMul::new(&a, &b).alpha(0.5).bias(&bias).activation(Activation::Relu).residual(&residual).beta(2.0);
+    let output = rig.check_over(&op.f32_output(), || rig.constant([1, 2], 50_000.0))?;
+    assert_eq!(output, [5.0 - 100.0 + 100_000.0, 0.0 - 100.0 + 100_000.0]);
+    Ok(())
+}
+
+fn tf32_rounds_its_operands(rig: &Rig) -> Outcome {
+    const STEP: f32 = 1.0 / 1024.0;
+    let identity = rig.tensor([64, 64], PACKED, |index| f32::from(index % 65 == 0));
+    for (operand, rounded) in [(1.0 + 0.75 * STEP, 1.0 + STEP), (1.0 + 0.25 * STEP, 1.0)] {
+        let x = rig.constant::<f32, 2>([64, 64], operand);
+        for op in [Linear::new(&x, &identity), Linear::new(&identity, &x)] {
+            let output = rig.check(&op.tf32(), [64, 64], PACKED)?;
+            assert!(
+                output.iter().all(|y| (y / rounded - 1.0).abs() < STEP / 8.0),
+                "{} for {operand}",
+                output[0]
+            );
+        }
+    }
+    Ok(())
+}
+
 fn bad_arguments(rig: &Rig) -> Outcome {
     let (x, weight) = (rig.constant::<f16, 2>([4, 6], 1.0), rig.constant([5, 6], 1.0));
     let (deep, short) = (rig.constant([5, 7], 1.0), rig.constant([4], 1.0));
     rig.refuses(&Linear::new(&x, &deep), [4, 5], "Shape", &["Linear", "`weight`", "[5, 7]", "[4, 6]"])?;
     rig.refuses(&Linear::new(&x, &weight), [5, 4], "Shape", &["`output`", "[5, 4]", "[4, 5]"])?;
-    rig.refuses(&Linear::new(&x, &weight).bias(&short), [4, 5], "Shape", &["`bias`", "[4]", "[5]"])
+    rig.refuses(&Linear::new(&x, &weight).bias(&short), [4, 5], "Shape", &["`bias`", "[4]", "[5]"])?;
+    let op = Linear::new(&x, &weight);
+    rig.refuses(&op.residual(&x), [4, 5], "Shape", &["`residual`", "[4, 6]", "[4, 5]"])?;
+    rig.refuses(&op.gated(), [4, 2], "Shape", &["`weight`", "[5, 6]", "even"])?;
+    rig.refuses(&Linear::new(&x, &x).gated(), [4, 4], "Shape", &["`output`", "[4, 4]", "[4, 2]"])?;
+    rig.refuses(&op.alpha(f32::NAN), [4, 5], "Value", &["`alpha`"])?;
+    rig.refuses(&op.beta(f32::INFINITY), [4, 5], "Value", &["`beta`"])?;
+    rig.refuses(&MatMul::new(&x, &weight), [4, 6], "Shape", &["MatMul", "`b`", "[5, 6]", "[4, 6]"])?;
+
+    let (a, b) = (rig.constant::<f16, 3>([2, 4, 6], 1.0), rig.constant([3, 6, 2], 1.0));
+    rig.refuses(&MatMul::new(&a, &b), [2, 4, 2], "Shape", &["`b`", "[3, 6, 2]", "[2, 4, 6]"])?;
+    let scattered = b.view().permute([2, 1, 0])?;
+    rig.refuses(&MatMul::new(&a, scattered), [2, 4, 3], "Layout", &["`b`", "[1, 2, 12]"])
 }

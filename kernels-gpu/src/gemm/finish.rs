@@ -1,0 +1,74 @@
+//! The second kernel of a product that is split along K. Each warp takes a strip of the output.
+
+use core::array;
+
+use ferrokern_simt::mma::Sums;
+use ferrokern_simt::{Float, thread, warp};
+
+use super::epilogue::{Corner, combine};
+use super::{Epilogue, Matrix};
+use crate::parts::fragment;
+use crate::parts::schedule::{BandOrder, every};
+
+/// Warps in a block.
+pub const WARPS: usize = 4;
+pub(super) const THREADS: u32 = WARPS as u32 * warp::LANES;
+/// Columns of a strip: the fewest that make whole 32-byte sectors of a 16-bit output.
+pub const COLUMNS: usize = 8 * TILES;
+const TILES: usize = 2;
+/// Splits whose loads are in flight together.
+const BURST: usize = 4;
+
+/// The kernel's parameters.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Params {
+    /// `f32`, with `splits` matrices for each of the output's. Each half of a row is whole, aligned pairs.
+    pub sums: Matrix,
+    /// At least one.
+    pub splits: usize,
+    /// The output's strips.
+    pub strips: BandOrder,
+    /// What becomes of the sums.
+    pub epilogue: Epilogue,
+}
+
+pub(super) fn run<T: Float>(params: &Params) {
+    // The next product can prefetch its weights while the previous one still runs.
+    thread::admit_next_kernel();
+    thread::await_previous_kernel();
+    let epilogue = &params.epilogue;
+    let first = thread::block() as usize * WARPS + warp::index() as usize;
+    for item in every(first, thread::blocks() as usize * WARPS, params.strips.count) {
+        let place = params.strips.place(item);
+        let corner = Corner { batch: place.batch, row: 16 * place.row, column: COLUMNS * place.column };
+        let biases = [false, epilogue.gated].map(|second| epilogue.biases::<T>(corner.column, second));
+        epilogue.finish::<T, TILES>(
+            total(params, corner, 0),
+            || total(params, corner, epilogue.columns),
+            biases,
+            corner,
+        );
+    }
+}
+
+/// The sum over the splits of the strip that lies `offset` columns on from `corner`.
+fn total(params: &Params, corner: Corner, offset: usize) -> [Sums; TILES] {
+    let corner = Corner { batch: corner.batch * params.splits, ..corner };
+    let mut window = params.epilogue.window::<f32>(&params.sums, corner, COLUMNS as u32);
+    (window.corner, window.aligned) = (window.corner.at(offset), true);
+    window.columns = (window.columns + 1) & !1;
+    let mut total = [[0.0; 4]; TILES];
+    for first in every(0, BURST, params.splits) {
+        let terms: [_; BURST] = array::from_fn(|i| {
+            let mut split = window;
+            split.corner = window.corner.at((first + i) * params.sums.batch_stride);
+            split.rows = if first + i < params.splits { window.rows } else { 0 };
+            fragment::load(split)
+        });
+        for i in 0..BURST {
+            combine(&mut total, terms[i], |sum, term| sum + term);
+        }
+    }
+    total
+}

@@ -1,0 +1,87 @@
+//! A consumer's products for one tile.
+
+use ferrokern_simt::tma::ROW_BYTES;
+use ferrokern_simt::wgmma::{self, Accumulator, Descriptor};
+use ferrokern_simt::{Float, thread};
+
+use super::{Axes, CONSUMER_ROWS, Params};
+use crate::parts::pipeline::Ring;
+
+/// Widths are multiples of this.
+pub const WIDTH_STEP: u32 = 16;
+
+/// A box of 64 rows; or of 64 depths, if the operand lies across the depth.
+const SQUARE_BYTES: u32 = CONSUMER_ROWS * ROW_BYTES;
+
+/// Whether there is a main loop of `width`, up to the kernel's limit, if either operand lies `across` the depth.
+pub const fn takes_width(width: u32, across: bool) -> bool {
+    width.is_multiple_of(if across { 64 } else { WIDTH_STEP })
+}
+
+/// A consumer, with room for `TILES` × 8 columns of sums.
+pub struct Consumer<'a, const TILES: usize> {
+    pub params: &'a Params,
+    pub ring: Ring<u8>,
+    pub index: u32,
+    pub accumulator: Accumulator<TILES>,
+}
+
+impl<const TILES: usize> Consumer<'_, TILES> {
+    /// Sums `steps` steps, at least one. The accumulator past the tile's width is left as it was.
+    pub fn multiply<T: Float>(&mut self, steps: u32) {
+        let across = [self.params.a.axes, self.params.b.axes].map(|axes| axes == Axes::AcrossDepth);
+        // No panic ends this list: with a trap in it, ptxas keeps a kernel to the registers of its launch.
+        macro_rules! widths {
+            ($a:literal, $b:literal: $($tiles:literal)+) => {
+                if const { size_of::<T>() == 2 || !($a || $b) } && across == [$a, $b] {
+                    $(if const { $tiles <= TILES } && self.params.width == 8 * $tiles {
+                        return self.main_loop::<T, $tiles, $a, $b>(steps);
+                    })+
+                }
+            };
+        }
+        widths!(false, false: 2 4 6 8 10 12 14 16 18 20 22 24 26 28 30 32);
+        widths!(false, true: 8 16 24 32);
+        widths!(true, false: 8 16 24 32);
+        widths!(true, true: 8 16 24 32);
+    }
+
+    fn main_loop<T: Float, const WIDTH: usize, const A_ACROSS: bool, const B_ACROSS: bool>(
+        &mut self,
+        mut steps: u32,
+    ) {
+        let Self { params, ring, index, accumulator } = self;
+        let advance = |across: bool| if across { 16 * ROW_BYTES } else { 32 };
+        // The opaque values keep the compiler from giving the first round a copy of the loop.
+        let (mut previous, mut waiting_blocks, mut accumulate) = (ring.peek(), 0, 0);
+        loop {
+            let (slot, mut slabs) = (ring.wait(), params.slabs);
+            let mut a = Descriptor::new(slot.data.at(params.a.offset + *index * SQUARE_BYTES), SQUARE_BYTES);
+            let mut b = Descriptor::new(slot.data.at(params.b.offset), SQUARE_BYTES);
+            loop {
+                thread::keep_rolled();
+                wgmma::fence();
+                for k in 0..4 {
+                    let (a, b) = (a.bytes_on(k * advance(A_ACROSS)), b.bytes_on(k * advance(B_ACROSS)));
+                    accumulator.multiply_first::<T, WIDTH, A_ACROSS, B_ACROSS>(a, b, k > 0 || accumulate > 0);
+                }
+                wgmma::commit();
+                // One batch always stays in flight, so the tensor cores never wait for this warpgroup.
+                wgmma::wait::<1>();
+                previous.release_to_cluster(waiting_blocks);
+                (a, b) = (a.bytes_on(params.a.slab_bytes), b.bytes_on(params.b.slab_bytes));
+                [waiting_blocks, accumulate, slabs] = [0, 1, slabs - 1].map(thread::opaque);
+                if slabs == 0 {
+                    break;
+                }
+            }
+            (previous, waiting_blocks, steps) = (slot, params.cluster(), steps - 1);
+            if steps == 0 {
+                break;
+            }
+        }
+        wgmma::wait::<0>();
+        accumulator.pin();
+        previous.release_to_cluster(waiting_blocks);
+    }
+}

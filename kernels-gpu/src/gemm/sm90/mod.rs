@@ -1,0 +1,156 @@
+//! The Hopper kernels. Each block stays on its SM and takes tile after tile. Two threads feed a ring of
+//! stages by TMA, and one or two warpgroups multiply 64 rows each with `wgmma`.
+//!
+//! The host chooses the tile's width, the ring's size and the cluster. Only the few instructions of the main
+//! loop are compiled for each width and layout.
+
+mod feed;
+mod main_loop;
+mod store;
+
+pub use feed::{Axes, Feed};
+use ferrokern_simt::tma::TensorMap;
+use ferrokern_simt::wgmma::Accumulator;
+use ferrokern_simt::{Float, Shared, cluster, thread, warp, wgmma};
+use main_loop::Consumer;
+pub use main_loop::{WIDTH_STEP, takes_width};
+pub use store::{BUFFER_BYTES, PART_COLUMNS};
+
+use super::epilogue::Corner;
+use super::{Epilogue, Schedule};
+use crate::parts::pipeline::{Gate, Registers, Ring, RingSize};
+use crate::parts::schedule::every;
+
+/// Rows of a tile for each consumer.
+pub const CONSUMER_ROWS: u32 = 64;
+/// Shared memory before the stages, for the barriers.
+pub const GATE_BYTES: u32 = 1024;
+/// The most stages that have barriers.
+pub const MAX_STAGES: u32 = GATE_BYTES / size_of::<Gate>() as u32;
+
+/// One consumer has registers enough as it is.
+type Budget = Registers<40, 232, 2>;
+
+/// The consumers come first. Trading registers takes a whole warpgroup for the producers; else two warps do.
+pub(super) const fn threads(consumers: u32) -> u32 {
+    if consumers == 1 { wgmma::THREADS + 2 * warp::LANES } else { Budget::THREADS }
+}
+
+/// The kernels' parameters. Shared memory holds the barriers, the ring, then each warp's output buffers.
+#[derive(Clone, Copy)]
+#[repr(C)]
+#[allow(missing_docs)]
+pub struct Params {
+    pub a_map: TensorMap,
+    pub b_map: TensorMap,
+    /// Used only if `stores_boxes`.
+    pub output_map: TensorMap,
+    pub epilogue: Epilogue,
+    /// A tile here is a whole cluster's.
+    pub schedule: Schedule,
+    pub a: Feed,
+    pub b: Feed,
+    pub ring: RingSize,
+    /// Slabs of 128 bytes of depth in a step.
+    pub slabs: u32,
+    /// Columns of a block's sums.
+    pub width: u32,
+    /// Output buffers of a warp: 1, 2 or 4.
+    pub buffers: u32,
+    /// Steps of its first tile that a block asks L2 for while the previous kernel runs.
+    pub prefetched_steps: u32,
+    pub stores_boxes: bool,
+}
+
+/// A block's tile.
+#[derive(Clone, Copy)]
+struct Work {
+    corner: Corner,
+    batch: u32,
+    first_step: u32,
+    /// At least one, since TMA cannot address an empty matrix.
+    steps: u32,
+}
+
+impl Params {
+    /// Two blocks that share A lie side by side, and two that share B one above the other.
+    fn cluster(&self) -> u32 {
+        1 + u32::from(self.a.multicast | self.b.multicast)
+    }
+
+    /// Columns of the output in a block's tile.
+    fn tile_columns(&self) -> u32 {
+        self.width >> u32::from(self.epilogue.gated)
+    }
+
+    fn work(&self, item: usize, tile_rows: u32) -> Work {
+        let place = self.schedule.tiles.place(item);
+        let own = |index: usize, paired: bool| {
+            if paired { 2 * index as u32 + cluster::rank() } else { index as u32 }
+        };
+        let row = own(place.row, self.b.multicast) * tile_rows;
+        let column = own(place.column, self.a.multicast) * self.tile_columns();
+        let (batch, first_step, steps) = self.schedule.split(place.batch);
+        let corner = Corner { batch: place.batch, row: row as usize, column: column as usize };
+        Work { corner, batch: batch as u32, first_step: first_step as u32, steps: steps as u32 }
+    }
+
+    fn own_items(&self) -> impl Iterator<Item = usize> {
+        let shift = self.cluster() - 1;
+        every(
+            (thread::block() >> shift) as usize,
+            (thread::blocks() >> shift) as usize,
+            self.schedule.tiles.count,
+        )
+    }
+}
+
+/// A consumer has room for `TILES` × 8 columns.
+pub(super) fn run<T: Float, const CONSUMERS: u32, const TILES: usize>(params: &Params) {
+    let gates = Shared::<Gate>::base();
+    let ring = Ring::<u8>::sized(gates.bytes_on(GATE_BYTES), gates, params.ring);
+    let warp = warp::index();
+    ring.init(CONSUMERS * params.cluster());
+    if params.cluster() > 1 {
+        cluster::sync()
+    } else {
+        thread::sync_block()
+    }
+
+    if warp / 4 == CONSUMERS {
+        if CONSUMERS > 1 {
+            Budget::become_producer();
+        }
+        if warp % 4 == 0 {
+            if warp::elect() {
+                feed::produce(params, ring, CONSUMERS * CONSUMER_ROWS, true);
+            }
+        } else if warp % 4 == 1 && warp::elect() {
+            feed::produce(params, ring, CONSUMERS * CONSUMER_ROWS, false);
+        }
+        warp::sync();
+    } else {
+        if CONSUMERS > 1 {
+            Budget::become_consumer();
+        }
+        consume::<T, TILES>(params, ring, warp, CONSUMERS * CONSUMER_ROWS);
+    }
+    if params.cluster() > 1 {
+        // A block must outlive its partner's last arrival at its barriers.
+        cluster::sync();
+    }
+}
+
+fn consume<T: Float, const TILES: usize>(params: &Params, ring: Ring<u8>, warp: u32, tile_rows: u32) {
+    let mut consumer = Consumer { params, ring, index: warp / 4, accumulator: Accumulator::<TILES>::ZERO };
+    let mut output = store::Output::<T>::new(params, warp);
+    thread::await_previous_kernel();
+    for item in params.own_items() {
+        let work = params.work(item, tile_rows);
+        let corner = work.corner.moved(16 * warp, 0);
+        let biases = output.prepare(corner, TILES);
+        consumer.multiply::<T>(work.steps);
+        output.finish(consumer.accumulator.sums(), biases, corner);
+    }
+    output.drain();
+}

@@ -1,0 +1,179 @@
+//! The parameters of the Hopper kernels: tensor maps, and the layout of shared memory.
+
+use ferrokern_kernels::gemm::sm90::{
+    self, Axes, BUFFER_BYTES, CONSUMER_ROWS, Feed, GATE_BYTES, MAX_STAGES, PART_COLUMNS,
+};
+use ferrokern_kernels::gemm::{Access, Factor, Problem, SM90_64, SM90_128};
+use ferrokern_kernels::parts::pipeline::RingSize;
+use ferrokern_simt::ScalarKind;
+use ferrokern_simt::tma::{ROW_BYTES, TensorMap, TensorSpec};
+
+use super::tiling::{Cluster, Shape, Tiling};
+use crate::Result;
+use crate::ops::Launcher;
+
+/// An operand that lies across the depth comes in square boxes of this side.
+pub const SQUARE: u32 = 64;
+
+/// What a tiling puts where in shared memory.
+pub struct Memory {
+    /// Rows of A that are loaded.
+    pub a_rows: u32,
+    pub ring: RingSize,
+    pub bytes: u32,
+}
+
+impl Memory {
+    pub fn new(shape: &Shape, tiling: &Tiling) -> Self {
+        // The tensor cores read past the rows that were loaded, into sums that are never stored.
+        let whole_boxes = if tiling.cluster == Cluster::SharingA { 16 } else { 8 };
+        let needed =
+            if shape.across[0] { tiling.rows as usize } else { shape.rows.next_multiple_of(whole_boxes) };
+        let a_rows = needed.min(tiling.rows as usize) as u32;
+        let loaded_bytes = tiling.slabs * (a_rows + tiling.width) * ROW_BYTES;
+        let stage_bytes = loaded_bytes.max(((tiling.slabs - 1) * a_rows + tiling.rows) * ROW_BYTES);
+        let buffers = if shape.output_bytes == 2 && tiling.splits == 1 { tiling.buffers } else { 0 };
+        let fixed = GATE_BYTES + tiling.rows / 16 * buffers * BUFFER_BYTES;
+        let stages = (tiling.shared_bytes.saturating_sub(fixed) / stage_bytes).min(MAX_STAGES);
+        Self {
+            a_rows,
+            ring: RingSize { stages, stage_bytes, loaded_bytes },
+            bytes: fixed + stages * stage_bytes,
+        }
+    }
+}
+
+/// An operand for TMA, with boxes of `box_rows` by `box_slabs`.
+fn boxes(
+    problem: &Problem,
+    factor: &Factor,
+    element_bytes: u32,
+    axes: Axes,
+    [box_rows, box_slabs]: [u32; 2],
+) -> TensorSpec {
+    let (depth, slab) = (problem.depth, (ROW_BYTES / element_bytes) as usize);
+    let (sizes, strides) = match axes {
+        Axes::AlongDepth => ([depth, factor.rows, 1], [factor.row_stride, 0]),
+        Axes::AcrossDepth => ([factor.rows, depth, 1], [factor.depth_stride, 0]),
+        Axes::Slabs => ([slab, factor.rows, depth / slab], [factor.row_stride, slab]),
+    };
+    TensorSpec {
+        address: factor.address.0,
+        sizes: [sizes[0], sizes[1], sizes[2], problem.batches].map(|size| size as u64),
+        strides: [strides[0], strides[1], factor.batch_stride]
+            .map(|stride| stride as u64 * u64::from(element_bytes)),
+        element_bytes,
+        box_rows,
+        box_slabs,
+        tf32: element_bytes == 4,
+    }
+}
+
+pub fn can_address(problem: &Problem, element_bytes: u32) -> bool {
+    [&problem.a, &problem.b].into_iter().all(|factor| {
+        let axes = if factor.access == Access::AcrossDepth { Axes::AcrossDepth } else { Axes::AlongDepth };
+        factor.access != Access::Gathered
+            && boxes(problem, factor, element_bytes, axes, [1, 1]).is_addressable()
+    })
+}
+
+/// One operand's part of a stage.
+struct Part<'a> {
+    factor: &'a Factor,
+    offset: u32,
+    rows: u32,
+    multicast: bool,
+    /// For the gates and values of a gated product, the rows between them.
+    pair_gap: u32,
+}
+
+impl Part<'_> {
+    fn feed(&self, problem: &Problem, element_bytes: u32, slabs: u32) -> (Feed, TensorSpec) {
+        let Self { factor, offset, rows, multicast, pair_gap } = *self;
+        let (halves, slab_depth) = (1 + u32::from(multicast), ROW_BYTES / element_bytes);
+        let (axes, extent @ [box_rows, box_slabs]) = match factor.access {
+            Access::AcrossDepth => (Axes::AcrossDepth, [SQUARE, 1]),
+            _ if pair_gap > 0 => (Axes::AlongDepth, [PART_COLUMNS, 1]),
+            _ if slabs > 1 => (Axes::Slabs, [rows, slabs / halves]),
+            _ => (Axes::AlongDepth, [rows / halves, 1]),
+        };
+        let by_slabs = axes == Axes::Slabs;
+        let feed = Feed {
+            offset,
+            slab_bytes: rows * ROW_BYTES,
+            boxes: rows * slabs / (box_rows * box_slabs),
+            box_bytes: box_rows * box_slabs * ROW_BYTES,
+            box_rows: if by_slabs { 0 } else { box_rows },
+            box_slabs: if by_slabs { box_slabs } else { 0 },
+            pair_gap,
+            step_depth: if by_slabs { slabs } else { slab_depth },
+            axes,
+            multicast,
+        };
+        (feed, boxes(problem, factor, element_bytes, axes, extent))
+    }
+}
+
+/// The output for TMA, which stores only whole packets.
+fn output_boxes(problem: &Problem) -> Option<TensorSpec> {
+    let (epilogue, output) = (&problem.epilogue, &problem.epilogue.output);
+    let spec = TensorSpec {
+        address: output.address.0,
+        sizes: [epilogue.columns, epilogue.rows, 1, problem.batches].map(|size| size as u64),
+        strides: [output.row_stride, 0, output.batch_stride].map(|stride| 2 * stride as u64),
+        element_bytes: 2,
+        box_rows: BUFFER_BYTES / ROW_BYTES,
+        box_slabs: 1,
+        tf32: false,
+    };
+    (!output.is_f32 && epilogue.columns.is_multiple_of(8) && spec.is_addressable()).then_some(spec)
+}
+
+pub fn launch(
+    kind: ScalarKind,
+    problem: &Problem,
+    shape: &Shape,
+    tiling: &Tiling,
+    launcher: &mut Launcher,
+) -> Result<()> {
+    let (Memory { a_rows, ring, bytes }, epilogue) = (Memory::new(shape, tiling), problem.epilogue);
+    let a = Part {
+        factor: &problem.a,
+        offset: 0,
+        rows: a_rows,
+        multicast: tiling.cluster == Cluster::SharingA,
+        pair_gap: 0,
+    };
+    let b = Part {
+        factor: &problem.b,
+        offset: tiling.slabs * a_rows * ROW_BYTES,
+        rows: tiling.width,
+        multicast: tiling.cluster == Cluster::SharingB,
+        pair_gap: if epilogue.gated { epilogue.columns as u32 } else { 0 },
+    };
+    let [(a, a_boxes), (b, b_boxes)] =
+        [a, b].map(|part| part.feed(problem, shape.element_bytes, tiling.slabs));
+    let output = output_boxes(problem);
+    let params = sm90::Params {
+        a_map: launcher.tensor_map(&a_boxes)?,
+        b_map: launcher.tensor_map(&b_boxes)?,
+        output_map: output.map_or(Ok(TensorMap::default()), |output| launcher.tensor_map(&output))?,
+        epilogue,
+        schedule: tiling.schedule(shape),
+        a,
+        b,
+        ring,
+        slabs: tiling.slabs,
+        width: tiling.width,
+        buffers: tiling.buffers,
+        prefetched_steps: tiling.prefetched_bytes / ring.loaded_bytes,
+        stores_boxes: output.is_some(),
+    };
+    let (kernel, cluster) =
+        (if tiling.rows == CONSUMER_ROWS { &SM90_64 } else { &SM90_128 }, tiling.cluster.blocks());
+    let clusters =
+        params.schedule.tiles.count.min((shape.sm_count * tiling.blocks_per_sm / cluster) as usize);
+    let launch = launcher.blocks_of(kernel, kind, clusters * cluster as usize).in_clusters_of(cluster);
+    // SAFETY: the epilogue and the maps describe the checked views, or scratch memory that the sums fit.
+    unsafe { launcher.launch(launch.with_shared_bytes(bytes), &params) }
+}

@@ -1,0 +1,147 @@
+//! From a checked call to the problems that the kernels take: as few as possible, and as tall.
+
+use ferrokern_kernels::gemm::{Access, Addend, Epilogue, Factor, Matrix, Problem};
+use ferrokern_simt::{Address, ScalarKind};
+
+use super::options::{Options, Settings, with_residual};
+use crate::ops::axes::{Leading, optional, stride_of};
+use crate::{Float, View};
+
+/// `values`, of up to four axes, with `filler` for the missing outer ones.
+pub fn four_axes<const R: usize>(values: [usize; R], filler: usize) -> [usize; 4] {
+    std::array::from_fn(|axis| (axis + R).checked_sub(4).map_or(filler, |axis| values[axis]))
+}
+
+/// A tensor of two batch axes, rows and columns. An axis of size 1 has stride 0.
+#[derive(Clone, Copy, Default)]
+struct Strided {
+    address: Address,
+    strides: [usize; 4],
+    element_bytes: usize,
+}
+
+impl Strided {
+    fn of<T: Float, const R: usize>(view: View<T, R>) -> Self {
+        let strides = four_axes::<R>(std::array::from_fn(|axis| stride_of(view, axis)), 0);
+        Self { address: view.address(), strides, element_bytes: size_of::<T>() }
+    }
+
+    /// Whether the start, and each step of `strides`, is a multiple of `bytes`.
+    fn is_aligned(&self, strides: &[usize], bytes: usize) -> bool {
+        self.address.0.is_multiple_of(bytes as u64)
+            && strides.iter().all(|stride| (stride * self.element_bytes).is_multiple_of(bytes))
+    }
+
+    fn at_outer(mut self, index: usize) -> Self {
+        self.address.0 += (index * self.strides[0] * self.element_bytes) as u64;
+        self
+    }
+
+    /// As an operand of `rows` by `depth`, whose second half starts at row `second_half`.
+    fn factor(self, rows: usize, depth: usize, second_half: usize) -> Factor {
+        let [_, batch_stride, row_stride, depth_stride] = self.strides;
+        let depth_stride = if depth > 1 { depth_stride } else { 1 };
+        let is_across = self.element_bytes == 2 && (row_stride == 1 || rows == 1);
+        let access = match depth_stride {
+            1 if self.is_aligned(&[batch_stride, row_stride], 16) => Access::AlongDepth,
+            _ if is_across && self.is_aligned(&[batch_stride, depth_stride, second_half], 16) => {
+                Access::AcrossDepth
+            }
+            _ => Access::Gathered,
+        };
+        let row_stride = if access == Access::AcrossDepth { 1 } else { row_stride };
+        Factor { address: self.address, rows, row_stride, depth_stride, batch_stride, access }
+    }
+
+    fn matrix(self) -> Matrix {
+        let [_, batch_stride, row_stride, _] = self.strides;
+        let paired = self.is_aligned(&[batch_stride, row_stride], 2 * self.element_bytes.max(1));
+        Matrix { address: self.address, row_stride, batch_stride, paired, is_f32: self.element_bytes == 4 }
+    }
+}
+
+/// A call without its types and ranks. Its output is not empty.
+pub struct Call {
+    pub kind: ScalarKind,
+    pub settings: Settings,
+    /// Of the output.
+    sizes: [usize; 4],
+    depth: usize,
+    bias: Address,
+    /// `a`, `b`, the output and the residual.
+    tensors: [Strided; 4],
+}
+
+impl Call {
+    /// `b` is `[..., N, K]`.
+    pub fn new<T: Float, O: Float, const R: usize, const S: usize>(
+        a: View<T, R>,
+        b: View<T, S>,
+        options: &Options<T, R>,
+        output: View<O, R>,
+    ) -> Self {
+        let residual = with_residual!(options.residual, |view| Strided::of(view)).unwrap_or_default();
+        Self {
+            kind: T::KIND,
+            settings: options.settings,
+            sizes: four_axes(output.shape(), 1),
+            depth: a.shape()[R - 1],
+            bias: optional(options.bias),
+            tensors: [Strided::of(a), Strided::of(b), Strided::of(output), residual],
+        }
+        .folded()
+    }
+
+    /// Merges the batch axes with each other, and with the rows where `b` is shared.
+    fn folded(mut self) -> Self {
+        let leading =
+            Leading::new(&self.sizes[..2], self.tensors.map(|tensor| (tensor.address, tensor.strides)));
+        [self.sizes[1], self.sizes[0], _] = leading.sizes;
+        for (tensor, rows) in self.tensors.iter_mut().zip(leading.tensors) {
+            [tensor.strides[1], tensor.strides[0], _] = rows.strides;
+        }
+        for axis in [1, 0] {
+            let (rows, [a, b, output, residual]) = (self.sizes[2], &mut self.tensors);
+            let can_stack = b.strides[axis] == 0 && (a.strides[3] == 1 || self.depth <= 1);
+            let tall = [a, output, residual];
+            if can_stack
+                && tall.iter().all(|tensor| rows == 1 || tensor.strides[axis] == rows * tensor.strides[2])
+            {
+                for tensor in tall {
+                    let stride = std::mem::take(&mut tensor.strides[axis]);
+                    tensor.strides[2] = if rows == 1 { stride } else { tensor.strides[2] };
+                }
+                self.sizes[2] *= std::mem::replace(&mut self.sizes[axis], 1);
+            }
+        }
+        if self.sizes[0] > self.sizes[1] {
+            self.sizes.swap(0, 1);
+            self.tensors.iter_mut().for_each(|tensor| tensor.strides.swap(0, 1));
+        }
+        self
+    }
+
+    /// Kernels take one batch axis, so a second that did not merge is a problem for each index.
+    pub fn problems(&self) -> impl Iterator<Item = Problem> {
+        let ([outer, batches, rows, columns], depth) = (self.sizes, self.depth);
+        let Settings { alpha, beta, activation, gated, .. } = self.settings;
+        let second_half = if gated { columns } else { 0 };
+        (0..outer).map(move |index| {
+            let [a, b, output, residual] = self.tensors.map(|tensor| tensor.at_outer(index));
+            let addends = [(residual, 1.0), (output, beta)].into_iter();
+            let mut addends = addends
+                .filter(|(tensor, scale)| tensor.address.is_some() && *scale != 0.0)
+                .map(|(tensor, scale)| Addend { matrix: tensor.matrix(), scale });
+            let epilogue = Epilogue {
+                bias: self.bias,
+                addends: [(); 2].map(|()| addends.next().unwrap_or_default()),
+                alpha,
+                activation: activation.on_device(),
+                gated,
+                ..Epilogue::plain(output.matrix(), rows, columns)
+            };
+            let (a, b) = (a.factor(rows, depth, 0), b.factor(columns + second_half, depth, second_half));
+            Problem { a, b, depth, batches, epilogue }
+        })
+    }
+}

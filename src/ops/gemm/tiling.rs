@@ -1,0 +1,267 @@
+//! The ways to cut a product into tiles, and the choice among them. It is a pure function of a [`Shape`].
+
+use std::cell::{Cell, RefCell};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+
+use ferrokern_kernels::gemm::{Schedule, portable, sm90};
+use ferrokern_kernels::parts::divisor::Divisor;
+use ferrokern_kernels::parts::schedule::BandOrder;
+use ferrokern_simt::Variant;
+use ferrokern_simt::tma::ROW_BYTES;
+
+use super::cost;
+use super::hopper::{Memory, SQUARE};
+
+/// Past this, adding up the parts costs more than the SMs that they fill gain.
+const MAX_SPLITS: u32 = 16;
+/// Two blocks of this much shared memory fit a Hopper SM.
+const HALF_AN_SM: u32 = 113 << 10;
+
+/// The kernels that can take a product.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Family {
+    /// TMA and `wgmma`.
+    Hopper,
+    /// `cp.async` and `mma`.
+    Portable,
+    /// `f32` without the tensor cores.
+    Exact,
+}
+
+/// All that the choice depends on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[allow(missing_docs)]
+pub struct Shape {
+    pub family: Family,
+    pub batches: usize,
+    pub rows: usize,
+    /// Of the sums, which in a gated product is twice the output's.
+    pub columns: usize,
+    pub depth: usize,
+    pub element_bytes: u32,
+    pub output_bytes: u32,
+    /// Whether A and B come in packets across the depth.
+    pub across: [bool; 2],
+    pub gated: bool,
+    /// Whether the activation takes exponentials.
+    pub curved: bool,
+    pub sm_count: u32,
+    pub shared_bytes: u32,
+    pub scratch_bytes: usize,
+}
+
+impl Shape {
+    /// Slabs of 128 bytes in the depth.
+    pub(super) fn slabs(&self) -> usize {
+        self.depth.div_ceil((ROW_BYTES / self.element_bytes) as usize)
+    }
+
+    /// Elements from one row of partial sums to the next: whole 32-byte sectors.
+    pub(super) fn scratch_row(&self) -> usize {
+        self.columns.next_multiple_of(8)
+    }
+
+    /// The bytes of one split's sums.
+    pub(super) fn partial_bytes(&self) -> usize {
+        (self.batches * self.rows).saturating_mul(4 * self.scratch_row())
+    }
+}
+
+/// Which operand, if any, two blocks fetch together.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub enum Cluster {
+    Single,
+    SharingA,
+    SharingB,
+}
+
+impl Cluster {
+    pub(super) fn blocks(self) -> u32 {
+        if self == Self::Single { 1 } else { 2 }
+    }
+}
+
+/// One way to run a product. The portable kernels use only the first four fields.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Tiling {
+    /// Of a block's tile.
+    pub rows: u32,
+    /// Columns of a block's sums.
+    pub width: u32,
+    /// Parts of the depth, each with tiles of its own.
+    pub splits: u32,
+    /// Rows of tiles in a band of [`BandOrder`].
+    pub band_rows: u32,
+    /// See [`Cluster`].
+    pub cluster: Cluster,
+    /// Slabs of depth in a stage.
+    pub slabs: u32,
+    /// Output buffers of a warp.
+    pub buffers: u32,
+    /// The most shared memory that a block takes.
+    pub shared_bytes: u32,
+    /// The grid has at most this many blocks for each SM.
+    pub blocks_per_sm: u32,
+    /// What a block asks L2 for while the previous kernel runs.
+    pub prefetched_bytes: u32,
+}
+
+impl Tiling {
+    /// A tiling with these tiles, and with the rest chosen to suit them.
+    pub fn new(shape: &Shape, [rows, width]: [u32; 2], splits: u32, cluster: Cluster) -> Self {
+        let is_short = rows == sm90::CONSUMER_ROWS;
+        let mut tiling = Self {
+            rows,
+            width,
+            splits,
+            // A wave of tiles is then about square, which needs the least of L2.
+            band_rows: 8,
+            cluster,
+            slabs: 1,
+            buffers: if is_short { 1 } else { 2 },
+            shared_bytes: if is_short { HALF_AN_SM } else { Variant::HOPPER_SHARED_BYTES },
+            blocks_per_sm: 1,
+            prefetched_bytes: 128 << 10,
+        };
+        if shape.family == Family::Hopper {
+            // Each step has a fixed cost, so thin tiles take deeper ones while the ring stays long enough.
+            let is_deep_enough =
+                |deeper: &Self| deeper.fits(shape) && Memory::new(shape, deeper).ring.stages >= 4;
+            tiling = [4, 2]
+                .map(|slabs| Self { slabs, ..tiling })
+                .into_iter()
+                .find(is_deep_enough)
+                .unwrap_or(tiling);
+        }
+        tiling
+    }
+
+    /// Whether the kernels can run `shape` this way.
+    pub fn fits(&self, shape: &Shape) -> bool {
+        let (steps, splits) = (self.steps(shape), self.splits as usize);
+        let has_room = splits.saturating_mul(shape.partial_bytes()) <= shape.scratch_bytes;
+        let halves_are_pairs = !shape.gated || shape.columns.is_multiple_of(4);
+        if splits != 1
+            && !(has_room && halves_are_pairs && splits > 0 && (splits - 1) * steps.div_ceil(splits) < steps)
+        {
+            return false;
+        }
+        if shape.family != Family::Hopper {
+            let is_plain = self.cluster == Cluster::Single && self.slabs == 1;
+            return is_plain
+                && [16, 64, 128].contains(&self.rows)
+                && self.width as usize == portable::COLUMNS;
+        }
+        let (across, gated) = (shape.across.contains(&true), shape.gated && splits == 1);
+        let has_whole_slabs = (shape.depth * shape.element_bytes as usize).is_multiple_of(ROW_BYTES as usize);
+        let has_a_box_for_each_block = match self.cluster {
+            Cluster::Single => true,
+            Cluster::SharingA => !shape.across[0] || self.rows > SQUARE,
+            Cluster::SharingB => !shape.across[1] || self.width > SQUARE,
+        };
+        [64, 128].contains(&self.rows)
+            && has_a_box_for_each_block
+            && (1..=2 * self.rows).contains(&self.width)
+            && sm90::takes_width(self.width, across)
+            && (!gated || self.width.is_multiple_of(2 * sm90::PART_COLUMNS))
+            && (self.slabs == 1 || self.slabs.is_multiple_of(2) && has_whole_slabs && !across && !gated)
+            && [1, 2, 4].contains(&self.buffers)
+            && self.cluster.blocks() <= shape.sm_count
+            && self.shared_bytes <= shape.shared_bytes
+            && Memory::new(shape, self).ring.stages >= 2
+    }
+
+    /// Steps of the main loop in the whole depth.
+    pub(super) fn steps(&self, shape: &Shape) -> usize {
+        shape.slabs().div_ceil(self.slabs as usize)
+    }
+
+    /// Rows and columns of clusters' tiles in a matrix.
+    pub(super) fn grid(&self, shape: &Shape) -> [usize; 2] {
+        let paired = |cluster: Cluster| 1 + usize::from(self.cluster == cluster);
+        [
+            shape.rows.div_ceil(self.rows as usize * paired(Cluster::SharingB)),
+            shape.columns.div_ceil(self.width as usize * paired(Cluster::SharingA)),
+        ]
+    }
+
+    pub(super) fn schedule(&self, shape: &Shape) -> Schedule {
+        let ([rows, columns], steps, splits) = (self.grid(shape), self.steps(shape), self.splits as usize);
+        Schedule {
+            tiles: BandOrder::new(shape.batches * splits, rows, columns, self.band_rows.max(1) as usize),
+            splits: Divisor::<usize>::new(splits),
+            steps,
+            split_steps: steps.div_ceil(splits),
+        }
+    }
+
+    /// The time that the cost model expects, in microseconds.
+    pub fn cost(&self, shape: &Shape) -> f64 {
+        cost::microseconds(shape, self)
+    }
+}
+
+/// Every tiling worth costing. There is always one.
+fn candidates(shape: &Shape) -> impl Iterator<Item = Tiling> {
+    let tiles =
+        [16, 64, 128].into_iter().flat_map(|rows| (1..=16).map(move |i| [rows, i * sm90::WIDTH_STEP]));
+    let clusters = [Cluster::Single, Cluster::SharingB, Cluster::SharingA];
+    let unsplit = tiles.flat_map(move |tile| clusters.map(|cluster| (tile, cluster)));
+    let all = unsplit.flat_map(move |(tile @ [rows, width], cluster)| {
+        let blocks =
+            shape.batches * shape.rows.div_ceil(rows as usize) * shape.columns.div_ceil(width as usize);
+        // Splitting pays only while it fills idle SMs or evens out the first few waves.
+        let most = (4 * shape.sm_count as usize / blocks).clamp(1, MAX_SPLITS as usize) as u32;
+        (1..=most).map(move |splits| Tiling::new(shape, tile, splits, cluster))
+    });
+    all.filter(|tiling| tiling.fits(shape))
+}
+
+/// Costing every candidate takes longer than a launch, so each thread remembers its recent choices.
+struct Memo([[Cell<Option<(Shape, Tiling)>>; 4]; 32]);
+
+type Chooser = Box<dyn FnMut(&Shape, Vec<Tiling>) -> Tiling>;
+
+thread_local! {
+    static MEMO: Memo = const { Memo([const { [const { Cell::new(None) }; 4] }; 32]) };
+    static CHOOSER: RefCell<Option<Chooser>> = const { RefCell::new(None) };
+}
+
+pub(super) fn choose(shape: &Shape) -> Tiling {
+    if cfg!(feature = "conformance")
+        && let Some(tiling) =
+            CHOOSER.with_borrow_mut(|chooser| Some(chooser.as_mut()?(shape, candidates(shape).collect())))
+    {
+        assert!(tiling.fits(shape), "{tiling:?} does not fit {shape:?}");
+        return tiling;
+    }
+    MEMO.with(|Memo(sets)| {
+        let set = &sets[BuildHasherDefault::<DefaultHasher>::new().hash_one(shape) as usize % sets.len()];
+        if let Some((_, tiling)) = set.iter().filter_map(Cell::get).find(|(known, _)| known == shape) {
+            return tiling;
+        }
+        let costed = candidates(shape).map(|tiling| (tiling.cost(shape), tiling));
+        let (_, best) =
+            costed.min_by(|a, b| a.0.total_cmp(&b.0)).expect("an unsplit tile of 128 × 128 always fits");
+        set.iter().fold(Some((*shape, best)), |entry, slot| slot.replace(entry));
+        best
+    })
+}
+
+/// Has `chooser` pick among the candidates for each product that this thread launches or plans in `work`.
+#[cfg(feature = "conformance")]
+pub fn with_chooser<U>(
+    chooser: impl FnMut(&Shape, Vec<Tiling>) -> Tiling + 'static,
+    work: impl FnOnce() -> U,
+) -> U {
+    struct Restore(Option<Chooser>);
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            CHOOSER.set(self.0.take());
+        }
+    }
+
+    let _restore = Restore(CHOOSER.replace(Some(Box::new(chooser))));
+    work()
+}

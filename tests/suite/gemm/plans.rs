@@ -1,0 +1,99 @@
+//! What the plan chooses, and that everything it could choose is right.
+
+use std::num::NonZeroU32;
+
+use ferrokern::conformance::{Cluster, Family, Tiling, with_chooser};
+use ferrokern::{Arch, Float, Linear, MatMul, Op, Plan, Simulator, Stream, bf16, f16};
+
+use super::PACKED;
+use crate::support::{Outcome, Place, Placement, Rig, Suite};
+
+pub fn register(suite: &mut Suite) {
+    for_floats!(suite, every_width_and_layout, Place::hopper; f16 bf16);
+    suite.add_where("every_width_in_tf32", Place::hopper, every_width_in_tf32);
+    suite.add("awkward_rows_stay_on_the_tensor_cores", awkward_rows_stay_on_the_tensor_cores);
+    suite.add("one_row_keeps_the_sms_busy", one_row_keeps_the_sms_busy);
+    suite.add("scratch_memory_is_bounded", scratch_memory_is_bounded);
+}
+
+fn with_tile<U>(tile: [u32; 2], work: impl FnOnce() -> U) -> U {
+    with_chooser(move |shape, _| Tiling::new(shape, tile, 1, Cluster::Single), work)
+}
+
+fn tiles(step: usize) -> impl Iterator<Item = [u32; 2]> {
+    [64, 128]
+        .into_iter()
+        .flat_map(move |rows| (step as u32..=2 * rows).step_by(step).map(move |width| [rows, width]))
+}
+
+/// Each has a main loop of its own.
+fn every_width_and_layout<T: Float>(rig: &Rig) -> Outcome {
+    let [a, a_turned, b, b_turned] =
+        [[72, 80], [80, 72], [264, 80], [80, 264]].map(|shape| rig.random::<T, 2>(shape, PACKED));
+    for (a, a_across) in [(a.view(), false), (a_turned.view().transpose(), true)] {
+        for (b, b_across) in [(b.view().transpose(), false), (b_turned.view(), true)] {
+            for tile in tiles(if a_across || b_across { 64 } else { 16 }) {
+                with_tile(tile, || rig.check(&MatMul::new(a, b), [72, 264], PACKED))?;
+            }
+        }
+    }
+    Ok(())
+}
+
+fn every_width_in_tf32(rig: &Rig) -> Outcome {
+    let (x, weight) = (rig.random::<f32, 2>([72, 40], PACKED), rig.random([264, 40], PACKED));
+    tiles(16).try_for_each(|tile| {
+        with_tile(tile, || rig.check(&Linear::new(&x, &weight).tf32(), [72, 264], PACKED)).map(drop)
+    })
+}
+
+fn awkward_rows_stay_on_the_tensor_cores(rig: &Rig) -> Outcome {
+    for (placement, [n, k]) in [(PACKED, [257, 64]), (PACKED, [256, 63]), (Placement::SHIFTED, [256, 64])] {
+        let (x, weight) = (rig.random::<f16, 2>([8, k], placement), rig.random([n, k], placement));
+        let family = if rig.arch == Arch::Sm90 && n == 257 { Family::Hopper } else { Family::Portable };
+        let first = move |shape: &ferrokern::conformance::Shape, candidates: Vec<Tiling>| {
+            assert_eq!(shape.family, family);
+            candidates[0]
+        };
+        with_chooser(first, || rig.check(&Linear::new(&x, &weight), [8, n], placement))?;
+    }
+    Ok(())
+}
+
+/// The plan for an `m` × `n` × `k` layer, whose tensors are one row repeated.
+fn plan(stream: &Stream, [m, n, k]: [usize; 3]) -> Outcome<Plan> {
+    let row = stream.zeros::<bf16, 1>([n.max(k)])?;
+    let rows = |shape: [usize; 2]| row.view().slice(0, ..shape[1])?.broadcast(shape);
+    Ok(Linear::new(rows([m, k])?, rows([n, k])?).plan(rows([m, n])?)?)
+}
+
+fn simulated(rig: &Rig, sms: u32) -> Outcome<Stream> {
+    Ok(Simulator::new(rig.arch).sm_count(NonZeroU32::new(sms).unwrap()).open().stream()?)
+}
+
+fn one_row_keeps_the_sms_busy(rig: &Rig) -> Outcome {
+    for sms in [8, 108, 132] {
+        let stream = simulated(rig, sms)?;
+        for [n, k] in [[4096, 4096], [1024, 16384], [14336, 4096]] {
+            let plan = plan(&stream, [1, n, k])?;
+            assert!(4 * plan.launches[0].blocks >= 3 * sms, "{plan} on {sms} SMs");
+        }
+    }
+    Ok(())
+}
+
+fn scratch_memory_is_bounded(rig: &Rig) -> Outcome {
+    for stream in [rig.stream.clone(), simulated(rig, 1000)?] {
+        let bytes = stream.device().properties().scratch_bytes();
+        assert!(bytes <= 64 << 20);
+        let all_fit = move |shape: &ferrokern::conformance::Shape, candidates: Vec<Tiling>| {
+            let needed = |tiling: &Tiling| tiling.splits as usize * shape.rows * shape.columns * 4;
+            assert!(candidates.iter().all(|tiling| tiling.splits == 1 || needed(tiling) <= bytes));
+            candidates[0]
+        };
+        for shape in [[128, 4096, 1 << 20], [2048, 2048, 1 << 20], [1 << 20, 1 << 20, 4096]] {
+            with_chooser(all_fit, || plan(&stream, shape))?;
+        }
+    }
+    Ok(())
+}
