@@ -1,7 +1,7 @@
 //! Hopper: the tensor memory accelerator, which moves whole boxes between global and shared memory.
 //!
-//! In shared memory a box is rows of 128 bytes, starting at a multiple of 1024, in which packet `p` of
-//! row `r` lies at position `p ^ (r % 8)`. Elements outside the tensor load as zero. They are not stored,
+//! In shared memory a box is aligned rows of 128 bytes. Packet `p` of the row at address `128 * r` lies at
+//! position `p ^ (r % 8)`. Elements outside the tensor load as zero. They are not stored,
 //! except that a store writes the whole of a row's last packet, also past the end of the row.
 
 use crate::{Mbarrier, Shared};

@@ -121,10 +121,10 @@ pub(super) fn run<T: Half, const SLABS: usize, const DIM_TILES: usize>(params: &
     let role = warpgroup();
     if thread::index() == 0 {
         params.inputs().into_iter().for_each(Tensor::prepare);
+        rings.q.init([0, 1], 1, CONSUMERS);
+        rings.k.init([0, 1], 1, CONSUMERS);
+        rings.v.init([0, 1], 1, CONSUMERS);
     }
-    rings.q.init(CONSUMERS);
-    rings.k.init(CONSUMERS);
-    rings.v.init(CONSUMERS);
     thread::sync_block();
     thread::await_inputs();
     if role == 0 {

@@ -4,7 +4,7 @@ pub mod activation;
 pub mod divisor;
 pub(crate) mod fragment;
 pub(crate) mod packets;
-pub mod pipeline;
+pub(crate) mod pipeline;
 pub(crate) mod reduce;
 pub mod rows;
 pub mod schedule;

@@ -4,85 +4,68 @@ use ferrokern_simt::{Mbarrier, Shared, field, thread, warp, wgmma};
 
 /// The barriers of a stage.
 #[repr(C)]
-pub(crate) struct Gate {
+pub struct Gate {
     full: Mbarrier,
     empty: Mbarrier,
 }
 
-/// The dimensions of a ring.
-// A copy that straddles 16 bytes of a kernel's parameters would go by the stack.
-#[derive(Clone, Copy, Debug)]
-#[repr(C, align(16))]
-pub struct RingSize {
-    /// How many there are.
-    pub stages: u32,
-    /// From one stage to the next.
-    pub stage_bytes: u32,
-    /// What the producer loads into each.
-    pub loaded_bytes: u32,
-}
-
 /// One thread's position in a ring. The producer and every consumer go through the stages in the same order.
-pub(crate) struct Ring<Stage> {
+pub struct Ring<Stage> {
     first: Shared<Stage>,
     gates: Shared<Gate>,
-    size: RingSize,
+    stages: u32,
+    stage_bytes: u32,
     stage: u32,
     parity: u32,
 }
 
 /// A stage that a consumer holds.
-pub(crate) struct Slot<Stage> {
+pub struct Slot<Stage> {
     pub data: Shared<Stage>,
     empty: Shared<Mbarrier>,
 }
 
 impl<Stage> Ring<Stage> {
     pub fn new<const STAGES: usize>(stages: Shared<[Stage; STAGES]>, gates: Shared<[Gate; STAGES]>) -> Self {
-        let bytes = size_of::<Stage>() as u32;
-        Self::sized(
-            stages.get(0),
-            gates.get(0),
-            RingSize { stages: STAGES as u32, stage_bytes: bytes, loaded_bytes: bytes },
-        )
+        Self::sized(stages.get(0), gates.get(0), STAGES as u32, size_of::<Stage>() as u32)
     }
 
     /// A ring whose size the host chose.
-    pub fn sized(first: Shared<Stage>, gates: Shared<Gate>, size: RingSize) -> Self {
-        Self { first, gates, size, stage: 0, parity: 0 }
+    pub fn sized(first: Shared<Stage>, gates: Shared<Gate>, stages: u32, stage_bytes: u32) -> Self {
+        Self { first, gates, stages, stage_bytes, stage: 0, parity: 0 }
     }
 
-    /// The block sets the ring up for `consumers` warpgroups, counted over all the blocks that it feeds.
-    /// A barrier must follow.
-    pub fn init(&self, consumers: u32) {
-        if thread::index() < self.size.stages {
-            let gate = self.gates.at(thread::index());
-            field!(gate => Gate, full).init(1);
-            field!(gate => Gate, empty).init(consumers);
-            Mbarrier::publish();
+    /// One thread sets up every `stride`th stage from `first`, for `producers` threads, and for `consumers`
+    /// warpgroups counted over all the blocks that it feeds. A barrier must follow.
+    pub fn init(&self, [first, stride]: [u32; 2], producers: u32, consumers: u32) {
+        let mut stage = first;
+        while stage < self.stages {
+            field!(self.gates.at(stage) => Gate, full).init(producers);
+            field!(self.gates.at(stage) => Gate, empty).init(consumers);
+            stage += stride;
         }
+        Mbarrier::publish();
     }
 
     /// The next stage with its two barriers, and the parity of this lap.
     fn advance(&mut self) -> (Slot<Stage>, Shared<Mbarrier>, u32) {
         let (stage, parity) = (self.stage, self.parity);
-        let wraps = stage + 1 == self.size.stages;
+        let wraps = stage + 1 == self.stages;
         (self.stage, self.parity) = (if wraps { 0 } else { stage + 1 }, parity ^ u32::from(wraps));
-        let (data, gate) = (self.first.bytes_on(stage * self.size.stage_bytes), self.gates.at(stage));
+        let (data, gate) = (self.first.bytes_on(stage * self.stage_bytes), self.gates.at(stage));
         (Slot { data, empty: field!(gate => Gate, empty) }, field!(gate => Gate, full), parity)
     }
 
     /// The producer waits for the next stage to be free. It must then load all of it, onto the barrier.
     pub fn acquire(&mut self) -> (Shared<Stage>, Shared<Mbarrier>) {
-        let (stage, full) = self.join();
-        full.arrive_expecting(self.size.loaded_bytes);
-        (stage, full)
+        self.acquire_part(self.stage_bytes)
     }
 
-    /// A second producer waits for the next stage to be free, to load a part of it for the first.
-    pub fn join(&mut self) -> (Shared<Stage>, Shared<Mbarrier>) {
+    /// [`acquire`](Self::acquire), for a producer that loads only `bytes` of the stage.
+    pub fn acquire_part(&mut self, bytes: u32) -> (Shared<Stage>, Shared<Mbarrier>) {
         let (slot, full, parity) = self.advance();
         slot.empty.wait(parity ^ 1);
+        full.arrive_expecting(bytes);
         (slot.data, full)
     }
 
@@ -112,22 +95,22 @@ impl<Stage> Slot<Stage> {
 }
 
 /// This warpgroup's index in the block.
-pub(crate) fn warpgroup() -> u32 {
+pub fn warpgroup() -> u32 {
     warp::index() / 4
 }
 
 /// This thread's index in its warpgroup.
-pub(crate) fn in_warpgroup() -> u32 {
+pub fn in_warpgroup() -> u32 {
     thread::index() % wgmma::THREADS
 }
 
 /// The first of the 16 rows that this warp holds of its warpgroup's sums.
-pub(crate) fn strip_row() -> u32 {
+pub fn strip_row() -> u32 {
     in_warpgroup() / warp::LANES * 16
 }
 
 /// Registers a thread for a producer warpgroup and for each of `CONSUMERS` others, in one block an SM.
-pub(crate) struct Registers<const PRODUCER: u32, const CONSUMER: u32, const CONSUMERS: u32>;
+pub struct Registers<const PRODUCER: u32, const CONSUMER: u32, const CONSUMERS: u32>;
 
 impl<const PRODUCER: u32, const CONSUMER: u32, const CONSUMERS: u32>
     Registers<PRODUCER, CONSUMER, CONSUMERS>

@@ -4,7 +4,6 @@ use ferrokern_kernels::gemm::sm90::{
     self, Axes, BUFFER_BYTES, CONSUMER_ROWS, Feed, GATE_BYTES, MAX_STAGES, PART_COLUMNS,
 };
 use ferrokern_kernels::gemm::{Access, Factor, Problem, SM90_64, SM90_128};
-use ferrokern_kernels::parts::pipeline::RingSize;
 use ferrokern_simt::ScalarKind;
 use ferrokern_simt::tma::{ROW_BYTES, TensorMap, TensorSpec};
 
@@ -13,33 +12,31 @@ use crate::Result;
 use crate::ops::Launcher;
 
 /// An operand that lies across the depth comes in square boxes of this side.
-pub const SQUARE: u32 = 64;
+const SQUARE: u32 = 64;
 
 /// What a tiling puts where in shared memory.
 pub struct Memory {
-    /// Rows of A that are loaded.
+    /// Rows of A that a stage has room for.
     pub a_rows: u32,
-    pub ring: RingSize,
+    pub stages: u32,
+    pub stage_bytes: u32,
     pub bytes: u32,
 }
 
 impl Memory {
     pub fn new(shape: &Shape, tiling: &Tiling) -> Self {
-        // The tensor cores read past the rows that were loaded, into sums that are never stored.
         let whole_boxes = if tiling.cluster == Cluster::SharingA { 16 } else { 8 };
         let needed =
             if shape.across[0] { tiling.rows as usize } else { shape.rows.next_multiple_of(whole_boxes) };
         let a_rows = needed.min(tiling.rows as usize) as u32;
-        let loaded_bytes = tiling.slabs * (a_rows + tiling.width) * ROW_BYTES;
-        let stage_bytes = loaded_bytes.max(((tiling.slabs - 1) * a_rows + tiling.rows) * ROW_BYTES);
+        // The tensor cores read a whole tile's rows from each slab of A, and must stay inside the stage.
+        let stage_rows =
+            (tiling.slabs * (a_rows + tiling.width)).max((tiling.slabs - 1) * a_rows + tiling.rows);
         let buffers = if shape.output_bytes == 2 && tiling.splits == 1 { tiling.buffers } else { 0 };
-        let fixed = GATE_BYTES + tiling.rows / 16 * buffers * BUFFER_BYTES;
+        let (fixed, stage_bytes) =
+            (GATE_BYTES + tiling.rows / 16 * buffers * BUFFER_BYTES, stage_rows * ROW_BYTES);
         let stages = (tiling.shared_bytes.saturating_sub(fixed) / stage_bytes).min(MAX_STAGES);
-        Self {
-            a_rows,
-            ring: RingSize { stages, stage_bytes, loaded_bytes },
-            bytes: fixed + stages * stage_bytes,
-        }
+        Self { a_rows, stages, stage_bytes, bytes: fixed + stages * stage_bytes }
     }
 }
 
@@ -83,34 +80,45 @@ struct Part<'a> {
     offset: u32,
     rows: u32,
     multicast: bool,
-    /// For the gates and values of a gated product, the rows between them.
-    pair_gap: u32,
+    /// Whether the operand is the gates and the values of a gated product.
+    paired: bool,
 }
 
 impl Part<'_> {
-    fn feed(&self, problem: &Problem, element_bytes: u32, slabs: u32) -> (Feed, TensorSpec) {
-        let Self { factor, offset, rows, multicast, pair_gap } = *self;
-        let (halves, slab_depth) = (1 + u32::from(multicast), ROW_BYTES / element_bytes);
-        let (axes, extent @ [box_rows, box_slabs]) = match factor.access {
+    fn feed(
+        &self,
+        problem: &Problem,
+        element_bytes: u32,
+        slabs: u32,
+        launcher: &Launcher,
+    ) -> Result<(Feed, [TensorMap; 2])> {
+        let Self { factor, offset, rows, multicast, paired } = *self;
+        let halves = 1 + u32::from(multicast);
+        let (axes, [box_rows, box_slabs]) = match factor.access {
             Access::AcrossDepth => (Axes::AcrossDepth, [SQUARE, 1]),
-            _ if pair_gap > 0 => (Axes::AlongDepth, [PART_COLUMNS, 1]),
+            _ if paired => (Axes::AlongDepth, [PART_COLUMNS, 1]),
             _ if slabs > 1 => (Axes::Slabs, [rows, slabs / halves]),
             _ => (Axes::AlongDepth, [rows / halves, 1]),
         };
-        let by_slabs = axes == Axes::Slabs;
         let feed = Feed {
             offset,
-            slab_bytes: rows * ROW_BYTES,
+            rows: factor.rows as u32 >> u32::from(paired),
             boxes: rows * slabs / (box_rows * box_slabs),
-            box_bytes: box_rows * box_slabs * ROW_BYTES,
-            box_rows: if by_slabs { 0 } else { box_rows },
-            box_slabs: if by_slabs { box_slabs } else { 0 },
-            pair_gap,
-            step_depth: if by_slabs { slabs } else { slab_depth },
+            box_rows,
+            box_slabs,
+            step_depth: if axes == Axes::Slabs { slabs } else { ROW_BYTES / element_bytes },
             axes,
-            multicast,
+            paired: paired.into(),
+            multicast: multicast.into(),
         };
-        (feed, boxes(problem, factor, element_bytes, axes, extent))
+        let map =
+            |rows: u32| launcher.tensor_map(&boxes(problem, factor, element_bytes, axes, [rows, box_slabs]));
+        let maps = match feed.rows % box_rows {
+            edge if edge == 0 || axes == Axes::AcrossDepth => [map(box_rows)?; 2],
+            edge if edge == feed.rows => [map(edge)?; 2],
+            edge => [map(box_rows)?, map(edge)?],
+        };
+        Ok((feed, maps))
     }
 }
 
@@ -136,37 +144,39 @@ pub fn launch(
     tiling: &Tiling,
     launcher: &mut Launcher,
 ) -> Result<()> {
-    let (Memory { a_rows, ring, bytes }, epilogue) = (Memory::new(shape, tiling), problem.epilogue);
+    let (Memory { a_rows, stages, stage_bytes, bytes }, epilogue) =
+        (Memory::new(shape, tiling), problem.epilogue);
     let a = Part {
         factor: &problem.a,
         offset: 0,
         rows: a_rows,
         multicast: tiling.cluster == Cluster::SharingA,
-        pair_gap: 0,
+        paired: false,
     };
     let b = Part {
         factor: &problem.b,
         offset: tiling.slabs * a_rows * ROW_BYTES,
         rows: tiling.width,
         multicast: tiling.cluster == Cluster::SharingB,
-        pair_gap: if epilogue.gated { epilogue.columns as u32 } else { 0 },
+        paired: epilogue.gated,
     };
-    let [(a, a_boxes), (b, b_boxes)] =
-        [a, b].map(|part| part.feed(problem, shape.element_bytes, tiling.slabs));
+    let (a, a_maps) = a.feed(problem, shape.element_bytes, tiling.slabs, launcher)?;
+    let (b, b_maps) = b.feed(problem, shape.element_bytes, tiling.slabs, launcher)?;
     let output = output_boxes(problem);
     let params = sm90::Params {
-        a_map: launcher.tensor_map(&a_boxes)?,
-        b_map: launcher.tensor_map(&b_boxes)?,
+        a_maps,
+        b_maps,
         output_map: output.map_or(Ok(TensorMap::default()), |output| launcher.tensor_map(&output))?,
         epilogue,
         schedule: tiling.schedule(shape),
         a,
         b,
-        ring,
+        stages,
+        stage_bytes,
         slabs: tiling.slabs,
         width: tiling.width,
         buffers: tiling.buffers,
-        prefetched_steps: tiling.prefetched_bytes / ring.loaded_bytes,
+        prefetched_steps: tiling.prefetched_bytes / stage_bytes,
         stores_boxes: output.is_some(),
     };
     let (kernel, cluster) =

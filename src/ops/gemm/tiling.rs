@@ -10,7 +10,7 @@ use ferrokern_simt::Variant;
 use ferrokern_simt::tma::ROW_BYTES;
 
 use super::cost;
-use super::hopper::{Memory, SQUARE};
+use super::hopper::Memory;
 
 /// Past this, adding up the parts costs more than the SMs that they fill gain.
 const MAX_SPLITS: u32 = 16;
@@ -122,12 +122,11 @@ impl Tiling {
             buffers: if is_short { 1 } else { 2 },
             shared_bytes: if is_short { HALF_AN_SM } else { Variant::HOPPER_SHARED_BYTES },
             blocks_per_sm: 1,
-            prefetched_bytes: 128 << 10,
+            prefetched_bytes: 64 << 10,
         };
         if shape.family == Family::Hopper {
             // Each step has a fixed cost, so thin tiles take deeper ones while the ring stays long enough.
-            let is_deep_enough =
-                |deeper: &Self| deeper.fits(shape) && Memory::new(shape, deeper).ring.stages >= 4;
+            let is_deep_enough = |deeper: &Self| deeper.fits(shape) && Memory::new(shape, deeper).stages >= 4;
             tiling = [4, 2]
                 .map(|slabs| Self { slabs, ..tiling })
                 .into_iter()
@@ -154,22 +153,17 @@ impl Tiling {
                 && self.width as usize == portable::COLUMNS;
         }
         let (across, gated) = (shape.across.contains(&true), shape.gated && splits == 1);
-        let has_whole_slabs = (shape.depth * shape.element_bytes as usize).is_multiple_of(ROW_BYTES as usize);
-        let has_a_box_for_each_block = match self.cluster {
-            Cluster::Single => true,
-            Cluster::SharingA => !shape.across[0] || self.rows > SQUARE,
-            Cluster::SharingB => !shape.across[1] || self.width > SQUARE,
-        };
+        let has_whole_steps =
+            (shape.depth * shape.element_bytes as usize).is_multiple_of((self.slabs * ROW_BYTES) as usize);
         [64, 128].contains(&self.rows)
-            && has_a_box_for_each_block
             && (1..=2 * self.rows).contains(&self.width)
             && sm90::takes_width(self.width, across)
             && (!gated || self.width.is_multiple_of(2 * sm90::PART_COLUMNS))
-            && (self.slabs == 1 || self.slabs.is_multiple_of(2) && has_whole_slabs && !across && !gated)
+            && (self.slabs == 1 || self.slabs.is_multiple_of(2) && has_whole_steps && !across && !gated)
             && [1, 2, 4].contains(&self.buffers)
             && self.cluster.blocks() <= shape.sm_count
             && self.shared_bytes <= shape.shared_bytes
-            && Memory::new(shape, self).ring.stages >= 2
+            && Memory::new(shape, self).stages >= 2
     }
 
     /// Steps of the main loop in the whole depth.

@@ -47,7 +47,7 @@ impl Transfer {
             !machine.dependent || machine.thread().has_inputs,
             "starts a bulk copy before `await_inputs`",
         )?;
-        require_aligned(shared.into(), 1024)?;
+        require_aligned(shared.into(), ROW_BYTES as usize)?;
         Ok(Self { spec, shared, corner })
     }
 

@@ -1,6 +1,6 @@
 //! The producers: a thread for each operand, which loads it into every stage.
 
-use ferrokern_simt::tma::Tensor;
+use ferrokern_simt::tma::{ROW_BYTES, Tensor};
 use ferrokern_simt::{cluster, thread};
 
 use super::{Params, Work};
@@ -8,7 +8,7 @@ use crate::parts::pipeline::Ring;
 
 /// The first three axes of an operand's tensor map. The fourth is the batch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[repr(u8)]
+#[repr(u32)]
 pub enum Axes {
     /// The depth, then the rows.
     AlongDepth,
@@ -19,35 +19,43 @@ pub enum Axes {
 }
 
 /// How an operand's part of a stage is cut into boxes.
+///
+/// TMA takes several times longer over a row outside the tensor than over one inside. So the box that holds an
+/// operand's last rows has a map of its own, of just that height, and boxes past it are left out. The tensor
+/// cores then read stale rows, into sums that are never stored.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
 pub struct Feed {
     /// Where the part starts in its stage.
     pub offset: u32,
-    /// From one of its slabs to the next.
-    pub slab_bytes: u32,
-    /// How many there are: at least one for each block that loads them.
+    /// Of the operand; of each half, if boxes come in pairs.
+    pub rows: u32,
+    /// How many there are.
     pub boxes: u32,
-    /// The size of each.
-    pub box_bytes: u32,
-    /// Rows from one box to the next.
+    /// Rows in a whole box.
     pub box_rows: u32,
-    /// Slabs from one box to the next.
+    /// Slabs in a box. With [`Axes::Slabs`], each box has all the tile's rows.
     pub box_slabs: u32,
-    /// If not zero, boxes come in pairs whose second lies this many rows after the first.
-    pub pair_gap: u32,
     /// From one step to the next, along the map's axis of depth or of slabs.
     pub step_depth: u32,
     /// What the map's axes are.
     pub axes: Axes,
-    /// Whether the two blocks of a cluster need the same boxes, and each loads every other one for both.
-    pub multicast: bool,
+    /// 1 if boxes come in pairs, one from each half of the operand; else 0.
+    pub paired: u32,
+    /// 1 if the two blocks of a cluster need the same boxes, and each loads every other one for both; else 0.
+    pub multicast: u32,
 }
 
 impl Feed {
-    fn row_of(&self, index: u32) -> u32 {
-        let paired = u32::from(self.pair_gap > 0);
-        (index >> paired) * self.box_rows + (index & paired) * self.pair_gap
+    /// The rows that a box from `row` brings.
+    fn rows_from(&self, row: u32) -> u32 {
+        let inside = self.rows.saturating_sub(row).min(self.box_rows);
+        if self.axes == Axes::AcrossDepth && inside > 0 { self.box_rows } else { inside }
+    }
+
+    /// From one slab to the next, in the tile that starts at `row`.
+    pub(super) fn slab_bytes(&self, row: u32) -> u32 {
+        self.rows_from(row) * ROW_BYTES
     }
 
     /// A move by `rows` and `depth`, along the map's axes.
@@ -59,67 +67,108 @@ impl Feed {
         }
     }
 
-    /// Calls `start` for each of a tile's first `steps`, then `visit` for each of this block's boxes in it, with
-    /// the box's place in the stage. A step can be as short as 200 cycles, so little is left to do in the loop.
-    fn walk<S: Copy>(
+    /// Rows from the first box to box `index`, within a half.
+    fn row_of(&self, index: u32) -> u32 {
+        if self.axes == Axes::Slabs { 0 } else { (index >> self.paired) * self.box_rows }
+    }
+}
+
+/// This block's boxes of one operand in one tile. A step can be as short as 200 cycles, so all is worked out
+/// ahead for the first box, which is most often the only one.
+struct Walk<'a> {
+    feed: &'a Feed,
+    /// What both blocks of a cluster bring to a stage.
+    bytes: u32,
+    /// A bit for each box, from this block's first on, that is loaded; and for each that is at the edge.
+    loaded: u32,
+    edges: u32,
+    corner: [u32; 4],
+    offset: u32,
+}
+
+impl<'a> Walk<'a> {
+    fn new(feed: &'a Feed, work: Work, row: u32) -> Self {
+        let (mut bytes, mut loaded, mut edges) = (0, 0, 0);
+        for index in 0..feed.boxes {
+            thread::keep_rolled();
+            let rows = feed.rows_from(row + feed.row_of(index));
+            bytes += rows * feed.box_slabs * ROW_BYTES;
+            (loaded, edges) =
+                (loaded | u32::from(rows > 0) << index, edges | u32::from(rows < feed.box_rows) << index);
+        }
+        let first = cluster::rank() & feed.multicast;
+        let (slabs, rows) =
+            if feed.axes == Axes::Slabs { (feed.box_slabs, feed.rows_from(row)) } else { (0, feed.box_rows) };
+        let row = row + feed.row_of(first) + (first & feed.paired) * feed.rows;
+        let [x, y, z] = feed.arrange(row, work.first_step * feed.step_depth + first * slabs);
+        let offset = feed.offset + first * rows * feed.box_slabs * ROW_BYTES;
+        Self {
+            feed,
+            bytes,
+            loaded: loaded >> first,
+            edges: edges >> first,
+            corner: [x, y, z, work.batch],
+            offset,
+        }
+    }
+
+    /// Calls `start` for each of `steps`, then `visit` for each box, with its map and its place in the stage.
+    fn run<S: Copy>(
         &self,
-        work: Work,
-        row: usize,
+        [whole, edge]: [Tensor; 2],
         steps: u32,
         mut start: impl FnMut() -> S,
-        visit: impl Fn(S, [u32; 4], u32),
+        visit: impl Fn(S, Tensor, [u32; 4], u32),
     ) {
-        let (first, skip) = if self.multicast { (cluster::rank(), 2) } else { (0, 1) };
         let moved = |[x, y, z, batch]: [u32; 4], [dx, dy, dz]: [u32; 3]| [x + dx, y + dy, z + dz, batch];
-        let depth = work.first_step * self.step_depth + first * self.box_slabs;
-        let mut corner = moved([0, 0, 0, work.batch], self.arrange(row as u32 + self.row_of(first), depth));
-        let (offset, step) = (self.offset + first * self.box_bytes, self.arrange(0, self.step_depth));
+        let tensor = |index: u32| if self.edges >> index & 1 == 1 { edge } else { whole };
+        let (feed, mut corner) = (self.feed, self.corner);
         for _ in 0..steps {
             thread::keep_rolled();
-            let (stage, mut index) = (start(), skip);
-            visit(stage, corner, offset);
-            while first + index < self.boxes {
-                thread::keep_rolled();
-                visit(
-                    stage,
-                    moved(corner, self.arrange(self.row_of(index), 0)),
-                    offset + index * self.box_bytes,
-                );
-                index += skip;
+            let (stage, mut index) = (start(), 1 + feed.multicast);
+            if self.loaded > 0 {
+                visit(stage, tensor(0), corner, self.offset);
             }
-            corner = moved(corner, step);
+            while self.loaded >> index > 0 {
+                thread::keep_rolled();
+                let later =
+                    moved(corner, feed.arrange(feed.row_of(index) + (index & feed.paired) * feed.rows, 0));
+                visit(stage, tensor(index), later, self.offset + index * feed.box_rows * ROW_BYTES);
+                index += 1 + feed.multicast;
+            }
+            corner = moved(corner, feed.arrange(0, feed.step_depth));
         }
     }
 }
 
-/// Loads B if `is_b`, and else A. B's producer announces the bytes of both.
+/// Loads B if `is_b`, and else A.
 pub fn produce(params: &Params, mut ring: Ring<u8>, tile_rows: u32, is_b: bool) {
-    let (feed, tensor): (&Feed, Tensor) = if is_b {
-        (&params.b, params.b_map.within(params))
-    } else {
-        (&params.a, params.a_map.within(params))
-    };
-    let row = |work: Work| if is_b { work.corner.column } else { work.corner.row };
-    tensor.prepare();
-    if let Some(work) = params.own_items().next().map(|item| params.work(item, tile_rows)) {
-        feed.walk(
-            work,
-            row(work),
-            work.steps.min(params.prefetched_steps),
-            || (),
-            |(), corner, _| tensor.prefetch(corner),
-        );
-    }
-    thread::await_previous_kernel();
+    let (feed, maps) = if is_b { (&params.b, &params.b_maps) } else { (&params.a, &params.a_maps) };
+    let tensors = [maps[0].within(params), maps[1].within(params)];
+    let mut has_inputs = 0;
     for work in params.own_items().map(|item| params.work(item, tile_rows)) {
-        let acquire = || if is_b { ring.acquire() } else { ring.join() };
-        feed.walk(work, row(work), work.steps, acquire, |(stage, full), corner, offset| {
-            if feed.multicast {
-                tensor.multicast(stage.at(offset), corner, full, 0b11)
-            } else {
-                tensor.load(stage.at(offset), corner, full)
-            }
-        });
+        let walk = Walk::new(feed, work, if is_b { work.corner.column } else { work.corner.row } as u32);
+        if core::mem::replace(&mut has_inputs, thread::opaque(1)) == 0 {
+            walk.run(
+                tensors,
+                work.steps.min(params.prefetched_steps),
+                || (),
+                |(), tensor, corner, _| tensor.prefetch(corner),
+            );
+            thread::await_previous_kernel();
+        }
+        walk.run(
+            tensors,
+            work.steps,
+            || ring.acquire_part(walk.bytes),
+            |(stage, full), tensor, corner, offset| {
+                if feed.multicast == 1 {
+                    tensor.multicast(stage.at(offset), corner, full, 0b11)
+                } else {
+                    tensor.load(stage.at(offset), corner, full)
+                }
+            },
+        );
     }
     // Only now, so that the next kernel's prefetches fill the gap between the two rather than delay these loads.
     thread::admit_next_kernel();

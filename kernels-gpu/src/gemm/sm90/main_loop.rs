@@ -4,7 +4,7 @@ use ferrokern_simt::tma::ROW_BYTES;
 use ferrokern_simt::wgmma::{self, Accumulator, Descriptor};
 use ferrokern_simt::{Float, thread};
 
-use super::{Axes, CONSUMER_ROWS, Params};
+use super::{Axes, CONSUMER_ROWS, Params, Work};
 use crate::parts::pipeline::Ring;
 
 /// Widths are multiples of this.
@@ -27,15 +27,17 @@ pub struct Consumer<'a, const TILES: usize> {
 }
 
 impl<const TILES: usize> Consumer<'_, TILES> {
-    /// Sums `steps` steps, at least one. The accumulator past the tile's width is left as it was.
-    pub fn multiply<T: Float>(&mut self, steps: u32) {
+    /// Sums a tile's steps. The accumulator past the tile's width is left as it was.
+    pub fn multiply<T: Float>(&mut self, Work { corner, steps, .. }: Work) {
+        let slab_bytes =
+            [self.params.a.slab_bytes(corner.row as u32), self.params.b.slab_bytes(corner.column as u32)];
         let across = [self.params.a.axes, self.params.b.axes].map(|axes| axes == Axes::AcrossDepth);
         // No panic ends this list: with a trap in it, ptxas keeps a kernel to the registers of its launch.
         macro_rules! widths {
             ($a:literal, $b:literal: $($tiles:literal)+) => {
                 if const { size_of::<T>() == 2 || !($a || $b) } && across == [$a, $b] {
                     $(if const { $tiles <= TILES } && self.params.width == 8 * $tiles {
-                        return self.main_loop::<T, $tiles, $a, $b>(steps);
+                        return self.main_loop::<T, $tiles, $a, $b>(steps, slab_bytes);
                     })+
                 }
             };
@@ -49,6 +51,7 @@ impl<const TILES: usize> Consumer<'_, TILES> {
     fn main_loop<T: Float, const WIDTH: usize, const A_ACROSS: bool, const B_ACROSS: bool>(
         &mut self,
         mut steps: u32,
+        slab_bytes: [u32; 2],
     ) {
         let Self { params, ring, index, accumulator } = self;
         let advance = |across: bool| if across { 16 * ROW_BYTES } else { 32 };
@@ -69,7 +72,7 @@ impl<const TILES: usize> Consumer<'_, TILES> {
                 // One batch always stays in flight, so the tensor cores never wait for this warpgroup.
                 wgmma::wait::<1>();
                 previous.release_to_cluster(waiting_blocks);
-                (a, b) = (a.bytes_on(params.a.slab_bytes), b.bytes_on(params.b.slab_bytes));
+                (a, b) = (a.bytes_on(slab_bytes[0]), b.bytes_on(slab_bytes[1]));
                 [waiting_blocks, accumulate, slabs] = [0, 1, slabs - 1].map(thread::opaque);
                 if slabs == 0 {
                     break;

@@ -18,7 +18,7 @@ pub use store::{BUFFER_BYTES, PART_COLUMNS};
 
 use super::epilogue::Corner;
 use super::{Epilogue, Schedule};
-use crate::parts::pipeline::{Gate, Registers, Ring, RingSize};
+use crate::parts::pipeline::{Gate, Registers, Ring};
 use crate::parts::schedule::every;
 
 /// Rows of a tile for each consumer.
@@ -29,7 +29,7 @@ pub const GATE_BYTES: u32 = 1024;
 pub const MAX_STAGES: u32 = GATE_BYTES / size_of::<Gate>() as u32;
 
 /// One consumer has registers enough as it is.
-type Budget = Registers<40, 232, 2>;
+type Budget = Registers<56, 224, 2>;
 
 /// The consumers come first. Trading registers takes a whole warpgroup for the producers; else two warps do.
 pub(super) const fn threads(consumers: u32) -> u32 {
@@ -41,8 +41,9 @@ pub(super) const fn threads(consumers: u32) -> u32 {
 #[repr(C)]
 #[allow(missing_docs)]
 pub struct Params {
-    pub a_map: TensorMap,
-    pub b_map: TensorMap,
+    /// For whole boxes, and for the one at the edge.
+    pub a_maps: [TensorMap; 2],
+    pub b_maps: [TensorMap; 2],
     /// Used only if `stores_boxes`.
     pub output_map: TensorMap,
     pub epilogue: Epilogue,
@@ -50,7 +51,8 @@ pub struct Params {
     pub schedule: Schedule,
     pub a: Feed,
     pub b: Feed,
-    pub ring: RingSize,
+    pub stages: u32,
+    pub stage_bytes: u32,
     /// Slabs of 128 bytes of depth in a step.
     pub slabs: u32,
     /// Columns of a block's sums.
@@ -75,7 +77,7 @@ struct Work {
 impl Params {
     /// Two blocks that share A lie side by side, and two that share B one above the other.
     fn cluster(&self) -> u32 {
-        1 + u32::from(self.a.multicast | self.b.multicast)
+        1 + self.a.multicast + self.b.multicast
     }
 
     /// Columns of the output in a block's tile.
@@ -85,9 +87,7 @@ impl Params {
 
     fn work(&self, item: usize, tile_rows: u32) -> Work {
         let place = self.schedule.tiles.place(item);
-        let own = |index: usize, paired: bool| {
-            if paired { 2 * index as u32 + cluster::rank() } else { index as u32 }
-        };
+        let own = |index: usize, paired: u32| ((index as u32) << paired) + (cluster::rank() & paired);
         let row = own(place.row, self.b.multicast) * tile_rows;
         let column = own(place.column, self.a.multicast) * self.tile_columns();
         let (batch, first_step, steps) = self.schedule.split(place.batch);
@@ -108,11 +108,22 @@ impl Params {
 /// A consumer has room for `TILES` × 8 columns.
 pub(super) fn run<T: Float, const CONSUMERS: u32, const TILES: usize>(params: &Params) {
     let gates = Shared::<Gate>::base();
-    let ring = Ring::<u8>::sized(gates.bytes_on(GATE_BYTES), gates, params.ring);
+    let ring = Ring::<u8>::sized(gates.bytes_on(GATE_BYTES), gates, params.stages, params.stage_bytes);
     let warp = warp::index();
-    ring.init(CONSUMERS * params.cluster());
+    if warp::elect() {
+        // Each of these takes the better part of 100 cycles, so the warps share them.
+        match warp {
+            0 => params.b_maps[0].within(params).prepare(),
+            1 => params.b_maps[1].within(params).prepare(),
+            2 => params.a_maps[0].within(params).prepare(),
+            3 => params.a_maps[1].within(params).prepare(),
+            4 if params.stores_boxes => params.output_map.within(params).prepare(),
+            _ => {}
+        }
+        ring.init([warp, threads(CONSUMERS) / warp::LANES], 2, CONSUMERS * params.cluster());
+    }
     if params.cluster() > 1 {
-        cluster::sync()
+        cluster::meet()
     } else {
         thread::sync_block()
     }
@@ -137,19 +148,19 @@ pub(super) fn run<T: Float, const CONSUMERS: u32, const TILES: usize>(params: &P
     }
     if params.cluster() > 1 {
         // A block must outlive its partner's last arrival at its barriers.
-        cluster::sync();
+        cluster::meet();
     }
 }
 
 fn consume<T: Float, const TILES: usize>(params: &Params, ring: Ring<u8>, warp: u32, tile_rows: u32) {
     let mut consumer = Consumer { params, ring, index: warp / 4, accumulator: Accumulator::<TILES>::ZERO };
     let mut output = store::Output::<T>::new(params, warp);
-    thread::await_previous_kernel();
     for item in params.own_items() {
         let work = params.work(item, tile_rows);
         let corner = work.corner.moved(16 * warp, 0);
+        thread::await_previous_kernel();
         let biases = output.prepare(corner, TILES);
-        consumer.multiply::<T>(work.steps);
+        consumer.multiply::<T>(work);
         output.finish(consumer.accumulator.sums(), biases, corner);
     }
     output.drain();

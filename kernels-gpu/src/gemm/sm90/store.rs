@@ -34,7 +34,7 @@ pub struct Output<'a, T> {
 impl<'a, T: Float> Output<'a, T> {
     pub fn new(params: &'a Params, warp: u32) -> Self {
         let start = Shared::<Buffer<T>>::base()
-            .bytes_on::<Buffer<T>>(GATE_BYTES + params.ring.stages * params.ring.stage_bytes);
+            .bytes_on::<Buffer<T>>(GATE_BYTES + params.stages * params.stage_bytes);
         Self { params, buffers: start.at(warp * params.buffers), filled: 0 }
     }
 
