@@ -123,13 +123,13 @@ impl<T: Float> Bench<T> {
                 slabs,
                 buffers,
                 shared_bytes,
-                blocks_per_sm,
+
                 prefetched_bytes,
             } = tiling;
             print!(
                 "{line},{rows},{width},{splits},{cluster:?},{band_rows},{slabs},{buffers},{shared_bytes},"
             );
-            println!("{blocks_per_sm},{prefetched_bytes},{:.2},{microseconds:.2}", tiling.cost(&shape));
+            println!("{prefetched_bytes},{:.2},{microseconds:.2}", tiling.cost(&shape));
             Ok((microseconds, tiling))
         };
         let mut timed =
@@ -147,11 +147,10 @@ fn variations(tiling: Tiling) -> Vec<Tiling> {
     let mut all = Vec::new();
     all.extend([1, 2, 4].map(|slabs| Tiling { slabs, ..tiling }));
     all.extend([1, 2, 4].map(|buffers| Tiling { buffers, ..tiling }));
-    all.extend([0, 32, 96, 256].map(|kilobytes| Tiling { prefetched_bytes: kilobytes << 10, ..tiling }));
-    all.extend([4, 8, 16].map(|band_rows| Tiling { band_rows, ..tiling }));
+    all.extend([0, 32, 64, 96, 128].map(|kilobytes| Tiling { prefetched_bytes: kilobytes << 10, ..tiling }));
+    all.extend([4, 8].map(|band_rows| Tiling { band_rows, ..tiling }));
     if tiling.rows == 64 {
-        all.extend([72, 113, 227].map(|kilobytes| Tiling { shared_bytes: kilobytes << 10, ..tiling }));
-        all.extend([1, 2].map(|blocks_per_sm| Tiling { blocks_per_sm, ..tiling }));
+        all.extend([113, 227].map(|kilobytes| Tiling { shared_bytes: kilobytes << 10, ..tiling }));
     }
     all
 }
@@ -160,7 +159,7 @@ fn main() -> Result<()> {
     let (arguments, stream) = (Arguments::parse(), Device::open(0)?.stream()?);
     let (mut half, mut exact) = (Bench::<bf16>::new(stream.clone())?, None);
     println!(
-        "product,rows,width,splits,cluster,band_rows,slabs,buffers,shared_bytes,blocks_per_sm,prefetched_bytes,model_us,us"
+        "product,rows,width,splits,cluster,band_rows,slabs,buffers,shared_bytes,prefetched_bytes,model_us,us"
     );
     for line in stdin().lines() {
         let line = line?;

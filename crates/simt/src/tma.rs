@@ -54,6 +54,21 @@ impl TensorMap {
     }
 }
 
+/// How long L2 keeps what a load brings.
+#[derive(Clone, Copy)]
+pub struct Retention(
+    #[cfg_attr(feature = "sim", allow(dead_code, reason = "the simulator has no cache"))] u64,
+);
+
+impl Retention {
+    /// What is `streamed` goes first, which leaves the cache to the rest.
+    pub fn new(streamed: bool) -> Self {
+        let first: u64 = backend!(pure!(reg64, "createpolicy.fractional.L2::evict_first.b64 {}, 1.0;"), 1);
+        let normal = backend!(pure!(reg64, "createpolicy.fractional.L2::evict_normal.b64 {}, 1.0;"), 0);
+        Self(if streamed { first } else { normal })
+    }
+}
+
 /// A tensor that boxes are copied from or to. A box's corner is a multiple of 16 bytes along axis 0.
 #[derive(Clone, Copy)]
 pub struct Tensor(u64);
@@ -77,30 +92,43 @@ impl Tensor {
     }
 
     /// Starts loading the box at `corner`. All its bytes count towards `barrier`, inside the tensor or not.
-    pub fn load<T>(self, target: Shared<T>, corner: [u32; 4], barrier: Shared<Mbarrier>) {
+    pub fn load<T>(
+        self,
+        target: Shared<T>,
+        corner: [u32; 4],
+        barrier: Shared<Mbarrier>,
+        retention: Retention,
+    ) {
         backend!(
             asm!(
-                "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes",
-                "[{}], [{}, {{{}, {}, {}, {}}}], [{}];",
+                "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint",
+                "[{}], [{}, {{{}, {}, {}, {}}}], [{}], {};",
                 in(reg32) target.address(), in(reg64) self.0,
                 in(reg32) corner[0], in(reg32) corner[1], in(reg32) corner[2], in(reg32) corner[3],
-                in(reg32) barrier.address(),
+                in(reg32) barrier.address(), in(reg64) retention.0,
             ),
-            sim::tma::load(self.0, target.address(), corner, barrier.address(), None),
+            sim::tma::load(self.0, target.address(), corner, barrier.address(), None, retention),
         )
     }
 
     /// Like [`load`](Self::load), into each block of the cluster whose bit is set in `ranks`.
-    pub fn multicast<T>(self, target: Shared<T>, corner: [u32; 4], barrier: Shared<Mbarrier>, ranks: u16) {
+    pub fn multicast<T>(
+        self,
+        target: Shared<T>,
+        corner: [u32; 4],
+        barrier: Shared<Mbarrier>,
+        ranks: u16,
+        retention: Retention,
+    ) {
         backend!(
             asm!(
-                "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster",
-                "[{}], [{}, {{{}, {}, {}, {}}}], [{}], {};",
+                "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster.L2::cache_hint",
+                "[{}], [{}, {{{}, {}, {}, {}}}], [{}], {}, {};",
                 in(reg32) target.address(), in(reg64) self.0,
                 in(reg32) corner[0], in(reg32) corner[1], in(reg32) corner[2], in(reg32) corner[3],
-                in(reg32) barrier.address(), in(reg16) ranks,
+                in(reg32) barrier.address(), in(reg16) ranks, in(reg64) retention.0,
             ),
-            sim::tma::load(self.0, target.address(), corner, barrier.address(), Some(ranks)),
+            sim::tma::load(self.0, target.address(), corner, barrier.address(), Some(ranks), retention),
         )
     }
 

@@ -1,6 +1,6 @@
 //! Hopper: TMA. Boxes pass between the probe and its test as raw images of shared memory.
 
-use ferrokern_simt::tma::{self, TensorMap};
+use ferrokern_simt::tma::{self, Retention, TensorMap};
 use ferrokern_simt::{Address, Mbarrier, Packet, Shared, cluster, field, thread};
 
 use super::{MARKER, dump_shared, fill_shared};
@@ -57,7 +57,7 @@ pub(super) fn load(params: &Params) {
     for index in 0..2 {
         if thread::index() == 64 * index {
             full.arrive_expecting(BOX_BYTES as u32);
-            tensor.load(slot(index), params.corners[index as usize], full);
+            tensor.load(slot(index), params.corners[index as usize], full, Retention::new(index % 2 == 1));
         }
     }
     full.wait(0);
@@ -89,6 +89,7 @@ pub(super) fn multicast(params: &Params) {
                 [column, row + round * ROWS, z, w],
                 full,
                 ranks,
+                Retention::new(rank == 1),
             );
         }
         full.wait(round % 2);

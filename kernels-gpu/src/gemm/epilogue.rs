@@ -82,13 +82,12 @@ impl Epilogue {
     }
 
     /// Whether there is a scale or a bias.
-    pub fn is_affine(&self) -> bool {
+    pub(super) fn is_affine(&self) -> bool {
         self.bias.is_some() || self.alpha != 1.0
     }
 
-    /// Whether anything follows the scale and the bias.
-    pub fn has_tail(&self) -> bool {
-        self.activation != Activation::Identity || self.gated || self.addends[0].matrix.address.is_some()
+    pub(super) fn has_addends(&self) -> bool {
+        self.addends[0].matrix.address.is_some()
     }
 
     /// The part of `matrix` that lies under a strip of `columns`.
@@ -120,19 +119,6 @@ impl Epilogue {
                     strip[tile][2 * half + i] = fma(strip[tile][2 * half + i], self.alpha, bias);
                 }
             }
-        }
-    }
-
-    /// Applies the activation, then the gate with the `second` half of the sums.
-    pub(super) fn activate<const TILES: usize>(
-        &self,
-        strip: &mut [Sums; TILES],
-        second: impl FnOnce() -> [Sums; TILES],
-    ) {
-        self.activation.apply(strip.as_flattened_mut());
-        if self.gated {
-            thread::keep_branch();
-            combine(strip, second(), |gate, value| gate * value);
         }
     }
 
@@ -197,7 +183,11 @@ impl Epilogue {
             strip
         };
         strip = affine(strip, biases[0]);
-        self.activate(&mut strip, || affine(second(), biases[1]));
+        self.activation.apply(strip.as_flattened_mut());
+        if self.gated {
+            thread::keep_branch();
+            combine(&mut strip, affine(second(), biases[1]), |gate, value| gate * value);
+        }
         self.add::<T, TILES>(&mut strip, corner, 8 * TILES as u32);
         self.store::<T>(&strip, corner, 8 * TILES as u32);
     }

@@ -27,8 +27,8 @@ pub struct Params {
     pub sums: Matrix,
     /// At least one.
     pub splits: usize,
-    /// The output's strips.
-    pub strips: BandOrder,
+    /// The output's strips. They are few, since the sums fit the scratch memory.
+    pub strips: BandOrder<u32>,
     /// What becomes of the sums.
     pub epilogue: Epilogue,
 }
@@ -36,12 +36,16 @@ pub struct Params {
 pub(super) fn run<T: Float>(params: &Params) {
     // The next product can prefetch its weights while the previous one still runs.
     thread::admit_next_kernel();
-    thread::await_previous_kernel();
     let epilogue = &params.epilogue;
     let first = thread::block() as usize * WARPS + warp::index() as usize;
-    for item in every(first, thread::blocks() as usize * WARPS, params.strips.count) {
-        let place = params.strips.place(item);
-        let corner = Corner { batch: place.batch, row: 16 * place.row, column: COLUMNS * place.column };
+    for item in every(first, thread::blocks() as usize * WARPS, params.strips.count as usize) {
+        let place = params.strips.place(item as u32);
+        let corner = Corner {
+            batch: place.batch as usize,
+            row: 16 * place.row as usize,
+            column: COLUMNS * place.column as usize,
+        };
+        thread::await_previous_kernel();
         let biases = [false, epilogue.gated].map(|second| epilogue.biases::<T>(corner.column, second));
         epilogue.finish::<T, TILES>(
             total(params, corner, 0),

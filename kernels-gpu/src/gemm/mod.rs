@@ -63,28 +63,53 @@ pub struct Problem {
     pub epilogue: Epilogue,
 }
 
-/// The tiles of a launch.
+/// The tiles of a launch, counted in `U`s.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
-pub struct Schedule {
+pub struct Schedule<U> {
     /// Its matrices are the output's: one for each split of each product.
-    pub tiles: BandOrder,
-    /// Parts that the depth is split into.
-    pub splits: Divisor<usize>,
+    pub tiles: BandOrder<U>,
+    splits: Divisor<U>,
     /// Steps of a kernel's main loop in the whole depth.
-    pub steps: usize,
-    /// Steps in each split but the last, which has at least one.
-    pub split_steps: usize,
+    steps: U,
+    /// Steps in each split but the last.
+    split_steps: U,
 }
 
-impl Schedule {
-    /// The product that the output's matrix `index` belongs to, its first step, and its number of steps.
-    fn split(&self, index: usize) -> (usize, usize, usize) {
-        let (batch, split) = self.splits.split(index);
-        let first = split * self.split_steps;
-        (batch, first, self.split_steps.min(self.steps - first))
-    }
+/// What a [`Schedule`] is made from.
+#[derive(Clone, Copy, Debug)]
+#[allow(missing_docs)]
+pub struct Counts {
+    pub batches: usize,
+    /// Parts that the depth is split into, each of at least one step.
+    pub splits: usize,
+    /// Rows and columns of tiles in a matrix.
+    pub grid: [usize; 2],
+    pub band_rows: usize,
+    pub steps: usize,
 }
+
+macro_rules! schedules {
+    ($($unsigned:ty),+) => {$(
+        impl Schedule<$unsigned> {
+            /// The number of tiles in all must leave the type's top bit clear.
+            pub fn new(Counts { batches, splits, grid: [rows, columns], band_rows, steps }: Counts) -> Self {
+                let [batches, splits, rows, columns, band_rows, steps] =
+                    [batches, splits, rows, columns, band_rows, steps].map(|count| count as $unsigned);
+                let tiles = BandOrder::<$unsigned>::new(batches * splits, rows, columns, band_rows);
+                Self { tiles, splits: Divisor::<$unsigned>::new(splits), steps, split_steps: steps.div_ceil(splits) }
+            }
+
+            /// The product that the output's matrix `index` belongs to, its first step, and its number of steps.
+            fn split(&self, index: $unsigned) -> ($unsigned, $unsigned, $unsigned) {
+                let (batch, split) = self.splits.split(index);
+                let first = split * self.split_steps;
+                (batch, first, self.split_steps.min(self.steps - first))
+            }
+        }
+    )+};
+}
+schedules!(u32, usize);
 
 kernels! {
     /// TMA and `wgmma`, in tiles of 128 rows. For `f32` the products are in TF32.

@@ -58,14 +58,21 @@ impl<Stage> Ring<Stage> {
 
     /// The producer waits for the next stage to be free. It must then load all of it, onto the barrier.
     pub fn acquire(&mut self) -> (Shared<Stage>, Shared<Mbarrier>) {
-        self.acquire_part(self.stage_bytes)
+        self.acquire_part(self.stage_bytes, || true)
     }
 
-    /// [`acquire`](Self::acquire), for a producer that loads only `bytes` of the stage.
-    pub fn acquire_part(&mut self, bytes: u32) -> (Shared<Stage>, Shared<Mbarrier>) {
+    /// [`acquire`](Self::acquire), for a producer that loads only `bytes` of the stage. Of the threads that call
+    /// this together, one is `chosen`.
+    pub fn acquire_part(
+        &mut self,
+        bytes: u32,
+        chosen: impl Fn() -> bool,
+    ) -> (Shared<Stage>, Shared<Mbarrier>) {
         let (slot, full, parity) = self.advance();
         slot.empty.wait(parity ^ 1);
-        full.arrive_expecting(bytes);
+        if chosen() {
+            full.arrive_expecting(bytes);
+        }
         (slot.data, full)
     }
 

@@ -41,49 +41,51 @@ pub(crate) fn remaining(start: usize, end: usize, wanted: u32) -> u32 {
 /// at the same time then share both their operands in L2.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
-pub struct BandOrder {
+pub struct BandOrder<U> {
     /// Tiles in all.
-    pub count: usize,
-    per_matrix: Divisor<usize>,
-    per_band: Divisor<usize>,
-    band_rows: Divisor<usize>,
-    last_band_rows: Divisor<usize>,
-    full_bands: usize,
+    pub count: U,
+    per_matrix: Divisor<U>,
+    per_band: Divisor<U>,
+    band_rows: Divisor<U>,
+    last_band_rows: Divisor<U>,
+    full_bands: U,
 }
 
 /// A tile's place, in tiles.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct TilePlace {
-    pub batch: usize,
-    pub row: usize,
-    pub column: usize,
+pub(crate) struct TilePlace<U> {
+    pub batch: U,
+    pub row: U,
+    pub column: U,
 }
 
-impl BandOrder {
-    /// The order of `batches` matrices of `rows` by `columns` tiles, in bands of `band_rows`.
-    pub fn new(batches: usize, rows: usize, columns: usize, band_rows: usize) -> Self {
-        let divisor = Divisor::<usize>::new;
-        Self {
-            count: batches * rows * columns,
-            per_matrix: divisor(rows * columns),
-            per_band: divisor(band_rows * columns),
-            band_rows: divisor(band_rows),
-            last_band_rows: divisor(rows % band_rows),
-            full_bands: rows / band_rows,
+macro_rules! band_orders {
+    ($($unsigned:ty),+) => {$(
+        impl BandOrder<$unsigned> {
+            /// The order of `batches` matrices of `rows` by `columns` tiles, in bands of `band_rows`.
+            pub fn new(batches: $unsigned, rows: $unsigned, columns: $unsigned, band_rows: $unsigned) -> Self {
+                let divisor = Divisor::<$unsigned>::new;
+                Self {
+                    count: batches * rows * columns,
+                    per_matrix: divisor(rows * columns),
+                    per_band: divisor(band_rows.min(rows) * columns),
+                    band_rows: divisor(band_rows),
+                    last_band_rows: divisor(rows % band_rows),
+                    full_bands: rows / band_rows,
+                }
+            }
+
+            pub(crate) fn place(&self, index: $unsigned) -> TilePlace<$unsigned> {
+                let (batch, index) = self.per_matrix.split(index);
+                let (band, index) = self.per_band.split(index);
+                let (full, last) = (self.band_rows.split(index), self.last_band_rows.split(index));
+                let (column, row) = if band < self.full_bands { full } else { last };
+                TilePlace { batch, row: band * self.band_rows.value() + row, column }
+            }
         }
-    }
-
-    pub(crate) fn place(&self, index: usize) -> TilePlace {
-        let (batch, index) = self.per_matrix.split(index);
-        let (band, index) = self.per_band.split(index);
-        let (column, row) = if band < self.full_bands {
-            self.band_rows.split(index)
-        } else {
-            self.last_band_rows.split(index)
-        };
-        TilePlace { batch, row: band * self.band_rows.value() + row, column }
-    }
+    )+};
 }
+band_orders!(u32, usize);
 
 #[cfg(test)]
 mod tests {
@@ -92,7 +94,7 @@ mod tests {
     #[test]
     fn bands_visit_every_tile_once() {
         for (rows, band_rows) in [(1, 8), (7, 3), (8, 4), (5, 1)] {
-            let (order, mut seen) = (BandOrder::new(2, rows, 3, band_rows), 0u64);
+            let (order, mut seen) = (BandOrder::<usize>::new(2, rows, 3, band_rows), 0u64);
             for index in 0..order.count {
                 let TilePlace { batch, row, column } = order.place(index);
                 assert!(batch < 2 && row < rows && column < 3);

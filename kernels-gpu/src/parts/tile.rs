@@ -1,7 +1,7 @@
 //! Tiles in shared memory, in the one layout that TMA, `wgmma`, `ldmatrix` and `cp.async` all take without
 //! bank conflicts: slabs of 128-byte rows, whose packets are swizzled by the row.
 
-use ferrokern_simt::tma::{ROW_BYTES, Tensor};
+use ferrokern_simt::tma::{ROW_BYTES, Retention, Tensor};
 use ferrokern_simt::wgmma::Descriptor;
 use ferrokern_simt::{Global, Mbarrier, Packet, Scalar, Shared, copy, thread};
 
@@ -62,7 +62,12 @@ pub trait SharedTile<T: Scalar>: Copy {
     /// Starts loading the whole tile by TMA, a box for each slab.
     fn load_boxes(self, tensor: Tensor, [column, row, z, w]: [u32; 4], barrier: Shared<Mbarrier>) {
         for slab in 0..Self::SLABS {
-            tensor.load(self.slab_row(slab, 0), [column + slab * Self::SLAB_COLUMNS, row, z, w], barrier);
+            tensor.load(
+                self.slab_row(slab, 0),
+                [column + slab * Self::SLAB_COLUMNS, row, z, w],
+                barrier,
+                Retention::new(false),
+            );
         }
     }
 

@@ -3,7 +3,7 @@
 use ferrokern_kernels::gemm::sm90::{
     self, Axes, BUFFER_BYTES, CONSUMER_ROWS, Feed, GATE_BYTES, MAX_STAGES, PART_COLUMNS,
 };
-use ferrokern_kernels::gemm::{Access, Factor, Problem, SM90_64, SM90_128};
+use ferrokern_kernels::gemm::{Access, Factor, Problem, SM90_64, SM90_128, Schedule};
 use ferrokern_simt::ScalarKind;
 use ferrokern_simt::tma::{ROW_BYTES, TensorMap, TensorSpec};
 
@@ -67,11 +67,17 @@ fn boxes(
 }
 
 pub fn can_address(problem: &Problem, element_bytes: u32) -> bool {
-    [&problem.a, &problem.b].into_iter().all(|factor| {
-        let axes = if factor.access == Access::AcrossDepth { Axes::AcrossDepth } else { Axes::AlongDepth };
-        factor.access != Access::Gathered
-            && boxes(problem, factor, element_bytes, axes, [1, 1]).is_addressable()
-    })
+    // The kernel counts its tiles in 32 bits, and splits only when they are few.
+    let smallest_tiles = problem.batches
+        * problem.a.rows.div_ceil(CONSUMER_ROWS as usize)
+        * problem.b.rows.div_ceil(sm90::WIDTH_STEP as usize);
+    smallest_tiles < 1 << 30
+        && [&problem.a, &problem.b].into_iter().all(|factor| {
+            let axes =
+                if factor.access == Access::AcrossDepth { Axes::AcrossDepth } else { Axes::AlongDepth };
+            factor.access != Access::Gathered
+                && boxes(problem, factor, element_bytes, axes, [1, 1]).is_addressable()
+        })
 }
 
 /// One operand's part of a stage.
@@ -82,6 +88,7 @@ struct Part<'a> {
     multicast: bool,
     /// Whether the operand is the gates and the values of a gated product.
     paired: bool,
+    streamed: bool,
 }
 
 impl Part<'_> {
@@ -92,7 +99,7 @@ impl Part<'_> {
         slabs: u32,
         launcher: &Launcher,
     ) -> Result<(Feed, [TensorMap; 2])> {
-        let Self { factor, offset, rows, multicast, paired } = *self;
+        let Self { factor, offset, rows, multicast, paired, streamed } = *self;
         let halves = 1 + u32::from(multicast);
         let (axes, [box_rows, box_slabs]) = match factor.access {
             Access::AcrossDepth => (Axes::AcrossDepth, [SQUARE, 1]),
@@ -110,6 +117,7 @@ impl Part<'_> {
             axes,
             paired: paired.into(),
             multicast: multicast.into(),
+            streamed: streamed.into(),
         };
         let map =
             |rows: u32| launcher.tensor_map(&boxes(problem, factor, element_bytes, axes, [rows, box_slabs]));
@@ -152,6 +160,7 @@ pub fn launch(
         rows: a_rows,
         multicast: tiling.cluster == Cluster::SharingA,
         paired: false,
+        streamed: false,
     };
     let b = Part {
         factor: &problem.b,
@@ -159,6 +168,8 @@ pub fn launch(
         rows: tiling.width,
         multicast: tiling.cluster == Cluster::SharingB,
         paired: epilogue.gated,
+        // Tiles of one column run together, so a few rows of tiles still read B only once.
+        streamed: shape.rows <= 2 * tiling.rows as usize && shape.batches == 1,
     };
     let (a, a_maps) = a.feed(problem, shape.element_bytes, tiling.slabs, launcher)?;
     let (b, b_maps) = b.feed(problem, shape.element_bytes, tiling.slabs, launcher)?;
@@ -168,7 +179,7 @@ pub fn launch(
         b_maps,
         output_map: output.map_or(Ok(TensorMap::default()), |output| launcher.tensor_map(&output))?,
         epilogue,
-        schedule: tiling.schedule(shape),
+        schedule: Schedule::<u32>::new(tiling.counts(shape)),
         a,
         b,
         stages,
@@ -181,9 +192,8 @@ pub fn launch(
     };
     let (kernel, cluster) =
         (if tiling.rows == CONSUMER_ROWS { &SM90_64 } else { &SM90_128 }, tiling.cluster.blocks());
-    let clusters =
-        params.schedule.tiles.count.min((shape.sm_count * tiling.blocks_per_sm / cluster) as usize);
-    let launch = launcher.blocks_of(kernel, kind, clusters * cluster as usize).in_clusters_of(cluster);
+    let clusters = params.schedule.tiles.count.min(shape.sm_count / cluster);
+    let launch = launcher.blocks_of(kernel, kind, (clusters * cluster) as usize).in_clusters_of(cluster);
     // SAFETY: the epilogue and the maps describe the checked views, or scratch memory that the sums fit.
     unsafe { launcher.launch(launch.with_shared_bytes(bytes), &params) }
 }

@@ -1,6 +1,6 @@
 //! Launches a call's kernels.
 
-use ferrokern_kernels::gemm::{self, Access, Epilogue, Matrix, Problem, finish, naive, portable};
+use ferrokern_kernels::gemm::{self, Access, Epilogue, Matrix, Problem, Schedule, finish, naive, portable};
 use ferrokern_kernels::parts::divisor::Divisor;
 use ferrokern_kernels::parts::schedule::BandOrder;
 use ferrokern_simt::ScalarKind;
@@ -71,15 +71,16 @@ fn split(
     let params = finish::Params {
         sums,
         splits: tiling.splits as usize,
-        strips: BandOrder::new(
-            problem.batches,
-            epilogue.rows.div_ceil(16),
-            epilogue.columns.div_ceil(finish::COLUMNS),
+        strips: BandOrder::<u32>::new(
+            problem.batches as u32,
+            epilogue.rows.div_ceil(16) as u32,
+            epilogue.columns.div_ceil(finish::COLUMNS) as u32,
             1,
         ),
         epilogue,
     };
-    let launch = launcher.blocks_of(&gemm::FINISH, kind, params.strips.count.div_ceil(finish::WARPS));
+    let launch =
+        launcher.blocks_of(&gemm::FINISH, kind, (params.strips.count as usize).div_ceil(finish::WARPS));
     // SAFETY: the epilogue describes the checked views, and the tiling's sums fit the scratch memory.
     unsafe { launcher.launch(launch, &params) }
 }
@@ -103,7 +104,7 @@ fn multiply(
     if tiling.rows < 64 && problem.a.access == Access::AcrossDepth {
         problem.a.access = Access::Gathered;
     }
-    let params = portable::Params { problem, schedule: tiling.schedule(shape) };
+    let params = portable::Params { problem, schedule: Schedule::<usize>::new(tiling.counts(shape)) };
     // SAFETY: the problem describes the checked views, or scratch memory that its sums fit.
     unsafe { launcher.launch(launcher.blocks_of(kernel, kind, params.schedule.tiles.count), &params) }
 }

@@ -3,9 +3,7 @@
 use std::cell::{Cell, RefCell};
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
-use ferrokern_kernels::gemm::{Schedule, portable, sm90};
-use ferrokern_kernels::parts::divisor::Divisor;
-use ferrokern_kernels::parts::schedule::BandOrder;
+use ferrokern_kernels::gemm::{Counts, portable, sm90};
 use ferrokern_simt::Variant;
 use ferrokern_simt::tma::ROW_BYTES;
 
@@ -16,6 +14,9 @@ use super::hopper::Memory;
 const MAX_SPLITS: u32 = 16;
 /// Two blocks of this much shared memory fit a Hopper SM.
 const HALF_AN_SM: u32 = 113 << 10;
+
+/// A block that loads no more rows of 128 bytes than this is done in some 3 µs.
+const BRIEF_ROWS: usize = 2400;
 
 /// The kernels that can take a product.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -91,7 +92,7 @@ pub struct Tiling {
     pub width: u32,
     /// Parts of the depth, each with tiles of its own.
     pub splits: u32,
-    /// Rows of tiles in a band of [`BandOrder`].
+    /// Rows of tiles in a band that runs before the next.
     pub band_rows: u32,
     /// See [`Cluster`].
     pub cluster: Cluster,
@@ -101,8 +102,6 @@ pub struct Tiling {
     pub buffers: u32,
     /// The most shared memory that a block takes.
     pub shared_bytes: u32,
-    /// The grid has at most this many blocks for each SM.
-    pub blocks_per_sm: u32,
     /// What a block asks L2 for while the previous kernel runs.
     pub prefetched_bytes: u32,
 }
@@ -111,6 +110,9 @@ impl Tiling {
     /// A tiling with these tiles, and with the rest chosen to suit them.
     pub fn new(shape: &Shape, [rows, width]: [u32; 2], splits: u32, cluster: Cluster) -> Self {
         let is_short = rows == sm90::CONSUMER_ROWS;
+        // A block that leaves room for the next kernel's hides that one's start, but has less in flight.
+        let is_brief =
+            shape.slabs() * (shape.rows.min(rows as usize) + width as usize) <= BRIEF_ROWS * splits as usize;
         let mut tiling = Self {
             rows,
             width,
@@ -120,8 +122,7 @@ impl Tiling {
             cluster,
             slabs: 1,
             buffers: if is_short { 1 } else { 2 },
-            shared_bytes: if is_short { HALF_AN_SM } else { Variant::HOPPER_SHARED_BYTES },
-            blocks_per_sm: 1,
+            shared_bytes: if is_short && is_brief { HALF_AN_SM } else { Variant::HOPPER_SHARED_BYTES },
             prefetched_bytes: 64 << 10,
         };
         if shape.family == Family::Hopper {
@@ -180,14 +181,9 @@ impl Tiling {
         ]
     }
 
-    pub(super) fn schedule(&self, shape: &Shape) -> Schedule {
-        let ([rows, columns], steps, splits) = (self.grid(shape), self.steps(shape), self.splits as usize);
-        Schedule {
-            tiles: BandOrder::new(shape.batches * splits, rows, columns, self.band_rows.max(1) as usize),
-            splits: Divisor::<usize>::new(splits),
-            steps,
-            split_steps: steps.div_ceil(splits),
-        }
+    pub(super) fn counts(&self, shape: &Shape) -> Counts {
+        let (splits, band_rows) = (self.splits as usize, self.band_rows.max(1) as usize);
+        Counts { batches: shape.batches, splits, grid: self.grid(shape), band_rows, steps: self.steps(shape) }
     }
 
     /// The time that the cost model expects, in microseconds.

@@ -4,7 +4,7 @@ use super::fault::{Checked, require, require_aligned};
 use super::machine::{self, Machine};
 use super::shared::{POISON, swizzle};
 use crate::math::round_to_tf32;
-use crate::tma::{ROW_BYTES, TensorMap, TensorSpec};
+use crate::tma::{ROW_BYTES, Retention, TensorMap, TensorSpec};
 
 /// The simulator's own encoding of a tensor map.
 pub fn encode_tensor_map(spec: &TensorSpec) -> TensorMap {
@@ -121,7 +121,7 @@ pub(crate) fn prefetch(map: u64, corner: [u32; 4]) {
     machine::with(|machine| decode(machine, map, corner).map(drop));
 }
 
-pub(crate) fn load(map: u64, target: u32, corner: [u32; 4], barrier: u32, ranks: Option<u16>) {
+pub(crate) fn load(map: u64, target: u32, corner: [u32; 4], barrier: u32, ranks: Option<u16>, _: Retention) {
     machine::with(|machine| {
         let load = Transfer::new(machine, map, target, corner)?;
         let ranks = ranks.unwrap_or(1 << machine.rank);

@@ -12,11 +12,7 @@ use super::{Cursor, Engine, PANEL_ROWS, STEP_BYTES, Share, Side, Source, THREADS
 use crate::gemm::{Access, Factor};
 
 const DEPTH: u32 = STEP_BYTES as u32 / 4;
-/// Keeps the eight depths that a warp writes at once off each other's banks.
-const PADDING: u32 = 4;
-/// What the block copies at once from rows that run along the depth: a 32-byte sector of each.
-const PASS_DEPTH: u32 = 8;
-const PASS_ROWS: u32 = THREADS / PASS_DEPTH;
+const WARPS: u32 = THREADS / warp::LANES;
 /// Depths in the loop's body. More would overflow the instruction cache.
 const UNROLLED: u32 = 8;
 
@@ -24,7 +20,7 @@ pub struct Fma;
 
 impl Fma {
     pub const fn stage_bytes(tile_rows: u32) -> u32 {
-        (tile_rows + tile_rows.div_ceil(PANEL_ROWS) * PADDING + 2 * (PANEL_ROWS + PADDING)) * DEPTH * 4
+        (tile_rows + 2 * PANEL_ROWS + tile_rows.div_ceil(PANEL_ROWS) + 2) * DEPTH * 4
     }
 }
 
@@ -41,7 +37,7 @@ impl Engine for Fma {
     type Element = f32;
 
     fn panel_bytes(rows: u32) -> u32 {
-        (rows + PADDING) * DEPTH * 4
+        line_start(rows, DEPTH) * 4
     }
 
     fn fill(side @ Side { factor, rows, is_a }: Side, panel: Shared<u8>, source: Source<f32>) {
@@ -71,8 +67,8 @@ impl Engine for Fma {
     fn cursor(Side { factor, rows, is_a }: Side, source: Source<f32>) -> Cursor<f32> {
         let (position, depth) = first_element(rows, factor.depth_stride == 1);
         let (row, mut passes) = (row_at(position, rows, is_a), 0);
-        for pass in 0..rows / PASS_ROWS {
-            passes |= u32::from(row + row_at(pass * PASS_ROWS, rows, is_a) < source.rows) << pass;
+        for pass in 0..rows / WARPS {
+            passes |= u32::from(row + row_at(pass * WARPS, rows, is_a) < source.rows) << pass;
         }
         Cursor {
             first: source.corner.at(row as usize * factor.row_stride + depth as usize * factor.depth_stride),
@@ -87,12 +83,11 @@ impl Engine for Fma {
     ) {
         if factor.depth_stride == 1 {
             let (position, depth) = first_element(rows, true);
-            for pass in 0..rows / PASS_ROWS {
-                let place = first.at(row_at(pass * PASS_ROWS, rows, is_a) as usize * factor.row_stride);
-                for later in (0..DEPTH / PASS_DEPTH).map(|index| index * PASS_DEPTH) {
-                    let target = element(side, panel, position + pass * PASS_ROWS, depth + later);
-                    copy::start_if(target, place.at(later as usize), passes & 1 << pass != 0);
-                }
+            let target = element(side, panel, position, depth);
+            for pass in 0..rows / WARPS {
+                copy::start_if(target.at(pass * WARPS), first, passes & 1 << pass != 0);
+                let [row, next] = [pass, pass + 1].map(|pass| row_at(pass * WARPS, rows, is_a) as usize);
+                first = first.at(next.wrapping_sub(row).wrapping_mul(factor.row_stride));
             }
         } else {
             let ((position, depth), depths) = (first_element(rows, false), THREADS / rows);
@@ -110,15 +105,15 @@ impl Engine for Fma {
         _: [Access; 2],
     ) {
         let (a_rows, lane) = (if STRIPS == 1 { 16 } else { PANEL_ROWS }, warp::lane());
-        let own_a = a.panel.cast::<f32>().at(a.row + lane / 4 * (a_rows.min(32) / 8));
-        let own_b = b.map(|b| b.panel.cast::<f32>().at(b.row + lane % 4 * 4));
+        let own_a = a.row + lane / 4 * (a_rows.min(32) / 8);
         let load = |first: u32, depth: u32| {
-            let (a, b) =
-                (own_a.at(first * (a_rows + PADDING)), own_b.map(|b| b.at(first * (PANEL_ROWS + PADDING))));
-            Operands::<STRIPS, PIECE>::load(
-                a.at(depth * (a_rows + PADDING)),
-                b.map(|b| b.at(depth * (PANEL_ROWS + PADDING))),
-            )
+            let line = |share: Share, rows: u32| {
+                share.panel.cast::<f32>().at(line_start(rows, first) + line_start(rows, depth))
+            };
+            Operands::<STRIPS, PIECE> {
+                a: load_pairs(line(a, a_rows), own_a, 32, depth),
+                b: b.map(|b| load_pairs(line(b, PANEL_ROWS), b.row + lane % 4 * 4, 16, depth)),
+            }
         };
         let mut next = load(0, 0);
         for first in (0..thread::opaque(DEPTH / UNROLLED)).map(|round| round * UNROLLED) {
@@ -133,12 +128,19 @@ impl Engine for Fma {
 
 /// The position and depth of a thread's first element. Neighbouring lanes go along the contiguous axis.
 fn first_element(rows: u32, along_depth: bool) -> (u32, u32) {
-    let thread = thread::index();
-    if along_depth { (thread / PASS_DEPTH, thread % PASS_DEPTH) } else { (thread % rows, thread / rows) }
+    let thread = thread::opaque(thread::index()) % THREADS;
+    if along_depth { (thread / DEPTH, thread % DEPTH) } else { (thread % rows, thread / rows) }
+}
+
+/// A warp copies a whole line of one row, so it writes every depth at once. To spread those over the banks,
+/// a packet of padding follows every four depths, and in two of the four the pairs of each packet swap places.
+/// Swapping single elements would spread them further, but put operands in the other register bank.
+fn line_start(rows: u32, depth: u32) -> u32 {
+    depth * rows + depth / 4 * 4
 }
 
 fn element(side: Side, panel: Shared<u8>, position: u32, depth: u32) -> Shared<f32> {
-    panel.cast::<f32>().at(depth * (side.rows + PADDING) + position)
+    panel.cast::<f32>().at(line_start(side.rows, depth) + (position ^ depth & 2))
 }
 
 /// A thread's elements of A and B at one depth.
@@ -148,10 +150,6 @@ struct Operands<const STRIPS: usize, const PIECE: usize> {
 }
 
 impl<const STRIPS: usize, const PIECE: usize> Operands<STRIPS, PIECE> {
-    fn load(a: Shared<f32>, b: [Shared<f32>; 2]) -> Self {
-        Self { a: load_pairs(a, 32), b: b.map(|b| load_pairs(b, 16)) }
-    }
-
     fn add_to(self, sums: &mut WarpSums<STRIPS, PIECE>) {
         for row in 0..2 * STRIPS {
             for index in 0..4 * PIECE {
@@ -165,16 +163,21 @@ impl<const STRIPS: usize, const PIECE: usize> Operands<STRIPS, PIECE> {
     }
 }
 
-/// Two pairs make a packet, and packets lie `gap` elements apart.
-fn load_pairs<const PAIRS: usize>(first: Shared<f32>, gap: u32) -> [[f32; 2]; PAIRS] {
+/// From `position` on. Two pairs make a packet, and packets lie `gap` elements apart.
+fn load_pairs<const PAIRS: usize>(
+    line: Shared<f32>,
+    position: u32,
+    gap: u32,
+    depth: u32,
+) -> [[f32; 2]; PAIRS] {
     let mut pairs = [[0.0; 2]; PAIRS];
     if PAIRS == 1 {
-        pairs[0] = first.cast().load();
+        pairs[0] = line.at(position ^ depth & 2).cast().load();
     }
     for index in 0..PAIRS / 2 {
-        let packet: Packet<f32> = first.at(index as u32 * gap).cast().load();
+        let packet: Packet<f32> = line.at(position).at(index as u32 * gap).cast().load();
         for half in 0..2 {
-            pairs[2 * index + half] = array::from_fn(|i| packet.get(2 * half + i));
+            pairs[2 * index + half] = array::from_fn(|i| packet.get((2 * half + i) ^ depth as usize & 2));
         }
     }
     pairs

@@ -29,7 +29,7 @@ const PANEL_ROWS: u32 = 64;
 #[allow(missing_docs)]
 pub struct Params {
     pub problem: Problem,
-    pub schedule: Schedule,
+    pub schedule: Schedule<usize>,
 }
 
 /// A panel in global memory.

@@ -1,7 +1,9 @@
-//! The producers: a thread for each operand, which loads it into every stage.
+//! The producers: a warp for each operand, which loads it into every stage.
 
-use ferrokern_simt::tma::{ROW_BYTES, Tensor};
-use ferrokern_simt::{cluster, thread};
+use core::ops::Range;
+
+use ferrokern_simt::tma::{ROW_BYTES, Retention, Tensor};
+use ferrokern_simt::{cluster, thread, warp};
 
 use super::{Params, Work};
 use crate::parts::pipeline::Ring;
@@ -44,6 +46,8 @@ pub struct Feed {
     pub paired: u32,
     /// 1 if the two blocks of a cluster need the same boxes, and each loads every other one for both; else 0.
     pub multicast: u32,
+    /// 1 if the operand is read only about once, so that L2 need not keep it; else 0.
+    pub streamed: u32,
 }
 
 impl Feed {
@@ -112,64 +116,61 @@ impl<'a> Walk<'a> {
         }
     }
 
-    /// Calls `start` for each of `steps`, then `visit` for each box, with its map and its place in the stage.
+    /// Calls `start` for each of `steps`, then in one lane `visit` for each box, with its map and its place in the stage.
     fn run<S: Copy>(
         &self,
         [whole, edge]: [Tensor; 2],
-        steps: u32,
+        steps: Range<u32>,
         mut start: impl FnMut() -> S,
         visit: impl Fn(S, Tensor, [u32; 4], u32),
     ) {
         let moved = |[x, y, z, batch]: [u32; 4], [dx, dy, dz]: [u32; 3]| [x + dx, y + dy, z + dz, batch];
         let tensor = |index: u32| if self.edges >> index & 1 == 1 { edge } else { whole };
-        let (feed, mut corner) = (self.feed, self.corner);
-        for _ in 0..steps {
+        let feed = self.feed;
+        for step in steps {
             thread::keep_rolled();
-            let (stage, mut index) = (start(), 1 + feed.multicast);
-            if self.loaded > 0 {
+            let (stage, corner) = (start(), moved(self.corner, feed.arrange(0, step * feed.step_depth)));
+            if self.loaded > 0 && warp::elect() {
                 visit(stage, tensor(0), corner, self.offset);
             }
+            let mut index = 1 + feed.multicast;
             while self.loaded >> index > 0 {
                 thread::keep_rolled();
                 let later =
                     moved(corner, feed.arrange(feed.row_of(index) + (index & feed.paired) * feed.rows, 0));
-                visit(stage, tensor(index), later, self.offset + index * feed.box_rows * ROW_BYTES);
+                if warp::elect() {
+                    visit(stage, tensor(index), later, self.offset + index * feed.box_rows * ROW_BYTES);
+                }
                 index += 1 + feed.multicast;
             }
-            corner = moved(corner, feed.arrange(0, feed.step_depth));
         }
     }
 }
 
-/// Loads B if `is_b`, and else A.
+/// A warp loads B if `is_b`, and else A. All its lanes keep count, which puts that in uniform registers.
 pub fn produce(params: &Params, mut ring: Ring<u8>, tile_rows: u32, is_b: bool) {
     let (feed, maps) = if is_b { (&params.b, &params.b_maps) } else { (&params.a, &params.a_maps) };
     let tensors = [maps[0].within(params), maps[1].within(params)];
-    let mut has_inputs = 0;
-    for work in params.own_items().map(|item| params.work(item, tile_rows)) {
+    let (retention, mut has_started) = (Retention::new(feed.streamed == 1), 0);
+    for work in params.own_work(tile_rows) {
         let walk = Walk::new(feed, work, if is_b { work.corner.column } else { work.corner.row } as u32);
-        if core::mem::replace(&mut has_inputs, thread::opaque(1)) == 0 {
-            walk.run(
-                tensors,
-                work.steps.min(params.prefetched_steps),
-                || (),
-                |(), tensor, corner, _| tensor.prefetch(corner),
-            );
-            thread::await_previous_kernel();
+        if core::mem::replace(&mut has_started, thread::opaque(1)) == 0 {
+            let prefetch = |steps: Range<u32>| {
+                walk.run(tensors, steps, || (), |(), tensor, corner, _| tensor.prefetch(corner))
+            };
+            // The first also fetches the tensor map. The consumers wait at the gates, so the rest come after.
+            prefetch(0..1);
+            params.await_gates();
+            prefetch(1..work.steps.min(params.prefetched_steps));
+            thread::await_inputs();
         }
-        walk.run(
-            tensors,
-            work.steps,
-            || ring.acquire_part(walk.bytes),
-            |(stage, full), tensor, corner, offset| {
-                if feed.multicast == 1 {
-                    tensor.multicast(stage.at(offset), corner, full, 0b11)
-                } else {
-                    tensor.load(stage.at(offset), corner, full)
-                }
-            },
-        );
+        let acquire = || ring.acquire_part(walk.bytes, warp::elect);
+        walk.run(tensors, 0..work.steps, acquire, |(stage, full), tensor, corner, offset| {
+            if feed.multicast == 1 {
+                tensor.multicast(stage.at(offset), corner, full, 0b11, retention)
+            } else {
+                tensor.load(stage.at(offset), corner, full, retention)
+            }
+        });
     }
-    // Only now, so that the next kernel's prefetches fill the gap between the two rather than delay these loads.
-    thread::admit_next_kernel();
 }

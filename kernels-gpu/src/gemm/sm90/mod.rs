@@ -1,4 +1,4 @@
-//! The Hopper kernels. Each block stays on its SM and takes tile after tile. Two threads feed a ring of
+//! The Hopper kernels. Each block stays on its SM and takes tile after tile. Two warps feed a ring of
 //! stages by TMA, and one or two warpgroups multiply 64 rows each with `wgmma`.
 //!
 //! The host chooses the tile's width, the ring's size and the cluster. Only the few instructions of the main
@@ -19,7 +19,6 @@ pub use store::{BUFFER_BYTES, PART_COLUMNS};
 use super::epilogue::Corner;
 use super::{Epilogue, Schedule};
 use crate::parts::pipeline::{Gate, Registers, Ring};
-use crate::parts::schedule::every;
 
 /// Rows of a tile for each consumer.
 pub const CONSUMER_ROWS: u32 = 64;
@@ -48,7 +47,7 @@ pub struct Params {
     pub output_map: TensorMap,
     pub epilogue: Epilogue,
     /// A tile here is a whole cluster's.
-    pub schedule: Schedule,
+    pub schedule: Schedule<u32>,
     pub a: Feed,
     pub b: Feed,
     pub stages: u32,
@@ -85,66 +84,59 @@ impl Params {
         self.width >> u32::from(self.epilogue.gated)
     }
 
-    fn work(&self, item: usize, tile_rows: u32) -> Work {
+    /// This block's tiles: at least one.
+    fn own_work(&self, tile_rows: u32) -> impl Iterator<Item = Work> {
+        let shift = self.cluster() - 1;
+        let mut next = thread::block() >> shift;
+        core::iter::from_fn(move || {
+            let item = next;
+            next += thread::blocks() >> shift;
+            (item < self.schedule.tiles.count).then(|| self.work(item, tile_rows))
+        })
+    }
+
+    fn work(&self, item: u32, tile_rows: u32) -> Work {
         let place = self.schedule.tiles.place(item);
-        let own = |index: usize, paired: u32| ((index as u32) << paired) + (cluster::rank() & paired);
+        let own = |index: u32, paired: u32| (index << paired) + (cluster::rank() & paired);
         let row = own(place.row, self.b.multicast) * tile_rows;
         let column = own(place.column, self.a.multicast) * self.tile_columns();
         let (batch, first_step, steps) = self.schedule.split(place.batch);
-        let corner = Corner { batch: place.batch, row: row as usize, column: column as usize };
-        Work { corner, batch: batch as u32, first_step: first_step as u32, steps: steps as u32 }
+        let corner = Corner { batch: place.batch as usize, row: row as usize, column: column as usize };
+        Work { corner, batch, first_step, steps }
     }
 
-    fn own_items(&self) -> impl Iterator<Item = usize> {
-        let shift = self.cluster() - 1;
-        every(
-            (thread::block() >> shift) as usize,
-            (thread::blocks() >> shift) as usize,
-            self.schedule.tiles.count,
-        )
+    /// Every warp calls this once, before it uses the ring.
+    fn await_gates(&self) {
+        if self.cluster() > 1 { cluster::meet() } else { thread::sync_block() }
     }
 }
 
 /// A consumer has room for `TILES` × 8 columns.
+///
+/// The start of a short product is a good part of its time. So the consumers, who must wait for data anyway,
+/// set up the ring while the producers work out their first boxes.
 pub(super) fn run<T: Float, const CONSUMERS: u32, const TILES: usize>(params: &Params) {
     let gates = Shared::<Gate>::base();
     let ring = Ring::<u8>::sized(gates.bytes_on(GATE_BYTES), gates, params.stages, params.stage_bytes);
-    let warp = warp::index();
-    if warp::elect() {
-        // Each of these takes the better part of 100 cycles, so the warps share them.
-        match warp {
-            0 => params.b_maps[0].within(params).prepare(),
-            1 => params.b_maps[1].within(params).prepare(),
-            2 => params.a_maps[0].within(params).prepare(),
-            3 => params.a_maps[1].within(params).prepare(),
-            4 if params.stores_boxes => params.output_map.within(params).prepare(),
-            _ => {}
-        }
-        ring.init([warp, threads(CONSUMERS) / warp::LANES], 2, CONSUMERS * params.cluster());
-    }
-    if params.cluster() > 1 {
-        cluster::meet()
-    } else {
-        thread::sync_block()
-    }
-
+    let (warp, tile_rows) = (warp::index(), CONSUMERS * CONSUMER_ROWS);
     if warp / 4 == CONSUMERS {
         if CONSUMERS > 1 {
             Budget::become_producer();
         }
-        if warp % 4 == 0 {
-            if warp::elect() {
-                feed::produce(params, ring, CONSUMERS * CONSUMER_ROWS, true);
-            }
-        } else if warp % 4 == 1 && warp::elect() {
-            feed::produce(params, ring, CONSUMERS * CONSUMER_ROWS, false);
+        match warp % 4 {
+            0 => feed::produce(params, ring, tile_rows, true),
+            1 => feed::produce(params, ring, tile_rows, false),
+            _ => params.await_gates(),
         }
-        warp::sync();
     } else {
+        if warp::elect() {
+            ring.init([warp, 4 * CONSUMERS], 2, CONSUMERS * params.cluster());
+        }
+        params.await_gates();
         if CONSUMERS > 1 {
             Budget::become_consumer();
         }
-        consume::<T, TILES>(params, ring, warp, CONSUMERS * CONSUMER_ROWS);
+        consume::<T, TILES>(params, ring, warp, tile_rows);
     }
     if params.cluster() > 1 {
         // A block must outlive its partner's last arrival at its barriers.
@@ -155,10 +147,9 @@ pub(super) fn run<T: Float, const CONSUMERS: u32, const TILES: usize>(params: &P
 fn consume<T: Float, const TILES: usize>(params: &Params, ring: Ring<u8>, warp: u32, tile_rows: u32) {
     let mut consumer = Consumer { params, ring, index: warp / 4, accumulator: Accumulator::<TILES>::ZERO };
     let mut output = store::Output::<T>::new(params, warp);
-    for item in params.own_items() {
-        let work = params.work(item, tile_rows);
+    for work in params.own_work(tile_rows) {
         let corner = work.corner.moved(16 * warp, 0);
-        thread::await_previous_kernel();
+        thread::await_inputs();
         let biases = output.prepare(corner, TILES);
         consumer.multiply::<T>(work);
         output.finish(consumer.accumulator.sums(), biases, corner);

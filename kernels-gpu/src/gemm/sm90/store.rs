@@ -9,7 +9,8 @@ use ferrokern_simt::mma::Sums;
 use ferrokern_simt::{Float, Shared, thread, tma, warp};
 
 use super::{GATE_BYTES, Params};
-use crate::gemm::epilogue::{Biases, Corner};
+use crate::gemm::epilogue::{Biases, Corner, combine};
+use crate::parts::activation::Activation;
 use crate::parts::fragment;
 use crate::parts::schedule::remaining;
 use crate::parts::tile::{SharedTile, Tile, Window};
@@ -35,6 +36,9 @@ impl<'a, T: Float> Output<'a, T> {
     pub fn new(params: &'a Params, warp: u32) -> Self {
         let start = Shared::<Buffer<T>>::base()
             .bytes_on::<Buffer<T>>(GATE_BYTES + params.stages * params.stage_bytes);
+        if params.stores_boxes && warp == 0 && warp::elect() {
+            params.output_map.within(params).prepare();
+        }
         Self { params, buffers: start.at(warp * params.buffers), filled: 0 }
     }
 
@@ -66,43 +70,59 @@ impl<'a, T: Float> Output<'a, T> {
         } else {
             0
         };
+        // The tensor cores idle meanwhile, so the usual cases have straight code that works on the sums in place.
+        let gated = u32::from(epilogue.gated);
+        let exists = |part: usize| (part as u32 >> gated) * PART_COLUMNS < columns;
         if epilogue.is_affine() {
             for part in 0..TILES / PART_TILES {
-                if (part as u32) * PART_COLUMNS < params.width {
+                if exists(part) {
                     for half in 0..2 {
                         epilogue.scale_and_shift::<T>(&mut parts[part][4 * half..][..4], biases[part][half]);
                     }
                 }
             }
         }
-
-        let mut done = 0;
-        if size_of::<T>() == 2 && params.stores_boxes && !epilogue.has_tail() {
-            // The tensor cores idle meanwhile, so the usual case has straight code of its own.
+        if epilogue.activation != Activation::Identity {
             for part in 0..TILES / PART_TILES {
-                if (part as u32 + 1) * PART_COLUMNS <= columns {
-                    self.store_box(&parts[part], corner.moved(0, part as u32 * PART_COLUMNS));
-                    done = (part as u32 + 1) * PART_COLUMNS;
+                if exists(part) && part as u32 & gated == 0 {
+                    epilogue.activation.apply(parts[part].as_flattened_mut());
                 }
             }
         }
-        while done < thread::opaque(columns) {
-            let (index, corner) = ((done / PART_COLUMNS) << u32::from(epilogue.gated), corner.moved(0, done));
-            let (mut part, width) = (fragment::select(parts, index), PART_COLUMNS.min(columns - done));
-            epilogue.activate(&mut part, || second_half(parts, index));
+        if epilogue.gated {
+            thread::keep_branch();
+            for part in 0..TILES / PART_TILES / 2 {
+                let (mut gates, values) = (parts[2 * part], parts[2 * part + 1]);
+                combine(&mut gates, values, |gate, value| gate * value);
+                parts[part] = gates;
+            }
+        }
+        if size_of::<T>() == 2 && params.stores_boxes && !epilogue.has_addends() {
+            for part in 0..TILES / PART_TILES {
+                let done = part as u32 * PART_COLUMNS;
+                if done < columns {
+                    self.store_packets(&parts[part], corner.moved(0, done), columns - done);
+                }
+            }
+            return;
+        }
+
+        for index in 0..thread::opaque(columns.div_ceil(PART_COLUMNS)) {
+            thread::keep_rolled();
+            let (mut part, done) = (fragment::select(parts, index), index * PART_COLUMNS);
+            let (corner, width) = (corner.moved(0, done), PART_COLUMNS.min(columns - done));
             epilogue.add::<T, PART_TILES>(&mut part, corner, width);
             if size_of::<T>() == 4 || epilogue.output.is_f32 {
                 fragment::store(&part, epilogue.window::<f32>(&epilogue.output, corner, width));
-            } else if params.stores_boxes && width == PART_COLUMNS {
-                self.store_box(&part, corner);
+            } else if params.stores_boxes {
+                self.store_packets(&part, corner, width);
             } else {
-                self.store_rows(&part, epilogue.window(&epilogue.output, corner, width));
+                self.store_elements(&part, epilogue.window(&epilogue.output, corner, width));
             }
-            done += PART_COLUMNS;
         }
     }
 
-    /// Rounds a part into the oldest buffer. A group of stores, empty or not, must follow.
+    /// Rounds a part into the oldest buffer. If any go by TMA, a group of stores, empty or not, must follow.
     fn stage(&mut self, part: &Part) -> Shared<Buffer<T>> {
         match self.params.buffers {
             4 => tma::wait_stores::<3>(),
@@ -116,33 +136,36 @@ impl<'a, T: Float> Output<'a, T> {
         buffer
     }
 
-    fn store_box(&mut self, part: &Part, Corner { batch, row, column }: Corner) {
-        let buffer = self.stage(part);
-        tma::publish_writes();
-        warp::sync();
-        if warp::lane() == 0 {
-            self.params
-                .output_map
-                .within(self.params)
-                .store(buffer, [column as u32, row as u32, 0, batch as u32]);
+    /// Stores up to `columns` of a part, in an output that TMA can address.
+    fn store_packets(&mut self, part: &Part, corner @ Corner { batch, row, column }: Corner, columns: u32) {
+        let (params, buffer) = (self.params, self.stage(part));
+        if columns >= PART_COLUMNS {
+            tma::publish_writes();
+            warp::sync();
+            if warp::lane() == 0 {
+                params.output_map.within(params).store(buffer, [column as u32, row as u32, 0, batch as u32]);
+            }
+        } else {
+            warp::sync();
+            let (lane, window) = (
+                fragment::late_lane(),
+                params.epilogue.window::<T>(&params.epilogue.output, corner, columns),
+            );
+            let mut place = window.corner.at((lane / 8) as usize * window.row_stride + lane as usize % 8 * 8);
+            for row in (0..4).map(|pass| 4 * pass + lane / 8) {
+                let packet = buffer.packet(row, lane % 8).load();
+                if row < window.rows && lane % 8 * 8 < columns {
+                    place.cast().store(packet);
+                }
+                place = place.at(4 * window.row_stride);
+            }
         }
         tma::commit_stores();
     }
 
-    fn store_rows(&mut self, part: &Part, window: Window<T>) {
+    fn store_elements(&mut self, part: &Part, window: Window<T>) {
         let (buffer, lane) = (self.stage(part), fragment::late_lane());
-        tma::commit_stores();
         warp::sync();
-        if self.params.stores_boxes {
-            // What TMA could address is whole, aligned packets.
-            for row in (0..4).map(|pass| 4 * pass + lane / 8) {
-                let (packet, column) = (buffer.packet(row, lane % 8).load(), lane % 8 * 8);
-                if row < window.rows && column < window.columns {
-                    window.corner.at(row as usize * window.row_stride + column as usize).cast().store(packet);
-                }
-            }
-            return;
-        }
         for first in (0..window.rows.div_ceil(4)).map(|pass| 4 * pass) {
             thread::keep_rolled();
             let start = window.corner.at(thread::opaque(first) as usize * window.row_stride + lane as usize);
@@ -163,9 +186,4 @@ impl<'a, T: Float> Output<'a, T> {
     pub fn drain(self) {
         tma::wait_stores::<0>();
     }
-}
-
-/// The values that go with the gates of part `index`.
-fn second_half(parts: &[Part], index: u32) -> Part {
-    if parts.len() == MAX_PARTS { fragment::select(&[parts[1], parts[3]], index / 2) } else { parts[1] }
 }
