@@ -4,13 +4,15 @@ use ferrokern_simt::warp::{self, LANES};
 use ferrokern_simt::{Mbarrier, Shared, cluster, field, thread};
 
 use super::Buffers;
+use super::threads::{LINK_STEPS, scramble};
 
 /// A warp that sends and a warp that receives.
 pub(super) const THREADS: u32 = 2 * LANES;
 /// Words that pass through each lane's one mailbox: enough for each parity to come round again.
 pub const ROUNDS: u32 = 5;
-/// Rows of 32 words that a block reports: one a round, its rank, and its partner's first row.
-pub const ROWS: u32 = ROUNDS + 2;
+/// Rows of 32 words that a block reports: one a round, its rank, its partner's first row, and each
+/// warp's election.
+pub const ROWS: u32 = ROUNDS + 4;
 
 #[repr(C)]
 pub(super) struct Storage {
@@ -31,15 +33,19 @@ pub(super) fn run(buffers: &Buffers) {
     let (mailboxes, remote) = (field!(storage => Storage, mailboxes), field!(storage => Storage, remote));
     let (full, empty) = (field!(storage => Storage, full), field!(storage => Storage, empty));
     if thread::index() == 0 {
+        // One block is late, so its partner's arrivals are lost unless `meet` holds them back.
+        mailboxes.get(0).store((0..rank * LINK_STEPS).fold(rank, |value, _| scramble(value)));
         full.init(LANES / 2);
         empty.init(LANES);
         remote.init(remote_arrivals(rank));
         Mbarrier::publish();
     }
-    cluster::sync();
+    cluster::meet();
+    remote.arrive_at_if(rank ^ 1, thread::index() < remote_arrivals(rank ^ 1));
     thread::await_inputs();
     let word = |block: u32, row: u32| ((block * ROWS + row) * LANES + lane) as usize;
     let (block, output, is_sender) = (thread::block(), buffers.output.of::<u32>(), warp::index() == 0);
+    output.at(word(block, ROUNDS + 2 + warp::index())).store(u32::from(warp::elect()));
     for round in 0..thread::opaque(ROUNDS) {
         if is_sender {
             empty.wait((round + 1) % 2);
@@ -52,7 +58,6 @@ pub(super) fn run(buffers: &Buffers) {
             empty.arrive_if(true);
         }
     }
-    remote.arrive_at_if(rank ^ 1, thread::index() < remote_arrivals(rank ^ 1));
     remote.wait(0);
     cluster::sync();
     if is_sender {

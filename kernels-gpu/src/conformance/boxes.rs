@@ -6,9 +6,9 @@ use ferrokern_simt::{Address, Mbarrier, Packet, Shared, cluster, field, thread};
 use super::{MARKER, dump_shared, fill_shared};
 
 pub(super) const THREADS: u32 = 128;
-/// Rows of a box: two periods of the swizzle.
+/// Rows of the largest box: two periods of the swizzle.
 pub const ROWS: u32 = 16;
-/// Bytes in a box.
+/// Bytes in the largest box, and in each box's slot.
 pub const BOX_BYTES: usize = (ROWS * tma::ROW_BYTES) as usize;
 /// Times that the multicast probe fills its boxes.
 pub const ROUNDS: u32 = 3;
@@ -25,6 +25,10 @@ pub struct Params {
     pub corners: [[u32; 4]; 2],
     /// Images of both boxes: written by the probes that load, read by the one that stores.
     pub images: Address,
+    /// For plain loads: the bytes in a box.
+    pub box_bytes: u32,
+    /// For plain loads: the row of its slot at which each box starts.
+    pub first_rows: [u32; 2],
 }
 
 #[repr(C)]
@@ -53,11 +57,15 @@ pub(super) fn load(params: &Params) {
     }
     mark(2);
     thread::sync_block();
+    if thread::index() == 0 {
+        tensor.prefetch(params.corners[1]);
+    }
     thread::await_inputs();
     for index in 0..2 {
         if thread::index() == 64 * index {
-            full.arrive_expecting(BOX_BYTES as u32);
-            tensor.load(slot(index), params.corners[index as usize], full, Retention::new(index % 2 == 1));
+            let target = slot(index).bytes_on::<u8>(params.first_rows[index as usize] * tma::ROW_BYTES);
+            full.arrive_expecting(params.box_bytes);
+            tensor.load(target, params.corners[index as usize], full, Retention::new(index % 2 == 1));
         }
     }
     full.wait(0);

@@ -1,7 +1,7 @@
 //! The matrix instructions of one warp.
 
 use ferrokern_simt::warp::{self, LANES};
-use ferrokern_simt::{Half, Packet, Shared, mma, thread};
+use ferrokern_simt::{Float, Packet, Shared, mma, thread};
 
 use super::{Buffers, dump_shared, fill_shared, in_grid, read, write};
 
@@ -33,7 +33,7 @@ pub(super) fn store(buffers: &Buffers) {
 }
 
 /// From a lane's words of `a`, of `b` and of the sums, its new sums.
-pub(super) fn multiply<T: Half>(buffers: &Buffers) {
+pub(super) fn multiply<T: Float>(buffers: &Buffers) {
     let [a0, a1, a2, a3, b0, b1, sums @ ..] = read::<10>(buffers.input, in_grid(LANES));
     let mut sums = sums.map(f32::from_bits);
     mma::multiply::<T>(&mut sums, [a0, a1, a2, a3], [b0, b1]);

@@ -1,7 +1,7 @@
 //! Plain and asynchronous moves between global and shared memory, by one warp.
 
 use ferrokern_simt::warp::{self, LANES};
-use ferrokern_simt::{Packet, Shared, copy};
+use ferrokern_simt::{Global, Packet, Shared, copy};
 
 use super::{Buffers, MARKER, fill_shared};
 
@@ -9,9 +9,14 @@ use super::{Buffers, MARKER, fill_shared};
 pub const ROW_BYTES: usize = 16 * LANES as usize;
 /// Groups of copies in flight together.
 pub const GROUPS: usize = 3;
+/// A row for each group, then one each for `start_word`, `start_if` of words and `start_if` of packets.
+pub const COPIED_ROWS: usize = GROUPS + 3;
 
 /// Reverses the first 32 values of the input, for each size of value, into a row of the output.
 pub(super) fn accesses(buffers: &Buffers) {
+    for buffer in [buffers.input, buffers.output] {
+        buffer.of::<Packet<u32>>().at(warp::lane() as usize).prefetch();
+    }
     reverse::<u8>(buffers, 0);
     reverse::<u16>(buffers, 1);
     reverse::<u32>(buffers, 2);
@@ -29,8 +34,9 @@ fn reverse<T: Copy>(buffers: &Buffers, row: usize) {
 }
 
 /// Copies the first `index % 17` bytes of each packet, and reads each group as soon as its wait allows.
+/// Then fills the other rows.
 pub(super) fn copies(buffers: &Buffers) {
-    fill_shared(GROUPS * ROW_BYTES, LANES, |_| Packet::from_words([MARKER; 4]));
+    fill_shared(COPIED_ROWS * ROW_BYTES, LANES, |_| Packet::from_words([MARKER; 4]));
     let staged = Shared::<Packet<u32>>::base();
     for group in 0..GROUPS as u32 {
         let index = group * LANES + warp::lane();
@@ -48,4 +54,22 @@ pub(super) fn copies(buffers: &Buffers) {
     report(1);
     copy::wait::<0>();
     report(2);
+
+    let row = GROUPS as u32;
+    copy_row::<u32>(buffers, row, copy::start_word);
+    copy_row::<u32>(buffers, row + 1, copy::start_if);
+    copy_row::<Packet<u32>>(buffers, row + 2, copy::start_if);
+    copy::commit();
+    copy::wait::<0>();
+    (row..COPIED_ROWS as u32).for_each(report);
+}
+
+/// Starts a copy for each value of `row`, with a flag that is false for every third.
+fn copy_row<T>(buffers: &Buffers, row: u32, start: impl Fn(Shared<T>, Global<T>, bool)) {
+    let values = (ROW_BYTES / size_of::<T>()) as u32;
+    for pass in 0..values / LANES {
+        let in_row = pass * LANES + warp::lane();
+        let index = row * values + in_row;
+        start(Shared::base().at(index), buffers.input.of().at(index as usize), in_row % 3 != 1);
+    }
 }

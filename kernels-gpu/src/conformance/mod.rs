@@ -74,7 +74,7 @@ kernels! {
     pub static CHAIN: Buffers = probe_chain<T in [u32]> {
         body: threads::chain, targets: Both, threads: LANES, blocks_per_sm: 1, shared_bytes: 0,
     }
-    /// Loads and stores of each size.
+    /// Loads and stores of each size, after prefetches.
     pub static ACCESSES: Buffers = probe_accesses<T in [u32]> {
         body: memory::accesses, targets: Portable, threads: LANES, blocks_per_sm: 1,
         shared_bytes: memory::ROW_BYTES,
@@ -82,7 +82,7 @@ kernels! {
     /// `cp.async`.
     pub static COPIES: Buffers = probe_copies<T in [u32]> {
         body: memory::copies, targets: Portable, threads: LANES, blocks_per_sm: 1,
-        shared_bytes: memory::GROUPS * memory::ROW_BYTES,
+        shared_bytes: memory::COPIED_ROWS * memory::ROW_BYTES,
     }
     /// The functions of `math`.
     pub static MATH: Buffers = probe_math<T in [f32]> {
@@ -101,15 +101,15 @@ kernels! {
         body: matrices::store, targets: Hopper, threads: LANES, blocks_per_sm: 1, shared_bytes: 16 * LANES,
     }
     /// `mma`.
-    pub static MMA: Buffers = probe_mma<T in [f16, bf16]> {
+    pub static MMA: Buffers = probe_mma<T in [f16, bf16, f32]> {
         body: matrices::multiply::<T>, targets: Portable, threads: LANES, blocks_per_sm: 1, shared_bytes: 0,
     }
-    /// The phases of mbarriers, remote arrivals, and the cluster barrier.
+    /// The phases of mbarriers, remote arrivals, the cluster barriers, and elections.
     pub static BARRIERS: Buffers = probe_barriers<T in [u32]> {
         body: barriers::run, targets: Hopper, threads: barriers::THREADS, blocks_per_sm: 1, cluster: 2,
         shared_bytes: size_of::<barriers::Storage>(),
     }
-    /// TMA loads.
+    /// TMA loads, after prefetches.
     pub static LOAD_BOXES: boxes::Params = probe_tma_load<T in [u32]> {
         body: boxes::load, targets: Hopper, threads: boxes::THREADS, blocks_per_sm: 1,
         shared_bytes: size_of::<boxes::Storage>(),
@@ -127,6 +127,11 @@ kernels! {
     /// `wgmma`, in registers taken from another warpgroup.
     pub static WGMMA: products::Params = probe_wgmma<T in [f16, bf16]> {
         body: products::run::<T>, targets: Hopper, threads: products::THREADS, blocks_per_sm: 1,
+        shared_bytes: size_of::<products::Storage<T>>(),
+    }
+    /// The forms of `wgmma` that TF32 has.
+    pub static WGMMA_TF32: products::Params = probe_wgmma<T in [f32]> {
+        body: products::run_tf32, targets: Hopper, threads: products::THREADS, blocks_per_sm: 1,
         shared_bytes: size_of::<products::Storage<T>>(),
     }
 }

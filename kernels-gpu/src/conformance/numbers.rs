@@ -5,7 +5,7 @@ use ferrokern_simt::{Half, math};
 
 use super::{Buffers, in_grid, read, write};
 
-/// From `a`, `b` and `c`: the three functions of `a`, the larger of `a` and `b`, and `a * b + c`.
+/// From `a`, `b` and `c`: the three functions of `a`, the larger of `a` and `b`, `a * b + c`, and `a` in TF32.
 pub(super) fn functions(buffers: &Buffers) {
     let [a, b, c] = read(buffers.input, in_grid(LANES)).map(f32::from_bits);
     let results = [
@@ -14,6 +14,7 @@ pub(super) fn functions(buffers: &Buffers) {
         math::reciprocal_sqrt(a),
         math::max_or_nan(a, b),
         math::fma(a, b, c),
+        f32::from_bits(math::round_to_tf32(a)),
     ];
     write(buffers.output, in_grid(LANES), results.map(f32::to_bits));
 }

@@ -3,8 +3,8 @@
 //! Every form computes the first columns of the same product, `a · bᵀ`. Two are in flight at a time, and the
 //! widest pair needs more registers than a thread starts with.
 
-use ferrokern_simt::wgmma::{self, Accumulator};
-use ferrokern_simt::{Address, Global, Half, Packet, Shared, field, thread, tma};
+use ferrokern_simt::wgmma::{self, Accumulator, Descriptor};
+use ferrokern_simt::{Address, Float, Global, Half, Packet, Shared, field, thread, tma};
 
 use super::fill_shared;
 use crate::parts::pipeline::{Registers, in_warpgroup, warpgroup};
@@ -14,10 +14,10 @@ use crate::parts::tile::{SharedTile, Tile};
 pub const ROWS: usize = 64;
 /// Rows of `b`.
 pub const COLUMNS: usize = 256;
-/// Columns of both.
+/// Columns of both, for 16-bit elements. TF32 has half as many.
 pub const DEPTH: usize = 64;
 /// Each form, in the order of the output, with its columns.
-pub const FORMS: [(&str, usize); 10] = [
+pub const FORMS: [(&str, usize); 12] = [
     ("a, b", 256),
     ("a in registers, b", 64),
     ("a, b", 128),
@@ -28,7 +28,17 @@ pub const FORMS: [(&str, usize); 10] = [
     ("a, b", 64),
     ("a in registers, b transposed", 64),
     ("a in registers, b", 128),
+    NARROW_FORMS[0],
+    NARROW_FORMS[1],
 ];
+/// [`FORMS`] for TF32.
+pub const TF32_FORMS: [(&str, usize); 4] = [("a, b", 256), ("a, b", 64), NARROW_FORMS[0], NARROW_FORMS[1]];
+const NARROW_FORMS: [(&str, usize); 2] = [("a, b, into wider sums", 80), ("a shifted, b shifted", 48)];
+
+/// Rows of the tile that holds `a` and the start of `b` again, out of step with the swizzle.
+pub const SHIFTED_ROWS: usize = 128;
+/// The row at which each starts there.
+pub const SHIFTS: [u32; 2] = [3, 69];
 
 const STEPS: usize = DEPTH / 16;
 
@@ -39,9 +49,9 @@ pub(super) const THREADS: u32 = Budget::THREADS;
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct Params {
-    /// An image of shared memory: `a`, `aᵀ`, `b` and `bᵀ`.
+    /// An image of shared memory: `a`, `aᵀ`, `b`, `bᵀ` and the shifted tile. TF32 reads no transposes.
     pub image: Address,
-    /// For each thread of a warpgroup, its four words of each 16 columns of `a`.
+    /// For each thread of a warpgroup, its four words of each 16 columns of `a`. Not for TF32.
     pub fragments: Address,
     /// For each form, for each thread, its sums of [`COLUMNS`] columns, before and after.
     pub sums: Address,
@@ -55,9 +65,11 @@ pub(super) struct Storage<T> {
     a_transposed: Tile<T, DEPTH>,
     b: Tile<T, COLUMNS>,
     b_transposed: Tile<T, DEPTH, { COLUMNS / 64 }>,
+    shifted: Tile<T, SHIFTED_ROWS>,
 }
 
-pub(super) fn run<T: Half>(params: &Params) {
+/// Fills shared memory, and runs `consume` with the role, 1 or 2, of each warpgroup that gains registers.
+fn with_consumers<T>(params: &Params, consume: impl FnOnce(u32)) {
     thread::await_inputs();
     if thread::index() < 256 {
         fill_shared(size_of::<Storage<T>>(), 256, |index| params.image.of().at(index).load());
@@ -70,11 +82,34 @@ pub(super) fn run<T: Half>(params: &Params) {
         return;
     }
     Budget::become_consumer();
+    consume(role);
+}
+
+pub(super) fn run<T: Half>(params: &Params) {
+    with_consumers::<T>(params, |role| half_forms::<T>(params, role));
+}
+
+pub(super) fn run_tf32(params: &Params) {
+    with_consumers::<f32>(params, |role| {
+        if role == 1 {
+            params.report(
+                0,
+                params.shared::<f32, 32, false, false>(),
+                params.shared::<f32, 8, false, false>(),
+            );
+        } else {
+            params.report_narrow::<f32>(2);
+        }
+    });
+}
+
+fn half_forms<T: Half>(params: &Params, role: u32) {
     let first = params.fragments.of::<Packet<T>>().at(in_warpgroup() as usize * STEPS);
     let a = core::array::from_fn(|step| first.at(step).load().words);
     if role == 1 {
         params.report(0, params.shared::<T, 32, false, false>(), params.registers::<T, 8, false>(a));
         params.report(2, params.shared::<T, 16, false, false>(), params.registers::<T, 16, true>(a));
+        params.report_narrow::<T>(10);
     } else {
         params.report(4, params.shared::<T, 32, true, true>(), params.shared::<T, 8, true, false>());
         params.report(6, params.shared::<T, 8, false, true>(), params.shared::<T, 8, false, false>());
@@ -82,7 +117,7 @@ pub(super) fn run<T: Half>(params: &Params) {
     }
 }
 
-fn left<T: Half>(transposed: bool, step: u32) -> wgmma::Descriptor {
+fn left<T: Float>(transposed: bool, step: u32) -> Descriptor {
     if transposed {
         field!(Shared::base() => Storage<T>, a_transposed).depth_down_columns(step)
     } else {
@@ -90,7 +125,7 @@ fn left<T: Half>(transposed: bool, step: u32) -> wgmma::Descriptor {
     }
 }
 
-fn right<T: Half>(transposed: bool, step: u32) -> wgmma::Descriptor {
+fn right<T: Float>(transposed: bool, step: u32) -> Descriptor {
     if transposed {
         field!(Shared::base() => Storage<T>, b_transposed).depth_down_columns(step)
     } else {
@@ -100,7 +135,7 @@ fn right<T: Half>(transposed: bool, step: u32) -> wgmma::Descriptor {
 
 impl Params {
     /// One step of a form whose operands are both in shared memory.
-    fn shared<T: Half, const TILES: usize, const TRANSPOSE_A: bool, const TRANSPOSE_B: bool>(
+    fn shared<T: Float, const TILES: usize, const TRANSPOSE_A: bool, const TRANSPOSE_B: bool>(
         &self,
     ) -> impl Fn(&mut Accumulator<TILES>, u32) {
         |sums, step| {
@@ -118,6 +153,20 @@ impl Params {
             let b = right::<T>(TRANSPOSE_B, step);
             sums.multiply_registers::<T, TRANSPOSE_B>(a[step as usize], b, self.accumulate || step > 0);
         }
+    }
+
+    /// Runs [`NARROW_FORMS`], from `form` on.
+    fn report_narrow<T: Float>(&self, form: usize) {
+        let into_wider = |sums: &mut Accumulator<16>, step| {
+            let (a, b) = (left::<T>(false, step), right::<T>(false, step));
+            sums.multiply_first::<T, 10, false, false>(a, b, self.accumulate || step > 0);
+        };
+        let shifted = |sums: &mut Accumulator<6>, step| {
+            let tile = field!(Shared::base() => Storage<T>, shifted).cast::<[u8; tma::ROW_BYTES as usize]>();
+            let [a, b] = SHIFTS.map(|row| Descriptor::new(tile.at(row), 0).bytes_on(32 * step));
+            sums.multiply::<T, false, false>(a, b, self.accumulate || step > 0);
+        };
+        self.report(form, into_wider, shifted);
     }
 
     /// Runs forms `form` and `form + 1` as a batch each, and stores the first while the second may still run.

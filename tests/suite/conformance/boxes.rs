@@ -3,28 +3,41 @@
 use bytemuck::{cast_slice, cast_slice_mut};
 use ferrokern::conformance::{self, Words};
 use ferrokern_kernels::conformance::boxes::{BOX_BYTES, Params, ROUNDS, ROWS};
-use ferrokern_kernels::conformance::{LOAD_BOXES, MULTICAST, STORE_BOXES};
+use ferrokern_kernels::conformance::{LOAD_BOXES, MARKER, MULTICAST, STORE_BOXES};
 use ferrokern_simt::tma::{TensorMap, TensorSpec};
 
-use super::{UNTOUCHED, random_words, require_words, swizzled};
+use super::{BELOW_TF32, UNTOUCHED, canonical, nearest_tf32, random_words, require_words, swizzled};
 use crate::support::{Outcome, Place, Rig, Suite};
 
 type Corners = [[u32; 4]; 2];
 
 /// Rows end at a multiple of 16 bytes, before their stride does.
-const PADDED: Layout = Layout { sizes: [104, 21, 3, 2], strides: [256, 8192, 32768], element_bytes: 2 };
+const PADDED: Layout = Layout {
+    sizes: [104, 21, 3, 2],
+    strides: [256, 8192, 32768],
+    element_bytes: 2,
+    box_rows: ROWS,
+    box_slabs: 1,
+    tf32: false,
+};
 const WORDS: Layout = Layout { sizes: [52, 21, 3, 2], element_bytes: 4, ..PADDED };
 /// Rows end in the middle of a packet.
 const RAGGED: Layout = Layout { sizes: [101, 21, 3, 2], ..PADDED };
 const RAGGED_WORDS: Layout = Layout { sizes: [49, 21, 3, 2], ..WORDS };
 /// Heads interleaved within a row, so that the strides do not ascend.
-const INTERLEAVED: Layout = Layout { sizes: [64, 21, 3, 2], strides: [384, 128, 8192], element_bytes: 2 };
+const INTERLEAVED: Layout = Layout { sizes: [64, 21, 3, 2], strides: [384, 128, 8192], ..PADDED };
 /// Smaller than a box, with the stride of zero that the ops give an axis of one element.
-const ONE_ROW: Layout = Layout { sizes: [24, 1, 1, 1], strides: [0; 3], element_bytes: 2 };
+const ONE_ROW: Layout = Layout { sizes: [24, 1, 1, 1], strides: [0; 3], ..PADDED };
+const FEW_ROWS: Layout = Layout { box_rows: 11, ..PADDED };
+/// The second and third slab start out of step with the swizzle.
+const SLABS: Layout = Layout { box_rows: 5, box_slabs: 3, ..PADDED };
+/// Rows cut into slabs, as a product takes its depth.
+const SLABS_OF_A_ROW: Layout = Layout { box_rows: 6, box_slabs: 2, ..INTERLEAVED };
 
 const INSIDE: Corners = [[0, 0, 0, 0], [8, 3, 2, 1]];
 const OVER_THE_EDGES: Corners = [[64, 0, 1, 0], [0, 16, 2, 1]];
 const WORDS_OVER_THE_EDGES: Corners = [[32, 0, 1, 0], [4, 16, 2, 1]];
+const SLABS_OVER_THE_EDGES: Corners = [[64, 0, 0, 0], [0, 18, 1, 1]];
 
 pub fn register(suite: &mut Suite) {
     let loads = [
@@ -38,9 +51,18 @@ pub fn register(suite: &mut Suite) {
         ("one_row", ONE_ROW, [[0; 4], [16, 0, 0, 0]]),
         ("broadcast_batches", Layout { strides: [256, 0, 0], ..PADDED }, INSIDE),
         ("broadcast_rows", Layout { strides: [0, 256, 0], ..PADDED }, OVER_THE_EDGES),
+        ("few_rows", FEW_ROWS, OVER_THE_EDGES),
+        ("slabs", SLABS, SLABS_OVER_THE_EDGES),
+        ("rounds_to_tf32", Layout { tf32: true, ..WORDS }, [[0; 4], [32, 16, 2, 1]]),
     ];
-    for (name, layout, corners) in loads {
-        suite.add_where(&format!("tma_load_{name}"), Place::hopper, move |rig| load(rig, layout, corners));
+    let shifted = [
+        ("shifted", FEW_ROWS, INSIDE, [1, 5]),
+        ("shifted_slabs", SLABS_OF_A_ROW, [[0; 4], [0, 18, 2, 1]], [4, 3]),
+    ];
+    let aligned = loads.map(|(name, layout, corners)| (name, layout, corners, [0; 2]));
+    for (name, layout, corners, first_rows) in aligned.into_iter().chain(shifted) {
+        let trial = move |rig: &Rig| load(rig, layout, corners, first_rows);
+        suite.add_where(&format!("tma_load_{name}"), Place::hopper, trial);
     }
     suite.add_where("tma_multicast", Place::hopper, multicast);
     let stores = [
@@ -51,6 +73,8 @@ pub fn register(suite: &mut Suite) {
         ("one_row", ONE_ROW, [[0; 4], [0, 16, 0, 0]]),
         ("ragged_rows_end_at_a_packet", RAGGED, OVER_THE_EDGES),
         ("ragged_words_end_at_a_packet", RAGGED_WORDS, WORDS_OVER_THE_EDGES),
+        ("few_rows", FEW_ROWS, OVER_THE_EDGES),
+        ("slabs", SLABS, SLABS_OVER_THE_EDGES),
     ];
     for (name, layout, corners) in stores {
         suite.add_where(&format!("tma_store_{name}"), Place::hopper, move |rig| store(rig, layout, corners));
@@ -66,54 +90,88 @@ struct Layout {
     sizes: [u64; 4],
     strides: [u64; 3],
     element_bytes: u32,
+    box_rows: u32,
+    box_slabs: u32,
+    tf32: bool,
 }
 
 impl Layout {
+    fn box_bytes(self) -> u32 {
+        128 * self.box_rows * self.box_slabs
+    }
+
     fn params(self, rig: &Rig, tensor: &Words, corners: Corners, images: &Words) -> Outcome<Params> {
-        let Self { sizes, strides, element_bytes } = self;
+        let Self { sizes, strides, element_bytes, box_rows, box_slabs, tf32 } = self;
         let spec = TensorSpec {
             address: tensor.address().0,
             sizes,
             strides,
             element_bytes,
-            box_rows: ROWS,
-            box_slabs: 1,
-            tf32: false,
+            box_rows,
+            box_slabs,
+            tf32,
         };
         let tensor = conformance::tensor_map(&rig.device, &spec)?;
-        Ok(Params { padding: TensorMap::default(), tensor, corners, images: images.address() })
-    }
-
-    /// Each byte of the box at `corner` that lies inside the tensor: its place in the box, and in the tensor.
-    fn bytes_inside(self, corner: [u32; 4]) -> impl Iterator<Item = (usize, usize)> {
-        let (element, [x, y, z, w]) = (u64::from(self.element_bytes), corner.map(u64::from));
-        (0..BOX_BYTES).filter_map(move |index| {
-            let (row, byte) = (index / 128, index % 128);
-            let place = [x + byte as u64 / element, y + row as u64, z, w];
-            let row_start: u64 = place[1..].iter().zip(self.strides).map(|(at, stride)| at * stride).sum();
-            let is_inside = place.iter().zip(self.sizes).all(|(&at, size)| at < size);
-            is_inside.then_some((swizzled(row, byte), (row_start + x * element) as usize + byte))
+        Ok(Params {
+            padding: TensorMap::default(),
+            tensor,
+            corners,
+            images: images.address(),
+            box_bytes: self.box_bytes(),
+            first_rows: [0; 2],
         })
     }
 
-    fn loaded(self, tensor: &[u32], corner: [u32; 4]) -> Vec<u32> {
-        let mut image = vec![0; BOX_WORDS];
-        for (in_box, in_tensor) in self.bytes_inside(corner) {
+    /// Each byte of the box at `corner` that lies inside the tensor: its place in a slot where the box starts
+    /// at `first_row`, and in the tensor.
+    fn bytes_inside(self, corner: [u32; 4], first_row: usize) -> impl Iterator<Item = (usize, usize)> {
+        let (element, [x, y, z, w]) = (u64::from(self.element_bytes), corner.map(u64::from));
+        let rows = u64::from(self.box_rows);
+        (0..self.box_bytes() as usize).filter_map(move |index| {
+            let (row, byte) = (index / 128, index % 128);
+            let place = [x + byte as u64 / element, y + row as u64 % rows, z + row as u64 / rows, w];
+            let row_start: u64 = place[1..].iter().zip(self.strides).map(|(at, stride)| at * stride).sum();
+            let is_inside = place.iter().zip(self.sizes).all(|(&at, size)| at < size);
+            is_inside.then_some((swizzled(first_row + row, byte), (row_start + x * element) as usize + byte))
+        })
+    }
+
+    fn loaded(self, tensor: &[u32], corner: [u32; 4], first_row: usize) -> Vec<u32> {
+        let mut image = vec![MARKER; BOX_WORDS];
+        image[32 * first_row..][..self.box_bytes() as usize / 4].fill(0);
+        for (in_box, in_tensor) in self.bytes_inside(corner, first_row) {
             cast_slice_mut::<_, u8>(&mut image)[in_box] = cast_slice(tensor)[in_tensor];
         }
         image
     }
 }
 
-fn load(rig: &Rig, layout: Layout, corners: Corners) -> Outcome {
-    let contents = random_words(rig, TENSOR_WORDS);
-    let expected = corners.map(|corner| layout.loaded(&contents, corner)).concat();
+/// Special values, then normal numbers that are no ties: the manual fixes neither ties nor subnormals.
+fn tf32_contents(rig: &Rig) -> Vec<u32> {
+    let beside_ties = [0x3f80_0fff, 0x3f80_1001, 0x3f80_2fff, 0x3f80_3001].map(f32::from_bits);
+    let special = [0.0, 2f32.next_down(), f32::INFINITY, f32::NAN].into_iter().chain(beside_ties);
+    let random = std::iter::repeat_with(|| f32::from_bits(rig.random.borrow_mut().u32(..) | 1));
+    let normal = random.filter(|&x| x.is_normal() && nearest_tf32(x).is_finite());
+    special.flat_map(|x| [x, -x]).chain(normal).map(f32::to_bits).take(TENSOR_WORDS).collect()
+}
+
+fn load(rig: &Rig, layout: Layout, corners: Corners, first_rows: [u32; 2]) -> Outcome {
+    let contents = if layout.tf32 { tf32_contents(rig) } else { random_words(rig, TENSOR_WORDS) };
+    let mut expected =
+        [0, 1].map(|slot| layout.loaded(&contents, corners[slot], first_rows[slot] as usize)).concat();
     let tensor = Words::upload(&rig.stream, &contents)?;
     let images = Words::upload(&rig.stream, &vec![UNTOUCHED; expected.len()])?;
-    let params = layout.params(rig, &tensor, corners, &images)?;
-    // SAFETY: the layout lies inside the tensor, and there is room for one image.
+    let params = Params { first_rows, ..layout.params(rig, &tensor, corners, &images)? };
+    // SAFETY: the layout lies inside the tensor, each box inside its slot, and there is room for one image.
     unsafe { conformance::launch::<u32, _>(&rig.stream, &LOAD_BOXES, 1, &params, &[&tensor], &images) }?;
-    require_words("rows of the boxes", &images.download(&rig.stream)?, &expected, 32)
+    let mut got = images.download(&rig.stream)?;
+    if layout.tf32 {
+        // The manual leaves open the bits that the tensor cores ignore.
+        got.iter_mut().for_each(|word| *word = canonical(f32::from_bits(*word & !BELOW_TF32)));
+        expected.iter_mut().for_each(|word| *word = canonical(nearest_tf32(f32::from_bits(*word))));
+    }
+    require_words("rows of the boxes", &got, &expected, 32)?;
+    require_words("the tensor after a prefetch", &tensor.download(&rig.stream)?, &contents, 64)
 }
 
 fn multicast(rig: &Rig) -> Outcome {
@@ -125,7 +183,7 @@ fn multicast(rig: &Rig) -> Outcome {
         for (sender, [x, y, z, w]) in (0..).zip(corners) {
             // The last round's mask leaves the sender out, so it keeps the box that it had.
             let latest = if sender == block % 2 { round.min(ROUNDS - 2) } else { round };
-            expected.extend(layout.loaded(&contents, [x, y + latest * ROWS, z, w]));
+            expected.extend(layout.loaded(&contents, [x, y + latest * ROWS, z, w], 0));
         }
     }
     let tensor = Words::upload(&rig.stream, &contents)?;
@@ -142,7 +200,7 @@ fn store(rig: &Rig, layout: Layout, corners: Corners) -> Outcome {
     let mut written = layout;
     written.sizes[0] = layout.sizes[0].next_multiple_of(16 / u64::from(layout.element_bytes));
     for (image, corner) in contents.chunks(BOX_WORDS).zip(corners) {
-        for (in_box, in_tensor) in written.bytes_inside(corner) {
+        for (in_box, in_tensor) in written.bytes_inside(corner, 0) {
             cast_slice_mut::<_, u8>(&mut expected)[in_tensor] = cast_slice(image)[in_box];
         }
     }

@@ -5,18 +5,20 @@ use bytemuck::{cast_slice, cast_slice_mut, pod_collect_to_vec};
 use ferrokern::conformance::{self, Words};
 use ferrokern::{bf16, f16};
 use ferrokern_kernels::conformance::matrices::named_row;
-use ferrokern_kernels::conformance::products::{COLUMNS, DEPTH, FORMS, Params, ROWS};
-use ferrokern_kernels::conformance::{LOAD_MATRICES, MMA, STORE_MATRICES, WGMMA};
-use ferrokern_simt::Scalar;
+use ferrokern_kernels::conformance::products::{
+    COLUMNS, DEPTH, FORMS, Params, ROWS, SHIFTED_ROWS, SHIFTS, TF32_FORMS,
+};
+use ferrokern_kernels::conformance::{LOAD_MATRICES, MMA, STORE_MATRICES, WGMMA, WGMMA_TF32};
+use ferrokern_simt::{Scalar, ScalarKind};
 
-use super::{Format, canonical, random_words, require_none, require_words, run, swizzled};
+use super::{BELOW_TF32, Format, canonical, random_words, require_none, require_words, run, swizzled};
 use crate::support::{Outcome, Place, Rig, Suite};
 
 pub fn register(suite: &mut Suite) {
     suite.add("ldmatrix", ldmatrix);
     suite.add_where("stmatrix", Place::hopper, stmatrix);
-    for_floats!(suite, mma; f16 bf16);
-    for_floats!(suite, wgmma, Place::hopper; f16 bf16);
+    for_floats!(suite, mma);
+    for_floats!(suite, wgmma, Place::hopper);
 }
 
 /// For each 16-bit element of `lane`'s four words, its index in shared memory.
@@ -59,21 +61,30 @@ struct Product {
 }
 
 impl Product {
-    fn cases(rig: &Rig, format: Format, [m, n, k]: [usize; 3]) -> [Self; 3] {
-        let matrix = |rows: usize, columns: usize, scale: f32| -> Matrix {
-            let element = || f32::from(rig.random.borrow_mut().i8(-15..=15)) * scale;
+    fn cases<T: Scalar>(rig: &Rig, [m, n, k]: [usize; 3]) -> Vec<Self> {
+        let matrix = |rows: usize, columns: usize, most: i16, scale: f32| -> Matrix {
+            let element = || f32::from(rig.random.borrow_mut().i16(-most..=most)) * scale;
             (0..rows).map(|_| (0..columns).map(|_| element()).collect()).collect()
         };
         let scaled = |name, a: f32, b: f32| Self {
             name,
-            a: matrix(m, k, a),
-            b: matrix(n, k, b),
-            c: matrix(m, n, a * b),
+            a: matrix(m, k, 15, a),
+            b: matrix(n, k, 15, b),
+            c: matrix(m, n, 15, a * b),
         };
         let mut special = scaled("infinities and NaN", 1.0, 1.0);
-        (special.a[1][2], special.b[3][9], special.b[0][2]) = (f32::INFINITY, f32::NAN, 0.0);
+        (special.a[1][2], special.b[3][k / 2 + 1], special.b[0][2]) = (f32::INFINITY, f32::NAN, 0.0);
         (special.c[10][5], special.c[11][6]) = (f32::NEG_INFINITY, f32::NAN);
-        [scaled("ordinary", 0.25, 8.0), scaled("subnormal a", format.widen(1), 2048.0), special]
+        let mut cases = vec![scaled("ordinary", 0.25, 8.0), special];
+        if T::KIND == ScalarKind::F32 {
+            // The manual leaves subnormals open. These use every digit, beyond the range of `f16`.
+            let large = 2f32.powi(40);
+            cases.push(Self { a: matrix(m, k, 2047, large), ..scaled("11 digits in a", large, 1.0) });
+            cases.push(Self { b: matrix(n, k, 2047, large), ..scaled("11 digits in b", 1.0, large) });
+        } else {
+            cases.push(scaled("subnormal a", Format::of::<T>().widen(1), 2048.0));
+        }
+        cases
     }
 
     fn sum(&self, (row, column): (usize, usize), accumulate: bool) -> f32 {
@@ -109,18 +120,29 @@ fn left_fragment(a: &Matrix, thread: usize, first: usize) -> [f32; 8] {
     })
 }
 
-fn narrow(format: Format, values: impl IntoIterator<Item = f32>) -> Vec<u32> {
-    pod_collect_to_vec(&values.into_iter().map(|value| format.round(value)).collect::<Vec<u16>>())
+/// The words that hold `values`. TF32 numbers get noise in the bits that a product must ignore.
+fn encode<T: Scalar>(rig: &Rig, values: impl IntoIterator<Item = f32>) -> Vec<u32> {
+    if T::KIND == ScalarKind::F32 {
+        let noise =
+            |value: f32| if value.is_finite() { rig.random.borrow_mut().u32(..=BELOW_TF32) } else { 0 };
+        return values.into_iter().map(|value| value.to_bits() | noise(value)).collect();
+    }
+    pod_collect_to_vec(&values.into_iter().map(|value| Format::of::<T>().round(value)).collect::<Vec<u16>>())
 }
 
 fn mma<T: Scalar>(rig: &Rig) -> Outcome {
-    let format = Format::of::<T>();
-    for product in Product::cases(rig, format, [16, 8, 16]) {
-        let mut input = Vec::new();
+    for product in Product::cases::<T>(rig, [16, 8, 32 / size_of::<T>()]) {
+        let (Product { a, b, .. }, mut input) = (&product, Vec::new());
         for lane in 0..32 {
             let (group, member) = group(lane);
-            input.extend(narrow(format, left_fragment(&product.a, lane, 0)));
-            input.extend(narrow(format, [0, 1, 8, 9].map(|depth| product.b[group][2 * member + depth])));
+            if T::KIND == ScalarKind::F32 {
+                let quarters = [(0, 0), (8, 0), (0, 4), (8, 4)];
+                input.extend(encode::<T>(rig, quarters.map(|(row, depth)| a[group + row][member + depth])));
+                input.extend(encode::<T>(rig, [0, 4].map(|depth| b[group][member + depth])));
+            } else {
+                input.extend(encode::<T>(rig, left_fragment(a, lane, 0)));
+                input.extend(encode::<T>(rig, [0, 1, 8, 9].map(|depth| b[group][2 * member + depth])));
+            }
             input.extend((0..4).map(|index| sum_place(lane, index)).map(|(i, j)| product.c[i][j].to_bits()));
         }
         let sums = run::<T>(rig, &MMA, 1, &input, 4 * 32)?.into_iter().enumerate();
@@ -131,34 +153,48 @@ fn mma<T: Scalar>(rig: &Rig) -> Outcome {
     Ok(())
 }
 
-/// `matrix` in shared memory, then its transpose. Each is slabs of 64 columns under the 128-byte swizzle.
-fn both_layouts(format: Format, matrix: &Matrix) -> Vec<u32> {
-    let (rows, columns) = (matrix.len(), matrix[0].len());
-    let place =
-        |row: usize, column: usize, rows: usize| column / 64 * rows * 64 + swizzled(row, column % 64 * 2) / 2;
-    let mut image = vec![0.0; 2 * rows * columns];
+/// `matrix` in shared memory: slabs of 128-byte rows under the swizzle.
+fn tile<T: Scalar>(rig: &Rig, matrix: &Matrix) -> Vec<u32> {
+    let (rows, size) = (matrix.len(), size_of::<T>());
+    let mut image = vec![0.0; rows * matrix[0].len()];
     for (row, values) in matrix.iter().enumerate() {
-        for (column, &value) in values.iter().enumerate() {
-            image[place(row, column, rows)] = value;
-            image[rows * columns + place(column, row, columns)] = value;
+        for (byte, &value) in (0..).step_by(size).zip(values) {
+            image[(byte / 128 * rows * 128 + swizzled(row, byte % 128)) / size] = value;
         }
     }
-    narrow(format, image)
+    encode::<T>(rig, image)
+}
+
+/// The probe's shared memory. What no product should read is NaN.
+fn operands<T: Scalar>(rig: &Rig, Product { a, b, .. }: &Product) -> Vec<u32> {
+    let unread = |rows: usize| vec![vec![f32::NAN; a[0].len()]; rows];
+    let transpose = |matrix: &Matrix| -> Matrix {
+        if T::KIND == ScalarKind::F32 {
+            return unread(matrix.len());
+        }
+        (0..DEPTH).map(|column| matrix.iter().map(|row| row[column]).collect()).collect()
+    };
+    let mut shifted = unread(SHIFTED_ROWS);
+    for (first_row, matrix) in SHIFTS.into_iter().zip([a, b]) {
+        shifted[first_row as usize..].iter_mut().zip(matrix).for_each(|(to, row)| to.clone_from(row));
+    }
+    [a, &transpose(a), b, &transpose(b), &shifted].map(|matrix| tile::<T>(rig, matrix)).concat()
 }
 
 fn wgmma<T: Scalar>(rig: &Rig) -> Outcome {
     const SUMS: usize = COLUMNS / 2;
-    let (format, stream) = (Format::of::<T>(), &rig.stream);
+    let (stream, depth) = (&rig.stream, DEPTH * 2 / size_of::<T>());
+    let (probe, forms) =
+        if T::KIND == ScalarKind::F32 { (&WGMMA_TF32, &TF32_FORMS[..]) } else { (&WGMMA, &FORMS[..]) };
     let places = || (0..128 * SUMS).map(|index| sum_place(index / SUMS, index % SUMS));
-    for product in Product::cases(rig, format, [ROWS, COLUMNS, DEPTH]) {
-        let image =
-            Words::upload(stream, &[&product.a, &product.b].map(|m| both_layouts(format, m)).concat())?;
-        let steps = (0..128).flat_map(|thread| (0..DEPTH).step_by(16).map(move |first| (thread, first)));
+    for product in Product::cases::<T>(rig, [ROWS, COLUMNS, depth]) {
+        let image = Words::upload(stream, &operands::<T>(rig, &product))?;
+        let steps = (0..128).flat_map(|thread| (0..depth).step_by(16).map(move |first| (thread, first)));
         let fragments = steps.flat_map(|(thread, first)| left_fragment(&product.a, thread, first));
-        let fragments = Words::upload(stream, &narrow(format, fragments))?;
+        let fragments = Words::upload(stream, &encode::<T>(rig, fragments))?;
         let initial: Vec<u32> = places().map(|(row, column)| product.c[row][column].to_bits()).collect();
         for accumulate in [false, true] {
-            let sums = Words::upload(stream, &initial.repeat(FORMS.len()))?;
+            let sums = Words::upload(stream, &initial.repeat(forms.len()))?;
             let params = Params {
                 image: image.address(),
                 fragments: fragments.address(),
@@ -166,11 +202,14 @@ fn wgmma<T: Scalar>(rig: &Rig) -> Outcome {
                 accumulate,
             };
             // SAFETY: the three buffers have the sizes that `Params` documents.
-            unsafe { conformance::launch::<T, _>(stream, &WGMMA, 1, &params, &[&image, &fragments], &sums) }?;
-            for ((form, columns), got) in FORMS.into_iter().zip(sums.download(stream)?.chunks(initial.len()))
-            {
-                let computed = places().zip(got).filter(|((_, column), _)| *column < columns);
-                let faults = computed.filter_map(|(place, &got)| product.judge(place, accumulate, got));
+            unsafe { conformance::launch::<T, _>(stream, probe, 1, &params, &[&image, &fragments], &sums) }?;
+            for (&(form, columns), got) in forms.iter().zip(sums.download(stream)?.chunks(initial.len())) {
+                let faults = places().zip(got).zip(&initial).filter_map(|((place, &got), &before)| {
+                    if place.1 < columns {
+                        return product.judge(place, accumulate, got);
+                    }
+                    (got != before).then(|| format!("at {place:?}: {before:#010x} became {got:#010x}"))
+                });
                 require_none(
                     &format!("{form}, {columns} columns, accumulate: {accumulate}"),
                     faults.collect(),

@@ -1,15 +1,15 @@
 //! Loads, stores and `cp.async`.
 
 use bytemuck::{cast_slice, cast_slice_mut};
-use ferrokern_kernels::conformance::memory::{GROUPS, ROW_BYTES};
-use ferrokern_kernels::conformance::{ACCESSES, COPIES};
+use ferrokern_kernels::conformance::memory::{COPIED_ROWS, GROUPS, ROW_BYTES};
+use ferrokern_kernels::conformance::{ACCESSES, COPIES, MARKER};
 
 use super::{UNTOUCHED, random_words, require_words, run};
 use crate::support::{Outcome, Rig, Suite};
 
 pub fn register(suite: &mut Suite) {
     suite.add("accesses_of_each_size", accesses_of_each_size);
-    suite.add("cp_async_fills_with_zeros", cp_async_fills_with_zeros);
+    suite.add("cp_async_copies_zeroes_or_skips", cp_async_copies_zeroes_or_skips);
 }
 
 const ROW_WORDS: usize = ROW_BYTES / 4;
@@ -24,11 +24,16 @@ fn accesses_of_each_size(rig: &Rig) -> Outcome {
     require_words("sizes", &run::<u32>(rig, &ACCESSES, 1, &input, expected.len())?, &expected, ROW_WORDS)
 }
 
-fn cp_async_fills_with_zeros(rig: &Rig) -> Outcome {
-    let input = random_words(rig, GROUPS * ROW_WORDS);
+fn cp_async_copies_zeroes_or_skips(rig: &Rig) -> Outcome {
+    let input = random_words(rig, COPIED_ROWS * ROW_WORDS);
     let mut expected = input.clone();
-    for (index, packet) in cast_slice_mut::<_, u8>(&mut expected).chunks_mut(16).enumerate() {
+    let (partial, flagged) = expected.split_at_mut(GROUPS * ROW_WORDS);
+    for (index, packet) in cast_slice_mut::<_, u8>(partial).chunks_mut(16).enumerate() {
         packet[index % 17..].fill(0);
+    }
+    // Where the flag is false, `start_word` writes zero and `start_if` nothing.
+    for (row, (words, left)) in flagged.chunks_mut(ROW_WORDS).zip([(1, 0), (1, MARKER), (4, MARKER)]) {
+        row.chunks_mut(words).skip(1).step_by(3).for_each(|value| value.fill(left));
     }
     require_words("packets", &run::<u32>(rig, &COPIES, 1, &input, expected.len())?, &expected, 4)
 }

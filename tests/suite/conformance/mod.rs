@@ -68,6 +68,16 @@ fn canonical(value: f32) -> u32 {
     if value.is_nan() { 0x7fff_ffff } else { value.to_bits() }
 }
 
+/// The bits of an `f32` that TF32 lacks.
+const BELOW_TF32: u32 = 0x1fff;
+
+/// The nearest value of 11 digits, or on a tie the one away from zero. The simulator adds to the bits instead.
+fn nearest_tf32(value: f32) -> f32 {
+    let exponent = (value.abs().to_bits() >> 23).max(1) as i32 - 127;
+    let spacing = 2f64.powi(exponent - 10);
+    ((f64::from(value) / spacing).round() * spacing) as f32
+}
+
 /// Where the 128-byte swizzle puts `byte` of `row`: the rows of each eight permute their 16-byte chunks.
 fn swizzled(row: usize, byte: usize) -> usize {
     128 * row + 16 * ((byte / 16) ^ (row % 8)) + byte % 16

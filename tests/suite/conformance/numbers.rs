@@ -4,13 +4,15 @@ use ferrokern::{bf16, f16};
 use ferrokern_kernels::conformance::{CONVERSIONS, MATH};
 use ferrokern_simt::Scalar;
 
-use super::{Format, UNTOUCHED, canonical, random_words, require_none, require_words, run};
+use super::{Format, UNTOUCHED, canonical, nearest_tf32, random_words, require_none, require_words, run};
 use crate::support::{Outcome, Rig, Suite};
 
 pub fn register(suite: &mut Suite) {
     suite.add("approximations_keep_their_bounds", approximations_keep_their_bounds);
     suite.add("max_keeps_nan_and_orders_zeros", max_keeps_nan_and_orders_zeros);
     suite.add("fma_rounds_once", fma_rounds_once);
+    suite.add("tf32_rounds_ties_away", tf32_rounds_ties_away);
+    suite.add("tf32_keeps_nan", tf32_keeps_nan);
     for_floats!(suite, conversions; f16 bf16);
 }
 
@@ -21,12 +23,12 @@ fn special_values() -> Vec<f32> {
     sizes.into_iter().chain([f32::NAN]).flat_map(|size| [size, -size]).collect()
 }
 
-/// For each `[a, b, c]`: `exp2`, `reciprocal`, `reciprocal_sqrt`, `max_or_nan` and `fma`.
-fn evaluate(rig: &Rig, arguments: &[[f32; 3]]) -> Outcome<Vec<[f32; 5]>> {
+/// For each `[a, b, c]`: `exp2`, `reciprocal`, `reciprocal_sqrt`, `max_or_nan`, `fma` and `round_to_tf32`.
+fn evaluate(rig: &Rig, arguments: &[[f32; 3]]) -> Outcome<Vec<[f32; 6]>> {
     let threads = arguments.len().next_multiple_of(32);
     let mut input = bytemuck::cast_slice(arguments).to_vec();
     input.resize(3 * threads, 0);
-    let output = run::<f32>(rig, &MATH, threads as u32 / 32, &input, 5 * threads)?;
+    let output = run::<f32>(rig, &MATH, threads as u32 / 32, &input, 6 * threads)?;
     Ok(bytemuck::cast_slice(&output)[..arguments.len()].to_vec())
 }
 
@@ -94,6 +96,27 @@ fn fma_rounds_once(rig: &Rig) -> Outcome {
     let arguments: Vec<_> = factors.flat_map(|[a, b]| [[a, b, -(a * b)], [a, b, 0.0]]).collect();
     // For these arguments, nothing rounds in `f64`.
     require_exact(rig, &arguments, 4, |[a, b, c]| (f64::from(a) * f64::from(b) + f64::from(c)) as f32)
+}
+
+fn require_tf32(rig: &Rig, magnitudes: impl IntoIterator<Item = u32>) -> Outcome {
+    let values = magnitudes.into_iter().map(f32::from_bits).flat_map(|x| [x, -x]);
+    require_exact(rig, &values.map(|x| [x, 0.0, 0.0]).collect::<Vec<_>>(), 5, |[x, ..]| nearest_tf32(x))
+}
+
+fn tf32_rounds_ties_away(rig: &Rig) -> Outcome {
+    // Ties and their neighbours: among the subnormals, at the edge of overflow, and spread between.
+    let (normal, infinity) = (1 << 10, 0xff << 10);
+    let below_ties = [0, 1, normal - 1, normal, infinity - 2, infinity - 1].into_iter();
+    let ties = below_ties.chain((2..infinity).step_by(1021)).map(|below| below << 13 | 1 << 12);
+    let others = special_values().into_iter().map(f32::to_bits).chain(random_words(rig, 500));
+    let numbers = others.filter(|&bits| !f32::from_bits(bits).is_nan());
+    require_tf32(rig, ties.flat_map(|tie| [tie - 1, tie, tie + 1]).chain(numbers))
+}
+
+fn tf32_keeps_nan(rig: &Rig) -> Outcome {
+    // Rounding the bits would carry out of the second. A payload wholly in the low 13 bits is left out:
+    // the assembler's code for `cvt.rna` only clears those, which leaves an infinity.
+    require_tf32(rig, [0x7fc0_0000, 0x7fff_ffff, 0x7f80_2000])
 }
 
 fn conversions<T: Scalar>(rig: &Rig) -> Outcome {

@@ -16,7 +16,7 @@ pub fn register(suite: &mut Suite) {
     suite.add("collectives_between_branches", collectives_between_branches);
     suite.add_where("collectives_are_compiled_once", |place| !place.on_gpu, collectives_are_compiled_once);
     suite.add("dependent_launches_see_their_inputs", dependent_launches_see_their_inputs);
-    suite.add_where("mbarriers_and_clusters", Place::hopper, mbarriers_and_clusters);
+    suite.add_where("mbarriers_clusters_and_elections", Place::hopper, mbarriers_clusters_and_elections);
 }
 
 fn indices_barriers_and_shuffles(rig: &Rig) -> Outcome {
@@ -86,7 +86,7 @@ fn dependent_launches_see_their_inputs(rig: &Rig) -> Outcome {
     check("replayed from a graph")
 }
 
-fn mbarriers_and_clusters(rig: &Rig) -> Outcome {
+fn mbarriers_clusters_and_elections(rig: &Rig) -> Outcome {
     let input = random_words(rig, 4 * 32 * ROWS as usize);
     let passed = |block: u32, round: u32| input[32 * (block * ROWS + round) as usize..][..32].iter().rev();
     let mut expected = Vec::new();
@@ -94,6 +94,12 @@ fn mbarriers_and_clusters(rig: &Rig) -> Outcome {
         expected.extend((0..ROUNDS).flat_map(|round| passed(block, round)));
         expected.extend([block % 2; 32]);
         expected.extend(passed(block ^ 1, 0));
+        expected.extend((0..64).map(|thread| u32::from(thread % 32 == 31)));
     }
-    require_words("rows", &run::<u32>(rig, &BARRIERS, 4, &input, expected.len())?, &expected, 32)
+    let mut got = run::<u32>(rig, &BARRIERS, 4, &input, expected.len())?;
+    // The manual does not say which lane is elected.
+    for block in got.chunks_mut(32 * ROWS as usize) {
+        block.chunks_mut(32).skip(ROUNDS as usize + 2).for_each(<[u32]>::sort_unstable);
+    }
+    require_words("rows", &got, &expected, 32)
 }
