@@ -55,18 +55,37 @@ impl TensorMap {
 }
 
 /// How long L2 keeps what a load brings.
-#[derive(Clone, Copy)]
-pub struct Retention(
-    #[cfg_attr(feature = "sim", allow(dead_code, reason = "the simulator has no cache"))] u64,
-);
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Retention {
+    /// As long as anything else.
+    Normal,
+    /// It goes first, which leaves the cache to the rest.
+    Streamed,
+}
 
-impl Retention {
-    /// What is `streamed` goes first, which leaves the cache to the rest.
-    pub fn new(streamed: bool) -> Self {
-        let first: u64 = backend!(pure!(reg64, "createpolicy.fractional.L2::evict_first.b64 {}, 1.0;"), 1);
-        let normal = backend!(pure!(reg64, "createpolicy.fractional.L2::evict_normal.b64 {}, 1.0;"), 0);
-        Self(if streamed { first } else { normal })
-    }
+/// A load's instruction. An explicit `evict_normal` policy is not the default: under it, operands that many
+/// SMs read at once arrive a tenth slower on an H200. So a normal load has no policy at all.
+#[cfg(target_arch = "nvptx64")]
+macro_rules! bulk_load {
+    ($retention:ident, $option:literal, $mask:literal, $($operands:tt)+) => {{
+        macro_rules! load {
+            ($before:literal, $hint:literal, $policy:literal) => {
+                asm!(
+                    concat!(
+                        "{{ ", $before, "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes",
+                        $option, $hint, " [{}], [{}, {{{}, {}, {}, {}}}], [{}]", $mask, $policy, "; }}"
+                    ),
+                    $($operands)+
+                )
+            };
+        }
+        match $retention {
+            Retention::Normal => load!("", "", ""),
+            Retention::Streamed => load!(
+                ".reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0; ", ".L2::cache_hint", ", policy"
+            ),
+        }
+    }};
 }
 
 /// A tensor that boxes are copied from or to. A box's corner is a multiple of 16 bytes along axis 0.
@@ -100,12 +119,11 @@ impl Tensor {
         retention: Retention,
     ) {
         backend!(
-            asm!(
-                "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint",
-                "[{}], [{}, {{{}, {}, {}, {}}}], [{}], {};",
+            bulk_load!(
+                retention, "", "",
                 in(reg32) target.address(), in(reg64) self.0,
                 in(reg32) corner[0], in(reg32) corner[1], in(reg32) corner[2], in(reg32) corner[3],
-                in(reg32) barrier.address(), in(reg64) retention.0,
+                in(reg32) barrier.address(),
             ),
             sim::tma::load(self.0, target.address(), corner, barrier.address(), None, retention),
         )
@@ -121,12 +139,11 @@ impl Tensor {
         retention: Retention,
     ) {
         backend!(
-            asm!(
-                "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster.L2::cache_hint",
-                "[{}], [{}, {{{}, {}, {}, {}}}], [{}], {}, {};",
+            bulk_load!(
+                retention, ".multicast::cluster", ", {}",
                 in(reg32) target.address(), in(reg64) self.0,
                 in(reg32) corner[0], in(reg32) corner[1], in(reg32) corner[2], in(reg32) corner[3],
-                in(reg32) barrier.address(), in(reg16) ranks, in(reg64) retention.0,
+                in(reg32) barrier.address(), in(reg16) ranks,
             ),
             sim::tma::load(self.0, target.address(), corner, barrier.address(), Some(ranks), retention),
         )

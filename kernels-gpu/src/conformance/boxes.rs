@@ -65,7 +65,12 @@ pub(super) fn load(params: &Params) {
         if thread::index() == 64 * index {
             let target = slot(index).bytes_on::<u8>(params.first_rows[index as usize] * tma::ROW_BYTES);
             full.arrive_expecting(params.box_bytes);
-            tensor.load(target, params.corners[index as usize], full, Retention::new(index % 2 == 1));
+            tensor.load(
+                target,
+                params.corners[index as usize],
+                full,
+                if index % 2 == 1 { Retention::Streamed } else { Retention::Normal },
+            );
         }
     }
     full.wait(0);
@@ -97,7 +102,7 @@ pub(super) fn multicast(params: &Params) {
                 [column, row + round * ROWS, z, w],
                 full,
                 ranks,
-                Retention::new(rank == 1),
+                if rank == 1 { Retention::Streamed } else { Retention::Normal },
             );
         }
         full.wait(round % 2);

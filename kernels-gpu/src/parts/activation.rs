@@ -21,19 +21,25 @@ pub enum Activation {
 impl Activation {
     /// Applies the function to many values for the price of one branch.
     pub(crate) fn apply(self, values: &mut [f32]) {
+        self.apply_after(values, |_| {});
+    }
+
+    /// Has `prepare` change the values first. It is compiled into each function, to run under its exponentials.
+    pub(crate) fn apply_after(self, values: &mut [f32], prepare: impl Fn(&mut [f32])) {
         match self {
-            Self::Identity => {}
-            Self::Relu => map(values, |x| max_or_nan(x, 0.0)),
-            Self::Gelu => map(values, gelu),
-            Self::GeluTanh => map(values, gelu_tanh),
-            Self::Silu => map(values, |x| x * logistic(-LOG2_E * x)),
-            Self::Tanh => map(values, tanh),
+            Self::Identity => prepare(values),
+            Self::Relu => map(values, prepare, |x| max_or_nan(x, 0.0)),
+            Self::Gelu => map(values, prepare, gelu),
+            Self::GeluTanh => map(values, prepare, gelu_tanh),
+            Self::Silu => map(values, prepare, |x| x * logistic(-LOG2_E * x)),
+            Self::Tanh => map(values, prepare, tanh),
         }
     }
 }
 
-fn map(values: &mut [f32], function: impl Fn(f32) -> f32) {
+fn map(values: &mut [f32], prepare: impl Fn(&mut [f32]), function: impl Fn(f32) -> f32) {
     keep_branch();
+    prepare(values);
     for value in values {
         *value = function(*value);
     }

@@ -66,7 +66,7 @@ pub trait SharedTile<T: Scalar>: Copy {
                 self.slab_row(slab, 0),
                 [column + slab * Self::SLAB_COLUMNS, row, z, w],
                 barrier,
-                Retention::new(false),
+                Retention::Normal,
             );
         }
     }

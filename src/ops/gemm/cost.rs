@@ -11,7 +11,9 @@ pub fn microseconds(shape: &Shape, tiling: &Tiling) -> f64 {
     let a_rows =
         if shape.family == Family::Hopper { f64::from(Memory::new(shape, tiling).a_rows) } else { rows };
     let products = match shape.family {
-        Family::Hopper => (rows / 32.0 * width).max(0.93 * (a_rows + width + rows / 64.0 * (64.0 + width))).max(60.0 + 190.0 / f64::from(tiling.slabs)),
+        Family::Hopper => (rows / 32.0 * width)
+            .max(0.93 * (a_rows + width + rows / 64.0 * (64.0 + width)))
+            .max(60.0 + 190.0 / f64::from(tiling.slabs)),
         Family::Portable => rows * 7.0 + 200.0,
         Family::Exact => rows * 40.0 + 200.0,
     };
@@ -23,7 +25,8 @@ pub fn microseconds(shape: &Shape, tiling: &Tiling) -> f64 {
     let dram = (shape.batches * (shape.rows + shape.columns) * shape.depth) as f64
         * f64::from(shape.element_bytes)
         / (3.2e4 * sms);
-    let split = if tiling.splits > 1 { 2.5 + f64::from(tiling.splits) * shape.partial_bytes() as f64 / (2e4 * sms)
+    let split = if tiling.splits > 1 {
+        2.5 + f64::from(tiling.splits) * shape.partial_bytes() as f64 / (2e4 * sms)
     } else {
         0.0
     };

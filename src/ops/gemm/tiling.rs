@@ -18,6 +18,11 @@ const HALF_AN_SM: u32 = 113 << 10;
 /// A block that loads no more rows of 128 bytes than this is done in some 3 µs.
 const BRIEF_ROWS: usize = 2400;
 
+/// A shorter ring cannot cover the latency of memory: three stages of the largest tile cost 1%.
+const MIN_STAGES: u32 = 4;
+/// Each step costs some 200 cycles, so thin tiles take several slabs a step. Larger stages refill too coarsely.
+const LARGEST_DEEP_STAGE: u32 = 36 << 10;
+
 /// The kernels that can take a product.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Family {
@@ -109,11 +114,11 @@ pub struct Tiling {
 impl Tiling {
     /// A tiling with these tiles, and with the rest chosen to suit them.
     pub fn new(shape: &Shape, [rows, width]: [u32; 2], splits: u32, cluster: Cluster) -> Self {
-        let is_short = rows == sm90::CONSUMER_ROWS;
+        let loaded_rows = shape.rows.min(rows as usize) + width as usize;
         // A block that leaves room for the next kernel's hides that one's start, but has less in flight.
         let is_brief =
-            shape.slabs() * (shape.rows.min(rows as usize) + width as usize) <= BRIEF_ROWS * splits as usize;
-        let mut tiling = Self {
+            rows == sm90::CONSUMER_ROWS && shape.slabs() * loaded_rows <= BRIEF_ROWS * splits as usize;
+        let plain = Self {
             rows,
             width,
             splits,
@@ -121,20 +126,19 @@ impl Tiling {
             band_rows: 8,
             cluster,
             slabs: 1,
-            buffers: if is_short { 1 } else { 2 },
-            shared_bytes: if is_short && is_brief { HALF_AN_SM } else { Variant::HOPPER_SHARED_BYTES },
-            prefetched_bytes: 64 << 10,
+            buffers: if is_brief { 1 } else { 2 },
+            shared_bytes: if is_brief { HALF_AN_SM } else { Variant::HOPPER_SHARED_BYTES },
+            // Where memory is the limit it should never idle. Elsewhere more would only delay the first stage.
+            prefetched_bytes: if shape.rows <= 32 { 128 << 10 } else { 48 << 10 },
         };
-        if shape.family == Family::Hopper {
-            // Each step has a fixed cost, so thin tiles take deeper ones while the ring stays long enough.
-            let is_deep_enough = |deeper: &Self| deeper.fits(shape) && Memory::new(shape, deeper).stages >= 4;
-            tiling = [4, 2]
-                .map(|slabs| Self { slabs, ..tiling })
-                .into_iter()
-                .find(is_deep_enough)
-                .unwrap_or(tiling);
+        if shape.family != Family::Hopper {
+            return plain;
         }
-        tiling
+        let keeps_ring = |other: &Self| other.fits(shape) && Memory::new(shape, other).stages >= MIN_STAGES;
+        let deeper = [4, 2].map(|slabs| Self { slabs, ..plain }).into_iter();
+        let mut deeper = deeper.filter(|other| Memory::new(shape, other).stage_bytes <= LARGEST_DEEP_STAGE);
+        let tiling = deeper.find(keeps_ring).unwrap_or(plain);
+        Some(Self { buffers: 4, ..tiling }).filter(|other| width > 128 && keeps_ring(other)).unwrap_or(tiling)
     }
 
     /// Whether the kernels can run `shape` this way.

@@ -38,7 +38,7 @@ fn load(params: &Params, arrivals: u32, announced_bytes: u32, wait: impl FnOnce(
         full.init(arrivals);
         Mbarrier::publish();
         full.arrive_expecting(announced_bytes);
-        params.input_boxes.within(params).load(target, own_corner(), full, tma::Retention::new(false));
+        params.input_boxes.within(params).load(target, own_corner(), full, tma::Retention::Normal);
     }
     thread::sync_block();
     wait(full);

@@ -84,15 +84,19 @@ impl Engine for Fma {
         if factor.depth_stride == 1 {
             let (position, depth) = first_element(rows, true);
             let target = element(side, panel, position, depth);
-            for pass in 0..rows / WARPS {
-                copy::start_if(target.at(pass * WARPS), first, passes & 1 << pass != 0);
-                let [row, next] = [pass, pass + 1].map(|pass| row_at(pass * WARPS, rows, is_a) as usize);
-                first = first.at(next.wrapping_sub(row).wrapping_mul(factor.row_stride));
-            }
-        } else {
+            let mut copy = |passes: u32| {
+                for pass in 0..rows / WARPS {
+                    copy::start_if(target.at(pass * WARPS), first, passes & 1 << pass != 0);
+                    let [row, next] = [pass, pass + 1].map(|pass| row_at(pass * WARPS, rows, is_a) as usize);
+                    first = first.at(next.wrapping_sub(row).wrapping_mul(factor.row_stride));
+                }
+            };
+            // Every instruction here takes a product's turn, so whole panels do without the tests.
+            if passes == (1 << (rows / WARPS)) - 1 { copy(u32::MAX) } else { copy(thread::opaque(passes)) }
+        } else if passes & 1 == 1 {
             let ((position, depth), depths) = (first_element(rows, false), THREADS / rows);
             for later in (0..DEPTH / depths).map(|index| index * depths) {
-                copy::start_if(element(side, panel, position, depth + later), first, passes & 1 != 0);
+                copy::start_if(element(side, panel, position, depth + later), first, true);
                 first = first.at(depths as usize * factor.depth_stride);
             }
         }

@@ -160,14 +160,15 @@ impl<'a, E: Engine> Feed<'a, E> {
     fn advance(&mut self, first: Shared<u8>, start: usize, depth: u32) {
         let panel = |index: u32| first.at(index * E::panel_bytes(self.side.rows));
         if depth == Self::STEP_DEPTH && E::has_cursors(self.side.factor) {
-            for index in 0..self.panels {
-                let cursor = &mut self.cursors[index as usize];
-                E::follow(
-                    self.side,
-                    panel(index),
-                    Cursor { passes: thread::opaque(cursor.passes), ..*cursor },
-                );
-                cursor.first = cursor.first.at(Self::STEP_DEPTH as usize * self.side.factor.depth_stride);
+            let (side, step) = (self.side, Self::STEP_DEPTH as usize * self.side.factor.depth_stride);
+            let follow = |panel: Shared<u8>, cursor: &mut Cursor<E::Element>| {
+                E::follow(side, panel, Cursor { passes: thread::opaque(cursor.passes), ..*cursor });
+                cursor.first = cursor.first.at(step);
+            };
+            let second = panel(1);
+            follow(first, &mut self.cursors[0]);
+            if self.panels == 2 {
+                follow(second, &mut self.cursors[1]);
             }
             return;
         }

@@ -46,7 +46,7 @@ pub struct Feed {
     pub paired: u32,
     /// 1 if the two blocks of a cluster need the same boxes, and each loads every other one for both; else 0.
     pub multicast: u32,
-    /// 1 if the operand is read only about once, so that L2 need not keep it; else 0.
+    /// For B: 1 if it is read only about once, so that L2 need not keep it; else 0.
     pub streamed: u32,
 }
 
@@ -151,7 +151,8 @@ impl<'a> Walk<'a> {
 pub fn produce(params: &Params, mut ring: Ring<u8>, tile_rows: u32, is_b: bool) {
     let (feed, maps) = if is_b { (&params.b, &params.b_maps) } else { (&params.a, &params.a_maps) };
     let tensors = [maps[0].within(params), maps[1].within(params)];
-    let (retention, mut has_started) = (Retention::new(feed.streamed == 1), 0);
+    let retention = if is_b && feed.streamed == 1 { Retention::Streamed } else { Retention::Normal };
+    let mut has_started = 0;
     for work in params.own_work(tile_rows) {
         let walk = Walk::new(feed, work, if is_b { work.corner.column } else { work.corner.row } as u32);
         if core::mem::replace(&mut has_started, thread::opaque(1)) == 0 {

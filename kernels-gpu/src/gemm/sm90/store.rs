@@ -73,19 +73,20 @@ impl<'a, T: Float> Output<'a, T> {
         // The tensor cores idle meanwhile, so the usual cases have straight code that works on the sums in place.
         let gated = u32::from(epilogue.gated);
         let exists = |part: usize| (part as u32 >> gated) * PART_COLUMNS < columns;
-        if epilogue.is_affine() {
+        if epilogue.is_affine() || epilogue.activation != Activation::Identity {
             for part in 0..TILES / PART_TILES {
-                if exists(part) {
+                let affine = |values: &mut [f32]| {
                     for half in 0..2 {
-                        epilogue.scale_and_shift::<T>(&mut parts[part][4 * half..][..4], biases[part][half]);
+                        epilogue.scale_and_shift::<T>(
+                            values[16 * half..][..16].as_chunks_mut().0,
+                            biases[part][half],
+                        );
                     }
-                }
-            }
-        }
-        if epilogue.activation != Activation::Identity {
-            for part in 0..TILES / PART_TILES {
-                if exists(part) && part as u32 & gated == 0 {
-                    epilogue.activation.apply(parts[part].as_flattened_mut());
+                };
+                let activation =
+                    if part as u32 & gated == 0 { epilogue.activation } else { Activation::Identity };
+                if exists(part) {
+                    activation.apply_after(parts[part].as_flattened_mut(), affine);
                 }
             }
         }
