@@ -4,7 +4,6 @@ use ferrokern_simt::warp::{self, LANES};
 use ferrokern_simt::{Mbarrier, Shared, cluster, field, thread};
 
 use super::Buffers;
-use super::threads::{LINK_STEPS, scramble};
 
 /// A warp that sends and a warp that receives.
 pub(super) const THREADS: u32 = 2 * LANES;
@@ -32,9 +31,10 @@ pub(super) fn run(buffers: &Buffers) {
     let (storage, lane, rank) = (Shared::<Storage>::base(), warp::lane(), cluster::rank());
     let (mailboxes, remote) = (field!(storage => Storage, mailboxes), field!(storage => Storage, remote));
     let (full, empty) = (field!(storage => Storage, full), field!(storage => Storage, empty));
+    // One block is late, so its partner's arrivals are lost unless `meet` holds them back. It waits at
+    // barriers, because the simulator switches warps only when one waits.
+    (0..256 * rank).for_each(|_| thread::sync_block());
     if thread::index() == 0 {
-        // One block is late, so its partner's arrivals are lost unless `meet` holds them back.
-        mailboxes.get(0).store((0..rank * LINK_STEPS).fold(rank, |value, _| scramble(value)));
         full.init(LANES / 2);
         empty.init(LANES);
         remote.init(remote_arrivals(rank));
