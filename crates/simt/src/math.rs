@@ -40,8 +40,21 @@ pub fn max_or_nan(a: f32, b: f32) -> f32 {
 #[inline]
 pub fn round_to_tf32(x: f32) -> u32 {
     backend!(
-        pure!(reg32, "cvt.rna.tf32.f32 {}, {};", in(reg32) x),
+        // The conversion would cut a NaN with only low bits to infinity. `max.NaN` sets them all first.
+        pure!(reg32, "{{ .reg .f32 t; max.NaN.f32 t, {1}, 0fFF800000; cvt.rna.tf32.f32 {0}, t; }}", in(reg32) x),
         if x.is_nan() { 0x7fff_e000 } else { (x.to_bits() + 0x1000) & !0x1fff },
+    )
+}
+
+/// [`fma`], clamped to the range from 0 to 1 at no cost. NaN becomes 0.
+#[inline]
+pub fn fma_saturating(a: f32, b: f32, c: f32) -> f32 {
+    backend!(
+        pure!(reg32, "fma.rn.sat.f32 {}, {}, {}, {};", in(reg32) a, in(reg32) b, in(reg32) c),
+        match a.mul_add(b, c) {
+            sum if sum > 0.0 => sum.min(1.0),
+            _ => 0.0,
+        },
     )
 }
 

@@ -5,7 +5,8 @@ use ferrokern_simt::{Half, math};
 
 use super::{Buffers, in_grid, read, write};
 
-/// From `a`, `b` and `c`: the three functions of `a`, the larger of `a` and `b`, `a * b + c`, and `a` in TF32.
+/// From `a`, `b` and `c`: the three functions of `a`, the larger of `a` and `b`, `a * b + c`, `a` in TF32,
+/// and `a * b + c` saturated.
 pub(super) fn functions(buffers: &Buffers) {
     let [a, b, c] = read(buffers.input, in_grid(LANES)).map(f32::from_bits);
     let results = [
@@ -15,6 +16,7 @@ pub(super) fn functions(buffers: &Buffers) {
         math::max_or_nan(a, b),
         math::fma(a, b, c),
         f32::from_bits(math::round_to_tf32(a)),
+        math::fma_saturating(a, b, c),
     ];
     write(buffers.output, in_grid(LANES), results.map(f32::to_bits));
 }

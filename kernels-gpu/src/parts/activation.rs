@@ -2,7 +2,7 @@
 
 use core::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, LOG2_E};
 
-use ferrokern_simt::math::{exp2, fma, max_or_nan, reciprocal};
+use ferrokern_simt::math::{exp2, fma, fma_saturating, max_or_nan, reciprocal};
 use ferrokern_simt::thread::keep_branch;
 
 /// The function that an op applies last.
@@ -21,17 +21,19 @@ pub enum Activation {
 impl Activation {
     /// Applies the function to many values for the price of one branch.
     pub(crate) fn apply(self, values: &mut [f32]) {
-        self.apply_after(values, |_| {});
+        self.apply_after::<false>(values, |_| {});
     }
 
     /// Has `prepare` change the values first. It is compiled into each function, to run under its exponentials.
-    pub(crate) fn apply_after(self, values: &mut [f32], prepare: impl Fn(&mut [f32])) {
+    ///
+    /// If `PAIRED`, neighbours share a reciprocal: see [`logistic_pair`].
+    pub(crate) fn apply_after<const PAIRED: bool>(self, values: &mut [f32], prepare: impl Fn(&mut [f32])) {
         match self {
             Self::Identity => prepare(values),
             Self::Relu => map(values, prepare, |x| max_or_nan(x, 0.0)),
             Self::Gelu => map(values, prepare, gelu),
-            Self::GeluTanh => map(values, prepare, gelu_tanh),
-            Self::Silu => map(values, prepare, |x| x * logistic(-LOG2_E * x)),
+            Self::GeluTanh => weigh::<PAIRED>(values, prepare, gelu_tanh_exponent),
+            Self::Silu => weigh::<PAIRED>(values, prepare, |x| -LOG2_E * x),
             Self::Tanh => map(values, prepare, tanh),
         }
     }
@@ -48,6 +50,38 @@ fn map(values: &mut [f32], prepare: impl Fn(&mut [f32]), function: impl Fn(f32) 
 /// 1 / (1 + 2^`exponent`), which goes to 0 or 1 at the extremes and never to NaN.
 fn logistic(exponent: f32) -> f32 {
     reciprocal(1.0 + exp2(exponent))
+}
+
+/// Multiplies each value by the [`logistic`] function of its `exponent`.
+fn weigh<const PAIRED: bool>(
+    values: &mut [f32],
+    prepare: impl Fn(&mut [f32]),
+    exponent: impl Fn(f32) -> f32,
+) {
+    if !PAIRED {
+        return map(values, prepare, |x| x * logistic(exponent(x)));
+    }
+    keep_branch();
+    prepare(values);
+    for pair in 0..values.len() / 2 {
+        let (a, b) = (values[2 * pair], values[2 * pair + 1]);
+        let [for_a, for_b] = logistic_pair([exponent(a), exponent(b)]);
+        (values[2 * pair], values[2 * pair + 1]) = (a * for_a, b * for_b);
+    }
+}
+
+/// Two of [`logistic`] for three turns of the special function unit, which limits an epilogue, in place of four.
+///
+/// It is a unit or two less exact, and gives 0 below 2⁻⁵⁹. A NaN gives 0 too, and leaves its neighbour alone.
+fn logistic_pair(exponents: [f32; 2]) -> [f32; 2] {
+    // The product of the denominators stays finite.
+    const LARGEST_EXPONENT: f32 = 60.0;
+    const FLOOR: f32 = 1.0 / (1u64 << 59) as f32;
+    // Errs upwards, so that a result near 1 saturates at it.
+    const NEARLY_ONE: f32 = 1.0 - f32::EPSILON;
+    let [a, b] = exponents.map(|exponent| fma(exp2(exponent.min(LARGEST_EXPONENT)), NEARLY_ONE, NEARLY_ONE));
+    let inverse = reciprocal(a * b);
+    [fma_saturating(inverse, b, -FLOOR), fma_saturating(inverse, a, -FLOOR)]
 }
 
 /// Horner's rule; the highest power comes first.
@@ -68,9 +102,9 @@ fn gelu(x: f32) -> f32 {
 }
 
 /// (1 + tanh u) / 2 is the logistic function of 2u, which does not cancel for negative u.
-fn gelu_tanh(x: f32) -> f32 {
+fn gelu_tanh_exponent(x: f32) -> f32 {
     const LINEAR: f32 = -2.0 * LOG2_E * FRAC_2_SQRT_PI * FRAC_1_SQRT_2;
-    x * logistic(x * fma(x * x, 0.044_715 * LINEAR, LINEAR))
+    x * fma(x * x, 0.044_715 * LINEAR, LINEAR)
 }
 
 /// The closed form cancels near zero, so the Taylor series takes over there.

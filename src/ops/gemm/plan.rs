@@ -41,7 +41,6 @@ fn shape(call: &Call, problem: &Problem, device: &Properties) -> Shape {
         output_bytes: if epilogue.output.is_f32 { 4 } else { 2 },
         across: [a, b].map(|factor| factor.access == Access::AcrossDepth),
         gated: epilogue.gated,
-        curved: !call.settings.activation.commutes_with_rounding(),
         sm_count: device.sm_count,
         shared_bytes: device.shared_bytes_per_block,
         scratch_bytes: device.scratch_bytes(),
@@ -92,15 +91,10 @@ fn multiply(
     tiling: &Tiling,
     launcher: &mut Launcher,
 ) -> Result<()> {
-    let kernel = match (shape.family, tiling.rows) {
-        (Family::Hopper, _) => return hopper::launch(kind, &problem, shape, tiling, launcher),
-        (Family::Portable, 128) => &gemm::SM80_128,
-        (Family::Portable, 64) => &gemm::SM80_64,
-        (Family::Portable, _) => &gemm::SM80_16,
-        (Family::Exact, 128) => &gemm::FMA_128,
-        (Family::Exact, 64) => &gemm::FMA_64,
-        (Family::Exact, _) => &gemm::FMA_16,
-    };
+    if shape.family == Family::Hopper {
+        return hopper::launch(kind, &problem, shape, tiling, launcher);
+    }
+    let kernel = tiling.portable_kernel(shape);
     if tiling.rows < 64 && problem.a.access == Access::AcrossDepth {
         problem.a.access = Access::Gathered;
     }

@@ -3,9 +3,9 @@
 use std::cell::{Cell, RefCell};
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
-use ferrokern_kernels::gemm::{Counts, portable, sm90};
-use ferrokern_simt::Variant;
+use ferrokern_kernels::gemm::{self, Counts, portable, sm90};
 use ferrokern_simt::tma::ROW_BYTES;
+use ferrokern_simt::{Kernel, Variant};
 
 use super::cost;
 use super::hopper::Memory;
@@ -49,8 +49,6 @@ pub struct Shape {
     /// Whether A and B come in packets across the depth.
     pub across: [bool; 2],
     pub gated: bool,
-    /// Whether the activation takes exponentials.
-    pub curved: bool,
     pub sm_count: u32,
     pub shared_bytes: u32,
     pub scratch_bytes: usize,
@@ -171,6 +169,18 @@ impl Tiling {
             && Memory::new(shape, self).stages >= 2
     }
 
+    /// The kernel, unless the family is [`Family::Hopper`].
+    pub(super) fn portable_kernel(&self, shape: &Shape) -> &'static Kernel<portable::Params> {
+        match (shape.family == Family::Exact, self.rows) {
+            (false, 128) => &gemm::SM80_128,
+            (false, 64) => &gemm::SM80_64,
+            (false, _) => &gemm::SM80_16,
+            (true, 128) => &gemm::FMA_128,
+            (true, 64) => &gemm::FMA_64,
+            (true, _) => &gemm::FMA_16,
+        }
+    }
+
     /// Steps of the main loop in the whole depth.
     pub(super) fn steps(&self, shape: &Shape) -> usize {
         shape.slabs().div_ceil(self.slabs as usize)
@@ -186,7 +196,8 @@ impl Tiling {
     }
 
     pub(super) fn counts(&self, shape: &Shape) -> Counts {
-        let (splits, band_rows) = (self.splits as usize, self.band_rows.max(1) as usize);
+        let (splits, band_rows) =
+            (self.splits as usize, if self.band_rows == 9 { 8 } else { self.band_rows.max(1) as usize });
         Counts { batches: shape.batches, splits, grid: self.grid(shape), band_rows, steps: self.steps(shape) }
     }
 

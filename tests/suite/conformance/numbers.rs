@@ -11,6 +11,7 @@ pub fn register(suite: &mut Suite) {
     suite.add("approximations_keep_their_bounds", approximations_keep_their_bounds);
     suite.add("max_keeps_nan_and_orders_zeros", max_keeps_nan_and_orders_zeros);
     suite.add("fma_rounds_once", fma_rounds_once);
+    suite.add("fma_saturates", fma_saturates);
     suite.add("tf32_rounds_ties_away", tf32_rounds_ties_away);
     suite.add("tf32_keeps_nan", tf32_keeps_nan);
     for_floats!(suite, conversions; f16 bf16);
@@ -23,12 +24,13 @@ fn special_values() -> Vec<f32> {
     sizes.into_iter().chain([f32::NAN]).flat_map(|size| [size, -size]).collect()
 }
 
-/// For each `[a, b, c]`: `exp2`, `reciprocal`, `reciprocal_sqrt`, `max_or_nan`, `fma` and `round_to_tf32`.
-fn evaluate(rig: &Rig, arguments: &[[f32; 3]]) -> Outcome<Vec<[f32; 6]>> {
+/// For each `[a, b, c]`: `exp2`, `reciprocal`, `reciprocal_sqrt`, `max_or_nan`, `fma`, `round_to_tf32` and
+/// `fma_saturating`.
+fn evaluate(rig: &Rig, arguments: &[[f32; 3]]) -> Outcome<Vec<[f32; 7]>> {
     let threads = arguments.len().next_multiple_of(32);
     let mut input = bytemuck::cast_slice(arguments).to_vec();
     input.resize(3 * threads, 0);
-    let output = run::<f32>(rig, &MATH, threads as u32 / 32, &input, 6 * threads)?;
+    let output = run::<f32>(rig, &MATH, threads as u32 / 32, &input, 7 * threads)?;
     Ok(bytemuck::cast_slice(&output)[..arguments.len()].to_vec())
 }
 
@@ -89,6 +91,17 @@ fn max_keeps_nan_and_orders_zeros(rig: &Rig) -> Outcome {
     })
 }
 
+fn fma_saturates(rig: &Rig) -> Outcome {
+    let values = [-2.0, 0.25, 0.75, 3.0, f32::INFINITY, f32::NAN];
+    let arguments: Vec<_> = values.into_iter().flat_map(|a| values.map(|b| [a, b, -0.125])).collect();
+    require_exact(
+        rig,
+        &arguments,
+        6,
+        |[a, b, c]| if (a * b).is_nan() { 0.0 } else { (a * b + c).clamp(0.0, 1.0) },
+    )
+}
+
 fn fma_rounds_once(rig: &Rig) -> Outcome {
     // Adding the rounded product's negative leaves just the bits that a second rounding would lose.
     let factor = || 1.0 + rig.random.borrow_mut().f32();
@@ -114,9 +127,8 @@ fn tf32_rounds_ties_away(rig: &Rig) -> Outcome {
 }
 
 fn tf32_keeps_nan(rig: &Rig) -> Outcome {
-    // Rounding the bits would carry out of the second. A payload wholly in the low 13 bits is left out:
-    // the assembler's code for `cvt.rna` only clears those, which leaves an infinity.
-    require_tf32(rig, [0x7fc0_0000, 0x7fff_ffff, 0x7f80_2000])
+    // Rounding the bits would carry out of the second, and cutting them would leave the last an infinity.
+    require_tf32(rig, [0x7fc0_0000, 0x7fff_ffff, 0x7f80_2000, 0x7f80_0001])
 }
 
 fn conversions<T: Scalar>(rig: &Rig) -> Outcome {

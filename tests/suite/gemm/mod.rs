@@ -19,6 +19,8 @@ pub fn register(suite: &mut Suite) {
     for_floats!(suite, a_dropped_tile_fails_the_comparison);
     for_floats!(suite, gates_multiply_the_second_half);
     for_floats!(suite, threads_can_share_a_stream);
+    for_floats!(suite, activations_at_the_extremes);
+    suite.add("tf32_keeps_every_nan", tf32_keeps_every_nan);
     suite.add("the_epilogue_has_its_order", the_epilogue_has_its_order);
     suite.add("tf32_rounds_its_operands", tf32_rounds_its_operands);
     plans::register(suite);
@@ -69,6 +71,47 @@ fn activations<T: Float>(rig: &Rig) -> Outcome {
     for activation in ACTIVATIONS {
         rig.check(&Linear::new(&x, &weight).bias(&bias).activation(activation), [33, 88], PACKED)?;
     }
+    Ok(())
+}
+
+/// Neighbouring columns may share work, so each value gets every other beside it.
+fn activations_at_the_extremes<T: Float>(rig: &Rig) -> Outcome {
+    let values = [
+        f32::NAN,
+        f32::NEG_INFINITY,
+        -3e38,
+        -6e4,
+        -41.0,
+        -7.5,
+        -1e-3,
+        0.0,
+        0.7,
+        11.0,
+        100.0,
+        6e4,
+        3e38,
+        f32::INFINITY,
+    ];
+    let columns = 2 * values.len().pow(2);
+    let bias = rig.tensor::<T, 1>([columns], PACKED, |i| {
+        values[if i % 2 == 0 { i / 2 % values.len() } else { i / 2 / values.len() }]
+    });
+    let (x, weight) = (rig.constant([1, 8], 0.0), rig.constant([columns, 8], 0.0));
+    for activation in ACTIVATIONS {
+        let op = Linear::new(&x, &weight).bias(&bias).activation(activation);
+        rig.check(&op, [1, columns], PACKED)?;
+        rig.check(&op.f32_output(), [1, columns], PACKED)?;
+    }
+    Ok(())
+}
+
+fn tf32_keeps_every_nan(rig: &Rig) -> Outcome {
+    let x = rig.stream.upload(
+        &[f32::from_bits(0x7f80_0001), f32::from_bits(u32::MAX)].map(|nan| [nan; 8]).concat(),
+        [2, 8],
+    )?;
+    let output = rig.check(&Linear::new(&x, &rig.constant([4, 8], 1.0)).tf32(), [2, 4], PACKED)?;
+    assert!(output.iter().all(|y| y.is_nan()));
     Ok(())
 }
 

@@ -155,10 +155,10 @@ struct Operands<const STRIPS: usize, const PIECE: usize> {
 
 impl<const STRIPS: usize, const PIECE: usize> Operands<STRIPS, PIECE> {
     fn add_to(self, sums: &mut WarpSums<STRIPS, PIECE>) {
-        for row in 0..2 * STRIPS {
-            for index in 0..4 * PIECE {
+        for column in 0..4 * PIECE {
+            for index in 0..2 * STRIPS {
                 // Back and forth, so that each product shares an operand with the previous one.
-                let column = if row % 2 == 0 { index } else { 4 * PIECE - 1 - index };
+                let row = if column % 2 == 0 { index } else { 2 * STRIPS - 1 - index };
                 let (side, tile) = (column / (2 * PIECE), column / 2 % PIECE);
                 let sum = &mut sums[row / 2][side][tile][row % 2 * 2 + column % 2];
                 *sum = fma(self.a[row / 2][row % 2], self.b[side][tile][column % 2], *sum);

@@ -1,5 +1,6 @@
 //! A consumer's products for one tile.
 
+use ferrokern_simt::thread::NamedBarrier;
 use ferrokern_simt::tma::ROW_BYTES;
 use ferrokern_simt::wgmma::{self, Accumulator, Descriptor};
 use ferrokern_simt::{Float, thread};
@@ -29,6 +30,17 @@ pub struct Consumer<'a, const TILES: usize> {
 impl<const TILES: usize> Consumer<'_, TILES> {
     /// Sums a tile's steps. The accumulator past the tile's width is left as it was.
     pub fn multiply<T: Float>(&mut self, Work { corner, steps, .. }: Work) {
+        if corner.row + (self.index * CONSUMER_ROWS) as usize >= self.params.epilogue.rows {
+            // Products of stale rows would take the power, and the turns, of those that count.
+            for _ in 0..steps {
+                thread::keep_rolled();
+                let slot = self.ring.wait();
+                // With no product to hold them together, a warp could fall a lap behind the one that releases.
+                NamedBarrier { id: 1 + self.index, threads: wgmma::THREADS }.sync();
+                slot.release_to_cluster(self.params.cluster());
+            }
+            return;
+        }
         let slab_bytes =
             [self.params.a.slab_bytes(corner.row as u32), self.params.b.slab_bytes(corner.column as u32)];
         let across = [self.params.a.axes, self.params.b.axes].map(|axes| axes == Axes::AcrossDepth);

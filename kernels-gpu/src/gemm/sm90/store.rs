@@ -86,7 +86,7 @@ impl<'a, T: Float> Output<'a, T> {
                 let activation =
                     if part as u32 & gated == 0 { epilogue.activation } else { Activation::Identity };
                 if exists(part) {
-                    activation.apply_after(parts[part].as_flattened_mut(), affine);
+                    activation.apply_after::<true>(parts[part].as_flattened_mut(), affine);
                 }
             }
         }
