@@ -148,7 +148,7 @@ fn variations(tiling: Tiling) -> Vec<Tiling> {
     all.extend([1, 2, 4].map(|slabs| Tiling { slabs, ..tiling }));
     all.extend([1, 2, 4].map(|buffers| Tiling { buffers, ..tiling }));
     all.extend([0, 48, 96, 128].map(|kilobytes| Tiling { prefetched_bytes: kilobytes << 10, ..tiling }));
-    all.extend([4, 9].map(|band_rows| Tiling { band_rows, ..tiling }));
+    all.extend([4, 16].map(|band_rows| Tiling { band_rows, ..tiling }));
     if tiling.rows == 64 {
         all.extend([113, 227].map(|kilobytes| Tiling { shared_bytes: kilobytes << 10, ..tiling }));
     }

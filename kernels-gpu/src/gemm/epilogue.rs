@@ -1,5 +1,7 @@
 //! What happens to sums on their way to the output. It works on strips, as [`fragment`] describes them.
 
+use core::array;
+
 use ferrokern_simt::math::fma;
 use ferrokern_simt::mma::Sums;
 use ferrokern_simt::{Address, Float, thread, warp};
@@ -72,6 +74,19 @@ pub(super) struct Biases(u32);
 
 impl Biases {
     pub const ZERO: Self = Self(0);
+
+    /// Keeps a choice among several from becoming an index into the stack.
+    pub fn opaque(self) -> Self {
+        Self(thread::opaque(self.0))
+    }
+
+    /// Those of this lane's two columns in each of up to four tiles.
+    pub fn spread<T: Float, const TILES: usize>(self) -> [[f32; 2]; TILES] {
+        let first = fragment::column(0);
+        array::from_fn(|tile| {
+            array::from_fn(|i| T::from_word(warp::broadcast(self.0, first + (8 * tile + i) as u32), 0))
+        })
+    }
 }
 
 impl Epilogue {
@@ -86,8 +101,9 @@ impl Epilogue {
         self.bias.is_some() || self.alpha != 1.0
     }
 
-    pub(super) fn has_addends(&self) -> bool {
-        self.addends[0].matrix.address.is_some()
+    /// Whether anything follows the scale and the bias.
+    pub(super) fn has_tail(&self) -> bool {
+        self.activation != Activation::Identity || self.gated || self.addends[0].matrix.address.is_some()
     }
 
     /// The part of `matrix` that lies under a strip of `columns`.
@@ -107,19 +123,6 @@ impl Epilogue {
         let column = column + warp::lane() as usize;
         let place = self.bias.of::<T>().at(column + if second { self.columns } else { 0 });
         Biases(packets::load_bits(place, self.bias.is_some() && column < self.columns))
-    }
-
-    /// Scales a strip of up to 32 columns, and adds their biases.
-    pub(super) fn scale_and_shift<T: Float>(&self, strip: &mut [Sums], biases: Biases) {
-        let first = fragment::column(0);
-        for tile in 0..strip.len() {
-            for i in 0..2 {
-                let bias = T::from_word(warp::broadcast(biases.0, first + (8 * tile + i) as u32), 0);
-                for half in 0..2 {
-                    strip[tile][2 * half + i] = fma(strip[tile][2 * half + i], self.alpha, bias);
-                }
-            }
-        }
     }
 
     /// Adds the addends to the first `columns` of a strip.
@@ -176,21 +179,27 @@ impl Epilogue {
         biases: [Biases; 2],
         corner: Corner,
     ) {
-        let affine = |mut strip: [Sums; TILES], biases| {
-            if self.is_affine() {
-                self.scale_and_shift::<T>(&mut strip, biases);
-            }
-            strip
+        let scaled = |strip: [Sums; TILES], biases: Biases| {
+            if self.is_affine() { affine(self.alpha, strip, biases.spread::<T, TILES>()) } else { strip }
         };
-        strip = affine(strip, biases[0]);
+        strip = scaled(strip, biases[0]);
         self.activation.apply(strip.as_flattened_mut());
         if self.gated {
             thread::keep_branch();
-            combine(&mut strip, affine(second(), biases[1]), |gate, value| gate * value);
+            combine(&mut strip, scaled(second(), biases[1]), |gate, value| gate * value);
         }
         self.add::<T, TILES>(&mut strip, corner, 8 * TILES as u32);
         self.store::<T>(&strip, corner, 8 * TILES as u32);
     }
+}
+
+/// `alpha · strip + biases`.
+pub(super) fn affine<const TILES: usize>(
+    alpha: f32,
+    strip: [Sums; TILES],
+    biases: [[f32; 2]; TILES],
+) -> [Sums; TILES] {
+    array::from_fn(|tile| array::from_fn(|i| fma(strip[tile][i], alpha, biases[tile][i % 2])))
 }
 
 pub(super) fn combine<const TILES: usize>(

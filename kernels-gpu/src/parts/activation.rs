@@ -21,27 +21,28 @@ pub enum Activation {
 impl Activation {
     /// Applies the function to many values for the price of one branch.
     pub(crate) fn apply(self, values: &mut [f32]) {
-        self.apply_after::<false>(values, |_| {});
+        self.dispatch::<false>(values);
     }
 
-    /// Has `prepare` change the values first. It is compiled into each function, to run under its exponentials.
-    ///
-    /// If `PAIRED`, neighbours share a reciprocal: see [`logistic_pair`].
-    pub(crate) fn apply_after<const PAIRED: bool>(self, values: &mut [f32], prepare: impl Fn(&mut [f32])) {
+    /// A quicker [`apply`](Self::apply) for an even number of values: see [`logistic_pair`].
+    pub(crate) fn apply_in_pairs(self, values: &mut [f32]) {
+        self.dispatch::<true>(values);
+    }
+
+    fn dispatch<const PAIRED: bool>(self, values: &mut [f32]) {
         match self {
-            Self::Identity => prepare(values),
-            Self::Relu => map(values, prepare, |x| max_or_nan(x, 0.0)),
-            Self::Gelu => map(values, prepare, gelu),
-            Self::GeluTanh => weigh::<PAIRED>(values, prepare, gelu_tanh_exponent),
-            Self::Silu => weigh::<PAIRED>(values, prepare, |x| -LOG2_E * x),
-            Self::Tanh => map(values, prepare, tanh),
+            Self::Identity => {}
+            Self::Relu => map(values, |x| max_or_nan(x, 0.0)),
+            Self::Gelu => map(values, gelu),
+            Self::GeluTanh => weigh::<PAIRED>(values, gelu_tanh_exponent),
+            Self::Silu => weigh::<PAIRED>(values, |x| -LOG2_E * x),
+            Self::Tanh => map(values, tanh),
         }
     }
 }
 
-fn map(values: &mut [f32], prepare: impl Fn(&mut [f32]), function: impl Fn(f32) -> f32) {
+fn map(values: &mut [f32], function: impl Fn(f32) -> f32) {
     keep_branch();
-    prepare(values);
     for value in values {
         *value = function(*value);
     }
@@ -53,16 +54,11 @@ fn logistic(exponent: f32) -> f32 {
 }
 
 /// Multiplies each value by the [`logistic`] function of its `exponent`.
-fn weigh<const PAIRED: bool>(
-    values: &mut [f32],
-    prepare: impl Fn(&mut [f32]),
-    exponent: impl Fn(f32) -> f32,
-) {
+fn weigh<const PAIRED: bool>(values: &mut [f32], exponent: impl Fn(f32) -> f32) {
     if !PAIRED {
-        return map(values, prepare, |x| x * logistic(exponent(x)));
+        return map(values, |x| x * logistic(exponent(x)));
     }
     keep_branch();
-    prepare(values);
     for pair in 0..values.len() / 2 {
         let (a, b) = (values[2 * pair], values[2 * pair + 1]);
         let [for_a, for_b] = logistic_pair([exponent(a), exponent(b)]);

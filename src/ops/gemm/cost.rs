@@ -1,18 +1,19 @@
 //! How long a tiling takes: a model of waves and traffic.
 //!
 //! Its constants were fitted to timings on an H200 from the `tilings` example of `ferrokern-bench`, so as to
-//! rank one product's tilings rightly. Rates are for one SM, so other GPUs scale with their number of SMs.
+//! rank one product's tilings rightly; its pick is on average 1% slower than the best. Rates are for one SM, so other GPUs scale with their number of SMs.
 
+use super::hopper::Memory;
 use super::tiling::{Cluster, Family, Shape, Tiling};
 
 /// Bytes a microsecond from memory, with every SM loading.
-const MEMORY_RATE: f64 = 31.7e3;
+const MEMORY_RATE: f64 = 32.2e3;
 /// The same for an SM that has the memory to itself.
-const LONE_MEMORY_RATE: f64 = 111e3;
+const LONE_MEMORY_RATE: f64 = 167e3;
 /// What the second kernel of a split product takes to start and end.
-const SPLIT_MICROSECONDS: f64 = 1.94;
+const SPLIT_MICROSECONDS: f64 = 1.59;
 /// Bytes a microsecond of partial sums that it adds up.
-const SPLIT_RATE: f64 = 20.7e3;
+const SPLIT_RATE: f64 = 16.6e3;
 
 /// A tiling's work, in floating point.
 struct Load {
@@ -58,42 +59,55 @@ fn slowest<const N: usize>(sharpness: i32, limits: [f64; N]) -> f64 {
     limits.iter().map(|limit| limit.powi(sharpness)).sum::<f64>().powf(f64::from(sharpness).recip())
 }
 
+/// Cycles are those of the tensor cores. The limits overlap in [`slowest`], so each rate is above the real one.
 fn hopper(shape: &Shape, tiling: &Tiling, load: &Load, memory: f64) -> f64 {
-    const CYCLES_A_MICROSECOND: f64 = 2097.0;
+    const CYCLES_A_MICROSECOND: f64 = 2303.0;
+    /// With all its SMs multiplying, the GPU has the power for only so many.
+    const POWERED_CYCLES_A_MICROSECOND: f64 = 2938.0;
     /// Cycles of shared memory for each row that is loaded into it, or that a product reads from it.
-    const ROW_CYCLES: f64 = 0.733;
-    /// The least cycles of a step.
-    const STEP_CYCLES: f64 = 270.0;
-    /// With all its SMs multiplying, the GPU has the power for only this many cycles a microsecond.
-    const POWERED_CYCLES: f64 = 2500.0;
+    const ROW_CYCLES: f64 = 0.7;
+    /// The least cycles of a step, and of a lap of the ring.
+    const STEP_CYCLES: f64 = 287.0;
+    const LAP_CYCLES: f64 = 1833.0;
     /// An epilogue's microseconds: to begin with, for a whole tile of 128 × 256, and for a ragged last part.
-    const EPILOGUE: [f64; 3] = [0.5, 2.76, 0.16];
-    const CLUSTER_MICROSECONDS: f64 = 0.13;
-    /// Bytes a microsecond from L2, and the share of them that an operand still costs when it is multicast.
-    const L2: [f64; 2] = [183e3, 0.9];
-    const SHARPNESS: i32 = 2;
+    const EPILOGUE: [f64; 3] = [0.38, 2.74, 0.124];
+    /// Bytes a microsecond from L2.
+    const L2_RATE: f64 = 185.6e3;
+    /// L2 merges the reads of neighbouring SMs anyway, so a multicast operand still costs most of its traffic.
+    const MULTICAST_SHARE: f64 = 0.943;
+    const CLUSTER_MICROSECONDS: f64 = 0.053;
+    /// What a single wave loses if its clusters share the smaller operand, and so part those that read the other.
+    const WRONG_OPERAND_LOSS: f64 = 0.081;
 
     let Load { sms, blocks, slabs, rows, width } = *load;
-    let consumers = f64::from(tiling.rows) / 64.0;
-    let shared_memory = ROW_CYCLES * (rows + width + consumers * (64.0 + width));
-    let slab_cycles =
-        slowest(8, [consumers * 2.0 * width, shared_memory, STEP_CYCLES / f64::from(tiling.slabs)]);
+    let (m, n, consumers) = (shape.rows as f64, shape.columns as f64, f64::from(tiling.rows) / 64.0);
+    let (unshared, l2_shares) = match tiling.cluster {
+        Cluster::Single => (0.0, [1.0, 1.0]),
+        Cluster::SharingA => (n / (m + n), [MULTICAST_SHARE, 1.0]),
+        Cluster::SharingB => (m / (m + n), [1.0, MULTICAST_SHARE]),
+    };
+    let slab_cycles = slowest(
+        8,
+        [
+            consumers * 2.0 * width,
+            ROW_CYCLES * (rows + width + consumers * (64.0 + width)),
+            STEP_CYCLES / f64::from(tiling.slabs),
+            LAP_CYCLES / f64::from(tiling.slabs * Memory::new(shape, tiling).stages),
+        ],
+    );
+    let waves = (blocks / sms).ceil();
+    let main_loop = slabs * slab_cycles / CYCLES_A_MICROSECOND
+        * if waves == 1.0 { 1.0 + WRONG_OPERAND_LOSS * unshared } else { 1.0 };
     let is_ragged = tiling.splits == 1 && !tiling.width.is_multiple_of(64);
     let epilogue =
         EPILOGUE[0] + EPILOGUE[1] * rows * width / 32768.0 + if is_ragged { EPILOGUE[2] } else { 0.0 };
-    let waves = (blocks / sms).ceil() * (slabs * slab_cycles / CYCLES_A_MICROSECOND + epilogue);
 
-    let (down, across) = (
-        shape.rows.div_ceil(tiling.rows as usize) as f64,
-        shape.columns.div_ceil(tiling.width as usize) as f64,
-    );
+    let (down, across) = ((m / f64::from(tiling.rows)).ceil(), (n / width).ceil());
     let slabs_per_sm = shape.batches as f64 * shape.slabs() as f64 / sms;
-    let share = |cluster: Cluster| if tiling.cluster == cluster { L2[1] } else { 1.0 };
-    let l2_rows = shape.rows as f64 * across * share(Cluster::SharingA)
-        + shape.columns as f64 * down * share(Cluster::SharingB);
-    let power = slabs_per_sm * shape.rows.div_ceil(64) as f64 * across * 2.0 * width / POWERED_CYCLES;
-    let cluster = CLUSTER_MICROSECONDS * f64::from(tiling.cluster.blocks());
-    slowest(SHARPNESS, [waves, slabs_per_sm * l2_rows * 128.0 / L2[0], memory, power]) + cluster
+    let l2 = slabs_per_sm * 128.0 * (m * across * l2_shares[0] + n * down * l2_shares[1]) / L2_RATE;
+    let power = slabs_per_sm * (m / 64.0).ceil() * across * 2.0 * width / POWERED_CYCLES_A_MICROSECOND;
+    slowest(2, [waves * (main_loop + epilogue), l2, memory, power])
+        + CLUSTER_MICROSECONDS * f64::from(tiling.cluster.blocks())
 }
 
 fn portable(shape: &Shape, tiling: &Tiling, load: &Load, memory: f64) -> f64 {

@@ -194,11 +194,7 @@ pub fn launch(
         (if tiling.rows == CONSUMER_ROWS { &SM90_64 } else { &SM90_128 }, tiling.cluster.blocks());
     // No more blocks than even waves need: they then share their operands better in L2.
     let tiles = params.schedule.tiles.count;
-    let clusters = if tiling.band_rows == 9 {
-        tiles.min(shape.sm_count / cluster)
-    } else {
-        tiles.div_ceil(tiles.div_ceil(shape.sm_count / cluster))
-    };
+    let clusters = tiles.div_ceil(tiles.div_ceil(shape.sm_count / cluster));
     let launch = launcher.blocks_of(kernel, kind, (clusters * cluster) as usize).in_clusters_of(cluster);
     // SAFETY: the epilogue and the maps describe the checked views, or scratch memory that the sums fit.
     unsafe { launcher.launch(launch.with_shared_bytes(bytes), &params) }

@@ -196,8 +196,7 @@ impl Tiling {
     }
 
     pub(super) fn counts(&self, shape: &Shape) -> Counts {
-        let (splits, band_rows) =
-            (self.splits as usize, if self.band_rows == 9 { 8 } else { self.band_rows.max(1) as usize });
+        let (splits, band_rows) = (self.splits as usize, self.band_rows.max(1) as usize);
         Counts { batches: shape.batches, splits, grid: self.grid(shape), band_rows, steps: self.steps(shape) }
     }
 
@@ -224,7 +223,9 @@ fn candidates(shape: &Shape) -> impl Iterator<Item = Tiling> {
 }
 
 /// Costing every candidate takes longer than a launch, so each thread remembers its recent choices.
-struct Memo([[Cell<Option<(Shape, Tiling)>>; 4]; 32]);
+struct Memo([[Choice; 4]; 32]);
+
+type Choice = Cell<Option<(Shape, Tiling)>>;
 
 type Chooser = Box<dyn FnMut(&Shape, Vec<Tiling>) -> Tiling>;
 
@@ -249,7 +250,8 @@ pub(super) fn choose(shape: &Shape) -> Tiling {
         let costed = candidates(shape).map(|tiling| (tiling.cost(shape), tiling));
         let (_, best) =
             costed.min_by(|a, b| a.0.total_cmp(&b.0)).expect("an unsplit tile of 128 × 128 always fits");
-        set.iter().fold(Some((*shape, best)), |entry, slot| slot.replace(entry));
+        // Each entry moves down, up to a free slot or out of the set.
+        let _ = set.iter().try_fold((*shape, best), |entry, slot| slot.replace(Some(entry)));
         best
     })
 }

@@ -27,10 +27,10 @@ impl Fma {
 /// The row that lies at `position`. It moves bits about, so it can be taken of each part of a position apart.
 fn row_at(position: u32, rows: u32, is_a: bool) -> u32 {
     if !is_a {
-        return position & !15 | position / 2 % 2 * 8 | position / 4 % 4 * 2 | position % 2;
+        return (position & !15) | (position / 2 % 2 * 8) | (position / 4 % 4 * 2) | (position % 2);
     }
     let run = rows.min(32) / 8;
-    position & !(8 * run - 1) | position % run * 8 | position / run % 8
+    (position & !(8 * run - 1)) | (position % run * 8) | (position / run % 8)
 }
 
 impl Engine for Fma {

@@ -28,7 +28,7 @@ pub const GATE_BYTES: u32 = 1024;
 pub const MAX_STAGES: u32 = GATE_BYTES / size_of::<Gate>() as u32;
 
 /// One consumer has registers enough as it is.
-type Budget = Registers<56, 224, 2>;
+type Budget = Registers<40, 232, 2>;
 
 /// The consumers come first. Trading registers takes a whole warpgroup for the producers; else two warps do.
 pub(super) const fn threads(consumers: u32) -> u32 {

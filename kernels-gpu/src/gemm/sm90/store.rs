@@ -9,8 +9,7 @@ use ferrokern_simt::mma::Sums;
 use ferrokern_simt::{Float, Shared, thread, tma, warp};
 
 use super::{GATE_BYTES, Params};
-use crate::gemm::epilogue::{Biases, Corner, combine};
-use crate::parts::activation::Activation;
+use crate::gemm::epilogue::{Biases, Corner, affine, combine};
 use crate::parts::fragment;
 use crate::parts::schedule::remaining;
 use crate::parts::tile::{SharedTile, Tile, Window};
@@ -70,48 +69,39 @@ impl<'a, T: Float> Output<'a, T> {
         } else {
             0
         };
-        // The tensor cores idle meanwhile, so the usual cases have straight code that works on the sums in place.
-        let gated = u32::from(epilogue.gated);
-        let exists = |part: usize| (part as u32 >> gated) * PART_COLUMNS < columns;
-        if epilogue.is_affine() || epilogue.activation != Activation::Identity {
-            for part in 0..TILES / PART_TILES {
-                let affine = |values: &mut [f32]| {
-                    for half in 0..2 {
-                        epilogue.scale_and_shift::<T>(
-                            values[16 * half..][..16].as_chunks_mut().0,
-                            biases[part][half],
-                        );
-                    }
-                };
-                let activation =
-                    if part as u32 & gated == 0 { epilogue.activation } else { Activation::Identity };
-                if exists(part) {
-                    activation.apply_after::<true>(parts[part].as_flattened_mut(), affine);
-                }
-            }
-        }
-        if epilogue.gated {
-            thread::keep_branch();
-            for part in 0..TILES / PART_TILES / 2 {
-                let (mut gates, values) = (parts[2 * part], parts[2 * part + 1]);
-                combine(&mut gates, values, |gate, value| gate * value);
-                parts[part] = gates;
-            }
-        }
-        if size_of::<T>() == 2 && params.stores_boxes && !epilogue.has_addends() {
+        if size_of::<T>() == 2 && params.stores_boxes && !epilogue.has_tail() {
+            // The tensor cores idle meanwhile, so the usual case has straight code that works in place.
             for part in 0..TILES / PART_TILES {
                 let done = part as u32 * PART_COLUMNS;
                 if done < columns {
+                    if epilogue.is_affine() {
+                        parts[part] = affine(epilogue.alpha, parts[part], spread::<T>(biases[part]));
+                    }
                     self.store_packets(&parts[part], corner.moved(0, done), columns - done);
                 }
             }
             return;
         }
 
+        // Straight code for the rest would overflow the instruction cache, which costs more than the loop does.
+        let scaled = |index: u32| {
+            let biases = if epilogue.bias.is_some() {
+                spread::<T>(choose(index, |part| biases[part].map(Biases::opaque)))
+            } else {
+                [[0.0; 2]; PART_TILES]
+            };
+            choose(index, |part| affine(epilogue.alpha, parts[part % (TILES / PART_TILES)], biases))
+        };
         for index in 0..thread::opaque(columns.div_ceil(PART_COLUMNS)) {
             thread::keep_rolled();
-            let (mut part, done) = (fragment::select(parts, index), index * PART_COLUMNS);
+            let (done, first) = (index * PART_COLUMNS, index << u32::from(epilogue.gated));
             let (corner, width) = (corner.moved(0, done), PART_COLUMNS.min(columns - done));
+            let mut part = scaled(first);
+            epilogue.activation.apply_in_pairs(part.as_flattened_mut());
+            if epilogue.gated {
+                thread::keep_branch();
+                combine(&mut part, scaled(first | 1), |gate, value| gate * value);
+            }
             epilogue.add::<T, PART_TILES>(&mut part, corner, width);
             if size_of::<T>() == 4 || epilogue.output.is_f32 {
                 fragment::store(&part, epilogue.window::<f32>(&epilogue.output, corner, width));
@@ -187,4 +177,24 @@ impl<'a, T: Float> Output<'a, T> {
     pub fn drain(self) {
         tma::wait_stores::<0>();
     }
+}
+
+/// `make(index)`, for a part known only at run time. Each part gets a branch, so its sums stay in registers.
+fn choose<U>(index: u32, make: impl Fn(usize) -> U) -> U {
+    let arm = |part: usize| {
+        thread::keep_branch();
+        make(part)
+    };
+    match (index & 2 == 0, index & 1 == 0) {
+        (true, true) => arm(0),
+        (true, false) => arm(1),
+        (false, true) => arm(2),
+        (false, false) => arm(3),
+    }
+}
+
+/// The biases of this lane's columns in a part.
+fn spread<T: Float>(biases: [Biases; 2]) -> [[f32; 2]; PART_TILES] {
+    let halves = biases.map(Biases::spread::<T, { PART_TILES / 2 }>);
+    array::from_fn(|tile| halves[tile / (PART_TILES / 2)][tile % (PART_TILES / 2)])
 }
