@@ -57,6 +57,13 @@ pub enum Error {
     #[error("{0}")]
     Value(BadArgument),
 
+    /// A kernel that was queued earlier found a bad length or index in a tensor, and skipped it.
+    ///
+    /// The next [`Stream::synchronize`](crate::Stream::synchronize) or transfer on its stream returns this,
+    /// once, naming one of the bad entries. The stream stays usable.
+    #[error("{0}")]
+    Index(BadArgument),
+
     /// An argument belongs to another [`Device`](crate::Device) than the stream.
     #[error("{0}")]
     WrongDevice(BadArgument),

@@ -27,7 +27,8 @@
 //! | [`Transpose`] | a packed copy with the last two axes swapped |
 //! | [`Linear`] | `activation(x · weightᵀ + bias) + residual`, gated or not |
 //! | [`MatMul`] | the same for batches of `a · b` |
-//! | [`Attention`] | `softmax(q · kᵀ · scale) · v`, causal or not |
+//! | [`Attention`] | `softmax(q · kᵀ · scale) · v`, with masks and biases, over packed batches and paged caches |
+//! | [`MergeAttention`] | attention over two sets of keys, from the result over each |
 //!
 //! With the feature `sim`, `Device::simulated` runs the same kernels on the CPU, for tests.
 
@@ -46,7 +47,8 @@ pub use device::{Arch, Device, Event, Graph, Properties, Stream};
 pub use error::{BadArgument, Error, Result};
 pub use half::{bf16, f16};
 pub use ops::{
-    Activation, Attention, BiasActivation, LayerNorm, Linear, MatMul, Op, Plan, PlannedLaunch, Transpose,
+    Activation, Attention, BiasActivation, LayerNorm, Linear, MatMul, MergeAttention, Op, Plan,
+    PlannedLaunch, Transpose,
 };
 pub use reference::{Comparison, Reference};
 pub use tensor::{Element, Float, Tensor, View, ViewMut};

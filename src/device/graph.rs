@@ -96,7 +96,9 @@ impl Graph {
         self.stream.timeline().submit(accesses, |backend, queue| {
             // SAFETY: the graph is alive, and its memory is freed only after this step.
             unsafe { backend.replay(queue, self.handle, &mut self.steps.iter().map(Step::command)) }
-        })
+        })?;
+        self.stream.faults().note(self.allocations.iter().map(|(allocation, _)| allocation));
+        Ok(())
     }
 }
 

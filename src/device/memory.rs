@@ -67,4 +67,4 @@ pub struct Operand<'a> {
 /// The views of one call, kept off the heap.
 pub type Operands<'a> = arrayvec::ArrayVec<Operand<'a>, MAX_OPERANDS>;
 
-pub(super) const MAX_OPERANDS: usize = 8;
+pub(super) const MAX_OPERANDS: usize = 12;

@@ -3,6 +3,7 @@
 mod backend;
 mod driver;
 mod event;
+mod faults;
 mod graph;
 mod memory;
 mod properties;

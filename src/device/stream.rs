@@ -4,9 +4,11 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::{fmt, thread};
 
 use arrayvec::ArrayVec;
+use ferrokern_kernels::parts::faults::Report;
 use ferrokern_simt::Variant;
 
 use super::backend::{Command, Grid};
+use super::faults::FaultLog;
 use super::graph::Recording;
 use super::memory::MAX_OPERANDS;
 use super::timeline::{Timeline, lock};
@@ -31,6 +33,7 @@ struct Shared {
     scratch: Arc<Allocation>,
     /// Held while kernels that pass results through the scratch memory are queued, so that none come between.
     scratch_turn: Mutex<()>,
+    faults: FaultLog,
 }
 
 impl Drop for Shared {
@@ -45,6 +48,7 @@ impl Stream {
         let timeline = Timeline::new(device)?;
         let scratch = Allocation::new(&timeline, device.properties().scratch_bytes())?;
         Ok(Self(Arc::new(Shared {
+            faults: FaultLog::new(&timeline)?,
             timeline,
             recording: Mutex::new(None),
             scratch,
@@ -58,9 +62,12 @@ impl Stream {
     }
 
     /// Blocks until all the work queued so far is done.
+    ///
+    /// # Errors
+    /// [`Error::Index`] if that work met a bad index on the device. Transfers, which synchronise, return it too.
     pub fn synchronize(&self) -> Result<()> {
         self.require_not_capturing("Stream::synchronize")?;
-        self.timeline().synchronize()
+        self.faults().synchronize(self.timeline())
     }
 
     /// An event that passes when all the work queued so far is done.
@@ -117,11 +124,16 @@ impl Stream {
         &self.0.timeline
     }
 
+    pub(super) fn faults(&self) -> &FaultLog {
+        &self.0.faults
+    }
+
     pub(crate) fn scratch(&self) -> Operand<'_> {
-        let mut axes = [(1, 0); MAX_RANK];
-        axes[0] = (self.device().properties().scratch_bytes(), 1);
-        let extent = Extent { address: self.0.scratch.address(), element_bytes: 1, axes, writable: true };
-        Operand { name: "scratch", allocation: &self.0.scratch, extent }
+        writable_bytes("scratch", &self.0.scratch, self.device().properties().scratch_bytes())
+    }
+
+    pub(crate) fn fault_log(&self) -> Operand<'_> {
+        writable_bytes("fault log", &self.faults().memory, size_of::<Report>())
     }
 
     pub(crate) fn scratch_turn(&self) -> MutexGuard<'_, ()> {
@@ -181,7 +193,19 @@ impl Stream {
             Command::Launch { variant, grid, params: std::ptr::from_ref(params).cast(), extents: &extents };
         let accesses = operands.iter().map(|operand| (&operand.allocation.history, operand.extent.writable));
         // SAFETY: the caller vouches for the kernel, and its operands are freed only after this step.
-        self.timeline().submit(accesses, |backend, queue| unsafe { backend.run(queue, command) })
+        self.timeline().submit(accesses, |backend, queue| unsafe { backend.run(queue, command) })?;
+        self.faults().note(operands.iter().map(|operand| operand.allocation));
+        Ok(())
+    }
+}
+
+fn writable_bytes<'a>(name: &'static str, allocation: &'a Arc<Allocation>, bytes: usize) -> Operand<'a> {
+    let mut axes = [(1, 0); MAX_RANK];
+    axes[0] = (bytes, 1);
+    Operand {
+        name,
+        allocation,
+        extent: Extent { address: allocation.address(), element_bytes: 1, axes, writable: true },
     }
 }
 

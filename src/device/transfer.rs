@@ -93,7 +93,7 @@ impl Stream {
         self.require_not_capturing(argument.0)?;
         let copied = self.timeline().submit([(&view.allocation.history, write)], copy);
         // Also after a failure: earlier pieces may still be on their way.
-        copied.and(self.timeline().synchronize())
+        copied.and(self.faults().synchronize(self.timeline()))
     }
 }
 

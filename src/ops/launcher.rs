@@ -3,6 +3,7 @@
 use std::marker::PhantomData;
 use std::sync::MutexGuard;
 
+use ferrokern_kernels::parts::faults::Faults;
 use ferrokern_kernels::parts::schedule::NAIVE_THREADS;
 use ferrokern_simt::tma::{TensorMap, TensorSpec};
 use ferrokern_simt::{Address, Kernel, Scalar, ScalarKind, Variant};
@@ -123,8 +124,16 @@ impl<'a> Launcher<'a> {
         Address(scratch.extent.address)
     }
 
+    /// Where the op's kernels report a bad index. An op asks at most once.
+    pub(crate) fn faults(&mut self) -> Faults {
+        let Destination::Stream(stream) = self.destination else { return Faults::default() };
+        let log = stream.fault_log();
+        self.operands.push(log);
+        Faults(Address(log.extent.address))
+    }
+
     /// # Safety
-    /// `params` must keep the kernel to the op's operands, the temporary and the scratch memory.
+    /// `params` must keep the kernel to the op's operands, and the memory that it got from this launcher.
     pub(crate) unsafe fn launch<P: Copy + Send + Sync + 'static>(
         &mut self,
         launch: Launch<P>,

@@ -11,7 +11,7 @@ mod plan;
 mod transpose;
 
 pub use activation::Activation;
-pub use attention::Attention;
+pub use attention::{Attention, MergeAttention};
 pub use bias_activation::BiasActivation;
 pub use gemm::{Linear, MatMul};
 use launcher::Launcher;

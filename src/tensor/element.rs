@@ -29,6 +29,13 @@ pub(crate) mod sealed {
     }
 }
 
+impl sealed::Element for i32 {}
+
+/// For lengths, offsets and ids.
+impl Element for i32 {
+    const NAME: &'static str = "i32";
+}
+
 macro_rules! floats {
     ($($float:ident: $narrow:expr;)+) => {$(
         impl sealed::Element for $float {}

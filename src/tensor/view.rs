@@ -101,6 +101,13 @@ impl<'a, T: Element, const R: usize> View<'a, T, R> {
             Extent { address: self.address_of(0), element_bytes: size_of::<T>(), axes, writable: false };
         Operand { name, allocation: self.allocation, extent }
     }
+
+    /// A view from [`ViewMut::into_written`], as a second output called `name`.
+    pub(crate) fn written_operand(&self, name: &'static str) -> Operand<'a> {
+        let mut operand = self.operand(name);
+        operand.extent.writable = true;
+        operand
+    }
 }
 
 /// A part of a [`Tensor`], to write. No two of its elements share memory.
@@ -114,6 +121,11 @@ impl<'a, T: Element, const R: usize> ViewMut<'a, T, R> {
 
     /// The same elements, to read.
     pub fn as_view(&self) -> View<'_, T, R> {
+        self.0
+    }
+
+    /// For an op to hold as a second output. The tensor stays borrowed exclusively.
+    pub(crate) fn into_written(self) -> View<'a, T, R> {
         self.0
     }
 

@@ -4,6 +4,7 @@ use std::thread;
 
 use ferrokern::{Float, Result, Stream, Tensor};
 use rand::rngs::SmallRng;
+use rand::seq::SliceRandom;
 use rand::{Rng, SeedableRng};
 use rand_distr::StandardNormal;
 
@@ -38,6 +39,17 @@ impl<'a> Tensors<'a> {
         let mut tensor = self.output(shape)?;
         self.stream.write(&mut tensor, &normal_values(shape.iter().product(), self.seeds.random()))?;
         Ok(tensor)
+    }
+
+    /// Each id from zero once. Like [`lengths`](Self::lengths), it is not counted: the peers read none.
+    pub fn shuffled_ids(&mut self, shape: [usize; 2]) -> Result<Tensor<i32, 2>> {
+        let mut ids: Vec<i32> = (0..).take(shape[0] * shape[1]).collect();
+        ids.shuffle(&mut self.seeds);
+        self.stream.upload(&ids, shape)
+    }
+
+    pub fn lengths(&self, count: usize, length: usize) -> Result<Tensor<i32, 1>> {
+        self.stream.upload(&vec![i32::try_from(length).unwrap_or(i32::MAX); count], [count])
     }
 }
 

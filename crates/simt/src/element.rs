@@ -13,6 +13,7 @@ pub enum ScalarKind {
     F32,
     U16,
     U32,
+    I32,
 }
 
 /// A type that kernels are built for.
@@ -30,7 +31,7 @@ macro_rules! scalars {
         }
     )+};
 }
-scalars!(f16 => F16, bf16 => Bf16, f32 => F32, u16 => U16, u32 => U32);
+scalars!(f16 => F16, bf16 => Bf16, f32 => F32, u16 => U16, u32 => U32, i32 => I32);
 
 /// A floating-point element. Arithmetic is always done in `f32`.
 pub trait Float: Scalar {

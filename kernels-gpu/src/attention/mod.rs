@@ -1,137 +1,131 @@
 //! Attention with an online softmax: each tile of queries sweeps the keys, and never stores its scores.
 
-mod naive;
+pub mod decode;
+pub mod merge;
+pub mod naive;
 pub mod portable;
+mod problem;
 mod products;
+mod scoring;
+mod sequences;
 pub mod sm90;
 mod softmax;
 
-use ferrokern_simt::{Address, bf16, f16, kernels};
+use ferrokern_simt::{bf16, f16, kernels};
+pub use problem::{Heads, Problem};
+pub use scoring::Scoring;
+pub use sequences::{MAX_TOKENS, Pages, SMALLEST_PAGE, Sequences};
 
-use crate::parts::divisor::Divisor;
-use crate::parts::schedule::{NAIVE_THREADS, remaining};
-use crate::parts::tile::Window;
-
-/// A tensor of shape [batch, length, heads, head dim]. Strides are in elements.
-#[derive(Clone, Copy, Debug)]
-#[repr(C)]
-#[allow(missing_docs)]
-pub struct Heads {
-    pub address: Address,
-    pub length: usize,
-    pub batch_stride: usize,
-    pub token_stride: usize,
-    pub head_stride: usize,
-    /// Whether every head starts at a multiple of 16 bytes.
-    pub aligned: bool,
-}
-
-impl Heads {
-    /// Up to `size[0]` tokens from `token`, of a head with `size[1]` elements.
-    fn window<T>(&self, batch: usize, head: usize, token: usize, size: [u32; 2]) -> Window<T> {
-        Window {
-            corner: self
-                .address
-                .of()
-                .at(batch * self.batch_stride + head * self.head_stride + token * self.token_stride),
-            row_stride: self.token_stride,
-            rows: remaining(token, self.length, size[0]),
-            columns: size[1],
-            aligned: self.aligned,
-        }
-    }
-}
-
-/// What to compute.
-#[derive(Clone, Copy, Debug)]
-#[repr(C)]
-#[allow(missing_docs)]
-pub struct Problem {
-    pub query: Heads,
-    pub key: Heads,
-    pub value: Heads,
-    pub output: Heads,
-    pub batches: usize,
-    pub heads: Divisor<usize>,
-    /// Query heads for each head of the keys and values.
-    pub group: Divisor<usize>,
-    pub head_dim: u32,
-    /// The scale of the scores, times log2(e). It is positive.
-    pub scale_log2: f32,
-    pub causal: bool,
-}
-
-impl Problem {
-    /// How many keys, from the first, `query` sees. The causal mask is aligned to the last key.
-    fn visible_keys(&self, query: usize) -> usize {
-        let later_queries = if self.causal { self.query.length.saturating_sub(query + 1) } else { 0 };
-        self.key.length.saturating_sub(later_queries)
-    }
-}
-
-/// The parameters of the naive kernels.
-#[derive(Clone, Copy)]
-#[repr(C)]
-#[allow(missing_docs)]
-pub struct NaiveParams {
-    pub problem: Problem,
-    /// `f32`, of shape [batch, heads, queries, keys].
-    pub scores: Address,
-    pub queries: Divisor<usize>,
-    pub keys: Divisor<usize>,
-}
+use crate::parts::schedule::NAIVE_THREADS;
 
 kernels! {
-    /// TMA and `wgmma`, for heads of 64.
+    /// TMA and `wgmma`, for heads of up to 64.
     pub static SM90_64: sm90::Params = attention_sm90_d64<T in [f16, bf16]> {
-        body: sm90::run::<T, 1, 8>, targets: Hopper, threads: sm90::THREADS, blocks_per_sm: 1,
-        shared_bytes: size_of::<sm90::Storage<T, 1>>(),
+        body: sm90::run::<T, 128, 16, 1, 8, false>, targets: Hopper, threads: sm90::THREADS, blocks_per_sm: 1,
+        shared_bytes: size_of::<sm90::Storage<T, 128, 1>>(),
     }
-    /// TMA and `wgmma`, for heads of 128.
+    /// TMA and `wgmma`, for heads of up to 128.
     pub static SM90_128: sm90::Params = attention_sm90_d128<T in [f16, bf16]> {
-        body: sm90::run::<T, 2, 16>, targets: Hopper, threads: sm90::THREADS, blocks_per_sm: 1,
-        shared_bytes: size_of::<sm90::Storage<T, 2>>(),
+        body: sm90::run::<T, 128, 16, 2, 16, false>, targets: Hopper, threads: sm90::THREADS, blocks_per_sm: 1,
+        shared_bytes: size_of::<sm90::Storage<T, 128, 2>>(),
     }
-    /// `mma`, for heads of 32.
+    /// TMA and `wgmma`, for heads of up to 256.
+    pub static SM90_256: sm90::Params = attention_sm90_d256<T in [f16, bf16]> {
+        body: sm90::run::<T, 64, 8, 4, 32, false>, targets: Hopper, threads: sm90::THREADS, blocks_per_sm: 1,
+        shared_bytes: size_of::<sm90::Storage<T, 64, 4>>(),
+    }
+    /// TMA and `wgmma`, for heads of up to 64, with every option.
+    pub static SM90_GENERAL_64: sm90::Params = attention_sm90_general_d64<T in [f16, bf16]> {
+        body: sm90::run::<T, 128, 16, 1, 8, true>, targets: Hopper, threads: sm90::THREADS, blocks_per_sm: 1,
+        shared_bytes: size_of::<sm90::Storage<T, 128, 1>>(),
+    }
+    /// TMA and `wgmma`, for heads of up to 128, with every option.
+    pub static SM90_GENERAL_128: sm90::Params = attention_sm90_general_d128<T in [f16, bf16]> {
+        body: sm90::run::<T, 128, 16, 2, 16, true>, targets: Hopper, threads: sm90::THREADS, blocks_per_sm: 1,
+        shared_bytes: size_of::<sm90::Storage<T, 128, 2>>(),
+    }
+    /// TMA and `wgmma`, for heads of up to 256, with every option.
+    pub static SM90_GENERAL_256: sm90::Params = attention_sm90_general_d256<T in [f16, bf16]> {
+        body: sm90::run::<T, 64, 8, 4, 32, true>, targets: Hopper, threads: sm90::THREADS, blocks_per_sm: 1,
+        shared_bytes: size_of::<sm90::Storage<T, 64, 4>>(),
+    }
+    /// `mma`, for heads of up to 32.
     pub static SM80_32: portable::Params = attention_sm80_d32<T in [f16, bf16]> {
         body: portable::run::<T, 64, 8, 1, 4>, targets: Portable, threads: portable::THREADS, blocks_per_sm: 2,
         shared_bytes: size_of::<portable::Storage<T, 64, 1>>(),
     }
-    /// `mma`, for heads of 64.
+    /// `mma`, for heads of up to 64.
     pub static SM80_64: portable::Params = attention_sm80_d64<T in [f16, bf16]> {
         body: portable::run::<T, 64, 8, 1, 8>, targets: Portable, threads: portable::THREADS, blocks_per_sm: 2,
         shared_bytes: size_of::<portable::Storage<T, 64, 1>>(),
     }
-    /// `mma`, for heads of 128.
+    /// `mma`, for heads of up to 128.
     pub static SM80_128: portable::Params = attention_sm80_d128<T in [f16, bf16]> {
         body: portable::run::<T, 64, 8, 2, 16>, targets: Portable, threads: portable::THREADS, blocks_per_sm: 2,
         shared_bytes: size_of::<portable::Storage<T, 64, 2>>(),
     }
-    /// Exact `f32`, for heads of 32.
+    /// `mma`, for heads of up to 256.
+    pub static SM80_256: portable::Params = attention_sm80_d256<T in [f16, bf16]> {
+        body: portable::run::<T, 32, 4, 4, 32>, targets: Portable, threads: portable::THREADS, blocks_per_sm: 2,
+        shared_bytes: size_of::<portable::Storage<T, 32, 4>>(),
+    }
+    /// Exact `f32`, for heads of up to 32.
     pub static FMA_32: portable::Params = attention_fma_d32<T in [f32]> {
         body: portable::run::<T, 32, 4, 1, 4>, targets: Portable, threads: portable::THREADS, blocks_per_sm: 2,
         shared_bytes: size_of::<portable::Storage<T, 32, 1>>(),
     }
-    /// Exact `f32`, for heads of 64.
+    /// Exact `f32`, for heads of up to 64.
     pub static FMA_64: portable::Params = attention_fma_d64<T in [f32]> {
         body: portable::run::<T, 32, 4, 2, 8>, targets: Portable, threads: portable::THREADS, blocks_per_sm: 2,
         shared_bytes: size_of::<portable::Storage<T, 32, 2>>(),
     }
-    /// Exact `f32`, for heads of 128.
+    /// Exact `f32`, for heads of up to 128.
     pub static FMA_128: portable::Params = attention_fma_d128<T in [f32]> {
         body: portable::run::<T, 32, 4, 4, 16>, targets: Portable, threads: portable::THREADS, blocks_per_sm: 2,
         shared_bytes: size_of::<portable::Storage<T, 32, 4>>(),
     }
+    /// Exact `f32`, for heads of up to 256.
+    pub static FMA_256: portable::Params = attention_fma_d256<T in [f32]> {
+        body: portable::run::<T, 16, 2, 8, 32>, targets: Portable, threads: portable::THREADS, blocks_per_sm: 2,
+        shared_bytes: size_of::<portable::Storage<T, 16, 8>>(),
+    }
+    /// A few queries a sequence, for heads of up to 64.
+    pub static DECODE_64: decode::Params = attention_decode_d64<T in [f16, bf16]> {
+        body: decode::run::<T, 1, 8, 4, 6, 5>, targets: Both, threads: 4 * 32, blocks_per_sm: 2,
+        shared_bytes: decode::SHARED_BYTES,
+    }
+    /// A few queries a sequence, for heads of up to 128.
+    pub static DECODE_128: decode::Params = attention_decode_d128<T in [f16, bf16]> {
+        body: decode::run::<T, 2, 16, 4, 3, 2>, targets: Both, threads: 4 * 32, blocks_per_sm: 2,
+        shared_bytes: decode::SHARED_BYTES,
+    }
+    /// A few queries a sequence, for heads of up to 256.
+    pub static DECODE_256: decode::Params = attention_decode_d256<T in [f16, bf16]> {
+        body: decode::run::<T, 4, 32, 2, 3, 2>, targets: Both, threads: 2 * 32, blocks_per_sm: 2,
+        shared_bytes: decode::SHARED_BYTES,
+    }
+    /// Joins the splits of a decode.
+    pub static DECODE_FINISH: decode::FinishParams = attention_decode_finish<T in [f16, bf16]> {
+        body: decode::finish::<T>, targets: Both, threads: NAIVE_THREADS, blocks_per_sm: 1, shared_bytes: 0,
+    }
+    /// Merges two results, with a thread for each packet.
+    pub static MERGE: merge::Params = attention_merge<T in [f16, bf16, f32]> {
+        body: merge::by_packets::<T>, targets: Both, threads: NAIVE_THREADS, blocks_per_sm: 1, shared_bytes: 0,
+    }
+    /// Merges two results, with a thread for each element.
+    pub static NAIVE_MERGE: merge::Params = attention_naive_merge<T in [f16, bf16, f32]> {
+        body: merge::by_elements::<T>, targets: Portable, threads: NAIVE_THREADS, blocks_per_sm: 1, shared_bytes: 0,
+    }
     /// Stores every score, with a thread for each.
-    pub static NAIVE_SCORES: NaiveParams = attention_naive_scores<T in [f16, bf16, f32]> {
+    pub static NAIVE_SCORES: naive::Params = attention_naive_scores<T in [f16, bf16, f32]> {
         body: naive::scores::<T>, targets: Portable, threads: NAIVE_THREADS, blocks_per_sm: 1, shared_bytes: 0,
     }
     /// Turns the stored scores into weights, with a thread for each query.
-    pub static NAIVE_SOFTMAX: NaiveParams = attention_naive_softmax<T in [f32]> {
+    pub static NAIVE_SOFTMAX: naive::Params = attention_naive_softmax<T in [f32]> {
         body: naive::softmax, targets: Portable, threads: NAIVE_THREADS, blocks_per_sm: 1, shared_bytes: 0,
     }
     /// Sums the weighted values, with a thread for each element of the output.
-    pub static NAIVE_MIX: NaiveParams = attention_naive_mix<T in [f16, bf16, f32]> {
+    pub static NAIVE_MIX: naive::Params = attention_naive_mix<T in [f16, bf16, f32]> {
         body: naive::mix::<T>, targets: Portable, threads: NAIVE_THREADS, blocks_per_sm: 1, shared_bytes: 0,
     }
 }

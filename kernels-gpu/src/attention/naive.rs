@@ -1,76 +1,108 @@
-use ferrokern_simt::math::{exp2, fma, reciprocal};
-use ferrokern_simt::{Float, Global};
+//! Three kernels, with every score in memory between them.
 
-use super::{Heads, NaiveParams};
-use crate::parts::schedule::thread_items;
+use ferrokern_simt::math::{exp2, fma};
+use ferrokern_simt::{Address, Float, Global, thread};
 
-/// One query of one head.
-struct Row {
-    batch: usize,
-    head: usize,
-    kv_head: usize,
-    query: usize,
-    visible_keys: usize,
+use super::scoring::Row;
+use super::sequences::Sequence;
+use super::softmax::{log_sum, normalizer};
+use super::{Heads, Problem};
+use crate::parts::divisor::Divisor;
+use crate::parts::schedule::{NAIVE_THREADS, thread_items};
+
+/// The kernels' parameters.
+#[derive(Clone, Copy)]
+#[repr(C)]
+#[allow(missing_docs)]
+pub struct Params {
+    pub problem: Problem,
+    /// `f32`, with `keys` for each row of the output.
+    pub scores: Address,
+    pub rows: usize,
+    pub queries: Divisor<usize>,
+    pub keys: Divisor<usize>,
+    pub head_dim: Divisor<usize>,
+}
+
+/// A row of the output, with the keys that it sees.
+struct Query {
+    sequence: Sequence,
+    row: Row,
+    visible: core::ops::Range<u32>,
     scores: Global<f32>,
 }
 
-impl NaiveParams {
-    /// Queries, over all heads and the whole batch.
-    pub fn rows(&self) -> usize {
-        self.problem.batches * self.problem.heads.value() * self.problem.query.length
-    }
-
-    fn row(&self, index: usize) -> Row {
-        let (rest, query) = self.queries.split(index);
-        let (batch, head) = self.problem.heads.split(rest);
-        let (kv_head, visible_keys) = (self.problem.group.split(head).0, self.problem.visible_keys(query));
-        Row {
-            batch,
-            head,
-            kv_head,
-            query,
-            visible_keys,
-            scores: self.scores.of().at(index * self.problem.key.length),
+impl Params {
+    /// Visits row `index`, unless it is of a packed token that belongs to no sequence.
+    fn visit(&self, index: usize, work: impl FnOnce(Query)) {
+        let Problem { sequences, scoring, heads, .. } = &self.problem;
+        let (rest, head) = heads.split(index);
+        let (mut batch, token) = self.queries.split(rest);
+        let query_in = |sequence: Sequence| (token as u32).wrapping_sub(sequence.first_query);
+        while batch < sequences.count && query_in(sequences.get(batch)) >= sequences.get(batch).queries {
+            batch += 1;
+        }
+        if batch < sequences.count {
+            let sequence = sequences.get(batch);
+            let row = Row { query: query_in(sequence), head };
+            let [start, end] = scoring.visible(&sequence, row.query);
+            let scores = self.scores.of().at(index * self.keys.value());
+            work(Query { sequence, row, visible: start..end, scores });
         }
     }
+
+    /// Element `i` of a key or a value; zero on a page outside the pool.
+    fn cached<T: Float>(&self, tensor: &Heads, query: &Query, key: u32, i: usize) -> f32 {
+        let run = self.problem.key_run(&query.sequence, key, 1);
+        let token = tensor.token::<T>(run.batch, self.problem.group.split(query.row.head).0, run.token);
+        if run.keys == 0 { 0.0 } else { token.at(i).load().to_f32() }
+    }
 }
 
-fn token<T>(tensor: &Heads, batch: usize, head: usize, token: usize) -> Global<T> {
-    tensor.window(batch, head, token, [1, 1]).corner
-}
-
-pub fn scores<T: Float>(params: &NaiveParams) {
+pub(super) fn scores<T: Float>(params: &Params) {
     let problem = &params.problem;
-    for item in thread_items(params.rows() * problem.key.length) {
+    for item in thread_items(params.rows * problem.sequences.keys as usize) {
         let (row, key) = params.keys.split(item);
-        let row = params.row(row);
-        if key < row.visible_keys {
-            let q = token::<T>(&problem.query, row.batch, row.head, row.query);
-            let k = token::<T>(&problem.key, row.batch, row.kv_head, key);
-            let add = |sum, i| fma(q.at(i).load().to_f32(), k.at(i).load().to_f32(), sum);
-            row.scores.at(key).store((0..problem.head_dim as usize).fold(0.0, add));
-        }
+        params.visit(row, |query| {
+            if query.visible.contains(&(key as u32)) {
+                let q = problem.query.row::<T>(&query.sequence, query.row);
+                let k = |i| params.cached::<T>(&problem.key, &query, key as u32, i);
+                let add = |sum, i| fma(q.at(i).load().to_f32(), k(i), sum);
+                let product = (0..problem.head_dim as usize).fold(0.0, add);
+                let score = problem.scoring.score::<T>(&query.sequence, query.row, key as u32, product);
+                query.scores.at(key).store(score);
+            }
+        });
     }
 }
 
-pub fn softmax(params: &NaiveParams) {
-    for row in thread_items(params.rows()) {
-        let Row { scores, visible_keys, .. } = params.row(row);
-        let max = (0..visible_keys).fold(f32::MIN, |max, key| max.max(scores.at(key).load()));
-        let weight = |key: usize| exp2((scores.at(key).load() - max) * params.problem.scale_log2);
-        let total: f32 = (0..visible_keys).map(weight).sum();
-        let inverse = if total == 0.0 { 0.0 } else { reciprocal(total) };
-        (0..visible_keys).for_each(|key| scores.at(key).store(weight(key) * inverse));
+pub(super) fn softmax(params: &Params) {
+    let (problem, scale_log2) = (&params.problem, params.problem.scoring.scale_log2);
+    problem.sequences.audit(thread::index(), NAIVE_THREADS);
+    for row in thread_items(params.rows) {
+        params.visit(row, |Query { sequence, row, visible, scores }| {
+            let keys = || visible.start as usize..visible.end as usize;
+            let max = keys().fold(f32::MIN, |max, key| max.max(scores.at(key).load()));
+            let weight = |key: usize| exp2((scores.at(key).load() - max) * scale_log2);
+            let total: f32 = keys().map(weight).sum();
+            let inverse = normalizer(total);
+            keys().for_each(|key| scores.at(key).store(weight(key) * inverse));
+            if problem.log_sums.address.is_some() {
+                problem.log_sums.row(&sequence, row).store(log_sum([max, total], scale_log2));
+            }
+        });
     }
 }
 
-pub fn mix<T: Float>(params: &NaiveParams) {
-    let (problem, dim) = (&params.problem, params.problem.head_dim as usize);
-    for item in thread_items(params.rows() * dim) {
-        // The head dim is a power of two.
-        let (row, i) = (params.row(item >> dim.trailing_zeros()), item & (dim - 1));
-        let value = |key| token::<T>(&problem.value, row.batch, row.kv_head, key).at(i).load().to_f32();
-        let sum = (0..row.visible_keys).fold(0.0, |sum, key| fma(row.scores.at(key).load(), value(key), sum));
-        token::<T>(&problem.output, row.batch, row.head, row.query).at(i).store(T::from_f32(sum));
+pub(super) fn mix<T: Float>(params: &Params) {
+    let problem = &params.problem;
+    for item in thread_items(params.rows * params.head_dim.value()) {
+        let (row, i) = params.head_dim.split(item);
+        params.visit(row, |query| {
+            let value = |key| params.cached::<T>(&problem.value, &query, key, i);
+            let add = |sum, key| fma(query.scores.at(key as usize).load(), value(key), sum);
+            let sum = query.visible.clone().fold(0.0, add);
+            problem.output.row(&query.sequence, query.row).at(i).store(T::from_f32(sum));
+        });
     }
 }

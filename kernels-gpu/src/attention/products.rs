@@ -11,7 +11,7 @@ pub trait Products: Float {
     /// `scores += q · kᵀ`, for the 16 queries from `row`.
     fn score(scores: &mut [Sums], q: impl SharedTile<Self>, row: u32, k: impl SharedTile<Self>, dim: u32);
     /// `output += weights · v`.
-    fn mix(output: &mut [Sums], weights: &[Sums], v: impl SharedTile<Self>);
+    fn mix<V: SharedTile<Self>>(output: &mut [Sums], weights: &[Sums], v: V);
 }
 
 trait OnTensorCores: Half {}
@@ -26,7 +26,7 @@ impl<T: OnTensorCores> Products for T {
         }
     }
 
-    fn mix(output: &mut [Sums], weights: &[Sums], v: impl SharedTile<T>) {
+    fn mix<V: SharedTile<T>>(output: &mut [Sums], weights: &[Sums], v: V) {
         for step in 0..weights.len() / 2 {
             let left = fragment::narrow::<T>(weights, step);
             accumulate::<T>(output, left, |column| fragment::load_right_transposed(v, column, step as u32));
@@ -35,7 +35,7 @@ impl<T: OnTensorCores> Products for T {
 }
 
 /// `right` loads the operands for the 16 columns of the strip from a given one.
-fn accumulate<T: Half>(strip: &mut [Sums], left: [u32; 4], right: impl Fn(u32) -> [[u32; 2]; 2]) {
+pub fn accumulate<T: Half>(strip: &mut [Sums], left: [u32; 4], right: impl Fn(u32) -> [[u32; 2]; 2]) {
     for pair in 0..strip.len() / 2 {
         let right = right(16 * pair as u32);
         mma::multiply::<T>(&mut strip[2 * pair], left, right[0]);
@@ -59,10 +59,16 @@ impl Products for f32 {
         }
     }
 
-    fn mix(output: &mut [Sums], weights: &[Sums], v: impl SharedTile<f32>) {
+    fn mix<V: SharedTile<f32>>(output: &mut [Sums], weights: &[Sums], v: V) {
+        let column = fragment::column(0);
         for holder in 0..thread::opaque(4) {
             for (weight_tile, odd) in (0..2 * weights.len()).map(|index| (index / 2, index % 2)) {
                 let key = (8 * weight_tile + odd) as u32 + 2 * holder;
+                // Never taken. In one basic block, the assembler would start more loads than the widest heads
+                // have registers for.
+                if output.len() > 16 && thread::opaque(0) != 0 {
+                    continue;
+                }
                 let weight = [0, 2].map(|half| {
                     f32::from_bits(warp::broadcast(
                         weights[weight_tile][half + odd].to_bits(),
@@ -70,8 +76,10 @@ impl Products for f32 {
                     ))
                 });
                 for tile in 0..output.len() {
-                    let column = fragment::column(tile);
-                    let pair: [f32; 2] = v.packet(key, column / 4).bytes_on(column % 4 * 4).load();
+                    // Spelled so that the slabs share their swizzled offsets, which would each take a register.
+                    let in_slab = v.packet(key, 2 * (tile as u32 % 4) + column / 4);
+                    let pair: [f32; 2] =
+                        in_slab.bytes_on(tile as u32 / 4 * V::SLAB_BYTES + column % 4 * 4).load();
                     for i in 0..4 {
                         output[tile][i] = fma(weight[i / 2], pair[i % 2], output[tile][i]);
                     }

@@ -1,10 +1,13 @@
 //! The online softmax of a strip of 16 queries. Each lane follows two of them.
 
+use core::f32::consts::LN_2;
+
 use ferrokern_simt::math::{exp2, fma, reciprocal};
 use ferrokern_simt::mma::Sums;
 use ferrokern_simt::{Float, thread};
 
 use crate::parts::fragment;
+use crate::parts::functions::ln;
 use crate::parts::reduce::across_lanes;
 
 /// The lanes that share a row of a strip.
@@ -46,17 +49,29 @@ impl Softmax {
         decay
     }
 
+    /// Each row's largest score, and the sum of its weights relative to that.
+    pub fn totals(&self) -> [[f32; 2]; 2] {
+        [0, 1].map(|half| [self.max[half], across_lanes(self.sum[half], ROW_LANES, |a, b| a + b)])
+    }
+
     /// What the finished output must be multiplied by: zero for a query that saw no key.
     pub fn normalizers(&self) -> [f32; 2] {
-        self.sum.map(|sum| {
-            let total = across_lanes(sum, ROW_LANES, |a, b| a + b);
-            if total == 0.0 { 0.0 } else { reciprocal(total) }
-        })
+        self.sum.map(|sum| normalizer(across_lanes(sum, ROW_LANES, |a, b| a + b)))
     }
 }
 
+/// `ln Σ exp(score)` from a row's [`totals`](Softmax::totals): -∞ for a query that saw no key.
+pub fn log_sum([max, total]: [f32; 2], scale_log2: f32) -> f32 {
+    if total == 0.0 { f32::NEG_INFINITY } else { fma(max, scale_log2 * LN_2, ln(total)) }
+}
+
+/// What a sum of weighted values must be multiplied by: zero if there was no weight.
+pub fn normalizer(total: f32) -> f32 {
+    if total == 0.0 { 0.0 } else { reciprocal(total) }
+}
+
 /// Visits each sum of a strip with the half, upper or lower, of its row.
-fn for_each(strip: &mut [Sums], mut visit: impl FnMut(&mut f32, usize)) {
+pub fn for_each(strip: &mut [Sums], mut visit: impl FnMut(&mut f32, usize)) {
     for tile in 0..strip.len() {
         for i in 0..4 {
             visit(&mut strip[tile][i], i / 2);
@@ -77,11 +92,20 @@ pub fn normalize(output: &mut [Sums], normalizers: [f32; 2]) {
 
 /// Hides all but the first `visible` scores of this lane's two rows.
 pub fn mask(scores: &mut [Sums], visible: [u32; 2]) {
+    hide(scores, visible, |column, limit| column >= limit);
+}
+
+/// Hides the first `hidden` scores of this lane's two rows.
+pub fn mask_first(scores: &mut [Sums], hidden: [u32; 2]) {
+    hide(scores, hidden, |column, limit| column < limit);
+}
+
+fn hide(scores: &mut [Sums], limits: [u32; 2], is_hidden: impl Fn(i32, i32) -> bool) {
     thread::keep_branch();
-    let limits = visible.map(|visible| visible as i32 - fragment::column(0) as i32);
+    let limits = limits.map(|limit| limit as i32 - fragment::column(0) as i32);
     for tile in 0..scores.len() {
         for i in 0..4 {
-            if (8 * tile + i % 2) as i32 >= limits[i / 2] {
+            if is_hidden((8 * tile + i % 2) as i32, limits[i / 2]) {
                 scores[tile][i] = f32::NEG_INFINITY;
             }
         }

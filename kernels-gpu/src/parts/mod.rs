@@ -2,7 +2,9 @@
 
 pub mod activation;
 pub mod divisor;
+pub mod faults;
 pub(crate) mod fragment;
+pub(crate) mod functions;
 pub(crate) mod packets;
 pub(crate) mod pipeline;
 pub(crate) mod reduce;

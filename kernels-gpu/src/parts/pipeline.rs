@@ -81,6 +81,11 @@ impl<Stage> Ring<Stage> {
         Self { ..*self }.advance().0
     }
 
+    /// A consumer waits for the next stage to be loaded, and leaves it the next.
+    pub fn wait_ahead(&self) -> Shared<Stage> {
+        Self { ..*self }.wait().data
+    }
+
     /// A consumer waits for the next stage to be loaded.
     pub fn wait(&mut self) -> Slot<Stage> {
         let (slot, full, parity) = self.advance();

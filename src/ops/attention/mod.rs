@@ -1,20 +1,33 @@
 //! Attention.
 
+mod check;
+mod merge;
 mod plan;
+mod problem;
 mod reference;
 
+pub use merge::MergeAttention;
+
+use super::Launcher;
 use super::sealed::Steps;
-use super::{Launcher, axes};
 use crate::device::Operands;
-use crate::error::Argument;
-use crate::{Float, Op, Reference, Result, Stream, View};
+use crate::{Float, Op, Reference, Result, Stream, View, ViewMut};
 
 /// `output = softmax(query · keyᵀ · scale) · value` for each head, without ever storing the scores.
 ///
 /// The query and the output are `[batch, queries, heads, head_dim]`; the key and the value,
-/// `[batch, keys, kv_heads, head_dim]`, where `kv_heads` divides `heads`. The head dim is 32, 64 or 128, and
-/// is contiguous. The other strides are free, so all three can be views into one fused projection, and
-/// `[batch, heads, length, head_dim]` needs only [`View::permute`]. A query that sees no key gives zeros.
+/// `[batch, keys, kv_heads, head_dim]`, where `kv_heads` divides `heads`. The head dim is a multiple of 8 up to
+/// 256, and is contiguous; it costs as much as the next of 64, 128 and 256. The other strides are free, so all
+/// three can be views into one fused projection, and `[batch, heads, length, head_dim]` needs only
+/// [`View::permute`]. An axis has at most 10⁹ tokens.
+///
+/// The last query of a sequence has the position of its last key. A query that sees no key gives zeros. With
+/// up to 8 queries a sequence, unpacked, 16-bit types take a kernel that is made for decoding.
+///
+/// [`key_lengths`](Self::key_lengths), [`packed_keys`](Self::packed_keys) and [`paged`](Self::paged) replace
+/// each other. Lengths, offsets and page ids are read on the device, so one captured graph serves every step.
+/// A bad one touches no stray memory: its sequence's output is unspecified, and the stream's next
+/// synchronisation returns [`Error::Index`](crate::Error::Index).
 ///
 /// A result is within a unit in its last place of the reference, plus twice the largest error of a plain
 /// implementation that rounds its scores and weights to `T`.
@@ -42,6 +55,39 @@ pub struct Attention<'a, T: Float> {
     value: View<'a, T, 4>,
     scale: Option<f32>,
     causal: bool,
+    window: Option<usize>,
+    soft_cap: Option<f32>,
+    slopes: Option<View<'a, f32, 1>>,
+    bias: Option<View<'a, T, 4>>,
+    log_sums: Option<View<'a, f32, 3>>,
+    query_starts: Option<View<'a, i32, 1>>,
+    keys: Keys<'a>,
+}
+
+/// Where each sequence's keys and values are.
+#[derive(Clone, Copy, Debug)]
+enum Keys<'a> {
+    Whole,
+    Counted(View<'a, i32, 1>),
+    Packed(View<'a, i32, 1>),
+    Paged { table: View<'a, i32, 2>, lengths: View<'a, i32, 1> },
+}
+
+impl<'a> Keys<'a> {
+    fn lengths(self) -> Option<View<'a, i32, 1>> {
+        match self {
+            Self::Counted(lengths) | Self::Paged { lengths, .. } => Some(lengths),
+            Self::Whole | Self::Packed(_) => None,
+        }
+    }
+
+    fn starts(self) -> Option<View<'a, i32, 1>> {
+        if let Self::Packed(starts) = self { Some(starts) } else { None }
+    }
+
+    fn table(self) -> Option<View<'a, i32, 2>> {
+        if let Self::Paged { table, .. } = self { Some(table) } else { None }
+    }
 }
 
 impl<'a, T: Float> Attention<'a, T> {
@@ -51,7 +97,20 @@ impl<'a, T: Float> Attention<'a, T> {
         key: impl Into<View<'a, T, 4>>,
         value: impl Into<View<'a, T, 4>>,
     ) -> Self {
-        Self { query: query.into(), key: key.into(), value: value.into(), scale: None, causal: false }
+        Self {
+            query: query.into(),
+            key: key.into(),
+            value: value.into(),
+            scale: None,
+            causal: false,
+            window: None,
+            soft_cap: None,
+            slopes: None,
+            bias: None,
+            log_sums: None,
+            query_starts: None,
+            keys: Keys::Whole,
+        }
     }
 
     /// Hides later keys from each query. The last query sees the last key, whatever the two lengths.
@@ -62,6 +121,90 @@ impl<'a, T: Float> Attention<'a, T> {
     /// Sets the scale of the scores, from 10⁻³⁰ to 10³⁰. The default is 1/√`head_dim`.
     pub fn scale(self, scale: f32) -> Self {
         Self { scale: Some(scale), ..self }
+    }
+
+    /// Hides the keys that are `tokens` or more positions from the query, on either side, and skips their work.
+    ///
+    /// With [`causal`](Self::causal) a query sees `tokens` keys, itself included.
+    pub fn window(self, tokens: usize) -> Self {
+        Self { window: Some(tokens), ..self }
+    }
+
+    /// Replaces each scaled score by `cap · tanh(score / cap)`, before any bias. `cap` is from 10⁻⁶ to 10⁶.
+    pub fn soft_cap(self, cap: f32) -> Self {
+        Self { soft_cap: Some(cap), ..self }
+    }
+
+    /// ALiBi: lowers each score by its head's slope times the distance between the query and the key.
+    /// `slopes` is `[heads]`.
+    pub fn alibi(self, slopes: impl Into<View<'a, f32, 1>>) -> Self {
+        Self { slopes: Some(slopes.into()), ..self }
+    }
+
+    /// Adds `[batch, heads, queries, keys]` to the scaled scores. An entry of -∞ hides its key.
+    ///
+    /// Any of the first three axes may be 1, so a padding mask is `[batch, 1, 1, keys]`. Where the padding is
+    /// at the end, [`key_lengths`](Self::key_lengths) is faster. For a paged cache, `keys` is the room in a row
+    /// of the table. Packed sequences take no bias.
+    pub fn bias(self, bias: impl Into<View<'a, T, 4>>) -> Self {
+        Self { bias: Some(bias.into()), ..self }
+    }
+
+    /// Also writes `ln Σ exp(score)` for each query into `[batch, queries, heads]`, as [`MergeAttention`] takes
+    /// it. It is -∞ for a query that sees no key.
+    pub fn log_sum_exp(self, log_sum_exp: impl Into<ViewMut<'a, f32, 3>>) -> Self {
+        Self { log_sums: Some(log_sum_exp.into().into_written()), ..self }
+    }
+
+    /// Takes the query and the output as `[1, tokens, heads, head_dim]`, in which sequence `s` has the tokens
+    /// from `query_starts[s]` up to `query_starts[s + 1]`. The output of any other token is left as it was.
+    pub fn packed_queries(self, query_starts: impl Into<View<'a, i32, 1>>) -> Self {
+        Self { query_starts: Some(query_starts.into()), ..self }
+    }
+
+    /// Like [`packed_queries`](Self::packed_queries), for the key and the value.
+    pub fn packed_keys(self, key_starts: impl Into<View<'a, i32, 1>>) -> Self {
+        Self { keys: Keys::Packed(key_starts.into()), ..self }
+    }
+
+    /// A dense cache: sequence `s` has only its first `key_lengths[s]` keys. The rest may hold anything.
+    pub fn key_lengths(self, key_lengths: impl Into<View<'a, i32, 1>>) -> Self {
+        Self { keys: Keys::Counted(key_lengths.into()), ..self }
+    }
+
+    /// A paged cache: the key and the value are `[pages, page_size, kv_heads, head_dim]`, where the page size is
+    /// a power of two from 16.
+    ///
+    /// Row `s` of `page_table` lists the pages that hold the `key_lengths[s]` keys of sequence `s`. Sequences
+    /// may share pages. The rest of a row, and of a last page, may hold anything.
+    ///
+    /// ```
+    /// use ferrokern::{Attention, Op, bf16};
+    ///
+    /// # let stream = ferrokern::Device::simulated(ferrokern::Arch::Sm90).stream()?;
+    /// let cache = stream.upload(&[bf16::ONE; 3 * 16 * 64], [3, 16, 1, 64])?;
+    /// let (table, lengths) = (stream.upload(&[2, 0, -1], [1, 3])?, stream.upload(&[17], [1])?);
+    /// let (query, mut output) = (stream.zeros([1, 1, 4, 64])?, stream.zeros([1, 1, 4, 64])?);
+    ///
+    /// Attention::new(&query, &cache, &cache).paged(&table, &lengths).launch(&stream, &mut output)?;
+    /// assert_eq!(stream.download(&output)?, [bf16::ONE; 4 * 64]);
+    /// # Ok::<(), ferrokern::Error>(())
+    /// ```
+    pub fn paged(
+        self,
+        page_table: impl Into<View<'a, i32, 2>>,
+        key_lengths: impl Into<View<'a, i32, 1>>,
+    ) -> Self {
+        Self { keys: Keys::Paged { table: page_table.into(), lengths: key_lengths.into() }, ..self }
+    }
+
+    fn sequences(&self) -> usize {
+        self.query_starts.map_or(self.query.shape()[0], |starts| starts.len() - 1)
+    }
+
+    /// The most keys that a sequence can have.
+    fn key_room(&self) -> usize {
+        self.key.shape()[1].saturating_mul(self.keys.table().map_or(1, |table| table.shape()[1]))
     }
 
     fn effective_scale(&self) -> f64 {
@@ -75,37 +218,21 @@ impl<T: Float> Steps<T, 4> for Attention<'_, T> {
     const NAME: &'static str = "Attention";
 
     fn inputs(&self) -> Operands<'_> {
-        [self.query.operand("query"), self.key.operand("key"), self.value.operand("value")]
-            .into_iter()
-            .collect()
+        let always = [self.query.operand("query"), self.key.operand("key"), self.value.operand("value")];
+        let optional = [
+            self.slopes.map(|view| view.operand("slopes")),
+            self.bias.map(|view| view.operand("bias")),
+            self.log_sums.map(|view| view.written_operand("log_sum_exp")),
+            self.query_starts.map(|view| view.operand("query_starts")),
+            self.keys.starts().map(|view| view.operand("key_starts")),
+            self.keys.lengths().map(|view| view.operand("key_lengths")),
+            self.keys.table().map(|view| view.operand("page_table")),
+        ];
+        always.into_iter().chain(optional.into_iter().flatten()).collect()
     }
 
     fn check(&self, output: View<T, 4>) -> Result<()> {
-        let (query, key, argument) =
-            (self.query.shape(), self.key.shape(), |name| Argument(Self::NAME, name));
-        let ([batch, _, heads, dim], [_, keys, kv_heads, _]) = (query, key);
-        if ![32, 64, 128].contains(&dim) {
-            return Err(argument("query")
-                .bad_shape(&query, "[batch, queries, heads, head_dim] with a head dim of 32, 64 or 128"));
-        }
-        argument("key").require_shape(&key, &[batch, keys, kv_heads, dim], ("query", &query))?;
-        if !heads.is_multiple_of(kv_heads) {
-            return Err(argument("key")
-                .bad_shape(&key, format!("a number of heads that divides the {heads} of `query`")));
-        }
-        argument("value").require_shape(&self.value.shape(), &key, ("key", &key))?;
-        argument("output").require_shape(&output.shape(), &query, ("query", &query))?;
-        for (name, view) in
-            [("query", self.query), ("key", self.key), ("value", self.value), ("output", output)]
-        {
-            axes::require_rows(argument(name), view)?;
-        }
-        match self.scale {
-            Some(scale) if !(1e-30..=1e30).contains(&scale) => {
-                Err(argument("scale").bad_value(scale, "a number from 1e-30 to 1e30"))
-            }
-            _ => Ok(()),
-        }
+        check::all(self, output)
     }
 
     fn tuned(&self, launcher: &mut Launcher, output: View<T, 4>) -> Result<()> {
@@ -116,7 +243,7 @@ impl<T: Float> Steps<T, 4> for Attention<'_, T> {
         plan::naive(self, launcher, output)
     }
 
-    fn specify(&self, stream: &Stream, _: View<T, 4>) -> Result<Reference> {
-        reference::specify(self, stream)
+    fn specify(&self, stream: &Stream, output: View<T, 4>) -> Result<Reference> {
+        reference::specify(self, stream, output)
     }
 }

@@ -1,29 +1,135 @@
-use super::Attention;
+use std::ops::Range;
+
+use super::{Attention, Keys};
+use crate::error::Argument;
+use crate::ops::axes::stride_of;
 use crate::reference::{Expected, Tolerance, fetch};
-use crate::{Float, Reference, Result, Stream};
+use crate::{Error, Float, Reference, Result, Stream, View};
 
-pub fn specify<T: Float>(op: &Attention<T>, stream: &Stream) -> Result<Reference> {
-    let ([_, queries, heads, dim], [_, keys, kv_heads, _]) = (op.query.shape(), op.key.shape());
+/// A sequence's tokens, counted through the first two axes of their tensors.
+struct Sequence {
+    queries: Range<usize>,
+    keys: Vec<usize>,
+}
+
+/// A key that a query sees.
+struct Token<'a> {
+    key: &'a [f32],
+    value: &'a [f32],
+    /// What is added to its score.
+    bias: f64,
+}
+
+fn index_within(name: &'static str, entry: i32, range: Range<usize>) -> Result<usize> {
+    let error = || Argument("Attention", name).has(format!("the entry {entry}"), format!("one in {range:?}"));
+    usize::try_from(entry).ok().filter(|index| range.contains(index)).ok_or_else(|| Error::Index(error()))
+}
+
+fn packed(
+    stream: &Stream,
+    name: &'static str,
+    starts: View<i32, 1>,
+    tokens: usize,
+) -> Result<Vec<Range<usize>>> {
+    let span = |pair: &[i32]| {
+        let start = index_within(name, pair[0], 0..tokens + 1)?;
+        Ok(start..index_within(name, pair[1], start..tokens + 1)?)
+    };
+    stream.download(starts)?.windows(2).map(span).collect()
+}
+
+fn sequences<T: Float>(op: &Attention<T>, stream: &Stream) -> Result<Vec<Sequence>> {
+    let (queries, [pool, tokens, ..]) = (op.query.shape()[1], op.key.shape());
+    let even =
+        |length: usize| (0..op.sequences()).map(|index| index * length..(index + 1) * length).collect();
+    let queries = match op.query_starts {
+        Some(starts) => packed(stream, "query_starts", starts, queries)?,
+        None => even(queries),
+    };
+    let mut keys = match op.keys {
+        Keys::Packed(starts) => packed(stream, "key_starts", starts, tokens)?,
+        _ => even(op.key_room()),
+    };
+    if let Some(lengths) = op.keys.lengths() {
+        for (keys, length) in keys.iter_mut().zip(stream.download(lengths)?) {
+            keys.end = keys.start + index_within("key_lengths", length, 0..keys.len() + 1)?;
+        }
+    }
+    let table = op.keys.table().map(|table| stream.download(table)).transpose()?;
+    let place = |key: usize| match &table {
+        Some(table) => Ok(index_within("page_table", table[key / tokens], 0..pool)? * tokens + key % tokens),
+        None => Ok(key),
+    };
+    let sequence = |(queries, keys): (_, Range<usize>)| {
+        Ok(Sequence { queries, keys: keys.map(place).collect::<Result<_>>()? })
+    };
+    queries.into_iter().zip(keys).map(sequence).collect()
+}
+
+/// The bias without its repetitions, and its strides along the batch, the heads and the queries.
+fn biases<T: Float>(stream: &Stream, mut bias: View<T, 4>) -> Result<(Vec<f32>, [usize; 3])> {
+    for axis in 0..3 {
+        if stride_of(bias, axis) == 0 {
+            bias = bias.slice(axis, ..bias.shape()[axis].min(1))?;
+        }
+    }
+    let stride =
+        |axis: usize| if bias.shape()[axis] > 1 { bias.shape()[axis + 1..].iter().product() } else { 0 };
+    Ok((fetch(stream, bias)?, [0, 1, 2].map(stride)))
+}
+
+pub fn specify<T: Float>(op: &Attention<T>, stream: &Stream, output: View<T, 4>) -> Result<Reference> {
+    let ([_, _, heads, dim], kv_heads) = (op.query.shape(), op.key.shape()[2]);
     let (q, k, v) = (fetch(stream, op.query)?, fetch(stream, op.key)?, fetch(stream, op.value)?);
-    let (scale, causal) = (op.effective_scale(), op.causal);
-    let row = move |row: usize| {
-        let (batch, query, head) = (row / heads / queries, row / heads % queries, row % heads);
-        let visible = if causal { keys.saturating_sub(queries - 1 - query) } else { keys };
-        let start = |key: usize| ((batch * keys + key) * kv_heads + head / (heads / kv_heads)) * dim;
-        let tokens: Vec<_> =
-            (0..visible).map(|key| (&k[start(key)..][..dim], &v[start(key)..][..dim])).collect();
-        let q = &q[row * dim..][..dim];
+    let sequences = sequences(op, stream)?;
+    let longest = sequences.iter().map(|sequence| sequence.keys.len()).max().unwrap_or(0);
+    let untouched = if op.query_starts.is_some() { fetch(stream, output)? } else { Vec::new() };
+    let slopes = op.slopes.map(|slopes| fetch(stream, slopes)).transpose()?;
+    let biases = op.bias.map(|bias| biases(stream, bias)).transpose()?;
+    let (scale, cap) = (op.effective_scale(), op.soft_cap.map(f64::from));
+    let (causal, window) = (op.causal, op.window.unwrap_or(usize::MAX));
 
-        expect(q, &tokens, scale, |x| T::from_f32(x as f32).to_f32().into())
+    let row = move |row: usize| {
+        let (token, head) = (row / heads, row % heads);
+        let batch = sequences.partition_point(|sequence| sequence.queries.end <= token);
+        let Some(Sequence { queries, keys }) =
+            sequences.get(batch).filter(|found| found.queries.contains(&token))
+        else {
+            return untouched[row * dim..][..dim]
+                .iter()
+                .map(|&old| Expected { value: old.into(), slack: 0.0 })
+                .collect();
+        };
+        let position = keys.len() as isize - (queries.end - token) as isize;
+        let distance = |key: usize| position.abs_diff(key as isize);
+        let visible =
+            (0..keys.len()).filter(|&key| distance(key) < window && !(causal && key as isize > position));
+        let seen = |key: usize| {
+            let start = (keys[key] * kv_heads + head / (heads / kv_heads)) * dim;
+            let slope = slopes.as_ref().map_or(0.0, |slopes| slopes[head]);
+            let bias = biases.as_ref().map_or(0.0, |(biases, strides)| {
+                biases[batch * strides[0] + head * strides[1] + (token - queries.start) * strides[2] + key]
+            });
+            let bias = f64::from(bias) - f64::from(slope) * distance(key) as f64;
+            Token { key: &k[start..][..dim], value: &v[start..][..dim], bias }
+        };
+        let score = |product: f64| cap.map_or(product * scale, |cap| cap * (product * scale / cap).tanh());
+        let tokens: Vec<_> = visible.map(seen).collect();
+        expect(&q[row * dim..][..dim], &tokens, &score, |x| T::from_f32(x as f32).to_f32().into())
     };
     let whole = Reference::new(&op.query.shape(), row);
-    Ok(Reference { work: 4 * keys, edge_rows: 128 * heads, tolerance: Tolerance::LargestSlack, ..whole })
+    Ok(Reference {
+        work: 4 * longest,
+        edge_rows: op.query.shape()[1].min(128) * heads,
+        tolerance: Tolerance::LargestSlack,
+        ..whole
+    })
 }
 
 /// The exact result, with twice the error of a plain implementation that stores what `round` leaves.
-fn expect(q: &[f32], tokens: &[(&[f32], &[f32])], scale: f64, round: fn(f64) -> f64) -> Vec<Expected> {
-    let exact = attend(q, tokens, scale, |x| x, |x| x);
-    let plain = attend(q, tokens, scale, |x| f64::from(x as f32), round);
+fn expect(q: &[f32], tokens: &[Token], score: &impl Fn(f64) -> f64, round: fn(f64) -> f64) -> Vec<Expected> {
+    let exact = attend(q, tokens, score, |x| x, |x| x);
+    let plain = attend(q, tokens, score, |x| f64::from(x as f32), round);
     exact
         .into_iter()
         .zip(plain)
@@ -31,12 +137,12 @@ fn expect(q: &[f32], tokens: &[(&[f32], &[f32])], scale: f64, round: fn(f64) -> 
         .collect()
 }
 
-/// One query over its visible keys and values. `accumulate` rounds each running sum, and `store` each
-/// score, weight and result.
+/// One query over its visible keys and values. `score` scales and caps a product. `accumulate` rounds each
+/// running sum, and `store` each score, weight and result.
 fn attend(
     q: &[f32],
-    tokens: &[(&[f32], &[f32])],
-    scale: f64,
+    tokens: &[Token],
+    score: &impl Fn(f64) -> f64,
     accumulate: impl Fn(f64) -> f64,
     store: impl Fn(f64) -> f64,
 ) -> Vec<f64> {
@@ -44,20 +150,23 @@ fn attend(
     // Several keys at a time, since one sum alone would wait for each of its additions.
     for (dots, tokens) in scores.chunks_mut(16).zip(tokens.chunks(16)) {
         for (i, &q) in q.iter().enumerate() {
-            for (dot, (k, _)) in dots.iter_mut().zip(tokens) {
-                *dot = accumulate(*dot + f64::from(q) * f64::from(k[i]));
+            for (dot, token) in dots.iter_mut().zip(tokens) {
+                *dot = accumulate(*dot + f64::from(q) * f64::from(token.key[i]));
             }
         }
     }
-    scores.iter_mut().for_each(|score| *score = store(*score * scale));
+    scores.iter_mut().zip(tokens).for_each(|(dot, token)| *dot = store(score(*dot) + token.bias));
     let max = scores.iter().copied().fold(f64::MIN, f64::max);
     let weights: Vec<f64> = scores.iter().map(|score| accumulate((score - max).exp())).collect();
     let total = weights.iter().fold(0.0, |total, weight| accumulate(total + weight));
 
     let mut output = vec![0.0; q.len()];
     if total != 0.0 {
-        for (weight, (_, v)) in weights.iter().map(|weight| store(weight / total)).zip(tokens) {
-            output.iter_mut().zip(*v).for_each(|(sum, &v)| *sum = accumulate(*sum + weight * f64::from(v)));
+        for (weight, token) in weights.iter().map(|weight| store(weight / total)).zip(tokens) {
+            output
+                .iter_mut()
+                .zip(token.value)
+                .for_each(|(sum, &v)| *sum = accumulate(*sum + weight * f64::from(v)));
         }
     }
     output.into_iter().map(store).collect()

@@ -1,6 +1,7 @@
 //! The op families. Each knows which cases are its own, and makes the inputs that `peers.py` makes.
 
 mod attention;
+mod decode;
 mod elementwise;
 mod gemm;
 mod layout;
@@ -13,7 +14,7 @@ use crate::workload::Workload;
 type Found = Result<Option<Workload>, Malformed>;
 
 pub fn find(case: &Case) -> Found {
-    let families = [attention::find, elementwise::find, gemm::find, layout::find, norm::find];
+    let families = [attention::find, decode::find, elementwise::find, gemm::find, layout::find, norm::find];
     families.iter().find_map(|find| find(case).transpose()).transpose()
 }
 
@@ -40,6 +41,7 @@ mod tests {
             ("linear/TYPE/3x8x16/bias_gelu", 48 + 128 + 8 + 24, Some(768.0)),
             ("attention/TYPE/1x2x1x5x64", 2 * 640 + 2 * 320, Some(12800.0)),
             ("attention/TYPE/1x2x1x5x64/causal", 2 * 640 + 2 * 320, Some(6400.0)),
+            ("decode/TYPE/2x2x1x32x64", 2 * 256 + 2 * 4096, None),
         ];
         for arch in [Arch::Sm80, Arch::Sm90] {
             let stream = Device::simulated(arch).stream().unwrap();

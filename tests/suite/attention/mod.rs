@@ -1,12 +1,17 @@
+mod caches;
+mod options;
+mod properties;
+
 use ferrokern::{Attention, Float, bf16, f16};
 
 use crate::support::{Outcome, Placement, Rig, Suite, assert_all, bits, floats};
 
 const PACKED: Placement = Placement::PACKED;
-const DIMS: [usize; 3] = [32, 64, 128];
+const DIMS: [usize; 4] = [32, 64, 128, 256];
 
 pub fn register(suite: &mut Suite) {
     for_floats!(suite, shapes);
+    for_floats!(suite, every_head_dim; bf16 f32);
     for_floats!(suite, placements);
     for_floats!(suite, views_of_one_projection);
     for_floats!(suite, the_causal_mask_ends_at_the_last_key);
@@ -16,6 +21,9 @@ pub fn register(suite: &mut Suite) {
     for_floats!(suite, nan_reaches_only_its_query);
     for_floats!(suite, repeats_bit_for_bit);
     suite.add("bad_arguments", bad_arguments);
+    caches::register(suite);
+    options::register(suite);
+    properties::register(suite);
 }
 
 fn shapes<T: Float>(rig: &Rig) -> Outcome {
@@ -41,6 +49,18 @@ fn shapes<T: Float>(rig: &Rig) -> Outcome {
             rig.check(&op, shape, PACKED)?;
             rig.check(&op.causal().scale(0.3), shape, PACKED)?;
         }
+    }
+    Ok(())
+}
+
+fn every_head_dim<T: Float>(rig: &Rig) -> Outcome {
+    for (dim, queries) in (8..=256).step_by(8).flat_map(|dim| [(dim, 2), (dim, 9)]) {
+        let (shape, kv) = ([1, queries, 1, dim], rig.random::<T, 4>([1, 18, 1, dim], Placement::STRIDED));
+        rig.check(
+            &Attention::new(&rig.random(shape, Placement::STRIDED), &kv, &kv),
+            shape,
+            Placement::STRIDED,
+        )?;
     }
     Ok(())
 }
@@ -86,9 +106,12 @@ fn the_causal_mask_ends_at_the_last_key<T: Float>(rig: &Rig) -> Outcome {
 
 /// With every score equal, the output is the value.
 fn assert_uniform<T: Float>(rig: &Rig, dim: usize, keys: usize, [q, k, v]: [f32; 3]) -> Outcome {
-    let (shape, query) = ([1, 2, 1, dim], rig.constant::<T, 4>([1, 2, 1, dim], q));
     let (key, value) = (rig.constant([1, keys, 1, dim], k), rig.constant([1, keys, 1, dim], v));
-    assert_all(&rig.check(&Attention::new(&query, &key, &value), shape, PACKED)?, v);
+    // Few enough queries to decode, and too many.
+    for shape in [[1, 2, 1, dim], [1, 9, 1, dim]] {
+        let query = rig.constant::<T, 4>(shape, q);
+        assert_all(&rig.check(&Attention::new(&query, &key, &value), shape, PACKED)?, v);
+    }
     Ok(())
 }
 
@@ -131,7 +154,7 @@ fn repeats_bit_for_bit<T: Float>(rig: &Rig) -> Outcome {
 fn bad_arguments(rig: &Rig) -> Outcome {
     let tensor = |shape| rig.constant::<bf16, 4>(shape, 1.0);
     let (shape, q, kv) = ([1, 2, 7, 64], tensor([1, 2, 7, 64]), tensor([1, 3, 1, 64]));
-    let (two_heads, longer, wide) = (tensor([1, 3, 2, 64]), tensor([1, 4, 1, 64]), tensor([1, 2, 1, 48]));
+    let (two_heads, longer, wide) = (tensor([1, 3, 2, 64]), tensor([1, 4, 1, 64]), tensor([1, 2, 1, 44]));
     let op = Attention::new(&q, &kv, &kv);
     rig.refuses(
         &Attention::new(&q, &two_heads, &two_heads),
@@ -147,9 +170,9 @@ fn bad_arguments(rig: &Rig) -> Outcome {
     )?;
     rig.refuses(
         &Attention::new(&wide, &wide, &wide),
-        [1, 2, 1, 48],
+        [1, 2, 1, 44],
         "Shape",
-        &["`query`", "48", "32, 64 or 128"],
+        &["`query`", "44", "multiple of 8 up to 256"],
     )?;
     rig.refuses(&op, [1, 3, 7, 64], "Shape", &["`output`", "[1, 3, 7, 64]", "[1, 2, 7, 64]"])?;
     let headless = tensor([1, 3, 0, 64]);

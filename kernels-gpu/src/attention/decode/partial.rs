@@ -1,0 +1,149 @@
+//! Results over a part of the keys, and the kernel that joins a decode's splits. The order is fixed, so the same
+//! input gives the same bits.
+
+use core::array;
+
+use ferrokern_simt::math::{exp2, fma};
+use ferrokern_simt::{Global, Half, thread, warp};
+
+use super::Params;
+use crate::attention::Problem;
+use crate::attention::scoring::Row;
+use crate::attention::sequences::Sequence;
+use crate::attention::softmax::{log_sum, normalizer};
+use crate::parts::divisor::Divisor;
+use crate::parts::reduce::across_lanes;
+use crate::parts::schedule::thread_items;
+
+/// The `f32`s in a row's partial result: its sums, then its totals, padded to a packet.
+pub const fn partial_len(head_dim: u32) -> u32 {
+    head_dim + 4
+}
+
+/// Four columns of a row, not yet normalised.
+#[derive(Clone, Copy)]
+pub struct Partial {
+    pub sums: [f32; 4],
+    /// The largest score, and the sum of the weights. A log-sum-exp would lose the second beside a huge first.
+    pub totals: [f32; 2],
+}
+
+impl Partial {
+    pub const EMPTY: Self = Self { sums: [0.0; 4], totals: [f32::MIN, 0.0] };
+
+    /// What brings the sums to be relative to `max`.
+    fn decay(&self, max: f32, scale_log2: f32) -> f32 {
+        exp2((self.totals[0] - max) * scale_log2)
+    }
+
+    pub fn join(self, other: Self, scale_log2: f32) -> Self {
+        let max = self.totals[0].max(other.totals[0]);
+        let decays = [self.decay(max, scale_log2), other.decay(max, scale_log2)];
+        let add = |a: f32, b: f32| fma(a, decays[0], b * decays[1]);
+        Self {
+            sums: array::from_fn(|i| add(self.sums[i], other.sums[i])),
+            totals: [max, add(self.totals[1], other.totals[1])],
+        }
+    }
+
+    fn join_lanes(self, lanes: u32, scale_log2: f32) -> Self {
+        let max = across_lanes(self.totals[0], lanes, f32::max);
+        let decay = self.decay(max, scale_log2);
+        let add = |sum: f32| across_lanes(sum * decay, lanes, |a, b| a + b);
+        Self { sums: self.sums.map(add), totals: [max, add(self.totals[1])] }
+    }
+
+    fn load(row: Global<f32>, column: u32, head_dim: u32) -> Self {
+        Self { sums: row.at(column as usize).cast().load(), totals: row.at(head_dim as usize).cast().load() }
+    }
+
+    pub fn store(self, row: Global<f32>, column: u32, head_dim: u32) {
+        row.at(column as usize).cast().store(self.sums);
+        if column == 0 {
+            row.at(head_dim as usize).cast().store(self.totals);
+        }
+    }
+
+    /// Stores a result over all the keys into the output.
+    pub(super) fn conclude<T: Half>(self, problem: &Problem, sequence: &Sequence, row: Row, column: u32) {
+        let factor = normalizer(self.totals[1]);
+        let [a, b, c, d] = self.sums.map(|sum| if factor == 0.0 { 0.0 } else { sum * factor });
+        problem
+            .output
+            .row::<T>(sequence, row)
+            .at(column as usize)
+            .cast()
+            .store([T::pack(a, b), T::pack(c, d)]);
+        if column == 0 && problem.log_sums.address.is_some() {
+            problem.log_sums.row(sequence, row).store(log_sum(self.totals, problem.scoring.scale_log2));
+        }
+    }
+}
+
+impl Params {
+    pub(super) fn partial(&self, sequence: &Sequence, row: Row, split: usize) -> Global<f32> {
+        let token = sequence.index * sequence.queries as usize + row.query as usize;
+        let index = (token * self.problem.heads.value() + row.head) * self.splits.value() + split;
+        self.partials.of().at(index * partial_len(self.problem.head_dim) as usize)
+    }
+}
+
+/// The parameters of the kernel that joins the splits.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct FinishParams {
+    decode: Params,
+    queries: Divisor<usize>,
+    /// Runs of four columns in a row.
+    quads: Divisor<usize>,
+    quads_in_all: usize,
+    /// Lanes that share the splits of one quad, so that their loads are in flight together. A power of two.
+    lanes: u32,
+}
+
+impl FinishParams {
+    /// For the partial results that `decode` leaves.
+    pub fn new(decode: &Params) -> Self {
+        let problem = &decode.problem;
+        let (queries, quads) = (problem.sequences.queries as usize, problem.head_dim as usize / 4);
+        Self {
+            decode: *decode,
+            queries: Divisor::<usize>::new(queries),
+            quads: Divisor::<usize>::new(quads),
+            quads_in_all: problem.sequences.count * queries * problem.heads.value() * quads,
+            lanes: (decode.splits.value() as u32).next_power_of_two().min(warp::LANES),
+        }
+    }
+
+    /// Threads in all, in whole warps.
+    pub fn threads(&self) -> usize {
+        (self.quads_in_all * self.lanes as usize).next_multiple_of(warp::LANES as usize)
+    }
+}
+
+pub(in crate::attention) fn finish<T: Half>(params: &FinishParams) {
+    let (decode, problem, lanes) = (&params.decode, &params.decode.problem, params.lanes as usize);
+    let scale_log2 = problem.scoring.scale_log2;
+    thread::await_inputs();
+    for item in thread_items(params.threads()) {
+        let (quad, first_split) = (item >> lanes.trailing_zeros(), item & (lanes - 1));
+        let (rest, column) = params.quads.split(quad.min(params.quads_in_all - 1));
+        let (token, head) = problem.heads.split(rest);
+        let (index, query) = params.queries.split(token);
+        let sequence = Sequence { index, queries: problem.sequences.queries, ..Sequence::default() };
+        let (row, column) = (Row { query: query as u32, head }, 4 * column as u32);
+
+        let (mut joined, mut round) = (Partial::EMPTY, 0);
+        while round < decode.splits.value() {
+            if round + first_split < decode.splits.value() {
+                let place = decode.partial(&sequence, row, round + first_split);
+                joined = joined.join(Partial::load(place, column, problem.head_dim), scale_log2);
+            }
+            round += lanes;
+        }
+        joined = joined.join_lanes(params.lanes, scale_log2);
+        if first_split == 0 && quad < params.quads_in_all {
+            joined.conclude::<T>(problem, &sequence, row, column);
+        }
+    }
+}

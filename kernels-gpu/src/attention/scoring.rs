@@ -1,0 +1,141 @@
+//! What happens to the scores between the first product and the softmax: the cap, the biases and the mask.
+
+use core::array;
+
+use ferrokern_simt::math::fma;
+use ferrokern_simt::mma::Sums;
+use ferrokern_simt::{Address, Float, Global, thread};
+
+use super::Heads;
+use super::problem::settled;
+use super::sequences::Sequence;
+use super::softmax;
+use crate::parts::functions::tanh;
+use crate::parts::{fragment, packets};
+
+/// Tiles of a strip whose biases are in flight together, at four registers each.
+const BIAS_TILES: usize = 2;
+
+/// How scores are made of products.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct Scoring {
+    /// Keys that a query sees before its own position.
+    pub behind: i32,
+    /// Keys that it sees after it.
+    pub ahead: i32,
+    /// Whether there is a cap, a slope or a bias. Only then are scores scaled ahead of the softmax.
+    pub adjusted: bool,
+    /// The scale of the products, over the cap if there is one.
+    pub scale: f32,
+    /// Zero for none.
+    pub cap: f32,
+    /// An `f32` for each head, or null.
+    pub slopes: Address,
+    /// A row of keys for each query of each head, or null.
+    pub bias: Heads,
+    /// What turns the scores that the softmax gets into exponents of two. It is positive.
+    pub scale_log2: f32,
+}
+
+/// One query of one head. The query counts from its sequence's first.
+#[derive(Clone, Copy)]
+pub(super) struct Row {
+    pub query: u32,
+    pub head: usize,
+}
+
+impl Sequence {
+    /// The key that is the same token as `query`: the last query is the last key.
+    fn position(&self, query: u32) -> i32 {
+        query as i32 + (self.keys as i32 - self.queries as i32)
+    }
+}
+
+impl Scoring {
+    /// The first key that `query` sees, and the one after the last. Neither falls as the query rises.
+    pub(super) fn visible(&self, sequence: &Sequence, query: u32) -> [u32; 2] {
+        let position = sequence.position(query);
+        [position - self.behind, position + self.ahead + 1].map(|key| (key.max(0) as u32).min(sequence.keys))
+    }
+
+    fn slope(&self, row: Row) -> f32 {
+        self.slopes.of().at(row.head).load()
+    }
+
+    fn biases<T>(&self, sequence: &Sequence, row: Row) -> Global<T> {
+        self.bias.token(sequence.index, row.head, row.query.min(sequence.queries - 1))
+    }
+
+    /// The score of one visible key.
+    pub(super) fn score<T: Float>(&self, sequence: &Sequence, row: Row, key: u32, product: f32) -> f32 {
+        let mut score = if self.adjusted { product * self.scale } else { product };
+        if self.cap != 0.0 {
+            score = self.cap * tanh::<f32>(score);
+        }
+        if self.slopes.is_some() {
+            score = fma(-self.slope(row), sequence.position(row.query).abs_diff(key as i32) as f32, score);
+        }
+        if self.bias.address.is_some() {
+            score += self.biases::<T>(sequence, row).at(key as usize).load().to_f32();
+        }
+        score
+    }
+
+    /// Turns a strip of products, for the keys from `key`, into scores. `row` names this lane's upper and lower
+    /// row, whose queries lie from `earliest` to `latest`.
+    pub(super) fn apply<T: Float>(
+        &self,
+        strip: &mut [Sums],
+        sequence: &Sequence,
+        key: u32,
+        [earliest, latest]: [u32; 2],
+        row: impl Fn(usize) -> Row,
+    ) {
+        if self.adjusted {
+            thread::keep_branch();
+            self.adjust::<T>(strip, sequence, key, [row(0), row(1)]);
+        }
+        let limits = |side: usize| {
+            [0, 1].map(|half| self.visible(sequence, row(half).query)[side].saturating_sub(key))
+        };
+        if self.visible(sequence, earliest)[1] < key + 8 * strip.len() as u32 {
+            softmax::mask(strip, limits(1));
+        }
+        if self.visible(sequence, latest)[0] > key {
+            softmax::mask_first(strip, limits(0));
+        }
+    }
+
+    fn adjust<T: Float>(&self, strip: &mut [Sums], sequence: &Sequence, key: u32, rows: [Row; 2]) {
+        let own_key = key + fragment::column(0);
+        softmax::rescale(strip, [self.scale; 2]);
+        if self.cap != 0.0 {
+            thread::keep_branch();
+            softmax::for_each(strip, |score, _| *score = self.cap * tanh::<T>(*score));
+        }
+        if self.slopes.is_some() {
+            for half in 0..2 {
+                let slope = self.slope(rows[half]);
+                let distance = (sequence.position(rows[half].query) - own_key as i32) as f32;
+                for i in 0..2 * strip.len() {
+                    let score = &mut strip[i / 2][2 * half + i % 2];
+                    *score = fma(-slope, (distance - (i / 2 * 8 + i % 2) as f32).abs(), *score);
+                }
+            }
+        }
+        if self.bias.address.is_some() {
+            let starts = rows.map(|row| settled(self.biases::<T>(sequence, row).at(own_key as usize)));
+            let columns = sequence.keys.saturating_sub(own_key);
+            for part in 0..strip.len() / BIAS_TILES {
+                let words: [u32; 4 * BIAS_TILES] = array::from_fn(|i| {
+                    let column = 8 * (part * BIAS_TILES + i / 4) + i % 2;
+                    packets::load_bits(starts[i / 2 % 2].at(column), (column as u32) < columns)
+                });
+                for i in 0..words.len() {
+                    strip[part * BIAS_TILES + i / 4][i % 4] += T::from_word(words[i], 0);
+                }
+            }
+        }
+    }
+}

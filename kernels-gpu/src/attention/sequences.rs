@@ -1,0 +1,160 @@
+//! Where each sequence's queries and keys lie. Lengths and page ids come from device memory, so none is
+//! trusted: a bad one reads as empty, and [`Sequences::audit`] reports it.
+
+use ferrokern_simt::{Address, thread};
+
+use crate::parts::divisor::Divisor;
+use crate::parts::faults::{Culprit, Faults};
+use crate::parts::schedule::every;
+
+/// The most tokens along an axis. A position plus a distance then fits an `i32`.
+pub const MAX_TOKENS: u32 = 1_000_000_000;
+/// Tokens in the smallest page.
+pub const SMALLEST_PAGE: u32 = 16;
+
+/// The page table of a paged cache.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct Pages {
+    /// `i32`, with a row for each sequence. Null for a dense cache.
+    pub table: Address,
+    /// In elements.
+    pub row_stride: usize,
+    /// Entries in a row.
+    pub width: Divisor<usize>,
+    /// Pages in the pool.
+    pub count: u32,
+    /// The logarithm of the tokens in a page.
+    pub shift: u32,
+}
+
+impl Pages {
+    /// The id of the page that holds `key`, which is below the sequence's length. It may be outside the pool.
+    pub(super) fn id(&self, sequence: usize, key: u32) -> u32 {
+        self.table.of().at(sequence * self.row_stride + (key >> self.shift) as usize).load()
+    }
+
+    pub(super) fn slot(&self, key: u32) -> u32 {
+        key - (key >> self.shift << self.shift)
+    }
+}
+
+/// The sequences of a batch. Each address is of `i32`s, and may be null.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+#[allow(missing_docs)]
+pub struct Sequences {
+    pub count: usize,
+    /// The room for each sequence, or if they are packed for all.
+    pub queries: u32,
+    /// Likewise.
+    pub keys: u32,
+    pub query_starts: Address,
+    pub key_starts: Address,
+    pub key_lengths: Address,
+    pub pages: Pages,
+    pub faults: Faults,
+}
+
+#[derive(Clone, Copy, Default)]
+pub(super) struct Sequence {
+    pub index: usize,
+    pub first_query: u32,
+    pub queries: u32,
+    pub first_key: u32,
+    pub keys: u32,
+}
+
+/// A negative entry reads as one above every limit.
+fn entry(vector: Address, index: usize) -> u32 {
+    vector.of().at(index).load()
+}
+
+/// The first token and the length of a packed sequence.
+fn packed_span(starts: Address, index: usize, room: u32) -> (u32, u32) {
+    let (start, end) = (entry(starts, index), entry(starts, index + 1));
+    if start <= end && end <= room { (start, end - start) } else { (0, 0) }
+}
+
+impl Sequences {
+    /// Whether any length is on the device.
+    pub fn are_ragged(&self) -> bool {
+        self.query_starts.is_some() || self.have_ragged_keys()
+    }
+
+    /// Whether what follows a sequence's last key may be another sequence's, or unused.
+    pub(super) fn have_ragged_keys(&self) -> bool {
+        self.key_starts.is_some() || self.key_lengths.is_some()
+    }
+
+    pub(super) fn get(&self, index: usize) -> Sequence {
+        let mut sequence = Sequence { index, queries: self.queries, keys: self.keys, ..Sequence::default() };
+        if self.query_starts.is_some() {
+            (sequence.first_query, sequence.queries) = packed_span(self.query_starts, index, self.queries);
+        }
+        if self.key_starts.is_some() {
+            (sequence.first_key, sequence.keys) = packed_span(self.key_starts, index, self.keys);
+        }
+        if self.key_lengths.is_some() {
+            let length = entry(self.key_lengths, index);
+            sequence.keys = if length <= self.keys { length } else { 0 };
+        }
+        sequence
+    }
+
+    /// Packed queries are dealt into this many slots of `tile`, without the host knowing any length.
+    ///
+    /// Sequence `s` has the slots from `start / tile + s`, which are enough for it and at most one too many.
+    pub fn slots(&self, tile: u32) -> usize {
+        (self.queries / tile) as usize + self.count
+    }
+
+    /// The sequence that owns a slot, and the slot's first query in it. That is past the end in a spare slot.
+    pub(super) fn in_slot(&self, slot: usize, tile: u32) -> (Sequence, u32) {
+        let first_slot = |index| (entry(self.query_starts, index) / tile) as usize + index;
+        let (mut low, mut high) = (0, self.count);
+        while high - low > 1 {
+            let middle = (low + high) / 2;
+            (low, high) = if first_slot(middle) <= slot { (middle, high) } else { (low, middle) };
+        }
+        let sequence = self.get(low);
+        let own = slot.wrapping_sub((sequence.first_query / tile) as usize + low);
+        (sequence, own.min(sequence.queries.div_ceil(tile) as usize) as u32 * tile)
+    }
+
+    /// Reports any bad length or page id. `threads` threads of each block call it, numbered by `thread`.
+    pub(super) fn audit(&self, thread: u32, threads: u32) {
+        if !self.are_ragged() {
+            return;
+        }
+        let first = thread::block() as usize * threads as usize + thread as usize;
+        let stride = thread::blocks() as usize * threads as usize;
+        for item in every(first, stride, self.count * self.pages.width.value()) {
+            let (index, page) = self.pages.width.split(item);
+            if page == 0 {
+                self.audit_starts(Culprit::QueryStarts, self.query_starts, index, self.queries);
+                self.audit_starts(Culprit::KeyStarts, self.key_starts, index, self.keys);
+            }
+            if self.key_lengths.is_some() {
+                let (length, key) = (entry(self.key_lengths, index), (page as u32) << self.pages.shift);
+                if length > self.keys {
+                    self.faults.report(Culprit::KeyLengths, length);
+                } else if self.pages.table.is_some() && key < length {
+                    let id = self.pages.id(index, key);
+                    if id >= self.pages.count {
+                        self.faults.report(Culprit::PageTable, id);
+                    }
+                }
+            }
+        }
+    }
+
+    fn audit_starts(&self, culprit: Culprit, starts: Address, index: usize, room: u32) {
+        if starts.is_some() {
+            let (start, end) = (entry(starts, index), entry(starts, index + 1));
+            if start > end || end > room {
+                self.faults.report(culprit, if start > room { start } else { end });
+            }
+        }
+    }
+}

@@ -1,0 +1,149 @@
+//! The Hopper kernel. Each block stays on its SM and takes tile after tile of 128 queries. One warpgroup
+//! feeds Q, K and V by TMA, and two take 64 queries each.
+//!
+//! The exponentials hide under the products in two ways. A consumer weighs one tile of keys while the
+//! previous tile's values are mixed, and the two consumers take turns at the tensor cores.
+//!
+//! It is built twice. The plain kernel knows only the causal mask, and the general one every option.
+
+mod consume;
+mod feed;
+mod work;
+
+use ferrokern_simt::tma::{Tensor, TensorMap};
+use ferrokern_simt::{Half, Shared, field, thread, warp};
+
+use super::Problem;
+use crate::parts::divisor::Divisor;
+use crate::parts::pipeline::{Gate, Registers, Ring, warpgroup};
+use crate::parts::tile::Tile;
+
+/// Queries in a block's tile, and tokens in a box of Q.
+pub const QUERIES: u32 = 128;
+/// Tokens in a box of the output: one consumer's queries.
+pub const OUTPUT_TOKENS: u32 = 64;
+const STAGES: usize = 2;
+const CONSUMERS: u32 = 2;
+
+type PlainBudget = Registers<24, 240, CONSUMERS>;
+/// Finding sequences and pages takes the producer more than the least registers.
+type GeneralBudget = Registers<40, 232, CONSUMERS>;
+pub(super) const THREADS: u32 = PlainBudget::THREADS;
+
+/// Keys in a step, and tokens in a box of K or V. Two stages of 128 of the widest heads would not fit.
+pub const fn step_keys(head_dim: u32) -> u32 {
+    if head_dim > 128 { 64 } else { 128 }
+}
+
+/// The kernel's parameters. The maps' axes are the head dim, tokens, heads and the batch.
+#[derive(Clone, Copy)]
+#[repr(C)]
+#[allow(missing_docs)]
+pub struct Params {
+    pub query: TensorMap,
+    pub key: TensorMap,
+    pub value: TensorMap,
+    pub output: TensorMap,
+    pub heads: Divisor<u32>,
+    /// Query heads for each head of the keys and values.
+    pub group: Divisor<u32>,
+    /// Tiles of queries in one head.
+    pub query_tiles: u32,
+    /// A job is one tile, or if `paired` a late and an early one, whose causal work adds up to a constant.
+    pub jobs_per_head: Divisor<u32>,
+    pub jobs: u32,
+    pub keys: u32,
+    /// Query `i` sees the keys before `i + diagonal`. Without a mask it is `keys`.
+    pub diagonal: i32,
+    pub scale_log2: f32,
+    pub paired: bool,
+    /// Only the general kernel reads it.
+    pub problem: Problem,
+}
+
+type Queries<T, const SLABS: usize> = Tile<T, { QUERIES as usize }, SLABS>;
+/// The widest heads leave room for only half of their output, which then goes out in two rounds.
+type OutputTile<T> = Tile<T, { OUTPUT_TOKENS as usize }, 2>;
+
+#[repr(C)]
+pub(super) struct Storage<T, const KEYS: usize, const SLABS: usize> {
+    q: [Queries<T, SLABS>; 1],
+    k: [Tile<T, KEYS, SLABS>; STAGES],
+    v: [Tile<T, KEYS, SLABS>; STAGES],
+    output: [OutputTile<T>; CONSUMERS as usize],
+    q_gates: [Gate; 1],
+    k_gates: [Gate; STAGES],
+    v_gates: [Gate; STAGES],
+}
+
+struct Rings<T, const KEYS: usize, const SLABS: usize> {
+    q: Ring<Queries<T, SLABS>>,
+    k: Ring<Tile<T, KEYS, SLABS>>,
+    v: Ring<Tile<T, KEYS, SLABS>>,
+}
+
+impl Params {
+    fn inputs(&self) -> [Tensor; 3] {
+        [self.query.within(self), self.key.within(self), self.value.within(self)]
+    }
+}
+
+/// A step takes `KEYS` = 8 × `KEY_TILES` keys. A head has up to 64 × `SLABS` = 8 × `DIM_TILES` elements.
+pub(super) fn run<
+    T: Half,
+    const KEYS: usize,
+    const KEY_TILES: usize,
+    const SLABS: usize,
+    const DIM_TILES: usize,
+    const GENERAL: bool,
+>(
+    params: &Params,
+) {
+    const { assert!(DIM_TILES == 8 * SLABS && KEYS == 8 * KEY_TILES) };
+    const { assert!(KEYS as u32 == step_keys(64 * SLABS as u32)) };
+    macro_rules! stored {
+        ($name:ident) => {
+            field!(Shared::base() => Storage<T, KEYS, SLABS>, $name)
+        };
+    }
+    let rings = Rings {
+        q: Ring::new(stored!(q), stored!(q_gates)),
+        k: Ring::new(stored!(k), stored!(k_gates)),
+        v: Ring::new(stored!(v), stored!(v_gates)),
+    };
+    let role = warpgroup();
+    if thread::index() == 0 {
+        params.inputs().into_iter().for_each(Tensor::prepare);
+        rings.q.init([0, 1], 1, CONSUMERS);
+        rings.k.init([0, 1], 1, CONSUMERS);
+        rings.v.init([0, 1], 1, CONSUMERS);
+    }
+    thread::sync_block();
+    thread::await_inputs();
+    if role != 0 {
+        if GENERAL {
+            GeneralBudget::become_consumer()
+        } else {
+            PlainBudget::become_consumer()
+        }
+        let (index, buffers) = (role - 1, stored!(output));
+        consume::run::<T, KEYS, KEY_TILES, SLABS, DIM_TILES, GENERAL>(
+            params,
+            rings,
+            index,
+            buffers.get(index),
+        );
+    } else if GENERAL {
+        GeneralBudget::become_producer();
+        match warp::index() {
+            0 => feed::produce::<T, KEYS, SLABS, true>(params, rings),
+            1 => params.problem.sequences.audit(warp::lane(), warp::LANES),
+            _ => {}
+        }
+    } else {
+        PlainBudget::become_producer();
+        if thread::index() == 0 {
+            feed::produce::<T, KEYS, SLABS, false>(params, rings);
+        }
+    }
+}
