@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::{fmt, thread};
 
 use crate::error::Argument;
-use crate::{Float, Result, Stream, View};
+use crate::{Element, Float, Result, Stream, View};
 
 /// The relative error of one rounding to `f32`.
 pub(crate) const F32_ROUNDING: f64 = 1.0 / (1 << 24) as f64;
@@ -65,7 +65,7 @@ impl Reference {
     ///
     /// # Errors
     /// If `actual` has the wrong length.
-    pub fn compare<T: Float>(&self, actual: &[T]) -> Result<Comparison> {
+    pub fn compare<T: Element>(&self, actual: &[T]) -> Result<Comparison> {
         let shape = [self.rows, self.columns];
         Argument("Reference::compare", "actual").require_shape(
             &[actual.len()],
@@ -79,9 +79,9 @@ impl Reference {
                 let allowed = if self.tolerance == Tolerance::None {
                     0.0
                 } else {
-                    last_place::<T>(expected.value) + slack
+                    T::last_place(expected.value) + slack
                 };
-                Comparison::of_one::<T>(index, actual[index].to_f32().into(), expected.value, allowed)
+                Comparison::of_one::<T>(index, actual[index].widen(), expected.value, allowed)
             });
             elements.fold(Comparison::default(), Comparison::merge)
         };
@@ -96,7 +96,7 @@ impl Reference {
         Ok(verdicts.into_iter().fold(Comparison::default(), Comparison::merge))
     }
 
-    fn rows_to_check<T: Float>(&self, actual: &[T]) -> Vec<usize> {
+    fn rows_to_check<T: Element>(&self, actual: &[T]) -> Vec<usize> {
         if actual.len() as f64 * self.work as f64 <= LARGEST_CHECKED_WHOLE {
             return (0..self.rows).collect();
         }
@@ -105,9 +105,8 @@ impl Reference {
         let seeded = (1..=SEEDED_ROWS).map(|i| {
             ((u128::from(i.wrapping_mul(0x9e37_79b9_7f4a_7c15)) * self.rows as u128) >> 64) as usize
         });
-        let is_suspect = |row: &usize| {
-            actual[row * self.columns..][..self.columns].iter().any(|x| !x.to_f32().is_finite())
-        };
+        let is_suspect =
+            |row: &usize| actual[row * self.columns..][..self.columns].iter().any(|x| !x.widen().is_finite());
         let suspects = (0..self.rows).filter(is_suspect).take(SEEDED_ROWS as usize);
         let rows: BTreeSet<usize> =
             (0..edge).chain(self.rows - edge..self.rows).chain(seeded).chain(suspects).collect();
@@ -144,13 +143,6 @@ fn finite_or_zero(slack: f64) -> f64 {
     if slack.is_finite() { slack } else { 0.0 }
 }
 
-/// The gap between neighbouring `T`s at `value`.
-fn last_place<T: Float>(value: f64) -> f64 {
-    const EXPONENT: u64 = 0x7ff << 52;
-    let magnitude = value.abs().max(T::MIN_NORMAL).min(T::LARGEST);
-    f64::from_bits(magnitude.to_bits() & EXPONENT) / f64::from(1 << (T::DIGITS - 1))
-}
-
 /// An input's elements, row-major. `f32` holds every element type exactly.
 pub(crate) fn fetch<T: Float, const R: usize>(stream: &Stream, view: View<T, R>) -> Result<Vec<f32>> {
     Ok(stream.download(view)?.into_iter().map(T::to_f32).collect())
@@ -162,11 +154,11 @@ pub struct Comparison {
     checked: usize,
     failures: usize,
     max_error: f64,
-    worst: Element,
+    worst: Verdict,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
-struct Element {
+struct Verdict {
     index: usize,
     actual: f64,
     expected: f64,
@@ -175,16 +167,16 @@ struct Element {
 }
 
 impl Comparison {
-    fn of_one<T: Float>(index: usize, actual: f64, expected: f64, allowed: f64) -> Self {
+    fn of_one<T: Element>(index: usize, actual: f64, expected: f64, allowed: f64) -> Self {
         let overflowed = actual.is_infinite()
-            && expected * actual.signum() + allowed >= T::LARGEST + last_place::<T>(T::LARGEST);
+            && expected * actual.signum() + allowed >= T::LARGEST + T::last_place(T::LARGEST);
         let error = match (actual - expected).abs() {
             _ if actual == expected || overflowed || actual.is_nan() && expected.is_nan() => 0.0,
             error if error.is_nan() => f64::INFINITY,
             error => error,
         };
         let worst =
-            Element { index, actual, expected, share: if error == 0.0 { 0.0 } else { error / allowed } };
+            Verdict { index, actual, expected, share: if error == 0.0 { 0.0 } else { error / allowed } };
         Self { checked: 1, failures: usize::from(error > allowed), max_error: error, worst }
     }
 
@@ -215,7 +207,7 @@ impl Comparison {
 
 impl fmt::Display for Comparison {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let Self { checked, failures, worst: Element { index, actual, expected, share }, .. } = self;
+        let Self { checked, failures, worst: Verdict { index, actual, expected, share }, .. } = self;
         write!(f, "{failures} of {checked} elements are out of tolerance")?;
         if *share > 0.0 {
             write!(

@@ -23,6 +23,8 @@ pub enum Activation {
     Silu,
     /// `tanh x`.
     Tanh,
+    /// `1 / (1 + e⁻ˣ)`.
+    Sigmoid,
 }
 
 impl Activation {
@@ -34,6 +36,7 @@ impl Activation {
             Self::GeluTanh => OnDevice::GeluTanh,
             Self::Silu => OnDevice::Silu,
             Self::Tanh => OnDevice::Tanh,
+            Self::Sigmoid => OnDevice::Sigmoid,
         }
     }
 
@@ -52,10 +55,14 @@ impl Activation {
             Self::GeluTanh => x * (1.0 + (FRAC_2_PI.sqrt() * (x + 0.044715 * x.powi(3))).tanh()) / 2.0,
             Self::Silu => x / (1.0 + (-x).exp()),
             Self::Tanh => x.tanh(),
+            Self::Sigmoid => (1.0 + (-x).exp()).recip(),
         };
         // No function here is steeper than 1.13. Past 16 they are all flat or straight, and exact.
-        let own_slack =
-            if self.commutes_with_rounding() { 0.0 } else { 8.0 * F32_ROUNDING * x.abs().min(16.0) };
-        Expected { value, slack: 1.13 * slack + own_slack }
+        let roundings = match self {
+            Self::Identity | Self::Relu => 0.0,
+            Self::Sigmoid => 4.0,
+            _ => 8.0 * x.abs().min(16.0),
+        };
+        Expected { value, slack: 1.13 * slack + roundings * F32_ROUNDING }
     }
 }

@@ -2,13 +2,14 @@ use ferrokern::{Activation, BiasActivation, Float, Op, bf16, f16};
 
 use crate::support::{Outcome, Placement, Rig, Suite, bits, floats};
 
-pub const ACTIVATIONS: [Activation; 6] = [
+pub const ACTIVATIONS: [Activation; 7] = [
     Activation::Identity,
     Activation::Relu,
     Activation::Gelu,
     Activation::GeluTanh,
     Activation::Silu,
     Activation::Tanh,
+    Activation::Sigmoid,
 ];
 
 pub fn register(suite: &mut Suite) {

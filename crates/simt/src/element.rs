@@ -11,9 +11,11 @@ pub enum ScalarKind {
     F16,
     Bf16,
     F32,
+    U8,
     U16,
     U32,
     I32,
+    I8,
 }
 
 /// A type that kernels are built for.
@@ -31,7 +33,7 @@ macro_rules! scalars {
         }
     )+};
 }
-scalars!(f16 => F16, bf16 => Bf16, f32 => F32, u16 => U16, u32 => U32, i32 => I32);
+scalars!(f16 => F16, bf16 => Bf16, f32 => F32, u8 => U8, u16 => U16, u32 => U32, i32 => I32, i8 => I8);
 
 /// A floating-point element. Arithmetic is always done in `f32`.
 pub trait Float: Scalar {

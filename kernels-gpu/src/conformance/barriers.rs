@@ -1,7 +1,7 @@
 //! Hopper: mbarriers within a block, and between the two blocks of a cluster.
 
 use ferrokern_simt::warp::{self, LANES};
-use ferrokern_simt::{Mbarrier, Shared, cluster, field, thread};
+use ferrokern_simt::{Mbarrier, Packet, Shared, cluster, field, thread};
 
 use super::Buffers;
 
@@ -9,16 +9,18 @@ use super::Buffers;
 pub(super) const THREADS: u32 = 2 * LANES;
 /// Words that pass through each lane's one mailbox: enough for each parity to come round again.
 pub const ROUNDS: u32 = 5;
-/// Rows of 32 words that a block reports: one a round, its rank, its partner's first row, and each
-/// warp's election.
-pub const ROWS: u32 = ROUNDS + 4;
+/// Rows of 32 words that a block reports: one a round, its rank, its partner's first row, each
+/// warp's election, and four that its partner sent.
+pub const ROWS: u32 = ROUNDS + 8;
 
 #[repr(C)]
 pub(super) struct Storage {
+    letters: [Packet<u32>; LANES as usize],
     mailboxes: [u32; LANES as usize],
     full: Mbarrier,
     empty: Mbarrier,
     remote: Mbarrier,
+    delivered: Mbarrier,
 }
 
 /// They differ, so that an arrival at the wrong block leaves one of the two waiting.
@@ -31,6 +33,7 @@ pub(super) fn run(buffers: &Buffers) {
     let (storage, lane, rank) = (Shared::<Storage>::base(), warp::lane(), cluster::rank());
     let (mailboxes, remote) = (field!(storage => Storage, mailboxes), field!(storage => Storage, remote));
     let (full, empty) = (field!(storage => Storage, full), field!(storage => Storage, empty));
+    let (letters, delivered) = (field!(storage => Storage, letters), field!(storage => Storage, delivered));
     // One block is late, so its partner's arrivals are lost unless `meet` holds them back. It waits at
     // barriers, because the simulator switches warps only when one waits.
     (0..256 * rank).for_each(|_| thread::sync_block());
@@ -38,6 +41,7 @@ pub(super) fn run(buffers: &Buffers) {
         full.init(LANES / 2);
         empty.init(LANES);
         remote.init(remote_arrivals(rank));
+        delivered.init(1);
         Mbarrier::publish();
     }
     cluster::meet();
@@ -57,6 +61,17 @@ pub(super) fn run(buffers: &Buffers) {
             output.at(word(block, round)).store(mailboxes.get(lane ^ 31).load());
             empty.arrive_if(true);
         }
+    }
+    if is_sender {
+        let words = core::array::from_fn(|row| buffers.input.of().at(word(block, row as u32)).load());
+        cluster::send(rank ^ 1, letters.get(lane ^ 31), Packet::from_words(words), delivered);
+    } else {
+        if lane == 0 {
+            delivered.arrive_expecting(16 * LANES);
+        }
+        delivered.wait(0);
+        let words = letters.get(lane).load().words;
+        (0..4).for_each(|row| output.at(word(block, ROUNDS + 4 + row)).store(words[row as usize]));
     }
     remote.wait(0);
     cluster::sync();

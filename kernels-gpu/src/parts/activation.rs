@@ -16,6 +16,7 @@ pub enum Activation {
     GeluTanh,
     Silu,
     Tanh,
+    Sigmoid,
 }
 
 impl Activation {
@@ -37,6 +38,7 @@ impl Activation {
             Self::GeluTanh => weigh::<PAIRED>(values, gelu_tanh_exponent),
             Self::Silu => weigh::<PAIRED>(values, |x| -LOG2_E * x),
             Self::Tanh => map(values, tanh),
+            Self::Sigmoid => map(values, |x| logistic(-LOG2_E * x)),
         }
     }
 }

@@ -95,11 +95,12 @@ fn mbarriers_clusters_and_elections(rig: &Rig) -> Outcome {
         expected.extend([block % 2; 32]);
         expected.extend(passed(block ^ 1, 0));
         expected.extend((0..64).map(|thread| u32::from(thread % 32 == 31)));
+        expected.extend((0..4).flat_map(|round| passed(block ^ 1, round)));
     }
     let mut got = run::<u32>(rig, &BARRIERS, 4, &input, expected.len())?;
     // The manual does not say which lane is elected.
     for block in got.chunks_mut(32 * ROWS as usize) {
-        block.chunks_mut(32).skip(ROUNDS as usize + 2).for_each(<[u32]>::sort_unstable);
+        block.chunks_mut(32).skip(ROUNDS as usize + 2).take(2).for_each(<[u32]>::sort_unstable);
     }
     require_words("rows", &got, &expected, 32)
 }

@@ -4,6 +4,7 @@ use std::mem;
 
 use super::fault::{Cause, Checked, require};
 use super::machine::{self, Block, Machine};
+use super::shared::POISON;
 use super::tma::Transfer;
 
 #[derive(Default)]
@@ -15,6 +16,8 @@ pub(super) struct State {
     missing_bytes: i64,
     parity: u32,
     loads: Vec<Transfer>,
+    /// Packets from other threads, and where each goes.
+    messages: Vec<(u32, [u32; 4])>,
     sleepers: Vec<usize>,
 }
 
@@ -60,13 +63,24 @@ impl Machine {
     fn land_loads(&mut self, barrier: u32) -> Checked {
         for load in mem::take(&mut self.block().mbarrier(barrier)?.loads) {
             self.land(&load)?;
-            self.change_mbarrier(self.rank, barrier, |state| {
-                state.missing_bytes -= i64::from(load.bytes());
-                state.end_phase_if_complete();
-                Ok(())
-            })?;
+            self.count_landed(barrier, load.bytes())?;
+        }
+        for (target, words) in mem::take(&mut self.block().mbarrier(barrier)?.messages) {
+            self.block()
+                .shared
+                .write(target, 16, None)?
+                .copy_from_slice(words.map(u32::to_ne_bytes).as_flattened());
+            self.count_landed(barrier, 16)?;
         }
         Ok(())
+    }
+
+    fn count_landed(&mut self, barrier: u32, bytes: u32) -> Checked {
+        self.change_mbarrier(self.rank, barrier, |state| {
+            state.missing_bytes -= i64::from(bytes);
+            state.end_phase_if_complete();
+            Ok(())
+        })
     }
 }
 
@@ -87,6 +101,17 @@ pub(crate) fn arrive(rank: Option<u32>, address: u32, announced_bytes: u32) {
             state.missing_arrivals -= 1;
             state.missing_bytes += i64::from(announced_bytes);
             state.end_phase_if_complete();
+            Ok(())
+        })
+    });
+}
+
+/// The target is spoilt at once, and gets its value when a thread waits at the barrier.
+pub(crate) fn send(rank: u32, target: u32, words: [u32; 4], barrier: u32) {
+    machine::with(|machine| {
+        machine.peer(rank as usize)?.shared.write(target, 16, None)?.fill(POISON);
+        machine.change_mbarrier(rank as usize, barrier, |state| {
+            state.messages.push((target, words));
             Ok(())
         })
     });

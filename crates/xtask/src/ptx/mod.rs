@@ -28,7 +28,7 @@ struct Target {
 
 const TARGETS: [Target; 2] = [
     Target { name: "sm_80", version: "ptx74", gpus: &["sm_80", "sm_87", "sm_90"] },
-    Target { name: "sm_90a", version: "ptx80", gpus: &["sm_90a"] },
+    Target { name: "sm_90a", version: "ptx81", gpus: &["sm_90a"] },
 ];
 
 /// Where `.ci/install-tools` puts its tools.
