@@ -54,7 +54,12 @@ pub unsafe fn launch<T: Scalar, P: Copy + Send + Sync + 'static>(
     for operand in &operands {
         stream.device().require_owns(Argument(variant.name, operand.name), operand.allocation.device())?;
     }
-    let grid = Grid { blocks, cluster: variant.cluster, shared_bytes: variant.shared_bytes };
+    let grid = Grid {
+        blocks,
+        threads: variant.threads,
+        cluster: variant.cluster,
+        shared_bytes: variant.shared_bytes,
+    };
     // SAFETY: a `Kernel<P>` takes a `P`, the operands are of this device, and the caller vouches for the rest.
     unsafe { stream.launch(variant, grid, params, &operands) }
 }

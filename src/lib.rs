@@ -22,9 +22,14 @@
 //!
 //! | Op | Computes |
 //! |---|---|
-//! | [`BiasActivation`] | `activation(x + bias)` |
-//! | [`LayerNorm`] | layer normalisation, after an optional residual add |
-//! | [`Transpose`] | a packed copy with the last two axes swapped |
+//! | [`BiasActivation`] | `activation(x + bias) + residual` |
+//! | [`GatedActivation`] | `activation(gate) · up`: SwiGLU and GeGLU |
+//! | [`Cast`] | a copy in another floating-point type |
+//! | [`LayerNorm`], [`RmsNorm`] | the normalisation of each row, after an optional residual add |
+//! | [`Softmax`] | the softmax of each row or its logarithm, with a scale and a mask |
+//! | [`Transpose`], [`Permute`] | a copy with the last two axes swapped, or with all in a new order |
+//! | [`Embedding`] | for each token, the sum of its rows in up to three tables |
+//! | [`MeanPool`] | the mean of each packed sequence, optionally of length one |
 //! | [`Linear`] | `activation(x · weightᵀ + bias) + residual`, gated or not |
 //! | [`MatMul`] | the same for batches of `a · b` |
 //! | [`Attention`] | `softmax(q · kᵀ · scale) · v`, with masks and biases, over packed batches and paged caches |
@@ -47,8 +52,8 @@ pub use device::{Arch, Device, Event, Graph, Properties, Stream};
 pub use error::{BadArgument, Error, Result};
 pub use half::{bf16, f16};
 pub use ops::{
-    Activation, Attention, BiasActivation, LayerNorm, Linear, MatMul, MergeAttention, Op, Plan,
-    PlannedLaunch, Transpose,
+    Activation, Attention, BiasActivation, Cast, Embedding, GatedActivation, LayerNorm, Linear, MatMul,
+    MeanPool, MergeAttention, Op, Permute, Plan, PlannedLaunch, RmsNorm, Softmax, Transpose,
 };
 pub use reference::{Comparison, Reference};
 pub use tensor::{Element, Float, Tensor, View, ViewMut};

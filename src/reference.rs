@@ -1,6 +1,7 @@
 //! An op's result in `f64`, and how far from it a kernel may be.
 
 use std::collections::BTreeSet;
+use std::sync::LazyLock;
 use std::{fmt, thread};
 
 use crate::error::Argument;
@@ -9,9 +10,22 @@ use crate::{Element, Float, Result, Stream, View};
 /// The relative error of one rounding to `f32`.
 pub(crate) const F32_ROUNDING: f64 = 1.0 / (1 << 24) as f64;
 
+/// The share of their magnitudes by which an `f32` sum of `terms` may be off.
+pub(crate) fn sum_error(terms: usize) -> f64 {
+    4.0 * (terms as f64).sqrt() * F32_ROUNDING
+}
+
 /// Above this many operations, a comparison checks a sample of the rows.
 const LARGEST_CHECKED_WHOLE: f64 = 1e9;
 const SEEDED_ROWS: u64 = 128;
+/// Some milliseconds of work, beside which starting a thread does not show.
+const OPERATIONS_PER_THREAD: usize = 1 << 20;
+
+/// Rows that are computed together, so that a product reads its second operand once for them all.
+const GROUP_ROWS: usize = 8;
+
+/// Asking reads files, so it is done once.
+static CORES: LazyLock<usize> = LazyLock::new(|| thread::available_parallelism().map_or(1, usize::from));
 
 /// One element of a result.
 #[derive(Clone, Copy)]
@@ -40,15 +54,33 @@ pub struct Reference {
     /// Rows at each end that a sample must have, to cover the edge tiles.
     pub(crate) edge_rows: usize,
     pub(crate) tolerance: Tolerance,
-    pub(crate) row: Box<dyn Fn(usize) -> Vec<Expected> + Send + Sync>,
+    pub(crate) compute: Box<Rows>,
 }
+
+/// Computes each of a few rows.
+type Rows = dyn Fn(&[usize]) -> Vec<Vec<Expected>> + Send + Sync;
 
 impl Reference {
     /// A reference for an output of `shape`, whose elements each take a few operations.
     pub(crate) fn new(shape: &[usize], row: impl Fn(usize) -> Vec<Expected> + Send + Sync + 'static) -> Self {
+        Self::by_groups(shape, move |rows| rows.iter().map(|&index| row(index)).collect())
+    }
+
+    /// [`new`](Self::new), for an op whose rows are cheaper together.
+    pub(crate) fn by_groups(
+        shape: &[usize],
+        compute: impl Fn(&[usize]) -> Vec<Vec<Expected>> + Send + Sync + 'static,
+    ) -> Self {
         let (&columns, leading) = shape.split_last().expect("a tensor has an axis");
         let rows = if columns == 0 { 0 } else { leading.iter().product() };
-        Self { rows, columns, work: 1, edge_rows: 128, tolerance: Tolerance::OwnSlack, row: Box::new(row) }
+        Self {
+            rows,
+            columns,
+            work: 1,
+            edge_rows: 128,
+            tolerance: Tolerance::OwnSlack,
+            compute: Box::new(compute),
+        }
     }
 
     /// Every element, row-major.
@@ -115,17 +147,21 @@ impl Reference {
 
     /// Computes `rows` on all cores.
     fn map_rows<U: Send>(&self, rows: &[usize], map: impl Fn(usize, Vec<Expected>) -> U + Sync) -> Vec<U> {
-        let cores = thread::available_parallelism().map_or(1, usize::from).min(rows.len());
+        let operations = rows.len().saturating_mul(self.columns).saturating_mul(self.work);
+        let cores = (*CORES).min(rows.len()).min(operations / OPERATIONS_PER_THREAD).max(1);
+        let groups = rows.chunks((rows.len() / cores).clamp(1, GROUP_ROWS));
         // Dealt out in turn, since neighbouring rows cost about the same and distant ones may not.
-        let compute = |core: usize| -> Vec<U> {
-            rows[core..].iter().step_by(cores).map(|&row| map(row, (self.row)(row))).collect()
+        let hand = |core: usize| -> Vec<Vec<U>> {
+            let finish = |group: &[usize]| {
+                group.iter().zip((self.compute)(group)).map(|(&row, expected)| map(row, expected)).collect()
+            };
+            groups.clone().skip(core).step_by(cores).map(finish).collect()
         };
         thread::scope(|scope| {
-            let workers: Vec<_> = (0..cores).map(|core| scope.spawn(move || compute(core))).collect();
-            let finished =
-                workers.into_iter().map(|worker| worker.join().expect("a reference does not panic"));
-            let mut hands: Vec<_> = finished.map(Vec::into_iter).collect();
-            (0..rows.len()).filter_map(|index| hands[index % cores].next()).collect()
+            let helpers: Vec<_> = (1..cores).map(|core| scope.spawn(move || hand(core))).collect();
+            let others = helpers.into_iter().map(|helper| helper.join().expect("a reference does not panic"));
+            let mut hands: Vec<_> = [hand(0)].into_iter().chain(others).map(Vec::into_iter).collect();
+            (0..groups.len()).filter_map(|index| hands[index % cores].next()).flatten().collect()
         })
     }
 }

@@ -14,18 +14,35 @@
 
 pub mod attention;
 pub mod bias_activation;
+pub mod cast;
 #[cfg(feature = "conformance")]
 pub mod conformance;
+pub mod embedding;
 pub mod gemm;
-pub mod layer_norm;
+pub mod norm;
 pub mod parts;
+pub mod pool;
+pub mod softmax;
 pub mod transpose;
 
 use ferrokern_simt::Variant;
 
 /// Every kernel of every op, and the probes if they are built.
 pub fn variants() -> impl Iterator<Item = &'static Variant> {
-    let tables = [attention::TABLE, bias_activation::TABLE, gemm::TABLE, layer_norm::TABLE, transpose::TABLE];
+    let tables = [
+        attention::TABLE,
+        bias_activation::TABLE,
+        cast::TABLE,
+        embedding::TABLE,
+        gemm::TABLE,
+        norm::TABLE,
+        norm::LAYER_TABLE,
+        norm::RMS_TABLE,
+        pool::TABLE,
+        softmax::TABLE,
+        softmax::TUNED_TABLE,
+        transpose::TABLE,
+    ];
     #[cfg(feature = "conformance")]
     let tables = tables.into_iter().chain([conformance::TABLE]);
     tables.into_iter().flatten().copied().flatten()

@@ -17,6 +17,7 @@ pub(crate) struct Handle(pub usize);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Grid {
     pub blocks: u32,
+    pub threads: u32,
     pub cluster: u32,
     pub shared_bytes: u32,
 }

@@ -14,11 +14,13 @@ use crate::{Error, Result};
 const STARTS: &str = "offsets that never fall, from 0 to the number of tokens";
 
 /// Each argument that kernels check, and what they expect of it.
-const CHECKED: [(Culprit, Argument, &str); 4] = [
+const CHECKED: [(Culprit, Argument, &str); 6] = [
     (Culprit::QueryStarts, Argument("Attention", "query_starts"), STARTS),
     (Culprit::KeyStarts, Argument("Attention", "key_starts"), STARTS),
     (Culprit::KeyLengths, Argument("Attention", "key_lengths"), "lengths from 0 to the room of a sequence"),
     (Culprit::PageTable, Argument("Attention", "page_table"), "ids of pages in the pool"),
+    (Culprit::TokenIds, Argument("Embedding", "ids"), "numbers of rows of their table"),
+    (Culprit::PoolStarts, Argument("MeanPool", "starts"), STARTS),
 ];
 
 /// A stream's [`Report`].

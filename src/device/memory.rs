@@ -18,7 +18,9 @@ pub struct Allocation {
 impl Allocation {
     /// The contents are left as they were.
     pub(super) fn new(home: &Arc<Timeline>, bytes: usize) -> Result<Arc<Self>> {
-        let (bytes, history) = (bytes.max(1), History::default());
+        // In whole packets: compute-sanitizer takes a `cp.async` of part of one for a read of it all.
+        let bytes = bytes.max(1).checked_next_multiple_of(16).unwrap_or(bytes);
+        let history = History::default();
         // SAFETY: the queue is the timeline's own.
         let address =
             home.submit([(&history, true)], |backend, queue| unsafe { backend.allocate(queue, bytes) })?;

@@ -124,6 +124,7 @@ impl Backend for Simulated {
                     variant,
                     params,
                     blocks: grid.blocks,
+                    threads: grid.threads,
                     cluster: grid.cluster,
                     shared_bytes: grid.shared_bytes,
                     shared_limit: self.properties.shared_bytes_per_block,

@@ -14,6 +14,20 @@ pub fn require_rows<T: Element, const R: usize>(argument: Argument, view: View<T
     Err(argument.bad_strides(&view.strides(), "a last stride of 1; `Transpose` makes such a copy"))
 }
 
+/// Requires that each of the named `views` that was given has contiguous rows, and the shape of `model`.
+pub fn require_alike<T: Element, const R: usize>(
+    op: &'static str,
+    model: (&str, &[usize]),
+    views: &[(&'static str, Option<View<T, R>>)],
+) -> Result<()> {
+    views.iter().filter_map(|&(name, view)| Some((Argument(op, name), view?))).try_for_each(
+        |(argument, view)| {
+            argument.require_shape(&view.shape(), model.1, model)?;
+            require_rows(argument, view)
+        },
+    )
+}
+
 /// Requires a contiguous vector with an element for each column of `matrix`.
 pub fn require_vector<T: Element>(
     argument: Argument,
@@ -32,6 +46,7 @@ pub fn optional<T: Element, const R: usize>(view: Option<View<T, R>>) -> Address
 
 /// Up to three leading axes that `N` tensors share, innermost first, after dropping those of size 1 and
 /// merging those that are contiguous in all the tensors. Unused axes have size 1 and stride 0.
+#[derive(Clone, Copy)]
 pub struct Leading<const N: usize> {
     pub sizes: [usize; 3],
     pub tensors: [Rows; N],
@@ -39,7 +54,7 @@ pub struct Leading<const N: usize> {
 
 impl<const N: usize> Leading<N> {
     /// `sizes` are the leading axes, outermost first; each tensor is its address and all its strides.
-    pub fn new<const R: usize>(sizes: &[usize], tensors: [(Address, [usize; R]); N]) -> Self {
+    pub fn new<const R: usize>(sizes: &[usize], tensors: [Placed<R>; N]) -> Self {
         let mut folded =
             Self { sizes: [1; 3], tensors: tensors.map(|(address, _)| Rows { address, strides: [0; 3] }) };
         let mut used: usize = 0;
@@ -74,7 +89,9 @@ impl<const N: usize> Leading<N> {
 }
 
 /// A tensor as [`Leading::new`] takes it. One that was left out has no address and no strides.
-pub fn placed<T: Element, const R: usize>(view: Option<View<T, R>>) -> (Address, [usize; R]) {
+pub type Placed<const R: usize> = (Address, [usize; R]);
+
+pub fn placed<T: Element, const R: usize>(view: Option<View<T, R>>) -> Placed<R> {
     (optional(view), view.map_or([0; R], |view| view.strides()))
 }
 

@@ -53,6 +53,27 @@ impl<P> Launch<P> {
         self.grid.shared_bytes = bytes;
         self
     }
+
+    /// Gives each block fewer than the most threads that the kernel takes, in whole warps.
+    pub fn with_threads(mut self, threads: u32) -> Self {
+        self.grid.threads = threads;
+        self
+    }
+
+    /// For a kernel that does not loop over its work.
+    pub fn with_blocks(mut self, blocks: u32) -> Self {
+        self.grid.blocks = blocks;
+        self
+    }
+}
+
+/// The unsigned type of `T`'s size, which the kernels that only move bits are built for.
+pub(crate) fn bits_of<T>() -> ScalarKind {
+    match size_of::<T>() {
+        1 => ScalarKind::U8,
+        2 => ScalarKind::U16,
+        _ => ScalarKind::U32,
+    }
 }
 
 /// The variant of `kernel` for `kind`. Plans choose among kernels by element type, so there is one.
@@ -92,9 +113,26 @@ impl<'a> Launcher<'a> {
     pub(crate) fn blocks_of<P>(&self, kernel: &Kernel<P>, kind: ScalarKind, items: usize) -> Launch<P> {
         let variant = variant(kernel, kind);
         let most = (self.properties().sm_count as usize * MAX_BLOCKS_PER_SM).min(1 << 30);
-        let grid =
-            Grid { blocks: items.clamp(1, most) as u32, cluster: 1, shared_bytes: variant.shared_bytes };
+        let grid = Grid {
+            blocks: items.clamp(1, most) as u32,
+            threads: variant.threads,
+            cluster: 1,
+            shared_bytes: variant.shared_bytes,
+        };
         Launch { variant, grid, params: PhantomData }
+    }
+
+    /// The launches that give each of `items` a block of its own, each with its first item. Nearly always one.
+    pub(crate) fn one_block_each<T: Scalar, P>(
+        &self,
+        kernel: &Kernel<P>,
+        items: usize,
+    ) -> impl Iterator<Item = (usize, Launch<P>)> + use<T, P> {
+        const LARGEST_GRID: usize = i32::MAX as usize;
+        let Launch { variant, grid, params } = self.blocks::<T, P>(kernel, 1);
+        (0..items).step_by(LARGEST_GRID).map(move |first| {
+            (first, Launch { variant, grid, params }.with_blocks(LARGEST_GRID.min(items - first) as u32))
+        })
     }
 
     /// A naive `kernel`, with a thread for each of `items`.
@@ -142,11 +180,11 @@ impl<'a> Launcher<'a> {
         let Launch { variant, grid, .. } = launch;
         match &mut self.destination {
             Destination::Plan(plan) => {
-                let Grid { blocks, cluster, shared_bytes } = grid;
+                let Grid { blocks, threads, cluster, shared_bytes } = grid;
                 plan.launches.push(PlannedLaunch {
                     kernel: variant.name,
                     blocks,
-                    threads: variant.threads,
+                    threads,
                     cluster,
                     shared_bytes,
                 });

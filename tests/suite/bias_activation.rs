@@ -1,4 +1,5 @@
-use ferrokern::{Activation, BiasActivation, Float, Op, bf16, f16};
+use ferrokern::{Activation, BiasActivation, Float, GatedActivation, Op, bf16, f16};
+use proptest::prelude::*;
 
 use crate::support::{Outcome, Placement, Rig, Suite, bits, floats};
 
@@ -16,6 +17,8 @@ pub fn register(suite: &mut Suite) {
     for_floats!(suite, shapes);
     for_floats!(suite, placements);
     for_floats!(suite, in_place);
+    for_floats!(suite, gated_halves_of_one_projection);
+    for_floats!(suite, any_call);
     for_floats!(suite, relu_keeps_nan);
     for_floats!(suite, every_bit_pattern; f16 bf16);
     suite.add("activations_in_f32", activations_in_f32);
@@ -38,12 +41,10 @@ fn shapes<T: Float>(rig: &Rig) -> Outcome {
 
 fn placements<T: Float>(rig: &Rig) -> Outcome {
     let shape = [2, 3, 5, 40];
-    for odd in [Placement::SHIFTED, Placement::STRIDED, Placement::RAGGED] {
-        for operand in 0..3 {
-            let [a, b, c] = [0, 1, 2].map(|index| if index == operand { odd } else { Placement::PACKED });
-            let (x, bias) = (rig.random::<T, 4>(shape, a), rig.random([40], b));
-            rig.check(&BiasActivation::new(&x).bias(&bias).activation(Activation::Gelu), shape, c)?;
-        }
+    for [a, b, c, d] in Placement::one_odd() {
+        let (x, bias, residual) = (rig.random::<T, 4>(shape, a), rig.random([40], b), rig.random(shape, c));
+        let op = BiasActivation::new(&x).bias(&bias).activation(Activation::Gelu).residual(&residual);
+        rig.check(&op, shape, d)?;
     }
     let row = rig.random::<T, 1>([40], Placement::PACKED);
     rig.check(&BiasActivation::new(row.view().broadcast(shape)?), shape, Placement::PACKED).map(drop)
@@ -61,6 +62,34 @@ fn in_place<T: Float>(rig: &Rig) -> Outcome {
         assert!(bits(&x.download(rig)?) == bits(&expected));
     }
     Ok(())
+}
+
+fn gated_halves_of_one_projection<T: Float>(rig: &Rig) -> Outcome {
+    for shape @ [rows, columns] in rig.cases(&[[0, 128], [1, 1], [5, 512], [3, 1001]], &[[512, 14336]]) {
+        let fused = rig.random::<T, 2>([rows, 2 * columns], Placement::PACKED);
+        let (gate, up) = (fused.view().slice(1, ..columns)?, fused.view().slice(1, columns..)?);
+        for activation in [Activation::Silu, Activation::Gelu, Activation::GeluTanh] {
+            rig.check(&GatedActivation::new(activation, gate, up), shape, Placement::PACKED)?;
+        }
+    }
+    Ok(())
+}
+
+fn any_call<T: Float>(rig: &Rig) -> Outcome {
+    let width = prop_oneof![1..20usize, 1..700usize, (1..60usize).prop_map(|n| 8 * n)];
+    let (shapes, placements) = ((1..3usize, 1..3usize, 1..9usize, width), [(); 4].map(|()| Placement::any()));
+    let cases = (shapes, placements, 0..ACTIVATIONS.len(), 0..5);
+    rig.for_all(size_of::<T>() as u64, 200, cases, |&(shape, [a, b, c, output], activation, form)| {
+        let (shape, activation): ([usize; 4], _) = (shape.into(), ACTIVATIONS[activation]);
+        let (x, other, bias) =
+            (rig.random::<T, 4>(shape, a), rig.random(shape, b), rig.random([shape[3]], c));
+        if form == 4 {
+            return rig.check(&GatedActivation::new(activation, &x, &other), shape, output).map(drop);
+        }
+        let op = BiasActivation::new(&x).activation(activation);
+        let op = if form & 1 == 0 { op.bias(&bias) } else { op };
+        rig.check(&if form & 2 == 0 { op } else { op.residual(&other) }, shape, output).map(drop)
+    })
 }
 
 fn relu_keeps_nan<T: Float>(rig: &Rig) -> Outcome {
@@ -106,5 +135,14 @@ fn bad_arguments(rig: &Rig) -> Outcome {
         &["BiasActivation", "`output`", "[4, 7]", "[4, 6]"],
     )?;
     rig.refuses(&BiasActivation::new(&x).bias(&short), [4, 6], "Shape", &["`bias`", "[5]", "[6]"])?;
+    let (narrow, words) = (x.view().slice(1, ..5)?, ["[4, 5]", "[4, 6]"]);
+    rig.refuses(
+        &BiasActivation::new(&x).residual(narrow),
+        [4, 6],
+        "Shape",
+        &["`residual`", words[0], words[1]],
+    )?;
+    let gated = GatedActivation::new(Activation::Silu, &x, narrow);
+    rig.refuses(&gated, [4, 6], "Shape", &["GatedActivation", "`up`", words[0], words[1]])?;
     rig.refuses(&BiasActivation::new(x.view().transpose()), [6, 4], "Layout", &["`input`", "[1, 6]"])
 }

@@ -2,7 +2,10 @@
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use ferrokern::{Activation, Attention, BiasActivation, LayerNorm, Linear, Op, Tensor, Transpose, View, f16};
+use ferrokern::{
+    Activation, Attention, BiasActivation, Cast, Embedding, GatedActivation, LayerNorm, Linear, MeanPool, Op,
+    Permute, RmsNorm, Softmax, Tensor, Transpose, View, bf16, f16,
+};
 
 use crate::support::{Outcome, Place, Rig, Suite, assert_all};
 
@@ -13,6 +16,9 @@ const WIDTH: usize = 4096;
 pub fn register(suite: &mut Suite) {
     suite.add_where("relu_counts_past_u32", Place::gpu, relu_counts_past_u32);
     suite.add_where("layer_norm", Place::gpu, layer_norm);
+    suite.add_where("rms_norm_and_softmax", Place::gpu, rms_norm_and_softmax);
+    suite.add_where("gate_and_cast", Place::gpu, gate_and_cast);
+    suite.add_where("look_up_and_pooling", Place::gpu, look_up_and_pooling);
     suite.add_where("transpose", Place::gpu, transpose);
     suite.add_where("linear", Place::gpu, linear);
     suite.add_where("attention", Place::gpu, attention);
@@ -63,6 +69,42 @@ fn layer_norm(rig: &Rig) -> Outcome {
     assert_rows(rig, y.view(), 3.0, |column| 3.0 + sign(column))
 }
 
+fn rms_norm_and_softmax(rig: &Rig) -> Outcome {
+    let _turn = alone();
+    let (x, mut y) = (ending_in(rig, |_| 2.0)?, ending_in(rig, |_| f32::NAN)?);
+    RmsNorm::new(&x, &rig.constant([WIDTH], 1.0)).launch(&rig.stream, &mut y)?;
+    assert_rows(rig, y.view(), 0.0, |_| 1.0)?;
+
+    let (one_hot, mut y) = (|column: usize| f32::from(column == 7), x);
+    Softmax::new(&ending_in(rig, one_hot)?).scale(100.0).launch(&rig.stream, &mut y)?;
+    assert_rows(rig, y.view(), 1.0 / WIDTH as f32, one_hot)
+}
+
+fn gate_and_cast(rig: &Rig) -> Outcome {
+    let _turn = alone();
+    let (x, mut y) = (ending_in(rig, |_| 3.0)?, ending_in(rig, |_| f32::NAN)?);
+    GatedActivation::new(Activation::Relu, &x, &x).launch(&rig.stream, &mut y)?;
+    assert_rows(rig, y.view(), 0.0, |_| 9.0)?;
+
+    let mut other = rig.stream.zeros::<bf16, 2>([ROWS, WIDTH])?;
+    Cast::new(&x).launch(&rig.stream, &mut other)?;
+    Cast::new(&other).launch(&rig.stream, &mut y)?;
+    assert_rows(rig, y.view(), 0.0, |_| 3.0)
+}
+
+fn look_up_and_pooling(rig: &Rig) -> Outcome {
+    let (_turn, counting) = (alone(), (0..=ROWS as i32).collect::<Vec<_>>());
+    let (x, mut y) = (ending_in(rig, |_| 6.0)?, ending_in(rig, |_| f32::NAN)?);
+    let counting = rig.stream.upload(&counting, [ROWS + 1])?;
+    Embedding::new(&x, counting.view().slice(0, ..ROWS)?).launch(&rig.stream, &mut y)?;
+    assert_rows(rig, y.view(), 0.0, |_| 6.0)?;
+
+    let (last_two, mut means) = (counting.view().slice(0, ROWS - 2..)?, rig.stream.zeros([2, WIDTH])?);
+    MeanPool::new(&x, last_two).launch(&rig.stream, &mut means)?;
+    assert_eq!(rig.stream.download(&means)?, [[0.0; WIDTH], [6.0; WIDTH]].concat());
+    Ok(())
+}
+
 fn transpose(rig: &Rig) -> Outcome {
     let (_turn, last) = (alone(), |column: usize| (column % 1000 + 1) as f32);
     let (mut x, mut y) = (ending_in(rig, last)?, rig.stream.zeros([WIDTH, ROWS])?);
@@ -71,7 +113,7 @@ fn transpose(rig: &Rig) -> Outcome {
     assert_eq!(corner.pop(), Some(f16::from_f32(last(WIDTH - 1))));
     assert_all(&corner, 0.0);
     BiasActivation::in_place().bias(&rig.constant([WIDTH], f32::NAN)).launch(&rig.stream, &mut x)?;
-    Transpose::new(&y).launch(&rig.stream, &mut x)?;
+    Permute::new(&y, [1, 0]).launch(&rig.stream, &mut x)?;
     assert_rows(rig, x.view(), 0.0, last)
 }
 
@@ -108,5 +150,10 @@ fn the_plan_counts_past_u32(rig: &Rig) -> Outcome {
     };
     assert_eq!(blocks(1)?, 1);
     assert!(blocks((1 << 22) + 1)? >= blocks(1 << 21)?);
+
+    // Attention takes a block for each sequence here, which is more than one grid holds.
+    let tokens = row.view().slice(0, ..8)?.broadcast([1 << 32, 1, 1, 8])?;
+    let launches = Attention::new(tokens, tokens, tokens).plan(tokens)?.launches;
+    assert_eq!(launches.iter().map(|launch| u64::from(launch.blocks)).sum::<u64>(), 1 << 32);
     Ok(())
 }

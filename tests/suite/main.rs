@@ -15,15 +15,18 @@ macro_rules! for_floats {
     )+};
 }
 
+mod allocations;
 mod attention;
 mod bias_activation;
+mod cast;
 mod conformance;
 mod gemm;
 mod huge;
-mod layer_norm;
+mod rows;
 mod streams;
 mod support;
 mod tensors;
+mod tokens;
 mod transpose;
 
 use std::process::ExitCode;
@@ -32,14 +35,17 @@ use support::Suite;
 
 fn main() -> ExitCode {
     let mut suite = Suite::default();
+    suite.module("allocations", allocations::register);
     suite.module("attention", attention::register);
     suite.module("bias_activation", bias_activation::register);
+    suite.module("cast", cast::register);
     suite.module("conformance", conformance::register);
     suite.module("gemm", gemm::register);
     suite.module("huge", huge::register);
-    suite.module("layer_norm", layer_norm::register);
+    suite.module("rows", rows::register);
     suite.module("streams", streams::register);
     suite.module("tensors", tensors::register);
+    suite.module("tokens", tokens::register);
     suite.module("transpose", transpose::register);
     suite.run()
 }

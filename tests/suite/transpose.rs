@@ -1,33 +1,64 @@
-use ferrokern::{Float, Op, Transpose, bf16, f16};
+use ferrokern::{Element, Op, Permute, Transpose, f16};
+use proptest::prelude::*;
 
 use crate::support::{Outcome, Place, Placement, Rig, Suite, bits};
 
 pub fn register(suite: &mut Suite) {
-    for_floats!(suite, shapes);
-    for_floats!(suite, batches_in_any_placement);
+    for_floats!(suite, shapes; u8 f16 f32);
+    for_floats!(suite, batches_in_any_placement; u8 f16 f32);
+    for_floats!(suite, images; u8 f16 f32);
+    for_floats!(suite, any_permutation; u8 f16 f32);
     suite.add("keeps_every_bit_pattern", keeps_every_bit_pattern);
     suite.add("bad_arguments", bad_arguments);
     suite.add_where("more_tiles_than_a_grid_axis_holds", Place::gpu, more_tiles_than_a_grid_axis_holds);
 }
 
-fn check<T: Float>(rig: &Rig, [rows, columns]: [usize; 2]) -> Outcome {
+fn check<T: Element>(rig: &Rig, [rows, columns]: [usize; 2]) -> Outcome {
     let x = rig.random::<T, 2>([rows, columns], Placement::PACKED);
     rig.check(&Transpose::new(&x), [columns, rows], Placement::PACKED).map(drop)
 }
 
-fn shapes<T: Float>(rig: &Rig) -> Outcome {
+fn shapes<T: Element>(rig: &Rig) -> Outcome {
     let small =
         [[0, 128], [128, 0], [1, 1], [1, 300], [300, 1], [63, 65], [128, 128], [136, 264], [129, 127]];
     rig.cases(&small, &[[4096, 2048], [2049, 4095]]).into_iter().try_for_each(|shape| check::<T>(rig, shape))
 }
 
-fn batches_in_any_placement<T: Float>(rig: &Rig) -> Outcome {
+fn batches_in_any_placement<T: Element>(rig: &Rig) -> Outcome {
     let placements = [Placement::PACKED, Placement::SHIFTED, Placement::STRIDED, Placement::RAGGED];
     for (from, to) in placements.into_iter().zip(placements.into_iter().cycle().skip(1)) {
         let x = rig.random::<T, 4>([2, 3, 24, 72], from);
         rig.check(&Transpose::new(&x), [2, 3, 72, 24], to)?;
     }
     Ok(())
+}
+
+fn images<T: Element>(rig: &Rig) -> Outcome {
+    let small =
+        [[2, 3, 17, 19], [1, 3, 128, 96], [2, 1, 5, 5], [3, 4, 8, 8], [1, 64, 7, 7], [1, 160, 14, 14]];
+    for [n, c, h, w] in rig.cases(&small, &[[8, 3, 224, 224], [4, 256, 56, 56]]) {
+        let planes = rig.random::<T, 4>([n, c, h, w], Placement::PACKED);
+        let pixels = rig.check(&Permute::nchw_to_nhwc(&planes), [n, h, w, c], Placement::PACKED)?;
+        let pixels = rig.stream.upload(&pixels, [n, h, w, c])?;
+        let back = rig.check(&Permute::nhwc_to_nchw(&pixels), [n, c, h, w], Placement::PACKED)?;
+        assert!(bits(&back) == bits(&planes.download(rig)?));
+    }
+    Ok(())
+}
+
+fn any_permutation<T: Element>(rig: &Rig) -> Outcome {
+    let count = if rig.on_gpu { 300 } else { 100 };
+    let short = || prop_oneof![Just(1), 0..5usize];
+    let long = || prop_oneof![Just(1), 1..9usize, 1..300usize, (1..17usize).prop_map(|n| 16 * n)];
+    let orders = || Just([0, 1, 2, 3]).prop_shuffle();
+    let cases = ((short(), short(), long(), long()), orders(), orders(), Placement::any(), Placement::any());
+    rig.for_all(size_of::<T>() as u64, count, cases, |&(sizes, arrangement, order, from, to)| {
+        let shape = arrangement.map(|axis: usize| <[usize; 4]>::from(sizes)[axis]);
+        let x = rig.random::<T, 4>(shape, from);
+        let output = rig.check(&Permute::new(&x, order), order.map(|axis| shape[axis]), to)?;
+        assert!(bits(&output) == bits(&rig.stream.download(x.view().permute(order)?)?));
+        Ok(())
+    })
 }
 
 fn keeps_every_bit_pattern(rig: &Rig) -> Outcome {
@@ -41,6 +72,10 @@ fn keeps_every_bit_pattern(rig: &Rig) -> Outcome {
 fn bad_arguments(rig: &Rig) -> Outcome {
     let x = rig.constant::<f32, 2>([4, 6], 1.0);
     rig.refuses(&Transpose::new(&x), [4, 6], "Shape", &["Transpose", "`output`", "[4, 6]", "[6, 4]"])?;
+    rig.refuses(&Permute::new(&x, [1, 0]), [4, 6], "Shape", &["Permute", "`output`", "[4, 6]", "[6, 4]"])?;
+    for order in [[0, 0], [1, 2]] {
+        rig.refuses(&Permute::new(&x, order), [4, 6], "Value", &["`order`", &format!("{order:?}")])?;
+    }
     rig.refuses(&Transpose::new(x.view().transpose()), [4, 6], "Layout", &["`input`", "[1, 6]"])
 }
 

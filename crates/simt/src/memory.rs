@@ -92,6 +92,11 @@ impl<T> Global<T> {
         Address(self.address).of()
     }
 
+    /// The last multiple of 16 bytes that is not past this place.
+    pub fn aligned_down(self) -> Self {
+        Address(self.address & !15).of()
+    }
+
     /// Asks for the value's line to be brought into L2. It reads nothing.
     pub fn prefetch(self) {
         backend!(asm!("prefetch.global.L2 [{}];", in(reg64) self.address), ())
@@ -140,7 +145,12 @@ impl<T> Shared<T> {
 
     /// The place `bytes` further on, holding `U`s.
     pub fn bytes_on<U>(self, bytes: u32) -> Shared<U> {
-        Shared::from_address(self.address + bytes)
+        Shared::from_address(self.address.wrapping_add(bytes))
+    }
+
+    /// The last multiple of 16 bytes that is not past this place.
+    pub fn aligned_down(self) -> Self {
+        Self::from_address(self.address & !15)
     }
 
     /// The same place, holding `U`s.

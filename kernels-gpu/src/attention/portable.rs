@@ -1,5 +1,7 @@
-//! The portable kernel. Each warp takes 16 queries. The values of a tile of keys arrive while its scores
-//! are computed, and the next keys while the values are mixed.
+//! The portable kernel. Each warp takes one or two strips of 16 queries.
+//!
+//! With two stages, the next keys and values arrive during a step. With one, a step's values arrive while its
+//! scores are computed, and the next keys while the values are mixed.
 
 use core::array;
 use core::marker::PhantomData;
@@ -13,14 +15,17 @@ use super::softmax::{self, Softmax};
 use super::{Heads, Problem};
 use crate::parts::divisor::Divisor;
 use crate::parts::fragment;
-use crate::parts::schedule::block_items;
-use crate::parts::tile::{SharedTile, Tile};
+use crate::parts::tile::{SharedTile, Tile, Window};
 
-/// Queries in a block's tile.
-pub const QUERIES: usize = 64;
 pub(super) const THREADS: u32 = 128;
 /// The most pages in a step.
 const STEP_PAGES: usize = 4;
+
+/// Queries in a block's tile. With two strips a warp, each key that it loads serves twice the products; they
+/// would not fit the registers beside the widest heads.
+pub const fn tile_queries<T>(head_dim: u32) -> u32 {
+    if size_of::<T>() == 2 && 64 < head_dim && head_dim <= 128 { 128 } else { 64 }
+}
 
 /// The kernel's parameters.
 #[derive(Clone, Copy)]
@@ -30,6 +35,8 @@ pub struct Params {
     pub problem: Problem,
     /// Tiles of queries in one head of a sequence, or for packed queries the slots of all.
     pub query_tiles: Divisor<usize>,
+    /// The tile of the first block. Each takes just one: a loop over them would spill.
+    pub first_tile: usize,
 }
 
 impl Params {
@@ -41,14 +48,14 @@ impl Params {
     }
 
     /// A tile's sequence and its first row. The last queries see the most keys, so they start first.
-    fn tile(&self, item: usize) -> (Sequence, Row) {
+    fn tile(&self, item: usize, queries: u32) -> (Sequence, Row) {
         let (rest, from_last) = self.query_tiles.split(item);
         let (batch, head) = self.problem.heads.split(rest);
         let (sequences, tile) = (&self.problem.sequences, self.query_tiles.value() - 1 - from_last);
         let (sequence, query) = if sequences.query_starts.is_some() {
-            sequences.in_slot(tile, QUERIES as u32)
+            sequences.in_slot(tile, queries)
         } else {
-            (sequences.get(batch), (tile * QUERIES) as u32)
+            (sequences.get(batch), tile as u32 * queries)
         };
         (sequence, Row { query, head })
     }
@@ -81,6 +88,17 @@ fn fetch<T: Scalar, Step: SharedTile<T>>(
         let run = problem.key_run_on(page, sequence, key, most);
         source.window(run.batch, kv_head, run.token, [run.keys, problem.head_dim])
     };
+    let is_whole = key + Step::ROWS <= sequence.keys && problem.head_dim == width * T::PER_PACKET as u32;
+    if !problem.sequences.pages.table.is_some() && is_whole && source.aligned {
+        // The usual step, in a third of the instructions.
+        let token = sequence.first_key + key;
+        return tile.fill(
+            Window { aligned: true, ..source.window(sequence.index, kv_head, token, [u32::MAX; 2]) },
+            width,
+            THREADS,
+        );
+    }
+    thread::keep_branch();
     if !problem.sequences.pages.table.is_some() {
         return tile.fill(window(0, key, Step::ROWS), width, THREADS);
     }
@@ -99,72 +117,105 @@ fn fetch<T: Scalar, Step: SharedTile<T>>(
 }
 
 #[repr(C)]
-pub(super) struct Storage<T, const KEYS: usize, const SLABS: usize> {
+pub(super) struct Storage<T, const QUERIES: usize, const KEYS: usize, const SLABS: usize, const STAGES: usize>
+{
     q: Tile<T, QUERIES, SLABS>,
-    k: Tile<T, KEYS, SLABS>,
-    v: Tile<T, KEYS, SLABS>,
+    k: [Tile<T, KEYS, SLABS>; STAGES],
+    v: [Tile<T, KEYS, SLABS>; STAGES],
 }
 
+/// A tile has `QUERIES` = 64 × `STRIPS` queries.
 /// A step takes `KEYS` = 8 × `KEY_TILES` keys. A head has up to 8 × `DIM_TILES` elements, which fit `SLABS` slabs.
 pub(super) fn run<
     T: Products,
+    const QUERIES: usize,
+    const STRIPS: usize,
     const KEYS: usize,
     const KEY_TILES: usize,
     const SLABS: usize,
     const DIM_TILES: usize,
+    const STAGES: usize,
 >(
     params: &Params,
 ) {
     const { assert!(KEYS == 8 * KEY_TILES && SLABS == (8 * DIM_TILES * size_of::<T>()).div_ceil(128)) };
-    let (problem, storage) = (&params.problem, Shared::<Storage<T, KEYS, SLABS>>::base());
-    let q = field!(storage => Storage<T, KEYS, SLABS>, q);
-    let (k, v) =
-        (field!(storage => Storage<T, KEYS, SLABS>, k), field!(storage => Storage<T, KEYS, SLABS>, v));
-    let (dim, own_row) = (8 * DIM_TILES as u32, 16 * warp::index());
+    const { assert!(QUERIES == 64 * STRIPS && QUERIES as u32 == tile_queries::<T>(8 * DIM_TILES as u32)) };
+    let (problem, storage) = (&params.problem, Shared::<Storage<T, QUERIES, KEYS, SLABS, STAGES>>::base());
+    let q = field!(storage => Storage<T, QUERIES, KEYS, SLABS, STAGES>, q);
+    let k = field!(storage => Storage<T, QUERIES, KEYS, SLABS, STAGES>, k);
+    let v = field!(storage => Storage<T, QUERIES, KEYS, SLABS, STAGES>, v);
+    let (dim, own_row) = (8 * DIM_TILES as u32, 16 * STRIPS as u32 * warp::index());
     let width = dim / T::PER_PACKET as u32;
 
-    for item in block_items(params.tiles()) {
-        let ((sequence, first), scoring, step) = (params.tile(item), &problem.scoring, KEYS as u32);
-        if first.query >= sequence.queries {
-            continue;
-        }
-        let (kv_head, own) =
-            (problem.group.split(first.head).0, Row { query: first.query + own_row, ..first });
-        let row = |half| Row { query: own.query + fragment::row(half), ..own };
-        let mut key = scoring.visible(&sequence, first.query)[0] / step * step;
-        let end = scoring.visible(&sequence, first.query + QUERIES as u32 - 1)[1];
-        let fetch = |tile: Shared<Tile<T, KEYS, SLABS>>, source: &Heads, key: u32| {
-            if key < end {
-                fetch(problem, (tile, width), source, (&sequence, kv_head), key);
-            }
-        };
-        let land = || {
-            copy::commit();
-            copy::wait::<0>();
-            thread::sync_block();
-        };
-
-        q.fill(problem.rows(&problem.query, &sequence, first, QUERIES as u32), width, THREADS);
-        fetch(k, &problem.key, key);
-        land();
-        let (mut output, mut softmax) = ([[0.0; 4]; DIM_TILES], Softmax::NEW);
-        while key < end {
-            fetch(v, &problem.value, key);
-            let mut scores = [[0.0; 4]; KEY_TILES];
-            T::score(&mut scores, q, own_row, k, dim);
-            land();
-
-            fetch(k, &problem.key, key + step);
-            scoring.apply::<T>(&mut scores, &sequence, key, [own.query, own.query + 15], row);
-            let decay = softmax.weigh::<T>(&mut scores, scoring.scale_log2);
-            softmax::rescale(&mut output, decay);
-            T::mix(&mut output, &scores, v);
-            land();
-            key += step;
-        }
-        softmax::normalize(&mut output, softmax.normalizers());
-        problem.store_log_sums(&softmax, &sequence, row);
-        fragment::store::<T>(&output, problem.rows(&problem.output, &sequence, own, 16));
-    }
     problem.sequences.audit(thread::index(), THREADS);
+    let (sequence, first) = params.tile(params.first_tile + thread::block() as usize, QUERIES as u32);
+    if first.query >= sequence.queries {
+        return;
+    }
+    let (scoring, step) = (&problem.scoring, KEYS as u32);
+    let kv_head = problem.group.split(first.head).0;
+    // Through a shuffle, since the assembler would keep all that follows from it in registers across the loop.
+    let own =
+        |strip: usize| Row { query: warp::broadcast(first.query + own_row, 0) + 16 * strip as u32, ..first };
+    let row = |own: Row| move |half| Row { query: own.query + fragment::row(half), ..own };
+    let mut key = scoring.visible(&sequence, first.query)[0] / step * step;
+    let end = scoring.visible(&sequence, first.query + QUERIES as u32 - 1)[1];
+    // Most steps have no mask and no bias, and the rest can afford to work theirs out anew.
+    let untouched = scoring.untouched(&sequence, key, [own(0).query, own(STRIPS - 1).query + 15]);
+    let fetch = |tile: Shared<Tile<T, KEYS, SLABS>>, source: &Heads, key: u32| {
+        if key < end {
+            fetch(problem, (tile, width), source, (&sequence, kv_head), key);
+        }
+    };
+    let land = || {
+        copy::commit();
+        copy::wait::<0>();
+        thread::sync_block();
+    };
+
+    q.fill(problem.rows(&problem.query, &sequence, first, QUERIES as u32), width, THREADS);
+    let stage = |key: u32| key / step % STAGES as u32;
+    fetch(k.get(stage(key)), &problem.key, key);
+    if STAGES > 1 {
+        fetch(v.get(stage(key)), &problem.value, key);
+    }
+    land();
+    let (mut output, mut softmax) = ([[[0.0; 4]; DIM_TILES]; STRIPS], [Softmax::NEW; STRIPS]);
+    while key < end {
+        let (next, ahead) = (key + step, key + (STAGES as u32 - 1) * step);
+        if STAGES > 1 {
+            fetch(k.get(stage(next)), &problem.key, next);
+        }
+        fetch(v.get(stage(ahead)), &problem.value, ahead);
+        let mut scores = [[[0.0; 4]; KEY_TILES]; STRIPS];
+        T::score(&mut scores, q, own_row, k.get(stage(key)), dim);
+        if STAGES == 1 {
+            land();
+            fetch(k.get(0), &problem.key, next);
+        }
+        if next > untouched {
+            thread::keep_branch();
+            for strip in 0..STRIPS {
+                let own = own(strip);
+                scoring.apply::<T>(&mut scores[strip], &sequence, key, [own.query, own.query + 15], row(own));
+            }
+        }
+        // Step by step, so that the strips hide each other's latencies, and the products their exponentials.
+        let decays: [_; STRIPS] =
+            array::from_fn(|strip| softmax[strip].follow::<T>(&scores[strip], scoring.scale_log2));
+        (0..STRIPS).for_each(|strip| softmax::rescale(&mut output[strip], decays[strip]));
+        (0..STRIPS).for_each(|strip| {
+            scores[strip] = softmax[strip].lower::<T, KEY_TILES>(&mut scores[strip], scoring.scale_log2)
+        });
+        (0..STRIPS).for_each(|strip| softmax[strip].raise(&mut scores[strip]));
+        T::mix(&mut output, &scores, v.get(stage(key)));
+        land();
+        key = next;
+    }
+    for strip in 0..STRIPS {
+        let own = own(strip);
+        softmax::normalize(&mut output[strip], softmax[strip].normalizers());
+        problem.store_log_sums(&softmax[strip], &sequence, row(own));
+        fragment::store::<T>(&output[strip], problem.rows(&problem.output, &sequence, own, 16));
+    }
 }

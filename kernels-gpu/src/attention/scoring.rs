@@ -59,6 +59,15 @@ impl Scoring {
         [position - self.behind, position + self.ahead + 1].map(|key| (key.max(0) as u32).min(sequence.keys))
     }
 
+    /// The end of the keys from `key` whose products are already the scores of all these queries.
+    pub(super) fn untouched(&self, sequence: &Sequence, key: u32, [earliest, latest]: [u32; 2]) -> u32 {
+        if self.adjusted || self.visible(sequence, latest)[0] > key {
+            key
+        } else {
+            self.visible(sequence, earliest)[1]
+        }
+    }
+
     fn slope(&self, row: Row) -> f32 {
         self.slopes.of().at(row.head).load()
     }

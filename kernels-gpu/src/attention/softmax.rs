@@ -1,5 +1,6 @@
 //! The online softmax of a strip of 16 queries. Each lane follows two of them.
 
+use core::array;
 use core::f32::consts::LN_2;
 
 use ferrokern_simt::math::{exp2, fma, reciprocal};
@@ -17,8 +18,11 @@ const ROW_LANES: u32 = 4;
 /// which 16-bit weights cannot show. Always subtracting first costs 4% of the Hopper kernel.
 const LARGEST_FOLDED_EXPONENT: f32 = 1024.0;
 
+/// 16-bit weights may grow to 2 to this power before the maximum follows, so the output is seldom rescaled.
+const LARGEST_LAG: f32 = 8.0;
+
 pub struct Softmax {
-    /// The largest score so far. It starts finite, so that a row with no key yet gives zeros, not NaN.
+    /// The largest score so far, or a little less. It starts finite, so that a row with no key yet gives zeros, not NaN.
     max: [f32; 2],
     /// This lane's part of the weights' sum.
     sum: [f32; 2],
@@ -28,25 +32,46 @@ impl Softmax {
     pub const NEW: Self = Self { max: [f32::MIN; 2], sum: [0.0; 2] };
 
     /// Turns scores into weights, and returns what the output so far must be multiplied by.
-    pub fn weigh<T: Float>(&mut self, scores: &mut [Sums], scale_log2: f32) -> [f32; 2] {
-        let mut max = self.max;
-        for_each(scores, |score, half| max[half] = max[half].max(*score));
-        max = max.map(|max| across_lanes(max, ROW_LANES, f32::max));
-        let decay = [0, 1].map(|half| exp2((self.max[half] - max[half]) * scale_log2));
+    pub fn weigh<T: Float, const N: usize>(&mut self, scores: &mut [Sums; N], scale_log2: f32) -> [f32; 2] {
+        let decay = self.follow::<T>(scores, scale_log2);
+        *scores = self.lower::<T, N>(scores, scale_log2);
+        self.raise(scores);
+        decay
+    }
 
-        let mut offset = max.map(|max| -max * scale_log2);
+    /// The first step of [`weigh`](Self::weigh): updates the maximum, and returns the output's factor.
+    pub fn follow<T: Float>(&mut self, scores: &[Sums], scale_log2: f32) -> [f32; 2] {
+        // Four chains, since two would wait for their own results.
+        let own =
+            (1..scores.len()).fold(scores[0], |max, tile| array::from_fn(|i| max[i].max(scores[tile][i])));
+        let max = [0, 1].map(|half| {
+            let largest =
+                across_lanes(own[2 * half].max(own[2 * half + 1]), ROW_LANES, f32::max).max(self.max[half]);
+            let lags = size_of::<T>() == 2 && (largest - self.max[half]) * scale_log2 <= LARGEST_LAG;
+            if lags { self.max[half] } else { largest }
+        });
+        let decay = [0, 1].map(|half| exp2((self.max[half] - max[half]) * scale_log2));
+        *self = Self { max, sum: [0, 1].map(|half| self.sum[half] * decay[half]) };
+        decay
+    }
+
+    /// The second: the exponents of two. It spoils the scores.
+    pub fn lower<T: Float, const N: usize>(&self, scores: &mut [Sums; N], scale_log2: f32) -> [Sums; N] {
+        let mut offset = self.max.map(|max| -max * scale_log2);
         if size_of::<T>() == 4 || offset[0].abs().max(offset[1].abs()) > LARGEST_FOLDED_EXPONENT {
             thread::keep_branch();
-            for_each(scores, |score, half| *score -= max[half]);
+            for_each(scores, |score, half| *score -= self.max[half]);
             offset = [0.0; 2];
         }
-        let mut sum = [0, 1].map(|half| self.sum[half] * decay[half]);
-        for_each(scores, |score, half| {
-            *score = exp2(fma(*score, scale_log2, offset[half]));
-            sum[half] += *score;
+        array::from_fn(|tile| array::from_fn(|i| fma(scores[tile][i], scale_log2, offset[i / 2])))
+    }
+
+    /// The last: turns exponents into weights.
+    pub fn raise(&mut self, exponents: &mut [Sums]) {
+        for_each(exponents, |exponent, half| {
+            *exponent = exp2(*exponent);
+            self.sum[half] += *exponent;
         });
-        *self = Self { max, sum };
-        decay
     }
 
     /// Each row's largest score, and the sum of its weights relative to that.
@@ -80,7 +105,10 @@ pub fn for_each(strip: &mut [Sums], mut visit: impl FnMut(&mut f32, usize)) {
 }
 
 pub fn rescale(output: &mut [Sums], factors: [f32; 2]) {
-    for_each(output, |sum, half| *sum *= factors[half]);
+    if factors[0] != 1.0 || factors[1] != 1.0 {
+        thread::keep_branch();
+        for_each(output, |sum, half| *sum *= factors[half]);
+    }
 }
 
 /// Like [`rescale`], but a query that saw no key gets zeros even where a masked value was not finite.

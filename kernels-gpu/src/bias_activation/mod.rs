@@ -1,39 +1,48 @@
-//! `output = activation(input + bias)`.
+//! `output = activation(input + bias)`, and then a residual added or a factor applied.
 
 mod naive;
 mod tuned;
 
 use ferrokern_simt::{Address, bf16, f16, kernels};
-pub use tuned::BLOCK_PACKETS;
+pub use tuned::{PLAIN_PIECES, RAGGED_PIECES};
 
 use crate::parts::activation::Activation;
 use crate::parts::divisor::Divisor;
-use crate::parts::rows::{RowSpace, Rows};
+use crate::parts::rows::Rows;
 use crate::parts::schedule::NAIVE_THREADS;
+use crate::parts::sweep::{Sweep, THREADS};
 
 /// The parameters of every kernel here.
 #[derive(Clone, Copy)]
 #[repr(C)]
 #[allow(missing_docs)]
 pub struct Params {
+    /// Its output may be the input.
+    pub sweep: Sweep,
     pub input: Rows,
-    /// May be the input.
-    pub output: Rows,
+    /// What joins the activation's result, or null.
+    pub other: Rows,
     /// One for each column, or null.
     pub bias: Address,
-    pub space: RowSpace,
-    pub columns: usize,
-    /// What a thread takes at a time, in a row: packets for the tuned kernel, elements for the naive.
-    pub items_per_row: Divisor<usize>,
+    /// A plain sweep may have joined rows, in which the bias repeats.
+    pub bias_len: Divisor<u32>,
+    /// Whether the bias is whole, aligned packets.
+    pub wide_bias: bool,
     pub activation: Activation,
-    /// Whether every row is whole, aligned packets.
-    pub wide: bool,
+    /// Whether `other` is a factor, and not a residual.
+    pub gated: bool,
 }
 
 kernels! {
-    /// One pass, in packets.
-    pub static TUNED: Params = bias_activation<T in [f16, bf16, f32]> {
-        body: tuned::run::<T>, targets: Both, threads: tuned::THREADS, blocks_per_sm: 7, shared_bytes: 0,
+    /// One pass, in a plain sweep.
+    pub static PLAIN: Params = bias_activation<T in [f16, bf16, f32]> {
+        body: |params| tuned::run::<T, PLAIN_PIECES>(params, true), targets: Both, threads: THREADS,
+        blocks_per_sm: 10, shared_bytes: 0,
+    }
+    /// One pass over any rows.
+    pub static RAGGED: Params = bias_activation_ragged<T in [f16, bf16, f32]> {
+        body: |params| tuned::run::<T, RAGGED_PIECES>(params, false), targets: Both, threads: THREADS,
+        blocks_per_sm: 8, shared_bytes: 0,
     }
     /// A thread for each element.
     pub static NAIVE: Params = bias_activation_naive<T in [f16, bf16, f32]> {

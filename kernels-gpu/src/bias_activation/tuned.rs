@@ -1,55 +1,53 @@
 use core::array;
 
-use ferrokern_simt::{Float, Packet, thread};
+use ferrokern_simt::thread::keep_branch;
+use ferrokern_simt::{Float, Packet};
 
 use super::Params;
-use crate::parts::packets;
-use crate::parts::schedule::{block_items, remaining};
+use crate::parts::packets::widen;
+use crate::parts::sweep::Piece;
 
-pub const THREADS: u32 = 128;
-/// Loads that a thread has in flight. Two reach only 0.90 of a copy's speed on an H200.
-const PACKETS: usize = 4;
-/// Packets that a block takes at a time.
-pub const BLOCK_PACKETS: usize = THREADS as usize * PACKETS;
+/// Pieces that a thread has in flight in a plain sweep.
+pub const PLAIN_PIECES: usize = 2;
+/// The same, in any other.
+pub const RAGGED_PIECES: usize = 1;
 
-pub fn run<T: Float>(params: &Params) {
-    thread::await_inputs();
-    let total = params.space.count * params.items_per_row.value();
-    for chunk in block_items(total.div_ceil(BLOCK_PACKETS)) {
-        let first = chunk * BLOCK_PACKETS + thread::index() as usize;
-        if params.wide {
-            apply::<T, PACKETS>(params, first, total, true)
-        } else {
-            for i in 0..thread::opaque(PACKETS as u32) {
-                apply::<T, 1>(params, first + (i * THREADS) as usize, total, false);
-            }
-        }
+pub fn run<T: Float, const PIECES: usize>(params: &Params, plain: bool) {
+    if plain && params.wide_bias {
+        sweep::<T, PIECES>(params, true, true)
+    } else {
+        sweep::<T, PIECES>(params, plain, false)
     }
 }
 
-fn apply<T: Float, const PACKETS: usize>(params: &Params, first: usize, total: usize, wide: bool) {
-    let loaded: [_; PACKETS] = array::from_fn(|i| {
-        let item = first + i * THREADS as usize;
-        let (row, packet) = params.items_per_row.split(item);
-        let (index, column) = (params.space.index(row), packet * T::PER_PACKET);
-        let in_row =
-            if wide { T::PER_PACKET as u32 } else { remaining(column, params.columns, T::PER_PACKET as u32) };
-        let count = if item < total { in_row } else { 0 };
-        let input = packets::load(params.input.row::<T>(index).at(column), count, wide);
-        (input, column, params.output.row::<T>(index).at(column), count)
-    });
-    for i in 0..PACKETS {
-        let (input, column, target, count) = loaded[i];
-        let bias = packets::load(
-            params.bias.of::<T>().at(column),
-            if params.bias.is_some() { count } else { 0 },
-            wide,
-        );
-        let mut values = [0.0; 8];
-        for j in 0..T::PER_PACKET {
-            values[j] = input.get(j) + bias.get(j);
-        }
+/// An `early_bias` is loaded beside the input, which hides its latency.
+fn sweep<T: Float, const PIECES: usize>(params: &Params, plain: bool, early_bias: bool) {
+    let (has_bias, has_other) = (early_bias || params.bias.is_some(), params.other.address.is_some());
+    let start = |piece: Piece| {
+        let input = piece.fetch(params.input.row::<T>(piece.index));
+        let bias = piece.only_if(early_bias).load_repeating(params.bias.of::<T>(), params.bias_len);
+        (input, bias, piece.only_if(has_other).fetch(params.other.row::<T>(piece.index)))
+    };
+    params.sweep.run::<T, _, PIECES>(plain, start, |piece, (input, bias, other)| {
+        let mut values = if has_bias {
+            keep_branch();
+            let bias = match params.bias.of::<T>() {
+                _ if early_bias => bias,
+                vector if plain => piece.fetch_repeating(vector, params.bias_len).packet(),
+                vector => piece.fetch(vector).packet(),
+            };
+            let (bias, input) = (widen(bias), widen(input.packet()));
+            array::from_fn(|i| input[i] + bias[i])
+        } else {
+            widen(input.packet())
+        };
         params.activation.apply(&mut values[..T::PER_PACKET]);
-        packets::store(target, Packet::from_fn(|j| values[j]), count, wide);
-    }
+        if has_other {
+            keep_branch();
+            let other = widen(other.packet());
+            values =
+                array::from_fn(|i| if params.gated { values[i] * other[i] } else { values[i] + other[i] });
+        }
+        Packet::from_fn(|i| values[i])
+    });
 }

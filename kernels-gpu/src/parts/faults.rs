@@ -12,6 +12,8 @@ pub enum Culprit {
     KeyStarts,
     KeyLengths,
     PageTable,
+    TokenIds,
+    PoolStarts,
 }
 
 /// A [`Culprit`] and its value. They are stored at once, so that of several reports one survives whole.

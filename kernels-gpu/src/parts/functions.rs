@@ -10,6 +10,11 @@ fn polynomial(x: f32, coefficients: &[f32]) -> f32 {
     (1..coefficients.len()).fold(coefficients[0], |sum, i| fma(sum, x, coefficients[i]))
 }
 
+/// e^`x`, whose error grows with `x` as that of a rounded `x` would.
+pub fn exp(x: f32) -> f32 {
+    exp2(LOG2_E * x)
+}
+
 /// The natural logarithm of zero, NaN or a positive normal number.
 pub fn ln(x: f32) -> f32 {
     // x = 2^exponent · mantissa, with the mantissa within a factor of √2 of one.

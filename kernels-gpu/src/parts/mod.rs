@@ -8,6 +8,8 @@ pub(crate) mod functions;
 pub(crate) mod packets;
 pub(crate) mod pipeline;
 pub(crate) mod reduce;
+pub mod row_op;
 pub mod rows;
 pub mod schedule;
+pub mod sweep;
 pub(crate) mod tile;

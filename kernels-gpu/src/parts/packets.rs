@@ -4,16 +4,32 @@
 //! aligned place, and a packet that is whole or absent.
 
 use core::array;
+use core::hint::select_unpredictable;
+use core::ops::Range;
 
-use ferrokern_simt::{Global, Packet, Scalar};
+use ferrokern_simt::{Float, Global, Packet, Scalar};
 
 /// One element, in the low bits of a word; zero unless it `exists`.
 pub fn load_bits<T: Scalar>(source: Global<T>, exists: bool) -> u32 {
     match size_of::<T>() {
         _ if !exists => 0,
+        1 => source.cast::<u8>().load().into(),
         2 => source.cast::<u16>().load().into(),
         _ => source.cast().load(),
     }
+}
+
+/// The packet whose elements are `bits(0)`, `bits(1)` and so on, each in the low bits of a word.
+pub fn assemble<T: Scalar>(mut bits: impl FnMut(usize) -> u32) -> Packet<T> {
+    let mut all = [0; 16];
+    for i in 0..T::PER_PACKET {
+        all[i] = bits(i);
+    }
+    Packet::from_words(array::from_fn(|i| match size_of::<T>() {
+        1 => all[4 * i] | all[4 * i + 1] << 8 | all[4 * i + 2] << 16 | all[4 * i + 3] << 24,
+        2 => all[2 * i] | all[2 * i + 1] << 16,
+        _ => all[i],
+    }))
 }
 
 /// Elements that do not exist are zero.
@@ -25,13 +41,15 @@ pub fn load<T: Scalar>(source: Global<T>, count: u32, wide: bool) -> Packet<T> {
     }
 }
 
+/// The first half of a packet, from a multiple of 8 bytes.
+pub fn load_half<T>(source: Global<T>) -> Packet<T> {
+    let [low, high] = source.cast::<[u32; 2]>().load();
+    Packet::from_words([low, high, 0, 0])
+}
+
 /// Elements that lie `stride` apart.
 pub fn gather<T: Scalar>(source: Global<T>, stride: usize, count: u32) -> Packet<T> {
-    let bits: [u32; 8] =
-        array::from_fn(|i| load_bits(source.at(i * stride), i < T::PER_PACKET && (i as u32) < count));
-    Packet::from_words(array::from_fn(|i| {
-        if size_of::<T>() == 2 { bits[2 * i] | bits[2 * i + 1] << 16 } else { bits[i] }
-    }))
+    assemble(|i| load_bits(source.at(i * stride), (i as u32) < count))
 }
 
 pub fn store<T: Scalar>(target: Global<T>, packet: Packet<T>, count: u32, wide: bool) {
@@ -41,12 +59,47 @@ pub fn store<T: Scalar>(target: Global<T>, packet: Packet<T>, count: u32, wide: 
         }
         return;
     }
+    store_part(target, packet, 0..count);
+}
+
+/// Stores the elements of `part`, one by one.
+pub fn store_part<T: Scalar>(target: Global<T>, packet: Packet<T>, part: Range<u32>) {
     for i in 0..T::PER_PACKET {
-        if (i as u32) < count {
+        if part.contains(&(i as u32)) {
             match size_of::<T>() {
+                1 => target.at(i).cast().store((packet.words[i / 4] >> (i % 4 * 8)) as u8),
                 2 => target.at(i).cast().store((packet.words[i / 2] >> (i % 2 * 16)) as u16),
                 _ => target.at(i).cast().store(packet.words[i]),
             }
         }
     }
+}
+
+/// Elements from the last aligned address to `place`.
+pub fn lead<T>(place: Global<T>) -> u32 {
+    place.address() as u32 % 16 / size_of::<T>() as u32
+}
+
+/// Elements from `place` to the next aligned address; none if it is one.
+pub fn head<T>(place: Global<T>) -> u32 {
+    (place.address() as u32).wrapping_neg() % 16 / size_of::<T>() as u32
+}
+
+/// The packet that starts `lead` elements into `low`, and goes on in `high`.
+pub fn realign<T>(low: Packet<T>, high: Packet<T>, lead: u32) -> Packet<T> {
+    let bytes = lead * size_of::<T>() as u32;
+    let word = |i: usize| if i < 4 { low.words[i] } else { high.words[i - 4] };
+    let by_pairs: [u32; 6] = array::from_fn(|i| select_unpredictable(bytes & 8 != 0, word(i + 2), word(i)));
+    let by_words: [u32; 5] =
+        array::from_fn(|i| select_unpredictable(bytes & 4 != 0, by_pairs[i + 1], by_pairs[i]));
+    Packet::from_words(array::from_fn(|i| {
+        ((u64::from(by_words[i + 1]) << 32 | u64::from(by_words[i])) >> (bytes % 4 * 8)) as u32
+    }))
+}
+
+/// A packet's elements as `f32`. Those of a wider type fill only the start.
+pub type Widened = [f32; 8];
+
+pub fn widen<T: Float>(packet: Packet<T>) -> Widened {
+    array::from_fn(|i| if i < T::PER_PACKET { packet.get(i) } else { 0.0 })
 }

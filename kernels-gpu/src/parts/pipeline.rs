@@ -97,7 +97,11 @@ impl<Stage> Ring<Stage> {
 impl<Stage> Slot<Stage> {
     /// The warpgroup hands the stage back, once its products have finished.
     pub fn release(self) {
-        self.empty.arrive_if(in_warpgroup() == 0);
+        self.release_if(true);
+    }
+
+    pub fn release_if(&self, is_held: bool) {
+        self.empty.arrive_if(is_held && in_warpgroup() == 0);
     }
 
     /// Hands the stage back to the producers of the cluster's first `blocks`, which multicast into it.

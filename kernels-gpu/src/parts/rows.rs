@@ -1,8 +1,12 @@
 //! Finds the rows, or the matrices, of strided tensors with up to three leading axes.
 
+use ferrokern_simt::thread::keep_branch;
 use ferrokern_simt::{Address, Global};
 
 use super::divisor::Divisor;
+
+/// Leaves the last block room to count past the last row.
+const SMALL_ROWS: usize = 1 << 30;
 
 /// The leading axes that a call's tensors share.
 #[derive(Clone, Copy, Debug)]
@@ -11,26 +15,57 @@ pub struct RowSpace {
     /// Rows in all.
     pub count: usize,
     inner_sizes: [Divisor<usize>; 2],
+    /// The first of them, if the space [is small](Self::is_small).
+    innermost: Divisor<u32>,
 }
 
 /// A row's place along each leading axis, innermost first.
 #[derive(Clone, Copy)]
-pub(crate) struct RowIndex([usize; 3]);
+pub(crate) struct RowIndex {
+    inner: usize,
+    /// Most calls have one leading axis, and skip the arithmetic of the others.
+    outer: Option<[usize; 2]>,
+}
+
+impl RowIndex {
+    /// In a space with one axis.
+    pub fn flat(row: usize) -> Self {
+        Self { inner: row, outer: None }
+    }
+}
 
 impl RowSpace {
     /// `sizes` run from the innermost axis outwards.
     pub fn new(sizes: [usize; 3]) -> Self {
         let inner_sizes = [sizes[0], sizes[1]].map(Divisor::<usize>::new);
-        Self { count: sizes.iter().product(), inner_sizes }
+        let innermost = Divisor::<u32>::new(sizes[0].min(SMALL_ROWS - 1) as u32);
+        Self { count: sizes.iter().product(), inner_sizes, innermost }
+    }
+
+    /// Whether it has at most two axes, and rows that can be counted in 32 bits.
+    pub fn is_small(&self) -> bool {
+        self.count < SMALL_ROWS && self.inner_sizes[0].value() * self.inner_sizes[1].value() == self.count
+    }
+
+    /// [`index`](Self::index) in a small space, with no branch and a tenth of the instructions.
+    pub(crate) fn small_index(&self, row: u32) -> RowIndex {
+        let (middle, inner) = self.innermost.split(row);
+        RowIndex { inner: inner as usize, outer: Some([middle as usize, 0]) }
+    }
+
+    /// Whether it has one axis.
+    pub fn is_flat(&self) -> bool {
+        self.inner_sizes[0].value() == self.count
     }
 
     pub(crate) fn index(&self, row: usize) -> RowIndex {
-        if self.inner_sizes[0].value() == self.count {
-            return RowIndex([row, 0, 0]);
+        if self.is_flat() {
+            return RowIndex::flat(row);
         }
+        keep_branch();
         let (rest, inner) = self.inner_sizes[0].split(row);
         let (outer, middle) = self.inner_sizes[1].split(rest);
-        RowIndex([inner, middle, outer])
+        RowIndex { inner, outer: Some([middle, outer]) }
     }
 }
 
@@ -51,8 +86,10 @@ impl Rows {
             && self.strides.iter().all(|stride| (stride * size_of::<T>()).is_multiple_of(16))
     }
 
-    pub(crate) fn row<T>(&self, RowIndex(index): RowIndex) -> Global<T> {
-        let [inner, middle, outer] = self.strides;
-        self.address.of().at(index[0] * inner + index[1] * middle + index[2] * outer)
+    pub(crate) fn row<T>(&self, index: RowIndex) -> Global<T> {
+        let start = self.address.of().at(index.inner * self.strides[0]);
+        let Some([middle, outer]) = index.outer else { return start };
+        keep_branch();
+        start.at(middle * self.strides[1] + outer * self.strides[2])
     }
 }

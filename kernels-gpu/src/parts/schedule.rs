@@ -19,6 +19,13 @@ pub(crate) fn block_items(count: usize) -> impl Iterator<Item = usize> {
     every(thread::block() as usize, thread::blocks() as usize, count)
 }
 
+/// [`thread::await_inputs`] for a short kernel. The next one is let in first, so that its launch is over by
+/// the time this one ends. It still waits for this one, which waits for the one before.
+pub(crate) fn admit_and_await() {
+    thread::admit_next_kernel();
+    thread::await_previous_kernel();
+}
+
 /// Threads in a block of a naive kernel.
 pub const NAIVE_THREADS: u32 = 256;
 

@@ -78,10 +78,11 @@ pub trait SharedTile<T: Scalar>: Copy {
         let (first_row, index) = (thread / width, thread % width);
         let (column, rows_a_pass) = (index * T::PER_PACKET as u32, threads / width);
         let in_row = window.columns.saturating_sub(column).min(T::PER_PACKET as u32);
-        let first = window.corner.at(first_row as usize * window.row_stride + column as usize);
-        let place = |pass: u32| {
-            let row = first_row + pass * rows_a_pass;
-            let source = first.at((pass * rows_a_pass) as usize * window.row_stride);
+        // Stepped along, since each multiple of the stride would be kept in registers across a main loop.
+        let mut next = window.corner.at(first_row as usize * window.row_stride + column as usize);
+        let mut place = |pass: u32| {
+            let (row, source) = (first_row + pass * rows_a_pass, next);
+            next = next.at(rows_a_pass as usize * window.row_stride);
             (self.packet(row, index), source, if row < window.rows { in_row } else { 0 })
         };
         if window.aligned {

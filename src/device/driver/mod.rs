@@ -69,7 +69,7 @@ impl Gpu {
         params: *const u8,
     ) -> Result<()> {
         let build = self.build_of(variant)?;
-        let (Grid { blocks, cluster, shared_bytes }, threads) = (grid, variant.threads);
+        let Grid { blocks, threads, cluster, shared_bytes } = grid;
         let (mut params, stream, none) = ([params.cast_mut().cast()], queue.raw(), ptr::null_mut());
         // SAFETY: the caller vouches for the queue and the parameters, which the driver copies at once.
         unsafe {

@@ -14,6 +14,8 @@ use crate::{Arch, Float, Result, View};
 const DECODE_QUERIES: u32 = 8;
 /// A split shorter than two steps for each of a block's warps would be all start-up and merging.
 const LEAST_SPLIT_KEYS: usize = 128;
+/// The same for blocks that share an SM. On an H200, two splits of 256 keys take 10% longer than one of 512.
+const LEAST_SHARED_SPLIT_KEYS: usize = 512;
 
 pub fn tuned<T: Float>(op: &Attention<T>, launcher: &mut Launcher, output: View<T, 4>) -> Result<()> {
     let (problem, is_half) = (problem::describe(op, launcher, output), size_of::<T>() == 2);
@@ -51,16 +53,18 @@ fn portable<T: Float>(problem: Problem, launcher: &mut Launcher) -> Result<()> {
         2 => [&kernels::SM80_32, &kernels::SM80_64, &kernels::SM80_128, &kernels::SM80_256],
         _ => [&kernels::FMA_32, &kernels::FMA_64, &kernels::FMA_128, &kernels::FMA_256],
     };
-    let (sequences, tile) = (problem.sequences, portable::QUERIES as u32);
+    let (kernel, sequences) = (for_head_dim(&problem, kernels), problem.sequences);
+    let tile = portable::tile_queries::<T>(problem.head_dim);
     let query_tiles = if sequences.query_starts.is_some() {
         sequences.slots(tile)
     } else {
         sequences.queries.div_ceil(tile) as usize
     };
-    let params = portable::Params { problem, query_tiles: Divisor::<usize>::new(query_tiles) };
-    let launch = launcher.blocks::<T, _>(for_head_dim(&problem, kernels), params.tiles());
-    // SAFETY: the problem describes the checked views, and the kernel checks the indices that it reads.
-    unsafe { launcher.launch(launch, &params) }
+    let params = portable::Params { problem, query_tiles: Divisor::<usize>::new(query_tiles), first_tile: 0 };
+    launcher.one_block_each::<T, _>(kernel, params.tiles()).try_for_each(|(first_tile, launch)| {
+        // SAFETY: the problem describes the checked views, and the kernel checks the indices that it reads.
+        unsafe { launcher.launch(launch, &portable::Params { first_tile, ..params }) }
+    })
 }
 
 fn boxes<T: Float>(view: View<T, 4>, box_rows: u32) -> TensorSpec {
@@ -131,6 +135,7 @@ fn decode<T: Float>(problem: Problem, launcher: &mut Launcher) -> Result<()> {
         kv_heads: divisor(problem.heads.value() / group),
         splits: divisor(1),
         partials: Address::NULL,
+        first_item: 0,
     };
     // As many splits as run at once. The lengths are on the device, so only their bound can have a say.
     let device = launcher.properties();
@@ -139,14 +144,19 @@ fn decode<T: Float>(problem: Problem, launcher: &mut Launcher) -> Result<()> {
     let rows = sequences.count * sequences.queries as usize * problem.heads.value();
     let room =
         device.scratch_bytes() / size_of::<f32>() / decode::partial_len(problem.head_dim) as usize / rows;
-    let splits = (resident / params.items()).min(seen / LEAST_SPLIT_KEYS).min(room);
+    let most = |blocks: usize, keys: usize| (blocks / params.items()).min(seen / keys);
+    let splits = most(device.sm_count as usize, LEAST_SPLIT_KEYS)
+        .max(most(resident, LEAST_SHARED_SPLIT_KEYS))
+        .min(room);
     if splits > 1 {
         (params.splits, params.partials) = (divisor(splits), launcher.scratch());
     }
     let kernel = for_head_dim(&problem, [&kernels::DECODE_64, &kernels::DECODE_128, &kernels::DECODE_256]);
-    // SAFETY: the problem describes the checked views, the kernel checks the indices that it reads, and the
-    // partial results fit the scratch memory.
-    unsafe { launcher.launch(launcher.blocks::<T, _>(kernel, params.items()), &params) }?;
+    for (first_item, launch) in launcher.one_block_each::<T, _>(kernel, params.items()) {
+        // SAFETY: the problem describes the checked views, the kernel checks the indices that it reads, and the
+        // partial results fit the scratch memory.
+        unsafe { launcher.launch(launch, &decode::Params { first_item, ..params }) }?;
+    }
     if splits > 1 {
         let finish = decode::FinishParams::new(&params);
         // SAFETY: as above.

@@ -1,7 +1,10 @@
 //! Bias and activation in one pass.
 
+mod gated;
 mod plan;
 mod reference;
+
+pub use gated::GatedActivation;
 
 use super::sealed::Steps;
 use super::{Launcher, axes};
@@ -9,10 +12,10 @@ use crate::device::Operands;
 use crate::error::Argument;
 use crate::{Activation, Float, Op, Reference, Result, Stream, View};
 
-/// `output = activation(input + bias)`, in one pass, for up to four axes. The bias runs along the last.
+/// `output = activation(input + bias) + residual`, in one pass, for up to four axes.
 ///
-/// The last axis must be contiguous. A result is within a unit in its last place of the reference, and for
-/// the curved activations a few `f32` roundings of their argument.
+/// The bias runs along the last axis, which must be contiguous. A result is within a unit in its last place
+/// of the reference, and for the curved activations a few `f32` roundings of their argument.
 ///
 /// ```
 /// use ferrokern::{Activation, BiasActivation, Op};
@@ -36,6 +39,9 @@ pub struct BiasActivation<'a, T: Float, const R: usize> {
     input: Option<View<'a, T, R>>,
     bias: Option<View<'a, T, 1>>,
     activation: Activation,
+    /// The residual, or if `gated` a factor.
+    other: Option<View<'a, T, R>>,
+    gated: bool,
 }
 
 impl<'a, T: Float, const R: usize> BiasActivation<'a, T, R> {
@@ -47,7 +53,7 @@ impl<'a, T: Float, const R: usize> BiasActivation<'a, T, R> {
     /// Reads the output itself.
     pub fn in_place() -> Self {
         const { assert!(R <= 4, "BiasActivation takes up to four axes") };
-        Self { input: None, bias: None, activation: Activation::Identity }
+        Self { input: None, bias: None, activation: Activation::Identity, other: None, gated: false }
     }
 
     /// Adds `bias` to each row.
@@ -59,6 +65,11 @@ impl<'a, T: Float, const R: usize> BiasActivation<'a, T, R> {
     pub fn activation(self, activation: Activation) -> Self {
         Self { activation, ..self }
     }
+
+    /// Adds `residual`, of the output's shape, after the activation.
+    pub fn residual(self, residual: impl Into<View<'a, T, R>>) -> Self {
+        Self { other: Some(residual.into()), ..self }
+    }
 }
 
 impl<T: Float, const R: usize> Op<T, R> for BiasActivation<'_, T, R> {}
@@ -67,20 +78,19 @@ impl<T: Float, const R: usize> Steps<T, R> for BiasActivation<'_, T, R> {
     const NAME: &'static str = "BiasActivation";
 
     fn inputs(&self) -> Operands<'_> {
-        [self.input.map(|input| input.operand("input")), self.bias.map(|bias| bias.operand("bias"))]
+        let residual = self.other.map(|residual| residual.operand("residual"));
+        [self.input.map(|input| input.operand("input")), self.bias.map(|bias| bias.operand("bias")), residual]
             .into_iter()
             .flatten()
             .collect()
     }
 
     fn check(&self, output: View<T, R>) -> Result<()> {
-        let (input, argument) = (self.input.unwrap_or(output), |name| Argument(Self::NAME, name));
-        let shape = input.shape();
-        argument("output").require_shape(&output.shape(), &shape, ("input", &shape))?;
-        axes::require_rows(argument("output"), output)?;
-        axes::require_rows(argument("input"), input)?;
+        let shape = self.input.unwrap_or(output).shape();
+        let views = [("output", Some(output)), ("input", self.input), ("residual", self.other)];
+        axes::require_alike(Self::NAME, ("input", &shape), &views)?;
         self.bias.map_or(Ok(()), |bias| {
-            axes::require_vector(argument("bias"), bias, shape[R - 1], ("input", &shape))
+            axes::require_vector(Argument(Self::NAME, "bias"), bias, shape[R - 1], ("input", &shape))
         })
     }
 

@@ -42,27 +42,32 @@ pub fn specify<T: Float, O: Float, const R: usize, const S: usize>(
     };
     Ok(Reference {
         work: 2 * a.shape()[R - 1],
-        ..Reference::new(&output.shape(), move |row| product.row(row))
+        ..Reference::by_groups(&output.shape(), move |rows| product.rows(rows))
     })
 }
 
 impl Product {
-    fn row(&self, index: usize) -> Vec<Expected> {
+    fn rows(&self, indices: &[usize]) -> Vec<Vec<Expected>> {
+        let mut rows = vec![Vec::new(); indices.len()];
+        for column in 0..self.output_shape[3] {
+            rows.iter_mut().zip(indices).for_each(|(row, &index)| row.push(self.element(index, column)));
+        }
+        rows
+    }
+
+    /// `index` counts the rows of all the batch.
+    fn element(&self, index: usize, column: usize) -> Expected {
         let [_, batches, rows, columns] = self.output_shape;
         let (batch, row) = ([index / rows / batches, index / rows % batches], index % rows);
-        let element = |column: usize| {
-            let mut result = self.settings.activation.specify(self.sum(batch, row, column));
-            if self.settings.gated {
-                let (gate, factor) = (result, self.sum(batch, row, columns + column));
-                let carried =
-                    gate.slack * (factor.value.abs() + factor.slack) + factor.slack * gate.value.abs();
-                result = rounded(gate.value * factor.value, carried);
-            }
-            self.addends.iter().fold(result, |Expected { value, slack }, (tensor, scale)| {
-                rounded(value + f64::from(*scale) * f64::from(tensor[index * columns + column]), slack)
-            })
-        };
-        (0..columns).map(element).collect()
+        let mut result = self.settings.activation.specify(self.sum(batch, row, column));
+        if self.settings.gated {
+            let (gate, factor) = (result, self.sum(batch, row, columns + column));
+            let carried = gate.slack * (factor.value.abs() + factor.slack) + factor.slack * gate.value.abs();
+            result = rounded(gate.value * factor.value, carried);
+        }
+        self.addends.iter().fold(result, |Expected { value, slack }, (tensor, scale)| {
+            rounded(value + f64::from(*scale) * f64::from(tensor[index * columns + column]), slack)
+        })
     }
 
     /// `alpha · a · b + bias`, for one element.

@@ -1,13 +1,16 @@
-//! Transposing.
+//! Changing the order of axes.
 
+mod permute;
 mod plan;
 mod reference;
+
+pub use permute::Permute;
 
 use super::sealed::Steps;
 use super::{Launcher, axes};
 use crate::device::Operands;
 use crate::error::Argument;
-use crate::{Float, Op, Reference, Result, Stream, View};
+use crate::{Element, Op, Reference, Result, Stream, View};
 
 /// Copies the input with its last two axes swapped, bit for bit. Any axes before them are a batch.
 ///
@@ -26,11 +29,11 @@ use crate::{Float, Op, Reference, Result, Stream, View};
 /// ```
 #[derive(Clone, Copy, Debug)]
 #[must_use = "an op does nothing until it is launched"]
-pub struct Transpose<'a, T: Float, const R: usize> {
+pub struct Transpose<'a, T: Element, const R: usize> {
     input: View<'a, T, R>,
 }
 
-impl<'a, T: Float, const R: usize> Transpose<'a, T, R> {
+impl<'a, T: Element, const R: usize> Transpose<'a, T, R> {
     /// Transposes `input`, which has at least two axes.
     pub fn new(input: impl Into<View<'a, T, R>>) -> Self {
         const { assert!(R >= 2, "Transpose takes at least two axes") };
@@ -38,9 +41,9 @@ impl<'a, T: Float, const R: usize> Transpose<'a, T, R> {
     }
 }
 
-impl<T: Float, const R: usize> Op<T, R> for Transpose<'_, T, R> {}
+impl<T: Element, const R: usize> Op<T, R> for Transpose<'_, T, R> {}
 
-impl<T: Float, const R: usize> Steps<T, R> for Transpose<'_, T, R> {
+impl<T: Element, const R: usize> Steps<T, R> for Transpose<'_, T, R> {
     const NAME: &'static str = "Transpose";
 
     fn inputs(&self) -> Operands<'_> {
@@ -59,14 +62,16 @@ impl<T: Float, const R: usize> Steps<T, R> for Transpose<'_, T, R> {
     }
 
     fn tuned(&self, launcher: &mut Launcher, output: View<T, R>) -> Result<()> {
-        plan::tuned(self.input, launcher, output)
+        plan::transpose(self.input, launcher, output, false)
     }
 
     fn naive(&self, launcher: &mut Launcher, output: View<T, R>) -> Result<()> {
-        plan::naive(self.input, launcher, output)
+        plan::transpose(self.input, launcher, output, true)
     }
 
-    fn specify(&self, stream: &Stream, output: View<T, R>) -> Result<Reference> {
-        reference::specify(self.input, stream, output)
+    fn specify(&self, stream: &Stream, _: View<T, R>) -> Result<Reference> {
+        let mut order = std::array::from_fn(|axis| axis);
+        order.swap(R - 2, R - 1);
+        reference::specify(self.input, stream, order)
     }
 }

@@ -5,7 +5,6 @@ use proptest::collection::vec;
 use proptest::option;
 use proptest::prelude::*;
 use proptest::sample::select;
-use proptest::test_runner::{Config, RngSeed, TestRunner};
 
 use super::PACKED;
 use super::caches::vector;
@@ -78,18 +77,8 @@ fn cases(most_queries: usize) -> impl Strategy<Value = Case> {
 }
 
 fn run<T: Float>(rig: &Rig, seed: u64, most_queries: usize, count: u32) -> Outcome {
-    let config = Config {
-        cases: if rig.on_gpu { 4 * count } else { count },
-        rng_seed: RngSeed::Fixed(seed),
-        failure_persistence: None,
-        max_shrink_iters: 8,
-        ..Config::default()
-    };
-    let test = |case| {
-        check::<T>(rig, &case)
-            .map_err(|failed| TestCaseError::fail(failed.message().unwrap_or_default().to_owned()))
-    };
-    Ok(TestRunner::new(config).run(&cases(most_queries), test)?)
+    let count = if rig.on_gpu { 4 * count } else { count };
+    rig.for_all(seed, count, cases(most_queries), |case| check::<T>(rig, case))
 }
 
 /// Offsets that leave a token out at the start.

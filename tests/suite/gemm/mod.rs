@@ -186,7 +186,7 @@ fn gates_multiply_the_second_half<T: Float>(rig: &Rig) -> Outcome {
 fn threads_can_share_a_stream<T: Float>(rig: &Rig) -> Outcome {
     let (stream, weight) = (&rig.stream, rig.constant::<T, 2>([16, 16384], 1.0));
     let inputs = [1.0, 2.0].map(|value| (value, rig.constant([1, 16384], value)));
-    let runs = if rig.on_gpu { 2000 } else { 8 };
+    let runs = rig.runs(8, 2000);
     assert_eq!(Linear::new(&inputs[0].1, &weight).plan(&rig.blank([1, 16], PACKED))?.launches.len(), 2);
     std::thread::scope(|scope| {
         for (value, x) in &inputs {

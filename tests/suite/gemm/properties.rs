@@ -4,7 +4,6 @@ use ferrokern::conformance::{Shape, Tiling, with_chooser};
 use ferrokern::{Float, MatMul, View, bf16, f16};
 use proptest::prelude::*;
 use proptest::sample::select;
-use proptest::test_runner::{Config, RngSeed, TestRunner};
 
 use crate::bias_activation::ACTIVATIONS;
 use crate::support::{Guarded, Outcome, Placement, Rig, Suite};
@@ -88,24 +87,12 @@ fn cases(largest: usize) -> impl Strategy<Value = Case> {
 
 fn run(rig: &Rig, seed: u64, check: impl Fn(&Rig, &Case) -> Outcome) -> Outcome {
     let (count, largest) = if rig.on_gpu { (150, 520) } else { (100, 260) };
-    let config = Config {
-        cases: count,
-        rng_seed: RngSeed::Fixed(seed),
-        failure_persistence: None,
-        max_shrink_iters: 40,
-        ..Config::default()
-    };
-    let outcome = TestRunner::new(config).run(&cases(largest), |case| {
-        let outcome = match case.tiling_seed {
-            Some(seed) => with_chooser(
-                move |shape, candidates| any_tiling(seed, shape, &candidates),
-                || check(rig, &case),
-            ),
-            None => check(rig, &case),
-        };
-        outcome.map_err(|failed| TestCaseError::fail(failed.message().unwrap_or_default().to_owned()))
-    });
-    Ok(outcome?)
+    rig.for_all(seed, count, cases(largest), |case| match case.tiling_seed {
+        Some(seed) => {
+            with_chooser(move |shape, candidates| any_tiling(seed, shape, &candidates), || check(rig, case))
+        }
+        None => check(rig, case),
+    })
 }
 
 /// Also varies what the plan sets by rule.

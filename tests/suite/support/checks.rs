@@ -2,12 +2,15 @@
 
 use std::fmt::Debug;
 
-use ferrokern::{Element, Float, Op};
+use ferrokern::{Arch, Element, Float, Op};
+use libtest_mimic::Failed;
+use proptest::strategy::Strategy;
+use proptest::test_runner::{Config, RngSeed, TestCaseError, TestRunner};
 
 use super::{Guarded, Outcome, Placement, Rig};
 
-/// Past this many elements, only a GPU runs the naive kernel as well: it takes a thread for each.
-const LARGEST_SIMULATED_NAIVE: usize = 20_000;
+/// Past this many elements, the naive kernel runs only on a GPU at full speed, and for the target that it is built for.
+const LARGEST_QUICK_NAIVE: usize = 20_000;
 
 pub fn bits<T: Element>(elements: &[T]) -> &[u8] {
     bytemuck::cast_slice(elements)
@@ -34,7 +37,7 @@ pub fn assert_refused<T>(outcome: ferrokern::Result<T>, kind: &str, words: &[&st
 
 impl Rig {
     /// Holds the tuned and the naive kernels against the reference, and returns the tuned kernel's output.
-    pub fn check<T: Float, const R: usize>(
+    pub fn check<T: Element, const R: usize>(
         &self,
         op: &(impl Op<T, R> + Debug),
         shape: [usize; R],
@@ -44,7 +47,7 @@ impl Rig {
     }
 
     /// [`check`](Self::check), with outputs from `output`, which makes the same each time.
-    pub fn check_over<T: Float, const R: usize>(
+    pub fn check_over<T: Element, const R: usize>(
         &self,
         op: &(impl Op<T, R> + Debug),
         output: impl Fn() -> Guarded<T, R>,
@@ -64,7 +67,8 @@ impl Rig {
             let comparison = reference.compare(&actual)?;
             if comparison.passed() { Ok(actual) } else { Err(context(&comparison).into()) }
         };
-        if self.on_gpu || view.shape().iter().product::<usize>() <= LARGEST_SIMULATED_NAIVE {
+        let is_fast = self.on_gpu && !self.sanitized && self.arch == Arch::Sm80;
+        if is_fast || view.shape().iter().product::<usize>() <= LARGEST_QUICK_NAIVE {
             run(true)?;
         }
         run(false)
@@ -86,6 +90,25 @@ impl Rig {
         assert_refused(op.reference(&self.stream, &output), kind, words);
         assert!(output.download(self)?.iter().all(|element| element.to_f32().is_nan()));
         Ok(())
+    }
+
+    /// Runs `check` on `count` seeded cases, and shrinks the first that fails.
+    pub fn for_all<S: Strategy>(
+        &self,
+        seed: u64,
+        count: u32,
+        cases: S,
+        check: impl Fn(&S::Value) -> Outcome,
+    ) -> Outcome {
+        let config = Config {
+            cases: count,
+            rng_seed: RngSeed::Fixed(seed),
+            failure_persistence: None,
+            max_shrink_iters: 20,
+            ..Config::default()
+        };
+        let fail = |failed: Failed| TestCaseError::fail(failed.message().unwrap_or_default().to_owned());
+        Ok(TestRunner::new(config).run(&cases, |case| check(&case).map_err(fail))?)
     }
 
     /// Requires the same bits from `runs` launches.

@@ -2,12 +2,24 @@
 
 use std::array;
 
-use ferrokern::{Float, Tensor, View, ViewMut};
+use bytemuck::cast;
+use ferrokern::{Element, Tensor, View, ViewMut, bf16, f16};
+use proptest::prelude::*;
 
 use super::{Outcome, Rig, bits};
 
 /// Elements on each side; a multiple of every alignment.
 const GUARD: usize = 256;
+
+/// Bytes have no NaN, so 255 stands for it, and other values spread over the rest.
+pub fn convert<T: Element>(value: f32) -> T {
+    match T::NAME {
+        "f16" => cast(f16::from_f32(value)),
+        "bf16" => cast(bf16::from_f32(value)),
+        "u8" => cast(if value.is_nan() { u8::MAX } else { (value * 64.0).rem_euclid(254.0) as u8 }),
+        _ => cast(value),
+    }
+}
 
 /// Where a tensor lies in its buffer.
 #[derive(Clone, Copy, Debug)]
@@ -23,6 +35,21 @@ impl Placement {
     pub const SHIFTED: Self = Self { shift: 1, gap: 0 };
     pub const STRIDED: Self = Self { shift: 0, gap: 8 };
     pub const RAGGED: Self = Self { shift: 3, gap: 5 };
+    /// Every way not to be packed.
+    pub const ODD: [Self; 3] = [Self::SHIFTED, Self::STRIDED, Self::RAGGED];
+
+    /// For each of `N` operands and each odd placement: that one so, and the others packed.
+    pub fn one_odd<const N: usize>() -> impl Iterator<Item = [Self; N]> {
+        let with =
+            |odd: Self, at: usize| array::from_fn(|index| if index == at { odd } else { Self::PACKED });
+        Self::ODD.into_iter().flat_map(move |odd| (0..N).map(move |at| with(odd, at)))
+    }
+
+    /// Packed half of the time.
+    pub fn any() -> impl Strategy<Value = Self> {
+        let odd = (0..16usize, prop_oneof![Just(0), Just(16), 0..16usize]);
+        prop_oneof![Just(Self::PACKED), odd.prop_map(|(shift, gap)| Self { shift, gap })]
+    }
 
     /// Rows of `columns` that all start at a multiple of 16 bytes, whatever their length.
     pub fn padding(columns: usize) -> Self {
@@ -54,7 +81,7 @@ fn row_starts<const R: usize>(shape: [usize; R], padded: [usize; R], start: usiz
     })
 }
 
-impl<T: Float, const R: usize> Guarded<T, R> {
+impl<T: Element, const R: usize> Guarded<T, R> {
     pub fn view(&self) -> View<'_, T, R> {
         inside!(self, self.buffer.view())
     }
@@ -65,7 +92,7 @@ impl<T: Float, const R: usize> Guarded<T, R> {
 
     /// The elements, after checking that everything around them is untouched.
     pub fn download(&self, rig: &Rig) -> Outcome<Vec<T>> {
-        let (mut all, nan) = (rig.stream.download(&self.buffer)?, T::from_f32(f32::NAN));
+        let (mut all, nan) = (rig.stream.download(&self.buffer)?, convert::<T>(f32::NAN));
         let mut elements = Vec::with_capacity(self.shape.iter().product());
         for start in row_starts(self.shape, self.padded, self.start) {
             let row = &mut all[start..][..self.shape[R - 1]];
@@ -79,7 +106,7 @@ impl<T: Float, const R: usize> Guarded<T, R> {
     }
 }
 
-impl<'a, T: Float, const R: usize> From<&'a Guarded<T, R>> for View<'a, T, R> {
+impl<'a, T: Element, const R: usize> From<&'a Guarded<T, R>> for View<'a, T, R> {
     fn from(guarded: &'a Guarded<T, R>) -> Self {
         guarded.view()
     }
@@ -87,7 +114,7 @@ impl<'a, T: Float, const R: usize> From<&'a Guarded<T, R>> for View<'a, T, R> {
 
 impl Rig {
     /// A tensor whose elements, row-major, are `element(0)`, `element(1)` and so on.
-    pub fn tensor<T: Float, const R: usize>(
+    pub fn tensor<T: Element, const R: usize>(
         &self,
         shape: [usize; R],
         Placement { shift, gap }: Placement,
@@ -95,31 +122,39 @@ impl Rig {
     ) -> Guarded<T, R> {
         let spare = |axis: usize| if axis == R - 1 { gap } else { usize::from(axis > 0 && gap > 0) };
         let (padded, start) = (array::from_fn(|axis| shape[axis] + spare(axis)), GUARD + shift);
-        let mut all = vec![T::from_f32(f32::NAN); start + padded.iter().product::<usize>() + GUARD];
+        let mut all = vec![convert::<T>(f32::NAN); start + padded.iter().product::<usize>() + GUARD];
         for (row, start) in row_starts(shape, padded, start).into_iter().enumerate() {
             for column in 0..shape[R - 1] {
-                all[start + column] = T::from_f32(element(row * shape[R - 1] + column));
+                all[start + column] = convert(element(row * shape[R - 1] + column));
             }
         }
         Guarded { buffer: self.stream.upload(&all, [all.len()]).unwrap(), shape, padded, start }
     }
 
     /// Seeded values between -2 and 2.
-    pub fn random<T: Float, const R: usize>(&self, shape: [usize; R], placement: Placement) -> Guarded<T, R> {
+    pub fn random<T: Element, const R: usize>(
+        &self,
+        shape: [usize; R],
+        placement: Placement,
+    ) -> Guarded<T, R> {
         let mut random = self.random.borrow_mut();
         self.tensor(shape, placement, |_| 4.0 * random.f32() - 2.0)
     }
 
-    pub fn constant<T: Float, const R: usize>(&self, shape: [usize; R], value: f32) -> Guarded<T, R> {
+    pub fn constant<T: Element, const R: usize>(&self, shape: [usize; R], value: f32) -> Guarded<T, R> {
         self.tensor(shape, Placement::PACKED, |_| value)
     }
 
-    pub fn values<T: Float, const R: usize>(&self, shape: [usize; R], values: &[f32]) -> Guarded<T, R> {
+    pub fn values<T: Element, const R: usize>(&self, shape: [usize; R], values: &[f32]) -> Guarded<T, R> {
         self.tensor(shape, Placement::PACKED, |index| values[index])
     }
 
     /// An output that is all NaN.
-    pub fn blank<T: Float, const R: usize>(&self, shape: [usize; R], placement: Placement) -> Guarded<T, R> {
+    pub fn blank<T: Element, const R: usize>(
+        &self,
+        shape: [usize; R],
+        placement: Placement,
+    ) -> Guarded<T, R> {
         self.tensor(shape, placement, |_| f32::NAN)
     }
 }

@@ -9,6 +9,10 @@ use libtest_mimic::{Arguments, Failed, Trial};
 
 pub type Outcome<T = ()> = Result<T, Failed>;
 
+fn is_set(variable: &str) -> bool {
+    std::env::var(variable).is_ok_and(|value| value == "1")
+}
+
 /// Where a trial runs.
 #[derive(Clone, Copy)]
 pub struct Place {
@@ -57,6 +61,8 @@ pub struct Rig {
     pub stream: Stream,
     pub arch: Arch,
     pub on_gpu: bool,
+    /// Under compute-sanitizer, where each launch takes tens of times longer.
+    pub sanitized: bool,
     pub random: RefCell<fastrand::Rng>,
 }
 
@@ -68,6 +74,7 @@ impl Rig {
             device,
             arch,
             on_gpu,
+            sanitized: is_set("FERROKERN_SANITIZED"),
             random: fastrand::Rng::with_seed(1).into(),
         })
     }
@@ -75,6 +82,11 @@ impl Rig {
     /// Another `Device` of the same kind.
     pub fn second_device(&self) -> Outcome<Device> {
         Ok(Place { arch: self.arch, on_gpu: self.on_gpu }.open()?)
+    }
+
+    /// How often to repeat a call to find a race: `on_gpu` where that is quick, and else `few` times.
+    pub fn runs(&self, few: usize, on_gpu: usize) -> usize {
+        if self.on_gpu && !self.sanitized { on_gpu } else { few }
     }
 
     /// `small`, and on a GPU `large` too.
@@ -105,8 +117,7 @@ impl Suite {
         only: impl Fn(Place) -> bool,
         test: impl Fn(&Rig) -> Outcome + Send + Sync + 'static,
     ) {
-        let (test, required) =
-            (Arc::new(test), std::env::var("FERROKERN_REQUIRE_GPU").is_ok_and(|v| v == "1"));
+        let (test, required) = (Arc::new(test), is_set("FERROKERN_REQUIRE_GPU"));
         for (runner, on_gpu) in [("sim", false), ("gpu", true)] {
             for (target, arch) in [("sm_80", Arch::Sm80), ("sm_90", Arch::Sm90)] {
                 let (place, test) = (Place { arch, on_gpu }, test.clone());

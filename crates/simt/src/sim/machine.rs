@@ -93,7 +93,7 @@ pub(super) struct Machine {
 
 impl Machine {
     pub fn new(launch: &Launch, first_block: u32) -> Self {
-        let block_threads = launch.variant.threads as usize;
+        let block_threads = launch.threads as usize;
         let threads = block_threads * launch.cluster as usize;
         let block = || Block {
             shared: SharedMemory::new(launch.shared_bytes as usize),

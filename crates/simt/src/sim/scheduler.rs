@@ -30,6 +30,8 @@ pub struct Launch<'a> {
     pub params: *const u8,
     /// Blocks in the grid.
     pub blocks: u32,
+    /// Threads in a block.
+    pub threads: u32,
     /// Blocks in a cluster.
     pub cluster: u32,
     /// Shared memory of a block.
@@ -48,6 +50,7 @@ impl Launch<'_> {
     fn check_limits(&self) -> Checked {
         let limits = [
             ("blocks", self.blocks, i32::MAX as u32),
+            ("threads in a block", self.threads, self.variant.threads),
             ("blocks in a cluster", self.cluster, self.variant.cluster),
             ("bytes of shared memory", self.shared_bytes, self.shared_limit.min(self.variant.shared_bytes)),
         ];
@@ -75,7 +78,7 @@ pub unsafe fn run(launch: &Launch) -> Result<(), Fault> {
         let outcome = Cluster::new(launch).run(&mut random);
         MACHINE.set(ptr::null_mut());
         outcome.map_err(|(thread, cause)| {
-            let (thread, threads) = (thread as u32, launch.variant.threads);
+            let (thread, threads) = (thread as u32, launch.threads);
             fault(first_block + thread / threads, thread % threads, cause)
         })?;
     }
@@ -104,7 +107,7 @@ impl Cluster {
         Self {
             entry: launch.variant.simulate.expect("this build has the simulator"),
             params: launch.params,
-            threads: (0..launch.variant.threads * launch.cluster).map(|_| Progress::Unstarted).collect(),
+            threads: (0..launch.threads * launch.cluster).map(|_| Progress::Unstarted).collect(),
         }
     }
 

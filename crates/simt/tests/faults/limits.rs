@@ -36,6 +36,12 @@ fn too_much_shared_memory() {
 }
 
 #[test]
+fn too_many_threads() {
+    let expected = Cause::PastLimit { what: "threads in a block", asked: THREADS + 32, allowed: THREADS };
+    assert_eq!(refusal(|launch| launch.threads += 32), expected);
+}
+
+#[test]
 fn too_many_blocks() {
     let expected = Cause::PastLimit { what: "blocks", asked: 1 << 31, allowed: (1 << 31) - 1 };
     assert_eq!(refusal(|launch| launch.blocks = 1 << 31), expected);

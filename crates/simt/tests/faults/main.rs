@@ -106,6 +106,7 @@ impl Trial {
             variant: self.variant,
             params: ptr::from_ref(&params).cast(),
             blocks: BLOCKS,
+            threads: self.variant.threads,
             cluster: 1,
             shared_bytes: self.variant.shared_bytes,
             shared_limit: Variant::HOPPER_SHARED_BYTES,

@@ -20,7 +20,6 @@ use super::sequences::{SMALLEST_PAGE, Sequence};
 use super::softmax::{self, Softmax};
 use super::{Heads, Problem};
 use crate::parts::divisor::Divisor;
-use crate::parts::schedule::block_items;
 use crate::parts::tile::{SharedTile, Tile};
 use crate::parts::{fragment, packets};
 use partial::Partial;
@@ -43,6 +42,8 @@ pub struct Params {
     pub splits: Divisor<usize>,
     /// `f32`, of shape [batch, queries, heads, splits, [`partial_len`]]. Null with one split.
     pub partials: Address,
+    /// The job of the first block. Each takes just one: a loop over them would spill.
+    pub first_item: usize,
 }
 
 /// A block's job.
@@ -62,16 +63,34 @@ impl Params {
         self.problem.sequences.count * self.splits.value() * self.kv_heads.value() * self.row_tiles.value()
     }
 
-    /// Neighbouring blocks read the same keys, or other heads of the same pages.
-    fn item(&self, index: usize) -> Item {
-        let (rest, row_tile) = self.row_tiles.split(index);
+    /// This block's sequence, split, KV head and tile of rows. Its neighbours read the same keys, or other heads
+    /// of the same pages.
+    fn own_place(&self) -> [usize; 4] {
+        let (rest, row_tile) = self.row_tiles.split(self.first_item + thread::block() as usize);
         let (rest, kv_head) = self.kv_heads.split(rest);
         let (batch, split) = self.splits.split(rest);
+        [batch, split, kv_head, row_tile]
+    }
+
+    fn own_item(&self) -> Item {
+        let [batch, split, kv_head, row_tile] = self.own_place();
         Item {
             sequence: self.problem.sequences.get(batch),
             kv_head,
             first_row: row_tile * ROWS,
             split: split as u32,
+        }
+    }
+
+    /// Asks L2 for this block's length and page ids, which would otherwise come from memory one after the other.
+    fn prefetch_indices(&self) {
+        let [batch, ..] = self.own_place();
+        let (sequences, entry) = (&self.problem.sequences, 32 * thread::index() as usize);
+        if sequences.key_lengths.is_some() && entry == 0 {
+            sequences.key_lengths.of::<i32>().at(batch).prefetch();
+        }
+        if sequences.pages.table.is_some() && entry < sequences.pages.width.value() {
+            sequences.pages.table.of::<i32>().at(batch * sequences.pages.row_stride + entry).prefetch();
         }
     }
 
@@ -107,52 +126,55 @@ pub(super) fn run<
     const { assert!(WARPS as usize * size_of::<[Stage<T, SLABS>; STAGES]>() == SHARED_BYTES as usize) };
     let (problem, own_warp, stride) = (&params.problem, warp::index(), WARPS * STEP);
     let ring = |warp: u32| Shared::<[Stage<T, SLABS>; STAGES]>::base().at(warp);
+    params.prefetch_indices();
     thread::await_inputs();
 
-    for index in block_items(params.items()) {
-        let item = params.item(index);
-        let (sequence, [first, end]) = (&item.sequence, params.keys(&item));
-        let row = |half| params.row(&item, fragment::row(half));
-        let refill = |stage: u32, page: u32, key: u32| {
-            if key < end {
-                fetch(problem, &item, ring(own_warp).get(stage), page, key);
-            }
-            copy::commit();
-        };
-
-        let (mut key, mut stage, lap) = (first + own_warp * STEP, 0, STAGES as u32 * stride);
-        let pages: [u32; STAGES] =
-            array::from_fn(|stage| problem.page_of(sequence, key + stage as u32 * stride));
-        let queries = load_queries::<T, DIM_TILES>(problem, sequence, [row(0), row(1)]);
-        for stage in 0..STAGES {
-            refill(stage as u32, pages[stage], key + stage as u32 * stride);
+    let item = params.own_item();
+    let (sequence, [first, end]) = (&item.sequence, params.keys(&item));
+    let row = |half| params.row(&item, fragment::row(half));
+    let refill = |stage: u32, page: u32, key: u32| {
+        if key < end {
+            fetch(problem, &item, ring(own_warp).get(stage), page, key);
         }
-        let (mut output, mut softmax) = ([[0.0; 4]; DIM_TILES], Softmax::NEW);
-        while key < end {
-            let (next_page, tiles) = (problem.page_of(sequence, key + lap), ring(own_warp).get(stage));
-            copy::wait::<LATER>();
-            warp::sync();
-            let mut scores = [[0.0; 4]; 2];
-            for step in 0..DIM_TILES / 2 {
-                let ([a, b], [c, d]) = (queries[2 * step], queries[2 * step + 1]);
-                accumulate::<T>(&mut scores, [a, b, c, d], |key| {
-                    fragment::load_right(tiles.get(0), key, step as u32)
-                });
-            }
-            problem.scoring.apply::<T>(&mut scores, sequence, key, [0, sequence.queries - 1], row);
-            let decay = softmax.weigh::<T>(&mut scores, problem.scoring.scale_log2);
-            softmax::rescale(&mut output, decay);
-            T::mix(&mut output, &scores, tiles.get(1));
-            warp::sync();
-            refill(stage, next_page, key + lap);
-            (key, stage) = (key + stride, if stage + 1 == STAGES as u32 { 0 } else { stage + 1 });
-        }
+        copy::commit();
+    };
 
-        share(ring(warp::index()).cast(), &output, &softmax);
-        thread::sync_block();
-        join_warps::<T, DIM_TILES, WARPS>(params, &item, |warp| ring(warp).cast());
-        thread::sync_block();
+    let (mut key, mut stage, lap) = (first + own_warp * STEP, 0, STAGES as u32 * stride);
+    let pages: [u32; STAGES] = array::from_fn(|stage| problem.page_of(sequence, key + stage as u32 * stride));
+    let queries = load_queries::<T, DIM_TILES>(problem, sequence, [row(0), row(1)]);
+    for stage in 0..STAGES {
+        refill(stage as u32, pages[stage], key + stage as u32 * stride);
     }
+    let (mut output, mut softmax) = ([[0.0; 4]; DIM_TILES], Softmax::NEW);
+    while key < end {
+        let (next_page, tiles) = (problem.page_of(sequence, key + lap), ring(own_warp).get(stage));
+        copy::wait::<LATER>();
+        warp::sync();
+        let mut scores = [[0.0; 4]; 2];
+        for step in 0..DIM_TILES / 2 {
+            let ([a, b], [c, d]) = (queries[2 * step], queries[2 * step + 1]);
+            accumulate::<T, 1, 2>(array::from_mut(&mut scores), [[a, b, c, d]], |key| {
+                fragment::load_right(tiles.get(0), key, step as u32)
+            });
+        }
+        if key + STEP > problem.scoring.untouched(sequence, key, [0, sequence.queries - 1]) {
+            thread::keep_branch();
+            // Through a shuffle, since the assembler would keep the rows in registers across the loop.
+            let upper = warp::broadcast(fragment::row(0), warp::lane());
+            let row = |half: usize| params.row(&item, upper + 8 * half as u32);
+            problem.scoring.apply::<T>(&mut scores, sequence, key, [0, sequence.queries - 1], row);
+        }
+        let decay = softmax.weigh::<T, 2>(&mut scores, problem.scoring.scale_log2);
+        softmax::rescale(&mut output, decay);
+        T::mix(array::from_mut(&mut output), array::from_ref(&scores), tiles.get(1));
+        warp::sync();
+        refill(stage, next_page, key + lap);
+        (key, stage) = (key + stride, if stage + 1 == STAGES as u32 { 0 } else { stage + 1 });
+    }
+
+    share(ring(warp::index()).cast(), &output, &softmax);
+    thread::sync_block();
+    join_warps::<T, DIM_TILES, WARPS>(params, &item, |warp| ring(warp).cast());
     problem.sequences.audit(thread::index(), WARPS * warp::LANES);
 }
 

@@ -4,7 +4,7 @@
 use core::array;
 
 use ferrokern_simt::math::{exp2, fma};
-use ferrokern_simt::{Global, Half, thread, warp};
+use ferrokern_simt::{Global, Half, warp};
 
 use super::Params;
 use crate::attention::Problem;
@@ -13,7 +13,7 @@ use crate::attention::sequences::Sequence;
 use crate::attention::softmax::{log_sum, normalizer};
 use crate::parts::divisor::Divisor;
 use crate::parts::reduce::across_lanes;
-use crate::parts::schedule::thread_items;
+use crate::parts::schedule::{admit_and_await, thread_items};
 
 /// The `f32`s in a row's partial result: its sums, then its totals, padded to a packet.
 pub const fn partial_len(head_dim: u32) -> u32 {
@@ -124,7 +124,7 @@ impl FinishParams {
 pub(in crate::attention) fn finish<T: Half>(params: &FinishParams) {
     let (decode, problem, lanes) = (&params.decode, &params.decode.problem, params.lanes as usize);
     let scale_log2 = problem.scoring.scale_log2;
-    thread::await_inputs();
+    admit_and_await();
     for item in thread_items(params.threads()) {
         let (quad, first_split) = (item >> lanes.trailing_zeros(), item & (lanes - 1));
         let (rest, column) = params.quads.split(quad.min(params.quads_in_all - 1));

@@ -57,6 +57,12 @@ pub fn run<
     .run::<DIM_TILES>();
 }
 
+fn narrow<T: Half>(weights: &[Sums]) -> Weights {
+    array::from_fn(
+        |step| if step < weights.len() / 2 { fragment::narrow::<T>(weights, step) } else { [0; 4] },
+    )
+}
+
 /// This lane's upper or lower row, of the consumer's from `query`.
 fn own_row(work: &Work, query: u32, half: usize) -> Row {
     Row { query: query + strip_row() + fragment::row(half), head: work.head as usize }
@@ -65,10 +71,10 @@ fn own_row(work: &Work, query: u32, half: usize) -> Row {
 impl<T: Half, const KEYS: usize, const KEY_TILES: usize, const SLABS: usize, const GENERAL: bool>
     Consumer<'_, T, KEYS, KEY_TILES, SLABS, GENERAL>
 {
-    const SHORT_OF_REGISTERS: bool = GENERAL || SLABS > 2;
+    const SHORT_OF_REGISTERS: bool = GENERAL || SLABS != 2;
 
     fn run<const DIM_TILES: usize>(mut self) {
-        if self.index == 1 {
+        if SLABS > 1 && self.index == 1 {
             turn(0).arrive();
         }
         for work in self.params.own_work::<KEYS, GENERAL>() {
@@ -85,39 +91,16 @@ impl<T: Half, const KEYS: usize, const KEY_TILES: usize, const SLABS: usize, con
 
     fn attend<const DIM_TILES: usize>(&mut self, work: Work) {
         let (mut output, mut softmax) = (Accumulator::<DIM_TILES>::ZERO, Softmax::NEW);
-        let (query, mut key) = (work.query + self.index * OUTPUT_TOKENS, work.last_key);
+        let query = work.query + self.index * OUTPUT_TOKENS;
         let (q, k) = (self.rings.q.wait(), self.rings.k.wait());
         self.start_scores(&q, &k);
         wgmma::wait::<0>();
         k.release();
-        self.weigh(&mut softmax, &work, query, key);
-        let (mut weights, mut decay) = (self.weights(), [1.0; 2]);
-        if GENERAL
-            && self.params.problem.sequences.have_ragged_keys()
-            && work.sequence.keys < key + KEYS as u32
-        {
-            self.clear_values_from(work.sequence.keys - key);
-        }
-
-        while key > work.first_key {
-            key -= KEYS as u32;
-            let k = self.rings.k.wait();
-            turn(self.index).sync();
-            self.start_scores(&q, &k);
-            // Here the rescaling runs under the first product: 3% faster than after the softmax.
-            let v = self.start_mixing(&mut output, decay, &weights);
-            turn(self.index ^ 1).arrive();
-            wgmma::wait::<1>();
-            k.release();
-            decay = self.weigh(&mut softmax, &work, query, key);
-            self.scores.pin();
-            wgmma::wait::<0>();
-            output.pin();
-            v.release();
-            weights = self.weights();
-        }
-
-        q.release();
+        let (decay, weights) = if SLABS == 1 {
+            self.sweep_ahead(&work, q, &mut output, &mut softmax)
+        } else {
+            self.sweep_in_turns(&work, q, &mut output, &mut softmax)
+        };
         let v = self.start_mixing(&mut output, decay, &weights);
         let normalizers = softmax.normalizers();
         wgmma::wait::<0>();
@@ -130,8 +113,80 @@ impl<T: Half, const KEYS: usize, const KEY_TILES: usize, const SLABS: usize, con
         self.store(sums, &work, query);
     }
 
-    /// Clears the rows of the next step's values that lie past the sequence: no weight would hide a NaN there.
-    fn clear_values_from(&self, first_row: u32) {
+    /// Goes from the first step's scores to the last step's weights and decay, and releases `q`.
+    fn sweep_in_turns<const DIM_TILES: usize>(
+        &mut self,
+        work: &Work,
+        q: Slot<Queries<T, SLABS>>,
+        output: &mut Accumulator<DIM_TILES>,
+        softmax: &mut Softmax,
+    ) -> ([f32; 2], Weights) {
+        let mut key = work.last_key;
+        self.weigh(softmax, work, key);
+        let (mut weights, mut decay) = (narrow::<T>(self.scores.sums()), [1.0; 2]);
+        self.clear_stale_values(work);
+        while key > work.first_key {
+            key -= KEYS as u32;
+            let k = self.rings.k.wait();
+            turn(self.index).sync();
+            self.start_scores(&q, &k);
+            // Here the rescaling runs under the first product: 3% faster than after the softmax.
+            let v = self.start_mixing(output, decay, &weights);
+            turn(self.index ^ 1).arrive();
+            wgmma::wait::<1>();
+            k.release();
+            decay = self.weigh(softmax, work, key);
+            self.scores.pin();
+            wgmma::wait::<0>();
+            output.pin();
+            v.release();
+            weights = narrow::<T>(self.scores.sums());
+        }
+
+        q.release();
+        (decay, weights)
+    }
+
+    /// [`sweep_in_turns`](Self::sweep_in_turns), with the exponents in registers of their own. The next scores are
+    /// made while those are raised, and the values are mixed while the next maximum is found.
+    fn sweep_ahead<const DIM_TILES: usize>(
+        &mut self,
+        work: &Work,
+        q: Slot<Queries<T, SLABS>>,
+        output: &mut Accumulator<DIM_TILES>,
+        softmax: &mut Softmax,
+    ) -> ([f32; 2], Weights) {
+        self.clear_stale_values(work);
+        let (mut key, mut mixing) = (work.last_key, self.rings.v.peek());
+        loop {
+            q.release_if(key <= work.first_key);
+            let decay = self.follow(softmax, work, key);
+            let mut exponents = softmax.lower::<T, KEY_TILES>(self.scores.sums(), self.params.scale_log2);
+            wgmma::wait::<0>();
+            output.pin();
+            // Opaque, or the first step would get a copy of the loop.
+            mixing.release_if(thread::opaque(key) < work.last_key);
+            if key <= work.first_key {
+                softmax.raise(&mut exponents);
+                return (decay, narrow::<T>(&exponents));
+            }
+            key -= KEYS as u32;
+            let k = self.rings.k.wait();
+            self.start_scores(&q, &k);
+            softmax.raise(&mut exponents);
+            mixing = self.start_mixing(output, decay, &narrow::<T>(&exponents));
+            wgmma::wait::<1>();
+            k.release();
+        }
+    }
+
+    /// Clears the rows of the first step's values that lie past the sequence: no weight would hide a NaN there.
+    fn clear_stale_values(&self, work: &Work) {
+        let is_ragged = GENERAL && self.params.problem.sequences.have_ragged_keys();
+        if !is_ragged || work.sequence.keys >= work.last_key + KEYS as u32 {
+            return;
+        }
+        let first_row = work.sequence.keys - work.last_key;
         let (tile, thread) = (self.rings.v.wait_ahead(), self.index * wgmma::THREADS + in_warpgroup());
         let rows_a_pass = BOTH_CONSUMERS.threads / 8;
         for pass in 0..KEYS as u32 / rows_a_pass {
@@ -164,18 +219,22 @@ impl<T: Half, const KEYS: usize, const KEY_TILES: usize, const SLABS: usize, con
         weights: &Weights,
     ) -> Slot<Tile<T, KEYS, SLABS>> {
         softmax::rescale(output.sums(), decay);
-        let v = self.rings.v.wait();
+        // The shuffle shows the assembler that the lanes agree, so it works the descriptors out just once.
+        let offset = warp::broadcast(self.rings.v.peek().data.address() - Shared::<u8>::base().address(), 0);
+        let (v, values) =
+            (self.rings.v.wait(), Shared::<u8>::base().bytes_on::<Tile<T, KEYS, SLABS>>(offset));
         output.pin();
         wgmma::fence();
         for step in 0..KEY_TILES / 2 {
-            output.multiply_registers::<T, true>(weights[step], v.data.depth_down_columns(step as u32), true);
+            output.multiply_registers::<T, true>(weights[step], values.depth_down_columns(step as u32), true);
         }
         wgmma::commit();
         v
     }
 
-    /// `query` is the consumer's first, and `key` the step's.
-    fn weigh(&mut self, softmax: &mut Softmax, work: &Work, query: u32, key: u32) -> [f32; 2] {
+    /// Makes scores of the products of the step from `key`, and has the softmax follow them.
+    fn follow(&mut self, softmax: &mut Softmax, work: &Work, key: u32) -> [f32; 2] {
+        let query = work.query + self.index * OUTPUT_TOKENS;
         let (params, scores) = (self.params, self.scores.sums());
         if GENERAL {
             let (queries, row) = ([query, query + OUTPUT_TOKENS - 1], |half| own_row(work, query, half));
@@ -185,12 +244,14 @@ impl<T: Half, const KEYS: usize, const KEY_TILES: usize, const SLABS: usize, con
                 |half| params.visible_keys(query + strip_row() + fragment::row(half)).saturating_sub(key);
             softmax::mask(scores, [visible(0), visible(1)]);
         }
-        softmax.weigh::<T>(scores, params.scale_log2)
+        softmax.follow::<T>(scores, params.scale_log2)
     }
 
-    fn weights(&mut self) -> Weights {
-        let scores = self.scores.sums();
-        array::from_fn(|step| if step < KEY_TILES / 2 { fragment::narrow::<T>(scores, step) } else { [0; 4] })
+    fn weigh(&mut self, softmax: &mut Softmax, work: &Work, key: u32) -> [f32; 2] {
+        let (decay, scores) = (self.follow(softmax, work, key), self.scores.sums());
+        *scores = softmax.lower::<T, KEY_TILES>(scores, self.params.scale_log2);
+        softmax.raise(scores);
+        decay
     }
 
     fn store(&self, sums: &[Sums], work: &Work, query: u32) {

@@ -1,4 +1,5 @@
-//! The producer: one thread in the plain kernel, and in the general one a warp, with a lane for each page.
+//! The producer: one thread in the plain kernel. The general one has a warp for Q and K and another for V, with a
+//! lane for each page: one warp cannot start the boxes of small pages fast enough.
 
 use ferrokern_simt::tma::{Retention, Tensor};
 use ferrokern_simt::{Half, warp};
@@ -8,11 +9,21 @@ use super::{Params, Rings};
 use crate::parts::pipeline::Ring;
 use crate::parts::tile::{SharedTile, Tile};
 
+/// What one producer loads.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Share {
+    All,
+    QueriesAndKeys,
+    Values,
+}
+
 pub fn produce<T: Half, const KEYS: usize, const SLABS: usize, const GENERAL: bool>(
     params: &Params,
     mut rings: Rings<T, KEYS, SLABS>,
+    share: Share,
 ) {
     let ([q, k, v], sequences) = (params.inputs(), &params.problem.sequences);
+    let (has_keys, has_values) = (share != Share::Values, share != Share::QueriesAndKeys);
     for work in params.own_work::<KEYS, GENERAL>() {
         if GENERAL && work.is_spare() {
             continue;
@@ -31,16 +42,24 @@ pub fn produce<T: Half, const KEYS: usize, const SLABS: usize, const GENERAL: bo
             }
         };
         // K's stage comes free before Q's does, and K stays a step ahead of V, as the consumers use them.
-        load(&mut rings.k, k, key);
-        let batch = work.batch(GENERAL && sequences.query_starts.is_some());
-        let corner = [0, work.sequence.first_query + work.query, work.head, batch];
-        load_tile::<_, _, _, GENERAL>(&mut rings.q, q, corner);
+        if has_keys {
+            load(&mut rings.k, k, key);
+            let batch = work.batch(GENERAL && sequences.query_starts.is_some());
+            let corner = [0, work.sequence.first_query + work.query, work.head, batch];
+            load_tile::<_, _, _, GENERAL>(&mut rings.q, q, corner);
+        }
         while key > work.first_key {
-            load(&mut rings.k, k, key - KEYS as u32);
-            load(&mut rings.v, v, key);
+            if has_keys {
+                load(&mut rings.k, k, key - KEYS as u32);
+            }
+            if has_values {
+                load(&mut rings.v, v, key);
+            }
             key -= KEYS as u32;
         }
-        load(&mut rings.v, v, work.first_key);
+        if has_values {
+            load(&mut rings.v, v, work.first_key);
+        }
     }
 }
 

@@ -2,7 +2,8 @@
 //! feeds Q, K and V by TMA, and two take 64 queries each.
 //!
 //! The exponentials hide under the products in two ways. A consumer weighs one tile of keys while the
-//! previous tile's values are mixed, and the two consumers take turns at the tensor cores.
+//! previous tile's values are mixed, and the two consumers take turns at the tensor cores. With heads of up to 64
+//! the exponentials are the limit, so there the products run a step ahead of them instead.
 //!
 //! It is built twice. The plain kernel knows only the causal mask, and the general one every option.
 
@@ -10,6 +11,7 @@ mod consume;
 mod feed;
 mod work;
 
+use feed::Share;
 use ferrokern_simt::tma::{Tensor, TensorMap};
 use ferrokern_simt::{Half, Shared, field, thread, warp};
 
@@ -136,14 +138,15 @@ pub(super) fn run<
     } else if GENERAL {
         GeneralBudget::become_producer();
         match warp::index() {
-            0 => feed::produce::<T, KEYS, SLABS, true>(params, rings),
-            1 => params.problem.sequences.audit(warp::lane(), warp::LANES),
+            0 => feed::produce::<T, KEYS, SLABS, true>(params, rings, Share::QueriesAndKeys),
+            1 => feed::produce::<T, KEYS, SLABS, true>(params, rings, Share::Values),
+            2 => params.problem.sequences.audit(warp::lane(), warp::LANES),
             _ => {}
         }
     } else {
         PlainBudget::become_producer();
         if thread::index() == 0 {
-            feed::produce::<T, KEYS, SLABS, false>(params, rings);
+            feed::produce::<T, KEYS, SLABS, false>(params, rings, Share::All);
         }
     }
 }

@@ -138,7 +138,7 @@ pub(super) fn run<T: Float, const CONSUMERS: u32, const TILES: usize>(params: &P
         }
         consume::<T, TILES>(params, ring, warp, tile_rows);
     }
-    if params.cluster() > 1 {
+    if thread::opaque(params.a.multicast) | params.b.multicast > 0 {
         // A block must outlive its partner's last arrival at its barriers.
         cluster::meet();
     }
@@ -148,7 +148,8 @@ fn consume<T: Float, const TILES: usize>(params: &Params, ring: Ring<u8>, warp: 
     let mut consumer = Consumer { params, ring, index: warp / 4, accumulator: Accumulator::<TILES>::ZERO };
     let mut output = store::Output::<T>::new(params, warp);
     for work in params.own_work(tile_rows) {
-        let corner = work.corner.moved(16 * warp, 0);
+        // Asked again, since the uniform registers have no room to keep it.
+        let corner = work.corner.moved(16 * warp::index(), 0);
         thread::await_inputs();
         let biases = output.prepare(corner, TILES);
         consumer.multiply::<T>(work);

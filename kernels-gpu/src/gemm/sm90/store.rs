@@ -4,12 +4,14 @@
 //! warp need not wait for it, and else by the warp, along the rows.
 
 use core::array;
+use core::hint::select_unpredictable;
 
 use ferrokern_simt::mma::Sums;
 use ferrokern_simt::{Float, Shared, thread, tma, warp};
 
 use super::{GATE_BYTES, Params};
 use crate::gemm::epilogue::{Biases, Corner, affine, combine};
+use crate::parts::activation::Activation;
 use crate::parts::fragment;
 use crate::parts::schedule::remaining;
 use crate::parts::tile::{SharedTile, Tile, Window};
@@ -83,6 +85,18 @@ impl<'a, T: Float> Output<'a, T> {
             return;
         }
 
+        let is_bare = !epilogue.gated && !epilogue.addends[0].matrix.address.is_some();
+        if size_of::<T>() == 2 && params.stores_boxes && is_bare && columns.is_multiple_of(PART_COLUMNS) {
+            let mut each_part = |activation| self.activate_parts(activation, parts, biases, corner, columns);
+            match epilogue.activation {
+                Activation::Relu => return each_part(Activation::Relu),
+                Activation::Gelu => return each_part(Activation::Gelu),
+                Activation::GeluTanh => return each_part(Activation::GeluTanh),
+                Activation::Silu => return each_part(Activation::Silu),
+                _ => {}
+            }
+        }
+
         // Straight code for the rest would overflow the instruction cache, which costs more than the loop does.
         let scaled = |index: u32| {
             let biases = if epilogue.bias.is_some() {
@@ -113,6 +127,39 @@ impl<'a, T: Float> Output<'a, T> {
         }
     }
 
+    /// The loop of [`finish`](Self::finish) for whole parts and one `activation`. With just two warps to a
+    /// scheduler, each instruction and each jump that it spares shows.
+    fn activate_parts(
+        &mut self,
+        activation: Activation,
+        parts: &[Part],
+        biases: [[Biases; 2]; MAX_PARTS],
+        corner: Corner,
+        columns: u32,
+    ) {
+        let params = self.params;
+        for index in 0..thread::opaque(columns / PART_COLUMNS) {
+            thread::keep_rolled();
+            let pick =
+                |bit: u32, [clear, set]: [Biases; 2]| select_unpredictable(index & bit == 0, clear, set);
+            let own = |half: usize| {
+                pick(2, [0, 2].map(|part| pick(1, [biases[part][half], biases[part + 1][half]])))
+            };
+            let own = spread::<T>([own(0), own(1)]);
+            let mut part =
+                choose(index, |part| affine(params.epilogue.alpha, parts[part % parts.len()], own));
+            activation.apply_in_pairs(part.as_flattened_mut());
+            if params.buffers == 1 {
+                tma::wait_stores::<0>()
+            } else {
+                tma::wait_stores::<1>()
+            }
+            let buffer = self.fill(&part);
+            self.store_box(buffer, corner.moved(0, index * PART_COLUMNS));
+            tma::commit_stores();
+        }
+    }
+
     /// Rounds a part into the oldest buffer. If any go by TMA, a group of stores, empty or not, must follow.
     fn stage(&mut self, part: &Part) -> Shared<Buffer<T>> {
         match self.params.buffers {
@@ -120,6 +167,11 @@ impl<'a, T: Float> Output<'a, T> {
             2 => tma::wait_stores::<1>(),
             _ => tma::wait_stores::<0>(),
         }
+        self.fill(part)
+    }
+
+    /// [`stage`](Self::stage), once the buffer is free.
+    fn fill(&mut self, part: &Part) -> Shared<Buffer<T>> {
         warp::sync();
         let buffer = self.buffers.at(self.filled & (self.params.buffers - 1));
         self.filled += 1;
@@ -127,15 +179,22 @@ impl<'a, T: Float> Output<'a, T> {
         buffer
     }
 
+    fn store_box(&self, buffer: Shared<Buffer<T>>, Corner { batch, row, column }: Corner) {
+        tma::publish_writes();
+        warp::sync();
+        if warp::lane() == 0 {
+            self.params
+                .output_map
+                .within(self.params)
+                .store(buffer, [column as u32, row as u32, 0, batch as u32]);
+        }
+    }
+
     /// Stores up to `columns` of a part, in an output that TMA can address.
-    fn store_packets(&mut self, part: &Part, corner @ Corner { batch, row, column }: Corner, columns: u32) {
+    fn store_packets(&mut self, part: &Part, corner: Corner, columns: u32) {
         let (params, buffer) = (self.params, self.stage(part));
         if columns >= PART_COLUMNS {
-            tma::publish_writes();
-            warp::sync();
-            if warp::lane() == 0 {
-                params.output_map.within(params).store(buffer, [column as u32, row as u32, 0, batch as u32]);
-            }
+            self.store_box(buffer, corner);
         } else {
             warp::sync();
             let (lane, window) = (

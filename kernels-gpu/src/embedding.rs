@@ -1,0 +1,99 @@
+//! Each row of the output is the sum of a row from each of a few tables.
+
+use core::array;
+
+use ferrokern_simt::{Address, Float, Global, Packet, bf16, f16, kernels};
+
+use crate::parts::faults::{Culprit, Faults};
+use crate::parts::packets::widen;
+use crate::parts::schedule::NAIVE_THREADS;
+use crate::parts::sweep::{Piece, Sweep, THREADS};
+
+/// Words, positions and segments.
+pub const MAX_TABLES: usize = 3;
+/// Pieces that a thread has in flight.
+pub const PIECES: usize = 1;
+
+/// A table, and the row that each token takes from it.
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(C)]
+#[allow(missing_docs)]
+pub struct Table {
+    /// Null for a table that was left out.
+    pub address: Address,
+    pub rows: usize,
+    pub row_stride: usize,
+    pub ids: Address,
+    pub id_stride: usize,
+}
+
+/// The parameters of every kernel here.
+#[derive(Clone, Copy)]
+#[repr(C)]
+#[allow(missing_docs)]
+pub struct Params {
+    pub sweep: Sweep,
+    pub tables: [Table; MAX_TABLES],
+    pub faults: Faults,
+}
+
+impl Table {
+    fn id(&self, token: usize) -> i32 {
+        self.ids.of().at(token * self.id_stride).load()
+    }
+
+    /// Reports an `id` that the table has no row for.
+    fn row<T>(&self, id: i32, faults: Faults) -> (Global<T>, bool) {
+        let exists = id >= 0 && (id as usize) < self.rows;
+        if !exists {
+            faults.report(Culprit::TokenIds, id as u32);
+        }
+        (self.address.of().at((id as usize).wrapping_mul(self.row_stride)), exists)
+    }
+}
+
+fn tuned<T: Float>(Params { sweep, tables, faults }: &Params) {
+    let start = |piece: Piece| {
+        let is_read = |i: usize| piece.count > 0 && tables[i].address.is_some();
+        let ids: [_; MAX_TABLES] = array::from_fn(|i| if is_read(i) { tables[i].id(piece.row) } else { 0 });
+        array::from_fn::<_, MAX_TABLES, _>(|i| {
+            let (row, exists) =
+                if is_read(i) { tables[i].row::<T>(ids[i], *faults) } else { (Address::NULL.of(), false) };
+            piece.only_if(exists).fetch(row)
+        })
+    };
+    sweep.run_any::<T, _, PIECES>(start, |_, fetches| {
+        let mut sums = widen(fetches[0].packet());
+        for table in 1..MAX_TABLES {
+            if tables[table].address.is_some() {
+                let terms = widen(fetches[table].packet());
+                sums = array::from_fn(|i| sums[i] + terms[i]);
+            }
+        }
+        Packet::from_fn(|i| sums[i])
+    });
+}
+
+fn naive<T: Float>(Params { sweep, tables, faults }: &Params) {
+    sweep.run_naive(|token, _, column| {
+        let mut sum = -0.0;
+        for i in 0..MAX_TABLES {
+            if tables[i].address.is_some() {
+                let (row, exists) = tables[i].row::<T>(tables[i].id(token), *faults);
+                sum += if exists { row.at(column).load().to_f32() } else { 0.0 };
+            }
+        }
+        T::from_f32(sum)
+    });
+}
+
+kernels! {
+    /// One pass, in packets.
+    pub static TUNED: Params = embedding<T in [f16, bf16, f32]> {
+        body: tuned::<T>, targets: Both, threads: THREADS, blocks_per_sm: 8, shared_bytes: 0,
+    }
+    /// A thread for each element.
+    pub static NAIVE: Params = embedding_naive<T in [f16, bf16, f32]> {
+        body: naive::<T>, targets: Portable, threads: NAIVE_THREADS, blocks_per_sm: 1, shared_bytes: 0,
+    }
+}

@@ -1,0 +1,69 @@
+//! LayerNorm and RMSNorm of each row, after an optional residual add.
+
+mod moments;
+mod naive;
+mod tuned;
+
+use ferrokern_simt::{Address, bf16, f16, kernels};
+pub use layer::BUILDS as LAYER;
+pub(crate) use layer::TABLE as LAYER_TABLE;
+pub use rms::BUILDS as RMS;
+pub(crate) use rms::TABLE as RMS_TABLE;
+pub use tuned::PACKETS;
+
+use crate::parts::row_op::RowParams;
+use crate::parts::rows::Rows;
+use crate::parts::schedule::NAIVE_THREADS;
+
+/// The parameters of every kernel here.
+#[derive(Clone, Copy)]
+#[repr(C)]
+#[allow(missing_docs)]
+pub struct Params {
+    /// The addend is the residual.
+    pub rows: RowParams,
+    /// Gets what is normalised, unless it is null. May be the residual.
+    pub sum: Rows,
+    pub weight: Address,
+    /// LayerNorm's alone, and may be null.
+    pub bias: Address,
+    /// What RMSNorm adds to each weight.
+    pub weight_offset: f32,
+    pub inverse_columns: f32,
+    pub epsilon: f32,
+    /// Tells the naive kernel that this is LayerNorm.
+    pub centred: bool,
+}
+
+mod layer {
+    use super::{
+        Params,
+        moments::Moments,
+        tuned::{Norm, PACKETS},
+    };
+
+    crate::parts::row_op::row_kernels! {
+        Params, Norm::<Moments>::new, PACKETS,
+        layer_norm, layer_norm_short, layer_norm_long, layer_norm_clustered, layer_norm_clustered_wide
+    }
+}
+
+mod rms {
+    use super::{
+        Params,
+        moments::Squares,
+        tuned::{Norm, PACKETS},
+    };
+
+    crate::parts::row_op::row_kernels! {
+        Params, Norm::<Squares>::new, PACKETS,
+        rms_norm, rms_norm_short, rms_norm_long, rms_norm_clustered, rms_norm_clustered_wide
+    }
+}
+
+kernels! {
+    /// A thread for each row.
+    pub static NAIVE: Params = norm_naive<T in [f16, bf16, f32]> {
+        body: naive::run::<T>, targets: Portable, threads: NAIVE_THREADS, blocks_per_sm: 1, shared_bytes: 0,
+    }
+}

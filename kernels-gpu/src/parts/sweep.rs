@@ -1,0 +1,227 @@
+//! The skeleton of the element-wise ops. A thread takes *pieces* of the output's rows: aligned packets, or
+//! what lies before the first of them or after the last. An input may be aligned otherwise.
+
+use core::array;
+
+use ferrokern_simt::thread::{self, keep_branch};
+use ferrokern_simt::{Global, Packet, Scalar};
+
+use super::divisor::Divisor;
+use super::packets;
+use super::rows::{RowIndex, RowSpace, Rows};
+use super::schedule::{admit_and_await, block_items, remaining, thread_items};
+
+/// Threads in a block.
+pub const THREADS: u32 = 128;
+/// A plain sweep counts fewer elements than this, and so does it in 32 bits.
+pub const PLAIN_ELEMENTS: usize = 1 << 31;
+
+/// The output of an element-wise op.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct Sweep {
+    output: Rows,
+    space: RowSpace,
+    columns: usize,
+    /// Pieces in all.
+    pub pieces: usize,
+    per_row: Divisor<usize>,
+    /// The same, if `pieces` fits it. Dividing takes a quarter of the instructions.
+    per_row_short: Divisor<u32>,
+    /// Whether the rows lie along one axis, and each starts aligned in every operand.
+    pub plain: bool,
+}
+
+/// Up to a packet of one row of the output.
+#[derive(Clone, Copy)]
+pub(crate) struct Piece {
+    pub index: RowIndex,
+    pub row: usize,
+    pub column: usize,
+    /// Its elements, and the most that it could have.
+    pub count: u32,
+    whole: u32,
+    /// Elements from its start to the row's end, as far as they matter.
+    left: u32,
+    plain: bool,
+}
+
+/// A piece of an input, on its way from memory.
+#[derive(Clone, Copy)]
+pub(crate) struct Fetch<T> {
+    packets: [Packet<T>; 2],
+    /// Elements of the first packet before the piece.
+    lead: u32,
+}
+
+impl Sweep {
+    /// For pieces of up to `per_piece` elements: a packet of the output, or for a naive kernel 1.
+    pub fn new(output: Rows, space: RowSpace, columns: usize, per_piece: usize, aligned: bool) -> Self {
+        let plain = aligned && space.is_flat() && space.count * columns < PLAIN_ELEMENTS;
+        let per_row = columns.div_ceil(per_piece) + usize::from(per_piece > 1 && !plain);
+        let (pieces, per_row_short) =
+            (space.count * per_row, Divisor::<u32>::new(per_row.min(PLAIN_ELEMENTS - 1) as u32));
+        Self { output, space, columns, pieces, per_row: Divisor::<usize>::new(per_row), per_row_short, plain }
+    }
+
+    fn plain_piece<T: Scalar>(&self, item: u32) -> Piece {
+        let ((row, number), whole) = (self.per_row_short.split(item), T::PER_PACKET as u32);
+        let (row, column) = (row as usize, number * whole);
+        let count = if item < self.pieces as u32 { (self.columns as u32 - column).min(whole) } else { 0 };
+        let index = RowIndex::flat(row);
+        Piece { index, row, column: column as usize, count, whole, left: count, plain: true }
+    }
+
+    fn piece<T: Scalar>(&self, item: usize) -> Piece {
+        let (row, number) = if self.pieces < 1 << 30 {
+            let (row, number) = self.per_row_short.split(item as u32);
+            (row as usize, number as usize)
+        } else {
+            keep_branch();
+            self.per_row.split(item)
+        };
+        let (index, whole) = (self.space.index(row), T::PER_PACKET as u32);
+        let head = packets::head(self.output.row::<T>(index));
+        let (column, room) =
+            if number == 0 { (0, head) } else { (head as usize + (number - 1) * T::PER_PACKET, whole) };
+        let left = if item < self.pieces { remaining(column, self.columns, 32) } else { 0 };
+        Piece { index, row, column, count: left.min(room), whole, left, plain: false }
+    }
+
+    /// Writes `finish(piece, start(piece))` to each piece. A thread starts `PIECES` before it finishes one.
+    /// `plain` is the sweep's, as a constant.
+    pub(crate) fn run<T: Scalar, S: Copy, const PIECES: usize>(
+        &self,
+        plain: bool,
+        start: impl Fn(Piece) -> S,
+        finish: impl Fn(Piece, S) -> Packet<T>,
+    ) {
+        admit_and_await();
+        let take = |piece: &dyn Fn(u32) -> Piece| {
+            let started: [_; PIECES] = array::from_fn(|i| {
+                let piece = piece(i as u32 * THREADS + thread::index());
+                (piece, self.output.row::<T>(piece.index).at(piece.column), start(piece))
+            });
+            for i in 0..PIECES {
+                let (piece, target, loads) = started[i];
+                let packet = finish(piece, loads);
+                if piece.count == piece.whole {
+                    target.cast().store(packet);
+                } else if piece.count > 0 {
+                    keep_branch();
+                    packets::store_part(target, packet, 0..piece.count);
+                }
+            }
+        };
+        let block_pieces = PIECES * THREADS as usize;
+        if plain {
+            return take(&|i| self.plain_piece::<T>(thread::block() * block_pieces as u32 + i));
+        }
+        for chunk in block_items(self.pieces.div_ceil(block_pieces)) {
+            take(&|i| self.piece::<T>(chunk * block_pieces + i as usize));
+        }
+    }
+
+    /// [`run`](Self::run), in a kernel that takes both kinds of sweep.
+    pub(crate) fn run_any<T: Scalar, S: Copy, const PIECES: usize>(
+        &self,
+        start: impl Fn(Piece) -> S,
+        finish: impl Fn(Piece, S) -> Packet<T>,
+    ) {
+        if self.plain {
+            self.run::<T, S, PIECES>(true, start, finish);
+        } else {
+            self.run::<T, S, PIECES>(false, start, finish);
+        }
+    }
+
+    /// For a naive kernel: writes `element(row, index, column)` everywhere, a thread to an element.
+    pub(crate) fn run_naive<T: Scalar>(&self, element: impl Fn(usize, RowIndex, usize) -> T) {
+        for item in thread_items(self.pieces) {
+            let (row, column) = self.per_row.split(item);
+            let index = self.space.index(row);
+            self.output.row(index).at(column).store(element(row, index, column));
+        }
+    }
+}
+
+impl Piece {
+    /// What is left after the first `elements`.
+    pub fn skip(self, elements: u32) -> Self {
+        let [count, left] = [self.count, self.left].map(|count| count.saturating_sub(elements));
+        Self { column: self.column + elements as usize, count, left, ..self }
+    }
+
+    /// The same piece if `wanted`, or else one that reads nothing and gives zeros.
+    pub fn only_if(self, wanted: bool) -> Self {
+        Self { count: if wanted { self.count } else { 0 }, ..self }
+    }
+
+    /// Starts to read up to a packet of the piece's columns from `row`.
+    pub fn fetch<T: Scalar>(self, row: Global<T>) -> Fetch<T> {
+        let (place, whole) = (row.at(self.column), self.whole.min(T::PER_PACKET as u32));
+        if !self.plain {
+            return Fetch::within(place, self.count.min(whole), self.column, self.left);
+        }
+        let mut packet = Packet::ZERO;
+        if self.count >= whole {
+            packet =
+                if whole == T::PER_PACKET as u32 { place.cast().load() } else { packets::load_half(place) };
+        } else if self.count > 0 {
+            keep_branch();
+            packet = packets::gather(place, 1, self.count);
+        }
+        Fetch::of(packet)
+    }
+
+    /// [`fetch_repeating`](Self::fetch_repeating) for a `vector` of whole, aligned packets.
+    pub fn load_repeating<T: Scalar>(self, vector: Global<T>, period: Divisor<u32>) -> Packet<T> {
+        packets::load(vector.at(period.split(self.column as u32).1 as usize), self.count, true)
+    }
+
+    /// [`fetch`](Self::fetch) from a row that is `vector` over and over, for a plain sweep.
+    pub fn fetch_repeating<T: Scalar>(self, vector: Global<T>, period: Divisor<u32>) -> Fetch<T> {
+        let ((_, mut column), period) = (period.split(self.column as u32), period.value());
+        if column + self.count <= period {
+            return Fetch::within(vector.at(column as usize), self.count, column as usize, period - column);
+        }
+        keep_branch();
+        Fetch::of(packets::assemble(|_| {
+            let bits = packets::load_bits(vector.at(column as usize), true);
+            column = if column + 1 < period { column + 1 } else { 0 };
+            bits
+        }))
+    }
+}
+
+impl<T: Scalar> Fetch<T> {
+    fn of(packet: Packet<T>) -> Self {
+        Self { packets: [packet, Packet::ZERO], lead: 0 }
+    }
+
+    /// `count` elements from `place`, in a row that has `before` elements before it and `left` from it on.
+    fn within(place: Global<T>, count: u32, before: usize, left: u32) -> Self {
+        let (lead, whole) = (packets::lead(place), T::PER_PACKET as u32);
+        let needs_two = lead + count > whole;
+        if count == 0 {
+            return Self::of(Packet::ZERO);
+        }
+        if before < lead as usize || left + lead < whole << u32::from(needs_two) {
+            keep_branch();
+            return Self::of(packets::gather(place, 1, count));
+        }
+        let aligned = place.aligned_down();
+        let packets =
+            [aligned.cast().load(), packets::load(aligned.at(T::PER_PACKET), needs_two.into(), true)];
+        Self { packets, lead }
+    }
+
+    /// Elements past the piece's are unspecified.
+    pub fn packet(self) -> Packet<T> {
+        if self.lead == 0 {
+            return self.packets[0];
+        }
+        keep_branch();
+        packets::realign(self.packets[0], self.packets[1], self.lead)
+    }
+}

@@ -1,0 +1,122 @@
+//! Each thread takes its exponentials once, below its own largest score, and rescales them when it knows the row's.
+
+use core::array;
+
+use ferrokern_simt::math::{fma, reciprocal};
+use ferrokern_simt::thread::keep_branch;
+use ferrokern_simt::{Float, Packet};
+
+use super::Params;
+use crate::parts::functions::{exp, ln};
+use crate::parts::packets::{Widened, widen};
+use crate::parts::reduce::across_lanes;
+use crate::parts::row_op::{self, RowOp, Span, Statistic};
+use crate::parts::rows::RowIndex;
+
+/// A thread's share of a row, which it holds as `f32`: 32 registers.
+pub const fn packets<T>() -> usize {
+    32 * size_of::<T>() / 16
+}
+
+row_op::row_kernels! {
+    Params, Params::clone, { packets::<T>() },
+    softmax, softmax_short, softmax_long, softmax_clustered, softmax_clustered_wide
+}
+
+/// The largest score, and the sum of the exponentials of the scores less it.
+#[derive(Clone, Copy)]
+pub(crate) struct Total {
+    /// Never -∞, so that it can be taken from a score that is.
+    largest: f32,
+    sum: f32,
+}
+
+impl Total {
+    fn sum_below(self, largest: f32) -> f32 {
+        self.sum * exp(self.largest - largest)
+    }
+}
+
+impl Statistic for Total {
+    const EMPTY: Self = Self { largest: f32::MIN, sum: 0.0 };
+
+    fn merge(self, other: Self) -> Self {
+        let largest = self.largest.max(other.largest);
+        Self { largest, sum: self.sum_below(largest) + other.sum_below(largest) }
+    }
+
+    fn across_lanes(self, lanes: u32) -> Self {
+        let largest = across_lanes(self.largest, lanes, f32::max);
+        Self { largest, sum: across_lanes(self.sum_below(largest), lanes, |a, b| a + b) }
+    }
+
+    fn to_array(self) -> [f32; 4] {
+        [self.largest, self.sum, 0.0, 0.0]
+    }
+
+    fn from_array([largest, sum, ..]: [f32; 4]) -> Self {
+        Self { largest, sum }
+    }
+}
+
+impl<T: Float, const N: usize> RowOp<T, N> for Params {
+    type Part = Widened;
+    type Weights = ();
+    type Statistic = Total;
+    const LIGHT: bool = true;
+
+    fn prefetch(&self, _: Span<T, N>) {}
+
+    fn weights(&self, _: Span<T, N>, _: usize) {}
+
+    fn hold(&self, input: Packet<T>) -> Widened {
+        widen(input)
+    }
+
+    fn add(&self, input: Widened, mask: Option<Packet<T>>) -> Widened {
+        match mask.map(widen) {
+            Some(mask) => array::from_fn(|j| fma(input[j], self.scale, mask[j])),
+            None => array::from_fn(|j| input[j] * self.scale),
+        }
+    }
+
+    fn measure(&self, span: Span<T, N>, parts: &mut [Widened; N]) -> Total {
+        let Total { mut largest, mut sum } = Total::EMPTY;
+        for i in 0..N {
+            if span.has(i) {
+                (parts[i], _) = span.filled(i, parts[i], f32::NEG_INFINITY);
+                largest = (0..T::PER_PACKET).fold(largest, |largest, j| largest.max(parts[i][j]));
+            }
+        }
+        for i in 0..N {
+            if span.has(i) {
+                keep_branch();
+                for j in 0..T::PER_PACKET {
+                    let below = parts[i][j] - largest;
+                    let exponential = exp(below);
+                    sum += exponential;
+                    parts[i][j] = if self.logarithm { below } else { exponential };
+                }
+            }
+        }
+        Total { largest, sum }
+    }
+
+    fn write(
+        &self,
+        span: Span<T, N>,
+        index: RowIndex,
+        parts: &[Widened; N],
+        _: impl Fn(usize),
+        [own, row]: [Total; 2],
+    ) {
+        let gap = own.largest - row.largest;
+        let (factor, term) = if self.logarithm {
+            keep_branch();
+            (1.0, gap - ln(row.sum))
+        } else {
+            (exp(gap) * reciprocal(row.sum), 0.0)
+        };
+        span.store(self.rows.output.row(index), |i| Packet::from_fn(|j| fma(parts[i][j], factor, term)));
+    }
+}

@@ -1,0 +1,135 @@
+//! Looking tokens up in tables.
+
+use ferrokern_kernels::embedding::{MAX_TABLES, NAIVE, PIECES, Params, TUNED, Table};
+use ferrokern_simt::Kernel;
+
+use super::Launcher;
+use super::axes::{self, placed, stride_of};
+use super::sealed::Steps;
+use super::sweep::{Pace, Swept};
+use crate::device::Operands;
+use crate::error::Argument;
+use crate::reference::{Expected, F32_ROUNDING, fetch};
+use crate::{Float, Op, Reference, Result, Stream, View};
+
+/// A table, and the row that each token takes from it.
+type LookUp<'a, T> = (View<'a, T, 2>, View<'a, i32, 1>);
+
+/// `output[token] = table[ids[token]]`, summed in `f32` over up to three tables.
+///
+/// A table is `[rows, width]`, with contiguous rows, and the output is `[tokens, width]`. An id outside its table
+/// adds nothing, and the stream's next synchronisation returns [`Error::Index`](crate::Error::Index).
+///
+/// ```
+/// use ferrokern::{Embedding, Op};
+///
+/// # let stream = ferrokern::Device::simulated(ferrokern::Arch::Sm90).stream()?;
+/// let (words, places) = (stream.upload(&[1.0f32, 2.0, 3.0], [3, 1])?, stream.upload(&[10.0, 20.0], [2, 1])?);
+/// let (ids, positions) = (stream.upload(&[2, 0], [2])?, stream.upload(&[0, 1], [2])?);
+/// let mut y = stream.zeros([2, 1])?;
+///
+/// Embedding::new(&words, &ids).plus(&places, &positions).launch(&stream, &mut y)?;
+/// assert_eq!(stream.download(&y)?, [13.0, 21.0]);
+/// # Ok::<(), ferrokern::Error>(())
+/// ```
+#[derive(Clone, Copy, Debug)]
+#[must_use = "an op does nothing until it is launched"]
+pub struct Embedding<'a, T: Float> {
+    look_ups: [LookUp<'a, T>; MAX_TABLES],
+    /// How many were given, which may be too many.
+    count: usize,
+}
+
+impl<'a, T: Float> Embedding<'a, T> {
+    /// Takes the row of `table` that each of `ids` names.
+    pub fn new(table: impl Into<View<'a, T, 2>>, ids: impl Into<View<'a, i32, 1>>) -> Self {
+        Self { look_ups: [(table.into(), ids.into()); MAX_TABLES], count: 1 }
+    }
+
+    /// Adds the rows of another table, such as that of the positions.
+    pub fn plus(mut self, table: impl Into<View<'a, T, 2>>, ids: impl Into<View<'a, i32, 1>>) -> Self {
+        if let Some(look_up) = self.look_ups.get_mut(self.count) {
+            *look_up = (table.into(), ids.into());
+        }
+        Self { count: self.count + 1, ..self }
+    }
+
+    fn given(&self) -> &[LookUp<'a, T>] {
+        &self.look_ups[..self.count.min(MAX_TABLES)]
+    }
+
+    fn run(
+        &self,
+        kernel: &Kernel<Params>,
+        pace: Pace,
+        launcher: &mut Launcher,
+        output: View<T, 2>,
+    ) -> Result<()> {
+        let swept = Swept::new(output.shape(), [placed(Some(output))]);
+        let (mut tables, mut aligned) = ([Table::default(); MAX_TABLES], swept.is_aligned::<T>());
+        for (slot, &(table, ids)) in tables.iter_mut().zip(self.given()) {
+            let (address, rows, row_stride) = (table.address(), table.shape()[0], stride_of(table, 0));
+            *slot = Table { address, rows, row_stride, ids: ids.address(), id_stride: ids.strides()[0] };
+            aligned &= axes::is_aligned::<T>(address, [row_stride, 0, 0]);
+        }
+        let sweep = swept.sweep::<T>(pace, aligned);
+        let params = Params { sweep, tables, faults: launcher.faults() };
+        // SAFETY: the parameters describe the checked views, and the kernel checks each id.
+        unsafe { launcher.launch(pace.launch(launcher, kernel, T::KIND, &sweep), &params) }
+    }
+}
+
+impl<T: Float> Op<T, 2> for Embedding<'_, T> {}
+
+impl<T: Float> Steps<T, 2> for Embedding<'_, T> {
+    const NAME: &'static str = "Embedding";
+
+    fn inputs(&self) -> Operands<'_> {
+        self.given().iter().flat_map(|(table, ids)| [table.operand("table"), ids.operand("ids")]).collect()
+    }
+
+    fn check(&self, output: View<T, 2>) -> Result<()> {
+        let (argument, shape) = (|name| Argument(Self::NAME, name), output.shape());
+        if self.count > MAX_TABLES {
+            let too_many =
+                argument("table").has(format!("{} tables", self.count), format!("at most {MAX_TABLES}"));
+            return Err(crate::Error::Value(too_many));
+        }
+        for &(table, ids) in self.given() {
+            argument("table").require_shape(
+                &table.shape(),
+                &[table.shape()[0], shape[1]],
+                ("output", &shape),
+            )?;
+            argument("ids").require_shape(&ids.shape(), &shape[..1], ("output", &shape))?;
+            axes::require_rows(argument("table"), table)?;
+        }
+        axes::require_rows(argument("output"), output)
+    }
+
+    fn tuned(&self, launcher: &mut Launcher, output: View<T, 2>) -> Result<()> {
+        self.run(&TUNED, Pace::Packets(PIECES), launcher, output)
+    }
+
+    fn naive(&self, launcher: &mut Launcher, output: View<T, 2>) -> Result<()> {
+        self.run(&NAIVE, Pace::Naive, launcher, output)
+    }
+
+    fn specify(&self, stream: &Stream, output: View<T, 2>) -> Result<Reference> {
+        let download = |&(table, ids): &LookUp<T>| Ok((fetch(stream, table)?, stream.download(ids)?));
+        let (look_ups, width) =
+            (self.given().iter().map(download).collect::<Result<Vec<_>>>()?, output.shape()[1]);
+        Ok(Reference::new(&output.shape(), move |token| {
+            let rows = (look_ups.iter())
+                .filter_map(|(table, ids)| table.chunks(width).nth(usize::try_from(ids[token]).ok()?));
+            let element = |column: usize| {
+                let terms = rows.clone().map(|row| f64::from(row[column]));
+                Expected {
+                    value: terms.clone().sum(),
+                    slack: F32_ROUNDING * terms.map(f64::abs).sum::<f64>(),
+                }
+            };
+            (0..width).map(element).collect()
+        }))
+    }
+}

@@ -1,0 +1,78 @@
+//! Plans an element-wise op.
+
+use ferrokern_kernels::parts::rows::Rows;
+use ferrokern_kernels::parts::schedule::NAIVE_THREADS;
+use ferrokern_kernels::parts::sweep::{Sweep, THREADS};
+use ferrokern_simt::{Kernel, ScalarKind};
+
+use super::Launcher;
+use super::axes::{Leading, Placed};
+use super::launcher::Launch;
+
+/// How a kernel takes its output.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Pace {
+    /// An element for each thread.
+    Naive,
+    /// This many packets for each thread.
+    Packets(usize),
+}
+
+/// The output and the inputs of an element-wise op, which all have one shape.
+#[derive(Clone, Copy)]
+pub struct Swept<const N: usize> {
+    leading: Leading<N>,
+    columns: usize,
+}
+
+impl<const N: usize> Swept<N> {
+    /// The output is the first of `tensors`.
+    pub fn new<const R: usize>(shape: [usize; R], tensors: [Placed<R>; N]) -> Self {
+        Self { leading: Leading::new(&shape[..R - 1], tensors), columns: shape[R - 1] }
+    }
+
+    /// Joins rows that follow each other in every tensor, so that their ragged ends vanish.
+    pub fn joined(mut self) -> Self {
+        let Leading { sizes, tensors } = &mut self.leading;
+        if tensors.iter().all(|rows| rows.strides[0] == self.columns || !rows.address.is_some()) {
+            self.columns *= sizes[0];
+            *sizes = [sizes[1], sizes[2], 1];
+            tensors.iter_mut().for_each(|rows| rows.strides = [rows.strides[1], rows.strides[2], 0]);
+        }
+        self
+    }
+
+    pub fn tensors(&self) -> [Rows; N] {
+        self.leading.tensors
+    }
+
+    /// Whether every row would start aligned if all were of `T`.
+    pub fn is_aligned<T>(&self) -> bool {
+        self.leading.tensors.iter().all(Rows::is_aligned::<T>)
+    }
+
+    /// The sweep over an output of `T`. If `aligned`, so are the rows of all its operands.
+    pub fn sweep<T>(&self, pace: Pace, aligned: bool) -> Sweep {
+        let per_piece = if pace == Pace::Naive { 1 } else { 16 / size_of::<T>() };
+        Sweep::new(self.leading.tensors[0], self.leading.space(), self.columns, per_piece, aligned)
+    }
+}
+
+impl Pace {
+    /// The launch of `kernel`, which goes over `sweep` at this pace.
+    pub fn launch<P>(
+        self,
+        launcher: &Launcher,
+        kernel: &Kernel<P>,
+        kind: ScalarKind,
+        sweep: &Sweep,
+    ) -> Launch<P> {
+        let Self::Packets(packets) = self else {
+            return launcher.blocks_of(kernel, kind, sweep.pieces.div_ceil(NAIVE_THREADS as usize));
+        };
+        let blocks = sweep.pieces.div_ceil(packets * THREADS as usize);
+        let launch = launcher.blocks_of(kernel, kind, blocks);
+        // A plain sweep has no loop.
+        if sweep.plain { launch.with_blocks(blocks as u32) } else { launch }
+    }
+}
