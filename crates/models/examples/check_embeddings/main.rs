@@ -8,7 +8,6 @@
 //! The token ids and embeddings in expected.jsonl are from transformers 5.17, on a CPU, in f32.
 
 use std::path::PathBuf;
-use std::time::Instant;
 
 use anyhow::{Result, ensure};
 use clap::Parser;
@@ -47,10 +46,10 @@ fn main() -> Result<()> {
 
     println!("{} on {}", options.model.display(), device.properties());
     let mut failures = 0;
-    for (number, case) in (1..).zip(&cases) {
-        let started = Instant::now();
-        let (ids, embedding) = (embedder.tokenize(&case.text)?, embedder.embed(&case.text)?);
-        let (cosine, elapsed) = (cosine(&embedding, &case.embedding), started.elapsed());
+    let embeddings = embedder.embed_all(&cases.iter().map(|case| &case.text).collect::<Vec<_>>())?;
+    ensure!(embeddings.len() == cases.len(), "{} embeddings for {} texts", embeddings.len(), cases.len());
+    for ((number, case), embedding) in (1..).zip(&cases).zip(embeddings) {
+        let (ids, cosine) = (embedder.tokenize(&case.text)?, cosine(&embedding, &case.embedding));
         let fault = if ids != case.ids {
             let same = ids.iter().zip(&case.ids).take_while(|(a, b)| a == b).count();
             Some(format!("expected {} tokens, and the ids differ from index {same}", case.ids.len()))
@@ -63,7 +62,7 @@ fn main() -> Result<()> {
         };
         failures += usize::from(fault.is_some());
         let verdict = fault.map_or("ok".to_owned(), |fault| format!("FAILED: {fault}"));
-        println!("text {number}: {:3} tokens, {elapsed:>8.1?}, cosine {cosine:.7}  {verdict}", ids.len());
+        println!("text {number}: {:3} tokens, cosine {cosine:.7}  {verdict}", ids.len());
     }
     ensure!(failures == 0, "{failures} of {} texts do not match", cases.len());
     Ok(())

@@ -1,6 +1,6 @@
 //! BERT's encoder, with the settings and tensor names of Hugging Face's `BertModel`.
 
-use ferrokern::{Activation, Attention, Float, LayerNorm, Linear, Op, Stream, Tensor};
+use ferrokern::{Activation, Attention, Embedding, Float, LayerNorm, Linear, Op, Stream, Tensor};
 use serde::Deserialize;
 
 use crate::{Checkpoint, Error, JsonFile, ModelFiles, Result};
@@ -8,13 +8,21 @@ use crate::{Checkpoint, Error, JsonFile, ModelFiles, Result};
 /// A BERT encoder whose weights and activations are `T`.
 pub struct Bert<T> {
     config: Config,
-    /// `[vocab_size, hidden]`, on the host.
-    words: Vec<T>,
-    /// `[max_tokens, hidden]`, with the embedding of the first segment added to every row.
+    words: Tensor<T, 2>,
     positions: Tensor<T, 2>,
+    segments: Tensor<T, 2>,
     input_norm: Norm<T>,
     layers: Vec<Layer<T>>,
     activation: Activation,
+}
+
+/// The last hidden states of a packed batch.
+#[non_exhaustive]
+pub struct Encoded<T> {
+    /// `[tokens, hidden]`.
+    pub states: Tensor<T, 2>,
+    /// The first token of each sequence, and the end of the last.
+    pub starts: Tensor<i32, 1>,
 }
 
 struct Layer<T> {
@@ -39,17 +47,14 @@ impl<T: Float> Bert<T> {
         };
         let checkpoint = Checkpoint::open(files)?;
         let (hidden, intermediate) = (config.hidden_size, config.intermediate_size);
-        let table = |name: &str| format!("embeddings.{name}_embeddings.weight");
+        let table = |name: &str, rows: usize| {
+            checkpoint.upload(stream, &format!("embeddings.{name}_embeddings.weight"), [rows, hidden])
+        };
         let norm = |name: &str| Norm::load(&checkpoint, stream, name, hidden, config.layer_norm_eps);
 
-        let words = checkpoint.read(&table("word"), &[config.vocab_size, hidden])?;
-        let shape = [config.max_position_embeddings, hidden];
-        let positions = checkpoint.read::<f32>(&table("position"), &shape)?;
-        let segments = checkpoint.read::<f32>(&table("token_type"), &[config.type_vocab_size, hidden])?;
-        let first_segment = segments.iter().take(hidden).cycle();
-        let positions: Vec<T> =
-            positions.iter().zip(first_segment).map(|(a, b)| T::from_f32(a + b)).collect();
-        let positions = stream.upload(&positions, shape)?;
+        let words = table("word", config.vocab_size)?;
+        let positions = table("position", config.max_position_embeddings)?;
+        let segments = table("token_type", config.type_vocab_size)?;
         let input_norm = norm("embeddings.LayerNorm")?;
 
         let layer = |index| {
@@ -66,7 +71,7 @@ impl<T: Float> Bert<T> {
             })
         };
         let layers = (0..config.num_hidden_layers).map(layer).collect::<Result<_>>()?;
-        Ok(Self { config, words, positions, input_norm, layers, activation })
+        Ok(Self { config, words, positions, segments, input_norm, layers, activation })
     }
 
     /// The longest sequence that it has positions for.
@@ -74,28 +79,32 @@ impl<T: Float> Bert<T> {
         self.config.max_position_embeddings
     }
 
-    /// Queues the encoder on one sequence, and returns its last hidden states, `[tokens, hidden]`.
-    pub fn forward(&self, stream: &Stream, ids: &[u32]) -> Result<Tensor<T, 2>> {
-        let (tokens, hidden, heads) = (ids.len(), self.config.hidden_size, self.config.num_attention_heads);
-        if !(1..=self.max_tokens()).contains(&tokens) {
-            return Err(Error::TokenCount { count: tokens, limit: self.max_tokens() });
-        }
-        let words = stream.upload(&self.look_up(ids)?, [tokens, hidden])?;
+    /// Queues the encoder on sequences of token ids, packed with no padding.
+    pub fn forward(&self, stream: &Stream, sequences: &[Vec<u32>]) -> Result<Encoded<T>> {
+        let [ids, positions, starts] =
+            self.pack(sequences)?.map(|vector| stream.upload(&vector, [vector.len()]));
+        let (ids, positions, starts) = (ids?, positions?, starts?);
+        let ([tokens], hidden, heads) =
+            (ids.shape(), self.config.hidden_size, self.config.num_attention_heads);
         let buffer = |width| stream.zeros::<T, 2>([tokens, width]);
         let (mut x, mut attended) = (buffer(hidden)?, buffer(hidden)?);
         let (mut context, mut update) = (buffer(hidden)?, buffer(hidden)?);
         let (mut qkv, mut expanded) = (buffer(3 * hidden)?, buffer(self.config.intermediate_size)?);
 
-        self.input_norm
-            .of(&words)
-            .residual(self.positions.view().slice(0, ..tokens)?)
-            .launch(stream, &mut x)?;
+        Embedding::new(&self.words, &ids)
+            .plus(&self.positions, &positions)
+            .plus(&self.segments, &stream.zeros([tokens])?)
+            .launch(stream, &mut update)?;
+        self.input_norm.of(&update).launch(stream, &mut x)?;
         for layer in &self.layers {
             layer.qkv.of(&x).launch(stream, &mut qkv)?;
             let all_heads = qkv.view().reshape([1, tokens, 3 * heads, hidden / heads])?;
             let [query, key, value] = [0, 1, 2].map(|i| all_heads.slice(2, i * heads..(i + 1) * heads));
             let context_heads = context.view_mut().reshape([1, tokens, heads, hidden / heads])?;
-            Attention::new(query?, key?, value?).launch(stream, context_heads)?;
+            Attention::new(query?, key?, value?)
+                .packed_queries(&starts)
+                .packed_keys(&starts)
+                .launch(stream, context_heads)?;
             layer.attention_output.of(&context).launch(stream, &mut update)?;
             layer.attention_norm.of(&update).residual(&x).launch(stream, &mut attended)?;
 
@@ -103,17 +112,26 @@ impl<T: Float> Bert<T> {
             layer.down.of(&expanded).launch(stream, &mut update)?;
             layer.output_norm.of(&update).residual(&attended).launch(stream, &mut x)?;
         }
-        Ok(x)
+        Ok(Encoded { states: x, starts })
     }
 
-    fn look_up(&self, ids: &[u32]) -> Result<Vec<T>> {
-        let Config { hidden_size, vocab_size, .. } = self.config;
-        let mut rows = Vec::with_capacity(ids.len() * hidden_size);
-        for &id in ids {
-            let row = self.words.chunks(hidden_size).nth(id as usize);
-            rows.extend_from_slice(row.ok_or(Error::UnknownToken { id, vocab_size })?);
+    /// Each token's id, each token's position, and where each sequence starts.
+    fn pack(&self, sequences: &[Vec<u32>]) -> Result<[Vec<i32>; 3]> {
+        let (vocab_size, limit) = (self.config.vocab_size, self.max_tokens());
+        let [mut ids, mut positions, mut starts] = [vec![], vec![], vec![0]];
+        for sequence in sequences {
+            if !(1..=limit).contains(&sequence.len()) {
+                return Err(Error::TokenCount { count: sequence.len(), limit });
+            }
+            for (position, &id) in (0..).zip(sequence) {
+                let known = i32::try_from(id).ok().filter(|_| (id as usize) < vocab_size);
+                ids.push(known.ok_or(Error::UnknownToken { id, vocab_size })?);
+                positions.push(position);
+            }
+            // Attention refuses a batch that is longer still.
+            starts.push(i32::try_from(ids.len()).unwrap_or(i32::MAX));
         }
-        Ok(rows)
+        Ok([ids, positions, starts])
     }
 }
 
@@ -192,8 +210,9 @@ impl Config {
         let config: Self = file.parse()?;
         let (hidden, heads, epsilon) =
             (config.hidden_size, config.num_attention_heads, config.layer_norm_eps);
-        if !matches!(hidden.checked_div(heads), Some(32 | 64 | 128)) || !hidden.is_multiple_of(heads) {
-            let expected = format!("a number that splits the `hidden_size` of {hidden} into 32, 64 or 128");
+        if !matches!(hidden.checked_div(heads), Some(8..=256)) || !hidden.is_multiple_of(8 * heads) {
+            let expected =
+                format!("a number that splits the `hidden_size` of {hidden} into multiples of 8, up to 256");
             return Err(file.unsupported("num_attention_heads", heads, expected));
         }
         if let Some(kind) = config.position_embedding_type.as_deref().filter(|&kind| kind != "absolute") {
@@ -201,6 +220,9 @@ impl Config {
         }
         if !(0.0..f32::INFINITY).contains(&epsilon) {
             return Err(file.unsupported("layer_norm_eps", epsilon, "a finite number that is not negative"));
+        }
+        if config.type_vocab_size == 0 {
+            return Err(file.unsupported("type_vocab_size", 0, "at least 1"));
         }
         if config.is_decoder {
             return Err(file.unsupported("is_decoder", true, false));

@@ -2,7 +2,7 @@
 
 mod bert;
 
-pub use bert::Bert;
+pub use bert::{Bert, Encoded};
 use serde::Deserialize;
 
 use crate::{JsonFile, Result};

@@ -2,12 +2,15 @@
 
 mod settings;
 
-use ferrokern::{Float, Stream};
+use ferrokern::{Float, MeanPool, Op, Stream};
 use settings::Settings;
 
-use crate::architectures::Bert;
+use crate::architectures::{Bert, Encoded};
 use crate::tokenizer::Tokenizer;
 use crate::{Error, ModelFiles, Result};
+
+/// Enough sentences to fill a large GPU, and few enough long texts to fit a small one.
+const BATCH_TEXTS: usize = 128;
 
 /// A sentence-transformers model with a BERT encoder and mean pooling, running in `T`.
 pub struct Embedder<T> {
@@ -42,21 +45,25 @@ impl<T: Float> Embedder<T> {
 
     /// The embedding of `text`, scaled to length 1.
     pub fn embed(&self, text: &str) -> Result<Vec<f32>> {
-        let states = self.encoder.forward(&self.stream, &self.tokenize(text)?)?;
-        let [_, hidden] = states.shape();
-        normalised_mean(&self.stream.download(&states)?, hidden)
+        Ok(self.embed_all(&[text])?.remove(0))
     }
-}
 
-fn normalised_mean<T: Float>(rows: &[T], width: usize) -> Result<Vec<f32>> {
-    // The sum points the same way as the mean.
-    let mut sums = vec![0.0; width];
-    for row in rows.chunks(width) {
-        sums.iter_mut().zip(row).for_each(|(sum, element)| *sum += f64::from(element.to_f32()));
+    /// The embedding of each of `texts`. They run in packed batches, which is much faster than one by one.
+    pub fn embed_all(&self, texts: &[impl AsRef<str>]) -> Result<Vec<Vec<f32>>> {
+        let mut embeddings = Vec::with_capacity(texts.len());
+        for batch in texts.chunks(BATCH_TEXTS) {
+            let sequences: Vec<_> =
+                batch.iter().map(|text| self.tokenize(text.as_ref())).collect::<Result<_>>()?;
+            let Encoded { states, starts } = self.encoder.forward(&self.stream, &sequences)?;
+            let [_, hidden] = states.shape();
+            let mut means = self.stream.zeros([batch.len(), hidden])?;
+            MeanPool::new(&states, &starts).normalize().launch(&self.stream, &mut means)?;
+            let means = self.stream.download(&means)?;
+            if !means.iter().all(|mean| mean.is_finite()) {
+                return Err(Error::Overflow { element: T::NAME });
+            }
+            embeddings.extend(means.chunks(hidden).map(<[f32]>::to_vec));
+        }
+        Ok(embeddings)
     }
-    let length = sums.iter().map(|sum| sum * sum).sum::<f64>().sqrt();
-    if !length.is_finite() {
-        return Err(Error::Overflow { element: T::NAME });
-    }
-    Ok(sums.iter().map(|sum| (sum / length.max(f64::MIN_POSITIVE)) as f32).collect())
 }

@@ -102,7 +102,8 @@ fn an_unsupported_setting() {
         ("config.json", "is_decoder", json!(true)),
         ("config.json", "layer_norm_eps", json!(-1.0)),
         ("config.json", "num_attention_heads", json!(0)),
-        ("config.json", "num_attention_heads", json!(4)),
+        ("config.json", "num_attention_heads", json!(16)),
+        ("config.json", "type_vocab_size", json!(0)),
         ("1_Pooling/config.json", "pooling_mode_cls_token", json!(true)),
         ("1_Pooling/config.json", "pooling_mode_mean_tokens", json!(false)),
         ("1_Pooling/config.json", "pooling_mode", json!("cls")),
@@ -206,6 +207,11 @@ fn a_text_without_tokens() {
 fn more_tokens_than_positions() {
     let (model, stream) = (TinyModel::new(), Device::simulated(Arch::Sm80).stream().unwrap());
     let bert = Bert::<f16>::load(&ModelFiles::open(model.folder()).unwrap(), &stream).unwrap();
-    assert_eq!(bert.forward(&stream, &[4; POSITIONS]).unwrap().shape()[0], POSITIONS);
-    assert_fails!(bert.forward(&stream, &[4; POSITIONS + 1]), TokenCount, "25 tokens", "1 to 24");
+    assert_eq!(bert.forward(&stream, &[vec![4; POSITIONS]]).unwrap().states.shape()[0], POSITIONS);
+    assert_fails!(
+        bert.forward(&stream, &[vec![4], vec![4; POSITIONS + 1]]),
+        TokenCount,
+        "25 tokens",
+        "1 to 24"
+    );
 }

@@ -60,3 +60,20 @@ fn one_embedder_takes_empty_and_overlong_texts() {
         assert!(error < F16_TOLERANCE, "{tokens} is off by {error}");
     }
 }
+
+#[test]
+fn each_text_of_a_packed_batch_sees_only_itself() {
+    let model = TinyModel::new();
+    // More than one batch holds.
+    let texts: Vec<_> = [TEXT, "", "river rose", "the river"].into_iter().cycle().take(131).collect();
+    for arch in [Arch::Sm80, Arch::Sm90] {
+        let embedder = model.load_as::<f16>(arch).unwrap();
+        let embeddings = embedder.embed_all(&texts).unwrap();
+        assert_eq!(embeddings.len(), texts.len());
+        for (text, embedding) in texts.iter().zip(embeddings) {
+            let expected = reference::embedding(&model, &ids(&format!("[CLS] {text} [SEP]")), gelu);
+            assert!(distance(&embedding, &expected) < F16_TOLERANCE, "`{text}` on {arch}");
+        }
+        assert!(embedder.embed_all(&texts[..0]).unwrap().is_empty());
+    }
+}

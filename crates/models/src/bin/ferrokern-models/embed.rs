@@ -30,8 +30,7 @@ impl Embed {
         let (files, stream) = self.options.open()?;
         let embedder = Embedder::<f16>::load(&files, &stream)?;
         let mut first = None;
-        for text in &self.texts {
-            let embedding = embedder.embed(text)?;
+        for (text, embedding) in self.texts.iter().zip(embedder.embed_all(&self.texts)?) {
             if self.json {
                 writeln!(output, r#"{{"embedding": {}}}"#, serde_json::to_string(&embedding)?)?;
             } else {
