@@ -1,6 +1,7 @@
 //! The tensors of a case: standard normal inputs, as the peers get.
 
-use std::thread;
+use std::any::Any;
+use std::sync::OnceLock;
 
 use ferrokern::{Float, Result, Stream, Tensor};
 use rand::rngs::SmallRng;
@@ -8,8 +9,9 @@ use rand::seq::SliceRandom;
 use rand::{Rng, SeedableRng};
 use rand_distr::StandardNormal;
 
-/// Elements drawn from one seed. They take a few times longer to draw than a thread takes to start.
-const ELEMENTS_PER_SEED: usize = 1 << 16;
+/// A tensor is made of runs of up to this many values, each from its own place in a pool of twice as many.
+/// Drawing every value anew would take longer than the timing does.
+const RUN: usize = 1 << 22;
 
 /// Makes tensors, each with values of its own, and counts their bytes.
 pub struct Tensors<'a> {
@@ -37,7 +39,12 @@ impl<'a> Tensors<'a> {
     pub fn normal<T: Float, const R: usize>(&mut self, shape: [usize; R]) -> Result<Tensor<T, R>> {
         // The device goes first: it refuses an absurd shape with an error, where the host would abort.
         let mut tensor = self.output(shape)?;
-        self.stream.write(&mut tensor, &normal_values(shape.iter().product(), self.seeds.random()))?;
+        let len = shape.iter().product();
+        for start in (0..len).step_by(RUN) {
+            let values = &pool()[self.seeds.random_range(0..RUN)..][..RUN.min(len - start)];
+            self.stream
+                .write(tensor.view_mut().reshape([len])?.slice(0, start..start + values.len())?, values)?;
+        }
         Ok(tensor)
     }
 
@@ -51,24 +58,26 @@ impl<'a> Tensors<'a> {
     pub fn lengths(&self, count: usize, length: usize) -> Result<Tensor<i32, 1>> {
         self.stream.upload(&vec![i32::try_from(length).unwrap_or(i32::MAX); count], [count])
     }
+
+    /// The offsets of packed sequences.
+    pub fn starts(&self, lengths: impl Iterator<Item = usize>) -> Result<Tensor<i32, 1>> {
+        let ends = lengths.scan(0, |end, length| {
+            *end += length;
+            Some(i32::try_from(*end).unwrap_or(i32::MAX))
+        });
+        let starts: Vec<i32> = [0].into_iter().chain(ends).collect();
+        self.stream.upload(&starts, [starts.len()])
+    }
 }
 
-/// Drawn on all cores. The values do not depend on how many there are.
-fn normal_values<T: Float>(len: usize, seed: u64) -> Vec<T> {
-    let mut values = vec![T::zeroed(); len];
-    let mut runs: Vec<_> = values.chunks_mut(ELEMENTS_PER_SEED).enumerate().collect();
-    let runs_per_core = runs.len().div_ceil(thread::available_parallelism().map_or(1, usize::from)).max(1);
-    thread::scope(|scope| {
-        for runs in runs.chunks_mut(runs_per_core) {
-            scope.spawn(move || {
-                for (index, run) in runs {
-                    let mut random = SmallRng::seed_from_u64(seed.wrapping_add(*index as u64));
-                    run.fill_with(|| T::from_f32(random.sample(StandardNormal)));
-                }
-            });
-        }
-    });
-    values
+fn pool<T: Float>() -> &'static [T] {
+    static POOLS: [OnceLock<Box<dyn Any + Send + Sync>>; 3] = [const { OnceLock::new() }; 3];
+    let draw = || {
+        let values = SmallRng::seed_from_u64(1).sample_iter(StandardNormal).take(2 * RUN);
+        Box::new(values.map(T::from_f32).collect::<Vec<_>>()) as Box<_>
+    };
+    let own = POOLS.iter().find_map(|pool| pool.get_or_init(draw).downcast_ref::<Vec<T>>());
+    own.expect("there is a pool for each type")
 }
 
 #[cfg(test)]
@@ -79,14 +88,15 @@ mod tests {
 
     #[test]
     fn every_run_is_standard_normal_and_differs_from_the_last() {
-        let values = normal_values::<f32>(5 * ELEMENTS_PER_SEED / 2, 1);
-        for run in values.chunks(ELEMENTS_PER_SEED) {
+        let stream = Device::simulated(Arch::Sm80).stream().unwrap();
+        let values = stream.download(&Tensors::new(&stream).normal::<f32, 2>([5, RUN / 4]).unwrap()).unwrap();
+        for run in values.chunks(RUN) {
             let moment = |n| run.iter().map(|&x| f64::from(x).powi(n)).sum::<f64>() / run.len() as f64;
             assert!(
                 moment(1).abs() < 0.03 && (moment(2) - 1.0).abs() < 0.04 && (moment(4) - 3.0).abs() < 0.3
             );
         }
-        assert_ne!(values[..8], values[ELEMENTS_PER_SEED..][..8]);
+        assert_ne!(values[..8], values[RUN..][..8]);
     }
 
     #[test]

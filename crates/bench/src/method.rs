@@ -1,5 +1,6 @@
 //! How a case is timed. Every constant and step here has its twin in `yardstick/peers.py`.
 
+use std::sync::RwLock;
 use std::thread;
 use std::time::Duration;
 
@@ -40,11 +41,22 @@ pub struct Checked<'a> {
 }
 
 impl<'a> Checked<'a> {
-    pub fn new(stream: &'a Stream, workload: &'a Workload) -> Result<Self, Failure> {
-        let mut tensors = Tensors::new(stream);
+    /// Shares `gpu` while it makes the buffer sets and launches the op. The comparison needs only the CPU.
+    pub fn new(stream: &'a Stream, workload: &'a Workload, gpu: &RwLock<()>) -> Result<Self, Failure> {
+        let (shared, mut tensors) = (gpu.read(), Tensors::new(stream));
         let mut set = (workload.buffer_set)(&mut tensors)?;
-        set(stream, Action::Check)?;
-        Ok(Self { stream, workload, bytes: tensors.bytes(), tensors, sets: vec![set] })
+        let verdict = set(stream, Action::Check)?;
+        let mut case = Self { stream, workload, bytes: tensors.bytes(), tensors, sets: vec![set] };
+        case.make_sets(set_count(case.bytes))?;
+        drop(shared);
+        verdict().map(|()| case)
+    }
+
+    fn make_sets(&mut self, sets: usize) -> Result<(), Failure> {
+        while self.sets.len() < sets {
+            self.sets.push((self.workload.buffer_set)(&mut self.tensors)?);
+        }
+        Ok(self.stream.synchronize()?)
     }
 
     /// The median time of a launch, in microseconds.
@@ -60,19 +72,17 @@ impl<'a> Checked<'a> {
 
     /// The time of one naive launch, in microseconds. The graph keeps loading and allocating out of it.
     pub fn time_naive(&mut self) -> Result<f64, Failure> {
-        let graph = self.stream.capture(|stream| self.sets[0](stream, Action::LaunchNaive))?;
+        let graph = self.stream.capture(|stream| self.sets[0](stream, Action::LaunchNaive).map(drop))?;
         let cold = replay_time(self.stream, &graph)?;
         Ok(microseconds(if cold < NEEDS_NO_WARM_UP { warm_replay_time(self.stream, &graph)? } else { cold }))
     }
 
     /// A graph that runs the op over `sets` sets in rotation, and its number of launches.
     fn capture_rotation(&mut self, sets: usize) -> Result<(Graph, usize), Failure> {
-        while self.sets.len() < sets {
-            self.sets.push((self.workload.buffer_set)(&mut self.tensors)?);
-        }
-        self.stream.synchronize()?;
-        let launch_all =
-            |stream: &Stream| rotation(sets).try_for_each(|set| self.sets[set](stream, Action::Launch));
+        self.make_sets(sets)?;
+        let launch_all = |stream: &Stream| {
+            rotation(sets).try_for_each(|set| self.sets[set](stream, Action::Launch).map(drop))
+        };
         Ok((self.stream.capture(launch_all)?, rotation(sets).len()))
     }
 }
@@ -152,13 +162,13 @@ mod tests {
             }))
         };
         let workload = Workload { operations: None, buffer_set: Box::new(buffer_set) };
-        let mut checked = Checked::new(&stream, &workload).unwrap();
+        let mut checked = Checked::new(&stream, &workload, &RwLock::new(())).unwrap();
         stream.write(&mut counters.borrow_mut()[0], &[0.0]).unwrap();
 
         let (graph, launches) = checked.capture_rotation(3).unwrap();
         graph.replay().unwrap();
         let counts: Vec<f32> =
-            counters.borrow().iter().map(|count| stream.download(count).unwrap()[0]).collect();
-        assert_eq!((launches, counts), (10, vec![4.0, 3.0, 3.0]));
+            counters.borrow().iter().take(4).map(|count| stream.download(count).unwrap()[0]).collect();
+        assert_eq!((launches, counts), (10, vec![4.0, 3.0, 3.0, 0.0]));
     }
 }

@@ -1,6 +1,7 @@
 //! What became of a case, as a line to print and as an entry in the results.
 
 use std::fmt;
+use std::sync::RwLock;
 
 use ferrokern::{Error, Stream};
 use serde_json::{Value, json};
@@ -27,11 +28,15 @@ pub struct Timing {
 
 impl Outcome {
     /// Checks the workload, and times it if it is right.
-    pub fn measure(stream: &Stream, workload: Option<&Workload>, naive: bool) -> Self {
+    ///
+    /// Threads share the `gpu` while they prepare their cases, and have it alone while they time one.
+    pub fn measure(stream: &Stream, workload: Option<&Workload>, naive: bool, gpu: &RwLock<()>) -> Self {
         let Some(workload) = workload else {
             return Self::Unsupported("ferrokern has no such op, type or option".to_owned());
         };
-        let mut checked = match Checked::new(stream, workload) {
+        let prepared = Checked::new(stream, workload, gpu);
+        let _alone = gpu.write();
+        let mut checked = match prepared {
             Ok(checked) => checked,
             Err(Failure::Library(Error::Shape(refusal))) => return Self::Unsupported(refusal.to_string()),
             Err(failure) => return Self::Failed(failure),
@@ -90,10 +95,15 @@ mod tests {
 
     use super::*;
     use crate::families;
-    use crate::workload::Action;
+    use crate::workload::{Action, Verdict};
 
     fn measure(workload: Option<Workload>) -> Outcome {
-        Outcome::measure(&Device::simulated(Arch::Sm80).stream().unwrap(), workload.as_ref(), true)
+        Outcome::measure(
+            &Device::simulated(Arch::Sm80).stream().unwrap(),
+            workload.as_ref(),
+            true,
+            &RwLock::new(()),
+        )
     }
 
     #[test]
@@ -123,7 +133,7 @@ mod tests {
     #[test]
     fn a_case_that_fails_its_check_is_not_launched_again() {
         let wrong = |_: &Stream, action| match action {
-            Action::Check => Err(Failure::Wrong(Default::default())),
+            Action::Check => Ok(Box::new(|| Err(Failure::Wrong(Default::default()))) as Verdict),
             _ => panic!("{action:?} after a failed check"),
         };
         let outcome =

@@ -19,9 +19,12 @@ pub enum Failure {
 pub enum Action {
     Launch,
     LaunchNaive,
-    /// Launches it, and fails unless the output matches the reference.
+    /// Launches it, and downloads what it takes to judge the output.
     Check,
 }
+
+/// What is left of an action once the GPU is done. After a check, it fails unless the output matches the reference.
+pub type Verdict = Box<dyn FnOnce() -> Result<(), Failure>>;
 
 impl Action {
     pub fn apply<T: Float, const R: usize>(
@@ -29,12 +32,13 @@ impl Action {
         stream: &Stream,
         op: impl Op<T, R>,
         output: &mut Tensor<T, R>,
-    ) -> Result<(), Failure> {
+    ) -> ferrokern::Result<Verdict> {
         match self {
-            Self::Launch => Ok(op.launch(stream, output)?),
-            Self::LaunchNaive => Ok(op.launch_naive(stream, output)?),
-            Self::Check => check(stream, &op, output, |output| op.launch(stream, output)),
+            Self::Launch => op.launch(stream, output)?,
+            Self::LaunchNaive => op.launch_naive(stream, output)?,
+            Self::Check => return check(stream, &op, output, |output| op.launch(stream, output)),
         }
+        Ok(Box::new(|| Ok(())))
     }
 }
 
@@ -43,18 +47,21 @@ fn check<T: Float, const R: usize>(
     op: &impl Op<T, R>,
     output: &mut Tensor<T, R>,
     launch: impl FnOnce(&mut Tensor<T, R>) -> ferrokern::Result<()>,
-) -> Result<(), Failure> {
+) -> ferrokern::Result<Verdict> {
     // A comparison that samples rows still looks at those with a NaN, so none can stay unwritten.
     let unwritten = vec![T::from_f32(f32::NAN); output.shape().iter().product()];
     stream.write(&mut *output, &unwritten)?;
     let reference = op.reference(stream, &*output)?;
     launch(output)?;
-    let comparison = reference.compare(&stream.download(&*output)?)?;
-    if comparison.passed() { Ok(()) } else { Err(Failure::Wrong(comparison)) }
+    let actual = stream.download(&*output)?;
+    Ok(Box::new(move || {
+        let comparison = reference.compare(&actual)?;
+        if comparison.passed() { Ok(()) } else { Err(Failure::Wrong(comparison)) }
+    }))
 }
 
 /// An op that owns one set of inputs and outputs.
-pub type BufferSet = Box<dyn FnMut(&Stream, Action) -> Result<(), Failure>>;
+pub type BufferSet = Box<dyn FnMut(&Stream, Action) -> ferrokern::Result<Verdict>>;
 
 /// An op of a given shape, for any floating-point type.
 pub trait FloatOp: 'static {
@@ -104,11 +111,11 @@ mod tests {
         let identity = BiasActivation::new(&x);
         let relu = identity.activation(Activation::Relu);
 
-        assert!(matches!(check(&stream, &relu, &mut y, |_| Ok(())), Err(Failure::Wrong(_))));
+        assert!(matches!(check(&stream, &relu, &mut y, |_| Ok(())).unwrap()(), Err(Failure::Wrong(_))));
         assert!(matches!(
-            check(&stream, &relu, &mut y, |y| identity.launch(&stream, y)),
+            check(&stream, &relu, &mut y, |y| identity.launch(&stream, y)).unwrap()(),
             Err(Failure::Wrong(_))
         ));
-        check(&stream, &relu, &mut y, |y| relu.launch(&stream, y)).unwrap();
+        check(&stream, &relu, &mut y, |y| relu.launch(&stream, y)).unwrap()().unwrap();
     }
 }

@@ -7,7 +7,7 @@ use crate::case::Case;
 use crate::inputs::Tensors;
 use crate::workload::{BufferSet, FloatOp, Workload};
 
-const PAGE_TOKENS: usize = 16;
+pub const PAGE_TOKENS: usize = 16;
 
 pub fn find(case: &Case) -> Found {
     if case.op != "decode" || case.option.is_some() {

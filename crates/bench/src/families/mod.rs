@@ -5,7 +5,7 @@ mod decode;
 mod elementwise;
 mod gemm;
 mod layout;
-mod norm;
+mod rows;
 
 use crate::case::{Case, Malformed};
 use crate::workload::Workload;
@@ -14,7 +14,7 @@ use crate::workload::Workload;
 type Found = Result<Option<Workload>, Malformed>;
 
 pub fn find(case: &Case) -> Found {
-    let families = [attention::find, decode::find, elementwise::find, gemm::find, layout::find, norm::find];
+    let families = [attention::find, decode::find, elementwise::find, gemm::find, layout::find, rows::find];
     families.iter().find_map(|find| find(case).transpose()).transpose()
 }
 
@@ -36,11 +36,21 @@ mod tests {
         let cases = [
             ("bias_relu/TYPE/3x40", 2 * 120 + 40, None),
             ("layer_norm/TYPE/3x40", 2 * 120 + 2 * 40, None),
+            ("swiglu/TYPE/3x40", 3 * 120, None),
+            ("rms_norm/TYPE/3x40", 2 * 120 + 40, None),
+            ("add_rms_norm/TYPE/3x40", 4 * 120 + 40, None),
+            ("softmax/TYPE/3x40", 2 * 120, None),
             ("transpose/TYPE/3x40", 2 * 120, None),
+            ("nchw_to_nhwc/TYPE/2x3x4x5", 2 * 120, None),
+            ("nhwc_to_nchw/TYPE/2x4x5x3", 2 * 120, None),
             ("linear/TYPE/3x8x16", 48 + 128 + 24, Some(768.0)),
             ("linear/TYPE/3x8x16/bias_gelu", 48 + 128 + 8 + 24, Some(768.0)),
             ("attention/TYPE/1x2x1x5x64", 2 * 640 + 2 * 320, Some(12800.0)),
             ("attention/TYPE/1x2x1x5x64/causal", 2 * 640 + 2 * 320, Some(6400.0)),
+            ("attention/TYPE/1x2x1x5x64/causal_window2", 2 * 640 + 2 * 320, Some(4096.0)),
+            ("attention/TYPE/1x2x1x16x64/paged", 2 * 2048 + 2 * 1024, Some(131_072.0)),
+            // Lengths of 3 and 7.
+            ("attention/TYPE/2x2x1x5x64/mixed", 2 * 1280 + 2 * 640, Some(512.0 * 58.0)),
             ("decode/TYPE/2x2x1x32x64", 2 * 256 + 2 * 4096, None),
         ];
         for arch in [Arch::Sm80, Arch::Sm90] {
@@ -49,8 +59,8 @@ mod tests {
                 for (dtype, element_bytes) in [("f16", 2), ("bf16", 2), ("f32", 4)] {
                     let name = pattern.replace("TYPE", dtype);
                     let workload = workload(&name).expect(&name);
-                    let checked =
-                        Checked::new(&stream, &workload).unwrap_or_else(|e| panic!("{name}, {arch}: {e}"));
+                    let checked = Checked::new(&stream, &workload, &Default::default())
+                        .unwrap_or_else(|e| panic!("{name}, {arch}: {e}"));
                     assert_eq!(
                         (checked.bytes, workload.operations),
                         (elements * element_bytes, operations),
@@ -63,16 +73,27 @@ mod tests {
 
     #[test]
     fn an_unknown_op_type_or_option_is_never_timed_as_another() {
-        for name in
-            ["fft/f32/8", "transpose/i8/8x8", "transpose/f32/8x8/conjugate", "linear/f32/8x8x8/causal"]
-        {
+        for name in [
+            "fft/f32/8",
+            "transpose/i8/8x8",
+            "transpose/f32/8x8/conjugate",
+            "linear/f32/8x8x8/causal",
+            "attention/f16/1x1x1x8x64/causal_local",
+        ] {
             assert!(workload(name).is_none(), "{name}");
         }
     }
 
     #[test]
     fn the_yardstick_is_well_formed() {
-        let found = parse_list(include_str!("../../../../yardstick/cases.txt"), |case| find(&case)).unwrap();
-        assert!(found.iter().any(Option::is_some));
+        let found = |list: &str| parse_list(list, |case| find(&case)).unwrap();
+        assert!(found(include_str!("../../../../yardstick/cases.txt")).iter().any(Option::is_some));
+        for sweep in [
+            include_str!("../../../../yardstick/attention-sweep.txt"),
+            include_str!("../../../../yardstick/gemm-sweep.txt"),
+            include_str!("../../../../yardstick/width-sweep.txt"),
+        ] {
+            assert!(found(sweep).iter().all(Option::is_some));
+        }
     }
 }

@@ -12,7 +12,8 @@ use crate::run;
 
 const FOLDER: &str = ".gpu";
 const SCRIPT: &str = "crates/xtask/src/gpu_pack/run";
-const YARDSTICK: [&str; 3] = ["yardstick/cases.txt", "yardstick/peers.py", "yardstick/compare.py"];
+const YARDSTICK: [&str; 6] =
+    ["cases.txt", "attention-sweep.txt", "gemm-sweep.txt", "width-sweep.txt", "peers.py", "compare.py"];
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -78,7 +79,8 @@ pub fn pack(Options { parts, model, profile }: &Options) -> Result<()> {
         run(Command::new("strip").arg("-o").arg(folder.join(target.name)).arg(built))?;
     }
     if parts.contains(&Part::Bench) {
-        YARDSTICK.iter().try_for_each(|file| copy(file, &folder.join(file)))?;
+        let mut files = YARDSTICK.iter().map(|name| format!("yardstick/{name}"));
+        files.try_for_each(|file| copy(&file, &folder.join(&file)))?;
     }
     if let Some(model) = model {
         let convert = ["run", "--package", "ferrokern-models", "--example", "to_f16", "--", model];
