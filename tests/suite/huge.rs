@@ -3,8 +3,8 @@
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use ferrokern::{
-    Activation, Attention, BiasActivation, Cast, Embedding, GatedActivation, LayerNorm, Linear, MeanPool, Op,
-    Permute, RmsNorm, Softmax, Tensor, Transpose, View, bf16, f16,
+    Activation, Attention, BiasActivation, Cast, Embedding, GatedActivation, LayerNorm, Linear, MeanPool,
+    MergeAttention, Op, Permute, RmsNorm, Softmax, Tensor, Transpose, View, bf16, f16,
 };
 
 use crate::support::{Outcome, Place, Rig, Suite, assert_all};
@@ -22,6 +22,7 @@ pub fn register(suite: &mut Suite) {
     suite.add_where("transpose", Place::gpu, transpose);
     suite.add_where("linear", Place::gpu, linear);
     suite.add_where("attention", Place::gpu, attention);
+    suite.add_where("prefill_and_merge", Place::gpu, prefill_and_merge);
     suite.add("the_plan_counts_past_u32", the_plan_counts_past_u32);
 }
 
@@ -33,9 +34,13 @@ fn alone() -> MutexGuard<'static, ()> {
 
 /// Zeros, but for the last row.
 fn ending_in(rig: &Rig, last: impl Fn(usize) -> f32) -> Outcome<Tensor<f16, 2>> {
-    let mut tensor = rig.stream.zeros([ROWS, WIDTH])?;
+    rows_ending_in(rig, ROWS, last)
+}
+
+fn rows_ending_in(rig: &Rig, rows: usize, last: impl Fn(usize) -> f32) -> Outcome<Tensor<f16, 2>> {
+    let mut tensor = rig.stream.zeros([rows, WIDTH])?;
     let row: Vec<f16> = (0..WIDTH).map(|column| f16::from_f32(last(column))).collect();
-    rig.stream.write(tensor.view_mut().slice(0, ROWS - 1..)?, &row)?;
+    rig.stream.write(tensor.view_mut().slice(0, rows - 1..)?, &row)?;
     Ok(tensor)
 }
 
@@ -140,6 +145,26 @@ fn attention(rig: &Rig) -> Outcome {
     let heads = x.view().reshape(SHAPE)?.slice(2, ..1)?;
     Attention::new(heads, heads, heads).launch(&rig.stream, y.view_mut().reshape(SHAPE)?.slice(2, ..1)?)?;
     assert_rows(rig, y.view().slice(1, ..128)?, 0.0, |_| 2.0)
+}
+
+/// Under a causal mask, each token sees only zeros, but for the last, which sees little but itself.
+fn prefill_and_merge(rig: &Rig) -> Outcome {
+    const SHAPE: [usize; 4] = [ROWS.div_ceil(16), 16, WIDTH / 128, 128];
+    let (_turn, rows) = (alone(), 16 * SHAPE[0]);
+    let x = rows_ending_in(rig, rows, |_| 2.0)?;
+    let (heads, log_sums) = (x.view().reshape(SHAPE)?.slice(2, ..1)?, rig.stream.zeros([SHAPE[0], 16, 1])?);
+    let causal = Attention::new(heads, heads, heads).causal();
+    for call in 0..3 {
+        let mut y = rows_ending_in(rig, rows, |_| f32::NAN)?;
+        let output = y.view_mut().reshape(SHAPE)?.slice(2, ..1)?;
+        match call {
+            0 => causal.launch(&rig.stream, output),
+            1 => causal.window(3).launch(&rig.stream, output),
+            _ => MergeAttention::new(heads, &log_sums, heads, &log_sums).launch(&rig.stream, output),
+        }?;
+        assert_rows(rig, y.view().slice(1, ..128)?, 0.0, |_| 2.0)?;
+    }
+    Ok(())
 }
 
 fn the_plan_counts_past_u32(rig: &Rig) -> Outcome {

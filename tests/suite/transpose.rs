@@ -8,6 +8,7 @@ pub fn register(suite: &mut Suite) {
     for_floats!(suite, batches_in_any_placement; u8 f16 f32);
     for_floats!(suite, images; u8 f16 f32);
     for_floats!(suite, any_permutation; u8 f16 f32);
+    suite.add("into_permuted_views", into_permuted_views);
     suite.add("keeps_every_bit_pattern", keeps_every_bit_pattern);
     suite.add("bad_arguments", bad_arguments);
     suite.add_where("more_tiles_than_a_grid_axis_holds", Place::gpu, more_tiles_than_a_grid_axis_holds);
@@ -59,6 +60,26 @@ fn any_permutation<T: Element>(rig: &Rig) -> Outcome {
         assert!(bits(&output) == bits(&rig.stream.download(x.view().permute(order)?)?));
         Ok(())
     })
+}
+
+/// With a last axis of one element, an output's other axes may lie in any order.
+fn into_permuted_views(rig: &Rig) -> Outcome {
+    let all_orders = (0..256).map(|code| [0, 2, 4, 6].map(|bit| code >> bit & 3));
+    let orders: Vec<[usize; 4]> =
+        all_orders.filter(|order| (0..4).all(|axis| order.contains(&axis))).collect();
+    for (order, layout) in orders.iter().flat_map(|order| orders.iter().map(move |layout| (*order, *layout)))
+    {
+        let (shape, undo) = ([2, 3, 5, 1], |order: [usize; 4]| {
+            [0, 1, 2, 3].map(|axis| order.iter().position(|&at| at == axis).unwrap())
+        });
+        let x = rig.random::<f32, 4>(undo(order).map(|axis| shape[axis]), Placement::PACKED);
+        let mut y = rig.stream.zeros(undo(layout).map(|axis| shape[axis]))?;
+        Permute::new(&x, order).launch(&rig.stream, y.view_mut().permute(layout)?)?;
+        let [actual, expected] =
+            [y.view().permute(layout)?, x.view().permute(order)?].map(|view| rig.stream.download(view));
+        assert_eq!(actual?, expected?, "{order:?} into {layout:?}");
+    }
+    Ok(())
 }
 
 fn keeps_every_bit_pattern(rig: &Rig) -> Outcome {

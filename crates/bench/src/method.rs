@@ -22,7 +22,7 @@ const NEEDS_NO_WARM_UP: Duration = Duration::from_millis(50);
 
 /// How many buffer sets to take in turn, so that L2 does not help, if each has `bytes`.
 fn set_count(bytes: usize) -> usize {
-    if bytes < 10 * ROTATION_BYTES { (ROTATION_BYTES / bytes + 2).min(MAX_SETS) } else { 1 }
+    if bytes < 10 * ROTATION_BYTES { (ROTATION_BYTES / bytes.max(1) + 2).min(MAX_SETS) } else { 1 }
 }
 
 /// The set that each launch of the graph uses.

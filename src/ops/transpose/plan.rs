@@ -69,9 +69,10 @@ pub fn permute<T: Element, const R: usize>(
         let len = [output.len()];
         return copy_rows(source.reshape(len)?, launcher, output.reshape(len)?, naive);
     }
-    // The rows are the innermost axis, so taking them first leaves the columns where they were.
-    let [rows, columns] = [rows_at, columns_at].map(|at| at.map_or(UNIT, |at| axes.remove(at)));
-    let mut params = params::<T>(rows, columns, &axes, [source.address(), output.address()], naive);
+    let [rows, columns] = [rows_at, columns_at].map(|at| at.map_or(UNIT, |at| axes[at]));
+    let is_batch = |at: &usize| ![rows_at, columns_at].contains(&Some(*at));
+    let batch: ArrayVec<_, MAX_RANK> = (0..axes.len()).filter(is_batch).map(|at| axes[at]).collect();
+    let mut params = params::<T>(rows, columns, &batch, [source.address(), output.address()], naive);
     let (kind, sizes, side) = (bits_of::<T>(), [rows.size, columns.size], side::<T>() as usize);
     let is_aligned = [params.input.lines, params.output.lines] == [Lines::Aligned; 2];
     let launch = if naive {

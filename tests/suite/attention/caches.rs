@@ -10,6 +10,7 @@ pub fn register(suite: &mut Suite) {
     for_floats!(suite, empty_sequences);
     for_floats!(suite, bad_indices_are_reported; bf16 f32);
     for_floats!(suite, long_caches_are_split; f16 bf16);
+    suite.add("many_tiles_from_ragged_pages", many_tiles_from_ragged_pages);
     suite.add("one_graph_serves_every_step", one_graph_serves_every_step);
     suite.add("bad_layouts", bad_layouts);
     suite.add_where("a_very_long_sequence", Place::gpu, a_very_long_sequence);
@@ -29,6 +30,29 @@ fn nan_in_unused_cache<T: Float>(rig: &Rig) -> Outcome {
         let output =
             floats(&rig.check(&Attention::new(&q, &cache, &cache).paged(&table, &lengths), shape, PACKED)?);
         assert!(output.iter().all(|y| (y - 2.0).abs() < 1e-6), "{output:?}");
+    }
+    Ok(())
+}
+
+/// Each block takes several tiles, so its producers run on into the next while stale values are cleared.
+fn many_tiles_from_ragged_pages(rig: &Rig) -> Outcome {
+    const PAGES: usize = 26;
+    let (batch, heads) = if rig.on_gpu { (20, 8) } else { (3, 2) };
+    let lengths: Vec<usize> = (0..batch).map(|sequence| 16 * PAGES - 3 - 19 * sequence).collect();
+    // Each sequence has its pages in reverse.
+    let ids: Vec<i32> =
+        (0..batch * PAGES).map(|at| (at / PAGES * PAGES + PAGES - 1 - at % PAGES) as i32).collect();
+    let is_used = |slot: usize| (PAGES - 1 - slot / 16 % PAGES) * 16 + slot % 16 < lengths[slot / 16 / PAGES];
+    let table = rig.stream.upload(&ids, [batch, PAGES])?;
+    let counts = vector(rig, &lengths.iter().map(|&length| length as i32).collect::<Vec<_>>());
+    for dim in [64, 128] {
+        let value = |index: usize| if is_used(index / dim) { (index as f32).sin() } else { f32::NAN };
+        let (cache, shape) =
+            (rig.tensor::<bf16, 4>([batch * PAGES, 16, 1, dim], PACKED, value), [batch, 140, heads, dim]);
+        let q = rig.random(shape, PACKED);
+        let op = Attention::new(&q, &cache, &cache).paged(&table, &counts);
+        rig.check(&op.causal(), shape, PACKED)?;
+        rig.repeats(&op, shape, rig.runs(2, 20))?;
     }
     Ok(())
 }

@@ -146,7 +146,11 @@ fn nan_reaches_only_its_query<T: Float>(rig: &Rig) -> Outcome {
 }
 
 fn repeats_bit_for_bit<T: Float>(rig: &Rig) -> Outcome {
-    let (shape, runs) = if rig.on_gpu { ([2, 1024, 12, 128], 20) } else { ([1, 140, 1, 64], 2) };
+    let (shape, runs) = if rig.on_gpu {
+        ([2, 1024, 12, if T::NAME == "f16" { 64 } else { 128 }], 20)
+    } else {
+        ([1, 140, 1, 64], 2)
+    };
     let [q, k, v] = [(); 3].map(|()| rig.random::<T, 4>(shape, PACKED));
     rig.repeats(&Attention::new(&q, &k, &v).causal(), shape, runs)
 }

@@ -3,13 +3,14 @@
 use std::num::NonZeroU32;
 
 use ferrokern::conformance::{Cluster, Family, Tiling, with_chooser};
-use ferrokern::{Arch, Float, Linear, MatMul, Op, Plan, Simulator, Stream, bf16, f16};
+use ferrokern::{Activation, Arch, Float, Linear, MatMul, Op, Plan, Simulator, Stream, bf16, f16};
 
 use super::PACKED;
 use crate::support::{Outcome, Place, Placement, Rig, Suite};
 
 pub fn register(suite: &mut Suite) {
     for_floats!(suite, every_width_and_layout, Place::hopper; f16 bf16);
+    suite.add_where("lone_activations_on_whole_parts", Place::hopper, lone_activations_on_whole_parts);
     suite.add_where("every_width_in_tf32", Place::hopper, every_width_in_tf32);
     suite.add("awkward_rows_stay_on_the_tensor_cores", awkward_rows_stay_on_the_tensor_cores);
     suite.add("one_row_keeps_the_sms_busy", one_row_keeps_the_sms_busy);
@@ -36,6 +37,17 @@ fn every_width_and_layout<T: Float>(rig: &Rig) -> Outcome {
                 with_tile(tile, || rig.check(&MatMul::new(a, b), [72, 264], PACKED))?;
             }
         }
+    }
+    Ok(())
+}
+
+/// Each part of a wide tile has biases of its own.
+fn lone_activations_on_whole_parts(rig: &Rig) -> Outcome {
+    let (x, weight) = (rig.random::<bf16, 2>([72, 16], PACKED), rig.random([768, 16], PACKED));
+    let bias = rig.random([768], PACKED);
+    for activation in [Activation::Relu, Activation::Gelu, Activation::GeluTanh, Activation::Silu] {
+        let op = Linear::new(&x, &weight).bias(&bias).activation(activation);
+        tiles(64).try_for_each(|tile| with_tile(tile, || rig.check(&op, [72, 768], PACKED)).map(drop))?;
     }
     Ok(())
 }
