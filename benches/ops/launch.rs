@@ -31,7 +31,7 @@ pub fn overhead(bench: &mut Bench) -> Result<()> {
         bench,
         "launch/add_rms_norm",
         RmsNorm::new(&x, &vector).residual(&x),
-        modules!("rms_norm_short_bf16"),
+        modules!("rms_norm_bf16"),
     )
 }
 
