@@ -26,7 +26,7 @@ const VOCABULARY: [&str; 12] =
 /// The ids of `tokens`, which are separated by spaces.
 pub fn ids(tokens: &str) -> Vec<u32> {
     let id = |token| VOCABULARY.iter().position(|&known| known == token).unwrap() as u32;
-    tokens.split(' ').map(id).collect()
+    tokens.split_whitespace().map(id).collect()
 }
 
 pub struct Weight {
