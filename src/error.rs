@@ -45,6 +45,14 @@ pub enum Error {
         bytes: usize,
     },
 
+    /// The host has too little memory that can be page-locked.
+    #[error("out of host memory: could not pin {bytes} bytes")]
+    #[non_exhaustive]
+    OutOfPinnedMemory {
+        /// The size asked for.
+        bytes: usize,
+    },
+
     /// An argument's shape does not fit the others, or the op.
     #[error("{0}")]
     Shape(BadArgument),

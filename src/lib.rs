@@ -34,6 +34,9 @@
 //! | [`MatMul`] | the same for batches of `a · b` |
 //! | [`Attention`] | `softmax(q · kᵀ · scale) · v`, with masks and biases, over packed batches and paged caches |
 //! | [`MergeAttention`] | attention over two sets of keys, from the result over each |
+//! | [`Rope`] | rotary position embeddings, alone or fused with the append to a KV cache |
+//! | [`CacheAppend`] | that append alone |
+//! | [`Sample`] | a token from each row of logits: argmax, temperature, top-k, top-p, min-p |
 //!
 //! With the feature `sim`, `Device::simulated` runs the same kernels on the CPU, for tests.
 
@@ -48,12 +51,13 @@ mod tensor;
 
 #[cfg(feature = "sim")]
 pub use device::Simulator;
-pub use device::{Arch, Device, Event, Graph, Properties, Stream};
+pub use device::{Arch, Device, Event, Graph, Pinned, Properties, Stream};
 pub use error::{BadArgument, Error, Result};
 pub use half::{bf16, f16};
 pub use ops::{
-    Activation, Attention, BiasActivation, Cast, Embedding, GatedActivation, LayerNorm, Linear, MatMul,
-    MeanPool, MergeAttention, Op, Permute, Plan, PlannedLaunch, RmsNorm, Softmax, Transpose,
+    Activation, Attention, BiasActivation, CacheAppend, Cast, Embedding, GatedActivation, LayerNorm, Linear,
+    MatMul, MeanPool, MergeAttention, Op, Permute, Plan, PlannedLaunch, RmsNorm, Rope, RopeFrequencies,
+    Sample, Softmax, Transpose,
 };
 pub use reference::{Comparison, Reference};
 pub use tensor::{Element, Float, Tensor, View, ViewMut};

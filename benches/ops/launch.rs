@@ -27,12 +27,7 @@ pub fn overhead(bench: &mut Bench) -> Result<()> {
     let (x, vector) = (bench.random([32, 4096])?, bench.random([4096])?);
     let op = BiasActivation::new(&x).bias(&vector).activation(Activation::Relu);
     compare(bench, "launch/bias_relu", op, modules!("bias_activation_bf16"))?;
-    compare(
-        bench,
-        "launch/add_rms_norm",
-        RmsNorm::new(&x, &vector).residual(&x),
-        modules!("rms_norm_bf16"),
-    )
+    compare(bench, "launch/add_rms_norm", RmsNorm::new(&x, &vector).residual(&x), modules!("rms_norm_bf16"))
 }
 
 fn compare(bench: &mut Bench, name: &str, op: impl Op<bf16, 2>, modules: [&[u8]; 2]) -> Result<()> {

@@ -10,9 +10,9 @@ use std::time::Duration;
 
 use criterion::{Bencher, Criterion, SamplingMode, Throughput};
 use ferrokern::{
-    Activation, Attention, BiasActivation, Cast, Device, Embedding, Error, Float, GatedActivation, LayerNorm,
-    Linear, MatMul, MeanPool, MergeAttention, Op, Permute, Result, RmsNorm, Softmax, Stream, Tensor,
-    Transpose, bf16,
+    Activation, Attention, BiasActivation, CacheAppend, Cast, Device, Element, Embedding, Error,
+    GatedActivation, LayerNorm, Linear, MatMul, MeanPool, MergeAttention, Op, Permute, Result, RmsNorm, Rope,
+    RopeFrequencies, Sample, Softmax, Stream, Tensor, Transpose, bf16,
 };
 
 /// Four seconds for each benchmark, and criterion's analysis, come to about two minutes.
@@ -44,7 +44,7 @@ fn run(device: &Device) -> Result<()> {
     let criterion =
         Criterion::default().warm_up_time(WARM_UP).measurement_time(MEASUREMENT).sample_size(SAMPLES);
     let mut bench = Bench { criterion: criterion.configure_from_args(), stream: device.stream()? };
-    for op in [element_wise, rows, layout, tokens, products, attention, launch::overhead] {
+    for op in [element_wise, rows, layout, tokens, generation, products, attention, launch::overhead] {
         op(&mut bench)?;
     }
     bench.criterion.final_summary();
@@ -82,6 +82,24 @@ fn tokens(bench: &mut Bench) -> Result<()> {
     let (ids, starts) = (bench.stream.upload(&ids, [SHAPE[0]])?, bench.stream.upload(&starts, [257])?);
     bench.compare("embedding/16384x4096", Embedding::new(&x, &ids), SHAPE, passes(2))?;
     bench.compare("mean_pool/256x64x4096", MeanPool::new(&x, &starts).normalize(), [256, SHAPE[1]], passes(1))
+}
+
+fn generation(bench: &mut Bench) -> Result<()> {
+    let (x, mut slots) = (bench.random(SHAPE)?, (0..SHAPE[0] as i32).collect::<Vec<_>>());
+    fastrand::shuffle(&mut slots);
+    let (heads, slots) = (x.view().reshape([SHAPE[0], 32, 128])?, bench.stream.upload(&slots, [SHAPE[0]])?);
+    let frequencies = RopeFrequencies::new(128, 500_000.0).upload(&bench.stream)?;
+    bench.compare("rope/16384x32x128", Rope::new(heads, &frequencies, &slots), heads.shape(), passes(2))?;
+    bench.compare(
+        "cache_append/16384x32x128",
+        CacheAppend::new(heads, &slots),
+        [1024, 16, 32, 128],
+        passes(2),
+    )?;
+
+    let mut offsets = bench.stream.zeros([512])?;
+    let op = Sample::new(x.view().reshape([512, 131_072])?, 0, &mut offsets).top_k(50).top_p(0.9);
+    bench.compare("sample/512x131072", op, [512], passes(1))
 }
 
 fn products(bench: &mut Bench) -> Result<()> {
@@ -139,7 +157,7 @@ impl Bench {
         self.stream.upload(&values, shape)
     }
 
-    fn compare<T: Float, const R: usize>(
+    fn compare<T: Element, const R: usize>(
         &mut self,
         name: &str,
         op: impl Op<T, R>,

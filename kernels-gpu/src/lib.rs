@@ -22,6 +22,8 @@ pub mod gemm;
 pub mod norm;
 pub mod parts;
 pub mod pool;
+pub mod rope;
+pub mod sample;
 pub mod softmax;
 pub mod transpose;
 
@@ -39,6 +41,8 @@ pub fn variants() -> impl Iterator<Item = &'static Variant> {
         norm::LAYER_TABLE,
         norm::RMS_TABLE,
         pool::TABLE,
+        rope::TABLE,
+        sample::TABLE,
         softmax::TABLE,
         softmax::TUNED_TABLE,
         transpose::TABLE,

@@ -56,10 +56,14 @@ pub(crate) trait Backend: Send + Sync {
     unsafe fn allocate(&self, queue: Handle, bytes: usize) -> Result<u64>;
     /// Frees the memory once the queue has come this far.
     unsafe fn free(&self, queue: Handle, address: u64, bytes: usize);
-    /// The host's bytes must stay valid until the queue is synchronised.
-    unsafe fn write(&self, queue: Handle, address: u64, source: &[u8]) -> Result<()>;
-    /// The host's bytes must stay valid until the queue is synchronised.
-    unsafe fn read(&self, queue: Handle, address: u64, target: &mut [u8]) -> Result<()>;
+    /// At least one byte of page-locked host memory, aligned to 256.
+    fn allocate_pinned(&self, bytes: usize) -> Result<*mut u8>;
+    /// No queued copy may use the memory.
+    unsafe fn free_pinned(&self, memory: *mut u8, bytes: usize);
+    /// The host's bytes must stay valid until the queue has passed the call.
+    unsafe fn write(&self, queue: Handle, address: u64, source: *const [u8]) -> Result<()>;
+    /// The host's bytes must stay valid until the queue has passed the call.
+    unsafe fn read(&self, queue: Handle, address: u64, target: *mut [u8]) -> Result<()>;
 
     unsafe fn record_event(&self, queue: Handle) -> Result<Handle>;
     unsafe fn destroy_event(&self, event: Handle);

@@ -14,13 +14,22 @@ use crate::{Error, Result};
 const STARTS: &str = "offsets that never fall, from 0 to the number of tokens";
 
 /// Each argument that kernels check, and what they expect of it.
-const CHECKED: [(Culprit, Argument, &str); 6] = [
+const CHECKED: [(Culprit, Argument, &str); 11] = [
     (Culprit::QueryStarts, Argument("Attention", "query_starts"), STARTS),
     (Culprit::KeyStarts, Argument("Attention", "key_starts"), STARTS),
     (Culprit::KeyLengths, Argument("Attention", "key_lengths"), "lengths from 0 to the room of a sequence"),
     (Culprit::PageTable, Argument("Attention", "page_table"), "ids of pages in the pool"),
     (Culprit::TokenIds, Argument("Embedding", "ids"), "numbers of rows of their table"),
     (Culprit::PoolStarts, Argument("MeanPool", "starts"), STARTS),
+    (
+        Culprit::Slots,
+        Argument("CacheAppend or Rope::append", "slots"),
+        "slots of the cache, or -1 for padding",
+    ),
+    (Culprit::Temperatures, Argument("Sample", "row_temperature"), "finite numbers that are not negative"),
+    (Culprit::TopK, Argument("Sample", "row_top_k"), "counts that are not negative"),
+    (Culprit::TopP, Argument("Sample", "row_top_p"), "numbers from 0 to 1"),
+    (Culprit::MinP, Argument("Sample", "row_min_p"), "numbers from 0 to 1"),
 ];
 
 /// A stream's [`Report`].
@@ -64,6 +73,9 @@ impl FaultLog {
         });
         taken.and(timeline.synchronize())?;
         match CHECKED.into_iter().find(|&(culprit, ..)| culprit as u32 == report[0]) {
+            Some((Culprit::Temperatures | Culprit::TopP | Culprit::MinP, argument, expected)) => {
+                Err(Error::Index(argument.has(format!("the entry {}", f32::from_bits(report[1])), expected)))
+            }
             Some((_, argument, expected)) => {
                 Err(Error::Index(argument.has(format!("the entry {}", report[1] as i32), expected)))
             }

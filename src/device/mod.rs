@@ -6,6 +6,7 @@ mod event;
 mod faults;
 mod graph;
 mod memory;
+mod pinned;
 mod properties;
 #[cfg(feature = "sim")]
 mod simulator;
@@ -22,6 +23,7 @@ pub use event::Event;
 use ferrokern_simt::tma::{TensorMap, TensorSpec};
 pub use graph::Graph;
 pub(crate) use memory::{Allocation, Extent, Operand, Operands};
+pub use pinned::Pinned;
 pub use properties::{Arch, Properties};
 #[cfg(feature = "sim")]
 pub use simulator::Simulator;

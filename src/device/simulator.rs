@@ -157,17 +157,27 @@ impl Backend for Simulated {
         }
     }
 
-    unsafe fn write(&self, _: Handle, address: u64, source: &[u8]) -> Result<()> {
+    fn allocate_pinned(&self, bytes: usize) -> Result<*mut u8> {
+        // SAFETY: the simulator's memory is the host's, and it has no queues.
+        unsafe { self.allocate(Handle(0), bytes) }.map(host).map_err(|_| Error::OutOfPinnedMemory { bytes })
+    }
+
+    unsafe fn free_pinned(&self, memory: *mut u8, bytes: usize) {
+        // SAFETY: it came from `allocate` with this size.
+        unsafe { self.free(Handle(0), memory.expose_provenance() as u64, bytes) }
+    }
+
+    unsafe fn write(&self, _: Handle, address: u64, source: *const [u8]) -> Result<()> {
         let _exclusive = lock(&self.next_seed);
         // SAFETY: the caller vouches for the device's side.
-        unsafe { ptr::copy_nonoverlapping(source.as_ptr(), host(address), source.len()) };
+        unsafe { ptr::copy_nonoverlapping(source.cast(), host(address), source.len()) };
         Ok(())
     }
 
-    unsafe fn read(&self, _: Handle, address: u64, target: &mut [u8]) -> Result<()> {
+    unsafe fn read(&self, _: Handle, address: u64, target: *mut [u8]) -> Result<()> {
         let _exclusive = lock(&self.next_seed);
         // SAFETY: the caller vouches for the device's side.
-        unsafe { ptr::copy_nonoverlapping(host(address), target.as_mut_ptr(), target.len()) };
+        unsafe { ptr::copy_nonoverlapping(host(address), target.cast(), target.len()) };
         Ok(())
     }
 

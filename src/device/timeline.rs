@@ -67,6 +67,11 @@ pub(super) struct Mark {
 }
 
 impl Mark {
+    /// Whether this passes only after all the steps that `other` covers, on the same timeline.
+    pub fn follows(&self, other: &Mark) -> bool {
+        Arc::ptr_eq(&self.timeline, &other.timeline) && self.step >= other.step
+    }
+
     pub fn synchronize(&self) -> Result<()> {
         // SAFETY: the event lives as long as the mark.
         unsafe { self.timeline.backend().synchronize_event(self.event) }?;

@@ -11,7 +11,9 @@ mod launcher;
 mod norm;
 mod plan;
 mod pool;
+mod rope;
 mod row_op;
+mod sample;
 mod softmax;
 mod sweep;
 mod transpose;
@@ -26,6 +28,8 @@ use launcher::Launcher;
 pub use norm::{LayerNorm, RmsNorm};
 pub use plan::{Plan, PlannedLaunch};
 pub use pool::MeanPool;
+pub use rope::{CacheAppend, Rope, RopeFrequencies};
+pub use sample::Sample;
 pub use softmax::Softmax;
 pub use transpose::{Permute, Transpose};
 

@@ -3,8 +3,9 @@
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use ferrokern::{
-    Activation, Attention, BiasActivation, Cast, Embedding, GatedActivation, LayerNorm, Linear, MeanPool,
-    MergeAttention, Op, Permute, RmsNorm, Softmax, Tensor, Transpose, View, bf16, f16,
+    Activation, Attention, BiasActivation, CacheAppend, Cast, Embedding, GatedActivation, LayerNorm, Linear,
+    MeanPool, MergeAttention, Op, Permute, RmsNorm, Rope, Sample, Softmax, Tensor, Transpose, View, bf16,
+    f16,
 };
 
 use crate::support::{Outcome, Place, Rig, Suite, assert_all};
@@ -23,6 +24,8 @@ pub fn register(suite: &mut Suite) {
     suite.add_where("linear", Place::gpu, linear);
     suite.add_where("attention", Place::gpu, attention);
     suite.add_where("prefill_and_merge", Place::gpu, prefill_and_merge);
+    suite.add_where("rope_and_append", Place::gpu, rope_and_append);
+    suite.add_where("sample", Place::gpu, sample);
     suite.add("the_plan_counts_past_u32", the_plan_counts_past_u32);
 }
 
@@ -164,6 +167,29 @@ fn prefill_and_merge(rig: &Rig) -> Outcome {
         }?;
         assert_rows(rig, y.view().slice(1, ..128)?, 0.0, |_| 2.0)?;
     }
+    Ok(())
+}
+
+/// The last token has half a turn, and is appended to the last slot.
+fn rope_and_append(rig: &Rig) -> Outcome {
+    const HEADS: [usize; 3] = [ROWS, WIDTH / 128, 128];
+    let (_turn, stream) = (alone(), &rig.stream);
+    let (x, mut y) = (ending_in(rig, |_| 2.0)?, ending_in(rig, |_| f32::NAN)?);
+    let (half_turn, ones) =
+        (rig.constant([64], std::f32::consts::PI), stream.upload(&vec![1; ROWS], [ROWS])?);
+    let heads = x.view().reshape(HEADS)?;
+    Rope::new(heads, &half_turn, &ones).launch(stream, y.view_mut().reshape(HEADS)?)?;
+    assert_rows(rig, y.view(), 0.0, |_| -2.0)?;
+
+    let slots = stream.upload(&(0..ROWS as i32).collect::<Vec<_>>(), [ROWS])?;
+    CacheAppend::new(heads, &slots).launch(stream, y.view_mut().reshape([ROWS, 1, WIDTH / 128, 128])?)?;
+    assert_rows(rig, y.view(), 0.0, |_| 2.0)
+}
+
+fn sample(rig: &Rig) -> Outcome {
+    let (_turn, mut ids) = (alone(), rig.stream.upload(&vec![-1; ROWS], [ROWS])?);
+    Sample::argmax(&ending_in(rig, |column| f32::from(column == 777))?).launch(&rig.stream, &mut ids)?;
+    assert!(rig.stream.download(&ids)? == [vec![0; ROWS - 1], vec![777]].concat());
     Ok(())
 }
 

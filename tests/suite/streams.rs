@@ -23,7 +23,7 @@ pub fn register(suite: &mut Suite) {
 }
 
 /// Keeps a GPU's stream busy for milliseconds, so that a missing wait shows.
-fn stall(rig: &Rig, stream: &Stream) -> Outcome {
+pub fn stall(rig: &Rig, stream: &Stream) -> Outcome {
     let side = if rig.on_gpu { 4096 } else { 8 };
     let (x, mut y) = (stream.zeros::<f32, 2>([side, side])?, stream.zeros([side, side])?);
     Ok(Linear::new(&x, &x).launch(stream, &mut y)?)

@@ -14,6 +14,11 @@ pub enum Culprit {
     PageTable,
     TokenIds,
     PoolStarts,
+    Slots,
+    Temperatures,
+    TopK,
+    TopP,
+    MinP,
 }
 
 /// A [`Culprit`] and its value. They are stored at once, so that of several reports one survives whole.

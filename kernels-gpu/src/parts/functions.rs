@@ -6,7 +6,7 @@ use ferrokern_simt::Float;
 use ferrokern_simt::math::{exp2, fma, reciprocal};
 
 /// `coefficients` run from the highest power down.
-fn polynomial(x: f32, coefficients: &[f32]) -> f32 {
+pub fn polynomial(x: f32, coefficients: &[f32]) -> f32 {
     (1..coefficients.len()).fold(coefficients[0], |sum, i| fma(sum, x, coefficients[i]))
 }
 

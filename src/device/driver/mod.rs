@@ -18,6 +18,9 @@ use modules::Modules;
 use super::backend::{Backend, Command, Grid, Handle};
 use crate::{Arch, Error, Properties, Result};
 
+const OUT_OF_MEMORY: u32 = sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY as u32;
+const INVALID_VALUE: u32 = sys::CUresult::CUDA_ERROR_INVALID_VALUE as u32;
+
 pub(super) struct Gpu {
     modules: Modules,
     context: Context,
@@ -195,7 +198,6 @@ impl Backend for Gpu {
     }
 
     unsafe fn allocate(&self, queue: Handle, bytes: usize) -> Result<u64> {
-        const OUT_OF_MEMORY: u32 = sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY as u32;
         let mut address = 0;
         let outcome = if self.context.has_pools {
             driver!(self, cuMemAllocAsync(&mut address, bytes, queue.raw()))
@@ -217,12 +219,25 @@ impl Backend for Gpu {
         };
     }
 
-    unsafe fn write(&self, queue: Handle, address: u64, source: &[u8]) -> Result<()> {
-        driver!(self, cuMemcpyHtoDAsync_v2(address, source.as_ptr().cast(), source.len(), queue.raw()))
+    fn allocate_pinned(&self, bytes: usize) -> Result<*mut u8> {
+        let mut memory = ptr::null_mut();
+        driver!(self, cuMemHostAlloc(&mut memory, bytes, 0)).map_err(|error| match error {
+            Error::Driver { code: OUT_OF_MEMORY | INVALID_VALUE, .. } => Error::OutOfPinnedMemory { bytes },
+            error => error,
+        })?;
+        Ok(memory.cast())
     }
 
-    unsafe fn read(&self, queue: Handle, address: u64, target: &mut [u8]) -> Result<()> {
-        driver!(self, cuMemcpyDtoHAsync_v2(target.as_mut_ptr().cast(), address, target.len(), queue.raw()))
+    unsafe fn free_pinned(&self, memory: *mut u8, _: usize) {
+        let _ = driver!(self, cuMemFreeHost(memory.cast()));
+    }
+
+    unsafe fn write(&self, queue: Handle, address: u64, source: *const [u8]) -> Result<()> {
+        driver!(self, cuMemcpyHtoDAsync_v2(address, source.cast(), source.len(), queue.raw()))
+    }
+
+    unsafe fn read(&self, queue: Handle, address: u64, target: *mut [u8]) -> Result<()> {
+        driver!(self, cuMemcpyDtoHAsync_v2(target.cast(), address, target.len(), queue.raw()))
     }
 
     unsafe fn record_event(&self, queue: Handle) -> Result<Handle> {

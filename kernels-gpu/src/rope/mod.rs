@@ -1,0 +1,159 @@
+//! Rotary position embeddings and appends to a KV cache: moves of heads, which may turn on the way.
+
+mod angle;
+mod naive;
+mod tuned;
+
+use core::hint::select_unpredictable;
+
+use ferrokern_simt::{Address, Global, bf16, f16, kernels};
+pub use tuned::{THREAD_HEADS, THREADS};
+
+use crate::parts::divisor::Divisor;
+use crate::parts::faults::{Culprit, Faults};
+use crate::parts::schedule::NAIVE_THREADS;
+
+/// Columns are counted in 32 bits.
+pub const MAX_HEAD_DIM: usize = 1 << 30;
+/// The slot of a token that is only padding.
+const PADDING: i32 = -1;
+
+/// A tensor of `[pages, tokens, heads, head_dim]`. Only a cache has more than one page.
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(C)]
+#[allow(missing_docs)]
+pub struct Heads {
+    pub address: Address,
+    /// In elements, like the other two.
+    pub page_stride: usize,
+    pub token_stride: usize,
+    pub head_stride: usize,
+}
+
+impl Heads {
+    fn head<T>(&self, (page, token): (usize, usize), head: usize) -> Global<T> {
+        self.address.of().at(page * self.page_stride + token * self.token_stride + head * self.head_stride)
+    }
+}
+
+/// The queries, the keys or the values of a call.
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(C)]
+#[allow(missing_docs)]
+pub struct Move {
+    pub source: Heads,
+    pub target: Heads,
+    pub heads: usize,
+    /// The first of a token's [`Params::bundles`] that is this move's.
+    pub first_bundle: usize,
+    pub rotates: bool,
+    /// Whether a token goes to its slot, and not to its own index.
+    pub appends: bool,
+}
+
+impl Move {
+    /// `next`, if `bundle` has reached it. Choosing whole structs would copy the parameters to the stack.
+    fn unless(&self, bundle: usize, next: &Self) -> Self {
+        let reached = bundle >= next.first_bundle;
+        let heads = |ours: &Heads, next: &Heads| Heads {
+            address: select_unpredictable(reached, next.address, ours.address),
+            page_stride: select_unpredictable(reached, next.page_stride, ours.page_stride),
+            token_stride: select_unpredictable(reached, next.token_stride, ours.token_stride),
+            head_stride: select_unpredictable(reached, next.head_stride, ours.head_stride),
+        };
+        Self {
+            source: heads(&self.source, &next.source),
+            target: heads(&self.target, &next.target),
+            heads: select_unpredictable(reached, next.heads, self.heads),
+            first_bundle: select_unpredictable(reached, next.first_bundle, self.first_bundle),
+            rotates: select_unpredictable(reached, next.rotates, self.rotates),
+            appends: select_unpredictable(reached, next.appends, self.appends),
+        }
+    }
+}
+
+/// The parameters of every kernel here.
+#[derive(Clone, Copy)]
+#[repr(C)]
+#[allow(missing_docs)]
+pub struct Params {
+    /// Those that a call lacks have no heads.
+    pub moves: [Move; 3],
+    pub tokens: usize,
+    pub head_dim: usize,
+    /// `f32`, one for each of `pairs`. Null if nothing rotates, like `positions`.
+    pub frequencies: Address,
+    pub pairs: usize,
+    /// `i32`, one for each token.
+    pub positions: Address,
+    /// `i32`, one for each token. Null if nothing is appended.
+    pub slots: Address,
+    /// Slots in a cache.
+    pub room: usize,
+    pub page_size: Divisor<usize>,
+    /// A thread takes one piece of each head in one bundle of a token's heads.
+    pub bundles: Divisor<usize>,
+    pub pieces: Divisor<usize>,
+    pub faults: Faults,
+    pub interleaved: bool,
+    /// Whether every piece is whole, aligned packets.
+    pub wide: bool,
+}
+
+/// A thread's job.
+struct Item {
+    token: usize,
+    piece: usize,
+    /// Counted from the move's first.
+    bundle: usize,
+    of: Move,
+}
+
+impl Params {
+    /// Jobs in all.
+    pub fn items(&self) -> usize {
+        self.tokens * self.bundles.value() * self.pieces.value()
+    }
+
+    fn item(&self, index: usize) -> Item {
+        let (rest, piece) = self.pieces.split(index);
+        let (token, bundle) = self.bundles.split(rest);
+        let of = self.moves[0].unless(bundle, &self.moves[1]).unless(bundle, &self.moves[2]);
+        Item { token, piece, bundle: bundle - of.first_bundle, of }
+    }
+
+    fn slot(&self, item: &Item) -> i32 {
+        if item.of.appends { self.slots.of().at(item.token).load() } else { PADDING }
+    }
+
+    /// The page, and the token in it, that the item goes to. Reports a bad `slot`.
+    fn destination(&self, item: &Item, slot: i32) -> Option<(usize, usize)> {
+        if !item.of.appends {
+            return Some((0, item.token));
+        }
+        if slot >= 0 && (slot as usize) < self.room {
+            return Some(self.page_size.split(slot as usize));
+        }
+        if slot != PADDING {
+            self.faults.report(Culprit::Slots, slot as u32);
+        }
+        None
+    }
+}
+
+kernels! {
+    /// A piece is two packets of a head, and a bundle is [`THREAD_HEADS`] heads.
+    pub static TUNED: Params = rope<T in [f16, bf16, f32]> {
+        body: |params| tuned::run::<T>(params, true), targets: Both, threads: THREADS, blocks_per_sm: 4,
+        shared_bytes: 0,
+    }
+    /// [`TUNED`] for pieces that are not wide.
+    pub static RAGGED: Params = rope_ragged<T in [f16, bf16, f32]> {
+        body: |params| tuned::run::<T>(params, false), targets: Both, threads: THREADS, blocks_per_sm: 2,
+        shared_bytes: 0,
+    }
+    /// A piece is a pair or an element that does not rotate, and a bundle is one head.
+    pub static NAIVE: Params = rope_naive<T in [f16, bf16, f32]> {
+        body: naive::run::<T>, targets: Portable, threads: NAIVE_THREADS, blocks_per_sm: 1, shared_bytes: 0,
+    }
+}

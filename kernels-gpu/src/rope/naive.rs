@@ -1,0 +1,28 @@
+use ferrokern_simt::Float;
+
+use super::Params;
+use super::angle::Position;
+use crate::parts::schedule::thread_items;
+
+pub fn run<T: Float>(params: &Params) {
+    for index in thread_items(params.items()) {
+        let item = params.item(index);
+        let Some(destination) = params.destination(&item, params.slot(&item)) else { continue };
+        let source = item.of.source.head::<T>((0, item.token), item.bundle);
+        let (target, pair) = (item.of.target.head::<T>(destination, item.bundle), item.piece);
+        if pair >= params.pairs {
+            target.at(params.pairs + pair).store(source.at(params.pairs + pair).load());
+            continue;
+        }
+        let columns = if params.interleaved { [2 * pair, 2 * pair + 1] } else { [pair, params.pairs + pair] };
+        let mut values = columns.map(|column| source.at(column).load());
+        if item.of.rotates {
+            let position = Position::new(params.positions.of().at(item.token).load());
+            let angle = position.times(params.frequencies.of().at(pair).load());
+            values = angle.rotate(values[0].to_f32(), values[1].to_f32()).map(T::from_f32);
+        }
+        for side in 0..2 {
+            target.at(columns[side]).store(values[side]);
+        }
+    }
+}

@@ -1,0 +1,66 @@
+//! Picks a token from each row of logits, with no sort.
+//!
+//! A draw is a race: each token's score is its logit over the temperature plus Gumbel noise, and the best
+//! score wins. The noise depends only on the token, so the race can be run in parts and in any order. Each
+//! filter is a floor on the logits of those that take part.
+
+mod naive;
+mod pick;
+pub mod random;
+mod row;
+mod scan;
+mod settings;
+mod team;
+
+use ferrokern_simt::warp::LANES;
+use ferrokern_simt::{Address, bf16, f16, kernels};
+pub use scan::{SCAN_WARPS, Summary};
+pub use settings::{Setting, Settings};
+
+use crate::parts::divisor::Divisor;
+use crate::parts::schedule::NAIVE_THREADS;
+
+/// The most segments of a row: [`PICK`] has a thread for each.
+pub const MAX_SEGMENTS: u32 = 1024;
+
+/// The parameters of every kernel here.
+#[derive(Clone, Copy)]
+#[repr(C)]
+#[allow(missing_docs)]
+pub struct Params {
+    pub logits: Address,
+    /// In elements.
+    pub row_stride: usize,
+    /// The rows of this launch are `rows` from `first_row`.
+    pub first_row: usize,
+    pub rows: usize,
+    pub columns: u32,
+    /// A multiple of a packet for each lane.
+    pub segment_columns: u32,
+    pub segments: Divisor<usize>,
+    /// A [`Summary`] for each segment of this launch's rows.
+    pub summaries: Address,
+    /// `i32`, one for each row.
+    pub ids: Address,
+    pub settings: Settings,
+}
+
+kernels! {
+    /// A warp for each segment, which it sums up.
+    pub static SCAN: Params = sample_scan<T in [f16, bf16, f32]> {
+        body: scan::run::<T>, targets: Both, threads: SCAN_WARPS * LANES, blocks_per_sm: 8, shared_bytes: 0,
+    }
+    /// A block for each row, which picks its token from the summaries.
+    pub static PICK: Params = sample_pick<T in [f16, bf16, f32]> {
+        body: pick::run::<T, { MAX_SEGMENTS / LANES }>, targets: Both, threads: MAX_SEGMENTS, blocks_per_sm: 1,
+        shared_bytes: size_of::<team::Partials>(),
+    }
+    /// [`PICK`] with one warp, for rows of a few segments.
+    pub static PICK_SHORT: Params = sample_pick_short<T in [f16, bf16, f32]> {
+        body: pick::run::<T, 1>, targets: Both, threads: LANES, blocks_per_sm: 16, shared_bytes: 0,
+    }
+    /// A thread for each row.
+    pub static NAIVE: Params = sample_naive<T in [f16, bf16, f32]> {
+        body: naive::run::<T>, targets: Portable, threads: NAIVE_THREADS, blocks_per_sm: 1, shared_bytes: 0,
+    }
+}

@@ -1,0 +1,42 @@
+use core::cmp::Ordering;
+
+use ferrokern_simt::Float;
+
+use super::Params;
+use super::random::gumbel;
+use super::row::{Leader, Row, highest_floor};
+use crate::parts::schedule::thread_items;
+
+pub fn run<T: Float>(params: &Params) {
+    for index in thread_items(params.rows) {
+        let row = Row::<T>::new(params, index);
+        let (rule, logits) = (row.rule, || (0..params.columns).map(|id| row.logit(id)));
+        let top = logits().fold(f32::NEG_INFINITY, f32::max);
+        let mass = |floor: f32| -> f64 {
+            logits().map(|logit| if logit >= floor { rule.weight(logit, top).into() } else { 0.0 }).sum()
+        };
+        let mut floor = f32::NEG_INFINITY;
+        if rule.top_k > 0 {
+            let count = |floor: f32| logits().map(|logit| u32::from(logit >= floor)).sum::<u32>();
+            floor = highest_floor::<T>(top, |floor| count(floor).cmp(&rule.top_k));
+        }
+        if rule.top_p < 1.0 {
+            let nucleus = f64::from(rule.top_p) * mass(floor);
+            let judge = |floor| if mass(floor) < nucleus { Ordering::Less } else { Ordering::Greater };
+            floor = floor.max(highest_floor::<T>(top, judge));
+        }
+        floor = floor.max(rule.min_p_floor(top));
+
+        let mut leader = Leader::NONE;
+        for (id, logit) in (0..).zip(logits()) {
+            if logit >= floor {
+                let [a, b, c, d] = rule.draw.words(id / 4);
+                let [even, odd] = if id & 2 == 0 { [a, b] } else { [c, d] };
+                let noise = if rule.is_greedy() { 0.0 } else { gumbel(if id & 1 == 0 { even } else { odd }) };
+                leader = leader.or(Leader { score: rule.log_weight(logit, top) + noise, id });
+            }
+        }
+        params.ids.of().at(index).store(leader.id);
+        params.settings.advance(index, &rule);
+    }
+}

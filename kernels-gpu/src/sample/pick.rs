@@ -1,0 +1,115 @@
+//! Each thread holds the summary of one segment, and its warp reads that segment again only if it reaches
+//! the floor in question. Under top-k that is some k segments, however long the row.
+
+use core::cmp::Ordering;
+
+use ferrokern_simt::{Float, thread, warp};
+
+use super::Params;
+use super::row::{Leader, Row, highest_floor};
+use super::scan::Summary;
+use super::team::{Team, for_flagged_lanes};
+
+/// The grid has a block for each row: a loop over rows would not fit the registers of so large a block.
+pub fn run<T: Float, const WARPS: u32>(params: &Params) {
+    thread::await_inputs();
+    let (index, segments) = (thread::block() as usize, params.segments.value());
+    let (segment, mut mine) = (Picker::<T, WARPS>::segment_of(warp::lane()) as usize, Summary::ABSENT);
+    if segment < segments {
+        mine = params.summaries.of().at(index * segments + segment).load();
+    }
+    let row = Row::new(params, params.first_row + index);
+    let top = Team::<WARPS>::max(mine.top);
+    // Every thread has now read the offset.
+    warp::sync();
+    if thread::index() == 0 {
+        params.settings.advance(params.first_row + index, &row.rule);
+    }
+    let id = Picker::<T, WARPS> { row, top, mine }.pick();
+    if thread::index() == 0 {
+        params.ids.of().at(params.first_row + index).store(id);
+    }
+}
+
+struct Picker<T, const WARPS: u32> {
+    row: Row<T>,
+    /// The largest logit of the row.
+    top: f32,
+    mine: Summary,
+}
+
+impl<T: Float, const WARPS: u32> Picker<T, WARPS> {
+    /// Neighbours go to different warps, since a vocabulary's likely tokens lie close together.
+    fn segment_of(lane: u32) -> u32 {
+        lane * WARPS + thread::index() / warp::LANES
+    }
+
+    fn pick(&mut self) -> u32 {
+        let rule = self.row.rule;
+        let mut floor = if rule.top_k > 0 { self.top_k_floor() } else { f32::NEG_INFINITY };
+        let mut nucleus = 0.0;
+        if rule.top_p < 1.0 {
+            let share = if self.mine.mass > 0.0 {
+                self.mine.mass * rule.weight(self.mine.top, self.top)
+            } else {
+                0.0
+            };
+            nucleus = rule.top_p * if rule.top_k > 0 { self.mass(floor) } else { Team::<WARPS>::sum(share) };
+        }
+        floor = floor.max(rule.min_p_floor(self.top));
+        // Top-p's floor is never searched for. A winner outside the nucleus rules out all that are no likelier,
+        // and the race is run again without them: 1 + ln(1 / p) times on average.
+        loop {
+            let winner = self.race(floor);
+            if rule.top_p == 1.0 {
+                return winner;
+            }
+            let logit = self.row.logit(winner);
+            floor = logit.next_up();
+            if logit == self.top || self.mass(floor) < nucleus {
+                return winner;
+            }
+        }
+    }
+
+    /// Folds this thread's share of the row's logits that reach `floor`.
+    fn fold<V: Copy>(&self, floor: f32, mut total: V, add: impl Fn(V, f32) -> V) -> V {
+        for_flagged_lanes(self.mine.top >= floor, |lane| {
+            total = self.row.fold(Self::segment_of(lane), floor, total, &add);
+        });
+        total
+    }
+
+    fn mass(&self, floor: f32) -> f32 {
+        Team::<WARPS>::sum(self.fold(floor, 0.0, |sum, logit| sum + self.row.rule.weight(logit, self.top)))
+    }
+
+    fn top_k_floor(&self) -> f32 {
+        let k = self.row.rule.top_k;
+        highest_floor::<T>(self.top, |floor| {
+            if Team::<WARPS>::count(u32::from(self.mine.top >= floor)) > k {
+                return Ordering::Greater;
+            }
+            Team::<WARPS>::count(self.fold(floor, 0, |count, _| count + 1)).cmp(&k)
+        })
+    }
+
+    /// The winner among the logits that reach `floor`, which is no lower than in the last race.
+    fn race(&mut self, floor: f32) -> u32 {
+        let Summary { top, leader, .. } = self.mine;
+        if self.row.rule.top_k > 0 || floor > f32::NEG_INFINITY {
+            let is_stale =
+                top >= floor && (leader.id == Leader::NONE.id || self.row.logit(leader.id) < floor);
+            for_flagged_lanes(is_stale, |lane| {
+                let top = f32::from_bits(warp::broadcast(top.to_bits(), lane));
+                let leader = self.row.race(Self::segment_of(lane), top, floor);
+                if lane == warp::lane() {
+                    self.mine.leader = leader;
+                }
+            });
+        }
+        let Leader { score, id } = self.mine.leader;
+        let entrant = Leader { score: score + self.row.rule.log_weight(top, self.top), id };
+        Team::<WARPS>::best(if top >= floor { entrant } else { Leader::NONE }).id
+    }
+}

@@ -1,0 +1,136 @@
+//! A row of logits, and a warp's passes over one segment of it. A NaN logit reads as -∞.
+
+use core::array;
+use core::cmp::Ordering;
+
+use ferrokern_simt::warp::{self, LANES};
+use ferrokern_simt::{Float, Global, Packet, ScalarKind, thread};
+
+use super::Params;
+use super::random::{Draw, gumbel};
+use super::settings::Rule;
+use super::team::Warp;
+use crate::parts::packets;
+
+/// The best token so far in a race.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Leader {
+    /// Never NaN.
+    pub score: f32,
+    pub id: u32,
+}
+
+impl Leader {
+    pub const NONE: Self = Self { score: f32::NEG_INFINITY, id: u32::MAX };
+
+    /// The better of the two, or on a tie the first token.
+    pub fn or(self, other: Self) -> Self {
+        if other.score > self.score || other.score == self.score && other.id < self.id { other } else { self }
+    }
+}
+
+pub struct Row<T> {
+    logits: Global<T>,
+    columns: u32,
+    segment_columns: u32,
+    pub rule: Rule,
+}
+
+impl<T: Float> Row<T> {
+    pub fn new(params: &Params, row: usize) -> Self {
+        Self {
+            logits: params.logits.of().at(row * params.row_stride),
+            columns: params.columns,
+            segment_columns: params.segment_columns,
+            rule: params.settings.rule(row, params.columns),
+        }
+    }
+
+    pub fn logit(&self, id: u32) -> f32 {
+        self.logits.at(id as usize).load().to_f32().max(f32::NEG_INFINITY)
+    }
+
+    /// Visits this lane's packets of the segment, each with its first id and the number of its logits.
+    fn for_each(&self, segment: u32, mut visit: impl FnMut(u32, u32, Packet<T>)) {
+        let (width, start) = (T::PER_PACKET as u32, segment * self.segment_columns);
+        let (end, mut first) = (self.columns.min(start + self.segment_columns), start + warp::lane() * width);
+        while first < end {
+            let count = (end - first).min(width);
+            let wide = count == width && self.logits.address().is_multiple_of(16);
+            visit(first, count, packets::load(self.logits.at(first as usize), count, wide));
+            first += LANES * width;
+        }
+    }
+
+    /// Folds this lane's logits of the segment that reach `floor` into `total`.
+    pub fn fold<V: Copy>(&self, segment: u32, floor: f32, mut total: V, add: impl Fn(V, f32) -> V) -> V {
+        self.for_each(segment, |_, count, packet| {
+            for i in 0..T::PER_PACKET {
+                let logit = packet.get(i).max(f32::NEG_INFINITY);
+                if (i as u32) < count && logit >= floor {
+                    total = add(total, logit);
+                }
+            }
+        });
+        total
+    }
+
+    /// The winner among the segment's logits that reach `floor`, scored against `top`, the largest of them.
+    pub fn race(&self, segment: u32, top: f32, floor: f32) -> Leader {
+        let mut leader = Leader::NONE;
+        self.for_each(segment, |first, count, mut packet| {
+            // One call of the generator serves four logits. Two side by side would not fit the registers.
+            for quad in 0..count.div_ceil(4) {
+                thread::keep_rolled();
+                let logits: [f32; 4] = array::from_fn(|i| packet.get(i).max(f32::NEG_INFINITY));
+                let mut noise = [0.0; 4];
+                if !self.rule.is_greedy() && logits[0].max(logits[1]).max(logits[2].max(logits[3])) >= floor {
+                    thread::keep_branch();
+                    // No id has its top bit set. The assembler cannot know, so it derives the twenty round
+                    // keys here, where holding them outside the loop would spill.
+                    let seed = self.rule.draw.seed ^ (first as i32 >> 31) as u64;
+                    noise = Draw { seed, ..self.rule.draw }.words(first / 4 + quad).map(gumbel);
+                }
+                for i in 0..4 {
+                    let index = 4 * quad + i as u32;
+                    if index < count && logits[i] >= floor {
+                        let score = self.rule.log_weight(logits[i], top) + noise[i];
+                        leader = leader.or(Leader { score, id: first + index });
+                    }
+                }
+                packet = Packet::from_words([packet.words[2], packet.words[3], 0, 0]);
+            }
+        });
+        Warp::best(leader)
+    }
+}
+
+/// Searches the values of `T`, a bit at a time, for the highest floor that is low enough.
+///
+/// `judge` compares what a floor keeps with what is wanted: `Less` rules it out, and `Equal` ends the search.
+/// It is asked about no floor above `top`.
+pub fn highest_floor<T: Float>(top: f32, mut judge: impl FnMut(f32) -> Ordering) -> f32 {
+    // Keys are in the order of their numbers. Those below that of -∞ would be NaN.
+    let number =
+        |key: u32| f32::from_bits(if key >> 31 == 1 { key << 1 >> 1 } else { !key.max(0x007f_ffff) });
+    let last_bit: u32 = match T::KIND {
+        ScalarKind::F16 => 1 << 13,
+        ScalarKind::Bf16 => 1 << 16,
+        _ => 1,
+    };
+    let (mut key, mut bit) = (0, thread::opaque(1u32 << 31));
+    while bit >= last_bit {
+        if number(key | bit) <= top {
+            let verdict = judge(number(key | bit));
+            if verdict.is_ge() {
+                key |= bit;
+            }
+            if verdict.is_eq() {
+                break;
+            }
+        }
+        bit >>= 1;
+    }
+    number(key)
+}

@@ -1,0 +1,55 @@
+//! The one pass over every logit, which even a single row spreads across the SMs.
+
+use ferrokern_simt::{Float, thread, warp};
+
+use super::Params;
+use super::row::{Leader, Row};
+use super::team::Warp;
+use crate::parts::schedule::block_items;
+
+/// Warps in a block. Small blocks give one row of 128,256 logits to nearly every SM.
+pub const SCAN_WARPS: u32 = 4;
+
+/// What a segment holds, before any filter. Weights and scores are measured against its own `top`.
+#[derive(Clone, Copy)]
+#[repr(C, align(16))]
+pub struct Summary {
+    pub(super) top: f32,
+    /// The sum of the weights, if top-p applies to the whole row.
+    pub(super) mass: f32,
+    /// None under top-k, which would rule out nearly every one.
+    pub(super) leader: Leader,
+}
+
+impl Summary {
+    /// A segment past the last, which reaches no floor.
+    pub(super) const ABSENT: Self = Self { top: f32::NAN, mass: 0.0, leader: Leader::NONE };
+}
+
+pub(super) fn run<T: Float>(params: &Params) {
+    thread::await_inputs();
+    let items = params.rows * params.segments.value();
+    for block in block_items(items.div_ceil(SCAN_WARPS as usize)) {
+        let item = block * SCAN_WARPS as usize + warp::index() as usize;
+        if item < items {
+            let (row, segment) = params.segments.split(item);
+            let summary = summarize(&Row::<T>::new(params, params.first_row + row), segment as u32);
+            if warp::lane() == 0 {
+                params.summaries.of().at(item).store(summary);
+            }
+        }
+    }
+}
+
+fn summarize<T: Float>(row: &Row<T>, segment: u32) -> Summary {
+    const ALL: f32 = f32::NEG_INFINITY;
+    let top = Warp::max(row.fold(segment, ALL, ALL, f32::max));
+    let mut summary = Summary { top, ..Summary::ABSENT };
+    if row.rule.top_k == 0 {
+        summary.leader = row.race(segment, top, ALL);
+        if row.rule.top_p < 1.0 {
+            summary.mass = Warp::sum(row.fold(segment, ALL, 0.0, |sum, x| sum + row.rule.weight(x, top)));
+        }
+    }
+    summary
+}

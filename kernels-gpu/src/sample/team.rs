@@ -1,0 +1,76 @@
+//! Reductions over the warps that share a row. Every thread gets the same bits.
+
+use core::array;
+
+use ferrokern_simt::warp::{self, LANES};
+use ferrokern_simt::{Shared, thread};
+
+use super::row::Leader;
+
+/// Room in shared memory for two words from each warp.
+pub type Partials = [[u32; LANES as usize]; 2];
+
+/// A warp, or a whole block of 32 warps.
+pub struct Team<const WARPS: u32>;
+
+pub type Warp = Team<1>;
+
+impl<const WARPS: u32> Team<WARPS> {
+    /// `combine` must give the same for its arguments in either order.
+    fn reduce<const N: usize>(words: [u32; N], combine: impl Fn([u32; N], [u32; N]) -> [u32; N]) -> [u32; N] {
+        const { assert!(WARPS == 1 || WARPS == LANES) };
+        let across_lanes = |mut words: [u32; N]| {
+            for step in 0..5 {
+                let other = words.map(|word| warp::shuffle_xor(f32::from_bits(word), 1 << step).to_bits());
+                words = combine(words, other);
+            }
+            words
+        };
+        let words = across_lanes(words);
+        if WARPS == 1 {
+            return words;
+        }
+        let partials = Shared::<Partials>::base();
+        // The last reduction may still be reading them.
+        thread::sync_block();
+        for i in 0..N {
+            partials.get(i as u32).get(thread::index() / LANES).store(words[i]);
+        }
+        thread::sync_block();
+        across_lanes(array::from_fn(|i| partials.get(i as u32).get(warp::lane()).load()))
+    }
+
+    fn floats(value: f32, combine: impl Fn(f32, f32) -> f32) -> f32 {
+        let on_bits =
+            |[a]: [u32; 1], [b]: [u32; 1]| [combine(f32::from_bits(a), f32::from_bits(b)).to_bits()];
+        f32::from_bits(Self::reduce([value.to_bits()], on_bits)[0])
+    }
+
+    /// Passes over NaN.
+    pub fn max(value: f32) -> f32 {
+        Self::floats(value, f32::max)
+    }
+
+    pub fn sum(value: f32) -> f32 {
+        Self::floats(value, |a, b| a + b)
+    }
+
+    pub fn count(value: u32) -> u32 {
+        Self::reduce([value], |[a], [b]| [a + b])[0]
+    }
+
+    pub fn best(leader: Leader) -> Leader {
+        let words = |leader: Leader| [leader.score.to_bits(), leader.id];
+        let from_words = |[score, id]: [u32; 2]| Leader { score: f32::from_bits(score), id };
+        from_words(Self::reduce(words(leader), |a, b| words(from_words(a).or(from_words(b)))))
+    }
+}
+
+/// Has the whole warp visit each lane whose `flag` is set, in order.
+pub fn for_flagged_lanes(flag: bool, mut visit: impl FnMut(u32)) {
+    let mut lanes = Warp::count(u32::from(flag) << warp::lane());
+    while lanes != 0 {
+        visit(lanes.trailing_zeros());
+        lanes &= lanes - 1;
+    }
+}

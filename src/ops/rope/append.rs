@@ -1,0 +1,114 @@
+//! The append with no rotation.
+
+use super::{plan, reference, require_heads};
+use crate::device::Operands;
+use crate::error::Argument;
+use crate::ops::sealed::Steps;
+use crate::ops::{Launcher, axes};
+use crate::{Float, Op, Reference, Result, Stream, View, ViewMut};
+
+/// Copies each token's key into its slot of the output, a cache, and its value into a second cache.
+///
+/// The key is `[tokens, kv_heads, head_dim]` and the cache `[pages, page_size, kv_heads, head_dim]`, both with a
+/// contiguous head dim. Slot `s` is token `s % page_size` of page `s / page_size`; a dense cache has a page for
+/// each sequence. [`Rope::append`](crate::Rope::append) does the same after a rotation.
+///
+/// Slots are read on the device. A token with slot -1 is padding, and is skipped. So is one with any other
+/// slot outside the cache, and then the stream's next synchronisation returns
+/// [`Error::Index`](crate::Error::Index). A slot that two tokens name gets each element from either.
+///
+/// ```
+/// use ferrokern::{CacheAppend, Op};
+///
+/// # let stream = ferrokern::Device::simulated(ferrokern::Arch::Sm90).stream()?;
+/// let (key, value) = (stream.upload(&[1.0f32, 2.0], [2, 1, 1])?, stream.upload(&[3.0, 4.0], [2, 1, 1])?);
+/// let slots = stream.upload(&[2, -1], [2])?;
+/// let (mut keys, mut values) = (stream.zeros([2, 2, 1, 1])?, stream.zeros([2, 2, 1, 1])?);
+///
+/// CacheAppend::new(&key, &slots).values(&value, &mut values).launch(&stream, &mut keys)?;
+/// assert_eq!(stream.download(&keys)?, [0.0, 0.0, 1.0, 0.0]);
+/// assert_eq!(stream.download(&values)?, [0.0, 0.0, 3.0, 0.0]);
+/// # Ok::<(), ferrokern::Error>(())
+/// ```
+#[derive(Clone, Copy, Debug)]
+#[must_use = "an op does nothing until it is launched"]
+pub struct CacheAppend<'a, T: Float> {
+    pub(super) key: View<'a, T, 3>,
+    pub(super) slots: View<'a, i32, 1>,
+    /// The value and its cache.
+    pub(super) values: Option<(View<'a, T, 3>, View<'a, T, 4>)>,
+}
+
+/// A [`CacheAppend`] with its output.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Append<'a, T: Float> {
+    pub op: CacheAppend<'a, T>,
+    pub key_cache: View<'a, T, 4>,
+}
+
+impl<'a, T: Float> CacheAppend<'a, T> {
+    /// Appends `key` to the output. `slots` is `[tokens]`.
+    pub fn new(key: impl Into<View<'a, T, 3>>, slots: impl Into<View<'a, i32, 1>>) -> Self {
+        Self { key: key.into(), slots: slots.into(), values: None }
+    }
+
+    /// Also appends `value`, of the key's shape, to `value_cache`, of the output's.
+    pub fn values(self, value: impl Into<View<'a, T, 3>>, value_cache: impl Into<ViewMut<'a, T, 4>>) -> Self {
+        Self { values: Some((value.into(), value_cache.into().into_written())), ..self }
+    }
+}
+
+impl<T: Float> Append<'_, T> {
+    pub fn check(&self, op: &'static str, key_cache_name: &'static str) -> Result<()> {
+        let (argument, key @ [tokens, heads, dim]) = (|name| Argument(op, name), self.op.key.shape());
+        let [pages, page_size, ..] = self.key_cache.shape();
+        axes::require_vector(argument("slots"), self.op.slots, tokens, ("key", &key))?;
+        let values = self.op.values.map(|pair| (["value", "value_cache"], pair));
+        let keys = (["key", key_cache_name], (self.op.key, self.key_cache));
+        for ([name, cache_name], (source, cache)) in [keys].into_iter().chain(values) {
+            argument(name).require_shape(&source.shape(), &key, ("key", &key))?;
+            argument(cache_name).require_shape(
+                &cache.shape(),
+                &[pages, page_size, heads, dim],
+                ("key", &key),
+            )?;
+            require_heads(argument(name), source)?;
+            axes::require_rows(argument(cache_name), cache)?;
+        }
+        if self.key_cache.len() == 0 && self.op.key.len() > 0 {
+            return Err(argument(key_cache_name).bad_shape(&self.key_cache.shape(), "at least one slot"));
+        }
+        Ok(())
+    }
+}
+
+impl<T: Float> Op<T, 4> for CacheAppend<'_, T> {}
+
+impl<T: Float> Steps<T, 4> for CacheAppend<'_, T> {
+    const NAME: &'static str = "CacheAppend";
+
+    fn inputs(&self) -> Operands<'_> {
+        let values =
+            self.values.map(|(value, cache)| [value.operand("value"), cache.written_operand("value_cache")]);
+        [self.key.operand("key"), self.slots.operand("slots")]
+            .into_iter()
+            .chain(values.into_iter().flatten())
+            .collect()
+    }
+
+    fn check(&self, output: View<T, 4>) -> Result<()> {
+        Append { op: *self, key_cache: output }.check(Self::NAME, "output")
+    }
+
+    fn tuned(&self, launcher: &mut Launcher, output: View<T, 4>) -> Result<()> {
+        plan::Call::appending(Append { op: *self, key_cache: output }).tuned(launcher)
+    }
+
+    fn naive(&self, launcher: &mut Launcher, output: View<T, 4>) -> Result<()> {
+        plan::Call::appending(Append { op: *self, key_cache: output }).naive(launcher)
+    }
+
+    fn specify(&self, stream: &Stream, output: View<T, 4>) -> Result<Reference> {
+        reference::appended(stream, self, output)
+    }
+}

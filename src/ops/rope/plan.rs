@@ -1,0 +1,109 @@
+//! Describes a checked call to the kernels, and launches them.
+
+use ferrokern_kernels::parts::divisor::Divisor;
+use ferrokern_kernels::parts::faults::Faults;
+use ferrokern_kernels::rope::{Heads, Move, NAIVE, Params, RAGGED, THREAD_HEADS, THREADS, TUNED};
+
+use super::{Append, Rope, Rotation};
+use crate::ops::Launcher;
+use crate::ops::axes::{is_aligned, optional, stride_of};
+use crate::{Float, Result, View};
+
+pub struct Call<'a, T: Float> {
+    /// The input and the output.
+    queries: Option<[View<'a, T, 3>; 2]>,
+    rotation: Option<Rotation<'a>>,
+    append: Option<Append<'a, T>>,
+    shape: [usize; 3],
+}
+
+fn heads<T: Float, const R: usize>(view: View<T, R>) -> Heads {
+    Heads {
+        address: view.address(),
+        page_stride: if R == 4 { stride_of(view, 0) } else { 0 },
+        token_stride: stride_of(view, R - 3),
+        head_stride: stride_of(view, R - 2),
+    }
+}
+
+fn moving<T: Float, const R: usize>(source: View<T, 3>, target: View<T, R>, rotates: bool) -> Move {
+    let count = source.shape()[1];
+    Move {
+        source: heads(source),
+        target: heads(target),
+        heads: count,
+        first_bundle: 0,
+        rotates,
+        appends: R == 4,
+    }
+}
+
+impl<'a, T: Float> Call<'a, T> {
+    pub fn rotating(op: &Rope<'a, T>, output: View<'a, T, 3>) -> Self {
+        let queries = Some([op.input.unwrap_or(output), output]);
+        Self { queries, rotation: Some(op.rotation), append: op.append, shape: output.shape() }
+    }
+
+    pub fn appending(append: Append<'a, T>) -> Self {
+        Self { queries: None, rotation: None, append: Some(append), shape: append.op.key.shape() }
+    }
+
+    fn pairs(&self) -> usize {
+        self.rotation.map_or(0, |rotation| rotation.frequencies.len())
+    }
+
+    /// For threads that each take one of a head's `pieces`, in `bundle_heads` heads.
+    fn params(&self, launcher: &mut Launcher, pieces: usize, bundle_heads: usize) -> Params {
+        let (rotation, append, [tokens, _, head_dim]) = (self.rotation, self.append, self.shape);
+        let mut moves = [
+            self.queries.map(|[input, output]| moving(input, output, true)),
+            append.map(|append| moving(append.op.key, append.key_cache, rotation.is_some())),
+            append.and_then(|append| append.op.values).map(|(value, cache)| moving(value, cache, false)),
+        ]
+        .map(Option::unwrap_or_default);
+        let mut bundles = 0;
+        for next in &mut moves {
+            next.first_bundle = bundles;
+            bundles += next.heads.div_ceil(bundle_heads);
+        }
+        let [pages, page_size, ..] = append.map_or([0; 4], |append| append.key_cache.shape());
+        let interleaved = rotation.is_some_and(|rotation| rotation.interleaved);
+        let is_wide = |side: Heads| {
+            is_aligned::<T>(side.address, [side.page_stride, side.token_stride, side.head_stride])
+        };
+        let unbroken = if interleaved { 2 * self.pairs() } else { self.pairs() };
+        Params {
+            moves,
+            tokens,
+            head_dim,
+            frequencies: optional(rotation.map(|rotation| rotation.frequencies)),
+            pairs: self.pairs(),
+            positions: optional(rotation.map(|rotation| rotation.positions)),
+            slots: optional(append.map(|append| append.op.slots)),
+            room: pages * page_size,
+            page_size: Divisor::<usize>::new(page_size),
+            bundles: Divisor::<usize>::new(bundles),
+            pieces: Divisor::<usize>::new(pieces),
+            faults: append.map_or_else(Faults::default, |_| launcher.faults()),
+            interleaved,
+            wide: [unbroken, head_dim].iter().all(|len| len.is_multiple_of(T::PER_PACKET))
+                && moves.iter().all(|next| is_wide(next.source) && is_wide(next.target)),
+        }
+    }
+
+    pub fn tuned(&self, launcher: &mut Launcher) -> Result<()> {
+        let (pairs, width) = (self.pairs(), T::PER_PACKET);
+        let pieces = pairs.div_ceil(width) + (self.shape[2] - 2 * pairs).div_ceil(2 * width);
+        let params = self.params(launcher, pieces, THREAD_HEADS);
+        let kernel = if params.wide { &TUNED } else { &RAGGED };
+        let launch = launcher.blocks::<T, _>(kernel, params.items().div_ceil(THREADS as usize));
+        // SAFETY: the parameters describe the checked views, and the kernel checks the slots.
+        unsafe { launcher.launch(launch, &params) }
+    }
+
+    pub fn naive(&self, launcher: &mut Launcher) -> Result<()> {
+        let params = self.params(launcher, self.shape[2] - self.pairs(), 1);
+        // SAFETY: the parameters describe the checked views, and the kernel checks the slots.
+        unsafe { launcher.launch(launcher.threads::<T, _>(&NAIVE, params.items()), &params) }
+    }
+}

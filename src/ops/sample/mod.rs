@@ -1,0 +1,200 @@
+//! Sampling tokens from logits.
+
+mod plan;
+mod reference;
+
+use std::ops::RangeBounds;
+
+use super::sealed::Steps;
+use super::{Launcher, axes};
+use crate::device::{Operand, Operands};
+use crate::error::Argument;
+use crate::{Element, Float, Op, Reference, Result, Stream, View, ViewMut};
+
+/// Picks a token from each row of `[rows, vocabulary]` logits, into an output of `[rows]` ids. Nothing is sorted.
+///
+/// A row is drawn from `softmax(logits / temperature)`, after top-k, then top-p, then min-p. Equal logits are
+/// kept or dropped together. NaN counts as -∞, and a row with nothing larger still gives an id in range.
+///
+/// Each setting is one value for all rows, or a `row_` tensor of `[rows]` that is read on the device. A row with
+/// a bad entry there gets its argmax, and the stream's next synchronisation returns
+/// [`Error::Index`](crate::Error::Index).
+///
+/// The id is that of the reference's [`values`](Reference::values), unless a token is within rounding of
+/// winning or of being kept. Take the reference before the launch, which moves the offsets on.
+///
+/// ```
+/// use ferrokern::{Op, Sample};
+///
+/// # let stream = ferrokern::Device::simulated(ferrokern::Arch::Sm90).stream()?;
+/// let logits = stream.upload(&[0.0f32, 3.0, 1.0, 2.9], [1, 4])?;
+/// let (mut offsets, mut ids) = (stream.zeros([1])?, stream.zeros([1])?);
+///
+/// Sample::argmax(&logits).launch(&stream, &mut ids)?;
+/// assert_eq!(stream.download(&ids)?, [1]);
+///
+/// Sample::new(&logits, 42, &mut offsets).temperature(0.8).top_k(2).launch(&stream, &mut ids)?;
+/// assert!(matches!(stream.download(&ids)?[..], [1 | 3]));
+/// assert_eq!(stream.download(&offsets)?, [1]);
+/// # Ok::<(), ferrokern::Error>(())
+/// ```
+#[derive(Clone, Copy, Debug)]
+#[must_use = "an op does nothing until it is launched"]
+pub struct Sample<'a, T: Float> {
+    logits: View<'a, T, 2>,
+    seed: u64,
+    /// Without them, every row is greedy.
+    offsets: Option<View<'a, i32, 1>>,
+    temperature: Setting<'a, f32>,
+    top_k: Setting<'a, i32>,
+    top_p: Setting<'a, f32>,
+    min_p: Setting<'a, f32>,
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Setting<'a, V: Element> {
+    All(V),
+    Each(View<'a, V, 1>),
+}
+
+impl<'a, T: Float> Sample<'a, T> {
+    /// Takes the largest logit of each row, and of equal ones the first. No setting changes that.
+    pub fn argmax(logits: impl Into<View<'a, T, 2>>) -> Self {
+        Self {
+            logits: logits.into(),
+            seed: 0,
+            offsets: None,
+            temperature: Setting::All(1.0),
+            top_k: Setting::All(0),
+            top_p: Setting::All(1.0),
+            min_p: Setting::All(0.0),
+        }
+    }
+
+    /// Draws with Philox, keyed by `seed` and counted by the row's index and its entry in `offsets`, of `[rows]`.
+    ///
+    /// Each launch adds 1 to every offset on the device, so each replay of a graph draws afresh.
+    pub fn new(
+        logits: impl Into<View<'a, T, 2>>,
+        seed: u64,
+        offsets: impl Into<ViewMut<'a, i32, 1>>,
+    ) -> Self {
+        Self { seed, offsets: Some(offsets.into().into_written()), ..Self::argmax(logits) }
+    }
+
+    /// Divides the logits by `temperature`: finite and not negative. The default is 1, and 0 takes the argmax.
+    pub fn temperature(self, temperature: f32) -> Self {
+        Self { temperature: Setting::All(temperature), ..self }
+    }
+
+    /// Keeps the tokens that have fewer than `k` likelier ones. The default, 0, keeps all.
+    pub fn top_k(self, k: usize) -> Self {
+        Self { top_k: Setting::All(k.try_into().unwrap_or(i32::MAX)), ..self }
+    }
+
+    /// Keeps the likeliest token, and those whose likelier ones hold less than `p` of what top-k left. `p` is
+    /// from 0 to 1, the default.
+    pub fn top_p(self, p: f32) -> Self {
+        Self { top_p: Setting::All(p), ..self }
+    }
+
+    /// Keeps the tokens that are at least `p` times as likely as the likeliest. `p` is from 0, the default, to 1.
+    pub fn min_p(self, p: f32) -> Self {
+        Self { min_p: Setting::All(p), ..self }
+    }
+
+    /// A [`temperature`](Self::temperature) for each row.
+    pub fn row_temperature(self, temperature: impl Into<View<'a, f32, 1>>) -> Self {
+        Self { temperature: Setting::Each(temperature.into()), ..self }
+    }
+
+    /// A [`top_k`](Self::top_k) for each row.
+    pub fn row_top_k(self, k: impl Into<View<'a, i32, 1>>) -> Self {
+        Self { top_k: Setting::Each(k.into()), ..self }
+    }
+
+    /// A [`top_p`](Self::top_p) for each row.
+    pub fn row_top_p(self, p: impl Into<View<'a, f32, 1>>) -> Self {
+        Self { top_p: Setting::Each(p.into()), ..self }
+    }
+
+    /// A [`min_p`](Self::min_p) for each row.
+    pub fn row_min_p(self, p: impl Into<View<'a, f32, 1>>) -> Self {
+        Self { min_p: Setting::Each(p.into()), ..self }
+    }
+
+    fn require_vector<V: Element>(&self, name: &'static str, vector: View<V, 1>) -> Result<()> {
+        let shape = self.logits.shape();
+        axes::require_vector(Argument(Self::NAME, name), vector, shape[0], ("logits", &shape))
+    }
+
+    fn require_within<V: Element + PartialOrd>(
+        &self,
+        [name, row_name]: [&'static str; 2],
+        setting: Setting<V>,
+        range: impl RangeBounds<V>,
+        expected: &str,
+    ) -> Result<()> {
+        match setting {
+            Setting::All(value) if range.contains(&value) => Ok(()),
+            Setting::All(value) => Err(Argument(Self::NAME, name).bad_value(value, expected)),
+            Setting::Each(values) => self.require_vector(row_name, values),
+        }
+    }
+}
+
+impl<'a, V: Element> Setting<'a, V> {
+    fn operand(self, name: &'static str) -> Option<Operand<'a>> {
+        if let Self::Each(values) = self { Some(values.operand(name)) } else { None }
+    }
+}
+
+impl<T: Float> Op<i32, 1> for Sample<'_, T> {}
+
+impl<T: Float> Steps<i32, 1> for Sample<'_, T> {
+    const NAME: &'static str = "Sample";
+
+    fn inputs(&self) -> Operands<'_> {
+        let optional = [
+            self.offsets.map(|offsets| offsets.written_operand("offsets")),
+            self.temperature.operand("row_temperature"),
+            self.top_k.operand("row_top_k"),
+            self.top_p.operand("row_top_p"),
+            self.min_p.operand("row_min_p"),
+        ];
+        optional.into_iter().flatten().chain([self.logits.operand("logits")]).collect()
+    }
+
+    fn check(&self, output: View<i32, 1>) -> Result<()> {
+        const SHARE: &str = "a number from 0 to 1";
+        let (logits, shape @ [rows, columns]) = (Argument(Self::NAME, "logits"), self.logits.shape());
+        if rows > 0 && !(1..=i32::MAX as usize).contains(&columns) {
+            return Err(logits.bad_shape(&shape, "rows of 1 to 2^31 - 1 logits"));
+        }
+        axes::require_rows(logits, self.logits)?;
+        self.require_vector("output", output)?;
+        self.offsets.map_or(Ok(()), |offsets| self.require_vector("offsets", offsets))?;
+        let expected = "a finite number that is not negative";
+        self.require_within(
+            ["temperature", "row_temperature"],
+            self.temperature,
+            0.0..f32::INFINITY,
+            expected,
+        )?;
+        self.require_within(["top_k", "row_top_k"], self.top_k, 0.., "a count")?;
+        self.require_within(["top_p", "row_top_p"], self.top_p, 0.0..=1.0, SHARE)?;
+        self.require_within(["min_p", "row_min_p"], self.min_p, 0.0..=1.0, SHARE)
+    }
+
+    fn tuned(&self, launcher: &mut Launcher, output: View<i32, 1>) -> Result<()> {
+        plan::tuned(self, launcher, output)
+    }
+
+    fn naive(&self, launcher: &mut Launcher, output: View<i32, 1>) -> Result<()> {
+        plan::naive(self, launcher, output)
+    }
+
+    fn specify(&self, stream: &Stream, _: View<i32, 1>) -> Result<Reference> {
+        reference::specify(self, stream)
+    }
+}

@@ -1,0 +1,75 @@
+use ferrokern_kernels::sample::random::Draw;
+
+use super::{Sample, Setting};
+use crate::reference::{Expected, Tolerance, fetch};
+use crate::{Element, Float, Reference, Result, Stream};
+
+struct Rule {
+    temperature: f64,
+    top_k: usize,
+    top_p: f64,
+    min_p: f64,
+}
+
+fn each<V: Element>(stream: &Stream, setting: Setting<V>, rows: usize) -> Result<Vec<V>> {
+    match setting {
+        Setting::All(value) => Ok(vec![value; rows]),
+        Setting::Each(values) => stream.download(values),
+    }
+}
+
+pub fn specify<T: Float>(op: &Sample<T>, stream: &Stream) -> Result<Reference> {
+    let ([rows, columns], seed) = (op.logits.shape(), op.seed);
+    let (logits, offsets) =
+        (fetch(stream, op.logits)?, op.offsets.map(|view| stream.download(view)).transpose()?);
+    let (temperature, top_k) = (each(stream, op.temperature, rows)?, each(stream, op.top_k, rows)?);
+    let (top_p, min_p) = (each(stream, op.top_p, rows)?, each(stream, op.min_p, rows)?);
+    let token = move |row: usize| {
+        let number = |&logit: &f32| if logit.is_nan() { f64::NEG_INFINITY } else { logit.into() };
+        let logits: Vec<f64> = logits[row * columns..][..columns].iter().map(number).collect();
+        let [temperature, top_p, min_p] = [temperature[row], top_p[row], min_p[row]].map(f64::from);
+        let is_random = temperature > 0.0
+            && temperature.is_finite()
+            && [top_p, min_p].iter().all(|p| (0.0..=1.0).contains(p));
+        let id = match (&offsets, usize::try_from(top_k[row])) {
+            (Some(offsets), Ok(top_k)) if is_random => {
+                let draw = Draw { seed, row: row as u64, offset: offsets[row] as u32 };
+                sample(&logits, &Rule { temperature, top_k, top_p, min_p }, draw)
+            }
+            _ => argmax(logits.into_iter()),
+        };
+        vec![Expected { value: id as f64, slack: 0.0 }]
+    };
+    Ok(Reference { tolerance: Tolerance::None, ..Reference::new(&[rows, 1], token) })
+}
+
+fn argmax(scores: impl Iterator<Item = f64>) -> usize {
+    scores.enumerate().fold((0, f64::NEG_INFINITY), |best, next| if next.1 > best.1 { next } else { best }).0
+}
+
+/// The largest of the log-probabilities plus Gumbel noise is a draw from their distribution.
+fn sample(logits: &[f64], rule: &Rule, draw: Draw) -> usize {
+    let mut kept = logits.to_vec();
+    kept.sort_by(|a, b| b.total_cmp(a));
+    let top = kept[0];
+    let log_weight = |logit: f64| if logit == top { 0.0 } else { (logit - top) / rule.temperature };
+    if let Some(&last) = rule.top_k.checked_sub(1).and_then(|index| kept.get(index)) {
+        kept.retain(|&logit| logit >= last);
+    }
+    if rule.top_p < 1.0 {
+        let nucleus = rule.top_p * kept.iter().map(|&logit| log_weight(logit).exp()).sum::<f64>();
+        let mut likelier = 0.0;
+        kept.retain(|&logit| {
+            let is_inside = logit == top || likelier < nucleus;
+            likelier += log_weight(logit).exp();
+            is_inside
+        });
+    }
+    kept.retain(|&logit| log_weight(logit).exp() >= rule.min_p);
+
+    let floor = kept[kept.len() - 1];
+    argmax(logits.iter().enumerate().map(|(id, &logit)| {
+        let uniform = (f64::from(draw.words(id as u32 / 4)[id % 4]) + 0.5) / 2f64.powi(32);
+        if logit >= floor { log_weight(logit) - (-(-uniform).ln_1p()).ln() } else { f64::NEG_INFINITY }
+    }))
+}

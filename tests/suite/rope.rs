@@ -1,0 +1,231 @@
+use std::f64::consts::TAU;
+
+use ferrokern::{CacheAppend, Float, Op, Rope, RopeFrequencies, Tensor, bf16, f16};
+use proptest::prelude::*;
+
+use crate::support::{Guarded, Outcome, Placement, Rig, Suite, assert_refused, bits, floats};
+
+const PACKED: Placement = Placement::PACKED;
+
+pub fn register(suite: &mut Suite) {
+    for_floats!(suite, layouts);
+    for_floats!(suite, placements);
+    for_floats!(suite, any_shape);
+    for_floats!(suite, appends);
+    for_floats!(suite, the_fused_append_is_a_rotation_then_an_append);
+    suite.add("positions_far_out", positions_far_out);
+    suite.add("a_bad_slot_is_skipped_and_reported", a_bad_slot_is_skipped_and_reported);
+    suite.add("llama3_slows_only_the_slow_pairs", llama3_slows_only_the_slow_pairs);
+    suite.add("bad_arguments", bad_arguments);
+}
+
+fn frequencies(rig: &Rig, dims: usize) -> Outcome<Tensor<f32, 1>> {
+    Ok(RopeFrequencies::new(dims, 10_000.0).upload(&rig.stream)?)
+}
+
+fn positions(rig: &Rig, tokens: usize) -> Outcome<Tensor<i32, 1>> {
+    let positions: Vec<i32> = (0..tokens).map(|_| rig.random.borrow_mut().i32(-100..200_000)).collect();
+    Ok(rig.stream.upload(&positions, [tokens])?)
+}
+
+/// Different slots of `room`, with padding in every third place.
+fn slots(rig: &Rig, tokens: usize, room: usize) -> Outcome<Tensor<i32, 1>> {
+    let mut slots: Vec<i32> = (0..room as i32).collect();
+    rig.random.borrow_mut().shuffle(&mut slots);
+    slots.iter_mut().skip(2).step_by(3).for_each(|slot| *slot = -1);
+    Ok(rig.stream.upload(&slots[..tokens], [tokens])?)
+}
+
+/// A cache in which any change shows.
+fn cache<T: Float>(rig: &Rig, shape: [usize; 4], placement: Placement) -> Guarded<T, 4> {
+    rig.tensor(shape, placement, |index| 10.0 + (index % 199) as f32)
+}
+
+/// Each case is a shape and the elements of a head that rotate.
+fn layouts<T: Float>(rig: &Rig) -> Outcome {
+    let whole = [([1, 1, 2], 2), ([9, 9, 64], 64), ([3, 5, 128], 128), ([2, 3, 72], 72), ([2, 2, 22], 22)];
+    let partial = [([3, 4, 80], 32), ([2, 5, 80], 20), ([2, 1, 256], 64), ([2, 3, 13], 6), ([2, 2, 40], 0)];
+    let empty = [([0, 4, 128], 128), ([3, 0, 64], 64), ([3, 2, 0], 0)];
+    let small = [&whole[..], &partial, &empty].concat();
+    for (shape, dims) in rig.cases(&small, &[([8192, 32, 128], 128), ([70_001, 3, 96], 48)]) {
+        let (frequencies, positions) = (frequencies(rig, dims)?, positions(rig, shape[0])?);
+        let x = || rig.tensor::<T, 3>(shape, PACKED, |index| (index as f32).sin());
+        let (input, in_place) = (x(), Rope::in_place(&frequencies, &positions));
+        let op = Rope::new(&input, &frequencies, &positions);
+        for (op, in_place) in [(op, in_place), (op.interleaved(), in_place.interleaved())] {
+            assert!(bits(&rig.check(&op, shape, PACKED)?) == bits(&rig.check_over(&in_place, x)?), "{op:?}");
+        }
+    }
+    Ok(())
+}
+
+fn placements<T: Float>(rig: &Rig) -> Outcome {
+    let (shape, frequencies, positions) = ([3, 5, 48], frequencies(rig, 32)?, positions(rig, 3)?);
+    let run = |input: Placement, output: Placement| {
+        let x = rig.tensor::<T, 3>(shape, input, |index| (index as f32).sin());
+        rig.check(&Rope::new(&x, &frequencies, &positions), shape, output)
+    };
+    let aligned = run(PACKED, PACKED)?;
+    for odd in [Placement::SHIFTED, Placement::STRIDED, Placement::RAGGED] {
+        assert!(bits(&run(odd, PACKED)?) == bits(&aligned) && bits(&run(PACKED, odd)?) == bits(&aligned));
+    }
+    Ok(())
+}
+
+fn any_shape<T: Float>(rig: &Rig) -> Outcome {
+    let width = || prop_oneof![0..40usize, (0..9usize).prop_map(|n| 8 * n)];
+    let cases =
+        ((1..20usize, 1..11usize, width(), width()), any::<bool>(), Placement::any(), Placement::any());
+    rig.for_all(size_of::<T>() as u64, rig.runs(60, 300) as u32, cases, |&(sizes, interleaved, from, to)| {
+        let (tokens, heads, pairs, rest) = sizes;
+        let shape = [tokens, heads, 2 * pairs + rest];
+        let (frequencies, positions) = (frequencies(rig, 2 * pairs)?, positions(rig, tokens)?);
+        let x = rig.random::<T, 3>(shape, from);
+        let op = Rope::new(&x, &frequencies, &positions);
+        rig.check(&if interleaved { op.interleaved() } else { op }, shape, to).map(drop)
+    })
+}
+
+/// Each case is the tokens and the shape of a cache.
+fn appends<T: Float>(rig: &Rig) -> Outcome {
+    let small = [(7, [3, 16, 2, 64]), (5, [4, 3, 5, 24]), (3, [1, 4, 1, 7]), (0, [1, 2, 1, 8])];
+    for (tokens, shape @ [pages, page_size, heads, dim]) in rig.cases(&small, &[(8192, [600, 16, 8, 128])]) {
+        let slots = slots(rig, tokens, pages * page_size)?;
+        for placement in [PACKED, Placement::STRIDED, Placement::RAGGED] {
+            let [key, value] = [(); 2].map(|()| rig.random::<T, 3>([tokens, heads, dim], placement));
+            let alone = rig.check_over(&CacheAppend::new(&value, &slots), || cache(rig, shape, placement))?;
+            let mut values = cache(rig, shape, placement);
+            let both = CacheAppend::new(&key, &slots).values(&value, values.view_mut());
+            rig.check_over(&both, || cache(rig, shape, PACKED))?;
+            assert!(bits(&values.download(rig)?) == bits(&alone), "{shape:?} at {placement:?}");
+        }
+    }
+    Ok(())
+}
+
+/// Each case is the tokens, the heads, the KV heads, the head dim and the elements that rotate.
+fn the_fused_append_is_a_rotation_then_an_append<T: Float>(rig: &Rig) -> Outcome {
+    let (stream, small) = (&rig.stream, [[1usize, 9, 3, 64, 64], [6, 4, 5, 48, 32], [4, 1, 1, 10, 6]]);
+    for [tokens, heads, kv_heads, dim, dims] in rig.cases(&small, &[[4099, 32, 8, 128, 128]]) {
+        let (shape, room) = ([tokens.div_ceil(16) + 1, 16, kv_heads, dim], tokens + 16);
+        let (frequencies, positions) = (frequencies(rig, dims)?, positions(rig, tokens)?);
+        let slots = slots(rig, tokens, room)?;
+        let qkv = rig.random::<T, 3>([tokens, heads + 2 * kv_heads, dim], PACKED);
+        let part = |start: usize, len: usize| qkv.view().slice(1, start..start + len);
+        let (q, k, v) = (part(0, heads)?, part(heads, kv_heads)?, part(heads + kv_heads, kv_heads)?);
+        for (naive, interleaved) in [(false, false), (false, true), (true, false)] {
+            let rope = |x| Rope::new(x, &frequencies, &positions);
+            let rope = |x| if interleaved { rope(x).interleaved() } else { rope(x) };
+            let rotated = stream.upload(&rig.check(&rope(k), k.shape(), PACKED)?, k.shape())?;
+            let [mut keys, mut values] = [PACKED, Placement::STRIDED].map(|at| cache(rig, shape, at));
+            let mut query = rig.blank(q.shape(), PACKED);
+            let fused = Rope::new(q, &frequencies, &positions).append(
+                k,
+                v,
+                &slots,
+                keys.view_mut(),
+                values.view_mut(),
+            );
+            let fused = if interleaved { fused.interleaved() } else { fused };
+            assert_eq!(fused.plan(&query)?.launches.len(), 1);
+            match naive {
+                true => fused.launch_naive(stream, query.view_mut())?,
+                false => fused.launch(stream, query.view_mut())?,
+            }
+            assert!(bits(&query.download(rig)?) == bits(&rig.check(&rope(q), q.shape(), PACKED)?));
+            for (source, actual) in [(rotated.view(), keys), (v, values)] {
+                let expected =
+                    CacheAppend::new(source, &slots).reference(stream, &cache(rig, shape, PACKED))?;
+                assert!(expected.compare(&actual.download(rig)?)?.passed(), "{shape:?}, naive: {naive}");
+            }
+        }
+    }
+    Ok(())
+}
+
+fn positions_far_out(rig: &Rig) -> Outcome {
+    let positions = rig.stream.upload(&[257, 131_071, (1 << 24) + 1, i32::MAX, i32::MIN], [5])?;
+    let (x, one) = (rig.tensor::<f32, 3>([5, 1, 2], PACKED, |i| [1.0, 0.0][i % 2]), rig.constant([1], 1.0));
+    let output = rig.check(&Rope::new(&x, &one, &positions), [5, 1, 2], PACKED)?;
+    for (actual, expected) in output.into_iter().zip([0.8193, -0.5734, -0.8180, -0.5752]) {
+        assert!((actual - expected).abs() < 1e-4, "{actual} for {expected}");
+    }
+    Ok(())
+}
+
+fn a_bad_slot_is_skipped_and_reported(rig: &Rig) -> Outcome {
+    let (stream, x) = (&rig.stream, rig.constant::<f16, 3>([2, 1, 16], 1.0));
+    let (frequencies, positions) = (frequencies(rig, 16)?, stream.zeros([2])?);
+    for slot in [-1, -2, 8, i32::MAX, i32::MIN] {
+        let slots = stream.upload(&[slot, 7], [2])?;
+        for kernel in 0..3 {
+            let [mut keys, mut values] = [(); 2].map(|()| rig.constant([2, 4, 1, 16], 0.0));
+            let append = CacheAppend::new(&x, &slots);
+            match kernel {
+                0 => append.values(&x, values.view_mut()).launch(stream, keys.view_mut())?,
+                1 => append.values(&x, values.view_mut()).launch_naive(stream, keys.view_mut())?,
+                _ => Rope::new(&x, &frequencies, &positions)
+                    .append(&x, &x, &slots, keys.view_mut(), values.view_mut())
+                    .launch(stream, &mut stream.zeros([2, 1, 16])?)?,
+            }
+            if slot != -1 {
+                assert_refused(stream.synchronize(), "Index", &["`slots`", &slot.to_string()]);
+            }
+            for cache in [keys, values] {
+                assert_eq!(floats(&cache.download(rig)?), [[0.0; 7 * 16].as_slice(), &[1.0; 16]].concat());
+            }
+        }
+    }
+    Ok(())
+}
+
+fn llama3_slows_only_the_slow_pairs(rig: &Rig) -> Outcome {
+    let plain = RopeFrequencies::new(128, 500_000.0);
+    let scaled = rig.stream.download(&plain.llama3(8.0, 1.0, 4.0, 8192).upload(&rig.stream)?)?;
+    let plain = rig.stream.download(&plain.upload(&rig.stream)?)?;
+    assert_eq!((plain.len(), plain[0], plain[32]), (64, 1.0, 500_000f64.sqrt().recip() as f32));
+    // The wavelengths of pairs 29 to 34 lie between 8192 / 4 and 8192.
+    assert_eq!(scaled[..29], plain[..29]);
+    assert!((35..64).all(|pair| scaled[pair] == plain[pair] / 8.0));
+    for pair in 29..35 {
+        let smooth = (8192.0 * f64::from(plain[pair]) / TAU - 1.0) / 3.0;
+        assert!((f64::from(scaled[pair] / plain[pair]) - ((1.0 - smooth) / 8.0 + smooth)).abs() < 1e-6);
+    }
+    Ok(())
+}
+
+fn bad_arguments(rig: &Rig) -> Outcome {
+    const SHAPE: [usize; 3] = [3, 2, 8];
+    let (stream, x) = (&rig.stream, rig.constant::<bf16, 3>(SHAPE, 1.0));
+    let (four, five) = (frequencies(rig, 8)?, frequencies(rig, 10)?);
+    let (ids, few_ids) = (stream.zeros([3])?, stream.zeros([2])?);
+    let op = Rope::new(&x, &four, &ids);
+    rig.refuses(&op, [3, 2, 4], "Shape", &["Rope", "`output`", "[3, 2, 4]", "[3, 2, 8]"])?;
+    rig.refuses(&Rope::new(&x, &five, &ids), SHAPE, "Shape", &["`frequencies`", "[5]", "8"])?;
+    rig.refuses(&Rope::new(&x, &four, &few_ids), SHAPE, "Shape", &["`positions`", "[2]", "[3]"])?;
+    let turned = rig.constant::<bf16, 3>([3, 8, 2], 1.0);
+    rig.refuses(&Rope::new(turned.view().transpose(), &four, &ids), SHAPE, "Layout", &["`input`"])?;
+
+    let (mut keys, mut values) = (stream.zeros([1, 4, 2, 8])?, stream.zeros([1, 4, 2, 8])?);
+    let mut larger = stream.zeros([2, 4, 2, 8])?;
+    rig.refuses(&op.append(&turned, &x, &ids, &mut keys, &mut values), SHAPE, "Shape", &["`key`"])?;
+    rig.refuses(&op.append(&x, &turned, &ids, &mut keys, &mut values), SHAPE, "Shape", &["`value`"])?;
+    rig.refuses(&op.append(&x, &x, &few_ids, &mut keys, &mut values), SHAPE, "Shape", &["`slots`"])?;
+    rig.refuses(&op.append(&x, &x, &ids, &mut keys, &mut larger), SHAPE, "Shape", &["`value_cache`"])?;
+    let headless = Rope::in_place(&four, &ids).append(&x, &x, &ids, &mut keys, &mut values);
+    rig.refuses(&headless, [3, 0, 8], "Shape", &["`input`", "one head"])?;
+    rig.refuses(&CacheAppend::new(&x, &ids), [1, 4, 1, 8], "Shape", &["CacheAppend", "`output`"])?;
+    rig.refuses(&CacheAppend::new(&x, &ids), [0, 4, 2, 8], "Shape", &["`output`", "one slot"])?;
+
+    let usual = RopeFrequencies::new(8, 100.0);
+    for (frequencies, name) in [
+        (RopeFrequencies::new(7, 100.0), "`dims`"),
+        (RopeFrequencies::new(usize::MAX - 1, 100.0), "`dims`"),
+        (RopeFrequencies::new(8, f64::NAN), "`base`"),
+        (usual.llama3(0.0, 1.0, 4.0, 8192), "`factor`"),
+        (usual.llama3(8.0, 4.0, 1.0, 8192), "`high_freq_factor`"),
+    ] {
+        assert_refused(frequencies.upload(stream), "Value", &[name]);
+    }
+    Ok(())
+}
