@@ -55,6 +55,10 @@ pub enum Error {
     #[error("{path} cannot encode the text: {cause}")]
     Tokenize { path: PathBuf, cause: String },
 
+    /// The tokenizer could not spell a token.
+    #[error("{path} cannot decode token {id}: {cause}")]
+    Detokenize { path: PathBuf, id: u32, cause: String },
+
     /// A token has no row in the model's table.
     #[error("the tokenizer gave id {id}, but the model's `vocab_size` is {vocab_size}")]
     UnknownToken { id: u32, vocab_size: usize },

@@ -15,10 +15,12 @@
 
 pub mod architectures;
 mod checkpoint;
+pub mod decoder;
 mod device;
 mod embed;
 mod error;
 mod files;
+mod generate;
 mod tokenizer;
 
 pub use checkpoint::Checkpoint;
@@ -26,3 +28,4 @@ pub use device::DeviceKind;
 pub use embed::Embedder;
 pub use error::{Error, Result};
 pub use files::{JsonFile, ModelFiles};
+pub use generate::{Generation, Generator, Precision, Token};

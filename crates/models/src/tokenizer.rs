@@ -39,6 +39,29 @@ impl Tokenizer {
         Ok(encoding.get_ids().to_vec())
     }
 
+    /// Turns the tokens that follow `prompt` into text, one at a time. A token's text may wait for the next
+    /// ones to complete a character, and special tokens have none.
+    pub fn text_after(&self, prompt: &[u32]) -> impl FnMut(u32) -> Result<String> + use<'_> {
+        // Some tokenizers spell a token differently at the start of a text, so the prompt comes first.
+        let (mut ids, mut prefix, mut prefix_index) = (prompt.to_vec(), String::new(), 0);
+        move |id| {
+            tokenizers::step_decode_stream(
+                &self.inner,
+                vec![id],
+                true,
+                &mut ids,
+                &mut prefix,
+                &mut prefix_index,
+            )
+            .map(Option::unwrap_or_default)
+            .map_err(|cause| Error::Detokenize {
+                path: self.path.clone(),
+                id,
+                cause: cause.to_string(),
+            })
+        }
+    }
+
     fn set_truncation(&mut self, truncation: Option<TruncationParams>) -> Result<()> {
         self.inner.with_truncation(truncation).map(drop).map_err(|cause| self.error(cause))
     }

@@ -94,6 +94,6 @@ fn is_hub_name(model: &str) -> bool {
     model.splitn(2, '/').all(is_part) && !Path::new(model).exists()
 }
 
-pub(crate) fn read(path: &Path) -> Result<Vec<u8>> {
+fn read(path: &Path) -> Result<Vec<u8>> {
     fs::read(path).map_err(|cause| Error::Unreadable { path: path.to_owned(), cause })
 }

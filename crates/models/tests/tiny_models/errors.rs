@@ -19,6 +19,7 @@ macro_rules! assert_fails {
         $(assert!(error.to_string().contains($words), "no {:?} in: {error}", $words);)+
     }};
 }
+pub(crate) use assert_fails;
 
 #[test]
 fn a_path_that_is_no_folder() {

@@ -4,7 +4,7 @@ use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
 
 use crate::tiny::{EPSILON, HEADS, HIDDEN, LAYERS, TinyModel};
 
-type Rows = Vec<Vec<f64>>;
+pub type Rows = Vec<Vec<f64>>;
 
 /// The distance allowed between unit vectors, for a model run in f16: four times its rounding error.
 pub const F16_TOLERANCE: f64 = 2e-3;
@@ -68,7 +68,7 @@ fn dense(model: &TinyModel, name: &str, input: &Rows) -> Rows {
     input.iter().map(|x| weight.iter().zip(&bias).map(|(row, bias)| dot(x, row) + bias).collect()).collect()
 }
 
-fn norm(model: &TinyModel, name: &str, input: Rows) -> Rows {
+pub fn norm(model: &TinyModel, name: &str, input: Rows) -> Rows {
     let (weight, bias) = (vector(model, &format!("{name}.weight")), vector(model, &format!("{name}.bias")));
     let normalise = |x: &Vec<f64>| {
         let mean = x.iter().sum::<f64>() / HIDDEN as f64;
@@ -78,22 +78,22 @@ fn norm(model: &TinyModel, name: &str, input: Rows) -> Rows {
     input.iter().map(normalise).collect()
 }
 
-fn vector(model: &TinyModel, name: &str) -> Vec<f64> {
+pub fn vector(model: &TinyModel, name: &str) -> Vec<f64> {
     model.weights[name].values.iter().copied().map(f64::from).collect()
 }
 
-fn rows(model: &TinyModel, name: &str) -> Rows {
+pub fn rows(model: &TinyModel, name: &str) -> Rows {
     vector(model, name).chunks(model.weights[name].shape[1]).map(<[f64]>::to_vec).collect()
 }
 
-fn dot(a: &[f64], b: &[f64]) -> f64 {
+pub fn dot(a: &[f64], b: &[f64]) -> f64 {
     a.iter().zip(b).map(|(a, b)| a * b).sum()
 }
 
-fn add(a: &[f64], b: &[f64]) -> Vec<f64> {
+pub fn add(a: &[f64], b: &[f64]) -> Vec<f64> {
     a.iter().zip(b).map(|(a, b)| a + b).collect()
 }
 
-fn add_rows(a: &Rows, b: &Rows) -> Rows {
+pub fn add_rows(a: &Rows, b: &Rows) -> Rows {
     a.iter().zip(b).map(|(a, b)| add(a, b)).collect()
 }

@@ -60,12 +60,18 @@ impl TinyModel {
     }
 
     pub fn stored_as<T: Float>(dtype: Dtype) -> Self {
-        let model = Self { folder: TempDir::new().unwrap(), weights: random_weights::<T>(dtype) };
-        model.save_weights();
+        let model = Self::of(random_weights::<T>(dtype));
         fs::create_dir(model.path("1_Pooling")).unwrap();
         for (file, contents) in json_files() {
             model.write(file, contents.to_string());
         }
+        model
+    }
+
+    /// A folder with only a checkpoint.
+    pub fn of(weights: BTreeMap<String, Weight>) -> Self {
+        let model = Self { folder: TempDir::new().unwrap(), weights };
+        model.save_weights();
         model
     }
 
@@ -101,11 +107,15 @@ impl TinyModel {
     }
 
     pub fn save_weights(&self) {
+        self.save_shard("model.safetensors", |_| true);
+    }
+
+    pub fn save_shard(&self, file: &str, holds: impl Fn(&str) -> bool) {
         let bytes: Vec<_> = self.weights.values().map(Weight::bytes).collect();
         let views = self.weights.iter().zip(&bytes).map(|((name, weight), bytes)| {
             (name, TensorView::new(weight.dtype, weight.shape.clone(), bytes).unwrap())
         });
-        self.write("model.safetensors", safetensors::serialize(views, None).unwrap());
+        self.write(file, safetensors::serialize(views.filter(|(name, _)| holds(name)), None).unwrap());
     }
 
     pub fn load(&self) -> Result<Embedder<f16>> {

@@ -12,8 +12,6 @@ use crate::run;
 
 const FOLDER: &str = ".gpu";
 const SCRIPT: &str = "crates/xtask/src/gpu_pack/run";
-const YARDSTICK: [&str; 6] =
-    ["cases.txt", "attention-sweep.txt", "gemm-sweep.txt", "width-sweep.txt", "peers.py", "compare.py"];
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -39,6 +37,8 @@ enum Part {
     Bench,
     /// The check of a model's embeddings, for `run embeddings`.
     Embeddings,
+    /// The check of language models against transformers, for `run logits`.
+    Logits,
     /// The ferrokern-models command.
     Models,
 }
@@ -58,9 +58,27 @@ impl Part {
             Self::Benches => ("bench", "ops"),
             Self::Bench => ("bin", "ferrokern-bench"),
             Self::Embeddings => ("example", "check_embeddings"),
+            Self::Logits => ("example", "check_decoding"),
             Self::Models => ("bin", "ferrokern-models"),
         };
         Target { kind, name }
+    }
+
+    /// The files of yardstick/ that go with it.
+    fn yardstick(self) -> &'static [&'static str] {
+        match self {
+            Self::Bench => &[
+                "cases.txt",
+                "attention-sweep.txt",
+                "gemm-sweep.txt",
+                "generation.txt",
+                "width-sweep.txt",
+                "peers.py",
+                "compare.py",
+            ],
+            Self::Logits => &["logits.py"],
+            _ => &[],
+        }
     }
 }
 
@@ -78,9 +96,8 @@ pub fn pack(Options { parts, model, profile }: &Options) -> Result<()> {
         let built = executable(&messages, target)?;
         run(Command::new("strip").arg("-o").arg(folder.join(target.name)).arg(built))?;
     }
-    if parts.contains(&Part::Bench) {
-        let mut files = YARDSTICK.iter().map(|name| format!("yardstick/{name}"));
-        files.try_for_each(|file| copy(&file, &folder.join(&file)))?;
+    for file in parts.iter().flat_map(|part| part.yardstick()).map(|name| format!("yardstick/{name}")) {
+        copy(&file, &folder.join(&file))?;
     }
     if let Some(model) = model {
         let convert = ["run", "--package", "ferrokern-models", "--example", "to_f16", "--", model];

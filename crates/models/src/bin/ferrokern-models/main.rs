@@ -1,6 +1,7 @@
 //! The command line: one module for each command.
 
 mod embed;
+mod generate;
 
 use std::io;
 use std::path::PathBuf;
@@ -15,11 +16,12 @@ use ferrokern_models::{DeviceKind, ModelFiles};
 #[command(version)]
 enum Command {
     Embed(embed::Embed),
+    Generate(generate::Generate),
 }
 
 #[derive(Args)]
 struct ModelOptions {
-    /// A Hugging Face name, such as sentence-transformers/all-MiniLM-L6-v2, or a folder
+    /// A Hugging Face name, such as sentence-transformers/all-MiniLM-L6-v2 or openai-community/gpt2, or a folder
     #[arg(long)]
     model: PathBuf,
 
@@ -38,6 +40,7 @@ impl ModelOptions {
 fn main() -> ExitCode {
     let result = match Command::parse() {
         Command::Embed(embed) => embed.run(&mut io::stdout().lock()),
+        Command::Generate(generate) => generate.run(&mut io::stdout().lock()),
     };
     match result {
         Err(error) if !is_closed_pipe(&error) => {

@@ -1,43 +1,50 @@
 //! Weights in the safetensors format.
 
-use std::path::PathBuf;
+mod shard;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
 
 use ferrokern::{Float, Stream, Tensor, bf16, f16};
-use safetensors::tensor::Metadata;
-use safetensors::{Dtype, SafeTensorError, SafeTensors};
+use safetensors::Dtype;
+use serde::Deserialize;
+use shard::Shard;
 
-use crate::{Error, ModelFiles, Result, files};
+use crate::{Error, JsonFile, ModelFiles, Result};
 
-/// The header's length comes before the header, as a `u64`.
-const HEADER_START: usize = size_of::<u64>();
-
-/// A model's weights, in host memory. They may be stored as f32, f16 or bf16, and read as any of those.
+/// A model's weights, in one file or several. They may be stored as f32, f16 or bf16, and read as any of those.
 pub struct Checkpoint {
+    /// The one file, or the index.
     path: PathBuf,
-    header: Metadata,
-    bytes: Vec<u8>,
-    data_start: usize,
+    shards: Vec<Shard>,
 }
 
 impl Checkpoint {
     /// The name of the file that holds the weights.
     pub const FILE: &str = "model.safetensors";
+    /// The name of the file that lists the shards of a model without a [`FILE`](Self::FILE).
+    pub const INDEX: &str = "model.safetensors.index.json";
 
-    /// Reads the model's weights, and checks that the file is whole.
+    /// Finds the model's weights, and checks that each file is whole.
     pub fn open(files: &ModelFiles) -> Result<Self> {
-        let path = files.require(Self::FILE)?;
-        let bytes = files::read(&path)?;
-        match SafeTensors::read_metadata(&bytes) {
-            Ok((header_bytes, header)) => {
-                Ok(Self { path, header, bytes, data_start: HEADER_START + header_bytes })
-            }
-            Err(error) => Err(Error::Malformed { path, cause: explain(&error, bytes.len()) }),
+        if files.find(Self::FILE)?.is_none()
+            && let Some(index) = files.optional_json(Self::INDEX)?
+        {
+            let shards = shard_names(&index)?.into_iter().map(|name| Shard::open(files.require(&name)?));
+            return Ok(Self { path: index.path().to_owned(), shards: shards.collect::<Result<_>>()? });
         }
+        let path = files.require(Self::FILE)?;
+        Ok(Self { shards: vec![Shard::open(path.clone())?], path })
+    }
+
+    /// Whether it has a tensor of this name.
+    pub fn contains(&self, tensor: &str) -> bool {
+        self.shards.iter().any(|shard| shard.header.info(tensor).is_some())
     }
 
     /// The name and shape of each tensor of f32, f16 or bf16, in no fixed order.
     pub fn float_tensors(&self) -> impl Iterator<Item = (String, &[usize])> {
-        let tensors = self.header.tensors().into_iter();
+        let tensors = self.shards.iter().flat_map(|shard| shard.header.tensors());
         tensors
             .filter(|(_, info)| matches!(info.dtype, Dtype::F32 | Dtype::F16 | Dtype::BF16))
             .map(|(name, info)| (name, &info.shape[..]))
@@ -45,10 +52,11 @@ impl Checkpoint {
 
     /// The elements of `tensor`, rounded to `T`. It must have this `shape`, and be finite as `T`.
     pub fn read<T: Float>(&self, tensor: &str, shape: &[usize]) -> Result<Vec<T>> {
-        let (path, tensor) = (self.path.clone(), tensor.to_owned());
-        let Some(info) = self.header.info(&tensor) else {
-            return Err(Error::MissingTensor { path, tensor });
+        let found = self.shards.iter().find_map(|shard| Some((shard, shard.header.info(tensor)?)));
+        let Some((shard, info)) = found else {
+            return Err(Error::MissingTensor { path: self.path.clone(), tensor: tensor.to_owned() });
         };
+        let (path, tensor) = (shard.path.clone(), tensor.to_owned());
         if info.shape != shape {
             return Err(Error::TensorShape {
                 path,
@@ -57,7 +65,7 @@ impl Checkpoint {
                 expected: shape.to_vec(),
             });
         }
-        let bytes = &self.bytes[self.data_start..][info.data_offsets.0..info.data_offsets.1];
+        let bytes = &shard.bytes(info)?;
         let elements = match info.dtype {
             Dtype::F32 => convert(bytes, f32::from_le_bytes),
             Dtype::F16 => convert(bytes, f16::from_le_bytes),
@@ -93,19 +101,14 @@ fn convert<Stored: Float, T: Float, const BYTES: usize>(
     bytes.as_chunks().0.iter().map(round).collect()
 }
 
-fn explain(error: &SafeTensorError, file_bytes: usize) -> String {
-    match error {
-        SafeTensorError::HeaderTooSmall | SafeTensorError::InvalidHeaderLength => {
-            format!("it is truncated: it ends inside its header, after {file_bytes} bytes")
-        }
-        SafeTensorError::MetadataIncompleteBuffer => {
-            format!(
-                "it is truncated or padded: its {file_bytes} bytes are not the size that its header gives"
-            )
-        }
-        SafeTensorError::HeaderTooLarge => {
-            "it does not start as a safetensors file does (is it a Git LFS pointer?)".to_owned()
-        }
-        other => other.to_string(),
+fn shard_names(index: &JsonFile) -> Result<BTreeSet<String>> {
+    #[derive(Deserialize)]
+    struct Index {
+        weight_map: BTreeMap<String, String>,
+    }
+    let names: BTreeSet<String> = index.parse::<Index>()?.weight_map.into_values().collect();
+    match names.iter().find(|name| Path::new(name).file_name() != Some(name.as_ref())) {
+        Some(name) => Err(index.unsupported("weight_map", name, "the name of a file beside the index")),
+        None => Ok(names),
     }
 }

@@ -1,0 +1,66 @@
+//! Where a model's weights come from.
+
+use ferrokern::{Float, Stream, Tensor};
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+
+use crate::{Checkpoint, Error, Result};
+
+/// A source of weights on a device: a checkpoint, or for a benchmark a random number generator.
+pub trait Weights<T> {
+    /// Why a weight could not be had.
+    type Error;
+
+    /// The vector `name`.
+    fn vector(&mut self, name: &str, len: usize) -> Result<Tensor<T, 1>, Self::Error>;
+
+    /// Matrices, each a name and its rows, one below the other: a single product then gives all their outputs.
+    fn stacked(&mut self, parts: &[(&str, usize)], columns: usize) -> Result<Tensor<T, 2>, Self::Error>;
+
+    /// The matrix `name`.
+    fn matrix(&mut self, name: &str, [rows, columns]: [usize; 2]) -> Result<Tensor<T, 2>, Self::Error> {
+        self.stacked(&[(name, rows)], columns)
+    }
+}
+
+/// Moves a checkpoint's weights to a device. It shows that on stderr: as a bar on a terminal, else as one line.
+pub struct Loader<'a> {
+    checkpoint: &'a Checkpoint,
+    stream: &'a Stream,
+    bar: ProgressBar,
+}
+
+impl<'a> Loader<'a> {
+    /// Loads onto the device of `stream`.
+    pub fn new(checkpoint: &'a Checkpoint, stream: &'a Stream) -> Self {
+        let elements: usize =
+            checkpoint.float_tensors().map(|(_, shape)| shape.iter().product::<usize>()).sum();
+        let style =
+            ProgressStyle::with_template("{msg} {wide_bar} {percent}%").expect("the template is valid");
+        let bar = ProgressBar::new(elements as u64).with_style(style).with_finish(ProgressFinish::AndClear);
+        let bar = bar.with_message(format!("Loading {:.1} million weights", elements as f64 / 1e6));
+        if bar.is_hidden() {
+            eprintln!("{}", bar.message());
+        }
+        Self { checkpoint, stream, bar }
+    }
+
+    fn read<T: Float>(&self, name: &str, shape: &[usize]) -> Result<Vec<T>> {
+        self.checkpoint.read(name, shape).inspect(|elements| self.bar.inc(elements.len() as u64))
+    }
+}
+
+impl<T: Float> Weights<T> for Loader<'_> {
+    type Error = Error;
+
+    fn vector(&mut self, name: &str, len: usize) -> Result<Tensor<T, 1>> {
+        Ok(self.stream.upload(&self.read(name, &[len])?, [len])?)
+    }
+
+    fn stacked(&mut self, parts: &[(&str, usize)], columns: usize) -> Result<Tensor<T, 2>> {
+        let mut elements = Vec::new();
+        for &(name, rows) in parts {
+            elements.append(&mut self.read(name, &[rows, columns])?);
+        }
+        Ok(self.stream.upload(&elements, [parts.iter().map(|(_, rows)| rows).sum(), columns])?)
+    }
+}

@@ -1,0 +1,173 @@
+//! Text from a language model: tokenize, prefill, then one replay of a graph for each token.
+
+use std::sync::Arc;
+
+use ferrokern::{Float, Graph, Pinned, Stream};
+use serde::Deserialize;
+
+use crate::decoder::{Decoder, Sampling, Sequence};
+use crate::tokenizer::Tokenizer;
+use crate::{Error, ModelFiles, Result, architectures};
+
+/// The type that a model runs in.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+#[expect(missing_docs)]
+pub enum Precision {
+    F16,
+    Bf16,
+    F32,
+}
+
+impl Precision {
+    /// bf16 for the Llama family, which is trained in it and may overflow f16; else f16, for its three more digits.
+    pub fn usual_for(files: &ModelFiles) -> Result<Self> {
+        let is_llama = architectures::model_type(&files.json("config.json")?)? == "llama";
+        Ok(if is_llama { Self::Bf16 } else { Self::F16 })
+    }
+}
+
+/// A language model with its tokenizer, running in `T`.
+///
+/// ```no_run
+/// use ferrokern_models::{DeviceKind, Generator, ModelFiles};
+///
+/// let stream = DeviceKind::Gpu.open()?.stream()?;
+/// let generator = Generator::<ferrokern::f16>::load(&ModelFiles::open("openai-community/gpt2")?, &stream)?;
+/// for token in generator.generate(&generator.tokenize("1, 2, 3,")?, 20, Default::default())? {
+///     print!("{}", token?.text);
+/// }
+/// # Ok::<(), ferrokern_models::Error>(())
+/// ```
+pub struct Generator<T> {
+    stream: Stream,
+    model: Arc<dyn Decoder<T>>,
+    tokenizer: Tokenizer,
+    stop_ids: Vec<u32>,
+}
+
+impl<T: Float> Generator<T> {
+    /// Loads the model onto the device of `stream`, which it will run on.
+    pub fn load(files: &ModelFiles, stream: &Stream) -> Result<Self> {
+        let model = architectures::load_decoder(files, stream)?;
+        Ok(Self {
+            stream: stream.clone(),
+            model,
+            tokenizer: Tokenizer::load(files)?,
+            stop_ids: stop_ids(files)?,
+        })
+    }
+
+    /// The ids of `prompt`, as it stands: no chat template is applied.
+    pub fn tokenize(&self, prompt: &str) -> Result<Vec<u32>> {
+        self.tokenizer.encode(prompt)
+    }
+
+    /// Runs the model on `prompt`, and returns the tokens that follow it.
+    ///
+    /// They end after `max_tokens`, with the model's end-of-text token, or when its context is full.
+    pub fn generate(
+        &self,
+        prompt: &[u32],
+        max_tokens: usize,
+        sampling: Sampling,
+    ) -> Result<Generation<'_, T>> {
+        let (stream, limit) = (&self.stream, self.model.dimensions().context);
+        if !(1..=limit).contains(&prompt.len()) {
+            return Err(Error::TokenCount { count: prompt.len(), limit });
+        }
+        // The last token is never taken in, so it needs no room.
+        let capacity = prompt.len().saturating_add(max_tokens.saturating_sub(1));
+        let mut sequence = Sequence::new(self.model.clone(), stream, capacity, sampling)?;
+        sequence.prefill(prompt)?;
+        let mut picked = [stream.device().pinned(1)?, stream.device().pinned(1)?];
+        stream.download_async(sequence.token(), &mut picked[0])?;
+        let generation = Generation {
+            generator: self,
+            step: stream.capture(|_| sequence.launch_step())?,
+            left: max_tokens.min(sequence.room() + 1),
+            text: Box::new(self.tokenizer.text_after(prompt)),
+            sequence,
+            picked,
+        };
+        generation.require_finite_logits().map(|()| generation)
+    }
+}
+
+/// A generated token.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Token {
+    /// Its id.
+    pub id: u32,
+    /// What it adds to the text. The bytes of a character that it only begins come with a later token.
+    pub text: String,
+}
+
+/// The tokens of [`Generator::generate`], as they come. The device always runs one step ahead of them.
+pub struct Generation<'a, T> {
+    generator: &'a Generator<T>,
+    sequence: Sequence<T>,
+    step: Graph,
+    /// The next token, and room for the one after it.
+    picked: [Pinned<i32>; 2],
+    left: usize,
+    text: Box<dyn FnMut(u32) -> Result<String> + 'a>,
+}
+
+impl<T: Float> Generation<'_, T> {
+    fn next_token(&mut self) -> Result<Token> {
+        self.left -= 1;
+        if self.left > 0 {
+            self.sequence.advance()?;
+            self.step.replay()?;
+            self.generator.stream.download_async(self.sequence.token(), &mut self.picked[1])?;
+        }
+        let id = self.picked[0].as_slice()?[0] as u32;
+        self.picked.swap(0, 1);
+        if self.left == 0 || self.generator.stop_ids.contains(&id) {
+            self.left = 0;
+            self.require_finite_logits()?;
+        }
+        Ok(Token { id, text: (self.text)(id)? })
+    }
+
+    /// Sampling gives a token even for NaN. A NaN in the cache stays, so a look at each end is enough.
+    fn require_finite_logits(&self) -> Result<()> {
+        let logits = self.generator.stream.download(self.sequence.logits())?;
+        if logits.iter().all(|logit| logit.is_finite()) {
+            Ok(())
+        } else {
+            Err(Error::Overflow { element: T::NAME })
+        }
+    }
+}
+
+impl<T: Float> Iterator for Generation<'_, T> {
+    type Item = Result<Token>;
+
+    fn next(&mut self) -> Option<Result<Token>> {
+        (self.left > 0).then(|| self.next_token().inspect_err(|_| self.left = 0))
+    }
+}
+
+fn stop_ids(files: &ModelFiles) -> Result<Vec<u32>> {
+    #[derive(Deserialize)]
+    #[serde(untagged, expecting = "`eos_token_id` is not a token id or a list of them")]
+    enum Ids {
+        One(u32),
+        Several(Vec<u32>),
+    }
+    #[derive(Deserialize)]
+    struct Config {
+        eos_token_id: Option<Ids>,
+    }
+    for name in ["generation_config.json", "config.json"] {
+        let config = files.optional_json(name)?.map(|file| file.parse::<Config>()).transpose()?;
+        match config.and_then(|config| config.eos_token_id) {
+            Some(Ids::One(id)) => return Ok(vec![id]),
+            Some(Ids::Several(ids)) => return Ok(ids),
+            None => {}
+        }
+    }
+    Ok(Vec::new())
+}

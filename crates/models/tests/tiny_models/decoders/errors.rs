@@ -1,0 +1,74 @@
+//! Each fault of a language model or of its prompt gives an error that names the file or the limit.
+
+use std::fs;
+
+use ferrokern::f16;
+use ferrokern_models::Error;
+use ferrokern_models::decoder::Sampling;
+use serde_json::json;
+
+use super::{CONTEXT, SHARDS, VOCABULARY, generate, gpt2, llama, load, sharded, text};
+use crate::errors::assert_fails;
+use crate::tiny::TinyModel;
+
+#[test]
+fn a_setting_that_is_not_implemented() {
+    assert_fails!(load::<f16>(&TinyModel::new()), Unsupported, "config.json", "bert", "llama");
+    for (model, setting, value, word) in [
+        (llama(), "hidden_act", json!("gelu"), "hidden_act"),
+        (llama(), "attention_bias", json!(true), "attention_bias"),
+        (llama(), "num_attention_heads", json!(0), "num_attention_heads"),
+        (llama(), "num_key_value_heads", json!(3), "num_key_value_heads"),
+        (llama(), "head_dim", json!(12), "head_dim"),
+        (llama(), "rms_norm_eps", json!(-1), "rms_norm_eps"),
+        (llama(), "rope_scaling", json!({"type": "yarn"}), "yarn"),
+        (gpt2(), "n_head", json!(3), "n_head"),
+        (gpt2(), "activation_function", json!("swish"), "swish"),
+        (gpt2(), "scale_attn_weights", json!(false), "scale_attn_weights"),
+    ] {
+        model.set("config.json", setting, value);
+        assert_fails!(load::<f16>(&model), Unsupported, "config.json", word);
+    }
+}
+
+#[test]
+fn a_configuration_that_does_not_fit() {
+    let edited = |setting, value: usize| {
+        let model = llama();
+        model.set("config.json", setting, value);
+        load::<f16>(&model)
+    };
+    assert_fails!(edited("rope_theta", 0), Malformed, "config.json", "base");
+    assert_fails!(edited("vocab_size", usize::MAX), TensorShape, "model.safetensors", "embed_tokens");
+    assert_fails!(edited("num_hidden_layers", usize::MAX), MissingTensor, "model.layers.2");
+}
+
+#[test]
+fn a_shard_that_is_truncated_missing_or_elsewhere() {
+    let (model, index) = (sharded(llama()), "model.safetensors.index.json");
+    let whole = fs::read(model.path(SHARDS[1])).unwrap();
+    model.write(SHARDS[1], &whole[..whole.len() - 1]);
+    assert_fails!(load::<f16>(&model), Malformed, SHARDS[1], "truncated");
+    model.remove(SHARDS[1]);
+    assert_fails!(load::<f16>(&model), MissingFile, SHARDS[1]);
+    model.set(index, "weight_map", json!({"lm_head.weight": SHARDS[0]}));
+    assert_fails!(load::<f16>(&model), MissingTensor, index, "input_layernorm");
+    model.set(index, "weight_map", json!({"lm_head.weight": "../other.safetensors"}));
+    assert_fails!(load::<f16>(&model), Unsupported, index, "../other.safetensors");
+}
+
+#[test]
+fn a_prompt_that_the_model_cannot_take() {
+    let (model, limit) = (gpt2(), &format!("1 to {CONTEXT}"));
+    let after = |prompt: &[u32]| generate(&model, prompt, 1, Sampling::default());
+    assert_fails!(after(&[]), TokenCount, "0 tokens", limit);
+    assert_fails!(after(&text(CONTEXT + 1)), TokenCount, "25 tokens", limit);
+    assert_fails!(after(&[1, VOCABULARY as u32]), UnknownToken, "id 43");
+}
+
+#[test]
+fn activations_that_overflow() {
+    let mut model = llama();
+    model.edit_weight("model.layers.0.mlp.down_proj.weight", |weight| weight.values.fill(60_000.0));
+    assert_fails!(load::<f16>(&model).unwrap().generate(&text(3), 2, Sampling::default()), Overflow, "f16");
+}

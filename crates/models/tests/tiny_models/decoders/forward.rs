@@ -1,0 +1,150 @@
+//! Logits and tokens, against the reference.
+
+use std::f64::consts::TAU;
+
+use ferrokern::{Arch, Device, Float, bf16, f16};
+use ferrokern_models::ModelFiles;
+use ferrokern_models::architectures::load_decoder;
+use ferrokern_models::decoder::{Sampling, Sequence};
+use serde_json::json;
+
+use super::reference::{self, Logits, greedy};
+use super::{CONTEXT, generate, gpt2, llama, sharded, text};
+use crate::reference::{distance, dot};
+use crate::tiny::TinyModel;
+
+/// The steps cross into the cache's second page.
+const PROMPT: usize = 14;
+const STEPS: usize = 4;
+
+/// The logits after a prefill in two parts, and after each step.
+fn logits<T: Float>(model: &TinyModel, arch: Arch, replays: bool) -> Vec<Vec<f32>> {
+    let (stream, ids) = (Device::simulated(arch).stream().unwrap(), text(PROMPT + STEPS));
+    let model = load_decoder::<T>(&ModelFiles::open(model.folder()).unwrap(), &stream).unwrap();
+    let mut sequence = Sequence::new(model, &stream, ids.len(), Sampling::default()).unwrap();
+    let graph = stream.capture(|_| sequence.launch_step()).unwrap();
+    sequence.prefill(&ids[..3]).unwrap();
+    sequence.prefill(&ids[3..PROMPT]).unwrap();
+    let mut rows = vec![stream.download(sequence.logits()).unwrap()];
+    for &id in &ids[PROMPT..] {
+        sequence.force(id).and_then(|()| sequence.advance()).unwrap();
+        if replays { graph.replay() } else { sequence.launch_step() }.unwrap();
+        rows.push(stream.download(sequence.logits()).unwrap());
+    }
+    rows
+}
+
+/// Each row may be off by eight roundings to `T`, as a share of its length; `f32` has its sums' errors too.
+#[track_caller]
+fn assert_matches<T: Float>(model: &TinyModel, arch: Arch, reference: Logits) {
+    let tolerance = match T::NAME {
+        "bf16" => 8.0 / 256.0,
+        "f16" => 8.0 / 2048.0,
+        _ => 1e-5,
+    };
+    let expected = reference(model, &text(PROMPT + STEPS));
+    for (step, row) in logits::<T>(model, arch, true).iter().enumerate() {
+        let expected = &expected[PROMPT - 1 + step];
+        let error = distance(row, expected) / dot(expected, expected).sqrt();
+        assert!(error < tolerance, "step {step} in {} on {arch:?} is off by {error}", T::NAME);
+    }
+}
+
+fn both() -> [(TinyModel, Logits); 2] {
+    [(llama(), reference::llama), (gpt2(), reference::gpt2)]
+}
+
+#[test]
+fn logits_match_in_every_type_on_both_targets() {
+    for (model, reference) in both() {
+        for arch in [Arch::Sm80, Arch::Sm90] {
+            assert_matches::<f16>(&model, arch, reference);
+            assert_matches::<bf16>(&model, arch, reference);
+            assert_matches::<f32>(&model, arch, reference);
+        }
+    }
+}
+
+#[test]
+fn replays_give_the_bits_of_plain_launches() {
+    for (model, _) in both() {
+        assert_eq!(logits::<f16>(&model, Arch::Sm90, true), logits::<f16>(&model, Arch::Sm90, false));
+    }
+}
+
+#[test]
+fn a_sharded_llama_with_a_tied_head() {
+    let mut model = llama();
+    model.weights.remove("lm_head.weight");
+    model.set("config.json", "tie_word_embeddings", true);
+    assert_matches::<f32>(&sharded(model), Arch::Sm80, reference::llama);
+}
+
+#[test]
+fn llama3_scaling_in_the_old_and_the_new_spelling() {
+    let scaled: Logits = |model, ids| {
+        reference::scaled_llama(model, ids, |frequency| {
+            let kept = ((32.0 * frequency / TAU - 1.0) / 3.0).clamp(0.0, 1.0);
+            frequency * (kept + (1.0 - kept) / 8.0)
+        })
+    };
+    let mut rope = json!({
+        "rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0,
+        "original_max_position_embeddings": 32,
+    });
+    let (old, new) = (llama(), llama());
+    old.set("config.json", "rope_scaling", rope.clone());
+    new.edit_json("config.json", |config| {
+        rope["rope_theta"] = config["rope_theta"].take();
+        config["rope_parameters"] = rope;
+    });
+    for model in [old, new] {
+        assert_matches::<f32>(&model, Arch::Sm80, scaled);
+    }
+}
+
+#[test]
+fn gpt2_inside_its_wrapper() {
+    let mut model = gpt2();
+    let bare = logits::<f32>(&model, Arch::Sm80, true);
+    let weights = std::mem::take(&mut model.weights).into_iter();
+    model.weights = weights.map(|(name, weight)| (format!("transformer.{name}"), weight)).collect();
+    model.save_weights();
+    assert_eq!(logits::<f32>(&model, Arch::Sm80, true), bare);
+}
+
+#[test]
+fn greedy_tokens_run_to_the_limit_or_to_a_full_context() {
+    for (model, reference) in both() {
+        // The token after a full context can still be picked.
+        for (prompt, max_tokens, count) in
+            [(1, 5, 5), (3, 1, 1), (3, 0, 0), (CONTEXT - 2, usize::MAX, 3), (CONTEXT, 9, 1)]
+        {
+            let tokens = generate(&model, &text(prompt), max_tokens, Sampling::default()).unwrap();
+            assert_eq!(tokens, greedy(reference, &model, &text(prompt), count));
+        }
+    }
+}
+
+#[test]
+fn the_end_of_text_token_is_the_last() {
+    let (model, prompt) = (llama(), text(3));
+    let all = greedy(reference::llama, &model, &prompt, 5);
+    let tokens = || generate(&model, &prompt, 5, Sampling::default()).unwrap();
+    model.set("config.json", "eos_token_id", all[1]);
+    assert_eq!(tokens(), all[..2]);
+    model.write("generation_config.json", json!({"eos_token_id": [999, all[0]]}).to_string());
+    assert_eq!(tokens(), all[..1]);
+}
+
+#[test]
+fn sampling_follows_its_seed_and_its_filters() {
+    let (model, prompt) = (llama(), text(3));
+    let tokens = |sampling| generate(&model, &prompt, 5, sampling).unwrap();
+    let (hot, likeliest) = (Sampling::new(3.0, 1), greedy(reference::llama, &model, &prompt, 5));
+    let drawn = tokens(hot);
+    assert!(drawn == tokens(hot) && drawn != tokens(Sampling::new(3.0, 2)) && drawn != likeliest);
+    for narrow in [hot.top_k(1), hot.top_p(0.0), hot.min_p(1.0)] {
+        assert_eq!(tokens(narrow), likeliest);
+    }
+}

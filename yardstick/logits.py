@@ -1,0 +1,123 @@
+#!/usr/bin/env python3
+"""Holds ferrokern's logits against those of transformers, on small random checkpoints.
+
+usage: logits.py CHECK_DECODING [--device gpu|sim] [--soak STEPS]
+
+CHECK_DECODING is the example of that name. For each model, transformers writes a 16-bit checkpoint and
+runs it twice over a prefill and 32 decode steps: in f32, and in the checkpoint's type. Exits 1 if
+ferrokern is more than twice as far from the first as the second is, by the largest error or by the root
+mean square, or if the example's own checks of graph replay and of memory fail.
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+import tempfile
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AutoModelForCausalLM, GPT2Config, LlamaConfig
+
+PROMPT_TOKENS = 150
+STEPS = 32
+VOCABULARY = 1003
+CONTEXT = 1024
+ALLOWED_RATIO = 2.0
+DTYPES = {"bf16": torch.bfloat16, "f16": torch.float16}
+# Every shard is smaller than a model, so that the index is tested too.
+SHARD_SIZE = "2MB"
+
+
+def configs() -> dict[str, Any]:
+    common = {"vocab_size": VOCABULARY, "bos_token_id": 0, "eos_token_id": 0}
+    llama = {**common, "max_position_embeddings": CONTEXT, "num_hidden_layers": 3, "intermediate_size": 704}
+    llama3 = {
+        "rope_type": "llama3",
+        "rope_theta": 500000.0,
+        "factor": 8.0,
+        "low_freq_factor": 1.0,
+        "high_freq_factor": 4.0,
+        "original_max_position_embeddings": 128,
+    }
+    return {
+        "llama": LlamaConfig(
+            **llama, hidden_size=384, num_attention_heads=6, num_key_value_heads=2, tie_word_embeddings=True
+        ),
+        "llama3": LlamaConfig(
+            **llama, hidden_size=256, num_attention_heads=4, num_key_value_heads=1, head_dim=128, rope_parameters=llama3
+        ),
+        "gpt2": GPT2Config(**common, n_positions=CONTEXT, n_layer=3, n_embd=256, n_head=4),
+    }
+
+
+def write_checkpoint(config: Any, dtype: torch.dtype, folder: str) -> None:
+    """The default weights are too small for attention to matter, and have no biases or gains."""
+    model = AutoModelForCausalLM.from_config(config)
+    for name, parameter in model.named_parameters():
+        if parameter.dim() == 2:
+            parameter.normal_(0, config.hidden_size**-0.5)
+        else:
+            parameter.normal_(0 if name.endswith("bias") else 1, 0.1)
+    model.to(dtype).save_pretrained(folder, max_shard_size=SHARD_SIZE)
+
+
+def their_logits(folder: str, dtype: torch.dtype, ids: Tensor, device: str) -> Tensor:
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).to(device).eval()
+    rows, cache = [], None
+    for tokens in ids.to(device).split([PROMPT_TOKENS] + [1] * STEPS):
+        output = model(tokens[None], past_key_values=cache, use_cache=True)
+        rows.append(output.logits[0, -1].float().cpu())
+        cache = output.past_key_values
+    return torch.stack(rows)
+
+
+def our_logits(arguments: argparse.Namespace, folder: str, dtype: str, ids: Tensor) -> Tensor | None:
+    prompt, steps = (",".join(map(str, part.tolist())) for part in ids.split([PROMPT_TOKENS, STEPS]))
+    command = [arguments.check_decoding, "--model", folder, "--device", arguments.device, "--dtype", dtype]
+    command += ["--prompt", prompt, "--steps", steps, *(["--soak", str(arguments.soak)] if arguments.soak else [])]
+    run = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=False)
+    if run.returncode != 0:
+        return None
+    # JSON has null for what is not finite.
+    return torch.tensor([[torch.nan if x is None else x for x in row] for row in json.loads(run.stdout)])
+
+
+def errors(logits: Tensor, exact: Tensor) -> tuple[float, float]:
+    return float((logits - exact).abs().max()), float((logits - exact).square().mean().sqrt())
+
+
+def holds(arguments: argparse.Namespace, name: str, config: Any, dtype: str) -> bool:
+    torch.manual_seed(0)
+    ids = torch.randint(VOCABULARY, (PROMPT_TOKENS + STEPS,))
+    with tempfile.TemporaryDirectory() as folder:
+        write_checkpoint(config, DTYPES[dtype], folder)
+        exact = their_logits(folder, torch.float32, ids, "cpu")
+        theirs = errors(their_logits(folder, DTYPES[dtype], ids, "cuda" if arguments.device == "gpu" else "cpu"), exact)
+        logits = our_logits(arguments, folder, dtype, ids)
+    if logits is None:
+        print(f"{name:7}{dtype:5} FAILED: the example did")
+        return False
+    ours = errors(logits, exact)
+    passed = all(our <= ALLOWED_RATIO * their for our, their in zip(ours, theirs, strict=True))
+    print(
+        f"{name:7}{dtype:5} largest error {ours[0]:.2e} (transformers {theirs[0]:.2e}),",
+        f"root mean square {ours[1]:.2e} ({theirs[1]:.2e})  {'ok' if passed else 'FAILED'}",
+    )
+    return passed
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description="Holds ferrokern's logits against those of transformers.")
+    parser.add_argument("check_decoding", help="the path of that example")
+    parser.add_argument("--device", choices=["gpu", "sim"], default="gpu")
+    parser.add_argument("--soak", type=int, metavar="STEPS", help="then watch memory over this many steps")
+    arguments = parser.parse_args()
+    torch.set_grad_enabled(False)
+    verdicts = [holds(arguments, name, config, dtype) for dtype in DTYPES for name, config in configs().items()]
+    return 0 if all(verdicts) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
