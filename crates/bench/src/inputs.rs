@@ -25,6 +25,15 @@ impl<'a> Tensors<'a> {
         Self { stream, seeds: SmallRng::seed_from_u64(0), bytes: 0 }
     }
 
+    pub fn stream(&self) -> &'a Stream {
+        self.stream
+    }
+
+    /// Counts `len` elements that were allocated elsewhere.
+    pub fn count<T>(&mut self, len: usize) {
+        self.bytes += len * size_of::<T>();
+    }
+
     /// The size of all the tensors made so far.
     pub fn bytes(&self) -> usize {
         self.bytes
@@ -32,7 +41,7 @@ impl<'a> Tensors<'a> {
 
     pub fn output<T: Float, const R: usize>(&mut self, shape: [usize; R]) -> Result<Tensor<T, R>> {
         let tensor = self.stream.zeros(shape)?;
-        self.bytes += shape.iter().product::<usize>() * size_of::<T>();
+        self.count::<T>(shape.iter().product());
         Ok(tensor)
     }
 
@@ -46,6 +55,15 @@ impl<'a> Tensors<'a> {
                 .write(tensor.view_mut().reshape([len])?.slice(0, start..start + values.len())?, values)?;
         }
         Ok(tensor)
+    }
+
+    /// Normal values times `scale`, to fill a counted tensor from.
+    pub fn scaled_normal<T: Float>(&mut self, shape: [usize; 2], scale: f32) -> Result<Tensor<T, 2>> {
+        let mut tensor = self.stream.zeros(shape)?;
+        let values = pool::<f32>().iter().cycle().skip(self.seeds.random_range(0..RUN));
+        let scaled: Vec<T> =
+            values.take(shape[0] * shape[1]).map(|value| T::from_f32(value * scale)).collect();
+        self.stream.write(&mut tensor, &scaled).map(|()| tensor)
     }
 
     /// Each id from zero once. Like [`lengths`](Self::lengths), it is not counted: the peers read none.

@@ -72,7 +72,7 @@ impl<'a> Checked<'a> {
 
     /// The time of one naive launch, in microseconds. The graph keeps loading and allocating out of it.
     pub fn time_naive(&mut self) -> Result<f64, Failure> {
-        let graph = self.stream.capture(|stream| self.sets[0](stream, Action::LaunchNaive).map(drop))?;
+        let graph = self.stream.capture(|stream| self.sets[0](stream, Action::LaunchNaive)?())?;
         let cold = replay_time(self.stream, &graph)?;
         Ok(microseconds(if cold < NEEDS_NO_WARM_UP { warm_replay_time(self.stream, &graph)? } else { cold }))
     }

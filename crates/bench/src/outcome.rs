@@ -42,7 +42,8 @@ impl Outcome {
             Err(failure) => return Self::Failed(failure),
         };
         checked.time().map_or_else(Self::Failed, |microseconds| {
-            let naive = naive.then(|| checked.time_naive());
+            let naive =
+                naive.then(|| checked.time_naive()).filter(|time| !matches!(time, Err(Failure::NoNaive)));
             Self::Timed(Timing { microseconds, bytes: checked.bytes, operations: workload.operations, naive })
         })
     }

@@ -1,6 +1,6 @@
 //! What an op family provides for a case, with the op's types erased.
 
-use ferrokern::{Comparison, Float, Op, Stream, Tensor, bf16, f16};
+use ferrokern::{Comparison, Element, Float, Op, Stream, Tensor, bf16, f16};
 
 use crate::case::Dtype;
 use crate::inputs::Tensors;
@@ -10,6 +10,10 @@ use crate::inputs::Tensors;
 pub enum Failure {
     #[error("wrong result: {0}")]
     Wrong(Comparison),
+    #[error("wrong result: {0}")]
+    Inconsistent(String),
+    #[error("it has no naive form")]
+    NoNaive,
     #[error(transparent)]
     Library(#[from] ferrokern::Error),
 }
@@ -33,23 +37,35 @@ impl Action {
         op: impl Op<T, R>,
         output: &mut Tensor<T, R>,
     ) -> ferrokern::Result<Verdict> {
+        self.apply_over(stream, op, output, T::from_f32(f32::NAN))
+    }
+
+    /// [`apply`](Self::apply) for any type of output. A check first fills it with `unwritten`, which is never right.
+    pub fn apply_over<T: Element, const R: usize>(
+        self,
+        stream: &Stream,
+        op: impl Op<T, R>,
+        output: &mut Tensor<T, R>,
+        unwritten: T,
+    ) -> ferrokern::Result<Verdict> {
         match self {
             Self::Launch => op.launch(stream, output)?,
             Self::LaunchNaive => op.launch_naive(stream, output)?,
-            Self::Check => return check(stream, &op, output, |output| op.launch(stream, output)),
+            Self::Check => return check(stream, &op, output, unwritten, |output| op.launch(stream, output)),
         }
         Ok(Box::new(|| Ok(())))
     }
 }
 
-fn check<T: Float, const R: usize>(
+fn check<T: Element, const R: usize>(
     stream: &Stream,
     op: &impl Op<T, R>,
     output: &mut Tensor<T, R>,
+    unwritten: T,
     launch: impl FnOnce(&mut Tensor<T, R>) -> ferrokern::Result<()>,
 ) -> ferrokern::Result<Verdict> {
     // A comparison that samples rows still looks at those with a NaN, so none can stay unwritten.
-    let unwritten = vec![T::from_f32(f32::NAN); output.shape().iter().product()];
+    let unwritten = vec![unwritten; output.shape().iter().product()];
     stream.write(&mut *output, &unwritten)?;
     let reference = op.reference(stream, &*output)?;
     launch(output)?;
@@ -111,11 +127,14 @@ mod tests {
         let identity = BiasActivation::new(&x);
         let relu = identity.activation(Activation::Relu);
 
-        assert!(matches!(check(&stream, &relu, &mut y, |_| Ok(())).unwrap()(), Err(Failure::Wrong(_))));
         assert!(matches!(
-            check(&stream, &relu, &mut y, |y| identity.launch(&stream, y)).unwrap()(),
+            check(&stream, &relu, &mut y, f32::NAN, |_| Ok(())).unwrap()(),
             Err(Failure::Wrong(_))
         ));
-        check(&stream, &relu, &mut y, |y| relu.launch(&stream, y)).unwrap()().unwrap();
+        assert!(matches!(
+            check(&stream, &relu, &mut y, f32::NAN, |y| identity.launch(&stream, y)).unwrap()(),
+            Err(Failure::Wrong(_))
+        ));
+        check(&stream, &relu, &mut y, f32::NAN, |y| relu.launch(&stream, y)).unwrap()().unwrap();
     }
 }

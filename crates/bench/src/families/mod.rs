@@ -5,7 +5,10 @@ mod decode;
 mod elementwise;
 mod gemm;
 mod layout;
+mod rope;
 mod rows;
+mod sample;
+mod step;
 
 use crate::case::{Case, Malformed};
 use crate::workload::Workload;
@@ -14,7 +17,17 @@ use crate::workload::Workload;
 type Found = Result<Option<Workload>, Malformed>;
 
 pub fn find(case: &Case) -> Found {
-    let families = [attention::find, decode::find, elementwise::find, gemm::find, layout::find, rows::find];
+    let families = [
+        attention::find,
+        decode::find,
+        elementwise::find,
+        gemm::find,
+        layout::find,
+        rope::find,
+        rows::find,
+        sample::find,
+        step::find,
+    ];
     families.iter().find_map(|find| find(case).transpose()).transpose()
 }
 
@@ -52,6 +65,9 @@ mod tests {
             // Lengths of 3 and 7.
             ("attention/TYPE/2x2x1x5x64/mixed", 2 * 1280 + 2 * 640, Some(512.0 * 58.0)),
             ("decode/TYPE/2x2x1x32x64", 2 * 256 + 2 * 4096, None),
+            ("rope_append/TYPE/3x4x2x16", 2 * 3 * 8 * 16, None),
+            ("sample/TYPE/2x300/argmax", 600, None),
+            ("sample/TYPE/2x300/top_k_top_p", 600, None),
         ];
         for arch in [Arch::Sm80, Arch::Sm90] {
             let stream = Device::simulated(arch).stream().unwrap();
@@ -91,6 +107,7 @@ mod tests {
         for sweep in [
             include_str!("../../../../yardstick/attention-sweep.txt"),
             include_str!("../../../../yardstick/gemm-sweep.txt"),
+            include_str!("../../../../yardstick/generation.txt"),
             include_str!("../../../../yardstick/width-sweep.txt"),
         ] {
             assert!(found(sweep).iter().all(Option::is_some));
