@@ -32,6 +32,8 @@
 //! | [`MeanPool`] | the mean of each packed sequence, optionally of length one |
 //! | [`Linear`] | `activation(x · weightᵀ + bias) + residual`, gated or not |
 //! | [`MatMul`] | the same for batches of `a · b` |
+//! | [`QuantizedLinear`], [`Int4Linear`] | `Linear` on `i8` or FP8 operands, or on 4-bit weights |
+//! | [`Quantize`], [`Dequantize`] | 8-bit codes from floats, and floats from them |
 //! | [`Attention`] | `softmax(q · kᵀ · scale) · v`, with masks and biases, over packed batches and paged caches |
 //! | [`MergeAttention`] | attention over two sets of keys, from the result over each |
 //! | [`Rope`] | rotary position embeddings, alone or fused with the append to a KV cache |
@@ -55,9 +57,9 @@ pub use device::{Arch, Device, Event, Graph, Pinned, Properties, Stream};
 pub use error::{BadArgument, Error, Result};
 pub use half::{bf16, f16};
 pub use ops::{
-    Activation, Attention, BiasActivation, CacheAppend, Cast, Embedding, GatedActivation, LayerNorm, Linear,
-    MatMul, MeanPool, MergeAttention, Op, Permute, Plan, PlannedLaunch, RmsNorm, Rope, RopeFrequencies,
-    Sample, Softmax, Transpose,
+    Activation, Attention, BiasActivation, CacheAppend, Cast, Dequantize, Embedding, GatedActivation,
+    Int4Linear, Int4Weight, LayerNorm, Linear, MatMul, MeanPool, MergeAttention, Op, Permute, Plan,
+    PlannedLaunch, Quantize, QuantizedLinear, RmsNorm, Rope, RopeFrequencies, Sample, Softmax, Transpose,
 };
 pub use reference::{Comparison, Reference};
-pub use tensor::{Element, Float, Tensor, View, ViewMut};
+pub use tensor::{Element, Float, Quantized, Tensor, View, ViewMut, e4m3};

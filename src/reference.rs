@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 use std::{fmt, thread};
 
 use crate::error::Argument;
-use crate::{Element, Float, Result, Stream, View};
+use crate::{Element, Result, Stream, View};
 
 /// The relative error of one rounding to `f32`.
 pub(crate) const F32_ROUNDING: f64 = 1.0 / (1 << 24) as f64;
@@ -179,9 +179,9 @@ fn finite_or_zero(slack: f64) -> f64 {
     if slack.is_finite() { slack } else { 0.0 }
 }
 
-/// An input's elements, row-major. `f32` holds every element type exactly.
-pub(crate) fn fetch<T: Float, const R: usize>(stream: &Stream, view: View<T, R>) -> Result<Vec<f32>> {
-    Ok(stream.download(view)?.into_iter().map(T::to_f32).collect())
+/// An input's elements, row-major. `f32` holds every float and code exactly.
+pub(crate) fn fetch<T: Element, const R: usize>(stream: &Stream, view: View<T, R>) -> Result<Vec<f32>> {
+    Ok(stream.download(view)?.into_iter().map(|element| element.widen() as f32).collect())
 }
 
 /// How an output compares with its [`Reference`]. Its `Display` names the worst element.

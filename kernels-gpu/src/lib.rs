@@ -22,6 +22,7 @@ pub mod gemm;
 pub mod norm;
 pub mod parts;
 pub mod pool;
+pub mod quantize;
 pub mod rope;
 pub mod sample;
 pub mod softmax;
@@ -37,10 +38,13 @@ pub fn variants() -> impl Iterator<Item = &'static Variant> {
         cast::TABLE,
         embedding::TABLE,
         gemm::TABLE,
+        gemm::int4::TABLE,
+        gemm::scaled::TABLE,
         norm::TABLE,
         norm::LAYER_TABLE,
         norm::RMS_TABLE,
         pool::TABLE,
+        quantize::TABLE,
         rope::TABLE,
         sample::TABLE,
         softmax::TABLE,

@@ -1,6 +1,6 @@
 //! Turns the axes of a call's tensors into the few strides that kernels take.
 
-use ferrokern_kernels::parts::rows::{RowSpace, Rows};
+use ferrokern_kernels::parts::rows::{RowSpace, Rows, Scales};
 use ferrokern_simt::Address;
 
 use crate::error::Argument;
@@ -37,6 +37,26 @@ pub fn require_vector<T: Element>(
 ) -> Result<()> {
     argument.require_shape(&vector.shape(), &[len], matrix)?;
     require_rows(argument, vector)
+}
+
+/// Requires a scale for each row of `matrix`, or one for all.
+pub fn require_scales(
+    argument: Argument,
+    scales: View<f32, 1>,
+    (name, shape): (&str, &[usize]),
+) -> Result<()> {
+    let rows: usize = shape[..shape.len() - 1].iter().product();
+    if [1, rows].contains(&scales.len()) {
+        return Ok(());
+    }
+    let expected =
+        format!("[{rows}], a scale for each row of `{name}` of shape {shape:?}, or [1], one for all");
+    Err(argument.bad_shape(&scales.shape(), expected))
+}
+
+/// Scales that passed [`require_scales`], as kernels take them.
+pub fn scales(view: View<f32, 1>) -> Scales {
+    Scales { address: view.address(), stride: stride_of(view, 0) }
 }
 
 /// The address of an operand that may be left out.

@@ -4,8 +4,8 @@ use std::fmt::Debug;
 
 use half::{bf16, f16};
 
-/// A type that a [`Tensor`](crate::Tensor) can hold: a [`Float`], `u8`, `i8`, or `i32` for lengths, offsets and
-/// ids. It cannot be implemented outside this crate.
+/// A type that a [`Tensor`](crate::Tensor) can hold: a [`Float`], `u8`, `i8`, [`e4m3`](crate::e4m3), or `i32`
+/// for lengths, offsets and ids. It cannot be implemented outside this crate.
 pub trait Element: sealed::Element + bytemuck::Pod + Debug + PartialEq + Send + Sync {
     /// The type's name, such as `"bf16"`.
     const NAME: &'static str;
@@ -55,7 +55,7 @@ macro_rules! integers {
 integers!(u8, i8, i32);
 
 /// The unit in the last place of a float with `digits` bits of precision, whose normal numbers fill `normal`.
-fn float_last_place(value: f64, digits: u32, normal: [f64; 2]) -> f64 {
+pub(super) fn float_last_place(value: f64, digits: u32, normal: [f64; 2]) -> f64 {
     const EXPONENT: u64 = 0x7ff << 52;
     let magnitude = value.abs().max(normal[0]).min(normal[1]);
     f64::from_bits(magnitude.to_bits() & EXPONENT) / f64::from(1 << (digits - 1))

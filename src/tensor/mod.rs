@@ -2,6 +2,7 @@
 
 pub(crate) mod element;
 mod layout;
+mod quantized;
 mod view;
 
 use std::fmt;
@@ -10,6 +11,7 @@ use std::sync::Arc;
 
 pub use element::{Element, Float};
 pub(crate) use layout::Layout;
+pub use quantized::{Quantized, e4m3};
 pub use view::{View, ViewMut};
 
 use crate::Device;

@@ -3,9 +3,9 @@
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use ferrokern::{
-    Activation, Attention, BiasActivation, CacheAppend, Cast, Embedding, GatedActivation, LayerNorm, Linear,
-    MeanPool, MergeAttention, Op, Permute, RmsNorm, Rope, Sample, Softmax, Tensor, Transpose, View, bf16,
-    f16,
+    Activation, Attention, BiasActivation, CacheAppend, Cast, Dequantize, Embedding, GatedActivation,
+    Int4Linear, Int4Weight, LayerNorm, Linear, MeanPool, MergeAttention, Op, Permute, Quantize,
+    QuantizedLinear, RmsNorm, Rope, Sample, Softmax, Tensor, Transpose, View, bf16, f16,
 };
 
 use crate::support::{Outcome, Place, Rig, Suite, assert_all};
@@ -22,6 +22,7 @@ pub fn register(suite: &mut Suite) {
     suite.add_where("look_up_and_pooling", Place::gpu, look_up_and_pooling);
     suite.add_where("transpose", Place::gpu, transpose);
     suite.add_where("linear", Place::gpu, linear);
+    suite.add_where("quantized", Place::gpu, quantized);
     suite.add_where("attention", Place::gpu, attention);
     suite.add_where("prefill_and_merge", Place::gpu, prefill_and_merge);
     suite.add_where("rope_and_append", Place::gpu, rope_and_append);
@@ -138,6 +139,24 @@ fn linear(rig: &Rig) -> Outcome {
 
     Linear::new(&thin, &rig.constant([WIDTH, 8], 0.125)).launch(&rig.stream, &mut tall)?;
     assert_rows(rig, tall.view(), 2.0, |_| 2050.0)
+}
+
+fn quantized(rig: &Rig) -> Outcome {
+    let _turn = alone();
+    let (mut x, mut thin) = (ending_in(rig, |_| 127.0 / 16.0)?, rig.stream.zeros([ROWS, 8])?);
+    let (mut codes, mut scales) = (rig.stream.zeros::<i8, 2>([ROWS, WIDTH])?, rig.stream.zeros([ROWS])?);
+    Quantize::dynamic(&x, &mut scales).launch(&rig.stream, &mut codes)?;
+    let (ones, one) = (rig.constant([8, WIDTH], 1.0), rig.constant([1], 1.0));
+    QuantizedLinear::new(&codes, &scales, &ones, &one).launch(&rig.stream, &mut thin)?;
+    assert_rows(rig, thin.view(), 0.0, |_| 32512.0)?;
+
+    Dequantize::new(&codes, &rig.constant([1], 2.0 / 127.0)).launch(&rig.stream, &mut x)?;
+    assert_rows(rig, x.view(), 0.0, |_| 2.0)?;
+
+    let weight =
+        Int4Weight::pack(&rig.stream, &[1; 8 * WIDTH], &[f16::ONE; 256], &[0; 256], [8, WIDTH], 128)?;
+    Int4Linear::new(&x, &weight).launch(&rig.stream, &mut thin)?;
+    assert_rows(rig, thin.view(), 0.0, |_| 8192.0)
 }
 
 /// Sequences of one token, whose output is their value.

@@ -23,6 +23,7 @@ mod conformance;
 mod gemm;
 mod huge;
 mod pinned;
+mod quantized;
 mod rope;
 mod rows;
 mod sample;
@@ -46,6 +47,7 @@ fn main() -> ExitCode {
     suite.module("gemm", gemm::register);
     suite.module("huge", huge::register);
     suite.module("pinned", pinned::register);
+    suite.module("quantized", quantized::register);
     suite.module("rope", rope::register);
     suite.module("rows", rows::register);
     suite.module("sample", sample::register);

@@ -4,6 +4,8 @@ use core::marker::PhantomData;
 
 use half::{bf16, f16};
 
+use crate::e4m3;
+
 /// An element type, as a value.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[allow(missing_docs)]
@@ -16,6 +18,7 @@ pub enum ScalarKind {
     U32,
     I32,
     I8,
+    E4m3,
 }
 
 /// A type that kernels are built for.
@@ -34,8 +37,9 @@ macro_rules! scalars {
     )+};
 }
 scalars!(f16 => F16, bf16 => Bf16, f32 => F32, u8 => U8, u16 => U16, u32 => U32, i32 => I32, i8 => I8);
+scalars!(e4m3 => E4m3);
 
-/// A floating-point element. Arithmetic is always done in `f32`.
+/// An element that stands for a real number: a float, or a [`Code`](crate::Code). Arithmetic is done in `f32`.
 pub trait Float: Scalar {
     /// Widens exactly.
     fn to_f32(self) -> f32;

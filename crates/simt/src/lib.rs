@@ -50,6 +50,7 @@ pub mod math;
 mod mbarrier;
 mod memory;
 pub mod mma;
+pub mod quantized;
 #[cfg(feature = "sim")]
 pub mod sim;
 pub mod thread;
@@ -62,6 +63,7 @@ pub use half::{bf16, f16};
 pub use kernel::{Kernel, Targets, Variant};
 pub use mbarrier::Mbarrier;
 pub use memory::{Address, Global, Shared};
+pub use quantized::{Code, e4m3};
 
 #[cfg(not(any(target_arch = "nvptx64", feature = "sim")))]
 fn no_backend<T>() -> T {

@@ -3,12 +3,10 @@
 //! In an 8×8 matrix of 16-bit elements, lane `l` holds one word: row `l / 4`, columns `2 * (l % 4)`
 //! and the next.
 
-#[cfg(target_arch = "nvptx64")]
-use crate::ScalarKind;
-use crate::{Float, Packet, Shared};
+use crate::{Float, Packet, ScalarKind, Shared};
 
 /// A lane's share of a 16×8 tile of sums: row `lane / 4` at columns `2 * (lane % 4)` and the next,
-/// then the same columns eight rows lower.
+/// then the same columns eight rows lower. Those of an `i8` product are the bits of `i32`s.
 pub type Sums = [f32; 4];
 
 /// Loads four 8×8 matrices, each transposed if `TRANSPOSE`. Lane `8 * i + r` names row `r` of matrix `i`.
@@ -51,13 +49,14 @@ pub fn store_matrices<T>(row: Shared<Packet<T>>, m: [u32; 4]) {
 ///
 /// The words of `a` are its quarters: upper left, lower left, upper right, lower right. Those of `b`
 /// are its left and right halves. For `f32` the product is in TF32: a word is one element, and the depth is 8.
+/// For `i8` a word is four elements, and the depth is 32. The portable target has no such product of FP8.
 pub fn multiply<T: Float>(sums: &mut Sums, a: [u32; 4], b: [u32; 2]) {
     backend!(
         {
             macro_rules! mma {
-                ($depth:literal, $types:literal) => {
+                ($depth:literal, $sum:literal, $types:literal) => {
                     asm!(
-                        concat!("mma.sync.aligned.m16n8", $depth, ".row.col.f32", $types, ".f32 {{{0}, {1}, {2}, {3}}},"),
+                        concat!("mma.sync.aligned.m16n8", $depth, ".row.col", $sum, $types, $sum, " {{{0}, {1}, {2}, {3}}},"),
                         "{{{4}, {5}, {6}, {7}}}, {{{8}, {9}}}, {{{0}, {1}, {2}, {3}}};",
                         inout(reg32) sums[0], inout(reg32) sums[1], inout(reg32) sums[2], inout(reg32) sums[3],
                         in(reg32) a[0], in(reg32) a[1], in(reg32) a[2], in(reg32) a[3],
@@ -66,11 +65,15 @@ pub fn multiply<T: Float>(sums: &mut Sums, a: [u32; 4], b: [u32; 2]) {
                 };
             }
             match T::KIND {
-                ScalarKind::F16 => mma!("k16", ".f16.f16"),
-                ScalarKind::Bf16 => mma!("k16", ".bf16.bf16"),
-                _ => mma!("k8", ".tf32.tf32"),
+                ScalarKind::F16 => mma!("k16", ".f32", ".f16.f16"),
+                ScalarKind::Bf16 => mma!("k16", ".f32", ".bf16.bf16"),
+                ScalarKind::I8 => mma!("k32", ".s32", ".s8.s8"),
+                _ => mma!("k8", ".f32", ".tf32.tf32"),
             }
         },
-        sim::warp::multiply(T::KIND, sums, a, b),
+        match T::KIND {
+            ScalarKind::I8 => sim::bytes::multiply(sums, a, b),
+            kind => sim::warp::multiply(kind, sums, a, b),
+        },
     )
 }

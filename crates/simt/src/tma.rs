@@ -18,7 +18,7 @@ pub struct TensorSpec {
     pub sizes: [u64; 4],
     /// Bytes between neighbours along axes 1 to 3; multiples of 16.
     pub strides: [u64; 3],
-    /// Bytes in an element: 2 or 4.
+    /// Bytes in an element: 1, 2 or 4.
     pub element_bytes: u32,
     /// A box's extent along axis 1. It is [`ROW_BYTES`] along axis 0, and one along axis 3.
     pub box_rows: u32,

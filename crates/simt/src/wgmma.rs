@@ -67,7 +67,7 @@ impl<const TILES: usize> Accumulator<TILES> {
     /// Starts `sums = a · bᵀ`, plus the old sums if `accumulate`, over 32 bytes of depth.
     ///
     /// An operand's rows run along the depth, unless it is transposed. For `f32` the product is in TF32,
-    /// and neither can be.
+    /// and neither can be; nor can 8-bit operands. FP8 products keep only 14 bits of their sums.
     pub fn multiply<T: Float, const TRANSPOSE_A: bool, const TRANSPOSE_B: bool>(
         &mut self,
         a: Descriptor,
@@ -168,6 +168,12 @@ mod ptx {
                         typed!($columns, $count, "k16.f32.f16.f16")
                     } else if const { TILES == $tiles && matches!(T::KIND, ScalarKind::Bf16) } {
                         typed!($columns, $count, "k16.f32.bf16.bf16")
+                    } else if const { TILES == $tiles && matches!(T::KIND, ScalarKind::I8) } {
+                        wgmma!(sums, accumulate, $columns, $count, "k32.s32.s8.s8", "{a}, {b}, p",
+                            a = in(reg64) a, b = in(reg64) b)
+                    } else if const { TILES == $tiles && matches!(T::KIND, ScalarKind::E4m3) } {
+                        wgmma!(sums, accumulate, $columns, $count, "k32.f32.e4m3.e4m3", "{a}, {b}, p, 1, 1",
+                            a = in(reg64) a, b = in(reg64) b)
                     } else if const { TILES == $tiles } {
                         wgmma!(sums, accumulate, $columns, $count, "k8.f32.tf32.tf32", "{a}, {b}, p, 1, 1",
                             a = in(reg64) a, b = in(reg64) b)

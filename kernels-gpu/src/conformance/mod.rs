@@ -4,6 +4,7 @@
 
 pub mod barriers;
 pub mod boxes;
+pub mod codes;
 pub mod matrices;
 pub mod memory;
 pub mod numbers;
@@ -11,7 +12,7 @@ pub mod products;
 pub mod threads;
 
 use ferrokern_simt::warp::LANES;
-use ferrokern_simt::{Address, Packet, Shared, bf16, f16, kernels, thread};
+use ferrokern_simt::{Address, Packet, Shared, bf16, e4m3, f16, kernels, thread};
 
 /// The parameters of most probes.
 #[derive(Clone, Copy)]
@@ -101,7 +102,7 @@ kernels! {
         body: matrices::store, targets: Hopper, threads: LANES, blocks_per_sm: 1, shared_bytes: 16 * LANES,
     }
     /// `mma`.
-    pub static MMA: Buffers = probe_mma<T in [f16, bf16, f32]> {
+    pub static MMA: Buffers = probe_mma<T in [f16, bf16, f32, i8]> {
         body: matrices::multiply::<T>, targets: Portable, threads: LANES, blocks_per_sm: 1, shared_bytes: 0,
     }
     /// The phases of mbarriers, remote arrivals and writes, the cluster barriers, and elections.
@@ -128,6 +129,19 @@ kernels! {
     pub static WGMMA: products::Params = probe_wgmma<T in [f16, bf16]> {
         body: products::run::<T>, targets: Hopper, threads: products::THREADS, blocks_per_sm: 1,
         shared_bytes: size_of::<products::Storage<T>>(),
+    }
+    /// Rounding into 8-bit codes, which differs between the targets, and widening them.
+    pub static CODES: Buffers = probe_codes<T in [i8, e4m3]> {
+        body: codes::conversions::<T>, targets: Both, threads: LANES, blocks_per_sm: 1, shared_bytes: 0,
+    }
+    /// Decoding 4-bit weights.
+    pub static NIBBLES: Buffers = probe_nibbles<T in [f16, bf16]> {
+        body: codes::nibbles::<T>, targets: Both, threads: LANES, blocks_per_sm: 1, shared_bytes: 0,
+    }
+    /// `wgmma` of 8-bit codes.
+    pub static WGMMA_CODES: Buffers = probe_wgmma<T in [i8, e4m3]> {
+        body: codes::product::<T>, targets: Hopper, threads: ferrokern_simt::wgmma::THREADS, blocks_per_sm: 1,
+        shared_bytes: codes::IMAGE_BYTES,
     }
     /// The forms of `wgmma` that TF32 has.
     pub static WGMMA_TF32: products::Params = probe_wgmma<T in [f32]> {

@@ -70,7 +70,7 @@ impl Corner {
 
 /// The biases of 32 columns, one in each lane. They stay raw bits, so that nothing waits for their load.
 #[derive(Clone, Copy)]
-pub(super) struct Biases(u32);
+pub(super) struct Biases(pub u32);
 
 impl Biases {
     pub const ZERO: Self = Self(0);

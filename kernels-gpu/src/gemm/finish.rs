@@ -15,9 +15,9 @@ pub const WARPS: usize = 4;
 pub(super) const THREADS: u32 = WARPS as u32 * warp::LANES;
 /// Columns of a strip: the fewest that make whole 32-byte sectors of a 16-bit output.
 pub const COLUMNS: usize = 8 * TILES;
-const TILES: usize = 2;
+pub(super) const TILES: usize = 2;
 /// Splits whose loads are in flight together.
-const BURST: usize = 4;
+pub(super) const BURST: usize = 4;
 
 /// The kernel's parameters.
 #[derive(Clone, Copy)]

@@ -5,8 +5,10 @@
 
 mod epilogue;
 pub mod finish;
+pub mod int4;
 pub mod naive;
 pub mod portable;
+pub mod scaled;
 pub mod sm90;
 
 pub use epilogue::{Addend, Epilogue, Matrix};

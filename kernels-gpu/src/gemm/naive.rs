@@ -23,7 +23,7 @@ pub struct Params {
 }
 
 impl Params {
-    fn elements(&self) -> impl Iterator<Item = Corner> {
+    pub(super) fn elements(&self) -> impl Iterator<Item = Corner> {
         thread_items(self.problem.batches * self.rows.value() * self.columns.value()).map(|item| {
             let (rest, column) = self.columns.split(item);
             let (batch, row) = self.rows.split(rest);
@@ -31,7 +31,7 @@ impl Params {
         })
     }
 
-    fn sum_index(&self, Corner { batch, row, column }: Corner) -> usize {
+    pub(super) fn sum_index(&self, Corner { batch, row, column }: Corner) -> usize {
         (batch * self.rows.value() + row) * self.problem.b.rows + column
     }
 }

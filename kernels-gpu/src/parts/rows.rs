@@ -93,3 +93,19 @@ impl Rows {
         start.at(middle * self.strides[1] + outer * self.strides[2])
     }
 }
+
+/// An `f32` for each row of an operand.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+#[allow(missing_docs)]
+pub struct Scales {
+    pub address: Address,
+    /// Zero if the rows share one.
+    pub stride: usize,
+}
+
+impl Scales {
+    pub(crate) fn at(&self, row: usize) -> Global<f32> {
+        self.address.of().at(row * self.stride)
+    }
+}

@@ -3,10 +3,10 @@
 use ferrokern_kernels::gemm::sm90::{
     self, Axes, BUFFER_BYTES, CONSUMER_ROWS, Feed, GATE_BYTES, MAX_STAGES, PART_COLUMNS,
 };
-use ferrokern_kernels::gemm::{Access, Factor, Problem, SM90_64, SM90_128, Schedule};
-use ferrokern_simt::ScalarKind;
+use ferrokern_kernels::gemm::{Access, Factor, Problem, SM90_64, SM90_128, Schedule, scaled};
 use ferrokern_simt::tma::{ROW_BYTES, TensorMap, TensorSpec};
 
+use super::plan::Typed;
 use super::tiling::{Cluster, Shape, Tiling};
 use crate::Result;
 use crate::ops::Launcher;
@@ -146,7 +146,7 @@ fn output_boxes(problem: &Problem) -> Option<TensorSpec> {
 }
 
 pub fn launch(
-    kind: ScalarKind,
+    typed: Typed,
     problem: &Problem,
     shape: &Shape,
     tiling: &Tiling,
@@ -190,12 +190,16 @@ pub fn launch(
         prefetched_steps: tiling.prefetched_bytes / stage_bytes,
         stores_boxes: output.is_some(),
     };
-    let (kernel, cluster) =
-        (if tiling.rows == CONSUMER_ROWS { &SM90_64 } else { &SM90_128 }, tiling.cluster.blocks());
+    let twins = match (tiling.rows == CONSUMER_ROWS, typed.format() == Some(scaled::Format::E4m3)) {
+        (true, false) => (&SM90_64, &scaled::SM90_64),
+        (true, true) => (&SM90_64, &scaled::PROMOTING_64),
+        (false, false) => (&SM90_128, &scaled::SM90_128),
+        (false, true) => (&SM90_128, &scaled::PROMOTING_128),
+    };
+    let cluster = tiling.cluster.blocks();
     // No more blocks than even waves need: they then share their operands better in L2.
     let tiles = params.schedule.tiles.count;
     let clusters = tiles.div_ceil(tiles.div_ceil(shape.sm_count / cluster));
-    let launch = launcher.blocks_of(kernel, kind, (clusters * cluster) as usize).in_clusters_of(cluster);
     // SAFETY: the epilogue and the maps describe the checked views, or scratch memory that the sums fit.
-    unsafe { launcher.launch(launch.with_shared_bytes(bytes), &params) }
+    unsafe { typed.launch(twins, (clusters * cluster) as usize, Some([cluster, bytes]), params, launcher) }
 }

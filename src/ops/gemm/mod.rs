@@ -1,14 +1,19 @@
 //! Matrix products. [`Linear`] and [`MatMul`] differ only in how they name and check their operands.
+//! [`QuantizedLinear`] and [`Int4Linear`] share their options, their plans and their references.
 
 mod cost;
 mod hopper;
+mod int4;
 mod linear;
 mod matmul;
 mod options;
 mod plan;
 mod problem;
+mod quantized;
 mod reference;
 pub(crate) mod tiling;
 
+pub use int4::{Int4Linear, Int4Weight};
 pub use linear::Linear;
 pub use matmul::MatMul;
+pub use quantized::QuantizedLinear;

@@ -1,9 +1,9 @@
-//! The options that both products take.
+//! The options that the products take.
 
 use crate::device::Operand;
 use crate::error::Argument;
 use crate::ops::axes;
-use crate::{Activation, Float, Result, View};
+use crate::{Activation, Element, Float, Result, View};
 
 /// A residual keeps its type if the output's changes afterwards.
 #[derive(Clone, Copy, Debug)]
@@ -58,6 +58,15 @@ impl<'a, T: Float, const R: usize> Options<'a, T, R> {
         self.bias.map(|bias| bias.operand("bias")).into_iter().chain(residual)
     }
 
+    /// The same options, for operands that went through [`as_matrix`].
+    pub fn for_matrices(&self, op: &'static str) -> Result<Options<'a, T, 2>> {
+        let residual = self.residual.map(|residual| match residual {
+            Residual::Narrow(view) => as_matrix(op, "residual", view).map(Residual::Narrow),
+            Residual::Wide(view) => as_matrix(op, "residual", view).map(Residual::Wide),
+        });
+        Ok(Options { bias: self.bias, residual: residual.transpose()?, settings: self.settings })
+    }
+
     /// Checks all but the shapes of the two `factors` against each other. `expected` is the shape of the sums.
     pub fn check<O: Float>(
         &self,
@@ -95,6 +104,17 @@ impl<'a, T: Float, const R: usize> Options<'a, T, R> {
     }
 }
 
+/// The view with its leading axes merged into one.
+pub fn as_matrix<'a, T: Element, const R: usize>(
+    op: &'static str,
+    name: &'static str,
+    view: View<'a, T, R>,
+) -> Result<View<'a, T, 2>> {
+    let shape = view.shape();
+    view.reshape([shape[..R - 1].iter().product(), shape[R - 1]])
+        .map_err(|_| Argument(op, name).bad_strides(&view.strides(), "rows that lie evenly apart"))
+}
+
 /// Requires one of the last two axes to be contiguous.
 pub fn require_matrices<T: Float, const R: usize>(argument: Argument, view: View<T, R>) -> Result<()> {
     if view.len() == 0
@@ -106,52 +126,60 @@ pub fn require_matrices<T: Float, const R: usize>(argument: Argument, view: View
     Err(argument.bad_strides(&view.strides(), "a stride of 1 on one of the last two axes"))
 }
 
+/// The methods for the epilogue, of an op with a field `options` and an output of `$output`.
+macro_rules! epilogue_methods {
+    ($output:ty) => {
+        /// Multiplies the sums by `alpha`, which is finite, before anything else.
+        pub fn alpha(mut self, alpha: f32) -> Self {
+            self.options.settings.alpha = alpha;
+            self
+        }
+
+        /// Adds `bias`, of length N, to each row before the activation.
+        pub fn bias(mut self, bias: impl Into<View<'a, T, 1>>) -> Self {
+            self.options.bias = Some(bias.into());
+            self
+        }
+
+        /// Applies `activation` after the bias.
+        pub fn activation(mut self, activation: crate::Activation) -> Self {
+            self.options.settings.activation = activation;
+            self
+        }
+
+        /// Applies the activation to only the first half of the N columns, the gates, and multiplies them
+        /// by the second half. The output then has N / 2 columns.
+        ///
+        /// With [`Silu`](crate::Activation::Silu) this is SwiGLU; with a GELU, GeGLU.
+        pub fn gated(mut self) -> Self {
+            self.options.settings.gated = true;
+            self
+        }
+
+        /// Adds `residual`, of the output's shape, after the activation and the gate.
+        pub fn residual(mut self, residual: impl Into<View<'a, $output, R>>) -> Self {
+            use super::options::Residual::{Narrow, Wide};
+            let view = residual.into();
+            self.options.residual =
+                Some(if size_of::<$output>() == 4 { Wide(view.renamed()) } else { Narrow(view.renamed()) });
+            self
+        }
+
+        /// Adds `beta`, which is finite, times what the output held, last. With 1 that is a residual in
+        /// place. With 0, the default, the output is not read.
+        pub fn beta(mut self, beta: f32) -> Self {
+            self.options.settings.beta = beta;
+            self
+        }
+    };
+}
+pub(super) use epilogue_methods;
+
 /// Gives `$op`, whose operands are the fields `$a` and `$b`, a method for each option.
 macro_rules! option_methods {
     ($op:ident { $a:ident, $b:ident }) => {
         impl<'a, T: Float, const R: usize, O: Float> $op<'a, T, R, O> {
-            /// Multiplies the sums by `alpha`, which is finite, before anything else.
-            pub fn alpha(mut self, alpha: f32) -> Self {
-                self.options.settings.alpha = alpha;
-                self
-            }
-
-            /// Adds `bias`, of length N, to each row before the activation.
-            pub fn bias(mut self, bias: impl Into<View<'a, T, 1>>) -> Self {
-                self.options.bias = Some(bias.into());
-                self
-            }
-
-            /// Applies `activation` after the bias.
-            pub fn activation(mut self, activation: crate::Activation) -> Self {
-                self.options.settings.activation = activation;
-                self
-            }
-
-            /// Applies the activation to only the first half of the N columns, the gates, and multiplies them
-            /// by the second half. The output then has N / 2 columns.
-            ///
-            /// With [`Silu`](crate::Activation::Silu) this is SwiGLU; with a GELU, GeGLU.
-            pub fn gated(mut self) -> Self {
-                self.options.settings.gated = true;
-                self
-            }
-
-            /// Adds `residual`, of the output's shape, after the activation and the gate.
-            pub fn residual(mut self, residual: impl Into<View<'a, O, R>>) -> Self {
-                use super::options::Residual::{Narrow, Wide};
-                let view = residual.into();
-                self.options.residual =
-                    Some(if size_of::<O>() == 4 { Wide(view.renamed()) } else { Narrow(view.renamed()) });
-                self
-            }
-
-            /// Adds `beta`, which is finite, times what the output held, last. With 1 that is a residual in
-            /// place. With 0, the default, the output is not read.
-            pub fn beta(mut self, beta: f32) -> Self {
-                self.options.settings.beta = beta;
-                self
-            }
+            super::options::epilogue_methods!(O);
 
             /// Writes `f32`, whatever the operands' type. A residual given after this is `f32` too.
             pub fn f32_output(self) -> $op<'a, T, R, f32> {

@@ -1,33 +1,39 @@
 //! Launches a call's kernels.
 
-use ferrokern_kernels::gemm::{self, Access, Epilogue, Matrix, Problem, Schedule, finish, naive, portable};
+use ferrokern_kernels::gemm::{
+    self, Access, Epilogue, Matrix, Problem, Schedule, finish, naive, portable, scaled,
+};
 use ferrokern_kernels::parts::divisor::Divisor;
 use ferrokern_kernels::parts::schedule::BandOrder;
-use ferrokern_simt::ScalarKind;
+use ferrokern_simt::{Address, Kernel, ScalarKind};
 
 use super::hopper;
 use super::problem::Call;
 use super::tiling::{self, Family, Shape, Tiling};
 use crate::ops::Launcher;
+use crate::ops::launcher::Launch;
 use crate::{Arch, Float, Properties, Result};
 
 pub fn tuned(call: &Call, launcher: &mut Launcher) -> Result<()> {
-    call.problems().try_for_each(|problem| {
-        let shape = shape(call, &problem, launcher.properties());
-        let tiling = tiling::choose(&shape);
-        if tiling.splits == 1 {
-            multiply(call.kind, problem, &shape, &tiling, launcher)
-        } else {
-            split(call.kind, problem, &shape, &tiling, launcher)
-        }
+    call.problems()
+        .try_for_each(|problem| product(call, problem, launcher.properties().scratch_bytes(), launcher))
+}
+
+/// One of the call's problems, whose splits may take `scratch_bytes`.
+pub fn product(call: &Call, problem: Problem, scratch_bytes: usize, launcher: &mut Launcher) -> Result<()> {
+    let shape = shape(call, &problem, scratch_bytes, launcher.properties());
+    let tiling = tiling::choose(&shape);
+    in_splits(call, problem, tiling.splits as usize, launcher, |problem, launcher| {
+        let scaling =
+            call.scaling.map(|scaling| if tiling.splits > 1 { scaling.deferred() } else { scaling });
+        multiply(Typed { kind: call.kind, scaling }, problem, &shape, &tiling, launcher)
     })
 }
 
-fn shape(call: &Call, problem: &Problem, device: &Properties) -> Shape {
-    let (Problem { a, b, epilogue, .. }, is_f32) = (problem, call.kind == ScalarKind::F32);
-    let element_bytes = if is_f32 { 4 } else { 2 };
+fn shape(call: &Call, problem: &Problem, scratch_bytes: usize, device: &Properties) -> Shape {
+    let (Problem { a, b, epilogue, .. }, element_bytes) = (problem, call.operand_bytes());
     let family = match device.arch {
-        _ if is_f32 && !call.settings.tf32 => Family::Exact,
+        _ if element_bytes == 4 && !call.settings.tf32 => Family::Exact,
         Arch::Sm90 if hopper::can_address(problem, element_bytes) => Family::Hopper,
         _ => Family::Portable,
     };
@@ -41,79 +47,165 @@ fn shape(call: &Call, problem: &Problem, device: &Properties) -> Shape {
         output_bytes: if epilogue.output.is_f32 { 4 } else { 2 },
         across: [a, b].map(|factor| factor.access == Access::AcrossDepth),
         gated: epilogue.gated,
+        format: call.scaling.map(|scaling| scaling.format),
         sm_count: device.sm_count,
         shared_bytes: device.shared_bytes_per_block,
-        scratch_bytes: device.scratch_bytes(),
+        scratch_bytes,
     }
 }
 
-/// The parts of the depth are a batch of plain products into scratch memory, which a second kernel adds up.
-fn split(
+/// What picks a kernel out of those for one job: the epilogue's type, and whether the operands are codes.
+#[derive(Clone, Copy)]
+pub struct Typed {
     kind: ScalarKind,
+    scaling: Option<scaled::Scaling>,
+}
+
+/// The kernels for one job: of floats, and of 8-bit codes.
+pub type Twins<P> = (&'static Kernel<P>, &'static Kernel<scaled::Params<P>>);
+
+impl Typed {
+    pub fn format(&self) -> Option<scaled::Format> {
+        self.scaling.map(|scaling| scaling.format)
+    }
+
+    /// Launches one of the twins, in `clusters` of some blocks with some shared memory if they are given.
+    ///
+    /// # Safety
+    /// As for [`Launcher::launch`], and the scaling must describe checked views.
+    pub unsafe fn launch<P: Copy + Send + Sync + 'static>(
+        self,
+        (plain, of_codes): Twins<P>,
+        blocks: usize,
+        clusters: Option<[u32; 2]>,
+        params: P,
+        launcher: &mut Launcher,
+    ) -> Result<()> {
+        fn arranged<P>(launch: Launch<P>, clusters: Option<[u32; 2]>) -> Launch<P> {
+            let Some([blocks, shared_bytes]) = clusters else { return launch };
+            launch.in_clusters_of(blocks).with_shared_bytes(shared_bytes)
+        }
+
+        let Some(scaling) = self.scaling else {
+            let launch = arranged(launcher.blocks_of(plain, self.kind, blocks), clusters);
+            // SAFETY: the caller vouches for the parameters.
+            return unsafe { launcher.launch(launch, &params) };
+        };
+        // Both variants take an `f32` epilogue.
+        let kind = if self.kind == ScalarKind::F32 { ScalarKind::Bf16 } else { self.kind };
+        let launch = arranged(launcher.blocks_of(of_codes, kind, blocks), clusters);
+        // SAFETY: the caller vouches for the parameters.
+        unsafe { launcher.launch(launch, &scaled::Params { plain: params, scaling }) }
+    }
+}
+
+/// Elements from one row of partial sums to the next: whole 32-byte sectors.
+pub fn scratch_row(columns: usize) -> usize {
+    columns.next_multiple_of(8)
+}
+
+/// Has `multiply` run the problem. With several `splits`, whose sums must fit the scratch memory, the parts of
+/// the depth are a batch of plain products into it, which a second kernel adds up.
+pub fn in_splits(
+    call: &Call,
     problem: Problem,
-    shape: &Shape,
-    tiling: &Tiling,
+    splits: usize,
     launcher: &mut Launcher,
+    multiply: impl FnOnce(Problem, &mut Launcher) -> Result<()>,
 ) -> Result<()> {
-    let (epilogue, row_stride) = (problem.epilogue, shape.scratch_row());
+    // The scaling comes before the epilogue, and takes over its start.
+    let epilogue = match call.scaling {
+        Some(_) => Epilogue { bias: Address::NULL, alpha: 1.0, ..problem.epilogue },
+        None => problem.epilogue,
+    };
+    if splits == 1 {
+        return multiply(Problem { epilogue, ..problem }, launcher);
+    }
+    let (rows, columns) = (problem.a.rows, problem.b.rows);
     let sums = Matrix {
         address: launcher.scratch(),
-        row_stride,
-        batch_stride: shape.rows * row_stride,
+        row_stride: scratch_row(columns),
+        batch_stride: rows * scratch_row(columns),
         paired: true,
         is_f32: true,
     };
-    let partial =
-        Problem { epilogue: Epilogue::plain(sums, shape.rows, shape.columns.next_multiple_of(2)), ..problem };
-    multiply(kind, partial, shape, tiling, launcher)?;
+    multiply(
+        Problem { epilogue: Epilogue::plain(sums, rows, columns.next_multiple_of(2)), ..problem },
+        launcher,
+    )?;
 
-    let params = finish::Params {
-        sums,
-        splits: tiling.splits as usize,
-        strips: BandOrder::<u32>::new(
-            problem.batches as u32,
-            epilogue.rows.div_ceil(16) as u32,
-            epilogue.columns.div_ceil(finish::COLUMNS) as u32,
-            1,
-        ),
-        epilogue,
-    };
-    let launch =
-        launcher.blocks_of(&gemm::FINISH, kind, (params.strips.count as usize).div_ceil(finish::WARPS));
-    // SAFETY: the epilogue describes the checked views, and the tiling's sums fit the scratch memory.
-    unsafe { launcher.launch(launch, &params) }
+    let strips = BandOrder::<u32>::new(
+        problem.batches as u32,
+        epilogue.rows.div_ceil(16) as u32,
+        epilogue.columns.div_ceil(finish::COLUMNS) as u32,
+        1,
+    );
+    let (params, blocks) =
+        (finish::Params { sums, splits, strips, epilogue }, (strips.count as usize).div_ceil(finish::WARPS));
+    let typed = Typed { kind: call.kind, scaling: call.scaling };
+    // SAFETY: the epilogue describes the checked views, and the sums fit the scratch memory.
+    unsafe { typed.launch((&gemm::FINISH, &scaled::FINISH), blocks, None, params, launcher) }
 }
 
 fn multiply(
-    kind: ScalarKind,
+    typed: Typed,
     mut problem: Problem,
     shape: &Shape,
     tiling: &Tiling,
     launcher: &mut Launcher,
 ) -> Result<()> {
     if shape.family == Family::Hopper {
-        return hopper::launch(kind, &problem, shape, tiling, launcher);
+        return hopper::launch(typed, &problem, shape, tiling, launcher);
     }
-    let kernel = tiling.portable_kernel(shape);
+    let of_codes = match (typed.format() == Some(scaled::Format::I8), tiling.rows) {
+        (true, 128) => &scaled::I8_SM80_128,
+        (true, 64) => &scaled::I8_SM80_64,
+        (true, _) => &scaled::I8_SM80_16,
+        (false, 64) => &scaled::E4M3_SM80_64,
+        (false, _) => &scaled::E4M3_SM80_16,
+    };
     if tiling.rows < 64 && problem.a.access == Access::AcrossDepth {
         problem.a.access = Access::Gathered;
     }
     let params = portable::Params { problem, schedule: Schedule::<usize>::new(tiling.counts(shape)) };
+    let (twins, blocks) = ((tiling.portable_kernel(shape), of_codes), params.schedule.tiles.count);
     // SAFETY: the problem describes the checked views, or scratch memory that its sums fit.
-    unsafe { launcher.launch(launcher.blocks_of(kernel, kind, params.schedule.tiles.count), &params) }
+    unsafe { typed.launch(twins, blocks, None, params, launcher) }
 }
 
-/// One kernel stores the sums, and another applies the epilogue.
 pub fn naive<T: Float>(call: &Call, launcher: &mut Launcher) -> Result<()> {
+    // SAFETY: the parameters describe the checked views, and a temporary that holds every sum.
+    naive_with::<T>(call, launcher, |plain, sums, launcher| unsafe {
+        match call.scaling {
+            None => launcher.launch(launcher.threads::<T, _>(&gemm::NAIVE_SUMS, sums), &plain),
+            Some(scaling) => launcher.launch(
+                launcher.threads::<f32, _>(&scaled::NAIVE_SUMS, sums),
+                &scaled::Params { plain, scaling },
+            ),
+        }
+    })
+}
+
+/// `store_sums` launches one kernel, given its parameters and the number of sums. Another applies the epilogue.
+pub fn naive_with<T: Float>(
+    call: &Call,
+    launcher: &mut Launcher,
+    store_sums: impl Fn(naive::Params, usize, &mut Launcher) -> Result<()>,
+) -> Result<()> {
     call.problems().try_for_each(|problem| {
-        let (rows, divisor) = (problem.batches * problem.a.rows, Divisor::<usize>::new);
+        let (rows, columns, divisor) =
+            (problem.batches * problem.a.rows, problem.epilogue.columns, Divisor::<usize>::new);
         let sums = launcher.temporary(&[rows, problem.b.rows])?;
-        let steps = [(&gemm::NAIVE_SUMS, problem.b.rows), (&gemm::NAIVE_EPILOGUE, problem.epilogue.columns)];
-        steps.into_iter().try_for_each(|(kernel, columns)| {
-            let params =
-                naive::Params { problem, sums, rows: divisor(problem.a.rows), columns: divisor(columns) };
-            // SAFETY: the problem describes the checked views, and the temporary holds every sum.
-            unsafe { launcher.launch(launcher.threads::<T, _>(kernel, rows * columns), &params) }
-        })
+        let params = |columns| naive::Params {
+            problem,
+            sums,
+            rows: divisor(problem.a.rows),
+            columns: divisor(columns),
+        };
+        store_sums(params(problem.b.rows), rows * problem.b.rows, launcher)?;
+        // SAFETY: the problem describes the checked views, and the temporary holds every sum.
+        unsafe {
+            launcher.launch(launcher.threads::<T, _>(&gemm::NAIVE_EPILOGUE, rows * columns), &params(columns))
+        }
     })
 }

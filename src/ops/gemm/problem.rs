@@ -1,11 +1,12 @@
 //! From a checked call to the problems that the kernels take: as few as possible, and as tall.
 
+use ferrokern_kernels::gemm::scaled::Scaling;
 use ferrokern_kernels::gemm::{Access, Addend, Epilogue, Factor, Matrix, Problem};
 use ferrokern_simt::{Address, ScalarKind};
 
 use super::options::{Options, Settings, with_residual};
 use crate::ops::axes::{Leading, optional, stride_of};
-use crate::{Float, View};
+use crate::{Element, Float, View};
 
 /// `values`, of up to four axes, with `filler` for the missing outer ones.
 pub fn four_axes<const R: usize>(values: [usize; R], filler: usize) -> [usize; 4] {
@@ -21,7 +22,7 @@ struct Strided {
 }
 
 impl Strided {
-    fn of<T: Float, const R: usize>(view: View<T, R>) -> Self {
+    fn of<T: Element, const R: usize>(view: View<T, R>) -> Self {
         let strides = four_axes::<R>(std::array::from_fn(|axis| stride_of(view, axis)), 0);
         Self { address: view.address(), strides, element_bytes: size_of::<T>() }
     }
@@ -62,7 +63,10 @@ impl Strided {
 
 /// A call without its types and ranks. Its output is not empty.
 pub struct Call {
+    /// Of the bias, and of the operands unless they are codes.
     pub kind: ScalarKind,
+    /// For 8-bit codes.
+    pub scaling: Option<Scaling>,
     pub settings: Settings,
     /// Of the output.
     sizes: [usize; 4],
@@ -74,20 +78,43 @@ pub struct Call {
 
 impl Call {
     /// `b` is `[..., N, K]`.
-    pub fn new<T: Float, O: Float, const R: usize, const S: usize>(
-        a: View<T, R>,
-        b: View<T, S>,
+    pub fn new<E: Element, T: Float, O: Float, const R: usize, const S: usize>(
+        a: View<E, R>,
+        b: View<E, S>,
+        options: &Options<T, R>,
+        output: View<O, R>,
+    ) -> Self {
+        Self::of(a, Strided::of(b), options, output)
+    }
+
+    /// For a weight that is no view. The problems' `b` has only its number of rows.
+    pub fn without_weight<T: Float>(a: View<T, 2>, options: &Options<T, 2>, output: View<T, 2>) -> Self {
+        Self::of(a, Strided::default(), options, output)
+    }
+
+    pub fn scaled(self, scaling: Scaling) -> Self {
+        Self { scaling: Some(scaling), ..self }
+    }
+
+    pub fn operand_bytes(&self) -> u32 {
+        self.tensors[0].element_bytes as u32
+    }
+
+    fn of<E: Element, T: Float, O: Float, const R: usize>(
+        a: View<E, R>,
+        b: Strided,
         options: &Options<T, R>,
         output: View<O, R>,
     ) -> Self {
         let residual = with_residual!(options.residual, |view| Strided::of(view)).unwrap_or_default();
         Self {
             kind: T::KIND,
+            scaling: None,
             settings: options.settings,
             sizes: four_axes(output.shape(), 1),
             depth: a.shape()[R - 1],
             bias: optional(options.bias),
-            tensors: [Strided::of(a), Strided::of(b), Strided::of(output), residual],
+            tensors: [Strided::of(a), b, Strided::of(output), residual],
         }
         .folded()
     }

@@ -1,16 +1,30 @@
 use super::options::{Options, Settings, with_residual};
 use super::problem::four_axes;
 use crate::reference::{Expected, F32_ROUNDING, fetch};
-use crate::{Float, Reference, Result, Stream, View};
+use crate::{Element, Float, Reference, Result, Stream, View};
 
 /// Each operand of a TF32 product is off by up to 2⁻¹¹.
 const TF32_ERROR: f64 = 1.001 / 1024.0;
 
+/// An operand, packed, as four axes.
+pub struct Factor(Vec<f32>, [usize; 4]);
+
+impl Factor {
+    pub fn new<const R: usize>(values: Vec<f32>, shape: [usize; R]) -> Self {
+        Self(values, four_axes(shape, 1))
+    }
+
+    pub fn fetch<T: Element, const R: usize>(stream: &Stream, view: View<T, R>) -> Result<Self> {
+        Ok(Self::new(fetch(stream, view)?, view.shape()))
+    }
+}
+
 /// A call's tensors, packed. Each shape has four axes.
-struct Product {
-    a: (Vec<f32>, [usize; 4]),
+struct Product<S> {
+    a: Factor,
     /// `[..., N, K]`.
-    b: (Vec<f32>, [usize; 4]),
+    b: Factor,
+    sum: S,
     output_shape: [usize; 4],
     bias: Option<Vec<f32>>,
     /// Tensors of the output's shape, each with its factor.
@@ -26,12 +40,26 @@ pub fn specify<T: Float, O: Float, const R: usize, const S: usize>(
     options: &Options<T, R>,
     output: View<O, R>,
 ) -> Result<Reference> {
-    let settings = options.settings;
+    let operand_error = if options.settings.tf32 { TF32_ERROR } else { 0.0 };
+    let sum = move |a: &[f32], b: &[f32], _| sum_within(a, b, operand_error);
+    specify_with(stream, [Factor::fetch(stream, a)?, Factor::fetch(stream, b)?], sum, options, output)
+}
+
+/// `sum` multiplies a row of each factor. It also gets their indices: in all of the output, and in `b`.
+pub fn specify_with<T: Float, O: Float, const R: usize>(
+    stream: &Stream,
+    [a, b]: [Factor; 2],
+    sum: impl Fn(&[f32], &[f32], [usize; 2]) -> Expected + Send + Sync + 'static,
+    options: &Options<T, R>,
+    output: View<O, R>,
+) -> Result<Reference> {
+    let (settings, work) = (options.settings, 2 * a.1[3]);
     let residual = with_residual!(options.residual, |view| fetch(stream, view)).transpose()?;
     let old_output = (settings.beta != 0.0).then(|| fetch(stream, output)).transpose()?;
     let product = Product {
-        a: (fetch(stream, a)?, four_axes(a.shape(), 1)),
-        b: (fetch(stream, b)?, four_axes(b.shape(), 1)),
+        a,
+        b,
+        sum,
         output_shape: four_axes(output.shape(), 1),
         bias: options.bias.map(|bias| fetch(stream, bias)).transpose()?,
         addends: [residual.zip(Some(1.0)), old_output.zip(Some(settings.beta))]
@@ -40,13 +68,10 @@ pub fn specify<T: Float, O: Float, const R: usize, const S: usize>(
             .collect(),
         settings,
     };
-    Ok(Reference {
-        work: 2 * a.shape()[R - 1],
-        ..Reference::by_groups(&output.shape(), move |rows| product.rows(rows))
-    })
+    Ok(Reference { work, ..Reference::by_groups(&output.shape(), move |rows| product.rows(rows)) })
 }
 
-impl Product {
+impl<S: Fn(&[f32], &[f32], [usize; 2]) -> Expected> Product<S> {
     fn rows(&self, indices: &[usize]) -> Vec<Vec<Expected>> {
         let mut rows = vec![Vec::new(); indices.len()];
         for column in 0..self.output_shape[3] {
@@ -57,11 +82,10 @@ impl Product {
 
     /// `index` counts the rows of all the batch.
     fn element(&self, index: usize, column: usize) -> Expected {
-        let [_, batches, rows, columns] = self.output_shape;
-        let (batch, row) = ([index / rows / batches, index / rows % batches], index % rows);
-        let mut result = self.settings.activation.specify(self.sum(batch, row, column));
+        let columns = self.output_shape[3];
+        let mut result = self.settings.activation.specify(self.affine(index, column));
         if self.settings.gated {
-            let (gate, factor) = (result, self.sum(batch, row, columns + column));
+            let (gate, factor) = (result, self.affine(index, columns + column));
             let carried = gate.slack * (factor.value.abs() + factor.slack) + factor.slack * gate.value.abs();
             result = rounded(gate.value * factor.value, carried);
         }
@@ -71,14 +95,25 @@ impl Product {
     }
 
     /// `alpha · a · b + bias`, for one element.
-    fn sum(&self, batch: [usize; 2], row: usize, column: usize) -> Expected {
+    fn affine(&self, index: usize, column: usize) -> Expected {
+        let [_, batches, rows, _] = self.output_shape;
+        let (batch, row) = ([index / rows / batches, index / rows % batches], index % rows);
         let (a, b) = (operand_row(&self.a, batch, row), operand_row(&self.b, batch, column));
-        let ((sum, magnitude), alpha) = (dot(a, b), f64::from(self.settings.alpha));
-        let error =
-            3.5 * (a.len() as f64).sqrt() * F32_ROUNDING + if self.settings.tf32 { TF32_ERROR } else { 0.0 };
+        let (sum, alpha) = ((self.sum)(a, b, [index, column]), f64::from(self.settings.alpha));
         let bias = self.bias.as_ref().map_or(0.0, |bias| bias[column].into());
-        rounded(alpha * sum + bias, error * magnitude * alpha.abs())
+        rounded(alpha * sum.value + bias, sum.slack * alpha.abs())
     }
+}
+
+/// `a · b`, summed in `f32`.
+pub fn float_sum(a: &[f32], b: &[f32]) -> Expected {
+    sum_within(a, b, 0.0)
+}
+
+/// [`float_sum`], of terms that are each off by a share of `operand_error`.
+fn sum_within(a: &[f32], b: &[f32], operand_error: f64) -> Expected {
+    let (value, magnitude) = dot(a, b);
+    Expected { value, slack: (3.5 * (a.len() as f64).sqrt() * F32_ROUNDING + operand_error) * magnitude }
 }
 
 /// A value that has `slack` already, and is then rounded to `f32`.
@@ -87,13 +122,13 @@ fn rounded(value: f64, slack: f64) -> Expected {
 }
 
 /// A batch axis of size 1 is shared.
-fn operand_row((elements, shape): &(Vec<f32>, [usize; 4]), batch: [usize; 2], row: usize) -> &[f32] {
+fn operand_row(Factor(elements, shape): &Factor, batch: [usize; 2], row: usize) -> &[f32] {
     let matrix = batch[0] % shape[0] * shape[1] + batch[1] % shape[1];
     &elements[(matrix * shape[2] + row) * shape[3]..][..shape[3]]
 }
 
 /// The sum of the products, and of their magnitudes.
-fn dot(a: &[f32], b: &[f32]) -> (f64, f64) {
+pub fn dot(a: &[f32], b: &[f32]) -> (f64, f64) {
     // Several running sums, since one alone would wait for each of its additions.
     const LANES: usize = 8;
     let (mut sums, mut magnitudes) = ([0.0; LANES], [0.0; LANES]);

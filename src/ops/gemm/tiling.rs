@@ -3,20 +3,22 @@
 use std::cell::{Cell, RefCell};
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
+use ferrokern_kernels::gemm::scaled::Format;
 use ferrokern_kernels::gemm::{self, Counts, portable, sm90};
 use ferrokern_simt::tma::ROW_BYTES;
 use ferrokern_simt::{Kernel, Variant};
 
 use super::cost;
 use super::hopper::Memory;
+use super::plan::scratch_row;
 
 /// Past this, adding up the parts costs more than the SMs that they fill gain.
 const MAX_SPLITS: u32 = 16;
 /// Two blocks of this much shared memory fit a Hopper SM.
-const HALF_AN_SM: u32 = 113 << 10;
+pub(super) const HALF_AN_SM: u32 = 113 << 10;
 
 /// A block that loads no more rows of 128 bytes than this is done in some 3 µs.
-const BRIEF_ROWS: usize = 2400;
+pub(super) const BRIEF_ROWS: usize = 2400;
 
 /// A shorter ring cannot cover the latency of memory: three stages of the largest tile cost 1%.
 const MIN_STAGES: u32 = 4;
@@ -49,6 +51,8 @@ pub struct Shape {
     /// Whether A and B come in packets across the depth.
     pub across: [bool; 2],
     pub gated: bool,
+    /// Of 8-bit operands.
+    pub format: Option<Format>,
     pub sm_count: u32,
     pub shared_bytes: u32,
     pub scratch_bytes: usize,
@@ -60,14 +64,9 @@ impl Shape {
         self.depth.div_ceil((ROW_BYTES / self.element_bytes) as usize)
     }
 
-    /// Elements from one row of partial sums to the next: whole 32-byte sectors.
-    pub(super) fn scratch_row(&self) -> usize {
-        self.columns.next_multiple_of(8)
-    }
-
     /// The bytes of one split's sums.
     pub(super) fn partial_bytes(&self) -> usize {
-        (self.batches * self.rows).saturating_mul(4 * self.scratch_row())
+        (self.batches * self.rows).saturating_mul(4 * scratch_row(self.columns))
     }
 }
 
@@ -152,6 +151,7 @@ impl Tiling {
         if shape.family != Family::Hopper {
             let is_plain = self.cluster == Cluster::Single && self.slabs == 1;
             return is_plain
+                && (self.rows < 128 || matches!(shape.format, None | Some(Format::I8)))
                 && [16, 64, 128].contains(&self.rows)
                 && self.width as usize == portable::COLUMNS;
         }
@@ -161,6 +161,7 @@ impl Tiling {
         [64, 128].contains(&self.rows)
             && (1..=2 * self.rows).contains(&self.width)
             && sm90::takes_width(self.width, across)
+            && (shape.format != Some(Format::E4m3) || self.width.is_multiple_of(self.rows / 2))
             && (!gated || self.width.is_multiple_of(2 * sm90::PART_COLUMNS))
             && (self.slabs == 1 || self.slabs.is_multiple_of(2) && has_whole_steps && !across && !gated)
             && [1, 2, 4].contains(&self.buffers)
@@ -249,7 +250,7 @@ pub(super) fn choose(shape: &Shape) -> Tiling {
         }
         let costed = candidates(shape).map(|tiling| (tiling.cost(shape), tiling));
         let (_, best) =
-            costed.min_by(|a, b| a.0.total_cmp(&b.0)).expect("an unsplit tile of 128 × 128 always fits");
+            costed.min_by(|a, b| a.0.total_cmp(&b.0)).expect("an unsplit tile of 64 × 128 always fits");
         // Each entry moves down, up to a free slot or out of the set.
         let _ = set.iter().try_fold((*shape, best), |entry, slot| slot.replace(Some(entry)));
         best

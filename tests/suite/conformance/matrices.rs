@@ -101,12 +101,12 @@ impl Product {
 }
 
 /// The manual's `groupID` and `threadID_in_group`.
-fn group(thread: usize) -> (usize, usize) {
+pub fn group(thread: usize) -> (usize, usize) {
     (thread % 32 / 4, thread % 4)
 }
 
 /// The row and column of a thread's sum `index`. Each warp has 16 rows.
-fn sum_place(thread: usize, index: usize) -> (usize, usize) {
+pub fn sum_place(thread: usize, index: usize) -> (usize, usize) {
     let (group, member) = group(thread);
     (thread / 32 * 16 + group + if index % 4 < 2 { 0 } else { 8 }, index / 4 * 8 + 2 * member + index % 2)
 }

@@ -3,6 +3,7 @@
 //! The expected values come from neither the simulator nor a GPU, so passing on both shows that they agree.
 
 mod boxes;
+mod codes;
 mod matrices;
 mod memory;
 mod numbers;
@@ -20,6 +21,7 @@ pub fn register(suite: &mut Suite) {
     numbers::register(suite);
     matrices::register(suite);
     boxes::register(suite);
+    codes::register(suite);
 }
 
 /// What an output holds wherever its probe does not write.

@@ -1,5 +1,5 @@
-mod plans;
-mod properties;
+pub mod plans;
+pub mod properties;
 
 use ferrokern::{Activation, Float, Linear, MatMul, Op, bf16, f16};
 

@@ -17,11 +17,11 @@ pub fn register(suite: &mut Suite) {
     suite.add("scratch_memory_is_bounded", scratch_memory_is_bounded);
 }
 
-fn with_tile<U>(tile: [u32; 2], work: impl FnOnce() -> U) -> U {
+pub fn with_tile<U>(tile: [u32; 2], work: impl FnOnce() -> U) -> U {
     with_chooser(move |shape, _| Tiling::new(shape, tile, 1, Cluster::Single), work)
 }
 
-fn tiles(step: usize) -> impl Iterator<Item = [u32; 2]> {
+pub fn tiles(step: usize) -> impl Iterator<Item = [u32; 2]> {
     [64, 128]
         .into_iter()
         .flat_map(move |rows| (step as u32..=2 * rows).step_by(step).map(move |width| [rows, width]))

@@ -96,7 +96,7 @@ fn run(rig: &Rig, seed: u64, check: impl Fn(&Rig, &Case) -> Outcome) -> Outcome 
 }
 
 /// Also varies what the plan sets by rule.
-fn any_tiling(seed: u64, shape: &Shape, candidates: &[Tiling]) -> Tiling {
+pub fn any_tiling(seed: u64, shape: &Shape, candidates: &[Tiling]) -> Tiling {
     let mut random = fastrand::Rng::with_seed(seed);
     let unsplit = random.bool();
     let pool: Vec<_> = candidates.iter().filter(|tiling| !unsplit || tiling.splits == 1).collect();

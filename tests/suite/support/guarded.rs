@@ -3,7 +3,7 @@
 use std::array;
 
 use bytemuck::cast;
-use ferrokern::{Element, Tensor, View, ViewMut, bf16, f16};
+use ferrokern::{Element, Tensor, View, ViewMut, bf16, e4m3, f16};
 use proptest::prelude::*;
 
 use super::{Outcome, Rig, bits};
@@ -11,12 +11,14 @@ use super::{Outcome, Rig, bits};
 /// Elements on each side; a multiple of every alignment.
 const GUARD: usize = 256;
 
-/// Bytes have no NaN, so 255 stands for it, and other values spread over the rest.
+/// Bytes have no NaN, so 255 stands for it, and other values spread over the rest. In `i8` it is -128.
 pub fn convert<T: Element>(value: f32) -> T {
     match T::NAME {
         "f16" => cast(f16::from_f32(value)),
         "bf16" => cast(bf16::from_f32(value)),
         "u8" => cast(if value.is_nan() { u8::MAX } else { (value * 64.0).rem_euclid(254.0) as u8 }),
+        "i8" => cast(if value.is_nan() { i8::MIN } else { value as i8 }),
+        "e4m3" => cast(e4m3::from_f32(value)),
         _ => cast(value),
     }
 }

@@ -5,6 +5,7 @@
 //! asynchronous copy spoils its target when it starts and lands only when something waits for it.
 
 pub(crate) mod barrier;
+pub(crate) mod bytes;
 pub(crate) mod copy;
 mod fault;
 pub(crate) mod global;

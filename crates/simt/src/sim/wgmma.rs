@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 
+use super::bytes;
 use super::fault::{Checked, require};
 use super::machine::{self, Machine};
 use super::meeting::meet;
@@ -42,18 +43,20 @@ struct Reader<'a> {
 }
 
 impl Reader<'_> {
-    fn packet(&mut self, address: u32) -> Checked<[f32; 8]> {
+    fn bytes(&mut self, address: u32) -> Checked<&[u8]> {
         let address = swizzle(address);
-        let shared = &self.machine.blocks[self.machine.rank].shared;
-        let (words, _) = shared.read_published(address, &self.machine.threads)?.as_chunks();
         self.packets.push(address);
-        let pairs: [_; 4] = std::array::from_fn(|index| widen(self.kind, u32::from_le_bytes(words[index])));
+        self.machine.blocks[self.machine.rank].shared.read_published(address, &self.machine.threads)
+    }
+
+    fn packet(&mut self, address: u32) -> Checked<[f32; 8]> {
+        let (kind, (words, _)) = (self.kind, self.bytes(address)?.as_chunks());
+        let pairs: [_; 4] = std::array::from_fn(|index| widen(kind, u32::from_le_bytes(words[index])));
         Ok(std::array::from_fn(|index| pairs[index / 2][index % 2]))
     }
 
     fn strip(&mut self, descriptor: u64, transposed: bool, index: u32) -> Checked<Strip> {
-        let [start, slab_bytes, eight_rows] =
-            [0, 16, 32].map(|shift| (descriptor >> shift & 0x3fff) as u32 * 16);
+        let [start, slab_bytes, eight_rows] = fields(descriptor);
         let mut strip = [[0.0; 8]; 16];
         if transposed {
             let start = start + index / 8 * slab_bytes + index % 8 * 16;
@@ -84,6 +87,56 @@ impl Reader<'_> {
         ];
         Ok(std::array::from_fn(|row| std::array::from_fn(|depth| strips[row / 8][depth][row % 8])))
     }
+
+    /// The first `count` rows of an 8-bit operand.
+    fn byte_rows(&mut self, descriptor: u64, count: usize) -> Checked<Vec<bytes::Row>> {
+        let (kind, [start, _, eight_rows]) = (self.kind, fields(descriptor));
+        let mut rows = vec![[0.0; 32]; count];
+        for (row, values) in (0..).zip(&mut rows) {
+            for (half, values) in (0..).zip(values.chunks_mut(16)) {
+                let packet = self.bytes(start + row / 8 * eight_rows + row % 8 * 128 + half * 16)?;
+                values.iter_mut().zip(packet).for_each(|(value, &byte)| *value = bytes::widen(kind, byte));
+            }
+        }
+        Ok(rows)
+    }
+
+    fn multiply_bytes(&mut self, threads: &[&mut Product]) -> Checked {
+        let Left::Shared { descriptor, transposed: false } = threads[0].a else {
+            return require(false, "an 8-bit operand of a wgmma is transposed or in registers");
+        };
+        let left = self.byte_rows(descriptor, 64)?;
+        let right = self.byte_rows(threads[0].b, 2 * threads[0].sums.len())?;
+        for (thread, product) in threads.iter().enumerate() {
+            // SAFETY: the sums are borrowed by their thread, which sleeps or is this one.
+            for (index, sum) in unsafe { &mut *product.sums }.iter_mut().enumerate() {
+                let (row, column) = bytes::place(thread, index);
+                *sum = bytes::add_products(self.kind, *sum, &left[row], &right[column]);
+            }
+        }
+        Ok(())
+    }
+
+    fn multiply_floats(&mut self, threads: &[&mut Product], transposed: bool) -> Checked {
+        let (b, tiles) = (threads[0].b, threads[0].sums.len() as u32 / 4);
+        let right = (0..tiles).map(|index| self.strip(b, transposed, index)).collect::<Checked<Vec<_>>>()?;
+        for (warp, lanes) in (0..).zip(threads.chunks(32)) {
+            let left = self.left(warp, lanes)?;
+            for (index, strip) in right.iter().enumerate() {
+                let tile = tile_product(&left, strip);
+                for (l, lane) in lanes.iter().enumerate() {
+                    // SAFETY: the sums are borrowed by their thread, which sleeps or is this one.
+                    add_share(&mut unsafe { &mut *lane.sums }[4 * index..], &tile, l);
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+/// In bytes: an operand's start, and the distances between its slabs and between its groups of eight rows.
+fn fields(descriptor: u64) -> [u32; 3] {
+    [0, 16, 32].map(|shift| (descriptor >> shift & 0x3fff) as u32 * 16)
 }
 
 /// Returns how many batches must have finished before `sums` may be touched.
@@ -103,17 +156,9 @@ pub(crate) fn multiply(
         let agree = threads.iter().all(|thread| thread.b == b && thread.sums.len() == tiles * 4);
         require(agree, "the threads of a warpgroup issue different products")?;
         let mut reader = Reader { machine, kind, packets: Vec::with_capacity(16 * (tiles + 8)) };
-        let right =
-            (0..tiles as u32).map(|index| reader.strip(b, transposed, index)).collect::<Checked<Vec<_>>>()?;
-        for (warp, lanes) in (0..).zip(threads.chunks(32)) {
-            let left = reader.left(warp, lanes)?;
-            for (index, strip) in right.iter().enumerate() {
-                let tile = tile_product(&left, strip);
-                for (l, lane) in lanes.iter().enumerate() {
-                    // SAFETY: the sums are borrowed by their thread, which sleeps or is this one.
-                    add_share(&mut unsafe { &mut *lane.sums }[4 * index..], &tile, l);
-                }
-            }
+        match kind {
+            ScalarKind::I8 | ScalarKind::E4m3 => reader.multiply_bytes(&threads)?,
+            _ => reader.multiply_floats(&threads, transposed)?,
         }
         let packets = reader.packets;
         packets.iter().for_each(|&packet| machine.block().shared.count_product(packet, 1));

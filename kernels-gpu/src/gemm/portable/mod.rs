@@ -3,7 +3,9 @@
 //! A stage holds *panels* of up to 64 rows of an operand: one or two of A, then two of B. Each warp takes a
 //! piece of both panels of B, so that in a gated product it has the gates and the values of the same columns.
 
+mod bytes;
 mod fma;
+pub(super) mod scaled;
 mod tensor_cores;
 
 use ferrokern_simt::mma::Sums;
@@ -104,26 +106,35 @@ impl<const STRIPS: usize, const PIECE: usize> Warps<STRIPS, PIECE> {
 }
 
 pub(super) fn run<E: Engine, const STRIPS: usize, const PIECE: usize, const STAGES: u32>(params: &Params) {
+    for_each_tile::<E::Element, STRIPS, PIECE>(params, |tile| {
+        multiply::<E, STRIPS, PIECE, STAGES>(params, tile)
+    });
+}
+
+/// Takes the sums of each of this block's tiles from `multiply`, and applies the epilogue.
+fn for_each_tile<T: Float, const STRIPS: usize, const PIECE: usize>(
+    params: &Params,
+    multiply: impl Fn(Corner) -> WarpSums<STRIPS, PIECE>,
+) {
     let epilogue = &params.problem.epilogue;
     let (gated, tile_rows) = (epilogue.gated, Warps::<STRIPS, PIECE>::TILE_ROWS as usize);
     for item in block_items(params.schedule.tiles.count) {
         let place = params.schedule.tiles.place(item);
         let column = place.column * (COLUMNS >> u32::from(gated));
         let tile = Corner { batch: place.batch, row: place.row * tile_rows, column };
-        let sums = multiply::<E, STRIPS, PIECE, STAGES>(params, tile);
+        let sums = multiply(tile);
 
         let (row, column) = Warps::<STRIPS, PIECE>::own_corner();
         let own = tile.moved(row, column);
         let second = if gated { own.column } else { own.column + PANEL_ROWS as usize };
-        let biases =
-            [epilogue.biases::<E::Element>(own.column, false), epilogue.biases::<E::Element>(second, gated)];
+        let biases = [epilogue.biases::<T>(own.column, false), epilogue.biases::<T>(second, gated)];
         let pieces = 2 * remaining(own.row, epilogue.rows, 16 * STRIPS as u32).div_ceil(16);
         let mut index = 0;
         while index < thread::opaque(pieces) {
             let piece = |index: u32| fragment::select(sums.as_flattened(), index);
             let biases = [if index % 2 == 0 { biases[0] } else { biases[1] }, biases[1]];
             let corner = own.moved(index / 2 * 16, index % 2 * PANEL_ROWS);
-            epilogue.finish::<E::Element, PIECE>(piece(index), || piece(index + 1), biases, corner);
+            epilogue.finish::<T, PIECE>(piece(index), || piece(index + 1), biases, corner);
             index += 1 + u32::from(gated);
         }
     }

@@ -6,6 +6,7 @@
 
 mod feed;
 mod main_loop;
+mod scaled;
 mod store;
 
 pub use feed::{Axes, Feed};
@@ -111,37 +112,52 @@ impl Params {
     }
 }
 
-/// A consumer has room for `TILES` × 8 columns.
+/// Runs the producers, and in each other warp `$consume`, which also gets the ring, the warp's index and the rows
+/// of a tile. As a function with a closure, it would be optimised in another order, and give other code.
 ///
 /// The start of a short product is a good part of its time. So the consumers, who must wait for data anyway,
 /// set up the ring while the producers work out their first boxes.
+macro_rules! take_roles {
+    ($params:ident, $consumers:ident, $consume:expr, $($argument:expr),+) => {
+        let gates = Shared::<Gate>::base();
+        let ring = Ring::<u8>::sized(gates.bytes_on(GATE_BYTES), gates, $params.stages, $params.stage_bytes);
+        let (warp, tile_rows) = (warp::index(), $consumers * CONSUMER_ROWS);
+        if warp / 4 == $consumers {
+            if $consumers > 1 {
+                Budget::become_producer();
+            }
+            match warp % 4 {
+                0 => feed::produce($params, ring, tile_rows, true),
+                1 => feed::produce($params, ring, tile_rows, false),
+                _ => $params.await_gates(),
+            }
+        } else {
+            if warp::elect() {
+                ring.init([warp, 4 * $consumers], 2, $consumers * $params.cluster());
+            }
+            $params.await_gates();
+            if $consumers > 1 {
+                Budget::become_consumer();
+            }
+            $consume($($argument,)+ ring, warp, tile_rows);
+        }
+        if thread::opaque($params.a.multicast) | $params.b.multicast > 0 {
+            // A block must outlive its partner's last arrival at its barriers.
+            cluster::meet();
+        }
+    };
+}
+
+/// A consumer has room for `TILES` × 8 columns.
 pub(super) fn run<T: Float, const CONSUMERS: u32, const TILES: usize>(params: &Params) {
-    let gates = Shared::<Gate>::base();
-    let ring = Ring::<u8>::sized(gates.bytes_on(GATE_BYTES), gates, params.stages, params.stage_bytes);
-    let (warp, tile_rows) = (warp::index(), CONSUMERS * CONSUMER_ROWS);
-    if warp / 4 == CONSUMERS {
-        if CONSUMERS > 1 {
-            Budget::become_producer();
-        }
-        match warp % 4 {
-            0 => feed::produce(params, ring, tile_rows, true),
-            1 => feed::produce(params, ring, tile_rows, false),
-            _ => params.await_gates(),
-        }
-    } else {
-        if warp::elect() {
-            ring.init([warp, 4 * CONSUMERS], 2, CONSUMERS * params.cluster());
-        }
-        params.await_gates();
-        if CONSUMERS > 1 {
-            Budget::become_consumer();
-        }
-        consume::<T, TILES>(params, ring, warp, tile_rows);
-    }
-    if thread::opaque(params.a.multicast) | params.b.multicast > 0 {
-        // A block must outlive its partner's last arrival at its barriers.
-        cluster::meet();
-    }
+    take_roles!(params, CONSUMERS, consume::<T, TILES>, params);
+}
+
+/// [`run`] for 8-bit codes.
+pub(super) fn run_scaled<T: Float, const CONSUMERS: u32, const TILES: usize, const PROMOTES: bool>(
+    super::scaled::Params { plain, scaling }: &super::scaled::Params<Params>,
+) {
+    take_roles!(plain, CONSUMERS, scaled::consume::<T, TILES, PROMOTES>, plain, scaling);
 }
 
 fn consume<T: Float, const TILES: usize>(params: &Params, ring: Ring<u8>, warp: u32, tile_rows: u32) {

@@ -127,6 +127,54 @@ impl<'a, T: Float> Output<'a, T> {
         }
     }
 
+    /// [`finish`](Self::finish) for sums that have their scale and bias already.
+    pub fn finish_scaled<const TILES: usize>(&mut self, sums: &[Sums; TILES], corner: Corner) {
+        let (params, epilogue, (parts, _)) =
+            (self.params, &self.params.epilogue, sums.as_chunks::<PART_TILES>());
+        let room = if corner.row < epilogue.rows { params.tile_columns() } else { 0 };
+        let columns = remaining(corner.column, epilogue.columns, room);
+        if params.stores_boxes && !epilogue.has_tail() {
+            for part in 0..TILES / PART_TILES {
+                let done = part as u32 * PART_COLUMNS;
+                if done < columns {
+                    self.store_packets(&parts[part], corner.moved(0, done), columns - done);
+                }
+            }
+            return;
+        }
+
+        // Plain copies would become an index into the stack.
+        let opaque = |sums: Sums| sums.map(|sum| f32::from_bits(thread::opaque(sum.to_bits())));
+        let chosen = |index: u32| choose(index, |part| parts[part % (TILES / PART_TILES)].map(opaque));
+        for index in 0..thread::opaque(columns.div_ceil(PART_COLUMNS)) {
+            thread::keep_rolled();
+            let (done, first) = (index * PART_COLUMNS, index << u32::from(epilogue.gated));
+            let (corner, width) = (corner.moved(0, done), PART_COLUMNS.min(columns - done));
+            let mut part = chosen(first);
+            epilogue.activation.apply_in_pairs(part.as_flattened_mut());
+            if epilogue.gated {
+                thread::keep_branch();
+                combine(&mut part, chosen(first | 1), |gate, value| gate * value);
+            }
+            // Half a part at a time, so that the addends fit the registers.
+            for (half, strip) in (0..2).zip(part.as_chunks_mut::<{ PART_TILES / 2 }>().0) {
+                let done = half * PART_COLUMNS / 2;
+                epilogue.add::<T, _>(
+                    strip,
+                    corner.moved(0, done),
+                    width.saturating_sub(done).min(PART_COLUMNS / 2),
+                );
+            }
+            if epilogue.output.is_f32 {
+                fragment::store(&part, epilogue.window::<f32>(&epilogue.output, corner, width));
+            } else if params.stores_boxes {
+                self.store_packets(&part, corner, width);
+            } else {
+                self.store_elements(&part, epilogue.window(&epilogue.output, corner, width));
+            }
+        }
+    }
+
     /// The loop of [`finish`](Self::finish) for whole parts and one `activation`. With just two warps to a
     /// scheduler, each instruction and each jump that it spares shows.
     fn activate_parts(

@@ -1,0 +1,156 @@
+//! The codes of quantized tensors: `i8`, FP8, and 4-bit weights.
+
+use half::f16;
+
+use crate::{Float, Half, ScalarKind};
+
+/// An 8-bit element, which stands for its value times a scale. Rounding into it saturates.
+pub trait Code: Float {
+    /// The largest value.
+    const LARGEST: f32;
+}
+
+impl Code for i8 {
+    const LARGEST: f32 = 127.0;
+}
+
+/// NaN rounds to 0.
+impl Float for i8 {
+    fn to_f32(self) -> f32 {
+        self.into()
+    }
+
+    fn from_f32(value: f32) -> Self {
+        backend!(pure!(reg16, "cvt.rni.sat.s8.f32 {}, {};", in(reg32) value), value.round_ties_even() as i8)
+    }
+
+    fn from_word(word: u32, index: usize) -> f32 {
+        ((word >> (8 * index)) as i8).into()
+    }
+
+    fn to_word(mut element: impl FnMut(usize) -> f32) -> u32 {
+        (0..4).fold(0, |word, i| word | u32::from(Self::from_f32(element(i)) as u8) << (8 * i))
+    }
+}
+
+/// FP8: a sign, four bits of exponent and three of fraction. It has no infinity, and one NaN of each sign.
+#[derive(Clone, Copy, Debug)]
+#[repr(transparent)]
+#[allow(non_camel_case_types)]
+pub struct e4m3(pub u8);
+
+impl e4m3 {
+    /// What [`as_halves`](Self::as_halves) divides by: the difference between the two exponents' biases.
+    pub const HALF_FACTOR: f32 = 256.0;
+    const NAN: u32 = 0x7f;
+
+    /// Rounds to nearest, ties to even, without the instruction that Hopper has for it.
+    #[inline]
+    pub const fn nearest(value: f32) -> Self {
+        const MIN_NORMAL: f32 = 1.0 / 64.0;
+        // Its last place is that of the subnormals, so adding it rounds them.
+        const SUBNORMAL_ANCHOR: f32 = 16384.0;
+        let magnitude = value.abs().min(Self::LARGEST);
+        let bits = magnitude.to_bits();
+        let code = if magnitude < MIN_NORMAL {
+            (magnitude + SUBNORMAL_ANCHOR).to_bits() & 0xf
+        } else {
+            ((bits + 0x7_ffff + (bits >> 20 & 1)) >> 20) - ((127 - 7) << 3)
+        };
+        Self(if value.is_nan() { Self::NAN } else { code | value.to_bits() >> 24 & 0x80 } as u8)
+    }
+
+    /// Bytes `first` (0 or 1) and `first + 2` of `word` as two `f16`, each divided by
+    /// [`HALF_FACTOR`](Self::HALF_FACTOR). That is exact, and takes no multiplication.
+    #[inline]
+    pub const fn as_halves(word: u32, first: usize) -> u32 {
+        let high_bytes = word << (8 - 8 * first);
+        let magnitudes = high_bytes >> 1 & 0x3f80_3f80;
+        // Only a NaN carries into the top bit of the exponent.
+        magnitudes | (magnitudes + 0x0080_0080) & 0x4000_4000 | high_bytes & 0x8000_8000
+    }
+
+    /// Rounds two values into the low half of a word.
+    fn pack(low: f32, high: f32) -> u32 {
+        core::cfg_select! {
+            all(target_arch = "nvptx64", simt_hopper) => {
+                let pair: u16 = backend!(
+                    pure!(reg16, "cvt.rn.satfinite.e4m3x2.f32 {}, {}, {};", in(reg32) high, in(reg32) low),
+                    (),
+                );
+                pair.into()
+            }
+            _ => { u32::from(Self::nearest(low).0) | u32::from(Self::nearest(high).0) << 8 }
+        }
+    }
+}
+
+impl Code for e4m3 {
+    const LARGEST: f32 = 448.0;
+}
+
+impl Float for e4m3 {
+    fn to_f32(self) -> f32 {
+        Self::from_word(self.0.into(), 0)
+    }
+
+    fn from_f32(value: f32) -> Self {
+        Self(Self::pack(value, 0.0) as u8)
+    }
+
+    fn from_word(word: u32, index: usize) -> f32 {
+        f16::from_word(Self::as_halves(word, index % 2), index / 2) * Self::HALF_FACTOR
+    }
+
+    fn to_word(mut element: impl FnMut(usize) -> f32) -> u32 {
+        Self::pack(element(0), element(1)) | Self::pack(element(2), element(3)) << 16
+    }
+}
+
+/// The bits of the 16-bit float whose last place is 1. A small whole number in its fraction adds to it.
+const fn anchor(kind: ScalarKind) -> u32 {
+    if matches!(kind, ScalarKind::F16) { 0x6400 } else { 0x4300 }
+}
+
+/// What [`decode_nibbles`] needs to know of a group: its `zero`, below 128, and its scale, as bits of `kind`.
+pub const fn nibble_terms(kind: ScalarKind, zero: u8, scale: u16) -> u32 {
+    (scale as u32) << 16 | 0x8000 | anchor(kind) | zero as u32
+}
+
+/// The zero and the scale of [`nibble_terms`].
+pub const fn split_nibble_terms(terms: u32) -> (u8, u16) {
+    (terms as u8, (terms >> 16) as u16)
+}
+
+/// `(code - zero) · scale`, rounded once, for the codes in the low four bits of each half of `word`.
+pub fn decode_nibbles<T: Half>(word: u32, terms: u32) -> u32 {
+    const NIBBLES: u32 = 0x000f_000f;
+    let anchors = anchor(T::KIND) * 0x1_0001;
+    backend!(
+        {
+            let pair;
+            // The portable target has no other arithmetic on `bf16` than `fma`.
+            macro_rules! decode {
+                ($pairs:literal, $ones:literal) => {
+                    asm!(
+                        "{{ .reg .b16 low, high; .reg .b32 x, offsets, scales, ones, zeros;",
+                        "mov.b32 {{low, high}}, {terms}; mov.b32 offsets, {{low, low}}; mov.b32 scales, {{high, high}};",
+                        concat!("mov.b32 ones, ", $ones, "; mov.b32 zeros, 0x80008000;"),
+                        "lop3.b32 x, {word}, {nibbles}, {anchors}, 0xea;",
+                        concat!("fma.rn.", $pairs, " x, x, ones, offsets; fma.rn.", $pairs, " {pair}, x, scales, zeros; }}"),
+                        pair = out(reg32) pair, word = in(reg32) word, terms = in(reg32) terms,
+                        nibbles = const NIBBLES, anchors = in(reg32) anchors, options(pure, nomem, nostack),
+                    )
+                };
+            }
+            match T::KIND {
+                ScalarKind::F16 => decode!("f16x2", "0x3c003c00"),
+                _ => decode!("bf16x2", "0x3f803f80"),
+            }
+            pair
+        },
+        T::to_word(|i| {
+            (T::from_word(word & NIBBLES | anchors, i) + T::from_word(terms, 0)) * T::from_word(terms, 1)
+        }),
+    )
+}

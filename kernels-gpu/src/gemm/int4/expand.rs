@@ -1,0 +1,72 @@
+//! Decodes rows of a weight into a packed 16-bit matrix. A warp takes a run of a row, and writes it in order.
+
+use core::array;
+
+use ferrokern_simt::quantized::decode_nibbles;
+use ferrokern_simt::{Address, Half, Packet, thread, warp};
+
+use super::{UNIT, Weight};
+use crate::parts::divisor::Divisor;
+use crate::parts::schedule::every;
+
+/// Warps in a block.
+pub const WARPS: usize = 8;
+/// Units in a run.
+pub const RUN_UNITS: usize = PASSES * PASS_UNITS;
+pub(super) const THREADS: u32 = WARPS as u32 * warp::LANES;
+/// Packets that a unit becomes.
+const UNIT_PACKETS: usize = UNIT / 8;
+const PASS_UNITS: usize = warp::LANES as usize / UNIT_PACKETS;
+/// Loads that a lane has in flight.
+const PASSES: usize = 4;
+
+/// The kernel's parameters.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Params {
+    /// Where the rows come from.
+    pub weight: Weight,
+    /// One for each row of the weight, or null.
+    pub bias: Address,
+    /// The rows are `half_rows` from the first of these, then any others from the second.
+    pub first_rows: [usize; 2],
+    /// See `first_rows`.
+    pub half_rows: u32,
+    /// The runs of a row.
+    pub row_runs: Divisor<u32>,
+    /// The runs of all the rows.
+    pub runs: u32,
+    /// Where the rows go.
+    pub matrix: Address,
+    /// Where their biases go.
+    pub matrix_bias: Address,
+}
+
+pub(super) fn run<T: Half>(params: &Params) {
+    let (weight, lane) = (&params.weight, warp::lane() as usize);
+    let first = thread::block() as usize * WARPS + warp::index() as usize;
+    thread::await_inputs();
+    for item in every(first, thread::blocks() as usize * WARPS, params.runs as usize) {
+        let (row, run) = params.row_runs.split(item as u32);
+        let source_row = match row.checked_sub(params.half_rows) {
+            None => params.first_rows[0] + row as usize,
+            Some(later) => params.first_rows[1] + later as usize,
+        };
+        let unit = |pass: usize| run as usize * RUN_UNITS + pass * PASS_UNITS + lane / UNIT_PACKETS;
+        let loaded: [_; PASSES] = array::from_fn(|pass| {
+            let unit = unit(pass).min(weight.units - 1);
+            (weight.codes(source_row, unit).load(), weight.terms(source_row, unit).load())
+        });
+        let target = params.matrix.of::<Packet<T>>().at(row as usize * weight.units * UNIT_PACKETS);
+        for pass in 0..PASSES {
+            let ((codes, terms), packet) = (loaded[pass], lane % UNIT_PACKETS);
+            let words = codes.words.map(|word| decode_nibbles::<T>(word >> (4 * packet), terms));
+            if unit(pass) < weight.units {
+                target.at(unit(pass) * UNIT_PACKETS + packet).store(Packet::from_words(words));
+            }
+        }
+        if params.bias.is_some() && run == 0 && lane == 0 {
+            params.matrix_bias.of::<T>().at(row as usize).store(params.bias.of().at(source_row).load());
+        }
+    }
+}

@@ -1,0 +1,109 @@
+//! Products of 16-bit inputs with 4-bit weights, which stand for `(code - zero) · scale`, rounded to that type.
+//!
+//! The kernels decode the weights in registers, for each tile of the input's rows anew. Where there are many
+//! tiles, [`EXPAND`] decodes the weights once for the 16-bit kernels.
+
+pub mod expand;
+pub mod portable;
+pub mod sm90;
+
+use ferrokern_simt::math::fma;
+use ferrokern_simt::quantized::decode_nibbles;
+use ferrokern_simt::{Address, Global, Half, Packet, bf16, f16, kernels};
+
+use super::epilogue::Corner;
+use super::{Problem, naive};
+use crate::parts::schedule::NAIVE_THREADS;
+
+/// Codes in a packet. No group is smaller.
+pub const UNIT: usize = 32;
+/// The depth of a step of the main loops: 128 bytes of codes.
+pub const STEP_UNITS: u32 = 8;
+
+/// A packed weight.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct Weight {
+    /// For each row, a packet for each unit of its depth, in the order of [`nibble_place`].
+    pub codes: Address,
+    /// For each group, a word of [`nibble_terms`](ferrokern_simt::quantized::nibble_terms) for each row.
+    pub terms: Address,
+    /// Words from one group's terms to the next's: whole packets.
+    pub terms_stride: usize,
+    /// N.
+    pub rows: usize,
+    /// Units in a row.
+    pub units: usize,
+    /// A group is two to this power of units.
+    pub group_shift: u32,
+}
+
+/// The word of its packet that holds the code at `depth`, and its first bit there.
+///
+/// Word `w` has what `mma` wants of the lanes `4 * row + w`, so that each shift by four bits gives an operand.
+pub const fn nibble_place(depth: usize) -> (usize, usize) {
+    (depth % 8 / 2, depth % UNIT / 8 * 4 + depth % 2 * 16)
+}
+
+impl Weight {
+    fn codes(&self, row: usize, unit: usize) -> Global<Packet<u32>> {
+        self.codes.of().at(row * self.units + unit)
+    }
+
+    fn terms(&self, row: usize, unit: usize) -> Global<u32> {
+        self.terms.of().at((unit >> self.group_shift) * self.terms_stride + row)
+    }
+}
+
+/// The parameters of [`NAIVE_SUMS`], which takes the weight in place of the problem's `b`.
+#[derive(Clone, Copy)]
+#[repr(C)]
+#[allow(missing_docs)]
+pub struct NaiveParams {
+    pub plain: naive::Params,
+    pub weight: Weight,
+}
+
+fn naive_sums<T: Half>(NaiveParams { plain, weight }: &NaiveParams) {
+    let Problem { a, depth, .. } = &plain.problem;
+    for element @ Corner { row, column, .. } in plain.elements() {
+        let add = |sum, k: usize| {
+            let (word, bit) = nibble_place(k);
+            let codes: u32 = weight.codes(column, k / UNIT).cast().at(word).load();
+            let pair = decode_nibbles::<T>(codes >> bit, weight.terms(column, k / UNIT).load());
+            fma(a.at::<T>(0, row, k).load().to_f32(), T::from_word(pair, 0), sum)
+        };
+        plain.sums.of().at(plain.sum_index(element)).store((0..*depth).fold(0.0, add));
+    }
+}
+
+kernels! {
+    /// TMA and `wgmma`, in tiles of 32 or 64 rows.
+    pub static SM90_64: sm90::Params = int4_gemm_sm90_m64<T in [f16, bf16]> {
+        body: sm90::run::<T, 8>, targets: Hopper, threads: sm90::THREADS, blocks_per_sm: 1,
+        shared_bytes: ferrokern_simt::Variant::HOPPER_SHARED_BYTES,
+    }
+    /// The same in tiles of 16. With half the shared memory, it leaves room for the next kernel to start.
+    pub static SM90_16: sm90::Params = int4_gemm_sm90_m16<T in [f16, bf16]> {
+        body: sm90::run::<T, 2>, targets: Hopper, threads: sm90::THREADS, blocks_per_sm: 2,
+        shared_bytes: ferrokern_simt::Variant::HOPPER_SHARED_BYTES,
+    }
+    /// `cp.async` and `mma`, in tiles of 16 rows.
+    pub static SM80_16: portable::Params = int4_gemm_sm80_m16<T in [f16, bf16]> {
+        body: portable::run::<T, 16, 1, 4>, targets: Portable, threads: portable::THREADS, blocks_per_sm: 2,
+        shared_bytes: 4 * size_of::<portable::Stage<T, 16>>(),
+    }
+    /// [`SM80_16`] in tiles of 32 rows.
+    pub static SM80_32: portable::Params = int4_gemm_sm80_m32<T in [f16, bf16]> {
+        body: portable::run::<T, 32, 2, 3>, targets: Portable, threads: portable::THREADS, blocks_per_sm: 2,
+        shared_bytes: 3 * size_of::<portable::Stage<T, 32>>(),
+    }
+    /// Decodes some rows of a weight into a 16-bit matrix.
+    pub static EXPAND: expand::Params = int4_expand<T in [f16, bf16]> {
+        body: expand::run::<T>, targets: Both, threads: expand::THREADS, blocks_per_sm: 6, shared_bytes: 0,
+    }
+    /// Stores the sums as `f32`, with a thread for each.
+    pub static NAIVE_SUMS: NaiveParams = int4_gemm_naive_sums<T in [f16, bf16]> {
+        body: naive_sums::<T>, targets: Portable, threads: NAIVE_THREADS, blocks_per_sm: 1, shared_bytes: 0,
+    }
+}

@@ -1,0 +1,105 @@
+//! The producer. What lies past the depth loads as zeros, which add nothing to the sums.
+
+use ferrokern_simt::tma::{ROW_BYTES, Retention, Tensor};
+use ferrokern_simt::{thread, warp};
+
+use super::{
+    HALF_COLUMNS, INPUT_OFFSET, Params, SLABS, STEP_UNITS, TERM_BOX_BYTES, TERM_BOX_COLUMNS, TERMS_OFFSET,
+    Work,
+};
+use crate::parts::pipeline::Ring;
+
+const HALF_TERM_BOXES: u32 = HALF_COLUMNS / TERM_BOX_COLUMNS;
+
+/// A tile's boxes of the weight. Those wholly outside it are left out.
+struct Boxes {
+    codes: Tensor,
+    terms: Tensor,
+    /// The first row of each half, and of the weight's end.
+    starts: [u32; 2],
+    end: u32,
+    step_groups: u32,
+}
+
+impl Boxes {
+    fn new(params: &Params, work: Work) -> Self {
+        let gap = if params.epilogue.gated { params.epilogue.columns as u32 } else { HALF_COLUMNS };
+        Self {
+            codes: params.codes.within(params),
+            terms: params.terms.within(params),
+            starts: [0, gap].map(|offset| work.corner.column as u32 + offset),
+            end: params.weight_rows,
+            step_groups: STEP_UNITS >> params.group_shift,
+        }
+    }
+
+    /// Calls `visit` with each box of `step`: its tensor, its corner, its place in the stage and its size.
+    fn for_each(&self, step: u32, mut visit: impl FnMut(Tensor, [u32; 4], u32, u32)) {
+        for half in 0..2 {
+            let (start, bytes) = (self.starts[half as usize], HALF_COLUMNS * ROW_BYTES);
+            if start < self.end {
+                visit(self.codes, [step * ROW_BYTES / 4, start, 0, 0], half * bytes, bytes);
+            }
+            for index in 0..HALF_TERM_BOXES {
+                let row = start + index * TERM_BOX_COLUMNS;
+                let offset = TERMS_OFFSET + (half * HALF_TERM_BOXES + index) * TERM_BOX_BYTES;
+                if row < self.end {
+                    visit(
+                        self.terms,
+                        [row, step * self.step_groups, 0, 0],
+                        offset,
+                        self.step_groups * ROW_BYTES,
+                    );
+                }
+            }
+        }
+    }
+}
+
+pub fn produce(params: &Params, mut ring: Ring<u8>) {
+    let retention = if params.streamed { Retention::Streamed } else { Retention::Normal };
+    let mut has_started = 0;
+    for work in params.own_work() {
+        let (boxes, row) = (Boxes::new(params, work), work.corner.row as u32);
+        let rows = (params.epilogue.rows as u32 - row).min(params.tile_rows);
+        let [whole, edge] = [0, 1].map(|index| params.input[index].within(params));
+        let input = if rows == params.tile_rows { whole } else { edge };
+        if core::mem::replace(&mut has_started, thread::opaque(1)) == 0 {
+            let prefetch = |step: u32| {
+                if warp::elect() {
+                    boxes.for_each(work.first_step + step, |tensor, corner, _, _| tensor.prefetch(corner));
+                }
+            };
+            // The first also fetches the tensor maps. The consumers wait at the barrier, so the rest come after.
+            prefetch(0);
+            input.prepare();
+            thread::sync_block();
+            for step in 1..work.steps.min(params.prefetched_steps) {
+                thread::keep_rolled();
+                prefetch(step);
+            }
+            thread::await_inputs();
+        }
+
+        let mut bytes = SLABS * rows * ROW_BYTES;
+        boxes.for_each(0, |_, _, _, size| bytes += size);
+        for step in work.first_step..work.first_step + work.steps {
+            thread::keep_rolled();
+            let (stage, full) = ring.acquire_part(bytes, warp::elect);
+            if warp::elect() {
+                boxes.for_each(step, |tensor, corner, offset, _| {
+                    tensor.load(stage.at(offset), corner, full, retention)
+                });
+                for slab in 0..SLABS {
+                    let target = stage.at(INPUT_OFFSET + slab * params.tile_rows * ROW_BYTES);
+                    input.load(
+                        target,
+                        [(step * SLABS + slab) * ROW_BYTES / 2, row, 0, 0],
+                        full,
+                        Retention::Normal,
+                    );
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,103 @@
+//! From the sums of codes to what the epilogue takes.
+
+use core::array;
+
+use ferrokern_simt::math::fma;
+use ferrokern_simt::mma::Sums;
+use ferrokern_simt::{Address, Float, thread};
+
+use crate::gemm::Epilogue;
+use crate::gemm::epilogue::Biases;
+use crate::parts::rows::Scales;
+use crate::parts::{fragment, packets};
+
+/// The operands' type, and how their products are summed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[repr(u32)]
+pub enum Format {
+    /// Exactly, in `i32`.
+    I8,
+    /// In `f32`. Hopper sums each slab of the depth in fewer bits first.
+    E4m3,
+    /// Hopper sums the whole depth in those fewer bits.
+    E4m3Coarse,
+}
+
+/// `alpha · row scale · column scale · sums + bias`.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+#[allow(missing_docs)]
+pub struct Scaling {
+    pub rows: Scales,
+    pub columns: Scales,
+    /// Of the output's type, or null.
+    pub bias: Address,
+    pub has_f32_bias: bool,
+    /// Whether these are the sums of a split, which are stored as they are.
+    pub is_deferred: bool,
+    pub alpha: f32,
+    pub format: Format,
+}
+
+/// The scales and biases of 32 columns, one of each in each lane.
+#[derive(Clone, Copy)]
+pub(in crate::gemm) struct ColumnTerms {
+    scale: u32,
+    bias: u32,
+}
+
+impl Scaling {
+    /// For the kernel that computes the splits. Its columns may be one more than the weight has rows.
+    pub fn deferred(self) -> Self {
+        Self { columns: Scales { stride: 0, ..self.columns }, bias: Address::NULL, is_deferred: true, ..self }
+    }
+
+    pub(in crate::gemm) fn varies_by_column(&self) -> bool {
+        self.columns.stride > 0 || self.bias.is_some()
+    }
+
+    /// Starts loading the scales of this lane's two rows, in the strip from `row`.
+    pub(in crate::gemm) fn row_scales(&self, epilogue: &Epilogue, row: usize) -> [f32; 2] {
+        // Lanes past the edge repeat it, which spares a branch.
+        [0, 1].map(|half| self.rows.at((row + fragment::row(half) as usize).min(epilogue.rows - 1)).load())
+    }
+
+    /// Starts loading the terms from the output's `column`; those of the `second` half, for a gated product.
+    pub(in crate::gemm) fn column_terms<T: Float>(
+        &self,
+        epilogue: &Epilogue,
+        column: usize,
+        second: bool,
+    ) -> ColumnTerms {
+        let column = (column + fragment::late_lane() as usize).min(epilogue.columns - 1);
+        let column = column + if second { epilogue.columns } else { 0 };
+        let bias = if self.has_f32_bias {
+            packets::load_bits(self.bias.of::<f32>().at(column), self.bias.is_some())
+        } else {
+            packets::load_bits(self.bias.of::<T>().at(column), self.bias.is_some())
+        };
+        ColumnTerms { scale: self.columns.at(column).cast().load(), bias }
+    }
+
+    /// Scales a strip of up to four tiles.
+    pub(in crate::gemm) fn apply<T: Float, const TILES: usize>(
+        &self,
+        strip: &mut [Sums; TILES],
+        rows: [f32; 2],
+        ColumnTerms { scale, bias }: ColumnTerms,
+    ) {
+        let spread = |varies: bool, bits: u32| {
+            if varies { Biases(bits).spread::<f32, TILES>() } else { [[f32::from_bits(bits); 2]; TILES] }
+        };
+        let bias = if self.has_f32_bias { bias } else { T::from_word(bias, 0).to_bits() };
+        let (scales, biases) = (spread(self.columns.stride > 0, scale), spread(self.bias.is_some(), bias));
+        if self.format == Format::I8 {
+            thread::keep_branch();
+            *strip = strip.map(|sums| sums.map(|bits| bits.to_bits() as i32 as f32));
+        }
+        let rows = rows.map(|scale| scale * self.alpha);
+        *strip = array::from_fn(|tile| {
+            array::from_fn(|i| fma(strip[tile][i] * rows[i / 2], scales[tile][i % 2], biases[tile][i % 2]))
+        });
+    }
+}

@@ -1,0 +1,154 @@
+//! The consumers of a product of 8-bit codes.
+
+use ferrokern_simt::tma::ROW_BYTES;
+use ferrokern_simt::wgmma::{self, Accumulator, Descriptor};
+use ferrokern_simt::{Float, e4m3, thread, warp};
+
+use super::main_loop::Consumer;
+use super::store::Output;
+use super::{CONSUMER_ROWS, PART_COLUMNS, Params, Work};
+use crate::gemm::scaled::{Format, Scaling};
+use crate::parts::pipeline::Ring;
+
+/// Tiles whose column terms a warp holds in one register each.
+const RUN_TILES: usize = 4;
+const MAX_RUNS: usize = 8;
+
+/// A kernel that `PROMOTES` takes [`Format::E4m3`], and another the rest: with both kinds of loop in one, ptxas
+/// serialises the products.
+pub fn consume<T: Float, const TILES: usize, const PROMOTES: bool>(
+    params: &Params,
+    scaling: &Scaling,
+    ring: Ring<u8>,
+    warp: u32,
+    tile_rows: u32,
+) {
+    let epilogue = &params.epilogue;
+    let mut consumer = Consumer { params, ring, index: warp / 4, accumulator: Accumulator::<TILES>::ZERO };
+    let mut output = Output::<T>::new(params, warp);
+    for work in params.own_work(tile_rows) {
+        let corner = work.corner.moved(16 * warp::index(), 0);
+        thread::await_inputs();
+        epilogue.prefetch_addends::<T>(corner, params.tile_columns());
+        let column_terms = |run: usize| {
+            let (part, gated) = (run / 2, epilogue.gated);
+            let column = (part >> u32::from(gated)) * PART_COLUMNS as usize + run % 2 * 8 * RUN_TILES;
+            scaling.column_terms::<T>(epilogue, corner.column + column, gated && part % 2 == 1)
+        };
+        let (rows, first_columns) = (scaling.row_scales(epilogue, corner.row), column_terms(0));
+        if PROMOTES {
+            consumer.multiply_promoting(work);
+        } else if scaling.format == Format::I8 {
+            consumer.multiply::<i8>(work);
+        } else {
+            consumer.multiply::<e4m3>(work);
+        }
+
+        let sums = consumer.accumulator.sums();
+        let (runs, _) = sums.as_chunks_mut::<RUN_TILES>();
+        let starts = (0..TILES / RUN_TILES).map(|run| (run, (8 * RUN_TILES * run) as u32));
+        if scaling.is_deferred {
+            for (run, start) in starts {
+                let width = params.width.saturating_sub(start).min(8 * RUN_TILES as u32);
+                epilogue.store::<f32>(&runs[run], corner.moved(0, start), width);
+            }
+        } else {
+            // FP8's two sets of sums leave no registers for these during the products.
+            let mut columns = [first_columns; MAX_RUNS];
+            if scaling.varies_by_column() {
+                for run in 1..TILES / RUN_TILES {
+                    columns[run] = column_terms(run);
+                }
+            }
+            for (run, start) in starts {
+                if start < params.width {
+                    scaling.apply::<T, _>(&mut runs[run], rows, columns[run]);
+                }
+            }
+            output.finish_scaled(sums, corner);
+        }
+    }
+    output.drain();
+}
+
+impl<const TILES: usize> Consumer<'_, TILES> {
+    /// [`multiply`](Self::multiply) for FP8, whose products keep few bits. So each slab is summed on its own,
+    /// then added to `f32` totals. Two sets of a wide tile's sums would not fit, so it goes in two pieces.
+    fn multiply_promoting(&mut self, work: Work) {
+        if work.corner.row + (self.index * CONSUMER_ROWS) as usize >= self.params.epilogue.rows {
+            // Without rows, this only hands the stages back.
+            return self.multiply::<e4m3>(work);
+        }
+        macro_rules! widths {
+            ($($tiles:literal: $first:literal $last:literal),+) => {$(
+                if const { $tiles <= TILES } && self.params.width == 8 * $tiles {
+                    return self.promoting_loop::<$tiles, $first, $last>(work);
+                }
+            )+};
+        }
+        // Tiles in all: those of the first piece, and of the last. With more widths, ptxas serialises the products.
+        if const { TILES > 16 } {
+            widths!(8: 8 8, 16: 16 16, 24: 12 12, 32: 16 16);
+        } else {
+            widths!(4: 4 4, 8: 8 8, 12: 12 12, 16: 8 8);
+        }
+    }
+
+    /// While one consumer adds, the other's products run.
+    fn promoting_loop<const WIDTH: usize, const FIRST: usize, const LAST: usize>(&mut self, work: Work) {
+        let Self { params, ring, index, accumulator } = self;
+        let slab_bytes =
+            [params.a.slab_bytes(work.corner.row as u32), params.b.slab_bytes(work.corner.column as u32)];
+        let (totals, mut piece) = (accumulator.sums(), Accumulator::<FIRST>::ZERO);
+        for tile in 0..WIDTH {
+            totals[tile] = [0.0; 4];
+        }
+        let mut promote = |piece: &mut Accumulator<FIRST>, first: usize, tiles: usize| {
+            let sums = piece.sums();
+            for (tile, i) in (0..4 * tiles).map(|index| (index / 4, index % 4)) {
+                totals[first + tile][i] += sums[tile][i];
+            }
+        };
+        let mut steps = work.steps;
+        loop {
+            let (slot, mut slabs) = (ring.wait(), params.slabs);
+            let mut a =
+                Descriptor::new(slot.data.at(params.a.offset + *index * CONSUMER_ROWS * ROW_BYTES), 0);
+            let mut b = Descriptor::new(slot.data.at(params.b.offset), 0);
+            loop {
+                thread::keep_rolled();
+                slabs = thread::opaque(slabs - 1);
+                if LAST < WIDTH {
+                    sum_slab::<FIRST, FIRST>(&mut piece, a, b);
+                    promote(&mut piece, 0, FIRST);
+                }
+                sum_slab::<FIRST, LAST>(&mut piece, a, b.bytes_on(8 * (WIDTH - LAST) as u32 * ROW_BYTES));
+                slot.release_to_cluster(if slabs == 0 { params.cluster() } else { 0 });
+                promote(&mut piece, WIDTH - LAST, LAST);
+                (a, b) = (a.bytes_on(slab_bytes[0]), b.bytes_on(slab_bytes[1]));
+                if slabs == 0 {
+                    break;
+                }
+            }
+            steps -= 1;
+            if steps == 0 {
+                break;
+            }
+        }
+    }
+}
+
+/// Sets the first `WIDTH` tiles to the products over one slab.
+fn sum_slab<const TILES: usize, const WIDTH: usize>(
+    sums: &mut Accumulator<TILES>,
+    a: Descriptor,
+    b: Descriptor,
+) {
+    sums.pin();
+    wgmma::fence();
+    for k in 0..4 {
+        sums.multiply_first::<e4m3, WIDTH, false, false>(a.bytes_on(32 * k), b.bytes_on(32 * k), k > 0);
+    }
+    wgmma::commit();
+    wgmma::wait::<0>();
+}

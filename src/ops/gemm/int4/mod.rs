@@ -1,0 +1,102 @@
+//! The layer of 4-bit weights.
+
+mod hopper;
+mod plan;
+mod weight;
+
+pub use weight::Int4Weight;
+
+use super::options::{Options, as_matrix, epilogue_methods};
+use super::problem::Call;
+use super::reference::{Factor, float_sum, specify_with};
+use crate::device::Operands;
+use crate::error::Argument;
+use crate::ops::sealed::Steps;
+use crate::ops::{Launcher, axes};
+use crate::{Float, Op, Reference, Result, Stream, View};
+
+/// [`Linear`](crate::Linear) for an `f16` or `bf16` input and an [`Int4Weight`], also known as W4A16.
+///
+/// The input is `[..., K]` with up to four axes. Every last axis is contiguous, and a tensor's rows lie evenly
+/// apart. The result is as accurate as `Linear`'s on the weight's values.
+///
+/// ```
+/// use ferrokern::{Int4Linear, Int4Weight, Op, f16};
+///
+/// # let stream = ferrokern::Device::simulated(ferrokern::Arch::Sm90).stream()?;
+/// // Two rows of one group: all (9 - 8) · 0.5, and all (0 - 3) · 2.
+/// let (codes, scales) = ([[9; 32], [0; 32]], [0.5, 2.0].map(f16::from_f32));
+/// let weight = Int4Weight::pack(&stream, codes.as_flattened(), &scales, &[8, 3], [2, 32], 32)?;
+/// let x = stream.upload(&[f16::ONE; 32], [1, 32])?;
+/// let mut y = stream.zeros([1, 2])?;
+///
+/// Int4Linear::new(&x, &weight).launch(&stream, &mut y)?;
+/// assert_eq!(stream.download(&y)?, [16.0, -192.0].map(f16::from_f32));
+/// # Ok::<(), ferrokern::Error>(())
+/// ```
+#[derive(Clone, Copy, Debug)]
+#[must_use = "an op does nothing until it is launched"]
+pub struct Int4Linear<'a, T: Float, const R: usize> {
+    input: View<'a, T, R>,
+    weight: &'a Int4Weight<T>,
+    options: Options<'a, T, R>,
+}
+
+impl<'a, T: Float, const R: usize> Int4Linear<'a, T, R> {
+    /// Multiplies each row of `input` by each row of `weight`.
+    pub fn new(input: impl Into<View<'a, T, R>>, weight: &'a Int4Weight<T>) -> Self {
+        const { assert!(R <= 4, "Int4Linear takes up to four axes") };
+        Self { input: input.into(), weight, options: Options::NONE }
+    }
+
+    epilogue_methods!(T);
+
+    fn call(&self, output: View<T, R>) -> Result<Call> {
+        let (input, output) =
+            (as_matrix(Self::NAME, "input", self.input)?, as_matrix(Self::NAME, "output", output)?);
+        Ok(Call::without_weight(input, &self.options.for_matrices(Self::NAME)?, output))
+    }
+}
+
+impl<T: Float, const R: usize> Op<T, R> for Int4Linear<'_, T, R> {}
+
+impl<T: Float, const R: usize> Steps<T, R> for Int4Linear<'_, T, R> {
+    const NAME: &'static str = "Int4Linear";
+
+    fn inputs(&self) -> Operands<'_> {
+        self.weight
+            .operands()
+            .into_iter()
+            .chain([self.input.operand("input")])
+            .chain(self.options.inputs())
+            .collect()
+    }
+
+    fn check(&self, output: View<T, R>) -> Result<()> {
+        let (input, weight) = (self.input.shape(), self.weight.shape());
+        Argument(Self::NAME, "weight").require_shape(
+            &weight,
+            &[weight[0], input[R - 1]],
+            ("input", &input),
+        )?;
+        axes::require_rows(Argument(Self::NAME, "input"), self.input)?;
+        let mut sums = input;
+        sums[R - 1] = weight[0];
+        self.options.check(Self::NAME, [("input", &input), ("weight", &weight)], sums, output)?;
+        self.call(output).map(drop)
+    }
+
+    fn tuned(&self, launcher: &mut Launcher, output: View<T, R>) -> Result<()> {
+        plan::tuned(&self.call(output)?, self.weight.on_device(), launcher)
+    }
+
+    fn naive(&self, launcher: &mut Launcher, output: View<T, R>) -> Result<()> {
+        plan::naive::<T>(&self.call(output)?, self.weight.on_device(), launcher)
+    }
+
+    fn specify(&self, stream: &Stream, output: View<T, R>) -> Result<Reference> {
+        let values = self.weight.dequantize(stream)?.into_iter().map(T::to_f32).collect();
+        let factors = [Factor::fetch(stream, self.input)?, Factor::new(values, self.weight.shape())];
+        specify_with(stream, factors, |a, b, _| float_sum(a, b), &self.options, output)
+    }
+}

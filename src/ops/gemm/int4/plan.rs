@@ -1,0 +1,144 @@
+//! Chooses between decoding the weights in registers and expanding them once, and launches either.
+
+use ferrokern_kernels::gemm::int4::{self, STEP_UNITS, UNIT, Weight, expand, portable};
+use ferrokern_kernels::gemm::{Access, Counts, Factor, Matrix, Problem, Schedule};
+use ferrokern_kernels::parts::divisor::Divisor;
+use ferrokern_simt::Address;
+
+use super::hopper;
+use crate::ops::Launcher;
+use crate::ops::gemm::plan;
+use crate::ops::gemm::problem::Call;
+use crate::{Arch, Float, Properties, Result};
+
+/// Expanding the weights moves nine times their bytes. By arithmetic, not by timing, that takes as long as the
+/// portable kernel or Hopper's loses against the 16-bit product over so many rows.
+const MOST_ROWS_IN_REGISTERS: [usize; 2] = [128, 384];
+/// An expanded part is whole tiles of this many columns.
+const PART_STEP: usize = 128;
+/// A shorter split would spend more on its start and on the second kernel than it gains.
+const LEAST_SPLIT_STEPS: usize = 4;
+
+pub fn tuned(call: &Call, weight: Weight, launcher: &mut Launcher) -> Result<()> {
+    call.problems().try_for_each(|problem| {
+        let device = launcher.properties();
+        let on_hopper = device.arch == Arch::Sm90 && hopper::can_address(&problem, &weight);
+        match part_columns(&problem, device) {
+            Some(columns) if problem.a.rows > MOST_ROWS_IN_REGISTERS[usize::from(on_hopper)] => {
+                expanded(call, &problem, weight, columns, launcher)
+            }
+            _ if on_hopper => hopper::launch(call, &problem, &weight, launcher),
+            _ => portable(call, &problem, weight, launcher),
+        }
+    })
+}
+
+fn portable(call: &Call, problem: &Problem, weight: Weight, launcher: &mut Launcher) -> Result<()> {
+    let (kernel, tile_rows) = if problem.a.rows <= 16 { (&int4::SM80_16, 16) } else { (&int4::SM80_32, 32) };
+    let counts = counts(problem, [tile_rows, portable::COLUMNS], 2, launcher.properties());
+    let schedule = Schedule::<u32>::new(counts);
+    plan::in_splits(
+        call,
+        *problem,
+        counts.splits,
+        launcher,
+        |Problem { a: input, epilogue, .. }, launcher| {
+            let params = portable::Params { input, weight, epilogue, schedule };
+            // SAFETY: the parameters describe the checked views, or scratch memory that the sums fit.
+            unsafe {
+                launcher.launch(launcher.blocks_of(kernel, call.kind, schedule.tiles.count as usize), &params)
+            }
+        },
+    )
+}
+
+/// The product in tiles of `rows` by `columns`, split so as to give each SM up to `blocks_per_sm`.
+pub fn counts(
+    problem: &Problem,
+    [rows, columns]: [u32; 2],
+    blocks_per_sm: usize,
+    device: &Properties,
+) -> Counts {
+    let grid = [problem.a.rows.div_ceil(rows as usize), problem.b.rows.div_ceil(columns as usize)];
+    let steps = problem.depth.div_ceil(STEP_UNITS as usize * UNIT);
+    let splits =
+        splits(problem, blocks_per_sm * device.sm_count as usize / (grid[0] * grid[1]), steps, device);
+    // The tiles of a column run together, and share its weights in L2.
+    Counts { batches: 1, splits, grid, band_rows: grid[0], steps }
+}
+
+/// Up to `most`, with none of them empty.
+fn splits(problem: &Problem, most: usize, steps: usize, device: &Properties) -> usize {
+    let (epilogue, columns) = (&problem.epilogue, problem.b.rows);
+    let with_room = device.scratch_bytes() / (4 * epilogue.rows * plan::scratch_row(columns));
+    let wanted = most.min(steps / LEAST_SPLIT_STEPS).min(with_room);
+    // The second kernel reads each half of a row in pairs.
+    let halves_are_pairs = !epilogue.gated || epilogue.columns.is_multiple_of(2);
+    if wanted > 1 && halves_are_pairs { steps.div_ceil(steps.div_ceil(wanted)) } else { 1 }
+}
+
+/// The columns of the output whose weights to expand at a time, if any fit the scratch memory.
+fn part_columns(problem: &Problem, device: &Properties) -> Option<usize> {
+    let column_bytes = (2 * (problem.depth + 1)) << u32::from(problem.epilogue.gated);
+    let (most, columns) =
+        (device.scratch_bytes() / column_bytes / PART_STEP * PART_STEP, problem.epilogue.columns);
+    (problem.depth > 0 && most > 0)
+        .then(|| columns.div_ceil(columns.div_ceil(most)).next_multiple_of(PART_STEP))
+}
+
+/// For each part of the columns, one kernel writes its weights and biases to scratch memory, and the 16-bit
+/// product reads them.
+fn expanded(
+    call: &Call,
+    problem: &Problem,
+    weight: Weight,
+    width: usize,
+    launcher: &mut Launcher,
+) -> Result<()> {
+    let (whole, depth, matrix) = (problem.epilogue, problem.depth, launcher.scratch());
+    for first in (0..whole.columns).step_by(width) {
+        let columns = width.min(whole.columns - first);
+        let (rows, row_runs) = (columns << u32::from(whole.gated), weight.units.div_ceil(expand::RUN_UNITS));
+        let params = expand::Params {
+            weight,
+            bias: whole.bias,
+            first_rows: [first, whole.columns + first],
+            half_rows: columns as u32,
+            row_runs: Divisor::<u32>::new(row_runs as u32),
+            runs: (rows * row_runs) as u32,
+            matrix,
+            matrix_bias: Address(matrix.0 + (2 * rows * UNIT * weight.units) as u64),
+        };
+        let launch = launcher.blocks_of(&int4::EXPAND, call.kind, (rows * row_runs).div_ceil(expand::WARPS));
+        // SAFETY: the rows lie in the weight and in its bias, and `part_columns` made them fit the scratch memory.
+        unsafe { launcher.launch(launch, &params) }?;
+
+        let mut epilogue = whole;
+        epilogue.columns = columns;
+        epilogue.bias = if whole.bias.is_some() { params.matrix_bias } else { Address::NULL };
+        epilogue.output = from_column(whole.output, first);
+        epilogue.addends.iter_mut().for_each(|addend| addend.matrix = from_column(addend.matrix, first));
+        let access = Access::AlongDepth;
+        let b = Factor { address: matrix, rows, row_stride: depth, depth_stride: 1, batch_stride: 0, access };
+        // The weights hold the scratch memory, so there is none for a split.
+        plan::product(call, Problem { b, epilogue, ..*problem }, 0, launcher)?;
+    }
+    Ok(())
+}
+
+fn from_column(matrix: Matrix, column: usize) -> Matrix {
+    let offset = if matrix.address.is_some() { 2 * column as u64 } else { 0 };
+    Matrix { address: Address(matrix.address.0 + offset), ..matrix }
+}
+
+pub fn naive<T: Float>(call: &Call, weight: Weight, launcher: &mut Launcher) -> Result<()> {
+    plan::naive_with::<T>(call, launcher, |plain, sums, launcher| {
+        // SAFETY: the parameters describe the checked views, and a temporary that holds every sum.
+        unsafe {
+            launcher.launch(
+                launcher.threads::<T, _>(&int4::NAIVE_SUMS, sums),
+                &int4::NaiveParams { plain, weight },
+            )
+        }
+    })
+}

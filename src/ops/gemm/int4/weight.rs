@@ -1,0 +1,186 @@
+//! Packs 4-bit weights, on the host, into the layout that the kernels read.
+
+use std::fmt;
+use std::marker::PhantomData;
+
+use ferrokern_kernels::gemm::int4::{UNIT, Weight, nibble_place};
+use ferrokern_simt::quantized::{nibble_terms, split_nibble_terms};
+
+use crate::device::Operand;
+use crate::error::Argument;
+use crate::tensor::Layout;
+use crate::{Error, Float, Result, Stream, Tensor};
+
+const LARGEST_CODE: u8 = 15;
+/// GPTQ checkpoints store each zero less one, so they reach 16.
+const LARGEST_ZERO: u8 = 16;
+const UNIT_WORDS: usize = UNIT / 8;
+
+/// A weight of `[N, K]` 4-bit codes on a device, for [`Int4Linear`](crate::Int4Linear).
+///
+/// Each row is cut into groups of 32, 64 or 128 codes, with a scale and a zero each. A code stands for
+/// `(code - zero) · scale`, rounded to `T`, which is `f16` or `bf16`. The layout may change between releases,
+/// so it cannot be read or stored: pack a weight when it is loaded.
+pub struct Int4Weight<T> {
+    codes: Tensor<i32, 2>,
+    terms: Tensor<i32, 2>,
+    group: usize,
+    element: PhantomData<T>,
+}
+
+impl<T: Float> Int4Weight<T> {
+    /// Packs and uploads a weight of `shape` `[N, K]`, as GPTQ and AWQ checkpoints hold it once unpacked.
+    ///
+    /// `codes` has a byte from 0 to 15 for each element, row-major. `scales` and `zeros` are `[N, K / group]`,
+    /// and a zero is at most 16. Blocks until the copy is done.
+    pub fn pack(
+        stream: &Stream,
+        codes: &[u8],
+        scales: &[T],
+        zeros: &[u8],
+        shape: [usize; 2],
+        group: usize,
+    ) -> Result<Self> {
+        const CALL: &str = "Int4Weight::pack";
+        let ([rows, depth], groups) =
+            (shape, Self::checked_groups(CALL, ("codes", codes.len()), shape, group)?);
+        for (name, len) in [("scales", scales.len()), ("zeros", zeros.len())] {
+            if len != rows * groups {
+                let expected =
+                    format!("[{}], one for each group of {group} in shape {shape:?}", rows * groups);
+                return Err(Argument(CALL, name).bad_shape(&[len], expected));
+            }
+        }
+        for (name, values, largest) in [("codes", codes, LARGEST_CODE), ("zeros", zeros, LARGEST_ZERO)] {
+            if let Some(index) = values.iter().position(|&value| value > largest) {
+                let got = format!("the value {} at index {index}", values[index]);
+                return Err(Error::Value(Argument(CALL, name).has(got, format!("at most {largest}"))));
+            }
+        }
+
+        let (units, _) = codes.as_chunks::<UNIT>();
+        let packets: Vec<_> = units.iter().map(pack_unit).collect();
+        let terms_stride = rows.next_multiple_of(UNIT_WORDS);
+        let mut terms = vec![0; groups * terms_stride];
+        for (index, (&zero, &scale)) in zeros.iter().zip(scales).enumerate() {
+            terms[index % groups * terms_stride + index / groups] =
+                nibble_terms(T::KIND, zero, bytemuck::cast(scale));
+        }
+        Ok(Self {
+            codes: stream.upload(bytemuck::cast_slice(&packets), [rows, depth / UNIT * UNIT_WORDS])?,
+            terms: stream.upload(bytemuck::cast_slice(&terms), [groups, terms_stride])?,
+            group,
+            element: PhantomData,
+        })
+    }
+
+    /// Rounds `values`, which are finite, to the nearest of 16 even steps over the range of each group, and packs
+    /// them. Zero stays exact. Calibrated methods such as GPTQ choose better codes.
+    pub fn quantize(stream: &Stream, values: &[T], shape: [usize; 2], group: usize) -> Result<Self> {
+        const CALL: &str = "Int4Weight::quantize";
+        Self::checked_groups(CALL, ("values", values.len()), shape, group)?;
+        if let Some(index) = values.iter().position(|value| !value.to_f32().is_finite()) {
+            let got = format!("the value {:?} at index {index}", values[index]);
+            return Err(Error::Value(Argument(CALL, "values").has(got, "a finite number")));
+        }
+        let (mut codes, mut scales, mut zeros) = (Vec::with_capacity(values.len()), Vec::new(), Vec::new());
+        let steps = f32::from(LARGEST_CODE);
+        for values in values.chunks(group).map(|values| values.iter().map(|value| value.to_f32())) {
+            let (low, high) = values.clone().fold((0f32, 0f32), |(low, high), x| (low.min(x), high.max(x)));
+            let scale = at_least::<T>(high / steps - low / steps);
+            let (step, zero) = (scale.to_f32(), (-low / scale.to_f32()).round());
+            // An end of the range moves outwards by up to half a step, which must not overflow.
+            let reach = (T::LARGEST as f32 / step).floor();
+            codes.extend(values.map(|x| ((x / step).round().clamp(-reach, reach) + zero).min(steps) as u8));
+            scales.push(scale);
+            zeros.push(zero as u8);
+        }
+        Self::pack(stream, &codes, &scales, &zeros, shape, group)
+    }
+
+    /// `[N, K]`.
+    pub fn shape(&self) -> [usize; 2] {
+        [self.codes.shape()[0], self.terms.shape()[0] * self.group]
+    }
+
+    /// Downloads the values that the codes stand for, row-major.
+    pub fn dequantize(&self, stream: &Stream) -> Result<Vec<T>> {
+        let (codes, terms) = (stream.download(&self.codes)?, stream.download(&self.terms)?);
+        let [groups, stride] = self.terms.shape();
+        let mut values = Vec::with_capacity(8 * codes.len());
+        for (index, words) in codes.chunks(self.group / 8).enumerate() {
+            let (zero, scale) = split_nibble_terms(terms[index % groups * stride + index / groups] as u32);
+            let scale = bytemuck::cast::<_, T>(scale).to_f32();
+            let steps: [T; 16] =
+                std::array::from_fn(|code| T::from_f32((code as f32 - f32::from(zero)) * scale));
+            values.extend((0..self.group).map(|depth| {
+                let (word, bit) = nibble_place(depth);
+                steps[(words[depth / UNIT * UNIT_WORDS + word] >> bit & 0xf) as usize]
+            }));
+        }
+        Ok(values)
+    }
+
+    /// Checks the type, the group, and that `elements` fill `shape`. Returns the groups in a row.
+    fn checked_groups(
+        call: &'static str,
+        elements: (&'static str, usize),
+        shape: [usize; 2],
+        group: usize,
+    ) -> Result<usize> {
+        if size_of::<T>() != 2 {
+            return Err(Error::Value(
+                Argument(call, "T").has(format!("the type {}", T::NAME), "f16 or bf16"),
+            ));
+        }
+        if ![32, 64, 128].contains(&group) {
+            return Err(Argument(call, "group").bad_value(group, "32, 64 or 128"));
+        }
+        if !shape[1].is_multiple_of(group) {
+            return Err(Argument(call, "group")
+                .bad_value(group, format!("one that divides K, which is {}", shape[1])));
+        }
+        let len = Layout::packed::<T>(Argument(call, "shape"), shape)?.len();
+        Argument(call, elements.0).require_shape(&[elements.1], &[len], ("shape", &shape))?;
+        Ok(shape[1] / group)
+    }
+
+    pub(super) fn operands(&self) -> [Operand<'_>; 2] {
+        [&self.codes, &self.terms].map(|tensor| tensor.view().operand("weight"))
+    }
+
+    pub(super) fn on_device(&self) -> Weight {
+        let [rows, depth] = self.shape();
+        let [codes, terms] = [&self.codes, &self.terms].map(|tensor| tensor.view().address());
+        Weight {
+            codes,
+            terms,
+            terms_stride: self.terms.shape()[1],
+            rows,
+            units: depth / UNIT,
+            group_shift: (self.group / UNIT).ilog2(),
+        }
+    }
+}
+
+impl<T: Float> fmt::Debug for Int4Weight<T> {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "Int4Weight<{}>{:?} in groups of {}", T::NAME, self.shape(), self.group)
+    }
+}
+
+fn pack_unit(codes: &[u8; UNIT]) -> [u32; UNIT_WORDS] {
+    let mut words = [0; UNIT_WORDS];
+    for (depth, &code) in codes.iter().enumerate() {
+        let (word, bit) = nibble_place(depth);
+        words[word] |= u32::from(code) << bit;
+    }
+    words
+}
+
+/// The least positive 16-bit float that is not below `value`.
+fn at_least<T: Float>(value: f32) -> T {
+    let nearest = T::from_f32(value);
+    let is_short = nearest.to_f32() < value || nearest.to_f32() == 0.0;
+    bytemuck::cast(bytemuck::cast::<_, u16>(nearest) + u16::from(is_short))
+}

@@ -1,0 +1,87 @@
+use ferrokern_kernels::quantize::{self as kernels, Params, SEARCH_PACKETS, SEARCH_THREADS, SearchParams};
+use ferrokern_simt::warp::LANES;
+use ferrokern_simt::{Kernel, ScalarKind};
+
+use super::{Dequantize, Quantize};
+use crate::ops::Launcher;
+use crate::ops::axes::{self, Leading, placed};
+use crate::ops::sweep::{Pace, Swept};
+use crate::{Element, Float, Quantized, Result, View};
+
+pub fn quantize<T: Float, Q: Quantized, const R: usize>(
+    op: &Quantize<T, R>,
+    launcher: &mut Launcher,
+    output: View<Q, R>,
+    naive: bool,
+) -> Result<()> {
+    if op.is_dynamic {
+        search(op, Q::MAX_VALUE, launcher, naive)?;
+    }
+    let kernels = match Q::KIND {
+        ScalarKind::I8 => [&kernels::TO_I8, &kernels::NAIVE_TO_I8],
+        _ => [&kernels::TO_E4M3, &kernels::NAIVE_TO_E4M3],
+    };
+    let pace = if naive { Pace::Naive } else { Pace::Packets(kernels::QUANTIZE_PIECES) };
+    convert((kernels[usize::from(naive)], T::KIND), pace, op.input, op.scales, launcher, output)
+}
+
+pub fn dequantize<Q: Quantized, T: Float, const R: usize>(
+    op: &Dequantize<Q, R>,
+    launcher: &mut Launcher,
+    output: View<T, R>,
+    naive: bool,
+) -> Result<()> {
+    let kernels = match Q::KIND {
+        ScalarKind::I8 => [&kernels::FROM_I8, &kernels::NAIVE_FROM_I8],
+        _ => [&kernels::FROM_E4M3, &kernels::NAIVE_FROM_E4M3],
+    };
+    let pace = if naive { Pace::Naive } else { Pace::Packets(kernels::DEQUANTIZE_PIECES) };
+    convert((kernels[usize::from(naive)], T::KIND), pace, op.input, op.scales, launcher, output)
+}
+
+fn convert<In: Element, Out: Element, const R: usize>(
+    (kernel, kind): (&Kernel<Params>, ScalarKind),
+    pace: Pace,
+    input: View<In, R>,
+    scales: View<f32, 1>,
+    launcher: &mut Launcher,
+    output: View<Out, R>,
+) -> Result<()> {
+    let (swept, scales) =
+        (Swept::new(output.shape(), [placed(Some(output)), placed(Some(input))]), axes::scales(scales));
+    let swept = if scales.stride == 0 { swept.joined() } else { swept };
+    let [output, input] = swept.tensors();
+    // The kernels that write `f32` have no plain sweep.
+    let aligned = size_of::<Out>() < 4 && input.is_aligned::<In>() && output.is_aligned::<Out>();
+    let sweep = swept.sweep::<Out>(pace, aligned);
+    let launch = pace.launch(launcher, kernel, kind, &sweep);
+    // SAFETY: the parameters describe the checked views.
+    unsafe { launcher.launch(launch, &Params { sweep, input, scales }) }
+}
+
+fn search<T: Float, const R: usize>(
+    op: &Quantize<T, R>,
+    largest_code: f32,
+    launcher: &mut Launcher,
+    naive: bool,
+) -> Result<()> {
+    let shape = op.input.shape();
+    let (leading, columns) = (Leading::new(&shape[..R - 1], [placed(Some(op.input))]), shape[R - 1]);
+    let wanted = columns.div_ceil(SEARCH_PACKETS * T::PER_PACKET).min(SEARCH_THREADS as usize) as u32;
+    let params = SearchParams {
+        input: leading.tensors[0],
+        space: leading.space(),
+        columns,
+        scales: axes::scales(op.scales),
+        largest_code,
+        threads: wanted.next_multiple_of(LANES),
+        wide: leading.is_wide::<T>(columns, &[]),
+    };
+    let launch = if naive {
+        launcher.threads::<T, _>(&kernels::NAIVE_SEARCH, params.space.count)
+    } else {
+        launcher.blocks::<T, _>(&kernels::SEARCH, params.space.count).with_threads(params.threads)
+    };
+    // SAFETY: the parameters describe the checked views, and there is a writable scale for each row.
+    unsafe { launcher.launch(launch, &params) }
+}

@@ -1,0 +1,187 @@
+//! The conversions and products of quantized codes.
+
+use std::array;
+
+use bytemuck::pod_collect_to_vec;
+use ferrokern::{bf16, e4m3, f16};
+use ferrokern_kernels::conformance::codes::{COLUMNS, IMAGE_BYTES, ROWS};
+use ferrokern_kernels::conformance::{CODES, MMA, NIBBLES, WGMMA_CODES};
+use ferrokern_simt::quantized::nibble_terms;
+use ferrokern_simt::{Scalar, ScalarKind};
+
+use super::matrices::{group, sum_place};
+use super::{Format, canonical, random_words, require_words, run, swizzled};
+use crate::support::{Outcome, Place, Rig, Suite};
+
+pub fn register(suite: &mut Suite) {
+    for_floats!(suite, conversions; i8 e4m3);
+    for_floats!(suite, nibbles; f16 bf16);
+    suite.add("the_host_converts_e4m3_alike", the_host_converts_e4m3_alike);
+    suite.add("mma_i8", mma_i8);
+    for_floats!(suite, wgmma, Place::hopper; i8 e4m3);
+    suite.add_where("wgmma_e4m3_keeps_14_bits", Place::hopper, wgmma_e4m3_keeps_14_bits);
+}
+
+/// What a code stands for. FP8's is from its definition: a bias of 7, subnormals, and all ones for NaN.
+fn value<T: Scalar>(code: u8) -> f32 {
+    if T::KIND == ScalarKind::I8 {
+        return (code as i8).into();
+    }
+    let magnitude = match (code >> 3 & 0xf, f32::from(code & 7) / 8.0) {
+        _ if code & 0x7f == 0x7f => f32::NAN,
+        (0, fraction) => fraction * 2f32.powi(-6),
+        (exponent, fraction) => (1.0 + fraction) * 2f32.powi(i32::from(exponent) - 7),
+    };
+    if code >> 7 == 1 { -magnitude } else { magnitude }
+}
+
+/// The code of the nearest value, or on a tie the even one, by a search among them all.
+fn rounding<T: Scalar>() -> impl Fn(f32) -> u8 {
+    let mut table: Vec<_> =
+        (0..=255).map(|code| (value::<T>(code), code)).filter(|(x, _)| !x.is_nan()).collect();
+    table.sort_by(|a, b| a.0.total_cmp(&b.0));
+    move |x| {
+        if x.is_nan() {
+            return if T::KIND == ScalarKind::I8 { 0 } else { 0x7f };
+        }
+        let above = table.partition_point(|(value, _)| value.total_cmp(&x).is_lt()).clamp(1, table.len() - 1);
+        let [(low, below), (high, above)] = [table[above - 1], table[above]];
+        let middle = low.midpoint(high);
+        let is_nearer_above =
+            if low == high { x.is_sign_positive() } else { x > middle || x == middle && below % 2 == 1 };
+        if is_nearer_above { above } else { below }
+    }
+}
+
+/// Every `f16`, the `f32`s on both sides of every tie, and random bits.
+fn arguments<T: Scalar>(rig: &Rig) -> Vec<f32> {
+    let ties = (0..255).map(|code| value::<T>(code).midpoint(value::<T>(code + 1)));
+    let mut values: Vec<f32> = (0..=u16::MAX).map(|bits| Format::of::<f16>().widen(bits)).collect();
+    values.extend(ties.flat_map(|tie| [tie.next_down(), tie.next_up()]));
+    values.extend([1, 0x7f80_0001].into_iter().chain(random_words(rig, 1536)).map(f32::from_bits));
+    values
+}
+
+fn conversions<T: Scalar>(rig: &Rig) -> Outcome {
+    let (values, round) = (arguments::<T>(rig), rounding::<T>());
+    let (mut input, mut expected) = (Vec::new(), Vec::new());
+    for (thread, &four) in values.as_chunks::<4>().0.iter().enumerate() {
+        let codes: [u8; 4] = array::from_fn(|i| (thread + 77 * i) as u8);
+        input.extend(four.map(f32::to_bits).into_iter().chain([u32::from_le_bytes(codes)]));
+        expected.extend([u32::from_le_bytes(four.map(&round)), canonical(value::<T>(round(four[0])))]);
+        expected.extend(codes.map(|code| canonical(value::<T>(code))));
+    }
+    let mut got = run::<T>(rig, &CODES, values.len() as u32 / 4 / 32, &input, expected.len())?;
+    for record in got.chunks_mut(6) {
+        let unsigned_nan = |code: u8| if value::<T>(code).is_nan() { 0x7f } else { code };
+        record[0] = u32::from_le_bytes(record[0].to_le_bytes().map(unsigned_nan));
+        record[1..].iter_mut().for_each(|bits| *bits = canonical(f32::from_bits(*bits)));
+    }
+    require_words("threads", &got, &expected, 6)
+}
+
+fn the_host_converts_e4m3_alike(rig: &Rig) -> Outcome {
+    let round = rounding::<e4m3>();
+    for x in arguments::<e4m3>(rig) {
+        assert_eq!(e4m3::from_f32(x).to_bits(), round(x), "{x:e}");
+    }
+    for code in 0..=255 {
+        assert_eq!(canonical(e4m3::from_bits(code).to_f32()), canonical(value::<e4m3>(code)), "{code:#x}");
+    }
+    Ok(())
+}
+
+/// Every code with every zero, under scales from the subnormals to where products overflow.
+fn nibbles<T: Scalar>(rig: &Rig) -> Outcome {
+    let (format, mut input, mut expected) = (Format::of::<T>(), Vec::new(), Vec::new());
+    let scales = (1..format.infinity()).step_by(1021).flat_map(|bits| [bits, bits | 0x8000]);
+    for (scale, zero) in scales.flat_map(|scale| (0..=16).map(move |zero| (scale, zero))) {
+        for (code, noise) in (0..16).zip(random_words(rig, 16)) {
+            let codes = [code, 15 - code];
+            input.extend([
+                noise & 0xfff0_fff0 | codes[0] | codes[1] << 16,
+                nibble_terms(T::KIND, zero, scale),
+            ]);
+            expected.extend(
+                codes.map(|code| format.round((code as f32 - f32::from(zero)) * format.widen(scale))),
+            );
+        }
+    }
+    let got = run::<T>(rig, &NIBBLES, input.len() as u32 / 64, &input, input.len() / 2)?;
+    require_words("threads", &got, &pod_collect_to_vec(&expected), 1)
+}
+
+fn integer_sum(a: &[u8], b: &[u8]) -> i32 {
+    a.iter().zip(b).map(|(&a, &b)| i32::from(a as i8) * i32::from(b as i8)).sum()
+}
+
+fn mma_i8(rig: &Rig) -> Outcome {
+    let [a, b]: [Vec<[u8; 32]>; 2] = [16, 8].map(|rows| pod_collect_to_vec(&random_words(rig, 8 * rows)));
+    let (mut input, mut expected) = (Vec::new(), Vec::new());
+    for lane in 0..32 {
+        let (group, member) = group(lane);
+        let word = |row: &[u8; 32], depth: usize| {
+            u32::from_le_bytes(array::from_fn(|i| row[depth + 4 * member + i]))
+        };
+        input.extend([(0, 0), (8, 0), (0, 16), (8, 16)].map(|(row, depth)| word(&a[group + row], depth)));
+        input.extend([0, 16].map(|depth| word(&b[group], depth)));
+        for (index, before) in random_words(rig, 4).into_iter().enumerate() {
+            let (row, column) = sum_place(lane, index);
+            input.push(before);
+            expected.push(before.wrapping_add_signed(integer_sum(&a[row], &b[column])));
+        }
+    }
+    require_words("lanes", &run::<i8>(rig, &MMA, 1, &input, 4 * 32)?, &expected, 4)
+}
+
+/// A row and a column.
+type Position = (usize, usize);
+
+/// The bits of each sum, with its position. `rows` are those of `a`, and then those of `b`.
+fn products<T: Scalar>(rig: &Rig, rows: &[[u8; 128]]) -> Outcome<(Vec<u32>, Vec<Position>)> {
+    let mut image = vec![0u8; IMAGE_BYTES];
+    for (index, &code) in rows.as_flattened().iter().enumerate() {
+        image[swizzled(index / 128, index % 128)] = code;
+    }
+    let places = (0..ROWS * COLUMNS).map(|index| sum_place(index / (COLUMNS / 2), index % (COLUMNS / 2)));
+    Ok((run::<T>(rig, &WGMMA_CODES, 1, &pod_collect_to_vec(&image), ROWS * COLUMNS)?, places.collect()))
+}
+
+/// FP8's operands are so small that every sum is exact, subnormals among them.
+fn wgmma<T: Scalar>(rig: &Rig) -> Outcome {
+    let (is_integer, round) = (T::KIND == ScalarKind::I8, rounding::<T>());
+    let code = |row: usize| {
+        let mut random = rig.random.borrow_mut();
+        if is_integer {
+            random.u8(..)
+        } else {
+            round(f32::from(random.i8(-9..=9)) / if row < ROWS { 512.0 } else { 0.5 })
+        }
+    };
+    let mut rows: Vec<[u8; 128]> = (0..ROWS + COLUMNS).map(|row| array::from_fn(|_| code(row))).collect();
+    rows[5][77] = 0x7f;
+    let (got, places) = products::<T>(rig, &rows)?;
+    let sum = |(row, column): (usize, usize)| {
+        let (a, b) = (&rows[row], &rows[ROWS + column]);
+        let terms = a.iter().zip(b).map(|(&a, &b)| value::<T>(a) * value::<T>(b));
+        if is_integer { integer_sum(a, b) as u32 } else { canonical(terms.sum::<f32>() + 0.0) }
+    };
+    let got: Vec<_> = got
+        .into_iter()
+        .map(|bits| if is_integer { bits } else { canonical(f32::from_bits(bits) + 0.0) })
+        .collect();
+    require_words("threads", &got, &places.into_iter().map(sum).collect::<Vec<_>>(), COLUMNS / 2)
+}
+
+/// The manual says only that these sums have fewer bits than `f32`. The references' tolerance rests on how many.
+fn wgmma_e4m3_keeps_14_bits(rig: &Rig) -> Outcome {
+    let round = rounding::<e4m3>();
+    // Each sum is 2¹⁶, and 127 terms of 8 in the even rows or of 1 in the odd.
+    let row =
+        |small: f32| -> [u8; 128] { array::from_fn(|depth| round(if depth == 0 { 256.0 } else { small })) };
+    let rows: Vec<_> =
+        (0..ROWS + COLUMNS).map(|i| row(if i < ROWS && i % 2 == 0 { 8.0 } else { 1.0 })).collect();
+    let (got, places) = products::<e4m3>(rig, &rows)?;
+    let expected = places.into_iter().map(|(row, _)| [65536.0f32 + 127.0 * 8.0, 65536.0][row % 2].to_bits());
+    require_words("threads", &got, &expected.collect::<Vec<_>>(), COLUMNS / 2)
+}
