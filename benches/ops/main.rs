@@ -1,6 +1,6 @@
 //! Each op's tuned kernel against its naive one, in bf16, timed on the GPU with events.
 //!
-//! The memory-bound ops move 128 MiB or more, several times any L2 cache. The other two are small enough that a
+//! The memory-bound ops move 128 MiB or more, several times any L2 cache. The others are small enough that a
 //! naive launch takes a fraction of a second.
 
 mod launch;
@@ -10,12 +10,13 @@ use std::time::Duration;
 
 use criterion::{Bencher, Criterion, SamplingMode, Throughput};
 use ferrokern::{
-    Activation, Attention, BiasActivation, CacheAppend, Cast, Device, Element, Embedding, Error,
-    GatedActivation, LayerNorm, Linear, MatMul, MeanPool, MergeAttention, Op, Permute, Result, RmsNorm, Rope,
-    RopeFrequencies, Sample, Softmax, Stream, Tensor, Transpose, bf16,
+    Activation, Attention, BiasActivation, CacheAppend, Cast, Dequantize, Device, Element, Embedding, Error,
+    GatedActivation, Int4Linear, Int4Weight, LayerNorm, Linear, MatMul, MeanPool, MergeAttention, Op,
+    Permute, Quantize, Quantized, QuantizedLinear, Result, RmsNorm, Rope, RopeFrequencies, Sample, Softmax,
+    Stream, Tensor, Transpose, bf16, e4m3,
 };
 
-/// Four seconds for each benchmark, and criterion's analysis, come to about two minutes.
+/// Four seconds for each benchmark, and criterion's analysis, come to about three minutes.
 const WARM_UP: Duration = Duration::from_secs(1);
 const MEASUREMENT: Duration = Duration::from_secs(3);
 /// Few enough that the slowest naive kernel fits the time.
@@ -44,7 +45,19 @@ fn run(device: &Device) -> Result<()> {
     let criterion =
         Criterion::default().warm_up_time(WARM_UP).measurement_time(MEASUREMENT).sample_size(SAMPLES);
     let mut bench = Bench { criterion: criterion.configure_from_args(), stream: device.stream()? };
-    for op in [element_wise, rows, layout, tokens, generation, products, attention, launch::overhead] {
+    for op in [
+        element_wise,
+        rows,
+        layout,
+        tokens,
+        generation,
+        products,
+        codes::<i8>,
+        codes::<e4m3>,
+        int4,
+        attention,
+        launch::overhead,
+    ] {
         op(&mut bench)?;
     }
     bench.criterion.final_summary();
@@ -112,6 +125,43 @@ fn products(bench: &mut Bench) -> Result<()> {
         operations(2 * m * n * k),
     )?;
     bench.compare(&format!("matmul/{m}x{n}x{k}"), MatMul::new(&x, &weight), [m, n], operations(2 * m * n * k))
+}
+
+fn codes<Q: Quantized>(bench: &mut Bench) -> Result<()> {
+    let (x, mut scales, mut codes) =
+        (bench.random(SHAPE)?, bench.stream.zeros([SHAPE[0]])?, bench.stream.zeros::<Q, 2>(SHAPE)?);
+    let (name, bytes) = (Q::NAME, Throughput::BytesDecimal((3 * SHAPE[0] * SHAPE[1]) as u64));
+    let op = Quantize::dynamic(&x, &mut scales);
+    op.launch(&bench.stream, &mut codes)?;
+    bench.compare::<Q, 2>(&format!("quantize_{name}/16384x4096"), op, SHAPE, bytes.clone())?;
+    bench.compare::<bf16, 2>(
+        &format!("dequantize_{name}/16384x4096"),
+        Dequantize::new(&codes, &scales),
+        SHAPE,
+        bytes,
+    )?;
+
+    let [m, n, k] = [2048, 2048, SHAPE[1]];
+    let (codes, scales) = (codes.view(), scales.view());
+    let op = QuantizedLinear::new(
+        codes.slice(0, ..m)?,
+        scales.slice(0, ..m)?,
+        codes.slice(0, m..m + n)?,
+        scales.slice(0, m..m + n)?,
+    );
+    bench.compare::<bf16, 2>(&format!("linear_{name}/{m}x{n}x{k}"), op, [m, n], operations(2 * m * n * k))
+}
+
+fn int4(bench: &mut Bench) -> Result<()> {
+    let [m, n, k] = [16, 14336, 4096];
+    let (x, values) = (bench.random([m, k])?, bench.stream.download(&bench.random([n, k])?)?);
+    let weight = Int4Weight::quantize(&bench.stream, &values, [n, k], 128)?;
+    bench.compare(
+        &format!("linear_int4/{m}x{n}x{k}"),
+        Int4Linear::new(&x, &weight),
+        [m, n],
+        operations(2 * m * n * k),
+    )
 }
 
 fn attention(bench: &mut Bench) -> Result<()> {

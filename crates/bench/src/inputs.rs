@@ -3,7 +3,7 @@
 use std::any::Any;
 use std::sync::OnceLock;
 
-use ferrokern::{Float, Result, Stream, Tensor};
+use ferrokern::{Element, Float, Int4Weight, Result, Stream, Tensor};
 use rand::rngs::SmallRng;
 use rand::seq::SliceRandom;
 use rand::{Rng, SeedableRng};
@@ -39,18 +39,36 @@ impl<'a> Tensors<'a> {
         self.bytes
     }
 
-    pub fn output<T: Float, const R: usize>(&mut self, shape: [usize; R]) -> Result<Tensor<T, R>> {
+    pub fn output<T: Element, const R: usize>(&mut self, shape: [usize; R]) -> Result<Tensor<T, R>> {
         let tensor = self.stream.zeros(shape)?;
         self.count::<T>(shape.iter().product());
         Ok(tensor)
     }
 
     pub fn normal<T: Float, const R: usize>(&mut self, shape: [usize; R]) -> Result<Tensor<T, R>> {
+        self.pooled(shape, pool())
+    }
+
+    /// Values of another distribution, from a pool of their own.
+    pub fn drawn<T: Element>(
+        &mut self,
+        shape: [usize; 2],
+        draw: fn(&mut SmallRng) -> T,
+    ) -> Result<Tensor<T, 2>> {
+        let pool = self.draw(2 * shape[0].saturating_mul(shape[1]).min(RUN), draw);
+        self.pooled(shape, &pool)
+    }
+
+    fn draw<T>(&mut self, len: usize, draw: fn(&mut SmallRng) -> T) -> Vec<T> {
+        (0..len).map(|_| draw(&mut self.seeds)).collect()
+    }
+
+    fn pooled<T: Element, const R: usize>(&mut self, shape: [usize; R], pool: &[T]) -> Result<Tensor<T, R>> {
         // The device goes first: it refuses an absurd shape with an error, where the host would abort.
         let mut tensor = self.output(shape)?;
         let len = shape.iter().product();
         for start in (0..len).step_by(RUN) {
-            let values = &pool()[self.seeds.random_range(0..RUN)..][..RUN.min(len - start)];
+            let values = &pool[self.seeds.random_range(0..pool.len() / 2)..][..RUN.min(len - start)];
             self.stream
                 .write(tensor.view_mut().reshape([len])?.slice(0, start..start + values.len())?, values)?;
         }
@@ -64,6 +82,17 @@ impl<'a> Tensors<'a> {
         let scaled: Vec<T> =
             values.take(shape[0] * shape[1]).map(|value| T::from_f32(value * scale)).collect();
         self.stream.write(&mut tensor, &scaled).map(|()| tensor)
+    }
+
+    /// Uniform codes and zeros, and normal scales. A zero counts as a `T`, which is how the peers hold it.
+    pub fn int4_weight<T: Float>(&mut self, shape: [usize; 2], group: usize) -> Result<Int4Weight<T>> {
+        // As in `pooled`, the device goes first.
+        let len = self.stream.zeros::<u8, 2>(shape).map(|_| shape[0] * shape[1])?;
+        let [codes, zeros] =
+            [len, len / group].map(|len| self.draw(len, |random| random.random::<u8>() % 16));
+        let scales = self.draw(zeros.len(), |random| T::from_f32(random.sample(StandardNormal)));
+        self.bytes += len / 2 + 2 * size_of_val(&scales[..]);
+        Int4Weight::pack(self.stream, &codes, &scales, &zeros, shape, group)
     }
 
     /// Each id from zero once. Like [`lengths`](Self::lengths), it is not counted: the peers read none.

@@ -5,6 +5,7 @@ mod decode;
 mod elementwise;
 mod gemm;
 mod layout;
+mod quantized;
 mod rope;
 mod rows;
 mod sample;
@@ -23,6 +24,7 @@ pub fn find(case: &Case) -> Found {
         elementwise::find,
         gemm::find,
         layout::find,
+        quantized::find,
         rope::find,
         rows::find,
         sample::find,
@@ -83,6 +85,25 @@ mod tests {
                         "{name}"
                     );
                 }
+            }
+        }
+    }
+
+    #[test]
+    fn every_quantized_layer_passes_its_check_and_counts_its_work() {
+        // Bytes of the input, the weight, the scales and the output.
+        let cases = [
+            ("linear/i8/3x8x128", 384 + 1024 + 4 * (3 + 8) + 48),
+            ("linear/e4m3/3x8x128", 384 + 1024 + 4 * 2 + 48),
+            ("linear/w4a16/3x8x128", 768 + 512 + 4 * 8 + 48),
+        ];
+        for arch in [Arch::Sm80, Arch::Sm90] {
+            let stream = Device::simulated(arch).stream().unwrap();
+            for (name, bytes) in cases {
+                let workload = workload(name).expect(name);
+                let checked = Checked::new(&stream, &workload, &Default::default())
+                    .unwrap_or_else(|e| panic!("{name}, {arch}: {e}"));
+                assert_eq!((checked.bytes, workload.operations), (bytes, Some(6144.0)), "{name}");
             }
         }
     }
