@@ -1,6 +1,7 @@
 //! The second kernel of a product that is split along K. Each warp takes a strip of the output.
 
 use core::array;
+use core::ops::Add;
 
 use ferrokern_simt::mma::Sums;
 use ferrokern_simt::{Float, thread, warp};
@@ -17,7 +18,7 @@ pub(super) const THREADS: u32 = WARPS as u32 * warp::LANES;
 pub const COLUMNS: usize = 8 * TILES;
 pub(super) const TILES: usize = 2;
 /// Splits whose loads are in flight together.
-pub(super) const BURST: usize = 4;
+const BURST: usize = 4;
 
 /// The kernel's parameters.
 #[derive(Clone, Copy)]
@@ -48,8 +49,8 @@ pub(super) fn run<T: Float>(params: &Params) {
         thread::await_previous_kernel();
         let biases = [false, epilogue.gated].map(|second| epilogue.biases::<T>(corner.column, second));
         epilogue.finish::<T, TILES>(
-            total(params, corner, 0),
-            || total(params, corner, epilogue.columns),
+            total(params, corner, 0, f32::add),
+            || total(params, corner, epilogue.columns, f32::add),
             biases,
             corner,
         );
@@ -57,7 +58,12 @@ pub(super) fn run<T: Float>(params: &Params) {
 }
 
 /// The sum over the splits of the strip that lies `offset` columns on from `corner`.
-fn total(params: &Params, corner: Corner, offset: usize) -> [Sums; TILES] {
+pub(super) fn total(
+    params: &Params,
+    corner: Corner,
+    offset: usize,
+    add: impl Fn(f32, f32) -> f32,
+) -> [Sums; TILES] {
     let corner = Corner { batch: corner.batch * params.splits, ..corner };
     let mut window = params.epilogue.window::<f32>(&params.sums, corner, COLUMNS as u32);
     (window.corner, window.aligned) = (window.corner.at(offset), true);
@@ -71,7 +77,7 @@ fn total(params: &Params, corner: Corner, offset: usize) -> [Sums; TILES] {
             fragment::load(split)
         });
         for i in 0..BURST {
-            combine(&mut total, terms[i], |sum, term| sum + term);
+            combine(&mut total, terms[i], &add);
         }
     }
     total
