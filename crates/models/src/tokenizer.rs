@@ -70,3 +70,11 @@ impl Tokenizer {
         Error::Tokenize { path: self.path.clone(), cause: cause.to_string() }
     }
 }
+
+/// `id` as the kernels take it, if a table of `vocab_size` rows has one for it.
+pub(crate) fn known_id(id: u32, vocab_size: usize) -> Result<i32> {
+    i32::try_from(id)
+        .ok()
+        .filter(|_| (id as usize) < vocab_size)
+        .ok_or(Error::UnknownToken { id, vocab_size })
+}

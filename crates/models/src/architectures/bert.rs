@@ -3,6 +3,7 @@
 use ferrokern::{Activation, Attention, Embedding, Float, LayerNorm, Linear, Op, Stream, Tensor};
 use serde::Deserialize;
 
+use crate::tokenizer::known_id;
 use crate::{Checkpoint, Error, JsonFile, ModelFiles, Result};
 
 /// A BERT encoder whose weights and activations are `T`.
@@ -124,8 +125,7 @@ impl<T: Float> Bert<T> {
                 return Err(Error::TokenCount { count: sequence.len(), limit });
             }
             for (position, &id) in (0..).zip(sequence) {
-                let known = i32::try_from(id).ok().filter(|_| (id as usize) < vocab_size);
-                ids.push(known.ok_or(Error::UnknownToken { id, vocab_size })?);
+                ids.push(known_id(id, vocab_size)?);
                 positions.push(position);
             }
             // Attention refuses a batch that is longer still.

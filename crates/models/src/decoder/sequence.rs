@@ -5,6 +5,7 @@ use std::sync::Arc;
 use ferrokern::{Float, Op, Pinned, Stream, Tensor};
 
 use super::{Decoder, PagedCache, Pass, Sampling};
+use crate::tokenizer::known_id;
 use crate::{Error, Result};
 
 /// Bounds the activations of a long prompt, with rows enough for the products to run at full speed.
@@ -123,10 +124,6 @@ impl<T: Float> Sequence<T> {
     }
 
     fn known(&self, id: u32) -> Result<i32> {
-        let vocab_size = self.model.dimensions().vocabulary;
-        i32::try_from(id)
-            .ok()
-            .filter(|_| (id as usize) < vocab_size)
-            .ok_or(Error::UnknownToken { id, vocab_size })
+        known_id(id, self.model.dimensions().vocabulary)
     }
 }
