@@ -41,6 +41,9 @@
 //! | [`Sample`] | a token from each row of logits: argmax, temperature, top-k, top-p, min-p |
 //!
 //! With the feature `sim`, `Device::simulated` runs the same kernels on the CPU, for tests.
+//!
+//! Each launch writes its [`Plan`] to the [`log`] target `ferrokern` at the debug level, and the first to take
+//! a slow path warns of it. With the feature `nvtx`, each op is a range in Nsight.
 
 #[cfg(feature = "conformance")]
 #[doc(hidden)]
@@ -53,7 +56,7 @@ mod tensor;
 
 #[cfg(feature = "sim")]
 pub use device::Simulator;
-pub use device::{Arch, Device, Event, Graph, Pinned, Properties, Stream};
+pub use device::{Arch, Device, Event, Graph, Pinned, Properties, Resources, Stream};
 pub use error::{BadArgument, Error, Result};
 pub use half::{bf16, f16};
 pub use ops::{

@@ -5,9 +5,9 @@ use std::time::Duration;
 use ferrokern_simt::Variant;
 use ferrokern_simt::tma::{TensorMap, TensorSpec};
 
-use super::Properties;
 use super::memory::Extent;
-use crate::Result;
+use super::{Properties, Resources};
+use crate::{PlannedLaunch, Result};
 
 /// A backend's own name for a queue, an event or a graph.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -46,6 +46,12 @@ pub(crate) trait Backend: Send + Sync {
     fn properties(&self) -> &Properties;
     fn load(&self, variant: &'static Variant) -> Result<()>;
     fn tensor_map(&self, spec: &TensorSpec) -> Result<TensorMap>;
+    fn resources(&self, _: &'static Variant, _: &PlannedLaunch) -> Result<Option<Resources>> {
+        Ok(None)
+    }
+    fn pci_bus_id(&self) -> Result<Option<String>> {
+        Ok(None)
+    }
 
     fn create_queue(&self) -> Result<Handle>;
     unsafe fn destroy_queue(&self, queue: Handle);

@@ -8,6 +8,7 @@ mod graph;
 mod memory;
 mod pinned;
 mod properties;
+mod resources;
 #[cfg(feature = "sim")]
 mod simulator;
 mod stream;
@@ -25,6 +26,7 @@ pub use graph::Graph;
 pub(crate) use memory::{Allocation, Extent, Operand, Operands};
 pub use pinned::Pinned;
 pub use properties::{Arch, Properties};
+pub use resources::Resources;
 #[cfg(feature = "sim")]
 pub use simulator::Simulator;
 pub use stream::Stream;

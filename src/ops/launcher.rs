@@ -7,7 +7,10 @@ use ferrokern_kernels::parts::faults::Faults;
 use ferrokern_kernels::parts::schedule::NAIVE_THREADS;
 use ferrokern_simt::tma::{TensorMap, TensorSpec};
 use ferrokern_simt::{Address, Kernel, Scalar, ScalarKind, Variant};
+use log::{Level, log_enabled};
 
+use super::slow_path::SlowPath;
+use super::trace::{Call, TARGET};
 use super::{Plan, PlannedLaunch};
 use crate::device::{Grid, Operands};
 use crate::error::Argument;
@@ -20,15 +23,16 @@ const MAX_BLOCKS_PER_SM: usize = 4096;
 /// Stands for scratch memory in a plan, which depends only on its alignment.
 const PLANNED_SCRATCH: Address = Address(256);
 
-enum Destination<'a> {
-    Stream(&'a Stream),
-    Plan(&'a mut Plan),
-}
-
 pub struct Launcher<'a> {
+    op: &'static str,
     device: &'a Device,
-    destination: Destination<'a>,
+    /// `None` if the call is only planned.
+    stream: Option<&'a Stream>,
+    /// `None` unless the caller or the log wants it: it allocates.
+    plan: Option<Plan>,
     operands: Operands<'a>,
+    /// How many of the operands are the caller's.
+    arguments: usize,
     temporary: Option<Tensor<f32, 1>>,
     /// Keeps other threads' ops off the stream's scratch memory until this one's kernels are all queued.
     scratch_turn: Option<MutexGuard<'a, ()>>,
@@ -82,18 +86,51 @@ pub(crate) fn variant<P>(kernel: &Kernel<P>, kind: ScalarKind) -> &'static Varia
 }
 
 impl<'a> Launcher<'a> {
-    pub(super) fn queueing(stream: &'a Stream, operands: Operands<'a>) -> Self {
-        Self {
-            device: stream.device(),
-            destination: Destination::Stream(stream),
-            operands,
-            temporary: None,
-            scratch_turn: None,
+    pub(super) fn queueing(op: &'static str, stream: &'a Stream, operands: Operands<'a>) -> Self {
+        let plan = log_enabled!(target: TARGET, Level::Debug).then(Plan::default);
+        Self::new(op, stream.device(), Some(stream), plan, operands)
+    }
+
+    pub(super) fn planning(op: &'static str, device: &'a Device, operands: Operands<'a>) -> Self {
+        Self::new(op, device, None, Some(Plan::default()), operands)
+    }
+
+    fn new(
+        op: &'static str,
+        device: &'a Device,
+        stream: Option<&'a Stream>,
+        plan: Option<Plan>,
+        operands: Operands<'a>,
+    ) -> Self {
+        let arguments = operands.len();
+        Self { op, device, stream, plan, operands, arguments, temporary: None, scratch_turn: None }
+    }
+
+    pub(super) fn into_plan(self) -> Plan {
+        self.plan.unwrap_or_default()
+    }
+
+    pub(super) fn log_plan(&self) {
+        if let Some(plan) = &self.plan {
+            log::debug!(target: TARGET, "{}: {plan}", self.call());
         }
     }
 
-    pub(super) fn planning(device: &'a Device, operands: Operands<'a>, plan: &'a mut Plan) -> Self {
-        Self { device, destination: Destination::Plan(plan), operands, temporary: None, scratch_turn: None }
+    /// Notes that the call takes `path`, if it does: in its plan, and the first time in the log.
+    pub(crate) fn slow_if(&mut self, is_taken: bool, path: &SlowPath) {
+        if !is_taken {
+            return;
+        }
+        if let Some(plan) = self.plan.as_mut().filter(|plan| !plan.warnings.contains(&path.advice)) {
+            plan.warnings.push(path.advice);
+        }
+        if self.stream.is_some() && log_enabled!(target: TARGET, Level::Warn) && path.is_news() {
+            log::warn!(target: TARGET, "{} is slow: {}", self.call(), path.advice);
+        }
+    }
+
+    fn call(&self) -> Call<'_> {
+        Call { op: self.op, operands: &self.operands[..self.arguments] }
     }
 
     pub(crate) fn properties(&self) -> &'a Properties {
@@ -142,9 +179,7 @@ impl<'a> Launcher<'a> {
 
     /// The address of a packed `f32` tensor of `shape`, which a naive op's kernels may use between them.
     pub(crate) fn temporary(&mut self, shape: &[usize]) -> Result<Address> {
-        let Destination::Stream(stream) = self.destination else {
-            unreachable!("naive kernels are never planned")
-        };
+        let Some(stream) = self.stream else { unreachable!("naive kernels are never planned") };
         let len = shape.iter().fold(1usize, |len, &size| len.saturating_mul(size));
         let layout = Layout::packed::<f32>(Argument("launch_naive", "temporary"), [len])?;
         let tensor = self.temporary.insert(Tensor::new(stream.allocate(4 * len)?, layout));
@@ -153,7 +188,7 @@ impl<'a> Launcher<'a> {
 
     /// The address of [`Properties::scratch_bytes`] that the op's kernels may use between them.
     pub(crate) fn scratch(&mut self) -> Address {
-        let Destination::Stream(stream) = self.destination else { return PLANNED_SCRATCH };
+        let Some(stream) = self.stream else { return PLANNED_SCRATCH };
         let scratch = stream.scratch();
         if self.scratch_turn.is_none() {
             self.scratch_turn = Some(stream.scratch_turn());
@@ -164,7 +199,7 @@ impl<'a> Launcher<'a> {
 
     /// Where the op's kernels report a bad index. An op asks at most once.
     pub(crate) fn faults(&mut self) -> Faults {
-        let Destination::Stream(stream) = self.destination else { return Faults::default() };
+        let Some(stream) = self.stream else { return Faults::default() };
         let log = stream.fault_log();
         self.operands.push(log);
         Faults(Address(log.extent.address))
@@ -178,30 +213,24 @@ impl<'a> Launcher<'a> {
         params: &P,
     ) -> Result<()> {
         let Launch { variant, grid, .. } = launch;
-        match &mut self.destination {
-            Destination::Plan(plan) => {
-                let Grid { blocks, threads, cluster, shared_bytes } = grid;
-                plan.launches.push(PlannedLaunch {
-                    kernel: variant.name,
-                    blocks,
-                    threads,
-                    cluster,
-                    shared_bytes,
-                });
-                Ok(())
-            }
-            Destination::Stream(stream) => {
-                let with_temporary = self.temporary.as_ref().map(|temporary| {
-                    let mut temporary = temporary.view().operand("temporary");
-                    temporary.extent.writable = true;
-                    self.operands.iter().copied().chain([temporary]).collect()
-                });
-                // SAFETY: `Launch<P>` comes from a kernel that takes `P`, the operands were checked to be of
-                // this device, and the caller vouches for the rest.
-                unsafe {
-                    stream.launch(variant, grid, params, with_temporary.as_ref().unwrap_or(&self.operands))
-                }
-            }
+        if let Some(plan) = &mut self.plan {
+            let Grid { blocks, threads, cluster, shared_bytes } = grid;
+            plan.launches.push(PlannedLaunch {
+                kernel: variant.name,
+                blocks,
+                threads,
+                cluster,
+                shared_bytes,
+            });
         }
+        let Some(stream) = self.stream else { return Ok(()) };
+        let with_temporary = self.temporary.as_ref().map(|temporary| {
+            let mut temporary = temporary.view().operand("temporary");
+            temporary.extent.writable = true;
+            self.operands.iter().copied().chain([temporary]).collect()
+        });
+        // SAFETY: `Launch<P>` comes from a kernel that takes `P`, the operands were checked to be of this
+        // device, and the caller vouches for the rest.
+        unsafe { stream.launch(variant, grid, params, with_temporary.as_ref().unwrap_or(&self.operands)) }
     }
 }

@@ -15,8 +15,10 @@ mod quantize;
 mod rope;
 mod row_op;
 mod sample;
+mod slow_path;
 mod softmax;
 mod sweep;
+mod trace;
 mod transpose;
 
 pub use activation::Activation;
@@ -58,12 +60,13 @@ pub trait Op<T: Element, const R: usize>: sealed::Steps<T, R> {
 
     /// The kernels that [`launch`](Self::launch) would queue for this output.
     fn plan<'a>(&self, output: impl Into<View<'a, T, R>>) -> Result<Plan> {
-        let (output, mut plan) = (output.into(), Plan::default());
+        let output = output.into();
         let operands = checked_operands(self, output.device(), output)?;
+        let mut launcher = Launcher::planning(Self::NAME, output.device(), operands);
         if output.len() > 0 {
-            self.tuned(&mut Launcher::planning(output.device(), operands, &mut plan), output)?;
+            self.tuned(&mut launcher, output)?;
         }
-        Ok(plan)
+        Ok(launcher.into_plan())
     }
 
     /// Downloads the inputs, and returns what the op should make of them, computed in `f64` on the CPU.
@@ -114,7 +117,14 @@ fn run<O: Op<T, R> + ?Sized, T: Element, const R: usize>(
     output: ViewMut<T, R>,
     kernels: impl FnOnce(&O, &mut Launcher, View<T, R>) -> Result<()>,
 ) -> Result<()> {
+    #[cfg(feature = "nvtx")]
+    let _range = trace::Range::open(O::NAME);
     let output = output.as_view();
     let operands = checked_operands(op, stream.device(), output)?;
-    if output.len() == 0 { Ok(()) } else { kernels(op, &mut Launcher::queueing(stream, operands), output) }
+    let mut launcher = Launcher::queueing(O::NAME, stream, operands);
+    if output.len() > 0 {
+        kernels(op, &mut launcher, output)?;
+    }
+    launcher.log_plan();
+    Ok(())
 }

@@ -11,6 +11,8 @@ use std::fmt;
 pub struct Plan {
     /// In order.
     pub launches: Vec<PlannedLaunch>,
+    /// For each slow path that the call takes, what would avoid it. The words may change between releases.
+    pub warnings: Vec<&'static str>,
 }
 
 /// One kernel of a [`Plan`].
@@ -32,7 +34,8 @@ pub struct PlannedLaunch {
 impl fmt::Display for Plan {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let launches: Vec<String> = self.launches.iter().map(PlannedLaunch::to_string).collect();
-        f.write_str(&if launches.is_empty() { "no kernel".to_owned() } else { launches.join("; then ") })
+        f.write_str(&if launches.is_empty() { "no kernel".to_owned() } else { launches.join("; then ") })?;
+        self.warnings.iter().try_for_each(|warning| write!(f, " (slow: {warning})"))
     }
 }
 

@@ -3,6 +3,7 @@
 mod context;
 mod library;
 mod modules;
+mod queries;
 mod support;
 
 use std::ptr;
@@ -16,7 +17,7 @@ use library::{AlignedMap, HopperCalls, LaunchAttribute, LaunchConfig, Library};
 use modules::Modules;
 
 use super::backend::{Backend, Command, Grid, Handle};
-use crate::{Arch, Error, Properties, Result};
+use crate::{Arch, Error, PlannedLaunch, Properties, Resources, Result};
 
 const OUT_OF_MEMORY: u32 = sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY as u32;
 const INVALID_VALUE: u32 = sys::CUresult::CUDA_ERROR_INVALID_VALUE as u32;
@@ -135,6 +136,14 @@ impl Backend for Gpu {
         let build = self.build_of(variant)?;
         // SAFETY: the context is current.
         self.context.enter(|library| unsafe { self.modules.function(library, build, variant) }.map(drop))
+    }
+
+    fn resources(&self, variant: &'static Variant, launch: &PlannedLaunch) -> Result<Option<Resources>> {
+        queries::resources(self, variant, launch).map(Some)
+    }
+
+    fn pci_bus_id(&self) -> Result<Option<String>> {
+        queries::pci_bus_id(self).map(Some)
     }
 
     fn tensor_map(&self, spec: &TensorSpec) -> Result<TensorMap> {

@@ -6,8 +6,8 @@ use ferrokern_simt::Address;
 use ferrokern_simt::tma::TensorSpec;
 
 use super::{Attention, problem};
-use crate::ops::Launcher;
 use crate::ops::axes::stride_of;
+use crate::ops::{Launcher, slow_path};
 use crate::{Arch, Float, Result, View};
 
 /// The most queries a sequence that the decode kernel takes.
@@ -24,7 +24,11 @@ pub fn tuned<T: Float>(op: &Attention<T>, launcher: &mut Launcher, output: View<
     if is_half && is_aligned && op.query_starts.is_none() && problem.sequences.queries <= DECODE_QUERIES {
         return decode::<T>(problem, launcher);
     }
-    if is_half && launcher.properties().arch == Arch::Sm90 && problem.head_dim > 32 {
+    let wants_hopper = is_half && launcher.properties().arch == Arch::Sm90;
+    launcher.slow_if(!is_half, &slow_path::EXACT_ATTENTION);
+    launcher.slow_if(is_half && !is_aligned, &slow_path::UNALIGNED_HEADS);
+    launcher.slow_if(wants_hopper && problem.head_dim <= 32, &slow_path::NARROW_HEADS);
+    if wants_hopper && problem.head_dim > 32 {
         let step = sm90::step_keys(problem.head_dim);
         let key_rows = if op.keys.table().is_some() { step.min(op.key.shape()[1] as u32) } else { step };
         let specs = [

@@ -6,10 +6,10 @@ use ferrokern_kernels::gemm::sm90::{
 use ferrokern_kernels::gemm::{Access, Factor, Problem, SM90_64, SM90_128, Schedule, scaled};
 use ferrokern_simt::tma::{ROW_BYTES, TensorMap, TensorSpec};
 
-use super::plan::Typed;
+use super::plan::{FEW_ROWS, Typed};
 use super::tiling::{Cluster, Shape, Tiling};
 use crate::Result;
-use crate::ops::Launcher;
+use crate::ops::{Launcher, slow_path};
 
 /// An operand that lies across the depth comes in square boxes of this side.
 const SQUARE: u32 = 64;
@@ -174,6 +174,8 @@ pub fn launch(
     let (a, a_maps) = a.feed(problem, shape.element_bytes, tiling.slabs, launcher)?;
     let (b, b_maps) = b.feed(problem, shape.element_bytes, tiling.slabs, launcher)?;
     let output = output_boxes(problem);
+    let is_unaligned = output.is_none() && !epilogue.output.is_f32;
+    launcher.slow_if(is_unaligned && shape.rows > FEW_ROWS, &slow_path::UNALIGNED_PRODUCT);
     let params = sm90::Params {
         a_maps,
         b_maps,

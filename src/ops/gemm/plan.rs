@@ -10,9 +10,12 @@ use ferrokern_simt::{Address, Kernel, ScalarKind};
 use super::hopper;
 use super::problem::Call;
 use super::tiling::{self, Family, Shape, Tiling};
-use crate::ops::Launcher;
 use crate::ops::launcher::Launch;
+use crate::ops::{Launcher, slow_path};
 use crate::{Arch, Float, Properties, Result};
+
+/// A product of so few rows waits for its weights, however it multiplies and stores.
+pub const FEW_ROWS: usize = 16;
 
 pub fn tuned(call: &Call, launcher: &mut Launcher) -> Result<()> {
     call.problems()
@@ -22,7 +25,10 @@ pub fn tuned(call: &Call, launcher: &mut Launcher) -> Result<()> {
 /// One of the call's problems, whose splits may take `scratch_bytes`.
 pub fn product(call: &Call, problem: Problem, scratch_bytes: usize, launcher: &mut Launcher) -> Result<()> {
     let shape = shape(call, &problem, scratch_bytes, launcher.properties());
-    let tiling = tiling::choose(&shape);
+    let (tiling, is_exact) = (tiling::choose(&shape), shape.family == Family::Exact);
+    let is_gathered = [problem.a.access, problem.b.access].contains(&Access::Gathered);
+    launcher.slow_if(is_exact && shape.rows > FEW_ROWS, &slow_path::EXACT_PRODUCT);
+    launcher.slow_if(is_gathered && !is_exact, &slow_path::GATHERED_OPERAND);
     in_splits(call, problem, tiling.splits as usize, launcher, |problem, launcher| {
         let scaling =
             call.scaling.map(|scaling| if tiling.splits > 1 { scaling.deferred() } else { scaling });

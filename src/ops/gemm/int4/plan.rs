@@ -6,9 +6,9 @@ use ferrokern_kernels::parts::divisor::Divisor;
 use ferrokern_simt::Address;
 
 use super::hopper;
-use crate::ops::Launcher;
 use crate::ops::gemm::plan;
 use crate::ops::gemm::problem::Call;
+use crate::ops::{Launcher, slow_path};
 use crate::{Arch, Float, Properties, Result};
 
 /// Expanding the weights moves nine times their bytes. By arithmetic, not by timing, that takes as long as the
@@ -21,6 +21,7 @@ const LEAST_SPLIT_STEPS: usize = 4;
 
 pub fn tuned(call: &Call, weight: Weight, launcher: &mut Launcher) -> Result<()> {
     call.problems().try_for_each(|problem| {
+        launcher.slow_if(problem.a.access == Access::Gathered, &slow_path::GATHERED_OPERAND);
         let device = launcher.properties();
         let on_hopper = device.arch == Arch::Sm90 && hopper::can_address(&problem, &weight);
         match part_columns(&problem, device) {

@@ -1,0 +1,44 @@
+//! The slow paths that a caller can avoid, and how.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+
+pub(crate) struct SlowPath {
+    /// What is slow, and what would avoid it.
+    pub advice: &'static str,
+    warned: AtomicBool,
+}
+
+impl SlowPath {
+    const fn new(advice: &'static str) -> Self {
+        Self { advice, warned: AtomicBool::new(false) }
+    }
+
+    /// True once in a process, so that no loop can flood the log, whatever its shapes.
+    pub fn is_news(&self) -> bool {
+        !self.warned.load(Ordering::Relaxed) && !self.warned.swap(true, Ordering::Relaxed)
+    }
+}
+
+pub(crate) static EXACT_PRODUCT: SlowPath =
+    SlowPath::new("exact f32 cannot use the tensor cores; call `tf32()`, or use f16 or bf16");
+
+pub(crate) static GATHERED_OPERAND: SlowPath = SlowPath::new(
+    "an operand is read element by element, not by TMA or `cp.async`; make its start and strides multiples \
+     of 16 bytes, and unless it is f16 or bf16, make it contiguous along K",
+);
+
+pub(crate) static UNALIGNED_PRODUCT: SlowPath = SlowPath::new(
+    "TMA cannot store the output; make N a multiple of 8, and the output's start and strides multiples of \
+     16 bytes",
+);
+
+pub(crate) static EXACT_ATTENTION: SlowPath =
+    SlowPath::new("attention in f32 cannot use the tensor cores; use f16 or bf16");
+
+pub(crate) static UNALIGNED_HEADS: SlowPath = SlowPath::new(
+    "misaligned heads rule out the decode and Hopper kernels; make the starts and strides of the query, key, \
+     value and output multiples of 16 bytes",
+);
+
+pub(crate) static NARROW_HEADS: SlowPath =
+    SlowPath::new("heads of up to 32 take the portable kernel on Hopper; its own kernel needs wider ones");

@@ -1,0 +1,87 @@
+//! Each slow path shows in the plan, and following its advice clears it. Nothing here launches.
+
+use ferrokern::{Arch, Attention, Device, Error, Linear, MatMul, Op, Plan, Result, Softmax, Stream, bf16};
+
+fn streams() -> [Stream; 2] {
+    [Arch::Sm80, Arch::Sm90].map(|arch| Device::simulated(arch).stream().unwrap())
+}
+
+#[track_caller]
+fn assert_warns(plan: Plan, words: &str) {
+    assert!(matches!(plan.warnings[..], [warning] if warning.contains(words)), "{plan}");
+    assert!(plan.to_string().contains(words));
+}
+
+#[track_caller]
+fn assert_fast(plan: Plan) {
+    assert!(plan.warnings.is_empty(), "{plan}");
+}
+
+#[test]
+fn exact_f32_is_slow_unless_the_rows_are_few() -> Result<()> {
+    for stream in streams() {
+        let (x, row) = (stream.zeros::<f32, 2>([64, 64])?, stream.zeros([1, 64])?);
+        assert_warns(Linear::new(&x, &x).plan(&x)?, "`tf32()`");
+        assert_fast(Linear::new(&x, &x).tf32().plan(&x)?);
+        assert_fast(Linear::new(&row, &x).plan(&row)?);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_misaligned_or_crosswise_operand_is_gathered() -> Result<()> {
+    for stream in streams() {
+        let (odd, x) = (stream.zeros::<bf16, 2>([64, 63])?, stream.zeros([64, 64])?);
+        assert_warns(Linear::new(&odd, &odd).plan(&x)?, "element by element");
+        let padded = x.view().slice(1, ..63)?;
+        assert_fast(Linear::new(padded, padded).plan(&x)?);
+        assert_fast(MatMul::new(&x, &x).plan(&x)?);
+
+        let wide = stream.zeros::<f32, 2>([64, 64])?;
+        assert_warns(MatMul::new(&wide, &wide).tf32().plan(&wide)?, "contiguous along K");
+        assert_fast(MatMul::new(&wide, wide.view().transpose()).tf32().plan(&wide)?);
+    }
+    Ok(())
+}
+
+#[test]
+fn only_hopper_minds_an_odd_output() -> Result<()> {
+    let [portable, hopper] = streams().map(|stream| {
+        let (x, weight) = (stream.zeros::<bf16, 2>([64, 64])?, stream.zeros([63, 64])?);
+        Linear::new(&x, &weight).plan(&stream.zeros([64, 63])?)
+    });
+    assert_fast(portable?);
+    assert_warns(hopper?, "TMA cannot store");
+    Ok(())
+}
+
+#[test]
+fn attention_says_why_it_takes_the_portable_kernel() -> Result<()> {
+    let [portable, hopper] = streams();
+    let plan = |stream: &Stream, columns: std::ops::Range<usize>| {
+        let tokens = stream.zeros::<bf16, 4>([1, 32, 1, 72])?;
+        let heads = tokens.view().slice(3, columns)?;
+        Attention::new(heads, heads, heads).plan(heads)
+    };
+    assert_fast(plan(&hopper, 0..64)?);
+    assert_fast(plan(&portable, 0..32)?);
+    for (columns, words) in [(0..32, "heads of up to 32"), (1..65, "misaligned heads")] {
+        let plan = plan(&hopper, columns)?;
+        assert!(plan.launches[0].kernel.starts_with("attention_sm80"), "{plan}");
+        assert_warns(plan, words);
+    }
+    let exact = hopper.zeros::<f32, 4>([1, 32, 1, 64])?;
+    assert_warns(Attention::new(&exact, &exact, &exact).plan(&exact)?, "use f16 or bf16");
+    Ok(())
+}
+
+#[test]
+fn resources_need_a_gpu_and_a_known_kernel() -> Result<()> {
+    let [stream, _] = streams();
+    let x = stream.zeros::<f32, 1>([8])?;
+    let mut launch = Softmax::new(&x).plan(&x)?.launches.remove(0);
+    assert_eq!(stream.device().resources(&launch)?, None);
+    launch.kernel = "fft_f32";
+    assert!(matches!(stream.device().resources(&launch), Err(Error::Value(_))));
+    Ok(())
+}
