@@ -59,7 +59,7 @@ fn main() -> Result<()> {
 
 fn check<T: Float>(options: &Options) -> Result<()> {
     let stream = options.device.open()?.stream()?;
-    let model = load_decoder::<T>(&ModelFiles::open(&options.model)?, &stream)?;
+    let model = load_decoder::<T>(&ModelFiles::open(&options.model)?, &stream, None)?;
     let (replayed, plain) =
         (logits(options, &model, &stream, true)?, logits(options, &model, &stream, false)?);
     let bits = |rows: &[Vec<f32>]| rows.iter().flatten().map(|logit| logit.to_bits()).collect::<Vec<_>>();

@@ -3,6 +3,8 @@
 use std::io;
 use std::path::PathBuf;
 
+use crate::decoder::Quantization;
+
 /// The result of anything in this crate that can fail.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -50,6 +52,10 @@ pub enum Error {
     /// A weight is NaN, or too large for the type that the model runs in.
     #[error("{path}: `{tensor}` holds {value}, which is not a finite {element}")]
     NonFiniteWeight { path: PathBuf, tensor: String, value: f32, element: &'static str },
+
+    /// A weight's shape, or the type that the model runs in, does not go with the quantization.
+    #[error("cannot quantize `{tensor}` to {quantization}: {cause}")]
+    Quantize { tensor: String, quantization: Quantization, cause: ferrokern::Error },
 
     /// The tokenizer refused a text.
     #[error("{path} cannot encode the text: {cause}")]

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use ferrokern::{Float, Graph, Pinned, Stream};
 use serde::Deserialize;
 
-use crate::decoder::{Decoder, Sampling, Sequence};
+use crate::decoder::{Decoder, Quantization, Sampling, Sequence};
 use crate::tokenizer::Tokenizer;
 use crate::{Error, ModelFiles, Result, architectures};
 
@@ -48,7 +48,16 @@ pub struct Generator<T> {
 impl<T: Float> Generator<T> {
     /// Loads the model onto the device of `stream`, which it will run on.
     pub fn load(files: &ModelFiles, stream: &Stream) -> Result<Self> {
-        let model = architectures::load_decoder(files, stream)?;
+        Self::load_quantized(files, stream, None)
+    }
+
+    /// The same, and rounds the layers' weights to `quantization`, if there is one.
+    pub fn load_quantized(
+        files: &ModelFiles,
+        stream: &Stream,
+        quantization: Option<Quantization>,
+    ) -> Result<Self> {
+        let model = architectures::load_decoder(files, stream, quantization)?;
         Ok(Self {
             stream: stream.clone(),
             model,

@@ -3,7 +3,7 @@
 use ferrokern::{Activation, CacheAppend, Embedding, Float, LayerNorm, Linear, Op, Stream, Tensor, View};
 use serde::Deserialize;
 
-use crate::decoder::{Decoder, Dimensions, Loader, PagedCache, Pass, Weights};
+use crate::decoder::{Decoder, Dimensions, Loader, PagedCache, Pass, Projection, Quantization, Weights};
 use crate::{Checkpoint, JsonFile, ModelFiles, Result};
 
 /// A GPT-2 whose weights and activations are `T`.
@@ -20,16 +20,16 @@ pub struct Gpt2<T> {
 
 struct Layer<T> {
     attention_norm: Norm<T>,
-    qkv: Dense<T>,
-    attention_output: Dense<T>,
+    qkv: Projection<T>,
+    attention_output: Projection<T>,
     feed_forward_norm: Norm<T>,
-    up: Dense<T>,
-    down: Dense<T>,
+    up: Projection<T>,
+    down: Projection<T>,
 }
 
 impl<T: Float> Gpt2<T> {
     /// Reads the model's configuration and weights, and puts the weights on the device of `stream`.
-    pub fn load(files: &ModelFiles, stream: &Stream) -> Result<Self> {
+    pub fn load(files: &ModelFiles, stream: &Stream, quantization: Option<Quantization>) -> Result<Self> {
         let file = files.json("config.json")?;
         let config = Config::parse(&file)?;
         let activation = match config.activation_function.as_str() {
@@ -42,7 +42,8 @@ impl<T: Float> Gpt2<T> {
         let checkpoint = Checkpoint::open(files)?;
         // OpenAI's checkpoints hold the bare transformer, and later ones the model around it.
         let root = if checkpoint.contains("wte.weight") { "" } else { "transformer." };
-        let (weights, epsilon) = (&mut Loader::new(&checkpoint, stream), config.layer_norm_epsilon);
+        let weights = &mut Loader::new(&checkpoint, stream, quantization);
+        let epsilon = config.layer_norm_epsilon;
 
         let tokens = weights.matrix(&format!("{root}wte.weight"), [vocabulary, hidden])?;
         let positions = weights.matrix(&format!("{root}wpe.weight"), [context, hidden])?;
@@ -51,11 +52,11 @@ impl<T: Float> Gpt2<T> {
             let name = |part: &str| format!("{root}h.{index}.{part}");
             layers.push(Layer {
                 attention_norm: Norm::load(weights, &name("ln_1"), hidden, epsilon)?,
-                qkv: Dense::load(weights, &name("attn.c_attn"), [hidden, 3 * hidden])?,
-                attention_output: Dense::load(weights, &name("attn.c_proj"), [hidden, hidden])?,
+                qkv: dense(weights, &name("attn.c_attn"), [hidden, 3 * hidden])?,
+                attention_output: dense(weights, &name("attn.c_proj"), [hidden, hidden])?,
                 feed_forward_norm: Norm::load(weights, &name("ln_2"), hidden, epsilon)?,
-                up: Dense::load(weights, &name("mlp.c_fc"), [hidden, expanded])?,
-                down: Dense::load(weights, &name("mlp.c_proj"), [expanded, hidden])?,
+                up: dense(weights, &name("mlp.c_fc"), [hidden, expanded])?,
+                down: dense(weights, &name("mlp.c_proj"), [expanded, hidden])?,
             });
         }
         let output_norm = Norm::load(weights, &format!("{root}ln_f"), hidden, epsilon)?;
@@ -70,49 +71,41 @@ impl<T: Float> Decoder<T> for Gpt2<T> {
         self.dimensions
     }
 
+    fn quantization(&self) -> Option<Quantization> {
+        self.layers.first()?.qkv.quantization()
+    }
+
     fn forward(
         &self,
         stream: &Stream,
-        Pass { ids, places, hidden, normed, qkv, mixed, expanded, .. }: &mut Pass<T>,
+        Pass { ids, places, hidden, normed, qkv, mixed, expanded, last, .. }: &mut Pass<T>,
         cache: &mut PagedCache<T>,
         logits: &mut Tensor<f32, 2>,
     ) -> ferrokern::Result<()> {
         let input = Embedding::new(&self.tokens, &*ids).plus(&self.positions, places.positions()?);
         input.launch(stream, &mut *hidden)?;
         for (index, layer) in self.layers.iter().enumerate() {
-            layer.attention_norm.of(hidden.view()).launch(stream, &mut *normed)?;
+            normed.normalize(stream, layer.attention_norm.of(hidden.view()))?;
             layer.qkv.of(normed).launch(stream, &mut qkv.fused)?;
             let ([q, k, v], [keys, values]) = (qkv.split()?, &mut cache.layers[index]);
             CacheAppend::new(k, places.slots()?).values(v, values).launch(stream, keys)?;
             cache.attend(stream, index, q, places, mixed)?;
-            layer.attention_output.of(mixed).beta(1.0).launch(stream, &mut *hidden)?;
+            layer.attention_output.of(mixed).add_to(stream, hidden)?;
 
-            layer.feed_forward_norm.of(hidden.view()).launch(stream, &mut *normed)?;
-            layer.up.of(normed).activation(self.activation).launch(stream, &mut *expanded)?;
-            layer.down.of(expanded).beta(1.0).launch(stream, &mut *hidden)?;
+            normed.normalize(stream, layer.feed_forward_norm.of(hidden.view()))?;
+            let up = layer.up.of(normed).activation(self.activation);
+            expanded.fill(stream, |rows| up.launch(stream, rows))?;
+            layer.down.of(expanded).add_to(stream, hidden)?;
         }
-        let last = hidden.view().slice(0, ids.shape()[0] - 1..)?;
-        let mut normed = normed.view_mut().slice(0, ..1)?;
-        self.output_norm.of(last).launch(stream, &mut normed)?;
-        Linear::new(&normed, self.head.as_ref().unwrap_or(&self.tokens)).f32_output().launch(stream, logits)
+        self.output_norm.of(hidden.view().slice(0, ids.shape()[0] - 1..)?).launch(stream, &mut *last)?;
+        Linear::new(&*last, self.head.as_ref().unwrap_or(&self.tokens)).f32_output().launch(stream, logits)
     }
 }
 
-struct Dense<T> {
-    /// `[inputs, outputs]`, the other way round than in most checkpoints.
-    weight: Tensor<T, 2>,
-    bias: Tensor<T, 1>,
-}
-
-impl<T: Float> Dense<T> {
-    fn load(weights: &mut Loader, name: &str, shape: [usize; 2]) -> Result<Self> {
-        let weight = weights.matrix(&format!("{name}.weight"), shape)?;
-        Ok(Self { weight, bias: weights.vector(&format!("{name}.bias"), shape[1])? })
-    }
-
-    fn of<'a>(&'a self, input: &'a Tensor<T, 2>) -> Linear<'a, T, 2> {
-        Linear::new(input, self.weight.view().transpose()).bias(&self.bias)
-    }
+/// The `shape` is `[inputs, outputs]`, the other way round than in most checkpoints.
+fn dense<T: Float>(weights: &mut Loader, name: &str, shape: [usize; 2]) -> Result<Projection<T>> {
+    let projection = weights.transposed_projection(&format!("{name}.weight"), shape)?;
+    Ok(projection.bias(weights.vector(&format!("{name}.bias"), shape[1])?))
 }
 
 struct Norm<T> {

@@ -3,7 +3,7 @@
 use ferrokern::{Activation, Embedding, Float, Linear, Op, RmsNorm, Rope, RopeFrequencies, Stream, Tensor};
 use serde::Deserialize;
 
-use crate::decoder::{Decoder, Dimensions, Loader, PagedCache, Pass, Weights};
+use crate::decoder::{Decoder, Dimensions, Loader, PagedCache, Pass, Projection, Quantization, Weights};
 use crate::{Checkpoint, Error, JsonFile, ModelFiles, Result};
 
 /// A Llama whose weights and activations are `T`.
@@ -30,18 +30,18 @@ pub struct LlamaSettings {
 
 struct Layer<T> {
     attention_norm: Tensor<T, 1>,
-    qkv: Tensor<T, 2>,
-    attention_output: Tensor<T, 2>,
+    qkv: Projection<T>,
+    attention_output: Projection<T>,
     feed_forward_norm: Tensor<T, 1>,
-    gate_and_up: Tensor<T, 2>,
-    down: Tensor<T, 2>,
+    gate_and_up: Projection<T>,
+    down: Projection<T>,
 }
 
 impl<T: Float> Llama<T> {
     /// Reads the model's configuration and weights, and puts the weights on the device of `stream`.
-    pub fn load(files: &ModelFiles, stream: &Stream) -> Result<Self> {
+    pub fn load(files: &ModelFiles, stream: &Stream, quantization: Option<Quantization>) -> Result<Self> {
         let settings = Config::settings(&files.json("config.json")?, stream)?;
-        Self::new(settings, &mut Loader::new(&Checkpoint::open(files)?, stream))
+        Self::new(settings, &mut Loader::new(&Checkpoint::open(files)?, stream, quantization))
     }
 
     /// A model with weights from any source.
@@ -56,11 +56,11 @@ impl<T: Float> Llama<T> {
             let [gate, up, down] = ["gate", "up", "down"].map(|part| name(&format!("mlp.{part}_proj")));
             layers.push(Layer {
                 attention_norm: weights.vector(&name("input_layernorm"), hidden)?,
-                qkv: weights.stacked(&[(&q, width), (&k, kv_width), (&v, kv_width)], hidden)?,
-                attention_output: weights.matrix(&o, [hidden, width])?,
+                qkv: weights.projection(&[(&q, width), (&k, kv_width), (&v, kv_width)], hidden)?,
+                attention_output: weights.projection(&[(&o, hidden)], width)?,
                 feed_forward_norm: weights.vector(&name("post_attention_layernorm"), hidden)?,
-                gate_and_up: weights.stacked(&[(&gate, expanded), (&up, expanded)], hidden)?,
-                down: weights.matrix(&down, [hidden, expanded])?,
+                gate_and_up: weights.projection(&[(&gate, expanded), (&up, expanded)], hidden)?,
+                down: weights.projection(&[(&down, hidden)], expanded)?,
             });
         }
         let output_norm = weights.vector("model.norm.weight", hidden)?;
@@ -75,34 +75,37 @@ impl<T: Float> Decoder<T> for Llama<T> {
         self.settings.dimensions
     }
 
+    fn quantization(&self) -> Option<Quantization> {
+        self.layers.first()?.qkv.quantization()
+    }
+
     fn forward(
         &self,
         stream: &Stream,
-        Pass { ids, places, hidden, normed, qkv, query, mixed, expanded }: &mut Pass<T>,
+        Pass { ids, places, hidden, normed, qkv, query, mixed, expanded, last }: &mut Pass<T>,
         cache: &mut PagedCache<T>,
         logits: &mut Tensor<f32, 2>,
     ) -> ferrokern::Result<()> {
         let LlamaSettings { ref frequencies, epsilon, .. } = self.settings;
         Embedding::new(&self.tokens, &*ids).launch(stream, &mut *hidden)?;
         for (index, layer) in self.layers.iter().enumerate() {
-            RmsNorm::new(&*hidden, &layer.attention_norm).epsilon(epsilon).launch(stream, &mut *normed)?;
-            Linear::new(&*normed, &layer.qkv).launch(stream, &mut qkv.fused)?;
+            normed.normalize(stream, RmsNorm::new(&*hidden, &layer.attention_norm).epsilon(epsilon))?;
+            layer.qkv.of(normed).launch(stream, &mut qkv.fused)?;
             let ([q, k, v], [keys, values]) = (qkv.split()?, &mut cache.layers[index]);
             Rope::new(q, frequencies, places.positions()?)
                 .append(k, v, places.slots()?, keys, values)
                 .launch(stream, &mut *query)?;
             cache.attend(stream, index, query.view(), places, mixed)?;
-            Linear::new(&*mixed, &layer.attention_output).beta(1.0).launch(stream, &mut *hidden)?;
+            layer.attention_output.of(mixed).add_to(stream, hidden)?;
 
-            RmsNorm::new(&*hidden, &layer.feed_forward_norm).epsilon(epsilon).launch(stream, &mut *normed)?;
-            let swiglu = Linear::new(&*normed, &layer.gate_and_up).activation(Activation::Silu).gated();
-            swiglu.launch(stream, &mut *expanded)?;
-            Linear::new(&*expanded, &layer.down).beta(1.0).launch(stream, &mut *hidden)?;
+            normed.normalize(stream, RmsNorm::new(&*hidden, &layer.feed_forward_norm).epsilon(epsilon))?;
+            let swiglu = layer.gate_and_up.of(normed).activation(Activation::Silu).gated();
+            expanded.fill(stream, |rows| swiglu.launch(stream, rows))?;
+            layer.down.of(expanded).add_to(stream, hidden)?;
         }
-        let last = hidden.view().slice(0, ids.shape()[0] - 1..)?;
-        let mut normed = normed.view_mut().slice(0, ..1)?;
-        RmsNorm::new(last, &self.output_norm).epsilon(epsilon).launch(stream, &mut normed)?;
-        Linear::new(&normed, self.head.as_ref().unwrap_or(&self.tokens)).f32_output().launch(stream, logits)
+        let last_hidden = hidden.view().slice(0, ids.shape()[0] - 1..)?;
+        RmsNorm::new(last_hidden, &self.output_norm).epsilon(epsilon).launch(stream, &mut *last)?;
+        Linear::new(&*last, self.head.as_ref().unwrap_or(&self.tokens)).f32_output().launch(stream, logits)
     }
 }
 

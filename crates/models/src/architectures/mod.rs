@@ -12,15 +12,19 @@ pub use gpt2::Gpt2;
 pub use llama::{Llama, LlamaSettings};
 use serde::Deserialize;
 
-use crate::decoder::Decoder;
+use crate::decoder::{Decoder, Quantization};
 use crate::{JsonFile, ModelFiles, Result};
 
 /// Loads the language model that config.json names onto the device of `stream`.
-pub fn load_decoder<T: Float>(files: &ModelFiles, stream: &Stream) -> Result<Arc<dyn Decoder<T>>> {
+pub fn load_decoder<T: Float>(
+    files: &ModelFiles,
+    stream: &Stream,
+    quantization: Option<Quantization>,
+) -> Result<Arc<dyn Decoder<T>>> {
     let config = files.json("config.json")?;
     match model_type(&config)?.as_str() {
-        "gpt2" => Ok(Arc::new(Gpt2::load(files, stream)?)),
-        "llama" => Ok(Arc::new(Llama::load(files, stream)?)),
+        "gpt2" => Ok(Arc::new(Gpt2::load(files, stream, quantization)?)),
+        "llama" => Ok(Arc::new(Llama::load(files, stream, quantization)?)),
         other => Err(config.unsupported("model_type", other, r#""llama" or "gpt2""#)),
     }
 }

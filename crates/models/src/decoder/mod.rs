@@ -1,10 +1,12 @@
 //! What the language models share: their buffers, their KV cache, and a [`Sequence`] to run them on.
 
+mod projection;
 mod sampling;
 mod sequence;
 mod weights;
 
 use ferrokern::{Attention, Float, Op, Result, Stream, Tensor, View};
+pub use projection::{Input, Product, Projection, Quantization};
 pub use sampling::Sampling;
 pub use sequence::Sequence;
 pub use weights::{Loader, Weights};
@@ -16,6 +18,9 @@ const PAGE_TOKENS: usize = 16;
 pub trait Decoder<T>: Send + Sync {
     /// Its sizes.
     fn dimensions(&self) -> Dimensions;
+
+    /// That of all its layers' weights.
+    fn quantization(&self) -> Option<Quantization>;
 
     /// Queues the model on the tokens of `pass`, appends them to `cache`, and writes the last one's `logits`.
     ///
@@ -53,28 +58,32 @@ pub struct Pass<T> {
     pub places: Places,
     /// The residual stream.
     pub hidden: Tensor<T, 2>,
-    pub normed: Tensor<T, 2>,
-    pub qkv: Projection<T>,
+    pub normed: Input<T>,
+    pub qkv: Qkv<T>,
     /// The queries, once they are rotated.
     pub query: Tensor<T, 3>,
     /// The output of attention.
-    pub mixed: Tensor<T, 2>,
-    pub expanded: Tensor<T, 2>,
+    pub mixed: Input<T>,
+    pub expanded: Input<T>,
+    /// One row: what the head reads of the last token.
+    pub last: Tensor<T, 2>,
 }
 
 impl<T: Float> Pass<T> {
-    fn new(stream: &Stream, dimensions: Dimensions, tokens: usize) -> Result<Self> {
-        let Dimensions { hidden, heads, kv_heads, head_dim, expanded, .. } = dimensions;
+    fn new(stream: &Stream, model: &dyn Decoder<T>, tokens: usize) -> Result<Self> {
+        let dimensions @ Dimensions { hidden, heads, kv_heads, head_dim, expanded, .. } = model.dimensions();
+        let input = |width: usize| Input::zeros(stream, [tokens, width], model.quantization());
         let rows = |width: usize| stream.zeros([tokens, width]);
         Ok(Self {
             ids: stream.zeros([tokens])?,
             places: Places(stream.zeros([tokens + 1])?),
             hidden: rows(hidden)?,
-            normed: rows(hidden)?,
-            qkv: Projection { fused: rows((heads + 2 * kv_heads) * head_dim)?, dimensions },
+            normed: input(hidden)?,
+            qkv: Qkv { fused: rows((heads + 2 * kv_heads) * head_dim)?, dimensions },
             query: stream.zeros([tokens, heads, head_dim])?,
-            mixed: rows(heads * head_dim)?,
-            expanded: rows(expanded)?,
+            mixed: input(heads * head_dim)?,
+            expanded: input(expanded)?,
+            last: stream.zeros([1, hidden])?,
         })
     }
 }
@@ -99,13 +108,13 @@ impl Places {
 }
 
 /// Each token's queries, keys and values, side by side.
-pub struct Projection<T> {
+pub struct Qkv<T> {
     /// What one product writes.
     pub fused: Tensor<T, 2>,
     dimensions: Dimensions,
 }
 
-impl<T: Float> Projection<T> {
+impl<T: Float> Qkv<T> {
     /// The three parts, as `[tokens, heads, head_dim]`.
     pub fn split(&self) -> Result<[View<'_, T, 3>; 3]> {
         let Dimensions { heads, kv_heads, head_dim, .. } = self.dimensions;
@@ -142,13 +151,12 @@ impl<T: Float> PagedCache<T> {
         layer: usize,
         query: View<T, 3>,
         places: &Places,
-        output: &mut Tensor<T, 2>,
+        output: &mut Input<T>,
     ) -> Result<()> {
         let ([keys, values], [tokens, heads, head_dim]) = (&self.layers[layer], query.shape());
         let shape = [1, tokens, heads, head_dim];
-        Attention::new(query.reshape(shape)?, keys, values)
-            .paged(&self.table, places.length()?)
-            .causal()
-            .launch(stream, output.view_mut().reshape(shape)?)
+        let attention =
+            Attention::new(query.reshape(shape)?, keys, values).paged(&self.table, places.length()?);
+        output.fill(stream, |rows| attention.causal().launch(stream, rows.view_mut().reshape(shape)?))
     }
 }

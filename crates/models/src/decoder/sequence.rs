@@ -41,7 +41,7 @@ impl<T: Float> Sequence<T> {
         let capacity = capacity.min(dimensions.context).min(i32::MAX as usize);
         Ok(Self {
             cache: PagedCache::new(stream, dimensions, capacity)?,
-            step: Pass::new(stream, dimensions, 1)?,
+            step: Pass::new(stream, &*model, 1)?,
             next_places: stream.device().pinned(2)?,
             logits: stream.zeros([1, dimensions.vocabulary])?,
             draws: stream.zeros([1])?,
@@ -84,7 +84,7 @@ impl<T: Float> Sequence<T> {
         self.require_room(ids.len())?;
         let ids = ids.iter().map(|&id| self.known(id)).collect::<Result<Vec<_>>>()?;
         for ids in ids.chunks(PREFILL_TOKENS) {
-            let mut pass = Pass::new(&self.stream, self.model.dimensions(), ids.len())?;
+            let mut pass = Pass::new(&self.stream, &*self.model, ids.len())?;
             let places: Vec<i32> = (self.len as i32..=(self.len + ids.len()) as i32).collect();
             self.stream.write(&mut pass.ids, ids)?;
             self.stream.write(&mut pass.places.0, &places)?;

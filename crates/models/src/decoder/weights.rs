@@ -3,10 +3,11 @@
 use ferrokern::{Float, Stream, Tensor};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
+use super::{Projection, Quantization};
 use crate::{Checkpoint, Error, Result};
 
 /// A source of weights on a device: a checkpoint, or for a benchmark a random number generator.
-pub trait Weights<T> {
+pub trait Weights<T: Float> {
     /// Why a weight could not be had.
     type Error;
 
@@ -20,18 +21,24 @@ pub trait Weights<T> {
     fn matrix(&mut self, name: &str, [rows, columns]: [usize; 2]) -> Result<Tensor<T, 2>, Self::Error> {
         self.stacked(&[(name, rows)], columns)
     }
+
+    /// [Stacked](Self::stacked) matrices as a layer's weight, which the source may quantize.
+    fn projection(&mut self, parts: &[(&str, usize)], columns: usize) -> Result<Projection<T>, Self::Error> {
+        self.stacked(parts, columns).map(Projection::new)
+    }
 }
 
 /// Moves a checkpoint's weights to a device. It shows that on stderr: as a bar on a terminal, else as one line.
 pub struct Loader<'a> {
     checkpoint: &'a Checkpoint,
     stream: &'a Stream,
+    quantization: Option<Quantization>,
     bar: ProgressBar,
 }
 
 impl<'a> Loader<'a> {
-    /// Loads onto the device of `stream`.
-    pub fn new(checkpoint: &'a Checkpoint, stream: &'a Stream) -> Self {
+    /// Loads onto the device of `stream`, and gives each [`Projection`] this `quantization`.
+    pub fn new(checkpoint: &'a Checkpoint, stream: &'a Stream, quantization: Option<Quantization>) -> Self {
         let elements: usize =
             checkpoint.float_tensors().map(|(_, shape)| shape.iter().product::<usize>()).sum();
         let style =
@@ -41,7 +48,22 @@ impl<'a> Loader<'a> {
         if bar.is_hidden() {
             eprintln!("{}", bar.message());
         }
-        Self { checkpoint, stream, bar }
+        Self { checkpoint, stream, quantization, bar }
+    }
+
+    /// The matrix `name` of `[inputs, outputs]`, as a layer's weight.
+    pub fn transposed_projection<T: Float>(
+        &mut self,
+        name: &str,
+        shape: [usize; 2],
+    ) -> Result<Projection<T>> {
+        self.matrix(name, shape).and_then(|weight| self.quantized(name, Projection::transposed(weight)))
+    }
+
+    fn quantized<T: Float>(&self, name: &str, projection: Projection<T>) -> Result<Projection<T>> {
+        let Some(quantization) = self.quantization else { return Ok(projection) };
+        let failed = |cause| Error::Quantize { tensor: name.to_owned(), quantization, cause };
+        projection.quantize(self.stream, quantization).map_err(failed)
     }
 
     fn read<T: Float>(&self, name: &str, shape: &[usize]) -> Result<Vec<T>> {
@@ -62,5 +84,10 @@ impl<T: Float> Weights<T> for Loader<'_> {
             elements.append(&mut self.read(name, &[rows, columns])?);
         }
         Ok(self.stream.upload(&elements, [parts.iter().map(|(_, rows)| rows).sum(), columns])?)
+    }
+
+    fn projection(&mut self, parts: &[(&str, usize)], columns: usize) -> Result<Projection<T>> {
+        let name = parts.first().map_or("", |(name, _)| name);
+        self.stacked(parts, columns).and_then(|weight| self.quantized(name, Projection::new(weight)))
     }
 }

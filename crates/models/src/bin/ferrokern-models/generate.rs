@@ -4,7 +4,7 @@ use std::io::Write;
 use std::time::Instant;
 
 use ferrokern::{Float, Stream, bf16, f16};
-use ferrokern_models::decoder::Sampling;
+use ferrokern_models::decoder::{Quantization, Sampling};
 use ferrokern_models::{Generator, ModelFiles, Precision};
 
 use crate::ModelOptions;
@@ -22,6 +22,10 @@ pub struct Generate {
     /// The type to run in [default: bf16 for a Llama, f16 for a GPT-2]
     #[arg(long, value_enum)]
     dtype: Option<Precision>,
+
+    /// Round the layers' weights to this at load
+    #[arg(long, value_enum, value_name = "FORMAT")]
+    quantize: Option<Quantization>,
 
     /// Sample at this temperature [default: 1 with a filter, else 0, which is greedy]
     #[arg(long, value_name = "T", value_parser = temperature, allow_negative_numbers = true)]
@@ -86,7 +90,7 @@ impl Generate {
         stream: &Stream,
         output: &mut dyn Write,
     ) -> anyhow::Result<()> {
-        let generator = Generator::<T>::load(files, stream)?;
+        let generator = Generator::<T>::load_quantized(files, stream, self.quantize)?;
         let (prompt, started) = (generator.tokenize(&self.prompt)?, Instant::now());
         let generation = generator.generate(&prompt, self.max_tokens, self.sampling())?;
         let (prefill, started) = (started.elapsed(), Instant::now());

@@ -2,11 +2,13 @@
 
 use std::process::Command;
 
-use ferrokern_models::decoder::Sampling;
+use ferrokern::{Arch, Device, f16};
+use ferrokern_models::decoder::{Quantization, Sampling};
+use ferrokern_models::{Generator, ModelFiles};
 use serde_json::{Value, json};
 
 use super::reference::{self, greedy};
-use super::{CONTEXT, generate, gpt2, llama};
+use super::{CONTEXT, generate, gpt2, gpt2_of, llama};
 use crate::command::{Outcome, assert_refuses, run};
 use crate::tiny::TinyModel;
 
@@ -41,6 +43,30 @@ fn plain_output_continues_the_prompt_and_claims_no_speed_for_the_simulator() {
     let ids = generate(&model, &IDS, 4, Sampling::new(1.0, 7).top_k(9)).unwrap();
     assert_eq!(stdout, format!("{PROMPT}{}\n", spelled(&ids)), "{stderr}");
     assert!(stderr.contains("4 new") && !stderr.contains("a second"), "{stderr}");
+}
+
+#[test]
+fn quantize_takes_each_format() {
+    let (model, stream) = (gpt2_of(96), Device::simulated(Arch::Sm90).stream().unwrap());
+    let files = ModelFiles::open(model.folder()).unwrap();
+    for (name, format) in
+        [("int8", Quantization::Int8), ("fp8", Quantization::Fp8), ("int4", Quantization::Int4)]
+    {
+        let generator = Generator::<f16>::load_quantized(&files, &stream, Some(format)).unwrap();
+        let tokens = generator.generate(&IDS, 4, Sampling::default()).unwrap();
+        let ids: Vec<_> = tokens.map(|token| token.unwrap().id).collect();
+        let Outcome { stdout, stderr, .. } = command(&model, &["--quantize", name, PROMPT]);
+        assert_eq!(stdout, format!("{PROMPT}{}\n", spelled(&ids)), "{stderr}");
+    }
+}
+
+#[test]
+fn int4_is_refused_for_f32_or_for_rows_that_no_group_divides() {
+    let outcome = command(&gpt2_of(96), &["--quantize", "int4", "--dtype", "f32", PROMPT]);
+    assert_refuses(&outcome, "f16 or bf16");
+    let outcome = command(&llama(), &["--quantize", "int4", PROMPT]);
+    assert_refuses(&outcome, "cannot quantize `model.layers.0.mlp.down_proj.weight` to int4");
+    assert_refuses(&outcome, "divides K, which is 80");
 }
 
 #[test]

@@ -5,7 +5,7 @@ use std::f64::consts::TAU;
 use ferrokern::{Arch, Device, Float, bf16, f16};
 use ferrokern_models::ModelFiles;
 use ferrokern_models::architectures::load_decoder;
-use ferrokern_models::decoder::{Sampling, Sequence};
+use ferrokern_models::decoder::{Quantization, Sampling, Sequence};
 use serde_json::json;
 
 use super::reference::{self, Logits, greedy};
@@ -19,8 +19,17 @@ const STEPS: usize = 4;
 
 /// The logits after a prefill in two parts, and after each step.
 fn logits<T: Float>(model: &TinyModel, arch: Arch, replays: bool) -> Vec<Vec<f32>> {
+    quantized_logits::<T>(model, None, arch, replays)
+}
+
+pub fn quantized_logits<T: Float>(
+    model: &TinyModel,
+    quantization: Option<Quantization>,
+    arch: Arch,
+    replays: bool,
+) -> Vec<Vec<f32>> {
     let (stream, ids) = (Device::simulated(arch).stream().unwrap(), text(PROMPT + STEPS));
-    let model = load_decoder::<T>(&ModelFiles::open(model.folder()).unwrap(), &stream).unwrap();
+    let model = load_decoder::<T>(&ModelFiles::open(model.folder()).unwrap(), &stream, quantization).unwrap();
     let mut sequence = Sequence::new(model, &stream, ids.len(), Sampling::default()).unwrap();
     let graph = stream.capture(|_| sequence.launch_step()).unwrap();
     sequence.prefill(&ids[..3]).unwrap();
@@ -34,6 +43,18 @@ fn logits<T: Float>(model: &TinyModel, arch: Arch, replays: bool) -> Vec<Vec<f32
     rows
 }
 
+/// The distance of the worst of the `logits` of a model from those of its `reference`, as a share of their length.
+pub fn largest_error(logits: &[Vec<f32>], model: &TinyModel, reference: Logits) -> f64 {
+    let expected = &reference(model, &text(PROMPT + STEPS))[PROMPT - 1..];
+    assert_eq!(logits.len(), expected.len());
+    let errors = logits
+        .iter()
+        .zip(expected)
+        .map(|(row, expected)| distance(row, expected) / dot(expected, expected).sqrt());
+    // In this order a NaN without a sign is the largest.
+    errors.map(f64::abs).max_by(f64::total_cmp).unwrap()
+}
+
 /// Each row may be off by eight roundings to `T`, as a share of its length; `f32` has its sums' errors too.
 #[track_caller]
 fn assert_matches<T: Float>(model: &TinyModel, arch: Arch, reference: Logits) {
@@ -42,12 +63,8 @@ fn assert_matches<T: Float>(model: &TinyModel, arch: Arch, reference: Logits) {
         "f16" => 8.0 / 2048.0,
         _ => 1e-5,
     };
-    let expected = reference(model, &text(PROMPT + STEPS));
-    for (step, row) in logits::<T>(model, arch, true).iter().enumerate() {
-        let expected = &expected[PROMPT - 1 + step];
-        let error = distance(row, expected) / dot(expected, expected).sqrt();
-        assert!(error < tolerance, "step {step} in {} on {arch:?} is off by {error}", T::NAME);
-    }
+    let error = largest_error(&logits::<T>(model, arch, true), model, reference);
+    assert!(error < tolerance, "a step in {} on {arch:?} is off by {error}", T::NAME);
 }
 
 fn both() -> [(TinyModel, Logits); 2] {

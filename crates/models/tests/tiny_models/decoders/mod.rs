@@ -3,6 +3,7 @@
 mod command;
 mod errors;
 mod forward;
+mod quantized;
 mod reference;
 
 use std::collections::BTreeMap;
@@ -58,8 +59,16 @@ impl RandomWeights {
     }
 }
 
-/// Its head is its own.
 fn llama() -> TinyModel {
+    llama_of(EXPANDED)
+}
+
+fn gpt2() -> TinyModel {
+    gpt2_of(EXPANDED)
+}
+
+/// Its head is its own.
+fn llama_of(expanded: usize) -> TinyModel {
     let mut weights = RandomWeights::new();
     weights.add_matrix("model.embed_tokens", [VOCABULARY, HIDDEN], HIDDEN);
     weights.add_matrix("lm_head", [VOCABULARY, HIDDEN], HIDDEN);
@@ -70,9 +79,9 @@ fn llama() -> TinyModel {
             ("self_attn.k", [KV_HEADS * HEAD_DIM, HIDDEN]),
             ("self_attn.v", [KV_HEADS * HEAD_DIM, HIDDEN]),
             ("self_attn.o", [HIDDEN, HIDDEN]),
-            ("mlp.gate", [EXPANDED, HIDDEN]),
-            ("mlp.up", [EXPANDED, HIDDEN]),
-            ("mlp.down", [HIDDEN, EXPANDED]),
+            ("mlp.gate", [expanded, HIDDEN]),
+            ("mlp.up", [expanded, HIDDEN]),
+            ("mlp.down", [HIDDEN, expanded]),
         ] {
             weights.add_matrix(&format!("{layer}.{part}_proj"), shape, shape[1]);
         }
@@ -82,14 +91,14 @@ fn llama() -> TinyModel {
     }
     weights.save(json!({
         "model_type": "llama", "vocab_size": VOCABULARY, "max_position_embeddings": CONTEXT,
-        "hidden_size": HIDDEN, "intermediate_size": EXPANDED, "num_hidden_layers": LAYERS,
+        "hidden_size": HIDDEN, "intermediate_size": expanded, "num_hidden_layers": LAYERS,
         "num_attention_heads": HEADS, "num_key_value_heads": KV_HEADS, "hidden_act": "silu",
         "rms_norm_eps": EPSILON, "rope_theta": THETA, "rope_scaling": null,
     }))
 }
 
 /// Its head is its table of tokens.
-fn gpt2() -> TinyModel {
+fn gpt2_of(expanded: usize) -> TinyModel {
     let (mut weights, mut norms) = (RandomWeights::new(), vec!["ln_f".to_owned()]);
     weights.add_matrix("wte", [VOCABULARY, HIDDEN], HIDDEN);
     weights.add_matrix("wpe", [CONTEXT, HIDDEN], HIDDEN);
@@ -97,8 +106,8 @@ fn gpt2() -> TinyModel {
         for (part, shape) in [
             ("attn.c_attn", [HIDDEN, 3 * HIDDEN]),
             ("attn.c_proj", [HIDDEN, HIDDEN]),
-            ("mlp.c_fc", [HIDDEN, EXPANDED]),
-            ("mlp.c_proj", [EXPANDED, HIDDEN]),
+            ("mlp.c_fc", [HIDDEN, expanded]),
+            ("mlp.c_proj", [expanded, HIDDEN]),
         ] {
             weights.add_matrix(&format!("{layer}.{part}"), shape, shape[0]);
             weights.add(format!("{layer}.{part}.bias"), &shape[1..], 0.0, 0.1);
@@ -111,7 +120,7 @@ fn gpt2() -> TinyModel {
     }
     weights.save(json!({
         "model_type": "gpt2", "vocab_size": VOCABULARY, "n_positions": CONTEXT, "n_embd": HIDDEN,
-        "n_inner": EXPANDED, "n_layer": LAYERS, "n_head": HEADS, "activation_function": "gelu_new",
+        "n_inner": expanded, "n_layer": LAYERS, "n_head": HEADS, "activation_function": "gelu_new",
         "layer_norm_epsilon": EPSILON,
     }))
 }
