@@ -4,6 +4,7 @@ mod convert;
 mod int4;
 mod linear;
 mod properties;
+mod pytorch;
 
 use ferrokern::{Quantized, Tensor, View, e4m3};
 
@@ -16,6 +17,7 @@ pub fn register(suite: &mut Suite) {
     linear::register(suite);
     int4::register(suite);
     properties::register(suite);
+    pytorch::register(suite);
 }
 
 pub trait Code: Quantized + Into<f32> {
