@@ -129,6 +129,7 @@ mod tests {
             include_str!("../../../../yardstick/attention-sweep.txt"),
             include_str!("../../../../yardstick/gemm-sweep.txt"),
             include_str!("../../../../yardstick/generation.txt"),
+            include_str!("../../../../yardstick/quantized.txt"),
             include_str!("../../../../yardstick/width-sweep.txt"),
         ] {
             assert!(found(sweep).iter().all(Option::is_some));

@@ -39,6 +39,8 @@ enum Part {
     Embeddings,
     /// The check of language models against transformers, for `run logits`.
     Logits,
+    /// The check of a real language model's tokens, for `run generations`.
+    Generations,
     /// The ferrokern-models command.
     Models,
 }
@@ -59,6 +61,7 @@ impl Part {
             Self::Bench => ("bin", "ferrokern-bench"),
             Self::Embeddings => ("example", "check_embeddings"),
             Self::Logits => ("example", "check_decoding"),
+            Self::Generations => ("example", "check_generations"),
             Self::Models => ("bin", "ferrokern-models"),
         };
         Target { kind, name }
@@ -72,6 +75,7 @@ impl Part {
                 "attention-sweep.txt",
                 "gemm-sweep.txt",
                 "generation.txt",
+                "quantized.txt",
                 "width-sweep.txt",
                 "peers.py",
                 "compare.py",
