@@ -1,12 +1,15 @@
-//! How a case is timed. Every constant and step here has its twin in `yardstick/peers.py`.
+//! How a case is timed. Every constant and step of a burst has its twin in `yardstick/peers.py`.
 
+use std::cell::RefCell;
 use std::sync::RwLock;
 use std::thread;
 use std::time::Duration;
 
-use ferrokern::{Graph, Stream};
+use ferrokern::{Graph, Plan, Stream};
 
 use crate::inputs::Tensors;
+use crate::sensors::Sensors;
+use crate::sustained::{Load, Sustained};
 use crate::workload::{Action, BufferSet, Failure, Workload};
 
 const ROUNDS: usize = 5;
@@ -77,6 +80,24 @@ impl<'a> Checked<'a> {
         Ok(microseconds(if cold < NEEDS_NO_WARM_UP { warm_replay_time(self.stream, &graph)? } else { cold }))
     }
 
+    /// The same rotation without a pause, for a case whose launch takes about `microseconds`.
+    pub fn sustain(
+        &mut self,
+        microseconds: f64,
+        duration: Duration,
+        sensors: Option<&Sensors>,
+    ) -> Result<Sustained, Failure> {
+        let (graph, launches) = self.capture_rotation(set_count(self.bytes))?;
+        let load = Load { stream: self.stream, replay: &|| graph.replay(), launches, microseconds };
+        Ok(load.sustain(duration, sensors)?)
+    }
+
+    pub fn plan(&mut self) -> Result<Plan, Failure> {
+        let plan = RefCell::default();
+        self.sets[0](self.stream, Action::Plan(&plan))?()?;
+        Ok(plan.into_inner())
+    }
+
     /// A graph that runs the op over `sets` sets in rotation, and its number of launches.
     fn capture_rotation(&mut self, sets: usize) -> Result<(Graph, usize), Failure> {
         self.make_sets(sets)?;
@@ -105,7 +126,6 @@ fn microseconds(time: Duration) -> f64 {
 
 #[cfg(test)]
 mod tests {
-    use std::cell::RefCell;
     use std::rc::Rc;
 
     use ferrokern::{Arch, BiasActivation, Device};

@@ -2,12 +2,25 @@
 
 use std::fmt;
 use std::sync::RwLock;
+use std::time::Duration;
 
 use ferrokern::{Error, Stream};
 use serde_json::{Value, json};
 
+use crate::kernels::Kernels;
 use crate::method::Checked;
+use crate::sensors::Sensors;
+use crate::sustained::Sustained;
 use crate::workload::{Failure, Workload};
+
+/// What to measure beside a burst.
+#[derive(Default)]
+pub struct Extras {
+    pub naive: bool,
+    pub sustained: Option<Duration>,
+    pub sensors: Option<Sensors>,
+    pub kernels: bool,
+}
 
 #[derive(Debug)]
 pub enum Outcome {
@@ -17,11 +30,13 @@ pub enum Outcome {
     Failed(Failure),
 }
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Timing {
-    microseconds: f64,
-    bytes: usize,
-    operations: Option<f64>,
+    pub microseconds: f64,
+    pub bytes: usize,
+    pub operations: Option<f64>,
+    pub sustained: Option<Sustained>,
+    pub kernels: Kernels,
     /// If asked for. A naive kernel can run out of memory where the tuned one does not.
     naive: Option<Result<f64, Failure>>,
 }
@@ -30,7 +45,7 @@ impl Outcome {
     /// Checks the workload, and times it if it is right.
     ///
     /// Threads share the `gpu` while they prepare their cases, and have it alone while they time one.
-    pub fn measure(stream: &Stream, workload: Option<&Workload>, naive: bool, gpu: &RwLock<()>) -> Self {
+    pub fn measure(stream: &Stream, workload: Option<&Workload>, extras: &Extras, gpu: &RwLock<()>) -> Self {
         let Some(workload) = workload else {
             return Self::Unsupported("ferrokern has no such op, type or option".to_owned());
         };
@@ -41,11 +56,22 @@ impl Outcome {
             Err(Failure::Library(Error::Shape(refusal))) => return Self::Unsupported(refusal.to_string()),
             Err(failure) => return Self::Failed(failure),
         };
-        checked.time().map_or_else(Self::Failed, |microseconds| {
-            let naive =
-                naive.then(|| checked.time_naive()).filter(|time| !matches!(time, Err(Failure::NoNaive)));
-            Self::Timed(Timing { microseconds, bytes: checked.bytes, operations: workload.operations, naive })
-        })
+        let mut time = || {
+            let microseconds = checked.time()?;
+            let sustain = |duration| checked.sustain(microseconds, duration, extras.sensors.as_ref());
+            let sustained = extras.sustained.map(sustain).transpose()?;
+            let plan = if extras.kernels { checked.plan()? } else { Default::default() };
+            let naive = extras.naive.then(|| checked.time_naive());
+            Ok(Timing {
+                microseconds,
+                bytes: checked.bytes,
+                operations: workload.operations,
+                sustained,
+                kernels: Kernels::of(&plan, stream.device()),
+                naive: naive.filter(|time| !matches!(time, Err(Failure::NoNaive))),
+            })
+        };
+        time().map_or_else(Self::Failed, Self::Timed)
     }
 
     pub fn has_failure(&self) -> bool {
@@ -60,6 +86,9 @@ impl Timing {
         let mut entry = json!({ "ferrokern": rounded(self.microseconds) });
         if let Some(Ok(naive)) = self.naive {
             entry["naive"] = rounded(naive);
+        }
+        if let Some(sustained) = self.sustained {
+            entry["sustained"] = rounded(sustained.microseconds);
         }
         entry
     }
@@ -86,7 +115,8 @@ impl fmt::Display for Timing {
             Some(Ok(naive)) => write!(f, "  {:.1}x naive ({naive:.2} µs)", naive / time),
             Some(Err(failure)) => write!(f, "  naive FAILED: {failure}"),
             None => Ok(()),
-        }
+        }?;
+        self.sustained.map_or(Ok(()), |sustained| write!(f, "  {sustained}"))
     }
 }
 
@@ -102,7 +132,7 @@ mod tests {
         Outcome::measure(
             &Device::simulated(Arch::Sm80).stream().unwrap(),
             workload.as_ref(),
-            true,
+            &Extras { naive: true, ..Extras::default() },
             &RwLock::new(()),
         )
     }
@@ -114,10 +144,18 @@ mod tests {
             bytes: 100_000_000,
             operations: Some(1e11),
             naive: Some(Ok(5000.0)),
+            ..Timing::default()
         };
         assert_eq!(timing.to_string(), "   200.00 µs    500 GB/s  500.0 TFLOP/s  25.0x naive (5000.00 µs)");
         assert_eq!(timing.to_json(), json!({ "ferrokern": 200.0, "naive": 5000.0 }));
-        assert_eq!(Timing { naive: None, ..timing }.to_json(), json!({ "ferrokern": 200.0 }));
+        let plain = Timing { naive: None, ..timing };
+        assert_eq!(plain.to_json(), json!({ "ferrokern": 200.0 }));
+
+        // The peers are timed in bursts, so that figure stays.
+        let sustained = Some(Sustained { microseconds: 240.0, drift: 0.0, reading: Default::default() });
+        let both = Timing { sustained, ..plain };
+        assert!(both.to_string().ends_with("TFLOP/s  sustained 240.00 µs"), "{both}");
+        assert_eq!(both.to_json(), json!({ "ferrokern": 200.0, "sustained": 240.0 }));
     }
 
     #[test]
@@ -133,7 +171,7 @@ mod tests {
 
     #[test]
     fn a_case_that_fails_its_check_is_not_launched_again() {
-        let wrong = |_: &Stream, action| match action {
+        let wrong = |_: &Stream, action: Action| match action {
             Action::Check => Ok(Box::new(|| Err(Failure::Wrong(Default::default()))) as Verdict),
             _ => panic!("{action:?} after a failed check"),
         };

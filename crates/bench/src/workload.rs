@@ -1,6 +1,8 @@
 //! What an op family provides for a case, with the op's types erased.
 
-use ferrokern::{Comparison, Element, Float, Op, Stream, Tensor, bf16, f16};
+use std::cell::RefCell;
+
+use ferrokern::{Comparison, Element, Float, Op, Plan, Stream, Tensor, bf16, f16};
 
 use crate::case::Dtype;
 use crate::inputs::Tensors;
@@ -20,17 +22,19 @@ pub enum Failure {
 
 /// What to do with an op.
 #[derive(Clone, Copy, Debug)]
-pub enum Action {
+pub enum Action<'a> {
     Launch,
     LaunchNaive,
     /// Launches it, and downloads what it takes to judge the output.
     Check,
+    /// Stores its plan, unless it is many ops.
+    Plan(&'a RefCell<Plan>),
 }
 
 /// What is left of an action once the GPU is done. After a check, it fails unless the output matches the reference.
 pub type Verdict = Box<dyn FnOnce() -> Result<(), Failure>>;
 
-impl Action {
+impl Action<'_> {
     pub fn apply<T: Float, const R: usize>(
         self,
         stream: &Stream,
@@ -51,6 +55,7 @@ impl Action {
         match self {
             Self::Launch => op.launch(stream, output)?,
             Self::LaunchNaive => op.launch_naive(stream, output)?,
+            Self::Plan(plan) => *plan.borrow_mut() = op.plan(&*output)?,
             Self::Check => return check(stream, &op, output, unwritten, |output| op.launch(stream, output)),
         }
         Ok(Box::new(|| Ok(())))

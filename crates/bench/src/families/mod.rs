@@ -1,6 +1,7 @@
 //! The op families. Each knows which cases are its own, and makes the inputs that `peers.py` makes.
 
 mod attention;
+mod copy;
 mod decode;
 mod elementwise;
 mod gemm;
@@ -20,6 +21,7 @@ type Found = Result<Option<Workload>, Malformed>;
 pub fn find(case: &Case) -> Found {
     let families = [
         attention::find,
+        copy::find,
         decode::find,
         elementwise::find,
         gemm::find,
@@ -50,6 +52,7 @@ mod tests {
         // The case, the elements of its inputs and output, and its operations.
         let cases = [
             ("bias_relu/TYPE/3x40", 2 * 120 + 40, None),
+            ("copy/TYPE/3x40", 2 * 120, None),
             ("layer_norm/TYPE/3x40", 2 * 120 + 2 * 40, None),
             ("swiglu/TYPE/3x40", 3 * 120, None),
             ("rms_norm/TYPE/3x40", 2 * 120 + 40, None),

@@ -52,6 +52,7 @@ impl FloatOp for Step {
             let verdict = match action {
                 Action::Launch => Ok(sequence.launch_step()?),
                 Action::LaunchNaive => Err(Failure::NoNaive),
+                Action::Plan(_) => Ok(()),
                 Action::Check => check(stream, &mut sequence, last, &prefilled),
             };
             Ok(Box::new(|| verdict))

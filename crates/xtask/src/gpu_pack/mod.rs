@@ -33,7 +33,7 @@ enum Part {
     Tour,
     /// The criterion benches, for `run benches`.
     Benches,
-    /// ferrokern-bench and the yardstick, for `run cases` and `run yardstick`.
+    /// ferrokern-bench and the yardstick, for `run cases`, `run report` and `run yardstick`.
     Bench,
     /// The check of a model's embeddings, for `run embeddings`.
     Embeddings,
