@@ -72,9 +72,13 @@ pub enum Error {
     #[error("{0}")]
     Index(BadArgument),
 
-    /// An argument belongs to another [`Device`](crate::Device) than the stream.
+    /// An argument belongs to another [`Device`](crate::Device) than the stream, or to another CUDA context.
     #[error("{0}")]
     WrongDevice(BadArgument),
+
+    /// Another library's buffer is used on another stream than its own, or a stream cannot be wrapped.
+    #[error("{0}")]
+    WrongStream(BadArgument),
 
     /// The call cannot be part of a graph, or comes from another thread than the one capturing.
     #[error("{call} is not possible while the stream is capturing a graph")]

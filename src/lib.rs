@@ -40,6 +40,9 @@
 //! | [`CacheAppend`] | that append alone |
 //! | [`Sample`] | a token from each row of logits: argmax, temperature, top-k, top-p, min-p |
 //!
+//! Ops also run on other libraries' streams and memory, with no copy: see [`Device::wrap_cudarc`],
+//! [`Device::wrap_raw`], and with the feature `cust`, `Device::wrap_cust`.
+//!
 //! With the feature `sim`, `Device::simulated` runs the same kernels on the CPU, for tests.
 //!
 //! Each launch writes its [`Plan`] to the [`log`] target `ferrokern` at the debug level, and the first to take
@@ -50,6 +53,7 @@
 pub mod conformance;
 mod device;
 mod error;
+mod interop;
 mod ops;
 mod reference;
 mod tensor;
@@ -59,6 +63,9 @@ pub use device::Simulator;
 pub use device::{Arch, Device, Event, Graph, Pinned, Properties, Resources, Stream};
 pub use error::{BadArgument, Error, Result};
 pub use half::{bf16, f16};
+#[cfg(feature = "cust")]
+pub use interop::CustElement;
+pub use interop::{Borrowed, BorrowedMut};
 pub use ops::{
     Activation, Attention, BiasActivation, CacheAppend, Cast, Dequantize, Embedding, GatedActivation,
     Int4Linear, Int4Weight, LayerNorm, Linear, MatMul, MeanPool, MergeAttention, Op, Permute, Plan,

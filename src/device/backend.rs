@@ -5,6 +5,7 @@ use std::time::Duration;
 use ferrokern_simt::Variant;
 use ferrokern_simt::tma::{TensorMap, TensorSpec};
 
+use super::driver::Context;
 use super::memory::Extent;
 use super::{Properties, Resources};
 use crate::{PlannedLaunch, Result};
@@ -12,6 +13,21 @@ use crate::{PlannedLaunch, Result};
 /// A backend's own name for a queue, an event or a graph.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Handle(pub usize);
+
+impl Handle {
+    /// The driver's legacy default stream.
+    pub const LEGACY_STREAM: Self = Self(1);
+    /// Names a different stream of the driver on each thread.
+    pub const PER_THREAD_STREAM: Self = Self(2);
+
+    pub fn from_raw<T>(raw: *mut T) -> Self {
+        Self(raw.expose_provenance())
+    }
+
+    pub fn raw<T>(self) -> *mut T {
+        std::ptr::with_exposed_provenance_mut(self.0)
+    }
+}
 
 /// The shape of a launch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -44,6 +60,10 @@ pub(crate) enum Command<'a> {
 /// queue has passed the call.
 pub(crate) trait Backend: Send + Sync {
     fn properties(&self) -> &Properties;
+    /// A GPU's CUDA context.
+    fn context(&self) -> Option<&Context> {
+        None
+    }
     fn load(&self, variant: &'static Variant) -> Result<()>;
     fn tensor_map(&self, spec: &TensorSpec) -> Result<TensorMap>;
     fn resources(&self, _: &'static Variant, _: &PlannedLaunch) -> Result<Option<Resources>> {

@@ -37,8 +37,9 @@ impl Step {
 pub(super) struct Recording {
     pub thread: ThreadId,
     steps: Vec<Step>,
-    /// Each allocation that the steps use, by address, and whether one of them writes it.
-    allocations: HashMap<u64, (Arc<Allocation>, bool)>,
+    /// Each allocation that the steps use, and whether one of them writes it. The key is not the device's
+    /// address, which borrowed memory may share.
+    allocations: HashMap<usize, (Arc<Allocation>, bool)>,
 }
 
 impl Recording {
@@ -47,8 +48,8 @@ impl Recording {
     }
 
     fn keep(&mut self, allocation: &Arc<Allocation>, write: bool) {
-        self.allocations.entry(allocation.address()).or_insert_with(|| (allocation.clone(), false)).1 |=
-            write;
+        let key = Arc::as_ptr(allocation).addr();
+        self.allocations.entry(key).or_insert_with(|| (allocation.clone(), false)).1 |= write;
     }
 
     pub fn launch(

@@ -2,16 +2,17 @@
 
 use std::sync::Arc;
 
-use super::Device;
 use super::timeline::{History, Timeline};
+use super::{Device, Terms};
 use crate::Result;
 use crate::tensor::MAX_RANK;
 
-/// A block of device memory. It is freed after the last work queued on it, on any stream.
+/// A block of device memory. Our own is freed after the last work queued on it, on any stream.
 pub struct Allocation {
     home: Arc<Timeline>,
     address: u64,
-    bytes: usize,
+    /// How much there is to free. Borrowed memory has none.
+    owned_bytes: Option<usize>,
     pub(super) history: History,
 }
 
@@ -24,7 +25,21 @@ impl Allocation {
         // SAFETY: the queue is the timeline's own.
         let address =
             home.submit([(&history, true)], |backend, queue| unsafe { backend.allocate(queue, bytes) })?;
-        Ok(Arc::new(Self { home: home.clone(), address, bytes, history }))
+        Ok(Arc::new(Self { home: home.clone(), address, owned_bytes: Some(bytes), history }))
+    }
+
+    /// Another library's memory, which is ready for what is queued next on `home`.
+    pub(super) fn borrowed(home: &Arc<Timeline>, address: u64, terms: Terms) -> Result<Arc<Self>> {
+        let history = History::new(terms == Terms::Confined);
+        if terms == Terms::Vouched {
+            // As if it were written now, so that other streams wait for what its owner has queued.
+            home.submit([(&history, true)], |_, _| Ok(()))?;
+        }
+        Ok(Arc::new(Self { home: home.clone(), address, owned_bytes: None, history }))
+    }
+
+    pub(super) fn is_at_home_on(&self, timeline: &Arc<Timeline>) -> bool {
+        Arc::ptr_eq(&self.home, timeline)
     }
 
     pub fn address(&self) -> u64 {
@@ -38,10 +53,16 @@ impl Allocation {
 
 impl Drop for Allocation {
     fn drop(&mut self) {
-        // If the other streams cannot be waited for, leaking is the safe way out.
+        if self.history.is_confined {
+            return;
+        }
+        // If the other streams cannot be waited for, leaking is the safe way out. For borrowed memory the wait
+        // is all there is to do.
         let _ = self.home.submit([(&self.history, true)], |backend, queue| {
-            // SAFETY: nothing refers to the memory any more, and this step follows all that used it.
-            unsafe { backend.free(queue, self.address, self.bytes) };
+            if let Some(bytes) = self.owned_bytes {
+                // SAFETY: nothing refers to the memory any more, and this step follows all that used it.
+                unsafe { backend.free(queue, self.address, bytes) };
+            }
             Ok(())
         });
     }

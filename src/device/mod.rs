@@ -4,6 +4,7 @@ mod backend;
 mod driver;
 mod event;
 mod faults;
+mod foreign;
 mod graph;
 mod memory;
 mod pinned;
@@ -19,9 +20,11 @@ use std::fmt;
 use std::sync::Arc;
 
 use backend::Backend;
-pub(crate) use backend::Grid;
+pub(crate) use backend::{Grid, Handle};
+use driver::{Context, Gpu};
 pub use event::Event;
 use ferrokern_simt::tma::{TensorMap, TensorSpec};
+pub(crate) use foreign::{Keeper, Owner, Terms};
 pub use graph::Graph;
 pub(crate) use memory::{Allocation, Extent, Operand, Operands};
 pub use pinned::Pinned;
@@ -30,6 +33,7 @@ pub use resources::Resources;
 #[cfg(feature = "sim")]
 pub use simulator::Simulator;
 pub use stream::Stream;
+use timeline::Timeline;
 
 use crate::Result;
 use crate::error::Argument;
@@ -51,14 +55,7 @@ impl Device {
     /// If there is no driver, no such GPU, or either is too old: ferrokern needs compute capability
     /// 8.0 and a driver for CUDA 11.4.
     pub fn open(ordinal: usize) -> Result<Self> {
-        const VARIABLE: &str = "FERROKERN_ARCH";
-        let arch = match std::env::var_os(VARIABLE).unwrap_or_default() {
-            name if name.is_empty() => None,
-            name if name == "sm_80" => Some(Arch::Sm80),
-            name if name == "sm_90a" || name == "sm_90" => Some(Arch::Sm90),
-            name => return Err(Argument("Device::open", VARIABLE).bad_value(name, "sm_80 or sm_90a")),
-        };
-        Ok(Self { backend: Arc::new(driver::Gpu::open(ordinal, arch)?) })
+        Context::open(ordinal, forced_arch("Device::open")?).map(Self::on)
     }
 
     /// Opens GPU number `ordinal` with the kernels of `arch`.
@@ -66,7 +63,11 @@ impl Device {
     /// # Errors
     /// As [`open`](Self::open), and if the GPU or its driver cannot run `arch`.
     pub fn open_as(ordinal: usize, arch: Arch) -> Result<Self> {
-        Ok(Self { backend: Arc::new(driver::Gpu::open(ordinal, Some(arch))?) })
+        Context::open(ordinal, Some(arch)).map(Self::on)
+    }
+
+    fn on(context: Context) -> Self {
+        Self { backend: Arc::new(Gpu::new(context)) }
     }
 
     /// A device that runs the kernels of `arch` on the CPU. See [`Simulator`].
@@ -82,7 +83,7 @@ impl Device {
 
     /// A new stream. It allocates [`Properties::scratch_bytes`].
     pub fn stream(&self) -> Result<Stream> {
-        Stream::new(self)
+        Stream::new(Timeline::new(self)?)
     }
 
     /// Loads every kernel now. Otherwise each is loaded by its first launch.
@@ -106,6 +107,17 @@ impl Device {
         let got = format!("its home on another `Device` ({})", other.properties());
         let expected = format!("the one that runs this call ({})", self.properties());
         Err(crate::Error::WrongDevice(argument.has(got, expected)))
+    }
+}
+
+/// The kernels that the environment asks for.
+fn forced_arch(call: &'static str) -> Result<Option<Arch>> {
+    const VARIABLE: &str = "FERROKERN_ARCH";
+    match std::env::var_os(VARIABLE).unwrap_or_default() {
+        name if name.is_empty() => Ok(None),
+        name if name == "sm_80" => Ok(Some(Arch::Sm80)),
+        name if name == "sm_90a" || name == "sm_90" => Ok(Some(Arch::Sm90)),
+        name => Err(Argument(call, VARIABLE).bad_value(name, "sm_80 or sm_90a")),
     }
 }
 

@@ -139,7 +139,7 @@ impl Stream {
         to_device: bool,
         copy: impl Fn(&dyn Backend, Handle, u64, *mut [u8]) -> Result<()>,
     ) -> Result<Mark> {
-        self.device().require_owns(Argument(call, view_name), view.device())?;
+        self.require_usable(Argument(call, view_name), view.allocation)?;
         self.device().require_owns(Argument(call, host_name), &host.device)?;
         Argument(call, host_name).require_shape(&[host.len], &[view.len()], (view_name, &view.shape()))?;
         self.require_not_capturing(call)?;

@@ -44,9 +44,8 @@ impl Drop for Shared {
 }
 
 impl Stream {
-    pub(super) fn new(device: &Device) -> Result<Self> {
-        let timeline = Timeline::new(device)?;
-        let scratch = Allocation::new(&timeline, device.properties().scratch_bytes())?;
+    pub(super) fn new(timeline: Arc<Timeline>) -> Result<Self> {
+        let scratch = Allocation::new(&timeline, timeline.device.properties().scratch_bytes())?;
         Ok(Self(Arc::new(Shared {
             faults: FaultLog::new(&timeline)?,
             timeline,
@@ -138,6 +137,22 @@ impl Stream {
 
     pub(crate) fn scratch_turn(&self) -> MutexGuard<'_, ()> {
         lock(&self.0.scratch_turn)
+    }
+
+    /// Requires that this stream may use `argument`, which lies in `allocation`.
+    pub(crate) fn require_usable(&self, argument: Argument, allocation: &Allocation) -> Result<()> {
+        self.device().require_owns(argument, allocation.device())?;
+        if !allocation.history.is_confined {
+            return Ok(());
+        }
+        if !allocation.is_at_home_on(self.timeline()) {
+            let got = "memory that was borrowed on another stream".to_owned();
+            return Err(Error::WrongStream(
+                argument.has(got, "memory borrowed on the one that runs this call"),
+            ));
+        }
+        // A graph could not keep it alive.
+        self.require_not_capturing("using another library's buffer")
     }
 
     pub(super) fn require_not_capturing(&self, call: &'static str) -> Result<()> {

@@ -8,9 +8,9 @@
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
-use super::Device;
 use super::backend::{Backend, Handle};
-use crate::Result;
+use super::{Device, Owner};
+use crate::{Error, Result};
 
 /// Nothing here is left half-changed by a panic, so a poisoned lock is as good as any.
 pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -20,7 +20,9 @@ pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 /// A queue, and the count of its steps.
 pub(super) struct Timeline {
     pub device: Device,
+    /// Whatever uses it first calls [`Self::require_open`].
     pub queue: Handle,
+    pub owner: Owner,
     submitted: AtomicU64,
     completed: AtomicU64,
     /// Held throughout a submission, so that steps enter the queue in the order of their numbers.
@@ -50,7 +52,17 @@ impl Awaited {
 
 /// Who has used an allocation.
 #[derive(Default)]
-pub(super) struct History(Mutex<Vec<Use>>);
+pub(super) struct History {
+    uses: Mutex<Vec<Use>>,
+    /// Only one timeline may use it, so there is nothing to remember.
+    pub is_confined: bool,
+}
+
+impl History {
+    pub fn new(is_confined: bool) -> Self {
+        Self { uses: Mutex::default(), is_confined }
+    }
+}
 
 struct Use {
     timeline: Arc<Timeline>,
@@ -89,13 +101,19 @@ impl Drop for Mark {
 
 impl Timeline {
     pub fn new(device: &Device) -> Result<Arc<Self>> {
-        Ok(Arc::new(Self {
+        Ok(Self::on(device, device.backend.create_queue()?, Owner::Us))
+    }
+
+    /// `queue` must be of `device`, and live as `owner` says.
+    pub fn on(device: &Device, queue: Handle, owner: Owner) -> Arc<Self> {
+        Arc::new(Self {
             device: device.clone(),
-            queue: device.backend.create_queue()?,
+            queue,
+            owner,
             submitted: AtomicU64::new(0),
             completed: AtomicU64::new(0),
             awaited: Mutex::default(),
-        }))
+        })
     }
 
     pub fn backend(&self) -> &dyn Backend {
@@ -114,11 +132,17 @@ impl Timeline {
         enqueue: impl FnOnce(&dyn Backend, Handle) -> Result<T>,
     ) -> Result<T> {
         let mut awaited = lock(&self.awaited);
-        let step = self.submitted.load(Ordering::Relaxed) + 1;
+        self.require_open()?;
+        let (step, mut uses_confined) = (self.submitted.load(Ordering::Relaxed) + 1, false);
         let outcome = (accesses.into_iter())
+            .inspect(|(history, _)| uses_confined |= history.is_confined)
+            .filter(|(history, _)| !history.is_confined)
             .try_for_each(|(history, write)| self.claim(&mut awaited, history, write, step))
             .and_then(|()| enqueue(self.backend(), self.queue));
         self.submitted.store(step, Ordering::Release);
+        if uses_confined {
+            self.hold_back_frees();
+        }
         outcome
     }
 
@@ -129,7 +153,7 @@ impl Timeline {
         write: bool,
         step: u64,
     ) -> Result<()> {
-        let mut uses = lock(&history.0);
+        let mut uses = lock(&history.uses);
         let is_mine = |entry: &Use| Arc::ptr_eq(&entry.timeline, self);
         uses.retain(|entry| is_mine(entry) || !entry.timeline.has_completed(entry.last_access));
         for other in uses.iter().filter(|entry| !is_mine(entry)) {
@@ -149,6 +173,7 @@ impl Timeline {
     }
 
     pub fn mark(self: &Arc<Self>) -> Result<Mark> {
+        self.require_open()?;
         let step = self.submitted.load(Ordering::Acquire);
         // SAFETY: the queue lives as long as the timeline.
         let event = unsafe { self.backend().record_event(self.queue) }?;
@@ -157,6 +182,7 @@ impl Timeline {
 
     /// `mark` must be of the same device.
     pub fn wait(&self, mark: &Mark) -> Result<()> {
+        self.require_open()?;
         self.queue_wait(&mut lock(&self.awaited), mark)
     }
 
@@ -168,6 +194,7 @@ impl Timeline {
     }
 
     pub fn synchronize(&self) -> Result<()> {
+        self.require_open()?;
         let step = self.submitted.load(Ordering::Acquire);
         // SAFETY: the queue lives as long as the timeline.
         unsafe { self.backend().synchronize(self.queue) }?;
@@ -179,9 +206,14 @@ impl Timeline {
 impl Drop for Timeline {
     fn drop(&mut self) {
         // The device may go next, and its kernels with it. If this fails, nothing runs any more.
-        let _ = self.synchronize();
-        // SAFETY: the timeline owns the queue.
-        unsafe { self.backend().destroy_queue(self.queue) }
+        if let Err(Error::Capturing { .. }) = self.synchronize() {
+            // But its owner's capture only keeps us from waiting, so the kernels have to stay.
+            std::mem::forget(self.device.clone());
+        }
+        if let Owner::Us = self.owner {
+            // SAFETY: the timeline owns the queue.
+            unsafe { self.backend().destroy_queue(self.queue) }
+        }
     }
 }
 

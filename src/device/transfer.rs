@@ -89,7 +89,7 @@ impl Stream {
         write: bool,
         copy: impl FnOnce(&dyn Backend, Handle) -> Result<()>,
     ) -> Result<()> {
-        self.device().require_owns(argument, view.device())?;
+        self.require_usable(argument, view.allocation)?;
         self.require_not_capturing(argument.0)?;
         let copied = self.timeline().submit([(&view.allocation.history, write)], copy);
         // Also after a failure: earlier pieces may still be on their way.

@@ -121,6 +121,9 @@ fn run<O: Op<T, R> + ?Sized, T: Element, const R: usize>(
     let _range = trace::Range::open(O::NAME);
     let output = output.as_view();
     let operands = checked_operands(op, stream.device(), output)?;
+    for operand in &operands {
+        stream.require_usable(Argument(O::NAME, operand.name), operand.allocation)?;
+    }
     let mut launcher = Launcher::queueing(O::NAME, stream, operands);
     if output.len() > 0 {
         kernels(op, &mut launcher, output)?;

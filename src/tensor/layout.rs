@@ -1,4 +1,4 @@
-//! Shapes and strides. Every layout is cut from a packed one, so it stays inside that one's elements.
+//! Shapes and strides. Every layout is cut from a tensor's, so it stays inside that one's elements.
 
 use std::ops::{Bound, RangeBounds};
 
@@ -31,6 +31,35 @@ impl<const R: usize> Layout<R> {
         require_countable::<T>(argument, &shape)?;
         let strides = std::array::from_fn(|axis| shape[axis + 1..].iter().map(|&size| size.max(1)).product());
         Ok(Self { shape, strides, offset: 0 })
+    }
+
+    /// With a caller's `strides`. Each must step over all that the smaller ones cover, as in any part of a packed
+    /// tensor, or else be zero where elements `may_repeat`.
+    pub(crate) fn strided<T>(
+        call: &'static str,
+        shape: [usize; R],
+        strides: [usize; R],
+        may_repeat: bool,
+    ) -> Result<Self> {
+        let mut layout = Self::packed::<T>(Argument(call, "shape"), shape)?;
+        if layout.len() == 0 {
+            return Ok(layout);
+        }
+        let refuse = |expected: String| Argument(call, "strides").bad_strides(&strides, expected);
+        let (mut axes, mut span): ([usize; R], usize) = (std::array::from_fn(|axis| axis), 1);
+        axes.sort_unstable_by_key(|&axis| strides[axis]);
+        for axis in axes.into_iter().filter(|&axis| shape[axis] > 1) {
+            let stride = strides[axis];
+            if stride < span && !(stride == 0 && may_repeat) {
+                return Err(refuse(format!("ones under which the axes of shape {shape:?} do not overlap")));
+            }
+            span = span.saturating_add(stride.saturating_mul(shape[axis] - 1));
+            layout.strides[axis] = stride;
+        }
+        if span > isize::MAX as usize / size_of::<T>() {
+            return Err(refuse("ones that span fewer than 2^63 bytes".to_owned()));
+        }
+        Ok(layout)
     }
 
     pub fn len(&self) -> usize {

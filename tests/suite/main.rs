@@ -22,6 +22,7 @@ mod cast;
 mod conformance;
 mod gemm;
 mod huge;
+mod interop;
 mod pinned;
 mod quantized;
 mod rope;
@@ -46,6 +47,7 @@ fn main() -> ExitCode {
     suite.module("conformance", conformance::register);
     suite.module("gemm", gemm::register);
     suite.module("huge", huge::register);
+    suite.module("interop", interop::register);
     suite.module("pinned", pinned::register);
     suite.module("quantized", quantized::register);
     suite.module("rope", rope::register);

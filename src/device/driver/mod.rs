@@ -1,6 +1,7 @@
 //! The NVIDIA driver as a backend.
 
 mod context;
+mod foreign;
 mod library;
 mod modules;
 mod queries;
@@ -9,7 +10,8 @@ mod support;
 use std::ptr;
 use std::time::Duration;
 
-use context::{Context, call};
+pub(crate) use context::Context;
+use context::call;
 use cudarc::driver::sys;
 use ferrokern_simt::Variant;
 use ferrokern_simt::tma::{ROW_BYTES, TensorMap, TensorSpec};
@@ -27,16 +29,6 @@ pub(super) struct Gpu {
     context: Context,
 }
 
-impl Handle {
-    fn from_raw<T>(raw: *mut T) -> Self {
-        Self(raw.expose_provenance())
-    }
-
-    fn raw<T>(self) -> *mut T {
-        ptr::with_exposed_provenance_mut(self.0)
-    }
-}
-
 /// One checked call of the driver, with the context current.
 macro_rules! driver {
     ($gpu:expr, $($call:tt)+) => {
@@ -47,8 +39,8 @@ macro_rules! driver {
 }
 
 impl Gpu {
-    pub fn open(ordinal: usize, wanted: Option<Arch>) -> Result<Self> {
-        Ok(Self { modules: Modules::default(), context: Context::open(ordinal, wanted)? })
+    pub fn new(context: Context) -> Self {
+        Self { modules: Modules::default(), context }
     }
 
     fn build_of(&self, variant: &Variant) -> Result<Arch> {
@@ -130,6 +122,10 @@ impl Drop for Gpu {
 impl Backend for Gpu {
     fn properties(&self) -> &Properties {
         &self.context.properties
+    }
+
+    fn context(&self) -> Option<&Context> {
+        Some(&self.context)
     }
 
     fn load(&self, variant: &'static Variant) -> Result<()> {
