@@ -31,6 +31,10 @@ enum Part {
     Suite,
     /// The example, for `run tour`.
     Tour,
+    /// The example on cudarc, for `run with_cudarc`.
+    WithCudarc,
+    /// The example on raw handles, for `run with_raw_handles`.
+    WithRawHandles,
     /// The criterion benches, for `run benches`.
     Benches,
     /// ferrokern-bench and the yardstick, for `run cases`, `run report` and `run yardstick`.
@@ -57,6 +61,8 @@ impl Part {
         let (kind, name) = match self {
             Self::Suite => ("test", "suite"),
             Self::Tour => ("example", "tour"),
+            Self::WithCudarc => ("example", "with_cudarc"),
+            Self::WithRawHandles => ("example", "with_raw_handles"),
             Self::Benches => ("bench", "ops"),
             Self::Bench => ("bin", "ferrokern-bench"),
             Self::Embeddings => ("example", "check_embeddings"),
