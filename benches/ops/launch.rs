@@ -43,13 +43,13 @@ fn compare(bench: &mut Bench, name: &str, op: impl Op<bf16, 2>, modules: [&[u8];
     let queue = context.new_stream().unwrap();
     let function =
         load(modules[usize::from(stream.device().properties().arch == Arch::Sm90)], planned.kernel);
-    // Parameters of all zeros describe no rows, so the kernel touches nothing.
     let mut zeros = [0u64; 512];
     let mut params = [zeros.as_mut_ptr().cast()];
     let mut launch = || {
         let (blocks, threads, shared, queue) =
             (planned.blocks, planned.threads, planned.shared_bytes, queue.cu_stream());
         // SAFETY: the function and the queue are of the current context, and no kernel has more parameters.
+        // Parameters of all zeros describe no rows, so the kernel touches nothing.
         unsafe {
             sys::cuLaunchKernel(
                 function,
@@ -77,7 +77,7 @@ fn load(packed: &[u8], kernel: &str) -> sys::CUfunction {
     let mut text = Vec::new();
     flate2::read::GzDecoder::new(packed).read_to_end(&mut text).unwrap();
     text.push(0);
-    // SAFETY: the text is PTX, and ends in a zero.
+    // SAFETY: the caller's context is current, and the text is PTX that ends in a zero.
     unsafe {
         let module = result::module::load_data(text.as_ptr().cast()).unwrap();
         result::module::get_function(module, std::ffi::CString::new(kernel).unwrap()).unwrap()

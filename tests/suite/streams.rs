@@ -51,13 +51,14 @@ fn a_graph_gives_the_bits_of_plain_launches(rig: &Rig) -> Outcome {
 }
 
 fn a_graph_keeps_its_memory(rig: &Rig) -> Outcome {
-    let (stream, mut output) = (&rig.stream, rig.stream.zeros([1, 64])?);
+    let (stream, mut output) = (&rig.stream, rig.stream.zeros([1, 16])?);
     let graph = {
-        let (x, weight) = (rig.constant::<f16, 2>([1, 2048], 1.0), rig.constant([64, 2048], 0.5));
+        let (x, weight) = (rig.constant::<f16, 2>([1, 16384], 1.0), rig.constant([16, 16384], 0.0625));
+        assert_eq!(Linear::new(&x, &weight).plan(&output)?.launches.len(), 2, "the product is not split");
         stream.capture(|stream| Linear::new(&x, &weight).launch(stream, &mut output))?
     };
-    let (x, weight) = (rig.constant::<f16, 2>([2, 2048], 2.0), rig.constant([64, 2048], 2.0));
-    let mut larger = stream.zeros([2, 64])?;
+    let (x, weight) = (rig.constant::<f16, 2>([2, 16384], 0.25), rig.constant([32, 16384], 2.0));
+    let mut larger = stream.zeros([2, 32])?;
     Linear::new(&x, &weight).launch(stream, &mut larger)?;
     graph.replay()?;
     drop(graph);

@@ -139,7 +139,8 @@ fn the_old_output_is_not_read<T: Float>(rig: &Rig) -> Outcome {
 }
 
 fn repeats_bit_for_bit<T: Float>(rig: &Rig) -> Outcome {
-    let ([n, k], runs) = if rig.on_gpu { ([512, 8192], 50) } else { ([64, 1024], 3) };
+    let ([n, k], runs) =
+        (if rig.on_gpu || T::NAME == "bf16" { [512, 8192] } else { [64, 1024] }, rig.runs(2, 50));
     let (x, weight) = (rig.random::<T, 2>([1, k], PACKED), rig.random([n, k], PACKED));
     std::thread::scope(|scope| {
         let (op, device) = (Linear::new(&x, &weight), &rig.device);

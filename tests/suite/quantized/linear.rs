@@ -58,7 +58,7 @@ fn every_width<Q: Code>(rig: &Rig) -> Outcome {
 }
 
 fn ragged_ones_sum_to_the_depth<Q: Code>(rig: &Rig) -> Outcome {
-    for [m, n, k] in rig.cases(&[[1, 192, 2048], [5, 17, 33]], &[[1, 2048, 2048]]) {
+    for [m, n, k] in [[1, 2048, 2048], [5, 17, 33]] {
         for placement in [PACKED, aligned(k)] {
             let [x, weight] = [m, n].map(|rows| Codes::<Q>::new(rig, [rows, k], placement, |_| 1.0));
             assert_all(&sums(rig, &x, &weight)?, k as f32);

@@ -1,7 +1,7 @@
 //! The quantized ops, and what their trials share.
 
 mod convert;
-mod int4;
+pub mod int4;
 mod linear;
 mod properties;
 mod pytorch;
@@ -79,7 +79,7 @@ fn aligned(columns: usize) -> Placement {
 }
 
 /// Seeded scales that bring random codes to about 1.
-fn scales<Q: Code>(rig: &Rig, count: usize) -> Tensor<f32, 1> {
+pub fn scales<Q: Code>(rig: &Rig, count: usize) -> Tensor<f32, 1> {
     let values: Vec<_> = (0..count).map(|_| (0.5 + rig.random.borrow_mut().f32()) / Q::MAX_VALUE).collect();
     rig.stream.upload(&values, [count]).unwrap()
 }

@@ -130,7 +130,24 @@ impl Suite {
         }
     }
 
-    pub fn run(self) -> ExitCode {
-        libtest_mimic::run(&Arguments::from_args(), self.trials).exit_code()
+    /// For a trial that would break those beside it. It runs only under `--ignored`.
+    pub fn add_on_request(&mut self, name: &str, only: impl Fn(Place) -> bool, test: fn(&Rig) -> Outcome) {
+        let first = self.trials.len();
+        self.add_where(name, only, test);
+        let added = self.trials.split_off(first);
+        self.trials.extend(added.into_iter().map(|trial| trial.with_ignored_flag(true)));
+    }
+
+    /// Under `FERROKERN_SHARD=I/N`, of the chosen trials only every Nth runs, from number I on.
+    pub fn run(mut self) -> ExitCode {
+        let arguments = Arguments::from_args();
+        if let Ok(shard) = std::env::var("FERROKERN_SHARD") {
+            let numbers = shard.split_once('/').and_then(|(i, n)| i.parse().ok().zip(n.parse().ok()));
+            let (index, count) =
+                numbers.filter(|(i, n)| i < n).expect("FERROKERN_SHARD is not I/N with I below N");
+            let chosen = self.trials.into_iter().filter(|trial| !arguments.is_filtered_out(trial));
+            self.trials = chosen.skip(index).step_by(count).collect();
+        }
+        libtest_mimic::run(&arguments, self.trials).exit_code()
     }
 }
