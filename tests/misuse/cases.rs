@@ -107,3 +107,21 @@ pub mod views_that_outlive_their_tensors {
         Ok(elements[0])
     }
 }
+
+pub mod another_librarys_memory {
+    use cudarc::driver::CudaSlice;
+
+    use super::*;
+
+    pub fn used_while_it_is_an_output(stream: &Stream, mut slice: CudaSlice<f32>) -> Result<()> {
+        let _output = stream.borrow_cudarc_mut(slice.as_view_mut(), [4])?;
+        let _copy = slice.clone(); // E0502
+        Ok(())
+    }
+
+    pub fn freed_while_it_is_an_input(stream: &Stream, slice: CudaSlice<f32>) -> Result<()> {
+        let _input = stream.borrow_cudarc(slice.as_view(), [4])?;
+        drop(slice); // E0505
+        Ok(())
+    }
+}
