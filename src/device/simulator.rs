@@ -169,14 +169,14 @@ impl Backend for Simulated {
 
     unsafe fn write(&self, _: Handle, address: u64, source: *const [u8]) -> Result<()> {
         let _exclusive = lock(&self.next_seed);
-        // SAFETY: the caller vouches for the device's side.
+        // SAFETY: the caller vouches for both sides, which are different allocations, and the lock is held.
         unsafe { ptr::copy_nonoverlapping(source.cast(), host(address), source.len()) };
         Ok(())
     }
 
     unsafe fn read(&self, _: Handle, address: u64, target: *mut [u8]) -> Result<()> {
         let _exclusive = lock(&self.next_seed);
-        // SAFETY: the caller vouches for the device's side.
+        // SAFETY: the caller vouches for both sides, which are different allocations, and the lock is held.
         unsafe { ptr::copy_nonoverlapping(host(address), target.cast(), target.len()) };
         Ok(())
     }

@@ -32,8 +32,8 @@ pub(super) struct Gpu {
 /// One checked call of the driver, with the context current.
 macro_rules! driver {
     ($gpu:expr, $($call:tt)+) => {
-        // SAFETY: the caller of the enclosing `Backend` method vouches for the handles and the device
-        // memory; every other pointer is to a local.
+        // SAFETY: the caller of the enclosing `Backend` method vouches for the handles, and for the memory
+        // that it passed, the host's too; every other pointer is to a local.
         $gpu.context.enter(|library| unsafe { call!(library, $($call)+) })
     };
 }

@@ -81,7 +81,7 @@ impl Loaded {
 
 impl Drop for Loaded {
     fn drop(&mut self) {
-        // SAFETY: `Modules` drops one only with its context current and none of its kernels running.
+        // SAFETY: `Modules` drops one only when none of its kernels is running, and before the context goes.
         unsafe { sys::cuModuleUnload(self.module) };
     }
 }
