@@ -140,7 +140,7 @@ fn params<T: Element>(
 /// The rows and columns of a tile: square in a large matrix, and otherwise long the way that the matrix is.
 fn tile_shape<T: Element>([rows, columns]: [usize; 2], [input, output]: [Lines; 2]) -> [u32; 2] {
     let (size, whole, run) = (size_of::<T>(), T::PER_PACKET, RUN_BYTES / size_of::<T>());
-    let halo = if output == Lines::Ragged { whole } else { 0 };
+    let halo = if output == Lines::Ragged { Tiling::halo::<T>() as usize } else { 0 };
     let all_rows =
         if output == Lines::Merged { rows } else { (rows + halo.saturating_sub(1)).next_multiple_of(run) };
     let tile_columns = match input {
