@@ -110,6 +110,12 @@ impl<T: Copy> Global<T> {
         backend!(load!(".global", reg64, self.address, T), sim::global::load(self.address))
     }
 
+    /// [`load`](Self::load) for what is read only once, so that the caches drop it first.
+    pub fn load_streamed(self) -> T {
+        const { assert_one_access::<T>() };
+        backend!(load!(".global.cs", reg64, self.address, T), sim::global::load(self.address))
+    }
+
     /// Writes the value.
     pub fn store(self, value: T) {
         const { assert_one_access::<T>() };

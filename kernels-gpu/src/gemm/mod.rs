@@ -10,6 +10,7 @@ pub mod naive;
 pub mod portable;
 pub mod scaled;
 pub mod sm90;
+pub mod vector;
 
 pub use epilogue::{Addend, Epilogue, Matrix};
 use ferrokern_simt::{Address, Global, bf16, f16, kernels};
@@ -153,6 +154,11 @@ kernels! {
     pub static FMA_16: portable::Params = gemm_fma_m16<T in [f32]> {
         body: portable::run::<Fma, 1, 2, 3>, targets: Portable, threads: portable::THREADS,
         blocks_per_sm: 2, shared_bytes: 3 * Fma::stage_bytes(16),
+    }
+    /// One row, by FMA.
+    pub static VECTOR: vector::Params = gemm_vector<T in [f16, bf16, f32]> {
+        body: vector::run::<T>, targets: Both, threads: vector::THREADS, blocks_per_sm: 4,
+        shared_bytes: vector::SHARED_BYTES,
     }
     /// Adds up the splits of a product, in order, and applies the epilogue.
     pub static FINISH: finish::Params = gemm_finish<T in [f16, bf16, f32]> {

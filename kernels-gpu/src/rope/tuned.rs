@@ -54,6 +54,7 @@ impl Piece {
 }
 
 pub fn run<T: Float>(params: &Params, wide: bool) {
+    thread::admit_next_kernel();
     prefetch_indices(params);
     for block in block_items(params.items().div_ceil(THREADS as usize)) {
         let index = block * THREADS as usize + thread::index() as usize;
@@ -62,7 +63,7 @@ pub fn run<T: Float>(params: &Params, wide: bool) {
         }
     }
     // Even with nothing to do, this kernel must not end before the previous one.
-    thread::await_inputs();
+    thread::await_previous_kernel();
 }
 
 /// When decoding, a layer's weights have pushed these out of L2 since the last layer read them.
@@ -88,7 +89,7 @@ fn move_piece<T: Float>(params: &Params, item: &Item, wide: bool) {
     let sides = |head: Global<T>| piece.columns.map(|column| head.at(column as usize));
     let sources = sides(item.of.source.head((0, item.token), first_head));
     // When decoding, finding the piece is a good part of the work, and the previous kernel hides it.
-    thread::await_inputs();
+    thread::await_previous_kernel();
     let mut heads: [[Packet<T>; 2]; THREAD_HEADS] = array::from_fn(|head| {
         let offset = head * item.of.source.head_stride;
         array::from_fn(|side| packets::load(sources[side].at(offset), count(head, side), wide))

@@ -12,6 +12,7 @@ mod problem;
 mod quantized;
 mod reference;
 pub(crate) mod tiling;
+mod vector;
 
 pub use int4::{Int4Linear, Int4Weight};
 pub use linear::Linear;

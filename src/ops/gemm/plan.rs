@@ -7,9 +7,9 @@ use ferrokern_kernels::parts::divisor::Divisor;
 use ferrokern_kernels::parts::schedule::BandOrder;
 use ferrokern_simt::{Address, Kernel, ScalarKind};
 
-use super::hopper;
 use super::problem::Call;
 use super::tiling::{self, Family, Shape, Tiling};
+use super::{hopper, vector};
 use crate::ops::launcher::Launch;
 use crate::ops::{Launcher, slow_path};
 use crate::{Arch, Float, Properties, Result};
@@ -24,6 +24,9 @@ pub fn tuned(call: &Call, launcher: &mut Launcher) -> Result<()> {
 
 /// One of the call's problems, whose splits may take `scratch_bytes`.
 pub fn product(call: &Call, problem: Problem, scratch_bytes: usize, launcher: &mut Launcher) -> Result<()> {
+    if vector::suits(call, &problem, launcher.properties()) {
+        return vector::launch(call, problem, launcher);
+    }
     let shape = shape(call, &problem, scratch_bytes, launcher.properties());
     let (tiling, is_exact) = (tiling::choose(&shape), shape.family == Family::Exact);
     let is_gathered = [problem.a.access, problem.b.access].contains(&Access::Gathered);

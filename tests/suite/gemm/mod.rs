@@ -12,6 +12,7 @@ pub fn register(suite: &mut Suite) {
     for_floats!(suite, shapes);
     for_floats!(suite, placements);
     for_floats!(suite, activations);
+    for_floats!(suite, one_row_takes_every_option);
     for_floats!(suite, no_depth_gives_the_bias);
     for_floats!(suite, relu_keeps_nan);
     for_floats!(suite, the_old_output_is_not_read);
@@ -63,6 +64,22 @@ fn placements<T: Float>(rig: &Rig) -> Outcome {
     rig.check(&Linear::new(&x, &weight), [19, 69], Placement::padding(69))?;
     let row = x.view().slice(0, ..1)?.broadcast([2, 9, 75])?;
     rig.check(&Linear::new(row, &weight), [2, 9, 69], PACKED).map(drop)
+}
+
+/// Depths that end within a warp's turn, a block's, and after several.
+fn one_row_takes_every_option<T: Float>(rig: &Rig) -> Outcome {
+    for [n, k] in rig.cases(&[[2, 512], [22, 776], [1102, 2056], [10, 2048]], &[[4102, 14336], [50258, 768]])
+    {
+        let (x, weight) = (rig.random::<T, 2>([1, k], PACKED), rig.random([n, k], Placement::STRIDED));
+        let [bias, residual] = [(); 2].map(|()| rig.random([n], Placement::SHIFTED));
+        let op = Linear::new(&x, &weight).alpha(0.1).bias(&bias).activation(Activation::Silu);
+        assert!(op.plan(&rig.blank([1, n], PACKED))?.launches[0].kernel.starts_with("gemm_vector"));
+        let twos = || rig.tensor([1, n], Placement::SHIFTED, |_| 2.0);
+        rig.check_over(&op.residual(residual.view().reshape([1, n])?).beta(-0.5), twos)?;
+        rig.check(&op.gated(), [1, n / 2], PACKED)?;
+        rig.check(&Linear::new(&x, weight.view().slice(0, 1..)?).f32_output(), [1, n - 1], PACKED)?;
+    }
+    Ok(())
 }
 
 fn activations<T: Float>(rig: &Rig) -> Outcome {

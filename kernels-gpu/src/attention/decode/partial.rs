@@ -4,16 +4,17 @@
 use core::array;
 
 use ferrokern_simt::math::{exp2, fma};
-use ferrokern_simt::{Global, Half, warp};
+use ferrokern_simt::{Global, Half, thread, warp};
 
 use super::Params;
 use crate::attention::Problem;
+use crate::attention::problem::settled;
 use crate::attention::scoring::Row;
 use crate::attention::sequences::Sequence;
 use crate::attention::softmax::{log_sum, normalizer};
 use crate::parts::divisor::Divisor;
 use crate::parts::reduce::across_lanes;
-use crate::parts::schedule::{admit_and_await, thread_items};
+use crate::parts::schedule::thread_items;
 
 /// The `f32`s in a row's partial result: its sums, then its totals, padded to a packet.
 pub const fn partial_len(head_dim: u32) -> u32 {
@@ -124,7 +125,7 @@ impl FinishParams {
 pub(in crate::attention) fn finish<T: Half>(params: &FinishParams) {
     let (decode, problem, lanes) = (&params.decode, &params.decode.problem, params.lanes as usize);
     let scale_log2 = problem.scoring.scale_log2;
-    admit_and_await();
+    thread::admit_next_kernel();
     for item in thread_items(params.threads()) {
         let (quad, first_split) = (item >> lanes.trailing_zeros(), item & (lanes - 1));
         let (rest, column) = params.quads.split(quad.min(params.quads_in_all - 1));
@@ -133,10 +134,12 @@ pub(in crate::attention) fn finish<T: Half>(params: &FinishParams) {
         let sequence = Sequence { index, queries: problem.sequences.queries, ..Sequence::default() };
         let (row, column) = (Row { query: query as u32, head }, 4 * column as u32);
 
-        let (mut joined, mut round) = (Partial::EMPTY, 0);
+        let (mut joined, mut round, first) =
+            (Partial::EMPTY, 0, settled(decode.partial(&sequence, row, first_split)));
+        thread::await_previous_kernel();
         while round < decode.splits.value() {
             if round + first_split < decode.splits.value() {
-                let place = decode.partial(&sequence, row, round + first_split);
+                let place = first.at(round * partial_len(problem.head_dim) as usize);
                 joined = joined.join(Partial::load(place, column, problem.head_dim), scale_log2);
             }
             round += lanes;

@@ -1,0 +1,41 @@
+//! Plans the product of one row.
+
+use ferrokern_kernels::gemm::vector::{COLUMNS, Params, THREADS};
+use ferrokern_kernels::gemm::{Access, Problem, VECTOR};
+use ferrokern_simt::warp::LANES;
+
+use super::problem::Call;
+use crate::ops::Launcher;
+use crate::{Properties, Result};
+
+/// A shallower product leaves a block too little to do beside its sums across threads.
+const LEAST_ROW_BYTES: usize = 1 << 10;
+/// A deeper one is better split, unless its columns alone keep the SMs busy.
+const UNSPLIT_ROW_BYTES: usize = 8 << 10;
+
+/// The bytes of a row of the operands, and the blocks.
+fn sizes(call: &Call, problem: &Problem) -> (usize, usize) {
+    (problem.depth * call.operand_bytes() as usize, problem.epilogue.columns.div_ceil(COLUMNS))
+}
+
+pub fn suits(call: &Call, problem @ Problem { a, b, batches, .. }: &Problem, device: &Properties) -> bool {
+    let (row_bytes, blocks) = sizes(call, problem);
+    call.scaling.is_none()
+        && [a.rows, *batches] == [1, 1]
+        && [a.access, b.access] == [Access::AlongDepth; 2]
+        && row_bytes >= LEAST_ROW_BYTES
+        && row_bytes.is_multiple_of(16)
+        && (row_bytes <= UNSPLIT_ROW_BYTES || blocks >= device.sm_count as usize)
+        // The kernel counts these in 32 bits.
+        && [row_bytes, blocks, b.row_stride].iter().all(|&count| count < 1 << 30)
+}
+
+pub fn launch(call: &Call, problem: Problem, launcher: &mut Launcher) -> Result<()> {
+    let (row_bytes, blocks) = sizes(call, &problem);
+    let warps =
+        ((row_bytes as u32 / 16).div_ceil(LANES) << u32::from(problem.epilogue.gated)).min(THREADS / LANES);
+    let launch =
+        launcher.blocks_of(&VECTOR, call.kind, 1).with_blocks(blocks as u32).with_threads(warps * LANES);
+    // SAFETY: the problem describes the checked views, or weights in scratch memory.
+    unsafe { launcher.launch(launch, &Params { problem, warps }) }
+}
