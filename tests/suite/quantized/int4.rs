@@ -59,7 +59,7 @@ fn int4_shapes<T: Float>(rig: &Rig) -> Outcome {
         [17, 64, 1312, 32],
         [70, 33, 256, 128],
         [129, 136, 96, 32],
-        [385, 40, 64, 64],
+        [513, 40, 64, 64],
     ];
     let large = [[1, 14336, 4096, 128], [16, 4096, 14336, 128], [100, 5027, 768, 32], [2048, 9000, 4096, 64]];
     for [m, n, k, group] in rig.cases(&small, &large) {
@@ -117,7 +117,7 @@ fn quantizing_keeps_within_half_a_step<T: Float>(rig: &Rig) -> Outcome {
 fn a_wide_weight_is_expanded_in_parts(rig: &Rig) -> Outcome {
     let small = Simulator::new(rig.arch).sm_count(NonZeroU32::MIN).open();
     let on_small = Rig { stream: small.stream()?, device: small, random: rig.random.clone(), ..*rig };
-    let (rig, [m, n, k]) = if rig.on_gpu { (rig, [400, 5001, 4096]) } else { (&on_small, [385, 141, 256]) };
+    let (rig, [m, n, k]) = if rig.on_gpu { (rig, [530, 5001, 4096]) } else { (&on_small, [513, 141, 256]) };
     let (x, weight) = (rig.random::<bf16, 2>([m, k], PACKED), Plain::random(rig, [2 * n, k], 64).pack(rig)?);
     let (bias, residual) = (rig.random([2 * n], PACKED), rig.random([m, n], Placement::RAGGED));
     let op =

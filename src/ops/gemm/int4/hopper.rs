@@ -14,9 +14,6 @@ use crate::ops::gemm::plan::in_splits;
 use crate::ops::gemm::problem::Call;
 use crate::ops::gemm::tiling::{BRIEF_ROWS, HALF_AN_SM};
 
-/// 128 KB, as the 16-bit kernels take where memory is the limit.
-const PREFETCHED_STEPS: u32 = 8;
-
 /// A matrix of `[rows, columns]` for TMA.
 fn boxes(
     address: Address,
@@ -95,7 +92,6 @@ pub fn launch(call: &Call, problem: &Problem, weight: &Weight, launcher: &mut La
             group_shift: weight.group_shift,
             tile_rows,
             stages,
-            prefetched_steps: PREFETCHED_STEPS,
             streamed: counts.grid[0] == 1,
         };
         let kernel = if tile_rows == shortest { &SM90_16 } else { &SM90_64 };

@@ -11,9 +11,9 @@ use crate::ops::gemm::problem::Call;
 use crate::ops::{Launcher, slow_path};
 use crate::{Arch, Float, Properties, Result};
 
-/// Expanding the weights moves nine times their bytes. By arithmetic, not by timing, that takes as long as the
-/// portable kernel or Hopper's loses against the 16-bit product over so many rows.
-const MOST_ROWS_IN_REGISTERS: [usize; 2] = [128, 384];
+/// Expanding the weights moves nine times their bytes. That takes as long as the portable kernel (by
+/// arithmetic) or Hopper's (on an H200, at 14336 × 4096) loses against the 16-bit product over so many rows.
+const MOST_ROWS_IN_REGISTERS: [usize; 2] = [128, 512];
 /// An expanded part is whole tiles of this many columns.
 const PART_STEP: usize = 128;
 /// A shorter split would spend more on its start and on the second kernel than it gains.

@@ -65,19 +65,12 @@ pub fn produce(params: &Params, mut ring: Ring<u8>) {
         let [whole, edge] = [0, 1].map(|index| params.input[index].within(params));
         let input = if rows == params.tile_rows { whole } else { edge };
         if core::mem::replace(&mut has_started, thread::opaque(1)) == 0 {
-            let prefetch = |step: u32| {
-                if warp::elect() {
-                    boxes.for_each(work.first_step + step, |tensor, corner, _, _| tensor.prefetch(corner));
-                }
-            };
-            // The first also fetches the tensor maps. The consumers wait at the barrier, so the rest come after.
-            prefetch(0);
+            // This fetches the tensor maps too. Asking for eight steps costs 5 to 9% on an H200.
+            if warp::elect() {
+                boxes.for_each(work.first_step, |tensor, corner, _, _| tensor.prefetch(corner));
+            }
             input.prepare();
             thread::sync_block();
-            for step in 1..work.steps.min(params.prefetched_steps) {
-                thread::keep_rolled();
-                prefetch(step);
-            }
             thread::await_inputs();
         }
 

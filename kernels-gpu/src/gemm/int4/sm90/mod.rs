@@ -56,8 +56,6 @@ pub struct Params {
     /// One of [`TILE_ROWS`].
     pub tile_rows: u32,
     pub stages: u32,
-    /// Steps of its first tile that a block asks L2 for while the previous kernel runs.
-    pub prefetched_steps: u32,
     /// Whether the weight is read only once, so that L2 need not keep it.
     pub streamed: bool,
 }
