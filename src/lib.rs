@@ -69,7 +69,8 @@ pub use interop::{Borrowed, BorrowedMut};
 pub use ops::{
     Activation, Attention, BiasActivation, CacheAppend, Cast, Dequantize, Embedding, GatedActivation,
     Int4Linear, Int4Weight, LayerNorm, Linear, MatMul, MeanPool, MergeAttention, Op, Permute, Plan,
-    PlannedLaunch, Quantize, QuantizedLinear, RmsNorm, Rope, RopeFrequencies, Sample, Softmax, Transpose,
+    PlannedLaunch, Quantize, QuantizedLinear, QuantizedNorm, RmsNorm, Rope, RopeFrequencies, Sample, Softmax,
+    Transpose,
 };
 pub use reference::{Comparison, Reference};
 pub use tensor::{Element, Float, Quantized, Tensor, View, ViewMut, e4m3};

@@ -48,8 +48,13 @@ pub struct SearchParams {
 }
 
 /// What a value is multiplied by. It is finite, so that zero stays zero under any scale.
-fn inverse(scale: f32) -> f32 {
+pub(crate) fn inverse(scale: f32) -> f32 {
     (1.0 / scale).clamp(f32::MIN, f32::MAX)
+}
+
+/// The scale that makes the `largest` magnitude of a row the largest code.
+pub(crate) fn fitted_scale(largest: f32, largest_code: f32) -> f32 {
+    max_or_nan(largest / largest_code, f32::MIN_POSITIVE)
 }
 
 impl Params {
@@ -95,7 +100,7 @@ fn naive<In: Float, Out: Float>(Params { sweep, input, scales }: &Params) {
 
 impl SearchParams {
     fn store(&self, row: usize, largest: f32) {
-        self.scales.at(row).store(max_or_nan(largest / self.largest_code, f32::MIN_POSITIVE));
+        self.scales.at(row).store(fitted_scale(largest, self.largest_code));
     }
 }
 

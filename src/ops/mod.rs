@@ -28,7 +28,7 @@ pub use cast::Cast;
 pub use embedding::Embedding;
 pub use gemm::{Int4Linear, Int4Weight, Linear, MatMul, QuantizedLinear};
 use launcher::Launcher;
-pub use norm::{LayerNorm, RmsNorm};
+pub use norm::{LayerNorm, QuantizedNorm, RmsNorm};
 pub use plan::{Plan, PlannedLaunch};
 pub use pool::MeanPool;
 pub use quantize::{Dequantize, Quantize};

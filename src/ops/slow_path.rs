@@ -42,3 +42,13 @@ pub(crate) static UNALIGNED_HEADS: SlowPath = SlowPath::new(
 
 pub(crate) static NARROW_HEADS: SlowPath =
     SlowPath::new("heads of up to 32 take the portable kernel on Hopper; its own kernel needs wider ones");
+
+pub(crate) static UNALIGNED_ROWS: SlowPath = SlowPath::new(
+    "rows are shifted in registers; make the operands' starts and strides multiples of 16 bytes, or for other \
+     widths give them all one layout",
+);
+
+pub(crate) static REREAD_ROWS: SlowPath = SlowPath::new(
+    "each row is read several times; make rows aligned multiples of 16 bytes, of up to 32 KiB, or run the norm and \
+     `Quantize` apart",
+);

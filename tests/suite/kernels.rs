@@ -125,6 +125,7 @@ fn products<T: Float>(census: &Census) -> Outcome {
     let [x, weight] = [24, 136].map(|rows| rig.random::<T, 2>([rows, depth], PACKED));
     let bias = rig.random([136], PACKED);
     census.in_each_tiling(Linear::new(&x, &weight).bias(&bias).activation(Activation::Gelu), [24, 136])?;
+    census.run(Linear::new(x.view().slice(0, ..1)?, &weight).bias(&bias).gated(), [1, 68])?;
     if T::NAME == "f32" {
         let [x, weight] = [24, 136].map(|rows| rig.random::<f32, 2>([rows, depth], PACKED));
         return census.in_each_tiling(Linear::new(&x, &weight).tf32(), [24, 136]);
@@ -150,7 +151,7 @@ fn byte_products<T: Float>(census: &Census) -> Outcome {
 
 /// Each height of tile, with and without a split, and then weights that are expanded first.
 fn int4_products<T: Float>(census: &Census) -> Outcome {
-    for [m, n, k] in [[3, 72, 3200], [3, 72, 1536], [24, 72, 1536], [385, 8, 64]] {
+    for [m, n, k] in [[3, 72, 3200], [3, 72, 1536], [24, 72, 1536], [513, 8, 64]] {
         let (x, weight) = (census.rig.random::<T, 2>([m, k], PACKED), Plain::random(census.rig, [n, k], 64));
         census.run(Int4Linear::new(&x, &weight.pack(census.rig)?), [m, n])?;
     }
@@ -175,18 +176,22 @@ fn attention<T: Float>(census: &Census) -> Outcome {
     census.run(MergeAttention::new(&part, &log_sums, &part, &log_sums), [1, 2, 3, 64])
 }
 
-/// In registers; more rows than the resident blocks take at once; and long rows, aligned and not.
+/// Short, in registers, and long. Those that are aligned otherwise than their output go through a ring, and are
+/// more than the resident blocks take at once.
 fn rows<T: Float>(census: &Census) -> Outcome {
-    let rig = census.rig;
-    for shape in
-        [[3, 4096], [257 * rig.device.properties().sm_count as usize, 3], [3, 4001], [2, 40_000], [2, 40_001]]
-    {
-        let (x, weight) = (rig.random::<T, 2>(shape, PACKED), rig.random([shape[1]], PACKED));
+    let (rig, shifted) = (census.rig, Placement { shift: 1, gap: 0 });
+    let packed = [[70, 61], [3, 4096], [3, 4001], [2, 40_000], [2, 40_001]].map(|shape| (shape, PACKED));
+    let many = 257 * rig.device.properties().sm_count as usize;
+    for (shape, placement) in packed.into_iter().chain([([many, 3], shifted), ([2, 40_001], shifted)]) {
+        let (x, weight) = (rig.random::<T, 2>(shape, placement), rig.random([shape[1]], PACKED));
         census.run(LayerNorm::new(&x, &weight).bias(&weight), shape)?;
         census.run(RmsNorm::new(&x, &weight).residual(&x), shape)?;
         census.run(Softmax::new(&x), shape)?;
     }
-    Ok(())
+    let (x, weight, mut scales) =
+        (rig.random::<T, 2>([3, 4096], PACKED), rig.random([4096], PACKED), rig.stream.zeros([3])?);
+    census.run::<i8, 2>(LayerNorm::new(&x, &weight).quantize_dynamic(&mut scales), [3, 4096])?;
+    census.run::<e4m3, 2>(RmsNorm::new(&x, &weight).quantize_dynamic(&mut scales), [3, 4096])
 }
 
 fn sweeps<T: Float>(census: &Census) -> Outcome {

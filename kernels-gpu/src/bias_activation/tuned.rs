@@ -1,11 +1,11 @@
 use core::array;
 
-use ferrokern_simt::thread::keep_branch;
+use ferrokern_simt::thread::{self, keep_branch};
 use ferrokern_simt::{Float, Packet};
 
 use super::Params;
 use crate::parts::packets::widen;
-use crate::parts::sweep::Piece;
+use crate::parts::sweep::{Piece, THREADS};
 
 /// Pieces that a thread has in flight in a plain sweep.
 pub const PLAIN_PIECES: usize = 2;
@@ -16,6 +16,11 @@ pub fn run<T: Float, const PIECES: usize>(params: &Params, plain: bool) {
     if plain && params.wide_bias {
         sweep::<T, PIECES>(params, true, true)
     } else {
+        // It is read only once the input has come, so it should not come from memory too.
+        let column = (thread::block() * THREADS + thread::index()) as usize * (128 / size_of::<T>());
+        if params.bias.is_some() && column < params.bias_len.value() as usize {
+            params.bias.of::<T>().at(column).prefetch();
+        }
         sweep::<T, PIECES>(params, plain, false)
     }
 }

@@ -1,10 +1,11 @@
 //! LayerNorm and RMSNorm of each row, after an optional residual add.
 
+pub mod codes;
 mod moments;
 mod naive;
 mod tuned;
 
-use ferrokern_simt::{Address, bf16, f16, kernels};
+use ferrokern_simt::{bf16, f16, kernels};
 pub use layer::BUILDS as LAYER;
 pub(crate) use layer::TABLE as LAYER_TABLE;
 pub use rms::BUILDS as RMS;
@@ -24,9 +25,6 @@ pub struct Params {
     pub rows: RowParams,
     /// Gets what is normalised, unless it is null. May be the residual.
     pub sum: Rows,
-    pub weight: Address,
-    /// LayerNorm's alone, and may be null.
-    pub bias: Address,
     /// What RMSNorm adds to each weight.
     pub weight_offset: f32,
     pub inverse_columns: f32,
@@ -43,8 +41,9 @@ mod layer {
     };
 
     crate::parts::row_op::row_kernels! {
-        Params, Norm::<Moments>::new, PACKETS,
-        layer_norm, layer_norm_short, layer_norm_long, layer_norm_clustered, layer_norm_clustered_wide
+        Params, Norm<Moments>, PACKETS,
+        layer_norm, layer_norm_rimmed, layer_norm_flat,
+        layer_norm_short, layer_norm_long, layer_norm_clustered, layer_norm_clustered_wide
     }
 }
 
@@ -56,8 +55,9 @@ mod rms {
     };
 
     crate::parts::row_op::row_kernels! {
-        Params, Norm::<Squares>::new, PACKETS,
-        rms_norm, rms_norm_short, rms_norm_long, rms_norm_clustered, rms_norm_clustered_wide
+        Params, Norm<Squares>, PACKETS,
+        rms_norm, rms_norm_rimmed, rms_norm_flat,
+        rms_norm_short, rms_norm_long, rms_norm_clustered, rms_norm_clustered_wide
     }
 }
 

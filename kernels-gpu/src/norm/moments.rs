@@ -18,7 +18,7 @@ pub struct Moments {
 
 /// The sum of the squares: [`Moments`] about a pivot that stays at zero.
 #[derive(Clone, Copy)]
-pub struct Squares(f32);
+pub struct Squares(pub f32);
 
 /// What a norm divides by.
 pub trait Spread: Statistic + Into<Moments> {

@@ -7,42 +7,24 @@ use ferrokern_simt::{Float, Packet};
 use super::Params;
 use super::moments::{Moments, Spread};
 use crate::parts::packets::widen;
-use crate::parts::row_op::{self, RowOp, Statistic};
+use crate::parts::row_op::{RowOp, Span, Statistic, Weights};
 use crate::parts::rows::RowIndex;
 
-/// A thread's share of a row. With the weight and the bias, it takes 48 registers.
+/// A thread's share of a row in the plain kernel. With the weight and the bias, it takes 48 registers.
 pub const PACKETS: usize = 4;
-
-type Span<T> = row_op::Span<T, PACKETS>;
-type Parts<P> = [P; PACKETS];
 
 pub struct Norm<'a, S>(&'a Params, PhantomData<S>);
 
-impl<'a, S: Spread> Norm<'a, S> {
-    pub fn new(params: &'a Params) -> Self {
+impl<'a, S> From<&'a Params> for Norm<'a, S> {
+    fn from(params: &'a Params) -> Self {
         Self(params, PhantomData)
-    }
-
-    fn bias_span<T: Float>(&self, span: Span<T>) -> Span<T> {
-        span.only_if(S::CENTRED && self.0.bias.is_some())
     }
 }
 
-impl<T: Float, S: Spread> RowOp<T, PACKETS> for Norm<'_, S> {
+impl<T: Float, S: Spread> RowOp<T> for Norm<'_, S> {
     type Part = Packet<T>;
-    /// The weight and the bias.
-    type Weights = [Packet<T>; 2];
     type Statistic = S;
-    const LIGHT: bool = !S::CENTRED;
-
-    fn prefetch(&self, span: Span<T>) {
-        span.prefetch(self.0.weight.of());
-        self.bias_span(span).prefetch(self.0.bias.of());
-    }
-
-    fn weights(&self, span: Span<T>, i: usize) -> Self::Weights {
-        [span.load(self.0.weight.of(), i), self.bias_span(span).load(self.0.bias.of(), i)]
-    }
+    const VECTORS: usize = if S::CENTRED { 2 } else { 1 };
 
     fn hold(&self, input: Packet<T>) -> Packet<T> {
         input
@@ -52,32 +34,44 @@ impl<T: Float, S: Spread> RowOp<T, PACKETS> for Norm<'_, S> {
         residual.map_or(input, |residual| Packet::from_fn(|j| input.get(j) + residual.get(j)))
     }
 
-    fn measure(&self, span: Span<T>, parts: &mut Parts<Packet<T>>) -> S {
+    fn measure<const N: usize>(&self, span: Span<T, N>, parts: &mut [Packet<T>; N]) -> S {
         let pivot = if S::CENTRED && span.has(0) { parts[0].get(0) } else { 0.0 };
         let (mut moments, mut count) = (Moments { pivot, ..Moments::EMPTY }, 0);
-        for i in 0..PACKETS {
-            if span.has(i) {
-                keep_branch();
-                let (values, existing) = span.filled(i, widen(parts[i]), pivot);
-                for j in 0..T::PER_PACKET {
-                    let deviation = values[j] - pivot;
-                    moments.sum += deviation;
-                    moments.squares = fma(deviation, deviation, moments.squares);
-                }
-                count += existing;
+        span.for_each(|i| {
+            let (values, existing) = span.filled(i, widen(parts[i]), pivot);
+            for j in 0..span.room(i) {
+                let deviation = values[j] - pivot;
+                moments.sum += deviation;
+                moments.squares = fma(deviation, deviation, moments.squares);
             }
-        }
+            count += existing;
+        });
         S::keep(Moments { count: count as f32, ..moments })
     }
 
-    fn write(
+    fn write<const N: usize>(
         &self,
-        span: Span<T>,
+        span: Span<T, N>,
         index: RowIndex,
-        parts: &Parts<Packet<T>>,
-        weights: impl Fn(usize) -> Self::Weights,
+        parts: &[Packet<T>; N],
+        weights: impl Fn(usize) -> Weights<T>,
         [_, row]: [S; 2],
     ) {
+        let results = self.results(span, index, parts, weights, row);
+        span.store(self.0.rows.output.row(index), results);
+    }
+}
+
+impl<S: Spread> Norm<'_, S> {
+    /// Stores the sum if there is one, and returns what makes each packet of the output.
+    pub fn results<T: Float, const N: usize>(
+        &self,
+        span: Span<T, N>,
+        index: RowIndex,
+        parts: &[Packet<T>; N],
+        weights: impl Fn(usize) -> Weights<T>,
+        row: S,
+    ) -> impl Fn(usize) -> Packet<T> {
         let (params, Moments { pivot, sum, squares, .. }) = (self.0, row.into());
         let [offset, square] = [sum, squares].map(|total| total * params.inverse_columns);
         let variance = if S::CENTRED { max_or_nan(fma(-offset, offset, square), 0.0) } else { square };
@@ -85,9 +79,9 @@ impl<T: Float, S: Spread> RowOp<T, PACKETS> for Norm<'_, S> {
         let shift = -offset * scale;
         if params.sum.address.is_some() {
             keep_branch();
-            span.store(params.sum.row(index), |i| parts[i]);
+            span.store_held(params.sum.row(index), parts);
         }
-        span.store(params.rows.output.row(index), |i| {
+        move |i| {
             let (x, [weight, bias]) = (parts[i].opaque(), weights(i));
             let weight = weight.opaque();
             if !S::CENTRED {
@@ -95,6 +89,6 @@ impl<T: Float, S: Spread> RowOp<T, PACKETS> for Norm<'_, S> {
             }
             let bias = bias.opaque();
             Packet::from_fn(|j| fma(fma(x.get(j) - pivot, scale, shift), weight.get(j), bias.get(j)))
-        });
+        }
     }
 }

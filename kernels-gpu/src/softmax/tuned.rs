@@ -10,17 +10,18 @@ use super::Params;
 use crate::parts::functions::{exp, ln};
 use crate::parts::packets::{Widened, widen};
 use crate::parts::reduce::across_lanes;
-use crate::parts::row_op::{self, RowOp, Span, Statistic};
+use crate::parts::row_op::{RowOp, Span, Statistic, Weights};
 use crate::parts::rows::RowIndex;
 
-/// A thread's share of a row, which it holds as `f32`: 32 registers.
+/// A thread's share of a row in the plain kernel, which it holds as `f32`: 32 registers.
 pub const fn packets<T>() -> usize {
     32 * size_of::<T>() / 16
 }
 
-row_op::row_kernels! {
-    Params, Params::clone, { packets::<T>() },
-    softmax, softmax_short, softmax_long, softmax_clustered, softmax_clustered_wide
+crate::parts::row_op::row_kernels! {
+    Params, Softmax, { packets::<T>() },
+    softmax, softmax_rimmed, softmax_flat,
+    softmax_short, softmax_long, softmax_clustered, softmax_clustered_wide
 }
 
 /// The largest score, and the sum of the exponentials of the scores less it.
@@ -59,15 +60,18 @@ impl Statistic for Total {
     }
 }
 
-impl<T: Float, const N: usize> RowOp<T, N> for Params {
+struct Softmax<'a>(&'a Params);
+
+impl<'a> From<&'a Params> for Softmax<'a> {
+    fn from(params: &'a Params) -> Self {
+        Self(params)
+    }
+}
+
+impl<T: Float> RowOp<T> for Softmax<'_> {
     type Part = Widened;
-    type Weights = ();
     type Statistic = Total;
-    const LIGHT: bool = true;
-
-    fn prefetch(&self, _: Span<T, N>) {}
-
-    fn weights(&self, _: Span<T, N>, _: usize) {}
+    const VECTORS: usize = 0;
 
     fn hold(&self, input: Packet<T>) -> Widened {
         widen(input)
@@ -75,48 +79,45 @@ impl<T: Float, const N: usize> RowOp<T, N> for Params {
 
     fn add(&self, input: Widened, mask: Option<Packet<T>>) -> Widened {
         match mask.map(widen) {
-            Some(mask) => array::from_fn(|j| fma(input[j], self.scale, mask[j])),
-            None => array::from_fn(|j| input[j] * self.scale),
+            Some(mask) => array::from_fn(|j| fma(input[j], self.0.scale, mask[j])),
+            None => array::from_fn(|j| input[j] * self.0.scale),
         }
     }
 
-    fn measure(&self, span: Span<T, N>, parts: &mut [Widened; N]) -> Total {
+    fn measure<const N: usize>(&self, span: Span<T, N>, parts: &mut [Widened; N]) -> Total {
         let Total { mut largest, mut sum } = Total::EMPTY;
         for i in 0..N {
             if span.has(i) {
                 (parts[i], _) = span.filled(i, parts[i], f32::NEG_INFINITY);
-                largest = (0..T::PER_PACKET).fold(largest, |largest, j| largest.max(parts[i][j]));
+                largest = (0..span.room(i)).fold(largest, |largest, j| largest.max(parts[i][j]));
             }
         }
-        for i in 0..N {
-            if span.has(i) {
-                keep_branch();
-                for j in 0..T::PER_PACKET {
-                    let below = parts[i][j] - largest;
-                    let exponential = exp(below);
-                    sum += exponential;
-                    parts[i][j] = if self.logarithm { below } else { exponential };
-                }
+        span.for_each(|i| {
+            for j in 0..span.room(i) {
+                let below = parts[i][j] - largest;
+                let exponential = exp(below);
+                sum += exponential;
+                parts[i][j] = if self.0.logarithm { below } else { exponential };
             }
-        }
+        });
         Total { largest, sum }
     }
 
-    fn write(
+    fn write<const N: usize>(
         &self,
         span: Span<T, N>,
         index: RowIndex,
         parts: &[Widened; N],
-        _: impl Fn(usize),
+        _: impl Fn(usize) -> Weights<T>,
         [own, row]: [Total; 2],
     ) {
         let gap = own.largest - row.largest;
-        let (factor, term) = if self.logarithm {
+        let (factor, term) = if self.0.logarithm {
             keep_branch();
             (1.0, gap - ln(row.sum))
         } else {
             (exp(gap) * reciprocal(row.sum), 0.0)
         };
-        span.store(self.rows.output.row(index), |i| Packet::from_fn(|j| fma(parts[i][j], factor, term)));
+        span.store(self.0.rows.output.row(index), |i| Packet::from_fn(|j| fma(parts[i][j], factor, term)));
     }
 }

@@ -1,7 +1,10 @@
 //! LayerNorm and RMSNorm.
 
 mod plan;
+mod quantized;
 mod reference;
+
+pub use quantized::QuantizedNorm;
 
 use super::sealed::Steps;
 use super::{Launcher, axes};
@@ -12,8 +15,8 @@ use crate::{Float, Op, Reference, Result, Stream, View, ViewMut};
 /// `output = (x - mean) / √(variance + epsilon) · weight + bias` along the last of up to four axes.
 ///
 /// `x` is the input, or its sum with a residual, rounded to `T` as a separate add would round it. The last
-/// axis must be contiguous. A row of up to 256 KiB is read once on Hopper, and one of up to 32 KiB elsewhere.
-/// A longer one is read twice.
+/// axis must be contiguous. A row of up to 256 KiB is read once on Hopper, and one of up to 24 KiB elsewhere.
+/// A longer one may be read twice.
 ///
 /// A result is within a unit in its last place of the reference, plus a few times the `f32` rounding error
 /// of the row's sums.
@@ -115,6 +118,16 @@ macro_rules! norms {
             /// Sets what is added under the square root: finite and not negative. The default is 10⁻⁵.
             pub fn epsilon(self, epsilon: f32) -> Self {
                 Self(Norm { epsilon, ..self.0 })
+            }
+
+            /// Writes 8-bit codes, under calibrated `scales`, as [`Quantize::new`](crate::Quantize::new) does.
+            pub fn quantize(self, scales: impl Into<View<'a, f32, 1>>) -> QuantizedNorm<'a, T, R> {
+                QuantizedNorm { norm: self.0, scales: scales.into(), is_dynamic: false }
+            }
+
+            /// Writes 8-bit codes and each row's scale, as [`Quantize::dynamic`](crate::Quantize::dynamic) does.
+            pub fn quantize_dynamic(self, scales: impl Into<ViewMut<'a, f32, 1>>) -> QuantizedNorm<'a, T, R> {
+                QuantizedNorm { norm: self.0, scales: scales.into().into_written(), is_dynamic: true }
             }
         }
 

@@ -1,22 +1,31 @@
-use ferrokern_kernels::norm::{LAYER, NAIVE, PACKETS, Params, RMS};
+use ferrokern_kernels::norm::{LAYER, NAIVE, PACKETS, Params, RMS, codes};
+use ferrokern_kernels::parts::row_op::RowParams;
+use ferrokern_kernels::parts::rows::Rows;
+use ferrokern_simt::ScalarKind;
 
-use super::Norm;
-use crate::ops::Launcher;
-use crate::ops::axes::{Leading, optional, placed};
-use crate::ops::row_op::{deal, row_params};
-use crate::{Float, Result, View};
+use super::{Norm, QuantizedNorm};
+use crate::ops::axes::{Leading, Placed, optional, placed, stride_of};
+use crate::ops::row_op::{RowCall, in_one_step};
+use crate::ops::{Launcher, slow_path};
+use crate::{Float, Quantized, Result, View};
 
-fn params<T: Float, const R: usize>(op: &Norm<T, R>, output: View<T, R>) -> Params {
-    let (shape, weight, bias) = (output.shape(), op.weight.address(), optional(op.bias));
-    let views = [op.input.or(Some(output)), op.residual, Some(output), op.sum];
-    let (leading, columns) = (Leading::new(&shape[..R - 1], views.map(placed)), shape[R - 1]);
+fn call<T: Float, const R: usize>(op: &Norm<T, R>, input: View<T, R>, output: Placed<R>) -> RowCall<4> {
+    let (shape, tensors) =
+        (input.shape(), [placed(Some(input)), placed(op.residual), output, placed(op.sum)]);
+    RowCall {
+        leading: Leading::new(&shape[..R - 1], tensors),
+        columns: shape[R - 1],
+        vectors: [op.weight.address(), optional(op.bias)],
+        plain_packets: PACKETS,
+    }
+}
+
+fn params<T: Float, const R: usize>(op: &Norm<T, R>, call: &RowCall<4>, rows: RowParams) -> Params {
     Params {
-        rows: row_params::<T, _>(&leading, columns, &[weight, bias]),
-        sum: leading.tensors[3],
-        weight,
-        bias,
+        rows,
+        sum: call.leading.tensors[3],
         weight_offset: op.weight_offset,
-        inverse_columns: (columns as f64).recip() as f32,
+        inverse_columns: (call.columns as f64).recip() as f32,
         epsilon: op.epsilon,
         centred: op.centred,
     }
@@ -27,10 +36,10 @@ pub fn tuned<T: Float, const R: usize>(
     launcher: &mut Launcher,
     output: View<T, R>,
 ) -> Result<()> {
-    let mut params = params(op, output);
-    let launch = deal::<T, _>(launcher, if op.centred { &LAYER } else { &RMS }, PACKETS, &mut params.rows);
-    // SAFETY: the parameters describe the checked views.
-    unsafe { launcher.launch(launch, &params) }
+    let call = call(op, op.input.unwrap_or(output), placed(Some(output)));
+    let (launch, rows) = call.deal::<T, _>(launcher, if op.centred { &LAYER } else { &RMS })?;
+    // SAFETY: the parameters describe the checked views, or copies of the vectors in scratch memory.
+    unsafe { launcher.launch(launch, &params(op, &call, rows)) }
 }
 
 pub fn naive<T: Float, const R: usize>(
@@ -38,7 +47,40 @@ pub fn naive<T: Float, const R: usize>(
     launcher: &mut Launcher,
     output: View<T, R>,
 ) -> Result<()> {
-    let params = params(op, output);
+    let call = call(op, op.input.unwrap_or(output), placed(Some(output)));
+    let params = params(op, &call, call.rows::<T>());
     // SAFETY: the parameters describe the checked views.
     unsafe { launcher.launch(launcher.threads::<T, _>(&NAIVE, params.rows.space.count), &params) }
+}
+
+pub fn into_codes<T: Float, Q: Quantized, const R: usize>(
+    op: &QuantizedNorm<T, R>,
+    launcher: &mut Launcher,
+    output: View<Q, R>,
+    naive: bool,
+) -> Result<()> {
+    let (norm, call) = (&op.norm, call(&op.norm, op.input()?, placed(Some(output))));
+    let rows = call.rows::<T>();
+    let (launch, rows) = match call.plain_deal::<T>().filter(|_| !naive && rows.wide && rows.space.is_small())
+    {
+        Some(deal) => {
+            in_one_step::<T, _>(launcher, if norm.centred { &codes::LAYER } else { &codes::RMS }, deal, rows)
+        }
+        None => {
+            launcher.slow_if(!naive, &slow_path::REREAD_ROWS);
+            (launcher.blocks::<T, _>(&codes::NAIVE, rows.space.count), rows)
+        }
+    };
+    let ([inner, middle, _], stride) = (call.leading.sizes, stride_of(op.scales, 0));
+    let params = codes::Params {
+        norm: params(norm, &call, rows),
+        scales: Rows {
+            address: op.scales.address(),
+            strides: [1, inner, inner * middle].map(|rows| rows * stride),
+        },
+        is_dynamic: op.is_dynamic,
+        is_integer: Q::KIND == ScalarKind::I8,
+    };
+    // SAFETY: the parameters describe the checked views, with a scale for each row or one for all.
+    unsafe { launcher.launch(launch, &params) }
 }

@@ -5,7 +5,7 @@ mod reference;
 
 use super::sealed::Steps;
 use super::{Launcher, axes};
-use crate::device::Operands;
+use crate::device::{Operand, Operands};
 use crate::error::Argument;
 use crate::{Element, Float, Op, Quantized, Reference, Result, Stream, View, ViewMut};
 
@@ -58,21 +58,11 @@ impl<T: Float, Q: Quantized, const R: usize> Steps<Q, R> for Quantize<'_, T, R> 
     const NAME: &'static str = "Quantize";
 
     fn inputs(&self) -> Operands<'_> {
-        let scales = if self.is_dynamic {
-            self.scales.written_operand("scales")
-        } else {
-            self.scales.operand("scales")
-        };
-        [self.input.operand("input"), scales].into_iter().collect()
+        [self.input.operand("input"), scales_operand(self.scales, self.is_dynamic)].into_iter().collect()
     }
 
     fn check(&self, output: View<Q, R>) -> Result<()> {
-        let (name, shape) = (<Self as Steps<Q, R>>::NAME, self.input.shape());
-        if self.is_dynamic {
-            let rows = shape[..R - 1].iter().product();
-            Argument(name, "scales").require_shape(&self.scales.shape(), &[rows], ("input", &shape))?;
-        }
-        check(name, self.input, self.scales, output)
+        check(<Self as Steps<Q, R>>::NAME, self.input, self.scales, self.is_dynamic, output)
     }
 
     fn tuned(&self, launcher: &mut Launcher, output: View<Q, R>) -> Result<()> {
@@ -129,7 +119,7 @@ impl<Q: Quantized, T: Float, const R: usize> Steps<T, R> for Dequantize<'_, Q, R
     }
 
     fn check(&self, output: View<T, R>) -> Result<()> {
-        check(<Self as Steps<T, R>>::NAME, self.input, self.scales, output)
+        check(<Self as Steps<T, R>>::NAME, self.input, self.scales, false, output)
     }
 
     fn tuned(&self, launcher: &mut Launcher, output: View<T, R>) -> Result<()> {
@@ -149,10 +139,29 @@ fn check<In: Element, Out: Element, const R: usize>(
     op: &'static str,
     input: View<In, R>,
     scales: View<f32, 1>,
+    is_dynamic: bool,
     output: View<Out, R>,
 ) -> Result<()> {
     let model = ("input", &input.shape()[..]);
     axes::require_alike(op, model, &[("input", Some(input))])?;
     axes::require_alike(op, model, &[("output", Some(output))])?;
-    axes::require_scales(Argument(op, "scales"), scales, model)
+    require_scales(op, scales, is_dynamic, model.1)
+}
+
+/// Requires scales for an input of `shape`. Dynamic ones cannot be shared.
+pub(super) fn require_scales(
+    op: &'static str,
+    scales: View<f32, 1>,
+    is_dynamic: bool,
+    shape: &[usize],
+) -> Result<()> {
+    let (argument, rows) = (Argument(op, "scales"), shape[..shape.len() - 1].iter().product());
+    if is_dynamic {
+        return argument.require_shape(&scales.shape(), &[rows], ("input", shape));
+    }
+    axes::require_scales(argument, scales, ("input", shape))
+}
+
+pub(super) fn scales_operand(scales: View<'_, f32, 1>, is_dynamic: bool) -> Operand<'_> {
+    if is_dynamic { scales.written_operand("scales") } else { scales.operand("scales") }
 }

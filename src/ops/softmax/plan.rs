@@ -1,14 +1,19 @@
+use ferrokern_kernels::parts::row_op::RowParams;
 use ferrokern_kernels::softmax::{BUILDS, NAIVE, Params, packets};
 
 use super::Softmax;
 use crate::ops::Launcher;
 use crate::ops::axes::{Leading, placed};
-use crate::ops::row_op::{deal, row_params};
+use crate::ops::row_op::RowCall;
 use crate::{Float, Result, View};
 
-fn params<T: Float, const R: usize>(op: &Softmax<T, R>, output: View<T, R>) -> Params {
+fn call<T: Float, const R: usize>(op: &Softmax<T, R>, output: View<T, R>) -> RowCall<3> {
     let (shape, views) = (output.shape(), [op.input.or(Some(output)), op.mask, Some(output)]);
-    let rows = row_params::<T, _>(&Leading::new(&shape[..R - 1], views.map(placed)), shape[R - 1], &[]);
+    let (leading, columns) = (Leading::new(&shape[..R - 1], views.map(placed)), shape[R - 1]);
+    RowCall { plain_packets: packets::<T>(), leading, columns, vectors: Default::default() }
+}
+
+fn params<T: Float, const R: usize>(op: &Softmax<T, R>, rows: RowParams) -> Params {
     Params { rows, scale: op.scale, logarithm: op.logarithm }
 }
 
@@ -17,10 +22,9 @@ pub fn tuned<T: Float, const R: usize>(
     launcher: &mut Launcher,
     output: View<T, R>,
 ) -> Result<()> {
-    let mut params = params(op, output);
-    let launch = deal::<T, _>(launcher, &BUILDS, packets::<T>(), &mut params.rows);
+    let (launch, rows) = call(op, output).deal::<T, _>(launcher, &BUILDS)?;
     // SAFETY: the parameters describe the checked views.
-    unsafe { launcher.launch(launch, &params) }
+    unsafe { launcher.launch(launch, &params(op, rows)) }
 }
 
 pub fn naive<T: Float, const R: usize>(
@@ -28,7 +32,7 @@ pub fn naive<T: Float, const R: usize>(
     launcher: &mut Launcher,
     output: View<T, R>,
 ) -> Result<()> {
-    let params = params(op, output);
+    let rows = call(op, output).rows::<T>();
     // SAFETY: the parameters describe the checked views.
-    unsafe { launcher.launch(launcher.threads::<T, _>(&NAIVE, params.rows.space.count), &params) }
+    unsafe { launcher.launch(launcher.threads::<T, _>(&NAIVE, rows.space.count), &params(op, rows)) }
 }

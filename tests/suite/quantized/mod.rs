@@ -3,6 +3,7 @@
 mod convert;
 pub mod int4;
 mod linear;
+mod norm;
 mod properties;
 mod pytorch;
 
@@ -16,6 +17,7 @@ pub fn register(suite: &mut Suite) {
     convert::register(suite);
     linear::register(suite);
     int4::register(suite);
+    norm::register(suite);
     properties::register(suite);
     pytorch::register(suite);
 }

@@ -6,9 +6,9 @@ mod softmax;
 
 use std::fmt::Debug;
 
-use ferrokern::{Activation, BiasActivation, LayerNorm, Linear, Op, Softmax};
+use ferrokern::{Activation, BiasActivation, LayerNorm, Linear, Op, Softmax, bf16};
 
-use crate::support::{Outcome, Place, Placement, Rig, Suite, assert_all};
+use crate::support::{Outcome, Place, Placement, Rig, Suite, assert_all, bits};
 
 const PACKED: Placement = Placement::PACKED;
 const SIDE: usize = 4096;
@@ -17,6 +17,7 @@ pub fn register(suite: &mut Suite) {
     suite.module("norm", norm::register);
     suite.module("softmax", softmax::register);
     suite.module("rows", properties::register);
+    suite.add("rows_aligned_alike_in_every_operand", rows_aligned_alike_in_every_operand);
     suite.add_where("layer_norm_has_no_race", Place::gpu, |rig| {
         let (x, weight) = (rig.random([SIDE, SIDE], PACKED), rig.random([SIDE], PACKED));
         a_thousand_runs_agree(rig, LayerNorm::new(&x, &weight))
@@ -35,9 +36,29 @@ fn shapes(rig: &Rig) -> Vec<[usize; 2]> {
     let few_rows = boundaries().map(|width| [if width < 20_000 { 3 } else { 1 }, width]);
     let others = [[0, 128], [3, 0], [1, 1], [70, 24], [19, 384], [9, 768], [5, 1001], [2, 5120], [1, 50257]];
     // A block goes through several of these, and so reuses its ring.
-    let many_rows = [[1500, 40], [150, 1001], [37, 4104], [5, 20_000]];
+    let many_rows =
+        [[1500, 40], [301, 77], [130, 62], [70, 127], [150, 1001], [37, 4104], [5, 20_000], [19, 17_001]];
     let small: Vec<_> = few_rows.chain(others).chain(many_rows).collect();
-    rig.cases(&small, &[[2051, 4096], [9000, 768], [513, 16384], [90, 50257], [19, 300_001]])
+    rig.cases(&small, &[[2051, 4096], [9000, 768], [513, 16384], [90, 50257], [70_001, 197], [19, 300_001]])
+}
+
+/// Each length of head and of tail, in each kernel that takes rims, with two leading axes or one.
+fn rows_aligned_alike_in_every_operand(rig: &Rig) -> Outcome {
+    for (index, width) in (73..80).chain([257, 1002, 4100, 16_390, 33_003]).enumerate() {
+        let (shape, placement) =
+            ([1 + index % 2, 9, width], Placement { shift: index % 3, gap: index % 4 * 2 });
+        let [x, addend] = [(); 2].map(|()| rig.random::<bf16, 3>(shape, placement));
+        let (weight, mut sum) = (rig.random([width], Placement::RAGGED), rig.blank(shape, placement));
+        rig.check(
+            &LayerNorm::new(&x, &weight).bias(&weight).residual(&addend).sum(sum.view_mut()),
+            shape,
+            placement,
+        )?;
+        let expected = rig.check(&BiasActivation::new(&x).residual(&addend), shape, placement)?;
+        assert!(bits(&sum.download(rig)?) == bits(&expected));
+        rig.check(&Softmax::new(&x).mask(&addend), shape, placement)?;
+    }
+    Ok(())
 }
 
 /// Downloading a thousand outputs would take minutes, so the GPU sums each run's differences from the first.

@@ -4,8 +4,8 @@ use std::fmt;
 
 use clap::ValueEnum;
 use ferrokern::{
-    Activation, Float, Int4Linear, Int4Weight, Linear, Op, Quantize, Quantized, QuantizedLinear, Result,
-    Stream, Tensor, Transpose, e4m3,
+    Activation, Float, Int4Linear, Int4Weight, LayerNorm, Linear, Op, Quantize, Quantized, QuantizedLinear,
+    QuantizedNorm, Result, RmsNorm, Stream, Tensor, Transpose, e4m3,
 };
 
 /// What the layers' weights are rounded to at load. The tables, the norms and the head keep their type.
@@ -167,9 +167,31 @@ impl<T: Float> Input<T> {
         self.bytes.as_mut().map_or(Ok(()), |bytes| bytes.quantize(stream, &self.floats))
     }
 
-    /// Fills it with the output of `norm`.
-    pub fn normalize(&mut self, stream: &Stream, norm: impl Op<T, 2>) -> Result<()> {
-        self.fill(stream, |floats| norm.launch(stream, floats))
+    /// Fills it with the output of `norm`, which for 8-bit weights writes only the codes.
+    pub fn normalize<'a>(&'a mut self, stream: &Stream, norm: impl Norm<'a, T>) -> Result<()> {
+        match &mut self.bytes {
+            None => norm.launch(stream, &mut self.floats),
+            Some(Bytes::Int8(Codes { codes, scales })) => norm.with_scales(scales).launch(stream, codes),
+            Some(Bytes::Fp8(Codes { codes, scales })) => norm.with_scales(scales).launch(stream, codes),
+        }
+    }
+}
+
+/// [`LayerNorm`] or [`RmsNorm`].
+pub trait Norm<'a, T: Float>: Op<T, 2> {
+    /// The same norm, into codes and their `scales`.
+    fn with_scales(self, scales: &'a mut Tensor<f32, 1>) -> QuantizedNorm<'a, T, 2>;
+}
+
+impl<'a, T: Float> Norm<'a, T> for LayerNorm<'a, T, 2> {
+    fn with_scales(self, scales: &'a mut Tensor<f32, 1>) -> QuantizedNorm<'a, T, 2> {
+        self.quantize_dynamic(scales)
+    }
+}
+
+impl<'a, T: Float> Norm<'a, T> for RmsNorm<'a, T, 2> {
+    fn with_scales(self, scales: &'a mut Tensor<f32, 1>) -> QuantizedNorm<'a, T, 2> {
+        self.quantize_dynamic(scales)
     }
 }
 

@@ -2,21 +2,25 @@
 //!
 //! Part of a warp, a few warps, a block or a cluster takes each row, and holds it in registers.
 //!
-//! Which thread takes which column depends on the width alone, so alignment changes no bit of a result.
+//! Rows that are no whole number of packets are each aligned differently. If a row is aligned alike in every
+//! operand, it is taken as its aligned packets and a *rim* of single elements. Otherwise which thread takes which
+//! column depends on the width alone, so alignment changes no bit of a result.
 
 mod builds;
 mod exchange;
+pub mod flat;
 pub(crate) mod plain;
-pub(crate) mod ring;
+pub mod ring;
+pub mod shift;
 mod span;
+mod staging;
 
 use ferrokern_simt::warp::LANES;
-use ferrokern_simt::{Float, Packet, thread};
+use ferrokern_simt::{Address, Float, Packet, thread};
 
 pub use builds::Builds;
 pub(crate) use builds::row_kernels;
-use exchange::Exchange;
-pub(crate) use exchange::Statistic;
+pub(crate) use exchange::{Exchange, Statistic};
 pub(crate) use span::Span;
 
 use super::rows::{RowIndex, RowSpace, Rows};
@@ -25,27 +29,39 @@ use super::rows::{RowIndex, RowSpace, Rows};
 pub const MIN_ROW_THREADS: u32 = 2;
 /// Threads in a block for short rows.
 pub const SHORT_THREADS: u32 = 128;
-/// Threads in a block for the longest rows, which alone have clusters and stretches.
+/// The most threads in a block.
 pub const LONG_THREADS: u32 = 512;
 /// The most blocks that share a row.
 pub const MAX_CLUSTER: u32 = 8;
-/// The most steps that the ring holds.
-pub const MAX_STAGES: u32 = 4;
 
 /// How the rows are dealt out.
 #[derive(Clone, Copy, Debug, Default)]
 #[repr(C)]
 pub struct Deal {
-    /// The base-2 logarithm of the threads of one block that share a row.
+    /// The base-2 logarithm, rounded up, of the threads of one block that share a row.
     pub row_threads_log2: u32,
+    /// The warps that those lie in.
+    pub warps: u32,
     /// Packets that a thread holds.
     pub packets: u32,
-    /// The base-2 logarithm of the blocks that share a row.
-    pub cluster_log2: u32,
+    /// Blocks that share a row.
+    pub cluster: u32,
     /// The parts that a row is read in.
     pub stretches: u32,
-    /// Steps that are loaded ahead: none in the plain kernel.
-    pub stages: u32,
+    /// Rows from one of a block's steps to the next. In a block that takes one step, to the row that it asks L2 for.
+    pub stride: u32,
+}
+
+impl Deal {
+    /// Rows that a block takes at once.
+    pub fn block_rows(&self) -> u32 {
+        (SHORT_THREADS >> self.row_threads_log2).max(1)
+    }
+
+    /// Threads in a block.
+    pub fn threads(&self) -> u32 {
+        self.block_rows() * (self.warps * LANES).min(1 << self.row_threads_log2)
+    }
 }
 
 /// The rows of a call.
@@ -58,17 +74,27 @@ pub struct RowParams {
     pub addend: Rows,
     /// May be the input.
     pub output: Rows,
+    /// A weight and a bias for each column. A bias that is null reads as zeros.
+    pub vectors: [Address; 2],
+    /// If rows have rims, the vectors are [copies](shift), one for each length of a head, so many elements apart.
+    pub vector_stride: u32,
     pub space: RowSpace,
     pub columns: usize,
     pub deal: Deal,
-    /// Whether every row of every operand is whole, aligned packets.
+    /// Whether every row of every operand is whole, aligned packets, apart from any rim.
     pub wide: bool,
+    /// For the input and the addend: whether a packet's worth of the row before adjoins each row.
+    pub packed: [bool; 2],
 }
 
 impl RowParams {
-    /// The shared memory of a block of `threads`, with a ring of `stages`.
-    pub fn shared_bytes(&self, threads: u32, stages: u32) -> u32 {
-        Exchange::bytes(threads) + 16 * stages * self.stage_packets(threads)
+    /// The shared memory of a block of the plain kernel.
+    pub const PLAIN_SHARED_BYTES: u32 = Exchange::bytes(false);
+
+    /// The same in a [ring] kernel, for an op with so many `vectors`.
+    pub fn ring_shared_bytes(&self, vectors: usize, clustered: bool) -> u32 {
+        Exchange::bytes(clustered)
+            + 16 * (self.deal.threads() >> self.lanes_log2()) * self.span_packets(vectors)
     }
 
     /// A span that is off alignment touches one packet more.
@@ -76,43 +102,70 @@ impl RowParams {
         (self.deal.packets << self.lanes_log2()) + u32::from(!self.wide)
     }
 
-    fn operand_packets(&self, threads: u32) -> u32 {
-        (threads >> self.lanes_log2()) * self.slot_packets()
+    fn operand_packets(&self) -> u32 {
+        self.slot_packets() << u32::from(self.addend.address.is_some())
     }
 
-    fn stage_packets(&self, threads: u32) -> u32 {
-        self.operand_packets(threads) << u32::from(self.addend.address.is_some())
+    fn span_packets(&self, vectors: usize) -> u32 {
+        self.operand_packets() + vectors as u32 * (self.deal.packets << self.lanes_log2())
     }
 
     fn lanes_log2(&self) -> u32 {
         self.deal.row_threads_log2.min(LANES.ilog2())
     }
+
+    /// Asks L2 for all that a span will read.
+    fn prefetch<T: Float, O: RowOp<T>, const N: usize>(&self, span: Span<T, N>, index: RowIndex) {
+        span.prefetch(self.input.row(index));
+        span.only_if(self.addend.address.is_some()).prefetch(self.addend.row(index));
+        (0..O::VECTORS).for_each(|i| span.only_if(self.vectors[i].is_some()).prefetch(self.vectors[i].of()));
+    }
+
+    fn weights<T: Float, O: RowOp<T>, const N: usize>(&self, span: Span<T, N>, packet: usize) -> Weights<T> {
+        let copy = (span.head() * self.vector_stride) as usize;
+        let exists = |i: usize| i < O::VECTORS && (i == 0 || self.vectors[i].is_some());
+        core::array::from_fn(|i| span.only_if(exists(i)).load(self.vectors[i].of().at(copy), packet))
+    }
 }
 
+/// The weights and the biases of a packet's columns.
+pub(crate) type Weights<T> = [Packet<T>; 2];
+
 /// What differs between the ops. A thread holds up to `N` packets of a row.
-pub(crate) trait RowOp<T: Float, const N: usize> {
+pub(crate) trait RowOp<T: Float> {
     /// A packet of the row, in the form that is held.
     type Part: Copy;
-    /// What a packet's columns need in every row.
-    type Weights: Copy;
     type Statistic: Statistic;
-    /// Whether the weights fit the registers of a plain kernel from the start, which hides their latency.
-    const LIGHT: bool;
+    /// How many of [`RowParams::vectors`] it reads.
+    const VECTORS: usize;
 
-    /// Asks L2 for what [`weights`](Self::weights) will read.
-    fn prefetch(&self, span: Span<T, N>);
-    fn weights(&self, span: Span<T, N>, packet: usize) -> Self::Weights;
     fn hold(&self, input: Packet<T>) -> Self::Part;
     fn add(&self, input: Self::Part, addend: Option<Packet<T>>) -> Self::Part;
+
+    /// A thread's parts, with its `addends` if the call `has_addend`.
+    fn add_all<const N: usize>(
+        &self,
+        inputs: [Packet<T>; N],
+        has_addend: bool,
+        addends: impl FnOnce() -> [Packet<T>; N],
+    ) -> [Self::Part; N] {
+        if !has_addend {
+            return core::array::from_fn(|i| self.add(self.hold(inputs[i]), None));
+        }
+        thread::keep_branch();
+        let addends = addends();
+        core::array::from_fn(|i| self.add(self.hold(inputs[i]), Some(addends[i])))
+    }
+
     /// This thread's share of the statistic. It may change the parts into what [`write`](Self::write) needs.
-    fn measure(&self, span: Span<T, N>, parts: &mut [Self::Part; N]) -> Self::Statistic;
+    fn measure<const N: usize>(&self, span: Span<T, N>, parts: &mut [Self::Part; N]) -> Self::Statistic;
     /// `statistics` are this thread's share, and the whole row's.
-    fn write(
+    fn write<const N: usize>(
         &self,
         span: Span<T, N>,
         index: RowIndex,
         parts: &[Self::Part; N],
-        weights: impl Fn(usize) -> Self::Weights,
+        weights: impl Fn(usize) -> Weights<T>,
         statistics: [Self::Statistic; 2],
     );
 }

@@ -1,14 +1,14 @@
-//! The kernel for wide rows that one block holds, in a small space. It takes each row once, straight into registers.
+//! The kernels for wide rows that one block holds, in a small space. They take each row once, straight into registers.
 //!
-//! A block has [`SHORT_THREADS`], or as many as a row takes. Short-lived blocks go through memory in order, and
-//! need few enough instructions that memory stays the limit.
+//! Short-lived blocks go through memory in order, and need few enough instructions that memory stays the limit.
 
 use core::array;
 
 use ferrokern_simt::warp::LANES;
-use ferrokern_simt::{Float, thread};
+use ferrokern_simt::{Float, Packet, thread};
 
-use super::{Deal, Exchange, LONG_THREADS, RowOp, RowParams, SHORT_THREADS, Span};
+use super::{Deal, Exchange, RowOp, RowParams, Span};
+use crate::parts::packets;
 use crate::parts::schedule::admit_and_await;
 
 /// Only about so many blocks start while the previous kernel runs. If all the others asked for the weights too,
@@ -17,39 +17,50 @@ const EARLY_BLOCKS: u32 = 256;
 /// Packets of an addend that are in flight together. More do not fit the registers beside softmax's row.
 const BATCH: usize = 2;
 
-pub(crate) fn run<T: Float, O: RowOp<T, N>, const N: usize>(rows: &RowParams, op: &O) {
-    let Deal { row_threads_log2, packets, .. } = rows.deal;
-    let (row_threads, block_rows) = (1 << row_threads_log2, (SHORT_THREADS >> row_threads_log2).max(1));
-    let (row, lanes) =
-        (thread::block() * block_rows + (thread::index() >> row_threads_log2), LANES.min(row_threads));
-    let span = Span::<T, N>::in_short_row(
-        thread::index() & (row_threads - lanes),
-        lanes,
-        packets,
-        rows.columns as u32,
-    )
-    .only_if(row < rows.space.count as u32);
-    let index = rows.space.small_index(row);
-    let (input, addend) = (rows.input.row(index), || rows.addend.row(index));
+/// The elements of a rim that a thread takes. So a row needs as many threads as a packet has elements.
+pub const RIM_SLOTS: usize = 2;
+
+/// `N` counts the `rim_slots`.
+pub(crate) fn run<T: Float, O: RowOp<T>, const N: usize>(rows: &RowParams, op: &O, rim_slots: usize) {
+    let Deal { row_threads_log2, packets, stride, .. } = rows.deal;
+    let (row_threads, count, columns) = (1 << row_threads_log2, rows.space.count as u32, rows.columns as u32);
+    let row = thread::block() * rows.deal.block_rows() + (thread::index() >> row_threads_log2);
+    let (index, lanes) = (rows.space.small_index(row), LANES.min(row_threads));
+    let (input, first_thread) = (rows.input.row::<T>(index), thread::index() & (row_threads - lanes));
+    let span = match rim_slots {
+        0 => Span::<T, N>::in_short_row(first_thread, lanes, packets, columns),
+        slots => Span::with_rim(first_thread, lanes, packets, columns, packets::head(input), slots),
+    }
+    .only_if(row < count);
     if thread::block() < EARLY_BLOCKS {
         thread::keep_branch();
-        span.prefetch(input);
-        span.only_if(rows.addend.address.is_some()).prefetch(addend());
-        op.prefetch(span);
+        rows.prefetch::<T, O, N>(span, index);
     }
     admit_and_await();
 
     let loaded: [_; N] = array::from_fn(|i| span.load(input, i));
-    let early: Option<[_; N]> = O::LIGHT.then(|| array::from_fn(|i| op.weights(span, i)));
+    // One vector fits the registers from the start, which hides its latency.
+    let early: Option<[_; N]> =
+        (O::VECTORS < 2 && rim_slots == 0).then(|| array::from_fn(|i| rows.weights::<T, O, N>(span, i)));
+    if stride > 0 {
+        // The registers hold too few bytes to cover the latency of memory, but enough for that of L2.
+        let (span, index) = (span.only_if(row + stride < count), rows.space.small_index(row + stride));
+        span.prefetch(rows.input.row(index));
+        if rows.addend.address.is_some() {
+            span.prefetch(rows.addend.row(index));
+        }
+    }
     let mut parts: [_; N] = if rows.addend.address.is_some() {
         thread::keep_branch();
-        let (span, batch) = (span.anew(), if size_of::<[O::Part; N]>() > 64 { BATCH } else { N });
-        let (addend, mut parts) = (addend(), loaded.map(|packet| op.hold(packet)));
+        let (span, batch) =
+            (span.anew(), if size_of::<O::Part>() > size_of::<Packet<T>>() { BATCH } else { N });
+        let (addend, mut parts) = (rows.addend.row(index), loaded.map(|packet| op.hold(packet)));
         for first in (0..N / batch).map(|index| index * batch) {
             if first == 0 || span.has(first) {
                 thread::keep_branch();
-                let loaded: [_; N] = array::from_fn(|i| span.only_if(i < batch).load(addend, first + i));
-                (0..batch).for_each(|i| parts[first + i] = op.add(parts[first + i], Some(loaded[i])));
+                let addends: [_; N] =
+                    array::from_fn(|i| span.only_if(i < batch).load(addend, (first + i) % N));
+                (0..batch).for_each(|i| parts[first + i] = op.add(parts[first + i], Some(addends[i])));
             }
         }
         parts
@@ -58,12 +69,12 @@ pub(crate) fn run<T: Float, O: RowOp<T, N>, const N: usize>(rows: &RowParams, op
     };
     let span = span.anew();
     let own = op.measure(span, &mut parts);
-    let whole = Exchange::new(LONG_THREADS, row_threads, 0).reduce(own);
+    let whole = Exchange::new(&rows.deal, false).reduce(own, lanes);
     op.write(
         span,
         rows.space.small_index(thread::opaque(row)),
         &parts,
-        |i| early.map_or_else(|| op.weights(span, i), |early| early[i]),
+        |i| early.map_or_else(|| rows.weights::<T, O, N>(span, i), |early| early[i]),
         [own, whole],
     );
 }

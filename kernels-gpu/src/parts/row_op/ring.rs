@@ -1,12 +1,27 @@
 //! The kernels for rows that are ragged, or too long for one block.
 //!
-//! A block goes through several rows. Its threads keep their columns, and so their weights, while `cp.async` fills
-//! a ring in shared memory with the rows to come. A row too long to hold is read twice, in *stretches*.
+//! A block goes through several rows. Its threads keep their columns, and so their weights in shared memory, while
+//! `cp.async` brings the next row there. A row too long to hold is read twice, in *stretches*.
 
-use ferrokern_simt::{Float, Packet, Shared, cluster, copy, thread};
+use core::array;
 
-use super::{Deal, Exchange, LONG_THREADS, MAX_STAGES, RowOp, RowParams, Span, Statistic, late_index};
+use ferrokern_simt::warp::{self, LANES};
+use ferrokern_simt::{Float, Global, Packet, Shared, cluster, copy, thread};
+
+use super::{Deal, Exchange, RowOp, RowParams, Span, Statistic};
+use crate::parts::packets;
 use crate::parts::schedule::admit_and_await;
+
+/// The most packets that a thread holds. With half as many, a row's reduction is too large a part of its time.
+pub const PACKETS: usize = 8;
+
+/// What a kernel is built for.
+#[derive(Clone, Copy)]
+pub(crate) struct Build {
+    /// Whether each warp has just one row, and so one alignment.
+    pub whole_warps: bool,
+    pub clustered: bool,
+}
 
 /// One visit to one stretch of a row. A row of several stretches is visited once to measure, and once to write.
 #[derive(Clone, Copy)]
@@ -16,164 +31,166 @@ struct Step {
     visit: u32,
 }
 
+/// A step whose input and addend are on their way.
+#[derive(Clone, Copy)]
+struct Started<T, const N: usize> {
+    step: Step,
+    span: Span<T, N>,
+    /// For each: the elements before the span in its first packet, and this thread's element of the rim.
+    operands: [(u32, Packet<T>); 2],
+}
+
 /// This thread's way through the rows.
 #[derive(Clone, Copy)]
 struct Route<'a, const N: usize> {
     rows: &'a RowParams,
-    threads: u32,
-    stretches: u32,
-    cluster_log2: u32,
+    build: Build,
+    rank: u32,
+    /// A thread of this one's span: the same for a whole warp, so that all that follows from it is in uniform registers.
+    leader: u32,
 }
 
 impl<const N: usize> Route<'_, N> {
-    fn block_rows(&self) -> u32 {
-        self.threads >> self.rows.deal.row_threads_log2
-    }
-
-    fn first(&self) -> Step {
-        Step { row: (thread::block() >> self.cluster_log2) as usize * self.block_rows() as usize, visit: 0 }
-    }
-
     fn after(&self, Step { row, visit }: Step) -> Step {
-        if self.stretches > 1 && visit + 1 < 2 * self.stretches {
+        let Deal { stretches, stride, .. } = self.rows.deal;
+        if stretches > 1 && visit + 1 < 2 * stretches {
             return Step { row, visit: visit + 1 };
         }
-        Step {
-            row: row + (thread::blocks() >> self.cluster_log2) as usize * self.block_rows() as usize,
-            visit: 0,
+        Step { row: row + stride as usize, visit: 0 }
+    }
+
+    fn row(&self, step: Step) -> usize {
+        step.row + (self.leader >> self.rows.deal.row_threads_log2) as usize
+    }
+
+    /// This thread's columns at `step`, in a row at `input`. Past the last row there are none.
+    fn span<T: Float>(&self, step: Step, input: Global<T>) -> Span<T, N> {
+        let (rows, Deal { row_threads_log2, warps, packets, cluster, stretches, .. }) =
+            (self.rows, self.rows.deal);
+        let stretch = if step.visit < stretches { step.visit } else { step.visit - stretches };
+        let warp = (stretch * cluster + self.rank) * warps + self.leader % (1 << row_threads_log2) / LANES;
+        let span = if rows.wide {
+            Span::with_rim(
+                warp * LANES,
+                LANES,
+                packets,
+                rows.columns as u32,
+                packets::head(input),
+                N - PACKETS,
+            )
+        } else if self.build.whole_warps {
+            Span::new(warp as usize * LANES as usize, LANES, packets, rows.columns, false)
+        } else {
+            Span::new(0, 1 << row_threads_log2, packets, rows.columns, false)
+        };
+        span.only_if(self.row(step) < rows.space.count)
+    }
+
+    /// The shared memory of this thread's span: a slot for each operand, and then the weights.
+    fn room<T>(&self, vectors: usize) -> Shared<Packet<T>> {
+        let lanes_log2 = if self.build.whole_warps { LANES.ilog2() } else { self.rows.lanes_log2() };
+        let start = Shared::<u8>::base().bytes_on::<Packet<T>>(Exchange::bytes(self.build.clustered));
+        start.at((self.leader >> lanes_log2) * self.rows.span_packets(vectors))
+    }
+
+    /// What `load` gives, in the few threads that have an element of the rim.
+    fn of_rim<T: Float, U>(span: Span<T, N>, otherwise: U, load: impl FnOnce() -> U) -> U {
+        if N == PACKETS || !span.has(PACKETS) {
+            return otherwise;
         }
+        thread::keep_branch();
+        load()
     }
 
-    /// This thread's row at `step`, and its columns. Past the last row there are none.
-    fn place<T: Float>(&self, step: Step) -> (usize, Span<T, N>) {
-        let (rows, Deal { row_threads_log2, packets, .. }) = (self.rows, self.rows.deal);
-        let row = step.row + (thread::index() >> row_threads_log2) as usize;
-        let stretch = if step.visit < self.stretches { step.visit } else { step.visit - self.stretches };
-        let rank = if self.cluster_log2 > 0 { cluster::rank() } else { 0 };
-        let lanes = 1 << rows.lanes_log2();
-        let in_block = thread::index() & ((1 << row_threads_log2) - lanes);
-        let first_thread = ((((stretch as usize) << self.cluster_log2) + rank as usize) << row_threads_log2)
-            + in_block as usize;
-        let span = Span::new(first_thread, lanes, packets, rows.columns, rows.wide);
-        (row, span.only_if(row < rows.space.count))
-    }
-
-    /// Where the input and the addend of this thread's span wait in a stage.
-    fn slots<T>(&self, stage: u32) -> [Shared<Packet<T>>; 2] {
-        let (rows, ring) =
-            (self.rows, Shared::<u8>::base().bytes_on::<Packet<T>>(Exchange::bytes(self.threads)));
-        let own = (late_index() >> rows.lanes_log2()) * rows.slot_packets();
-        let input = ring.at(stage * rows.stage_packets(self.threads) + own);
-        [input, input.at(rows.operand_packets(self.threads))]
-    }
-
-    fn start_loads<T: Float>(&self, step: Step, stage: u32) {
-        if step.row < self.rows.space.count {
-            let ((row, span), slots) = (self.place::<T>(step), self.slots(stage));
-            let index = self.rows.space.index(row);
-            span.start_load(self.rows.input.row(index), slots[0]);
-            if self.rows.addend.address.is_some() {
-                thread::keep_branch();
-                span.start_load(self.rows.addend.row(index), slots[1]);
-            }
+    fn start<T: Float>(&self, step: Step, room: Shared<Packet<T>>) -> Started<T, N> {
+        let (rows, row) = (self.rows, self.row(step));
+        let index = rows.space.index(row);
+        let input = rows.input.row(index);
+        let span = self.span(step, input);
+        let start = |operand: Global<T>, slot: Shared<Packet<T>>, packed: bool| {
+            let lead = span.start_load(operand, slot, packed && row > 0);
+            (lead, Self::of_rim(span, Packet::ZERO, || span.load(operand, PACKETS)))
+        };
+        let mut operands = [start(input, room, rows.packed[0]), (0, Packet::ZERO)];
+        if rows.addend.address.is_some() {
+            thread::keep_branch();
+            operands[1] = start(rows.addend.row(index), room.at(rows.slot_packets()), rows.packed[1]);
         }
         copy::commit();
+        Started { step, span, operands }
     }
 
-    /// Waits for the oldest stage, and empties it.
-    fn take<T: Float, O: RowOp<T, N>>(
+    fn take<T: Float, O: RowOp<T>>(
         &self,
         op: &O,
-        row: usize,
-        span: Span<T, N>,
-        stage: u32,
+        Started { span, operands, .. }: Started<T, N>,
+        room: Shared<Packet<T>>,
     ) -> [O::Part; N] {
-        let (rows, slots) = (self.rows, self.slots(stage));
-        match rows.deal.stages {
-            1 => copy::wait::<0>(),
-            2 => copy::wait::<1>(),
-            3 => copy::wait::<2>(),
-            _ => copy::wait::<{ MAX_STAGES as usize - 1 }>(),
-        }
-        let (mut parts, index) = ([op.hold(Packet::ZERO); N], || rows.space.index(row));
-        span.take(|| rows.input.row(index()), slots[0], |i, input| parts[i] = op.hold(input()));
-        if !rows.addend.address.is_some() {
-            return core::array::from_fn(|i| op.add(parts[i], None));
-        }
-        span.take(
-            || rows.addend.row(index()),
-            slots[1],
-            |i, addend| {
-                // Without the branch, more loads would start at once than fit the registers.
-                if span.has(i) {
-                    thread::keep_branch();
-                    parts[i] = op.add(parts[i], Some(addend()));
-                }
-            },
-        );
-        parts
+        let take = |slot: Shared<Packet<T>>, (lead, rim): (u32, Packet<T>)| -> [_; N] {
+            let taken = span.take(slot, self.rows.deal.packets, lead);
+            array::from_fn(|i| if i < PACKETS { taken[i] } else { rim })
+        };
+        copy::wait::<0>();
+        let addends = || take(room.at(self.rows.slot_packets()), operands[1]);
+        op.add_all(take(room, operands[0]), self.rows.addend.address.is_some(), addends)
     }
 }
 
-/// The body of a kernel with blocks of `THREADS`. Only Hopper's can be `CLUSTERED`. `WIDE` is the rows' own flag.
-pub(crate) fn run<
-    T: Float,
-    O: RowOp<T, N>,
-    const N: usize,
-    const THREADS: u32,
-    const CLUSTERED: bool,
-    const WIDE: bool,
->(
-    rows: &RowParams,
-    op: &O,
-) {
-    let rows = &RowParams { wide: WIDE, ..*rows };
-    let stretches = if THREADS == LONG_THREADS { rows.deal.stretches } else { 1 };
-    let cluster_log2 = if CLUSTERED { rows.deal.cluster_log2 } else { 0 };
-    let route = Route::<N> { rows, threads: THREADS, stretches, cluster_log2 };
-    let mut exchange = Exchange::new(THREADS, 1 << rows.deal.row_threads_log2, cluster_log2);
+/// `N` is [`PACKETS`], and for wide rows one more, for a rim.
+pub(crate) fn run<T: Float, O: RowOp<T>, const N: usize>(rows: &RowParams, op: &O, build: Build) {
+    let cluster = if build.clustered { rows.deal.cluster } else { 1 };
+    let stretches = if build.whole_warps { rows.deal.stretches } else { 1 };
+    let warps = if build.whole_warps { rows.deal.warps } else { 1 };
+    let rows =
+        &RowParams { wide: N > PACKETS, deal: Deal { cluster, stretches, warps, ..rows.deal }, ..*rows };
+    let leader = if build.whole_warps { warp::index() * LANES } else { thread::index() };
+    let route = Route::<N> { rows, build, rank: if cluster > 1 { cluster::rank() } else { 0 }, leader };
+    let mut exchange = Exchange::new(&rows.deal, build.clustered);
 
-    let (mut step, (row, span)) = (route.first(), route.place::<T>(route.first()));
-    let index = rows.space.index(row);
-    span.prefetch(rows.input.row(index));
-    if rows.addend.address.is_some() {
-        span.prefetch(rows.addend.row(index));
-    }
-    op.prefetch(span);
+    let first =
+        Step { row: (thread::block() / cluster) as usize * rows.deal.block_rows() as usize, visit: 0 };
+    let index = rows.space.index(route.row(first));
+    rows.prefetch::<T, O, N>(route.span(first, rows.input.row(index)), index);
     admit_and_await();
 
-    let mut ahead = step;
-    for stage in 0..rows.deal.stages {
-        route.start_loads::<T>(ahead, stage);
-        ahead = route.after(ahead);
-    }
-    let all_weights = |span| core::array::from_fn::<_, N, _>(|i| op.weights(span, i));
-    let (mut weights, mut stage, mut whole) = (all_weights(span), 0, O::Statistic::EMPTY);
-    while step.row < rows.space.count {
-        // Ragged rows leave no registers for what follows from the deal, so it is worked out again.
-        let [row_threads_log2, packets] =
-            [rows.deal.row_threads_log2, rows.deal.packets].map(|n| if WIDE { n } else { thread::opaque(n) });
-        let rows = &RowParams { deal: Deal { row_threads_log2, packets, ..rows.deal }, ..*rows };
-        let route = Route::<N> { rows, ..route };
+    let room = route.room(O::VECTORS);
+    let kept_weight = |span: Span<T, N>, i: usize, vector: usize| {
+        span.own_packet(room.at(rows.operand_packets()), i * O::VECTORS + vector)
+    };
+    // The kept weights are those for rows with `kept_head`.
+    let (mut started, mut whole, mut kept_head) = (route.start(first, room), O::Statistic::EMPTY, u32::MAX);
+    while started.step.row < rows.space.count {
+        let Started { step, span, .. } = started;
+        let writes = stretches == 1 || step.visit >= stretches;
+        if writes && O::VECTORS > 0 && kept_head != span.head() {
+            thread::keep_branch();
+            let weights: [_; PACKETS] = array::from_fn(|i| rows.weights::<T, O, N>(span, i));
+            for i in 0..PACKETS {
+                if span.has(i) {
+                    (0..O::VECTORS).for_each(|vector| kept_weight(span, i, vector).store(weights[i][vector]));
+                }
+            }
+            kept_head = thread::opaque(if stretches == 1 { span.head() } else { u32::MAX });
+        }
+        let mut parts = route.take(op, started, room);
+        started = route.start(route.after(step), room);
 
-        let (row, span) = route.place::<T>(step);
-        let mut parts = route.take(op, row, span, stage);
-        route.start_loads::<T>(ahead, stage);
-
+        let rim_weights = Route::of_rim(span, [Packet::ZERO; 2], || rows.weights::<T, O, N>(span, PACKETS));
+        let span = if rows.wide { span } else { span.anew() };
         let own = op.measure(span, &mut parts);
         if step.visit < stretches {
             whole = if step.visit == 0 { own } else { whole.merge(own) };
         }
         if step.visit == stretches - 1 {
-            whole = exchange.reduce(whole);
+            whole = exchange.reduce(whole, span.lanes);
         }
-        if step.visit >= stretches {
-            weights = all_weights(span);
+        if writes {
+            let kept = |i, vector| {
+                if vector < O::VECTORS { kept_weight(span, i, vector).load() } else { Packet::ZERO }
+            };
+            let weights =
+                |i: usize| if i < PACKETS { array::from_fn(|vector| kept(i, vector)) } else { rim_weights };
+            op.write(span, rows.space.index(route.row(step)), &parts, weights, [own, whole]);
         }
-        if stretches == 1 || step.visit >= stretches {
-            op.write(span, rows.space.index(row), &parts, |i| weights[i], [own, whole]);
-        }
-        (step, ahead) = (route.after(step), route.after(ahead));
-        stage = if stage + 1 < rows.deal.stages { stage + 1 } else { 0 };
     }
 }

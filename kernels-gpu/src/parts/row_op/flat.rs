@@ -1,0 +1,157 @@
+//! The kernel for short rows that are no whole number of packets, and that follow each other without a gap.
+//!
+//! A block's rows together are whole, aligned packets. So they move as one run, through shared memory.
+
+use core::array;
+
+use ferrokern_simt::thread::{self, keep_branch};
+use ferrokern_simt::warp::{self, LANES};
+use ferrokern_simt::{Float, Global, Packet, Shared, copy};
+
+use super::ring::PACKETS;
+use super::{Deal, MIN_ROW_THREADS, RowOp, RowParams, SHORT_THREADS, Span, Statistic};
+use crate::parts::packets;
+use crate::parts::rows::{RowIndex, Rows};
+use crate::parts::schedule::admit_and_await;
+
+/// Threads that share a row. On an H200, rows that take more are faster with rims.
+pub const ROW_THREADS: u32 = MIN_ROW_THREADS;
+const BLOCK_ROWS: u32 = SHORT_THREADS / ROW_THREADS;
+const ROW_PACKETS: u32 = ROW_THREADS * PACKETS as u32;
+/// Packets for one operand. A thread that has run out of columns reads a little past the last row.
+const SLOT: u32 = BLOCK_ROWS * ROW_PACKETS + 8;
+/// The input, the addend, and the vectors.
+pub const SHARED_BYTES: u32 = 16 * 2 * (SLOT + ROW_PACKETS);
+
+/// A block's rows, as one run of elements in shared memory.
+#[derive(Clone, Copy)]
+pub(super) struct Run<T> {
+    slot: Shared<T>,
+    len: u32,
+    /// Where this thread's row starts in it.
+    own_start: u32,
+}
+
+impl<T: Float> Run<T> {
+    const WHOLE: u32 = T::PER_PACKET as u32;
+
+    fn for_own_packets(self, memory: Global<T>, visit: impl Fn(Shared<Packet<T>>, Global<Packet<T>>)) {
+        let (own, memory) =
+            (self.slot.cast().at(thread::index()), memory.cast().at(thread::index() as usize));
+        let left = (self.len / Self::WHOLE) as i32 - thread::index() as i32;
+        for offset in (0..PACKETS as u32).map(|i| i * SHORT_THREADS) {
+            if left > offset as i32 {
+                visit(thread::opaque(own).at(offset), memory.at(offset as usize));
+            }
+        }
+    }
+
+    fn start_load(self, source: Global<T>) {
+        self.for_own_packets(source, |own, source| copy::start_if(own, source, true));
+        let (last, rest) = (self.len / Self::WHOLE, self.len % Self::WHOLE);
+        if rest > 0 && thread::index() == 0 {
+            keep_branch();
+            copy::start(
+                self.slot.cast().at(last),
+                source.cast::<Packet<T>>().at(last as usize),
+                rest * size_of::<T>() as u32,
+            );
+        }
+    }
+
+    fn own_packet<const N: usize>(self, span: Span<T, N>, i: usize) -> Shared<T> {
+        thread::opaque(self.slot.at(self.own_start + span.lane * Self::WHOLE))
+            .at(i as u32 * ROW_THREADS * Self::WHOLE)
+    }
+
+    /// This thread's packets. Those that do not exist may hold anything.
+    fn take(self, span: Span<T, PACKETS>) -> [Packet<T>; PACKETS] {
+        let lead = self.own_start % (Self::WHOLE / 4);
+        let words = Self { own_start: self.own_start - lead, ..self };
+        span.collect(|i| {
+            let word = |j: usize| words.own_packet(span, i).cast::<u32>().at(j as u32).load();
+            let last = if size_of::<T>() == 2 { word(4) } else { 0 };
+            packets::realign(Packet::from_words(array::from_fn(word)), Packet::from_words([last; 4]), lead)
+        })
+    }
+
+    /// Writes the whole block's `packets`, those of this thread to `row`.
+    pub fn store<const N: usize>(self, span: Span<T, N>, row: Global<T>, packets: &[Packet<T>; N]) {
+        thread::sync_block();
+        span.for_each(|i| {
+            let own = self.own_packet(span, i);
+            let store = |j: usize| match size_of::<T>() {
+                2 => own.at(j as u32).cast().store((packets[i].words[j / 2] >> (j % 2 * 16)) as u16),
+                _ => own.at(j as u32).cast().store(packets[i].words[j]),
+            };
+            for j in 0..T::PER_PACKET {
+                if j == 0 || span.exceeds(i, j as u32) {
+                    store(j);
+                }
+            }
+        });
+        thread::sync_block();
+        let target = row.at((self.own_start as usize).wrapping_neg());
+        self.for_own_packets(target, |own, target| target.store(own.load()));
+        let element = (self.len & !(Self::WHOLE - 1)) + thread::index();
+        if element < self.len {
+            keep_branch();
+            target.at(element as usize).store(self.slot.at(element).load());
+        }
+    }
+}
+
+/// This thread's row in its block. Rows of an odd number of halves go to two warps in turn, so that those of one
+/// start in different banks.
+fn own_row<T>(columns: u32) -> u32 {
+    let (warp, in_warp, warp_rows) = (warp::index(), warp::lane() / ROW_THREADS, LANES / ROW_THREADS);
+    if size_of::<T>() == 2 && columns % 2 == 1 {
+        (warp & !1) * warp_rows + 2 * in_warp + warp % 2
+    } else {
+        warp * warp_rows + in_warp
+    }
+}
+
+pub(crate) fn run<T: Float, O: RowOp<T>>(rows: &RowParams, op: &O) {
+    let (Deal { packets, stride, .. }, whole) = (rows.deal, Run::<T>::WHOLE);
+    let (count, columns, first_row) =
+        (rows.space.count as u32, rows.columns as u32, thread::block() * BLOCK_ROWS);
+    let len_from = |row: u32| count.saturating_sub(row).min(BLOCK_ROWS) * columns;
+    let start_of = |operand: &Rows, row: u32| operand.row::<T>(RowIndex::flat(row as usize));
+    let (room, own_row) = (Shared::<Packet<T>>::base(), own_row::<T>(columns));
+    let input = Run { slot: room.cast::<T>(), len: len_from(first_row), own_start: own_row * columns };
+    let (addend, vectors) = (Run { slot: room.at(SLOT).cast(), ..input }, room.at(2 * SLOT));
+    admit_and_await();
+
+    input.start_load(start_of(&rows.input, first_row));
+    if rows.addend.address.is_some() {
+        keep_branch();
+        addend.start_load(start_of(&rows.addend, first_row));
+    }
+    if thread::index() < O::VECTORS as u32 * ROW_PACKETS {
+        let ([weight, bias], column) = (rows.vectors, thread::index() % ROW_PACKETS * whole);
+        let vector = if thread::index() < ROW_PACKETS { weight } else { bias };
+        let count = if vector.is_some() { columns.saturating_sub(column).min(whole) } else { 0 };
+        let source = if count > 0 { vector.of::<T>().at(column as usize) } else { weight.of() };
+        copy::start(vectors.at(thread::index()), source.cast(), count * size_of::<T>() as u32);
+    }
+    copy::commit();
+    let ahead = thread::index() * 128 / size_of::<T>() as u32;
+    if ahead < len_from(first_row + stride) {
+        start_of(&rows.input, first_row + stride).at(ahead as usize).prefetch();
+    }
+    copy::wait::<0>();
+    thread::sync_block();
+
+    let row = first_row + own_row;
+    let span = Span::<T, PACKETS>::new(0, ROW_THREADS, packets, rows.columns, false)
+        .only_if(row < count)
+        .in_run(input);
+    let mut parts = op.add_all(input.take(span), rows.addend.address.is_some(), || addend.take(span));
+    let own = op.measure(span, &mut parts);
+    let weights = |i: usize| {
+        let load = |vector: usize| span.own_packet(vectors.at(vector as u32 * ROW_PACKETS), i).load();
+        array::from_fn(|vector| if vector < O::VECTORS { load(vector) } else { Packet::ZERO })
+    };
+    op.write(span, RowIndex::flat(row as usize), &parts, weights, [own, own.across_lanes(ROW_THREADS)]);
+}
