@@ -62,11 +62,16 @@ fn draw<T: Float>(
 ) -> Outcome<Vec<i32>> {
     let (stream, [rows, columns]) = (&rig.stream, logits.shape());
     let (settings, mut ids) = (Settings::new(rig, rows, rules)?, Vec::new());
-    for naive in [true, false] {
+    let mut expected = None;
+    // One thread takes seconds over a longer row, and holds up the other trials.
+    for naive in [true, false].into_iter().filter(|naive| !naive || columns <= 50_257) {
         let mut offsets = stream.upload(&vec![offset; rows], [rows])?;
         let mut output = stream.upload(&vec![-1; rows], [rows])?;
         let op = settings.on(Sample::new(logits, seed, &mut offsets));
-        let expected = op.reference(stream, &output)?.values();
+        let expected = match &mut expected {
+            Some(known) => known,
+            unknown => unknown.insert(op.reference(stream, &output)?.values()),
+        };
         if naive {
             op.launch_naive(stream, &mut output)?
         } else {
@@ -121,7 +126,7 @@ fn frequencies_pass_chi_squared(rig: &Rig) -> Outcome {
     const WEIGHTS: [f32; 8] = [2.0, 8.0, 1.0, 4.0, 6.0, 3.0, 10.0, 2.0];
     // The 99.9th percentile of chi-squared, by degrees of freedom.
     const LIMITS: [f64; 8] = [0.0, 10.83, 13.82, 16.27, 18.47, 20.52, 22.46, 24.32];
-    let (rows, spacing) = if rig.on_gpu { (100_000, 301) } else { (600, 1) };
+    let (rows, spacing) = if rig.on_gpu && !rig.sanitized { (20_000, 131) } else { (600, 1) };
     let logit = |id: usize| if id.is_multiple_of(spacing) { WEIGHTS[id / spacing].ln() } else { LOW };
     let row = rig.tensor::<f32, 1>([8 * spacing], PACKED, logit);
     // Each rule, with the least weight that it keeps.

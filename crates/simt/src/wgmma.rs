@@ -3,7 +3,7 @@
 //! A batch is [`fence`], products, [`commit`]. Its operands stay untouched until a [`wait`] covers it.
 
 use crate::mma::Sums;
-use crate::{Float, Shared};
+use crate::{Float, Half, Shared};
 
 /// Threads in a warpgroup.
 pub const THREADS: u32 = 128;
@@ -95,8 +95,7 @@ impl<const TILES: usize> Accumulator<TILES> {
     }
 
     /// Like [`multiply`](Self::multiply), with each warp's 16 rows of `a` in registers, as `mma` takes them.
-    /// `T` has 16 bits, or is FP8.
-    pub fn multiply_registers<T: Float, const TRANSPOSE_B: bool>(
+    pub fn multiply_registers<T: Half, const TRANSPOSE_B: bool>(
         &mut self,
         a: [u32; 4],
         b: Descriptor,
@@ -132,7 +131,7 @@ mod ptx {
 
     use seq_macro::seq;
 
-    use crate::{Float, ScalarKind};
+    use crate::{Float, Half, ScalarKind};
 
     macro_rules! wgmma {
         ($sums:ident, $accumulate:ident, $columns:literal, $count:literal, $types:literal, $rest:literal,
@@ -182,7 +181,7 @@ mod ptx {
                 )+}
             }
 
-            pub unsafe fn from_registers<T: Float, const TILES: usize, const TB: bool>(
+            pub unsafe fn from_registers<T: Half, const TILES: usize, const TB: bool>(
                 sums: &mut [f32], a: [u32; 4], b: u64, accumulate: bool,
             ) {
                 const { assert!(matches!(TILES, $($tiles)|+), "add this width to the list") };
@@ -197,10 +196,6 @@ mod ptx {
                 unsafe {$(
                     if const { TILES == $tiles && matches!(T::KIND, ScalarKind::F16) } {
                         typed!($columns, $count, "k16.f32.f16.f16")
-                    } else if const { TILES == $tiles && matches!(T::KIND, ScalarKind::E4m3) } {
-                        wgmma!(sums, accumulate, $columns, $count, "k32.f32.e4m3.e4m3",
-                            "{{{a0}, {a1}, {a2}, {a3}}}, {b}, p, 1, 1", a0 = in(reg32) a[0], a1 = in(reg32) a[1],
-                            a2 = in(reg32) a[2], a3 = in(reg32) a[3], b = in(reg64) b)
                     } else if const { TILES == $tiles } {
                         typed!($columns, $count, "k16.f32.bf16.bf16")
                     }

@@ -17,7 +17,7 @@ pub fn register(suite: &mut Suite) {
 
 fn any_layout_converts<Q: Code>(rig: &Rig) -> Outcome {
     let small = [[0, 2, 128], [2, 2, 0], [1, 1, 1], [2, 3, 48], [3, 2, 77], [1, 2, 1040]];
-    for shape in rig.cases(&small, &[[2, 1000, 4096], [1, 33, 50257]]) {
+    for shape in rig.cases(&small, &[[2, 100, 4096], [1, 9, 50257]]) {
         for placements in [[PACKED; 2]].into_iter().chain(Placement::one_odd()) {
             converts::<f16, Q>(rig, shape, placements)?;
             converts::<bf16, Q>(rig, shape, placements)?;

@@ -26,12 +26,6 @@ pub(crate) enum Left {
     Registers([u32; 4]),
 }
 
-impl Left {
-    fn words(self) -> [u32; 4] {
-        if let Self::Registers(words) = self { words } else { [0; 4] }
-    }
-}
-
 struct Product {
     sums: *mut [f32],
     a: Left,
@@ -83,7 +77,9 @@ impl Reader<'_> {
     /// The 16 rows of the left operand that belong to `warp`, whose lanes are `lanes`.
     fn left(&mut self, warp: u32, lanes: &[&mut Product]) -> Checked<[[f32; 16]; 16]> {
         let Left::Shared { descriptor, transposed } = lanes[0].a else {
-            return Ok(left_operand(self.kind, |lane| lanes[lane].a.words()));
+            let words_of =
+                |lane: usize| if let Left::Registers(words) = lanes[lane].a { words } else { [0; 4] };
+            return Ok(left_operand(self.kind, words_of));
         };
         let strips = [
             self.strip(descriptor, transposed, 2 * warp)?,
@@ -106,19 +102,10 @@ impl Reader<'_> {
     }
 
     fn multiply_bytes(&mut self, threads: &[&mut Product]) -> Checked {
-        let left = match threads[0].a {
-            Left::Shared { descriptor, transposed: false } => self.byte_rows(descriptor, 64)?,
-            Left::Shared { .. } => return require(false, "an 8-bit operand of a wgmma is transposed"),
-            Left::Registers(_) => {
-                let row = |row: usize| -> bytes::Row {
-                    std::array::from_fn(|depth| {
-                        let words = threads[row / 16 * 32 + row % 8 * 4 + depth % 16 / 4].a.words();
-                        bytes::widen(self.kind, words[depth / 16 * 2 + row / 8 % 2].to_le_bytes()[depth % 4])
-                    })
-                };
-                (0..64).map(row).collect()
-            }
+        let Left::Shared { descriptor, transposed: false } = threads[0].a else {
+            return require(false, "an 8-bit operand of a wgmma is transposed or in registers");
         };
+        let left = self.byte_rows(descriptor, 64)?;
         let right = self.byte_rows(threads[0].b, 2 * threads[0].sums.len())?;
         for (thread, product) in threads.iter().enumerate() {
             // SAFETY: the sums are borrowed by their thread, which sleeps or is this one.

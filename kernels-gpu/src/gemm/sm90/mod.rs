@@ -107,8 +107,12 @@ impl Params {
     }
 
     /// Every warp calls this once, before it uses the ring.
-    fn await_gates(&self) {
-        if self.cluster() > 1 { cluster::meet() } else { thread::sync_block() }
+    fn await_gates(&self, tile_rows: u32) {
+        if self.cluster() > 1 {
+            cluster::meet()
+        } else {
+            thread::sync_roles(threads(tile_rows / CONSUMER_ROWS))
+        }
     }
 }
 
@@ -129,13 +133,13 @@ macro_rules! take_roles {
             match warp % 4 {
                 0 => feed::produce($params, ring, tile_rows, true),
                 1 => feed::produce($params, ring, tile_rows, false),
-                _ => $params.await_gates(),
+                _ => $params.await_gates(tile_rows),
             }
         } else {
             if warp::elect() {
                 ring.init([warp, 4 * $consumers], 2, $consumers * $params.cluster());
             }
-            $params.await_gates();
+            $params.await_gates(tile_rows);
             if $consumers > 1 {
                 Budget::become_consumer();
             }

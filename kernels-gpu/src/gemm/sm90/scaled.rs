@@ -1,16 +1,13 @@
 //! The consumers of a product of 8-bit codes.
 
-use core::array;
-
 use ferrokern_simt::tma::ROW_BYTES;
 use ferrokern_simt::wgmma::{self, Accumulator, Descriptor};
-use ferrokern_simt::{Float, Packet, Shared, e4m3, mma, thread, warp};
+use ferrokern_simt::{Float, e4m3, thread, warp};
 
 use super::main_loop::Consumer;
 use super::store::Output;
 use super::{CONSUMER_ROWS, PART_COLUMNS, Params, Work};
 use crate::gemm::scaled::{Format, Scaling};
-use crate::parts::fragment;
 use crate::parts::pipeline::Ring;
 
 /// Tiles whose column terms a warp holds in one register each.
@@ -83,62 +80,53 @@ impl<const TILES: usize> Consumer<'_, TILES> {
             return self.multiply::<e4m3>(work);
         }
         macro_rules! widths {
-            ($($tiles:literal: $piece:literal),+) => {$(
+            ($($tiles:literal: $first:literal $last:literal),+) => {$(
                 if const { $tiles <= TILES } && self.params.width == 8 * $tiles {
-                    return self.promoting_loop::<$tiles, $piece>(work);
+                    return self.promoting_loop::<$tiles, $first, $last>(work);
                 }
             )+};
         }
-        // Tiles in all, and in a piece. With more widths, ptxas serialises the products.
+        // Tiles in all: those of the first piece, and of the last. With more widths, ptxas serialises the products.
         if const { TILES > 16 } {
-            widths!(8: 8, 16: 16, 24: 12, 32: 16);
+            widths!(8: 8 8, 16: 16 16, 24: 12 12, 32: 16 16);
         } else {
-            widths!(4: 4, 8: 8, 12: 12, 16: 8);
+            widths!(4: 4 4, 8: 8 8, 12: 12 12, 16: 8 8);
         }
     }
 
-    /// While one consumer adds, the other's products run.
-    fn promoting_loop<const WIDTH: usize, const PIECE: usize>(&mut self, work: Work) {
+    /// While one consumer adds, the other's products run. On an H200, making them take strict turns gains nothing,
+    /// and holding A in registers loses 6%.
+    fn promoting_loop<const WIDTH: usize, const FIRST: usize, const LAST: usize>(&mut self, work: Work) {
         let Self { params, ring, index, accumulator } = self;
         let slab_bytes =
             [params.a.slab_bytes(work.corner.row as u32), params.b.slab_bytes(work.corner.column as u32)];
-        let (totals, mut piece) = (accumulator.sums(), Accumulator::<PIECE>::ZERO);
+        let (totals, mut piece) = (accumulator.sums(), Accumulator::<FIRST>::ZERO);
         for tile in 0..WIDTH {
             totals[tile] = [0.0; 4];
         }
+        let mut promote = |piece: &mut Accumulator<FIRST>, first: usize, tiles: usize| {
+            let sums = piece.sums();
+            for (tile, i) in (0..4 * tiles).map(|index| (index / 4, index % 4)) {
+                totals[first + tile][i] += sums[tile][i];
+            }
+        };
         let mut steps = work.steps;
         loop {
             let (slot, mut slabs) = (ring.wait(), params.slabs);
-            let mut a = slot.data.at(params.a.offset + *index * CONSUMER_ROWS * ROW_BYTES);
+            let mut a =
+                Descriptor::new(slot.data.at(params.a.offset + *index * CONSUMER_ROWS * ROW_BYTES), 0);
             let mut b = Descriptor::new(slot.data.at(params.b.offset), 0);
             loop {
                 thread::keep_rolled();
                 slabs = thread::opaque(slabs - 1);
-                // If each piece read A anew, shared memory would be the limit.
-                let held = (PIECE < WIDTH).then(|| load_slab(a));
-                for first in (0..WIDTH / PIECE).map(|number| number * PIECE) {
-                    let b = b.bytes_on(8 * first as u32 * ROW_BYTES);
-                    piece.pin();
-                    wgmma::fence();
-                    for k in 0..4 {
-                        let [a, b] =
-                            [Descriptor::new(a, 0), b].map(|operand| operand.bytes_on(32 * k as u32));
-                        match held {
-                            Some(held) => piece.multiply_registers::<e4m3, false>(held[k], b, k > 0),
-                            None => piece.multiply::<e4m3, false, false>(a, b, k > 0),
-                        }
-                    }
-                    wgmma::commit();
-                    wgmma::wait::<0>();
-                    if first + PIECE == WIDTH {
-                        slot.release_to_cluster(if slabs == 0 { params.cluster() } else { 0 });
-                    }
-                    let sums = piece.sums();
-                    for (tile, i) in (0..4 * PIECE).map(|index| (index / 4, index % 4)) {
-                        totals[first + tile][i] += sums[tile][i];
-                    }
+                if LAST < WIDTH {
+                    sum_slab::<FIRST, FIRST>(&mut piece, a, b);
+                    promote(&mut piece, 0, FIRST);
                 }
-                (a, b) = (a.at(slab_bytes[0]), b.bytes_on(slab_bytes[1]));
+                sum_slab::<FIRST, LAST>(&mut piece, a, b.bytes_on(8 * (WIDTH - LAST) as u32 * ROW_BYTES));
+                slot.release_to_cluster(if slabs == 0 { params.cluster() } else { 0 });
+                promote(&mut piece, WIDTH - LAST, LAST);
+                (a, b) = (a.bytes_on(slab_bytes[0]), b.bytes_on(slab_bytes[1]));
                 if slabs == 0 {
                     break;
                 }
@@ -151,10 +139,17 @@ impl<const TILES: usize> Consumer<'_, TILES> {
     }
 }
 
-/// This warp's rows of a consumer's slab. That may start at any row of the swizzle's eight.
-fn load_slab(slab: Shared<u8>) -> [[u32; 4]; 4] {
-    let (warp, lane) = (thread::index() / warp::LANES % 4, fragment::late_lane());
-    let row = slab.bytes_on::<Packet<u8>>((16 * warp + lane % 16) * ROW_BYTES);
-    let first = (lane / 16) ^ (row.address() / ROW_BYTES % 8);
-    array::from_fn(|k| mma::load_matrices::<u8, false>(row.at(first ^ (2 * k as u32))))
+/// Sets the first `WIDTH` tiles to the products over one slab.
+fn sum_slab<const TILES: usize, const WIDTH: usize>(
+    sums: &mut Accumulator<TILES>,
+    a: Descriptor,
+    b: Descriptor,
+) {
+    sums.pin();
+    wgmma::fence();
+    for k in 0..4 {
+        sums.multiply_first::<e4m3, WIDTH, false, false>(a.bytes_on(32 * k), b.bytes_on(32 * k), k > 0);
+    }
+    wgmma::commit();
+    wgmma::wait::<0>();
 }

@@ -35,19 +35,23 @@ pub(super) struct Run<T> {
 impl<T: Float> Run<T> {
     const WHOLE: u32 = T::PER_PACKET as u32;
 
-    fn for_own_packets(self, memory: Global<T>, visit: impl Fn(Shared<Packet<T>>, Global<Packet<T>>)) {
+    fn for_own_packets<const N: usize>(
+        self,
+        memory: Global<T>,
+        visit: impl Fn(Shared<Packet<T>>, Global<Packet<T>>),
+    ) {
         let (own, memory) =
             (self.slot.cast().at(thread::index()), memory.cast().at(thread::index() as usize));
         let left = (self.len / Self::WHOLE) as i32 - thread::index() as i32;
-        for offset in (0..PACKETS as u32).map(|i| i * SHORT_THREADS) {
+        for offset in (0..N as u32).map(|i| i * SHORT_THREADS) {
             if left > offset as i32 {
                 visit(thread::opaque(own).at(offset), memory.at(offset as usize));
             }
         }
     }
 
-    fn start_load(self, source: Global<T>) {
-        self.for_own_packets(source, |own, source| copy::start_if(own, source, true));
+    fn start_load<const N: usize>(self, source: Global<T>) {
+        self.for_own_packets::<N>(source, |own, source| copy::start_if(own, source, true));
         let (last, rest) = (self.len / Self::WHOLE, self.len % Self::WHOLE);
         if rest > 0 && thread::index() == 0 {
             keep_branch();
@@ -65,7 +69,7 @@ impl<T: Float> Run<T> {
     }
 
     /// This thread's packets. Those that do not exist may hold anything.
-    fn take(self, span: Span<T, PACKETS>) -> [Packet<T>; PACKETS] {
+    fn take<const N: usize>(self, span: Span<T, N>) -> [Packet<T>; N] {
         let lead = self.own_start % (Self::WHOLE / 4);
         let words = Self { own_start: self.own_start - lead, ..self };
         span.collect(|i| {
@@ -84,7 +88,11 @@ impl<T: Float> Run<T> {
                 2 => own.at(j as u32).cast().store((packets[i].words[j / 2] >> (j % 2 * 16)) as u16),
                 _ => own.at(j as u32).cast().store(packets[i].words[j]),
             };
-            for j in 0..T::PER_PACKET {
+            if span.exceeds(i, Self::WHOLE - 1) {
+                return (0..T::PER_PACKET).for_each(store);
+            }
+            keep_branch();
+            for j in 0..T::PER_PACKET - 1 {
                 if j == 0 || span.exceeds(i, j as u32) {
                     store(j);
                 }
@@ -92,7 +100,7 @@ impl<T: Float> Run<T> {
         });
         thread::sync_block();
         let target = row.at((self.own_start as usize).wrapping_neg());
-        self.for_own_packets(target, |own, target| target.store(own.load()));
+        self.for_own_packets::<N>(target, |own, target| target.store(own.load()));
         let element = (self.len & !(Self::WHOLE - 1)) + thread::index();
         if element < self.len {
             keep_branch();
@@ -113,6 +121,11 @@ fn own_row<T>(columns: u32) -> u32 {
 }
 
 pub(crate) fn run<T: Float, O: RowOp<T>>(rows: &RowParams, op: &O) {
+    // The kernel is bound by its instructions, and room for a packet takes some even if it stays empty.
+    if rows.deal.packets <= 5 { holding::<T, O, 5>(rows, op) } else { holding::<T, O, PACKETS>(rows, op) }
+}
+
+fn holding<T: Float, O: RowOp<T>, const N: usize>(rows: &RowParams, op: &O) {
     let (Deal { packets, stride, .. }, whole) = (rows.deal, Run::<T>::WHOLE);
     let (count, columns, first_row) =
         (rows.space.count as u32, rows.columns as u32, thread::block() * BLOCK_ROWS);
@@ -123,10 +136,10 @@ pub(crate) fn run<T: Float, O: RowOp<T>>(rows: &RowParams, op: &O) {
     let (addend, vectors) = (Run { slot: room.at(SLOT).cast(), ..input }, room.at(2 * SLOT));
     admit_and_await();
 
-    input.start_load(start_of(&rows.input, first_row));
+    input.start_load::<N>(start_of(&rows.input, first_row));
     if rows.addend.address.is_some() {
         keep_branch();
-        addend.start_load(start_of(&rows.addend, first_row));
+        addend.start_load::<N>(start_of(&rows.addend, first_row));
     }
     if thread::index() < O::VECTORS as u32 * ROW_PACKETS {
         let ([weight, bias], column) = (rows.vectors, thread::index() % ROW_PACKETS * whole);
@@ -144,9 +157,8 @@ pub(crate) fn run<T: Float, O: RowOp<T>>(rows: &RowParams, op: &O) {
     thread::sync_block();
 
     let row = first_row + own_row;
-    let span = Span::<T, PACKETS>::new(0, ROW_THREADS, packets, rows.columns, false)
-        .only_if(row < count)
-        .in_run(input);
+    let span =
+        Span::<T, N>::new(0, ROW_THREADS, packets, rows.columns, false).only_if(row < count).in_run(input);
     let mut parts = op.add_all(input.take(span), rows.addend.address.is_some(), || addend.take(span));
     let own = op.measure(span, &mut parts);
     let weights = |i: usize| {
