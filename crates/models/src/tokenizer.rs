@@ -6,6 +6,8 @@ use tokenizers::{PostProcessor, TruncationParams};
 
 use crate::{Error, ModelFiles, Result};
 
+const REPLACEMENT: char = char::REPLACEMENT_CHARACTER;
+
 pub struct Tokenizer {
     path: PathBuf,
     inner: tokenizers::Tokenizer,
@@ -44,6 +46,8 @@ impl Tokenizer {
     pub fn text_after(&self, prompt: &[u32]) -> impl FnMut(u32) -> Result<String> + use<'_> {
         // Some tokenizers spell a token differently at the start of a text, so the prompt comes first.
         let (mut ids, mut prefix, mut prefix_index) = (prompt.to_vec(), String::new(), 0);
+        // The stream takes a last U+FFFD for part of a character, and then gives the prompt with its first text.
+        let mut echo = self.inner.decode(prompt, true).ok().filter(|text| text.ends_with(REPLACEMENT));
         move |id| {
             tokenizers::step_decode_stream(
                 &self.inner,
@@ -53,7 +57,7 @@ impl Tokenizer {
                 &mut prefix,
                 &mut prefix_index,
             )
-            .map(Option::unwrap_or_default)
+            .map(|text| text.map(|text| without(echo.take(), text)).unwrap_or_default())
             .map_err(|cause| Error::Detokenize {
                 path: self.path.clone(),
                 id,
@@ -69,6 +73,13 @@ impl Tokenizer {
     fn error(&self, cause: impl ToString) -> Error {
         Error::Tokenize { path: self.path.clone(), cause: cause.to_string() }
     }
+}
+
+/// What `text` adds to the `prompt` that it starts with, whose last character it may have completed.
+fn without(prompt: Option<String>, text: String) -> String {
+    let Some(prompt) = prompt else { return text };
+    let rest = text.strip_prefix(&prompt).or_else(|| text.strip_prefix(prompt.trim_end_matches(REPLACEMENT)));
+    rest.unwrap_or(&text).to_owned()
 }
 
 /// `id` as the kernels take it, if a table of `vocab_size` rows has one for it.

@@ -1,5 +1,6 @@
 //! `ferrokern-models generate`, as a user runs it.
 
+use std::fs;
 use std::process::Command;
 
 use ferrokern::{Arch, Device, f16};
@@ -33,6 +34,16 @@ fn json_has_the_new_tokens_and_their_text() {
     assert_eq!(outcome.code, Some(0), "{}", outcome.stderr);
     let printed: Value = serde_json::from_str(&outcome.stdout).unwrap();
     assert_eq!(printed, json!({"tokens": ids, "text": spelled(&ids)}));
+}
+
+#[test]
+fn a_prompt_that_ends_in_a_replacement_character_is_not_repeated() {
+    let model = gpt2();
+    let tokenizer = fs::read_to_string(model.folder().join("tokenizer.json")).unwrap();
+    model.write("tokenizer.json", tokenizer.replace("w42", "\u{fffd}"));
+    let outcome = command(&model, &["--json", "w5 \u{fffd}"]);
+    let printed: Value = serde_json::from_str(&outcome.stdout).expect(&outcome.stderr);
+    assert_eq!(printed["text"], spelled(&greedy(reference::gpt2, &model, &[5, 42], 4)));
 }
 
 #[test]
