@@ -108,7 +108,8 @@ impl<T: Float> Generator<T> {
 pub struct Token {
     /// Its id.
     pub id: u32,
-    /// What it adds to the text. The bytes of a character that it only begins come with a later token.
+    /// What it adds to the text. The bytes of a character that it only begins come with a later token, or
+    /// as U+FFFD with the last.
     pub text: String,
 }
 
@@ -120,7 +121,7 @@ pub struct Generation<'a, T> {
     /// The next token, and room for the one after it.
     picked: [Pinned<i32>; 2],
     left: usize,
-    text: Box<dyn FnMut(u32) -> Result<String> + 'a>,
+    text: Box<dyn FnMut(u32, bool) -> Result<String> + 'a>,
 }
 
 impl<T: Float> Generation<'_, T> {
@@ -137,7 +138,7 @@ impl<T: Float> Generation<'_, T> {
             self.left = 0;
             self.require_finite_logits()?;
         }
-        Ok(Token { id, text: (self.text)(id)? })
+        Ok(Token { id, text: (self.text)(id, self.left == 0)? })
     }
 
     /// Sampling gives a token even for NaN. A NaN in the cache stays, so a look at each end is enough.

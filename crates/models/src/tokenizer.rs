@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use tokenizers::{PostProcessor, TruncationParams};
+use tokenizers::{PostProcessor, TruncationParams, step_decode_stream};
 
 use crate::{Error, ModelFiles, Result};
 
@@ -42,27 +42,26 @@ impl Tokenizer {
     }
 
     /// Turns the tokens that follow `prompt` into text, one at a time. A token's text may wait for the next
-    /// ones to complete a character, and special tokens have none.
-    pub fn text_after(&self, prompt: &[u32]) -> impl FnMut(u32) -> Result<String> + use<'_> {
+    /// ones to complete a character, unless it is flagged as the last. Special tokens have none.
+    pub fn text_after(&self, prompt: &[u32]) -> impl FnMut(u32, bool) -> Result<String> + use<'_> {
         // Some tokenizers spell a token differently at the start of a text, so the prompt comes first.
         let (mut ids, mut prefix, mut prefix_index) = (prompt.to_vec(), String::new(), 0);
         // The stream takes a last U+FFFD for part of a character, and then gives the prompt with its first text.
         let mut echo = self.inner.decode(prompt, true).ok().filter(|text| text.ends_with(REPLACEMENT));
-        move |id| {
-            tokenizers::step_decode_stream(
-                &self.inner,
-                vec![id],
-                true,
-                &mut ids,
-                &mut prefix,
-                &mut prefix_index,
-            )
-            .map(|text| text.map(|text| without(echo.take(), text)).unwrap_or_default())
-            .map_err(|cause| Error::Detokenize {
+        move |id, is_last| {
+            let failed = |cause: tokenizers::Error| Error::Detokenize {
                 path: self.path.clone(),
                 id,
                 cause: cause.to_string(),
-            })
+            };
+            let mut text =
+                step_decode_stream(&self.inner, vec![id], true, &mut ids, &mut prefix, &mut prefix_index)
+                    .map_err(failed)?;
+            if text.is_none() && is_last {
+                let held = self.inner.decode(&ids, true).map_err(failed)?;
+                text = held.strip_prefix(&prefix).map(str::to_owned);
+            }
+            Ok(text.map(|text| without(echo.take(), text)).unwrap_or_default())
         }
     }
 

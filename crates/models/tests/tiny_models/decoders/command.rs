@@ -9,7 +9,7 @@ use ferrokern_models::{Generator, ModelFiles};
 use serde_json::{Value, json};
 
 use super::reference::{self, greedy};
-use super::{CONTEXT, generate, gpt2, gpt2_of, llama};
+use super::{CONTEXT, generate, gpt2, gpt2_of, llama, load};
 use crate::command::{Outcome, assert_refuses, run};
 use crate::tiny::TinyModel;
 
@@ -44,6 +44,21 @@ fn a_prompt_that_ends_in_a_replacement_character_is_not_repeated() {
     let outcome = command(&model, &["--json", "w5 \u{fffd}"]);
     let printed: Value = serde_json::from_str(&outcome.stdout).expect(&outcome.stderr);
     assert_eq!(printed["text"], spelled(&greedy(reference::gpt2, &model, &[5, 42], 4)));
+}
+
+#[test]
+fn text_that_ends_inside_a_character_is_not_lost() {
+    let model = gpt2();
+    let ids = greedy(reference::gpt2, &model, &IDS, 4);
+    let (tokenizer, last) = (fs::read_to_string(model.folder().join("tokenizer.json")).unwrap(), ids[3]);
+    model.write("tokenizer.json", tokenizer.replace(&format!("\"w{last}\""), "\"\u{fffd}\""));
+    let generator = load::<f32>(&model).unwrap();
+    let tokens = generator.generate(&IDS, 4, Sampling::default()).unwrap();
+    let spell = |&id| if id == last { " \u{fffd}".to_owned() } else { spelled(&[id]) };
+    assert_eq!(
+        tokens.map(|token| token.unwrap().text).collect::<String>(),
+        ids.iter().map(spell).collect::<String>()
+    );
 }
 
 #[test]
