@@ -14,6 +14,8 @@ pub fn register(suite: &mut Suite) {
     for_floats!(suite, constant_rows_give_the_bias);
     for_floats!(suite, nan_stays_in_its_row);
     suite.add("a_large_mean_does_not_cancel", a_large_mean_does_not_cancel);
+    suite.add("an_outlier_in_the_first_column", an_outlier_in_the_first_column);
+    suite.add("an_infinity_scales_its_row_to_zero", an_infinity_scales_its_row_to_zero);
     suite.add("long_sums_do_not_drift", long_sums_do_not_drift);
     suite.add("bad_arguments", bad_arguments);
     suite.add("one_plus_weight_is_taken_in_f32", one_plus_weight_is_taken_in_f32);
@@ -113,6 +115,20 @@ fn a_large_mean_does_not_cancel(rig: &Rig) -> Outcome {
         assert!((actual - expected).abs() < 1e-4, "{actual} for {expected}");
     }
     Ok(())
+}
+
+/// Squares that are measured from the outlier mostly cancel.
+fn an_outlier_in_the_first_column(rig: &Rig) -> Outcome {
+    let shape @ [_, columns] = [200, 55];
+    let value =
+        |index: usize| if index.is_multiple_of(columns) { 3000.0 } else { 2.0 * (index as f32).sin() };
+    let x = rig.tensor::<f32, 2>(shape, PACKED, value);
+    rig.check(&LayerNorm::new(&x, &rig.constant([columns], 1.0)), shape, PACKED).map(drop)
+}
+
+fn an_infinity_scales_its_row_to_zero(rig: &Rig) -> Outcome {
+    let x = rig.tensor::<f16, 2>([1, 1001], PACKED, |index| if index == 3 { f32::INFINITY } else { 1.0 });
+    rig.check(&RmsNorm::new(&x, &rig.constant([1001], 1.0)), [1, 1001], PACKED).map(drop)
 }
 
 /// Measured from its first element, each term of this row rounds down when it is added to a large sum.
