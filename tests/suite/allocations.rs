@@ -30,6 +30,10 @@ fn no_launch_allocates(rig: &Rig) -> Outcome {
     assert_none::<f32, 2>(rig, Cast::new(&x), shape)?;
     assert_none(rig, LayerNorm::new(&x, &row).bias(&row), shape)?;
     assert_none(rig, RmsNorm::new(&x, &row).residual(&x), shape)?;
+    assert_none::<i8, 2>(rig, RmsNorm::new(&x, &row).quantize_dynamic(&mut stream.zeros([128])?), shape)?;
+    let odd = stream.zeros::<bf16, 2>([128, 1001])?;
+    assert_none(rig, RmsNorm::new(&odd, row.view().slice(0, ..1001)?), [128, 1001])?;
+    assert_none(rig, Linear::new(x.view().slice(0, ..1)?, &x), [1, 128])?;
     assert_none(rig, Softmax::new(&x).mask(&x), shape)?;
     assert_none(rig, Transpose::new(&x), [4096, 128])?;
     assert_none(rig, Permute::new(&x, [1, 0]), [4096, 128])?;

@@ -153,6 +153,11 @@ fn quantized(rig: &Rig) -> Outcome {
     Dequantize::new(&codes, &rig.constant([1], 2.0 / 127.0)).launch(&rig.stream, &mut x)?;
     assert_rows(rig, x.view(), 0.0, |_| 2.0)?;
 
+    let gain = rig.constant([WIDTH], 254.0);
+    RmsNorm::new(&x, &gain).quantize_dynamic(&mut scales).launch(&rig.stream, &mut codes)?;
+    QuantizedLinear::new(&codes, &scales, &ones, &one).alpha(1.0 / 4096.0).launch(&rig.stream, &mut thin)?;
+    assert_rows(rig, thin.view(), 0.0, |_| 254.0)?;
+
     let weight =
         Int4Weight::pack(&rig.stream, &[1; 8 * WIDTH], &[f16::ONE; 256], &[0; 256], [8, WIDTH], 128)?;
     Int4Linear::new(&x, &weight).launch(&rig.stream, &mut thin)?;

@@ -78,10 +78,11 @@ pub(super) fn run<T: Float>(params: &Params) {
     if own_warp == 0 {
         let total = |half: u32| {
             let mut total = [0.0; 4];
-            for warp in (0..params.warps >> gated).map(|member| (member << gated) + half) {
-                thread::keep_rolled();
-                let pair: [f32; 2] = shares.at(warp).get(fragment::column(0)).cast().load();
-                [total[0], total[1]] = [total[0] + pair[0], total[1] + pair[1]];
+            for warp in 0..THREADS / LANES {
+                if warp < params.warps && warp & gated == half {
+                    let pair: [f32; 2] = shares.at(warp).get(fragment::column(0)).cast().load();
+                    [total[0], total[1]] = [total[0] + pair[0], total[1] + pair[1]];
+                }
             }
             [total]
         };

@@ -36,7 +36,7 @@ impl Moments {
     }
 
     /// The mean of a share is a pivot for the whole that loses few digits; its first element may be an outlier.
-    fn mean(self) -> f32 {
+    pub fn mean(self) -> f32 {
         fma(self.sum, reciprocal(self.count.max(1.0)), self.pivot)
     }
 }

@@ -35,18 +35,22 @@ impl<T: Float, S: Spread> RowOp<T> for Norm<'_, S> {
     }
 
     fn measure<const N: usize>(&self, span: Span<T, N>, parts: &mut [Packet<T>; N]) -> S {
-        let pivot = if S::CENTRED && span.has(0) { parts[0].get(0) } else { 0.0 };
-        let (mut moments, mut count) = (Moments { pivot, ..Moments::EMPTY }, 0);
-        span.for_each(|i| {
-            let (values, existing) = span.filled(i, widen(parts[i]), pivot);
-            for j in 0..span.room(i) {
-                let deviation = values[j] - pivot;
-                moments.sum += deviation;
-                moments.squares = fma(deviation, deviation, moments.squares);
-            }
-            count += existing;
-        });
-        S::keep(Moments { count: count as f32, ..moments })
+        let about = |pivot: f32| {
+            let (mut moments, mut count) = (Moments { pivot, ..Moments::EMPTY }, 0);
+            span.for_each(|i| {
+                let (values, existing) = span.filled(i, widen(parts[i]), pivot);
+                for j in 0..span.room(i) {
+                    let deviation = values[j] - pivot;
+                    moments.sum += deviation;
+                    moments.squares = fma(deviation, deviation, moments.squares);
+                }
+                count += existing;
+            });
+            Moments { count: count as f32, ..moments }
+        };
+        let moments = about(if S::CENTRED && span.has(0) { parts[0].get(0) } else { 0.0 });
+        // The first element may be an outlier. What that costs the squares shows only in an `f32` result.
+        S::keep(if S::CENTRED && size_of::<T>() == 4 { about(moments.mean()) } else { moments })
     }
 
     fn write<const N: usize>(

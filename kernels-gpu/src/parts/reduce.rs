@@ -16,7 +16,7 @@ pub fn across_lanes(mut value: f32, lanes: u32, combine: impl Fn(f32, f32) -> f3
 pub fn compensated_sum(terms: impl Iterator<Item = f32>) -> f32 {
     let add = |(total, excess): (f32, f32), term: f32| {
         let next = total + (term - excess);
-        (next, (next - total) - (term - excess))
+        (next, if next.is_finite() { (next - total) - (term - excess) } else { 0.0 })
     };
     terms.fold((0.0, 0.0), add).0
 }

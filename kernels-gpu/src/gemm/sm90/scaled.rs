@@ -90,7 +90,7 @@ impl<const TILES: usize> Consumer<'_, TILES> {
         if const { TILES > 16 } {
             widths!(8: 8 8, 16: 16 16, 24: 12 12, 32: 16 16);
         } else {
-            widths!(4: 4 4, 8: 8 8, 12: 12 12, 16: 8 8);
+            widths!(4: 4 4, 8: 8 8, 12: 12 12, 16: 16 16);
         }
     }
 

@@ -16,7 +16,7 @@ pub struct Builds<P: 'static> {
     pub long: &'static Kernel<P>,
     /// The same on Hopper, where a cluster can share a row.
     pub clustered: &'static Kernel<P>,
-    /// The same for wide rows of under 2³¹ columns, with rims or not.
+    /// The same for wide rows of under 2³⁰ columns, with rims or not.
     pub clustered_wide: &'static Kernel<P>,
     /// The vectors that the op reads.
     pub vectors: usize,
