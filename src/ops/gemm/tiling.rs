@@ -125,8 +125,9 @@ impl Tiling {
             slabs: 1,
             buffers: if is_brief { 1 } else { 2 },
             shared_bytes: if is_brief { HALF_AN_SM } else { Variant::HOPPER_SHARED_BYTES },
-            // Where memory is the limit it should never idle. Elsewhere more would only delay the first stage.
-            prefetched_bytes: if shape.rows <= 32 { 128 << 10 } else { 48 << 10 },
+            // Where memory is the limit it should never idle, but on an H200 twice as much costs up to 18%.
+            // Elsewhere more would only delay the first stage.
+            prefetched_bytes: if shape.rows <= 32 { 64 << 10 } else { 48 << 10 },
         };
         if shape.family != Family::Hopper {
             return plain;
