@@ -23,12 +23,12 @@ pub fn sync_block() {
     backend!(asm!("bar.sync 0;"), sim::barrier::block(0, None, true))
 }
 
-/// [`sync_block`] for a block of `threads` whose warps call it from different places in the code.
-pub fn sync_roles(threads: u32) {
-    NamedBarrier { id: 15, threads }.sync()
+/// [`sync_block`] for warps that call it from different places in the code, which `bar.sync` does not allow.
+pub fn sync_roles() {
+    backend!(asm!("barrier.sync 0;"), sim::barrier::block(0, None, true))
 }
 
-/// One of a block's 16 hardware barriers, for whole warps. Number 0 belongs to [`sync_block`], and 15 to [`sync_roles`].
+/// One of a block's 16 hardware barriers, for whole warps. Number 0 belongs to [`sync_block`].
 #[derive(Clone, Copy)]
 pub struct NamedBarrier {
     /// Which barrier.

@@ -161,7 +161,7 @@ pub fn produce(params: &Params, mut ring: Ring<u8>, tile_rows: u32, is_b: bool) 
             };
             // The first also fetches the tensor map. The consumers wait at the gates, so the rest come after.
             prefetch(0..1);
-            params.await_gates(tile_rows);
+            params.await_gates();
             prefetch(1..work.steps.min(params.prefetched_steps));
             thread::await_inputs();
         }

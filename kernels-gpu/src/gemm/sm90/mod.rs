@@ -107,12 +107,8 @@ impl Params {
     }
 
     /// Every warp calls this once, before it uses the ring.
-    fn await_gates(&self, tile_rows: u32) {
-        if self.cluster() > 1 {
-            cluster::meet()
-        } else {
-            thread::sync_roles(threads(tile_rows / CONSUMER_ROWS))
-        }
+    fn await_gates(&self) {
+        if self.cluster() > 1 { cluster::meet() } else { thread::sync_roles() }
     }
 }
 
@@ -133,13 +129,13 @@ macro_rules! take_roles {
             match warp % 4 {
                 0 => feed::produce($params, ring, tile_rows, true),
                 1 => feed::produce($params, ring, tile_rows, false),
-                _ => $params.await_gates(tile_rows),
+                _ => $params.await_gates(),
             }
         } else {
             if warp::elect() {
                 ring.init([warp, 4 * $consumers], 2, $consumers * $params.cluster());
             }
-            $params.await_gates(tile_rows);
+            $params.await_gates();
             if $consumers > 1 {
                 Budget::become_consumer();
             }

@@ -5,7 +5,7 @@ use ferrokern_simt::{thread, warp};
 
 use super::{
     HALF_COLUMNS, INPUT_OFFSET, Params, SLABS, STEP_UNITS, TERM_BOX_BYTES, TERM_BOX_COLUMNS, TERMS_OFFSET,
-    THREADS, Work,
+    Work,
 };
 use crate::parts::pipeline::Ring;
 
@@ -70,7 +70,7 @@ pub fn produce(params: &Params, mut ring: Ring<u8>) {
                 boxes.for_each(work.first_step, |tensor, corner, _, _| tensor.prefetch(corner));
             }
             input.prepare();
-            thread::sync_roles(THREADS);
+            thread::sync_roles();
             thread::await_inputs();
         }
 

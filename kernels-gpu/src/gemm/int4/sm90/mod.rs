@@ -92,6 +92,6 @@ pub(super) fn run<T: Half, const MOST_TILES: usize>(params: &Params) {
     if warp::elect() {
         ring.init([warp, 4 * CONSUMERS], 1, CONSUMERS);
     }
-    thread::sync_roles(THREADS);
+    thread::sync_roles();
     consume::run::<T, MOST_TILES>(params, ring, warp);
 }
