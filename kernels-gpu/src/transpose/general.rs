@@ -1,5 +1,5 @@
-//! The kernel for any rows. A block copies a tile to shared memory as it lies, in aligned packets. Each thread then gathers aligned
-//! packets of the output from the tile's columns.
+//! The kernel for any rows. A block copies a tile to shared memory as it lies, in aligned packets. Each thread
+//! then gathers aligned packets of the output from the tile's columns.
 
 use ferrokern_simt::thread::{self, keep_branch};
 use ferrokern_simt::{Global, Packet, Scalar, Shared, copy};

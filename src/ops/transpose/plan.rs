@@ -13,7 +13,8 @@ use crate::{Element, Result, View};
 
 /// The bytes of a tile of the general kernel. On an H200, half or twice as many cost some shapes 7 to 20%.
 const TILE_BYTES: usize = 16 << 10;
-/// The bytes of a tile's line in a large input. Shorter lines waste some of the lanes that take them, so they are merged where they can be.
+/// The bytes of a tile's line in a large input. Shorter lines waste some of the lanes that take them,
+/// so they are merged where they can be.
 const RUN_BYTES: usize = 128;
 
 /// An axis of the copy: its size, and its stride in the input and in the output.
