@@ -150,7 +150,12 @@ fn positions_far_out(rig: &Rig) -> Outcome {
     for (actual, expected) in output.into_iter().zip([0.8193, -0.5734, -0.8180, -0.5752]) {
         assert!((actual - expected).abs() < 1e-4, "{actual} for {expected}");
     }
-    Ok(())
+    // Here whole and half turns are the last that an `f32` tells apart.
+    let positions: Vec<i32> =
+        (0..64).flat_map(|i| [1, -1].map(|sign| sign * (26_000_000 + 450_001 * i))).collect();
+    let (positions, x) =
+        (rig.stream.upload(&positions, [128])?, x.view().slice(0, ..1)?.broadcast([128, 1, 2])?);
+    rig.check(&Rope::new(x, &one, &positions), [128, 1, 2], PACKED).map(drop)
 }
 
 fn a_bad_slot_is_skipped_and_reported(rig: &Rig) -> Outcome {

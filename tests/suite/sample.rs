@@ -14,6 +14,7 @@ pub fn register(suite: &mut Suite) {
     suite.add("frequencies_pass_chi_squared", frequencies_pass_chi_squared);
     suite.add("the_extreme_random_words", the_extreme_random_words);
     suite.add("narrow_settings_take_the_argmax", narrow_settings_take_the_argmax);
+    suite.add("the_hottest_temperatures_are_alike", the_hottest_temperatures_are_alike);
     suite.add("each_replay_draws_afresh", each_replay_draws_afresh);
     suite.add("rows_past_the_scratch_memory", rows_past_the_scratch_memory);
     suite.add("a_bad_row_setting_is_reported", a_bad_row_setting_is_reported);
@@ -178,6 +179,19 @@ fn narrow_settings_take_the_argmax(rig: &Rig) -> Outcome {
     Ok(())
 }
 
+fn the_hottest_temperatures_are_alike(rig: &Rig) -> Outcome {
+    let row = rig.tensor::<f32, 1>([8], PACKED, |id| id as f32 * -5e29);
+    let ids = |temperature, min_p| {
+        draw(rig, row.view().broadcast([64, 8])?, &[(temperature, 0, 1.0, min_p)], SEED, 0)
+    };
+    for min_p in [0.0, 0.3] {
+        assert_eq!(ids(f32::MAX, min_p)?, ids(1e30, min_p)?);
+    }
+    // The third token is e⁻¹ as likely as the first, and the fourth under 0.3.
+    assert_eq!(ids(f32::MAX, 0.3)?.iter().max(), Some(&2));
+    Ok(())
+}
+
 fn each_replay_draws_afresh(rig: &Rig) -> Outcome {
     let (stream, logits) = (&rig.stream, rig.random::<bf16, 2>([2, 500], PACKED));
     let (mut offsets, mut ids) = (stream.zeros([2])?, stream.zeros([2])?);
@@ -245,6 +259,10 @@ fn bad_arguments(rig: &Rig) -> Outcome {
         "Shape",
         &["`logits`"],
     );
+    let (greedy, warm) = (Sample::argmax(&logits), rig.constant([2], 1.0));
+    for op in [greedy.temperature(1.0), greedy.row_temperature(&warm)] {
+        assert_refused(op.launch(stream, &mut ids), "Value", &["`temperature`", "`Sample::new`"]);
+    }
     let turned = logits.view().transpose().slice(0, ..2)?;
     assert_refused(Sample::argmax(turned).launch(stream, &mut ids), "Layout", &["`logits`"]);
     assert_eq!((stream.download(&ids)?, stream.download(&offsets)?), (vec![-1; 2], vec![0; 2]));

@@ -12,21 +12,22 @@ pub const GROUPS: usize = 3;
 /// A row for each group, then one each for `start_word`, `start_if` of words and `start_if` of packets.
 pub const COPIED_ROWS: usize = GROUPS + 3;
 
-/// Reverses the first 32 values of the input, for each size of value, into a row of the output.
+/// Reverses the first 32 values of the input, for each size of value and then streamed, into a row of the output.
 pub(super) fn accesses(buffers: &Buffers) {
     for buffer in [buffers.input, buffers.output] {
         buffer.of::<Packet<u32>>().at(warp::lane() as usize).prefetch();
     }
-    reverse::<u8>(buffers, 0);
-    reverse::<u16>(buffers, 1);
-    reverse::<u32>(buffers, 2);
-    reverse::<[u32; 2]>(buffers, 3);
-    reverse::<Packet<u32>>(buffers, 4);
+    reverse::<u8>(buffers, 0, Global::load);
+    reverse::<u16>(buffers, 1, Global::load);
+    reverse::<u32>(buffers, 2, Global::load);
+    reverse::<[u32; 2]>(buffers, 3, Global::load);
+    reverse::<Packet<u32>>(buffers, 4, Global::load);
+    reverse::<Packet<u32>>(buffers, 5, Global::load_streamed);
 }
 
-fn reverse<T: Copy>(buffers: &Buffers, row: usize) {
+fn reverse<T: Copy>(buffers: &Buffers, row: usize, load: impl Fn(Global<T>) -> T) {
     let (lane, staged) = (warp::lane(), Shared::<T>::base());
-    staged.at(lane).store(buffers.input.of().at(lane as usize).load());
+    staged.at(lane).store(load(buffers.input.of().at(lane as usize)));
     warp::sync();
     let row = buffers.output.of::<u8>().at(row * ROW_BYTES);
     row.cast().at(lane as usize).store(staged.at(lane ^ 31).load());

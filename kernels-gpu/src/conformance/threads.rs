@@ -12,9 +12,9 @@ pub const THREADS: u32 = 128;
 pub const LINK_STEPS: u32 = 8192;
 
 /// A word a thread for each kind of barrier.
-pub(super) type Mailboxes = [[u32; THREADS as usize]; 4];
+pub(super) type Mailboxes = [[u32; THREADS as usize]; 5];
 
-/// Reports the five indices, then the input of other threads, fetched in seven ways.
+/// Reports the five indices, then the input of other threads, fetched in eight ways.
 pub(super) fn exchange(buffers: &Buffers) {
     thread::await_inputs();
     let (index, lane, warp) = (thread::index(), warp::lane(), warp::index());
@@ -31,6 +31,17 @@ pub(super) fn exchange(buffers: &Buffers) {
     // The first two warps send without waiting, so they read back their own.
     let handover = NamedBarrier { id: 15, threads: THREADS };
     let handed = through(3, index % 64, &|| if warp < 2 { handover.arrive() } else { handover.sync() });
+    let in_two_places = || {
+        if warp == 0 {
+            thread::keep_branch();
+            thread::sync_roles();
+        }
+        if thread::opaque(warp) != 0 {
+            thread::keep_branch();
+            thread::sync_roles();
+        }
+    };
+    let other_role = through(4, index ^ 64, &in_two_places);
     let record = [
         index,
         thread::block(),
@@ -41,6 +52,7 @@ pub(super) fn exchange(buffers: &Buffers) {
         mirrored_thread,
         next_warp,
         handed,
+        other_role,
         warp::broadcast(thread::opaque(value), 7 * lane + 3),
         warp::shuffle_xor(f32::from_bits(value), 1).to_bits(),
         warp::shuffle_xor(f32::from_bits(value), 22).to_bits(),

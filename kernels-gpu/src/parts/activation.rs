@@ -5,6 +5,8 @@ use core::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, LOG2_E};
 use ferrokern_simt::math::{exp2, fma, fma_saturating, max_or_nan, reciprocal};
 use ferrokern_simt::thread::keep_branch;
 
+use super::functions::polynomial;
+
 /// The function that an op applies last.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u32)]
@@ -82,20 +84,11 @@ fn logistic_pair(exponents: [f32; 2]) -> [f32; 2] {
     [fma_saturating(inverse, b, -FLOOR), fma_saturating(inverse, a, -FLOOR)]
 }
 
-/// Horner's rule; the highest power comes first.
-fn polynomial<const N: usize>(x: f32, coefficients: [f32; N]) -> f32 {
-    let mut sum = coefficients[0];
-    for i in 1..N {
-        sum = fma(sum, x, coefficients[i]);
-    }
-    sum
-}
-
 /// The normal distribution's tail is Abramowitz and Stegun's formula 7.1.26, good to 10^-7.
 fn gelu(x: f32) -> f32 {
     const COEFFICIENTS: [f32; 5] = [0.530_702_7, -0.726_576, 0.710_706_9, -0.142_248_37, 0.127_414_8];
     let t = reciprocal(fma(x.abs(), 0.327_591_1 * FRAC_1_SQRT_2, 1.0));
-    let tail = polynomial(t, COEFFICIENTS) * t * exp2(x * x * (-0.5 * LOG2_E));
+    let tail = polynomial(t, &COEFFICIENTS) * t * exp2(x * x * (-0.5 * LOG2_E));
     x * if x < 0.0 { tail } else { 1.0 - tail }
 }
 
@@ -116,6 +109,6 @@ fn tanh(x: f32) -> f32 {
         -1.0 / 3.0,
         1.0,
     ];
-    let (near, far) = (x * polynomial(x * x, SERIES), fma(-2.0, logistic(2.0 * LOG2_E * x.abs()), 1.0));
+    let (near, far) = (x * polynomial(x * x, &SERIES), fma(-2.0, logistic(2.0 * LOG2_E * x.abs()), 1.0));
     if x.abs() < 0.4 { near } else { far.copysign(x) }
 }

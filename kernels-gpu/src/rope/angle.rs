@@ -33,7 +33,9 @@ impl Position {
     pub fn times(self, frequency: f32) -> Angle {
         let product = self.high * frequency;
         let remainder = fma(self.low, frequency, fma(self.high, frequency, -product));
-        let turns = product - (product + ROUNDER - ROUNDER) + remainder;
+        // With opposite signs, a large product would cancel it and keep its fraction.
+        let rounder = ROUNDER.copysign(product);
+        let turns = product - (product + rounder - rounder) + remainder;
         let quadrant = fma(turns, 4.0, ROUNDER);
         let x = fma(turns, 4.0, ROUNDER - quadrant) * FRAC_PI_2;
         let sin = x * polynomial(x * x, &[1.0 / 362880.0, -1.0 / 5040.0, 1.0 / 120.0, -1.0 / 6.0, 1.0]);

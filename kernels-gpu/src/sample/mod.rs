@@ -15,7 +15,7 @@ mod team;
 use ferrokern_simt::warp::LANES;
 use ferrokern_simt::{Address, bf16, f16, kernels};
 pub use scan::{SCAN_WARPS, Summary};
-pub use settings::{Setting, Settings};
+pub use settings::{HOTTEST, Setting, Settings};
 
 use crate::parts::divisor::Divisor;
 use crate::parts::schedule::NAIVE_THREADS;

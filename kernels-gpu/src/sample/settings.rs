@@ -9,8 +9,8 @@ use super::random::Draw;
 use crate::parts::faults::{Culprit, Faults};
 use crate::parts::functions::ln;
 
-/// A hotter row is as flat as this one, and the reciprocal of its temperature could round to zero.
-const HOTTEST: f32 = 1e30;
+/// What any higher temperature counts as, since its reciprocal could round to zero.
+pub const HOTTEST: f32 = 1e30;
 
 /// One value for all rows, or one for each.
 #[derive(Clone, Copy)]
@@ -72,14 +72,8 @@ impl Settings {
             self.faults.report(Culprit::MinP, min_p.to_bits());
         } else if temperature > 0.0 && self.offsets.is_some() {
             let top_k = if (top_k as u32) < columns { top_k as u32 } else { 0 };
-            return Rule {
-                temperature,
-                scale: reciprocal(temperature.min(HOTTEST)),
-                top_k,
-                top_p,
-                min_p,
-                draw,
-            };
+            let temperature = temperature.min(HOTTEST);
+            return Rule { temperature, scale: reciprocal(temperature), top_k, top_p, min_p, draw };
         }
         Rule { temperature: 0.0, scale: f32::INFINITY, top_k: 0, top_p: 1.0, min_p: 0.0, draw }
     }

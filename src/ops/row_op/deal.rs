@@ -31,7 +31,7 @@ pub fn spread(row_packets: usize, most_packets: usize, cluster: u32) -> Deal {
         packets: packets.min(most_packets) as u32,
         cluster,
         stretches: packets.div_ceil(most_packets) as u32,
-        stride: 0,
+        rows_ahead: 0,
     }
 }
 

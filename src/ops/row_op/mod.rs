@@ -90,7 +90,7 @@ impl<const N: usize> RowCall<N> {
         // The other kernels lay any rows out as ragged ones.
         rows.wide &= std::ptr::eq(kernel, kernels.clustered_wide);
         let clusters = ring.clusters(deal);
-        rows.deal = Deal { stride: clusters as u32 * deal.block_rows(), ..deal };
+        rows.deal = Deal { rows_ahead: clusters as u32 * deal.block_rows(), ..deal };
         let launch = (launcher.blocks::<T, P>(kernel, clusters * deal.cluster as usize))
             .in_clusters_of(deal.cluster)
             .with_threads(deal.threads())
@@ -143,9 +143,9 @@ pub fn in_one_step<T: Float, P>(
 ) -> (Launch<P>, RowParams) {
     let row_bytes = (rows.columns * size_of::<T>()) << u32::from(rows.addend.address.is_some());
     let looks_ahead = !rows.wide || 1 << deal.row_threads_log2 >= LEAST_THREADS_AHEAD;
-    let stride =
+    let rows_ahead =
         if looks_ahead { AHEAD_BYTES * launcher.properties().sm_count as usize / row_bytes } else { 0 };
     let blocks = rows.space.count.div_ceil(deal.block_rows() as usize) as u32;
     let launch = launcher.blocks::<T, P>(kernel, 1).with_blocks(blocks).with_threads(deal.threads());
-    (launch, RowParams { deal: Deal { stride: stride as u32, ..deal }, ..rows })
+    (launch, RowParams { deal: Deal { rows_ahead: rows_ahead as u32, ..deal }, ..rows })
 }

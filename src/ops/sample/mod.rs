@@ -9,7 +9,7 @@ use super::sealed::Steps;
 use super::{Launcher, axes};
 use crate::device::{Operand, Operands};
 use crate::error::Argument;
-use crate::{Element, Float, Op, Reference, Result, Stream, View, ViewMut};
+use crate::{Element, Error, Float, Op, Reference, Result, Stream, View, ViewMut};
 
 /// Picks a token from each row of `[rows, vocabulary]` logits, into an output of `[rows]` ids. Nothing is sorted.
 ///
@@ -18,7 +18,7 @@ use crate::{Element, Float, Op, Reference, Result, Stream, View, ViewMut};
 ///
 /// Each setting is one value for all rows, or a `row_` tensor of `[rows]` that is read on the device. A row with
 /// a bad entry there gets its argmax, and the stream's next synchronisation returns
-/// [`Error::Index`](crate::Error::Index).
+/// [`Error::Index`].
 ///
 /// The id is that of the reference's [`values`](Reference::values), unless a token is within rounding of
 /// winning or of being kept. Take the reference before the launch, which moves the offsets on.
@@ -58,13 +58,14 @@ enum Setting<'a, V: Element> {
 }
 
 impl<'a, T: Float> Sample<'a, T> {
-    /// Takes the largest logit of each row, and of equal ones the first. No setting changes that.
+    /// Takes the largest logit of each row, and of equal ones the first. No filter changes that, and a
+    /// temperature other than 0 is an error.
     pub fn argmax(logits: impl Into<View<'a, T, 2>>) -> Self {
         Self {
             logits: logits.into(),
             seed: 0,
             offsets: None,
-            temperature: Setting::All(1.0),
+            temperature: Setting::All(0.0),
             top_k: Setting::All(0),
             top_p: Setting::All(1.0),
             min_p: Setting::All(0.0),
@@ -79,10 +80,11 @@ impl<'a, T: Float> Sample<'a, T> {
         seed: u64,
         offsets: impl Into<ViewMut<'a, i32, 1>>,
     ) -> Self {
-        Self { seed, offsets: Some(offsets.into().into_written()), ..Self::argmax(logits) }
+        Self { seed, offsets: Some(offsets.into().into_written()), ..Self::argmax(logits) }.temperature(1.0)
     }
 
     /// Divides the logits by `temperature`: finite and not negative. The default is 1, and 0 takes the argmax.
+    /// Any above 10³⁰ counts as that.
     pub fn temperature(self, temperature: f32) -> Self {
         Self { temperature: Setting::All(temperature), ..self }
     }
@@ -174,6 +176,10 @@ impl<T: Float> Steps<i32, 1> for Sample<'_, T> {
         axes::require_rows(logits, self.logits)?;
         self.require_vector("output", output)?;
         self.offsets.map_or(Ok(()), |offsets| self.require_vector("offsets", offsets))?;
+        if self.offsets.is_none() && !matches!(self.temperature, Setting::All(0.0)) {
+            let (got, expected) = ("a setting".to_owned(), "none with `Sample::argmax`; `Sample::new` draws");
+            return Err(Error::Value(Argument(Self::NAME, "temperature").has(got, expected)));
+        }
         let expected = "a finite number that is not negative";
         self.require_within(
             ["temperature", "row_temperature"],

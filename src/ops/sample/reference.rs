@@ -1,3 +1,4 @@
+use ferrokern_kernels::sample::HOTTEST;
 use ferrokern_kernels::sample::random::Draw;
 
 use super::{Sample, Setting};
@@ -34,7 +35,11 @@ pub fn specify<T: Float>(op: &Sample<T>, stream: &Stream) -> Result<Reference> {
         let id = match (&offsets, usize::try_from(top_k[row])) {
             (Some(offsets), Ok(top_k)) if is_random => {
                 let draw = Draw { seed, row: row as u64, offset: offsets[row] as u32 };
-                sample(&logits, &Rule { temperature, top_k, top_p, min_p }, draw)
+                sample(
+                    &logits,
+                    &Rule { temperature: temperature.min(HOTTEST.into()), top_k, top_p, min_p },
+                    draw,
+                )
             }
             _ => argmax(logits.into_iter()),
         };

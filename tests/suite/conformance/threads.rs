@@ -25,12 +25,18 @@ fn indices_barriers_and_shuffles(rig: &Rig) -> Outcome {
         let (warp, lane) = (thread / 32, thread % 32);
         let of = |warp: u32, lane: u32| input[(128 * block + 32 * warp + lane) as usize];
         let indices = [thread, block, 3, lane, warp];
-        let barriers = [of(warp, 31 - lane), of(3 - warp, 31 - lane), of(warp ^ 1, lane), of(warp % 2, lane)];
+        let barriers = [
+            of(warp, 31 - lane),
+            of(3 - warp, 31 - lane),
+            of(warp ^ 1, lane),
+            of(warp % 2, lane),
+            of(warp ^ 2, lane),
+        ];
         let shuffles = [(7 * lane + 3) % 32, lane ^ 1, lane ^ 22].map(|source| of(warp, source));
         [&indices[..], &barriers, &shuffles].concat()
     };
     let expected: Vec<u32> = (0..3 * 128).map(|index| (index / 128, index % 128)).flat_map(record).collect();
-    require_words("threads", &run::<u32>(rig, &THREADS, 3, &input, expected.len())?, &expected, 12)
+    require_words("threads", &run::<u32>(rig, &THREADS, 3, &input, expected.len())?, &expected, 13)
 }
 
 fn collectives_between_branches(rig: &Rig) -> Outcome {

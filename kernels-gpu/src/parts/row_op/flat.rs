@@ -126,7 +126,7 @@ pub(crate) fn run<T: Float, O: RowOp<T>>(rows: &RowParams, op: &O) {
 }
 
 fn holding<T: Float, O: RowOp<T>, const N: usize>(rows: &RowParams, op: &O) {
-    let (Deal { packets, stride, .. }, whole) = (rows.deal, Run::<T>::WHOLE);
+    let (Deal { packets, rows_ahead, .. }, whole) = (rows.deal, Run::<T>::WHOLE);
     let (count, columns, first_row) =
         (rows.space.count as u32, rows.columns as u32, thread::block() * BLOCK_ROWS);
     let len_from = |row: u32| count.saturating_sub(row).min(BLOCK_ROWS) * columns;
@@ -150,8 +150,8 @@ fn holding<T: Float, O: RowOp<T>, const N: usize>(rows: &RowParams, op: &O) {
     }
     copy::commit();
     let ahead = thread::index() * 128 / size_of::<T>() as u32;
-    if ahead < len_from(first_row + stride) {
-        start_of(&rows.input, first_row + stride).at(ahead as usize).prefetch();
+    if ahead < len_from(first_row + rows_ahead) {
+        start_of(&rows.input, first_row + rows_ahead).at(ahead as usize).prefetch();
     }
     copy::wait::<0>();
     thread::sync_block();

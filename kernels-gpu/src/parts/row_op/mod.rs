@@ -48,8 +48,8 @@ pub struct Deal {
     pub cluster: u32,
     /// The parts that a row is read in.
     pub stretches: u32,
-    /// Rows from one of a block's steps to the next. In a block that takes one step, to the row that it asks L2 for.
-    pub stride: u32,
+    /// How far on the rows are that a block fetches while it works: for its next step, or else into L2.
+    pub rows_ahead: u32,
 }
 
 impl Deal {

@@ -22,7 +22,7 @@ pub const RIM_SLOTS: usize = 2;
 
 /// `N` counts the `rim_slots`.
 pub(crate) fn run<T: Float, O: RowOp<T>, const N: usize>(rows: &RowParams, op: &O, rim_slots: usize) {
-    let Deal { row_threads_log2, packets, stride, .. } = rows.deal;
+    let Deal { row_threads_log2, packets, rows_ahead, .. } = rows.deal;
     let (row_threads, count, columns) = (1 << row_threads_log2, rows.space.count as u32, rows.columns as u32);
     let row = thread::block() * rows.deal.block_rows() + (thread::index() >> row_threads_log2);
     let (index, lanes) = (rows.space.small_index(row), LANES.min(row_threads));
@@ -42,9 +42,10 @@ pub(crate) fn run<T: Float, O: RowOp<T>, const N: usize>(rows: &RowParams, op: &
     // One vector fits the registers from the start, which hides its latency.
     let early: Option<[_; N]> =
         (O::VECTORS < 2 && rim_slots == 0).then(|| array::from_fn(|i| rows.weights::<T, O, N>(span, i)));
-    if stride > 0 {
+    if rows_ahead > 0 {
         // The registers hold too few bytes to cover the latency of memory, but enough for that of L2.
-        let (span, index) = (span.only_if(row + stride < count), rows.space.small_index(row + stride));
+        let (span, index) =
+            (span.only_if(row + rows_ahead < count), rows.space.small_index(row + rows_ahead));
         span.prefetch(rows.input.row(index));
         if rows.addend.address.is_some() {
             span.prefetch(rows.addend.row(index));

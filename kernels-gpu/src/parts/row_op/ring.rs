@@ -52,11 +52,11 @@ struct Route<'a, const N: usize> {
 
 impl<const N: usize> Route<'_, N> {
     fn after(&self, Step { row, visit }: Step) -> Step {
-        let Deal { stretches, stride, .. } = self.rows.deal;
+        let Deal { stretches, rows_ahead, .. } = self.rows.deal;
         if stretches > 1 && visit + 1 < 2 * stretches {
             return Step { row, visit: visit + 1 };
         }
-        Step { row: row + stride as usize, visit: 0 }
+        Step { row: row + rows_ahead as usize, visit: 0 }
     }
 
     fn row(&self, step: Step) -> usize {
