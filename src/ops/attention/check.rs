@@ -7,13 +7,19 @@ use ferrokern_kernels::attention::{MAX_TOKENS, SMALLEST_PAGE};
 use super::{Attention, Keys};
 use crate::error::Argument;
 use crate::ops::axes::require_rows;
-use crate::{Float, Result, View};
+use crate::{Error, Float, Result, View};
 
 fn argument(name: &'static str) -> Argument {
     Argument("Attention", name)
 }
 
 pub fn all<T: Float>(op: &Attention<T>, output: View<T, 4>) -> Result<()> {
+    if let Some(method) = op.displaced {
+        let expected = "only one of `key_lengths`, `packed_keys` and `paged`";
+        return Err(Error::Value(
+            argument(method).has("another kind of keys set after it".to_owned(), expected),
+        ));
+    }
     heads(op, output)?;
     queries(op)?;
     keys(op)?;

@@ -24,7 +24,7 @@ use crate::{Float, Op, Reference, Result, Stream, View, ViewMut};
 /// The last query of a sequence has the position of its last key. A query that sees no key gives zeros. With
 /// up to 8 queries a sequence, unpacked, 16-bit types take a kernel that is made for decoding.
 ///
-/// [`key_lengths`](Self::key_lengths), [`packed_keys`](Self::packed_keys) and [`paged`](Self::paged) replace
+/// [`key_lengths`](Self::key_lengths), [`packed_keys`](Self::packed_keys) and [`paged`](Self::paged) exclude
 /// each other. Lengths, offsets and page ids are read on the device, so one captured graph serves every step.
 /// A bad one touches no stray memory: its sequence's output is unspecified, and the stream's next
 /// synchronisation returns [`Error::Index`](crate::Error::Index).
@@ -62,6 +62,8 @@ pub struct Attention<'a, T: Float> {
     log_sums: Option<View<'a, f32, 3>>,
     query_starts: Option<View<'a, i32, 1>>,
     keys: Keys<'a>,
+    /// The method of another kind of keys that was called before, which is an error.
+    displaced: Option<&'static str>,
 }
 
 /// Where each sequence's keys and values are.
@@ -74,6 +76,15 @@ enum Keys<'a> {
 }
 
 impl<'a> Keys<'a> {
+    fn method(self) -> Option<&'static str> {
+        match self {
+            Self::Whole => None,
+            Self::Counted(_) => Some("key_lengths"),
+            Self::Packed(_) => Some("packed_keys"),
+            Self::Paged { .. } => Some("paged"),
+        }
+    }
+
     fn lengths(self) -> Option<View<'a, i32, 1>> {
         match self {
             Self::Counted(lengths) | Self::Paged { lengths, .. } => Some(lengths),
@@ -110,6 +121,7 @@ impl<'a, T: Float> Attention<'a, T> {
             log_sums: None,
             query_starts: None,
             keys: Keys::Whole,
+            displaced: None,
         }
     }
 
@@ -164,12 +176,12 @@ impl<'a, T: Float> Attention<'a, T> {
 
     /// Like [`packed_queries`](Self::packed_queries), for the key and the value.
     pub fn packed_keys(self, key_starts: impl Into<View<'a, i32, 1>>) -> Self {
-        Self { keys: Keys::Packed(key_starts.into()), ..self }
+        self.with_keys(Keys::Packed(key_starts.into()))
     }
 
     /// A dense cache: sequence `s` has only its first `key_lengths[s]` keys. The rest may hold anything.
     pub fn key_lengths(self, key_lengths: impl Into<View<'a, i32, 1>>) -> Self {
-        Self { keys: Keys::Counted(key_lengths.into()), ..self }
+        self.with_keys(Keys::Counted(key_lengths.into()))
     }
 
     /// A paged cache: the key and the value are `[pages, page_size, kv_heads, head_dim]`, where the page size is
@@ -195,7 +207,12 @@ impl<'a, T: Float> Attention<'a, T> {
         page_table: impl Into<View<'a, i32, 2>>,
         key_lengths: impl Into<View<'a, i32, 1>>,
     ) -> Self {
-        Self { keys: Keys::Paged { table: page_table.into(), lengths: key_lengths.into() }, ..self }
+        self.with_keys(Keys::Paged { table: page_table.into(), lengths: key_lengths.into() })
+    }
+
+    fn with_keys(self, keys: Keys<'a>) -> Self {
+        let displaced = self.keys.method().filter(|&earlier| Some(earlier) != keys.method());
+        Self { keys, displaced: self.displaced.or(displaced), ..self }
     }
 
     fn sequences(&self) -> usize {

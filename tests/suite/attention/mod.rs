@@ -179,6 +179,15 @@ fn bad_arguments(rig: &Rig) -> Outcome {
         &["`query`", "44", "multiple of 8 up to 256"],
     )?;
     rig.refuses(&op, [1, 3, 7, 64], "Shape", &["`output`", "[1, 3, 7, 64]", "[1, 2, 7, 64]"])?;
+    let (table, lengths, starts) =
+        (rig.stream.zeros([1, 1])?, rig.stream.zeros([1])?, rig.stream.zeros([2])?);
+    rig.refuses(
+        &op.paged(&table, &lengths).key_lengths(&lengths),
+        shape,
+        "Value",
+        &["`paged` has", "only one"],
+    )?;
+    rig.refuses(&op.key_lengths(&lengths).packed_keys(&starts), shape, "Value", &["`key_lengths` has"])?;
     let headless = tensor([1, 3, 0, 64]);
     rig.refuses(&Attention::new(&q, &headless, &headless), shape, "Shape", &["`key`", "divides the 7"])?;
     let turned = tensor([1, 2, 64, 7]);
