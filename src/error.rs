@@ -68,7 +68,8 @@ pub enum Error {
     /// A kernel that was queued earlier found a bad length or index in a tensor, and skipped it.
     ///
     /// The next [`Stream::synchronize`](crate::Stream::synchronize) or transfer on its stream returns this,
-    /// once, naming one of the bad entries. The stream stays usable.
+    /// once, naming one of the bad entries. Such a transfer has taken place, and the stream stays usable. No other
+    /// stream returns it.
     #[error("{0}")]
     Index(BadArgument),
 

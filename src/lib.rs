@@ -74,3 +74,6 @@ pub use ops::{
 };
 pub use reference::{Comparison, Reference};
 pub use tensor::{Element, Float, Quantized, Tensor, View, ViewMut, e4m3};
+
+/// The target of every line in the log, whichever module writes it.
+const LOG_TARGET: &str = "ferrokern";

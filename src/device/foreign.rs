@@ -84,6 +84,19 @@ impl Timeline {
         Ok(())
     }
 
+    /// Requires that no capture has begun since [`require_open`](Self::require_open), as another thread can make one
+    /// do. The work queued meanwhile may be in its graph, so that capture is made to fail.
+    pub fn require_still_open(&self) -> Result<()> {
+        // The legacy default stream cannot be captured. cudarc names it by null.
+        if [Handle(0), Handle::LEGACY_STREAM].contains(&self.queue) {
+            return Ok(());
+        }
+        self.require_open().inspect_err(|_| {
+            // SAFETY: the keeper holds the queue. Waiting for it is what invalidates its capture.
+            let _ = unsafe { self.backend().synchronize(self.queue) };
+        })
+    }
+
     /// Makes any free that the queue's owner asks for from now on wait for the steps so far.
     pub fn hold_back_frees(self: &Arc<Self>) {
         if let Owner::Library { frees_on_any_stream: true, .. } = self.owner {

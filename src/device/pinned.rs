@@ -79,6 +79,16 @@ impl<T> Pinned<T> {
 }
 
 impl<T: Element> Pinned<T> {
+    /// How many elements it holds. This waits for no copy.
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether it holds none.
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
     /// The elements, once the copies into them are done.
     pub fn as_slice(&self) -> Result<&[T]> {
         self.filled.iter().try_for_each(Mark::synchronize)?;

@@ -15,7 +15,7 @@ use super::timeline::{Timeline, lock};
 use super::{Allocation, Device, Event, Extent, Graph, Operand, Operands};
 use crate::error::Argument;
 use crate::tensor::MAX_RANK;
-use crate::{Error, Result};
+use crate::{Error, LOG_TARGET, Result};
 
 /// A queue of work that the device runs in order. Clones are handles to the same stream.
 ///
@@ -23,7 +23,7 @@ use crate::{Error, Result};
 /// then the later call waits, on the device, for all that the other stream had queued by then. An
 /// [`Event`] makes that wait shorter.
 ///
-/// Dropping the last handle waits for the stream's work.
+/// Dropping the last handle waits for the stream's work, and logs any [`Error::Index`] that it has not returned.
 #[derive(Clone)]
 pub struct Stream(Arc<Shared>);
 
@@ -39,7 +39,9 @@ struct Shared {
 impl Drop for Shared {
     fn drop(&mut self) {
         // Lets the tensors that this stream has used forget it.
-        let _ = self.timeline.synchronize();
+        if let Err(error @ Error::Index(_)) = self.faults.synchronize(&self.timeline) {
+            log::warn!(target: LOG_TARGET, "a stream was dropped before it could return this: {error}");
+        }
     }
 }
 

@@ -7,6 +7,8 @@
 
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::thread;
+use std::time::Duration;
 
 use super::backend::{Backend, Handle};
 use super::{Device, Owner};
@@ -70,6 +72,18 @@ struct Use {
     last_write: u64,
 }
 
+/// A step that is being queued. Once dropped it counts as submitted, whatever became of it.
+struct Step<'a> {
+    timeline: &'a Timeline,
+    number: u64,
+}
+
+impl Drop for Step<'_> {
+    fn drop(&mut self) {
+        self.timeline.submitted.store(self.number, Ordering::Release);
+    }
+}
+
 /// A point on a timeline.
 pub(super) struct Mark {
     pub timeline: Arc<Timeline>,
@@ -124,40 +138,68 @@ impl Timeline {
         step <= self.completed.load(Ordering::Acquire)
     }
 
+    fn has_submitted(&self, step: u64) -> bool {
+        step <= self.submitted.load(Ordering::Acquire)
+    }
+
     /// Runs `enqueue` as the next step, after whatever conflicts with `accesses`: each allocation's
     /// history, and whether it is written.
     pub fn submit<'a, T>(
         self: &Arc<Self>,
-        accesses: impl IntoIterator<Item = (&'a History, bool)>,
+        accesses: impl IntoIterator<Item = (&'a History, bool), IntoIter: Clone>,
         enqueue: impl FnOnce(&dyn Backend, Handle) -> Result<T>,
     ) -> Result<T> {
         let mut awaited = lock(&self.awaited);
         self.require_open()?;
-        let (step, mut uses_confined) = (self.submitted.load(Ordering::Relaxed) + 1, false);
-        let outcome = (accesses.into_iter())
-            .inspect(|(history, _)| uses_confined |= history.is_confined)
-            .filter(|(history, _)| !history.is_confined)
-            .try_for_each(|(history, write)| self.claim(&mut awaited, history, write, step))
-            .and_then(|()| enqueue(self.backend(), self.queue));
-        self.submitted.store(step, Ordering::Release);
-        if uses_confined {
+        let accesses = accesses.into_iter();
+        let tracked = accesses.clone().filter(|(history, _)| !history.is_confined);
+        let outcome =
+            self.next_step(&mut awaited, tracked).and_then(|_step| enqueue(self.backend(), self.queue));
+        let outcome = self.require_still_open().and(outcome);
+        if { accesses }.any(|(history, _)| history.is_confined) {
             self.hold_back_frees();
         }
         outcome
     }
 
+    /// Begins a step that has claimed all of `accesses`.
+    fn next_step<'a>(
+        self: &Arc<Self>,
+        awaited: &mut Awaited,
+        accesses: impl Iterator<Item = (&'a History, bool)> + Clone,
+    ) -> Result<Step<'_>> {
+        /// A few launches long.
+        const PAUSE: Duration = Duration::from_micros(20);
+        loop {
+            let step = Step { timeline: self, number: self.submitted.load(Ordering::Relaxed) + 1 };
+            let mut claims =
+                accesses.clone().map(|(history, write)| self.claim(awaited, history, write, step.number));
+            if claims.find(|claim| !matches!(claim, Ok(true))).unwrap_or(Ok(true))? {
+                return Ok(step);
+            }
+            // The step stays empty, since the other thread may be waiting for it in turn.
+            drop(step);
+            thread::sleep(PAUSE);
+        }
+    }
+
+    /// False if another thread is still queueing a step in the way, which no event could cover yet.
     fn claim(
         self: &Arc<Self>,
         awaited: &mut Awaited,
         history: &History,
         write: bool,
         step: u64,
-    ) -> Result<()> {
+    ) -> Result<bool> {
         let mut uses = lock(&history.uses);
         let is_mine = |entry: &Use| Arc::ptr_eq(&entry.timeline, self);
         uses.retain(|entry| is_mine(entry) || !entry.timeline.has_completed(entry.last_access));
         for other in uses.iter().filter(|entry| !is_mine(entry)) {
-            if !awaited.covers(&other.timeline, if write { other.last_access } else { other.last_write }) {
+            let in_the_way = if write { other.last_access } else { other.last_write };
+            if !other.timeline.has_submitted(in_the_way) {
+                return Ok(false);
+            }
+            if !awaited.covers(&other.timeline, in_the_way) {
                 self.queue_wait(awaited, &other.timeline.mark()?)?;
             }
         }
@@ -169,7 +211,7 @@ impl Timeline {
         if write {
             uses[index].last_write = step;
         }
-        Ok(())
+        Ok(true)
     }
 
     pub fn mark(self: &Arc<Self>) -> Result<Mark> {
@@ -259,6 +301,35 @@ mod tests {
         b.wait(&mark).unwrap();
         touch(&b, &shared, READ);
         assert!(has_awaited(&b, &a, 1) && !has_awaited(&b, &a, 2));
+    }
+
+    #[test]
+    fn a_step_that_is_being_queued_is_waited_for() {
+        let ([a, b], history) = (timelines(), History::default());
+        thread::scope(|scope| {
+            let slowly = |_: &dyn Backend, _| {
+                scope.spawn(|| touch(&b, &history, WRITE));
+                thread::sleep(Duration::from_millis(100));
+                Ok(())
+            };
+            a.submit([(&history, WRITE)], slowly).unwrap();
+        });
+        assert!(has_awaited(&b, &a, 1));
+    }
+
+    #[test]
+    fn claims_in_opposite_orders_take_turns() {
+        let ([a, b], [x, y], inside) = (timelines(), [(); 2].map(|()| History::default()), Mutex::new(()));
+        let alone = |_: &dyn Backend, _| {
+            let _inside = inside.try_lock().expect("two writers at once");
+            thread::yield_now();
+            Ok(())
+        };
+        thread::scope(|scope| {
+            for (timeline, accesses) in [(&a, [(&x, WRITE), (&y, WRITE)]), (&b, [(&y, WRITE), (&x, WRITE)])] {
+                scope.spawn(move || (0..5000).for_each(|_| timeline.submit(accesses, alone).unwrap()));
+            }
+        });
     }
 
     #[test]

@@ -86,7 +86,8 @@ impl Stream {
             return Err(Error::WrongDevice(argument.has(got, "a plain allocation in that of the stream")));
         }
         // SAFETY: the buffer holds the layout, and is borrowed for 'a. Dropping it waits for the device, and cust's
-        // safe copies and `drop_async` follow the legacy stream, which waits for each of our steps.
+        // safe copies and `drop_async` follow the legacy stream, which waits for each of our steps. That it owns
+        // its memory is cust's promise, which `*a = *b` between two buffers breaks for cust's own calls too.
         unsafe { Borrowed::new(self, argument, address, layout, Terms::Confined) }
     }
 }

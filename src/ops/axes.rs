@@ -11,7 +11,8 @@ pub fn require_rows<T: Element, const R: usize>(argument: Argument, view: View<T
     if view.strides()[R - 1] == 1 || view.shape()[R - 1] == 1 || view.len() == 0 {
         return Ok(());
     }
-    Err(argument.bad_strides(&view.strides(), "a last stride of 1; `Transpose` makes such a copy"))
+    let expected = "a last stride of 1; to copy a turned view, give its source to `Transpose` or `Permute`";
+    Err(argument.bad_strides(&view.strides(), expected))
 }
 
 /// Requires that each of the named `views` that was given has contiguous rows, and the shape of `model`.

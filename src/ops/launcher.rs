@@ -10,12 +10,12 @@ use ferrokern_simt::{Address, Kernel, Scalar, ScalarKind, Variant};
 use log::{Level, log_enabled};
 
 use super::slow_path::SlowPath;
-use super::trace::{Call, TARGET};
+use super::trace::Call;
 use super::{Plan, PlannedLaunch};
 use crate::device::{Grid, Operands};
 use crate::error::Argument;
 use crate::tensor::Layout;
-use crate::{Device, Properties, Result, Stream, Tensor};
+use crate::{Device, LOG_TARGET, Properties, Result, Stream, Tensor};
 
 /// Kernels loop over their work, so a grid needs only enough blocks to make its ragged end negligible.
 const MAX_BLOCKS_PER_SM: usize = 4096;
@@ -87,7 +87,7 @@ pub(crate) fn variant<P>(kernel: &Kernel<P>, kind: ScalarKind) -> &'static Varia
 
 impl<'a> Launcher<'a> {
     pub(super) fn queueing(op: &'static str, stream: &'a Stream, operands: Operands<'a>) -> Self {
-        let plan = log_enabled!(target: TARGET, Level::Debug).then(Plan::default);
+        let plan = log_enabled!(target: LOG_TARGET, Level::Debug).then(Plan::default);
         Self::new(op, stream.device(), Some(stream), plan, operands)
     }
 
@@ -112,7 +112,7 @@ impl<'a> Launcher<'a> {
 
     pub(super) fn log_plan(&self) {
         if let Some(plan) = &self.plan {
-            log::debug!(target: TARGET, "{}: {plan}", self.call());
+            log::debug!(target: LOG_TARGET, "{}: {plan}", self.call());
         }
     }
 
@@ -121,11 +121,13 @@ impl<'a> Launcher<'a> {
         if !is_taken {
             return;
         }
-        if let Some(plan) = self.plan.as_mut().filter(|plan| !plan.warnings.contains(&path.advice)) {
-            plan.warnings.push(path.advice);
+        if let Some(plan) =
+            self.plan.as_mut().filter(|plan| plan.warnings.iter().all(|known| known != path.advice))
+        {
+            plan.warnings.push(path.advice.to_owned());
         }
-        if self.stream.is_some() && log_enabled!(target: TARGET, Level::Warn) && path.is_news() {
-            log::warn!(target: TARGET, "{} is slow: {}", self.call(), path.advice);
+        if self.stream.is_some() && log_enabled!(target: LOG_TARGET, Level::Warn) && path.is_news() {
+            log::warn!(target: LOG_TARGET, "{} is slow: {}", self.call(), path.advice);
         }
     }
 

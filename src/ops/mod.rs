@@ -41,7 +41,8 @@ use crate::device::Operands;
 use crate::error::Argument;
 use crate::{Device, Element, Reference, Result, Stream, View, ViewMut};
 
-/// What every op can do, given an output of `R` axes of `T`. It cannot be implemented outside this crate.
+/// What every op can do, given an output of `R` axes of `T`. It cannot be implemented outside this crate, and
+/// the items of its private supertrait are no part of the API.
 ///
 /// Inputs and outputs may have any size, zero included, any offset, and any strides on their leading axes.
 /// The same call gives the same bits every time. An argument that an op does not take is an
@@ -83,6 +84,7 @@ mod sealed {
     use super::{Launcher, Operands, Reference, Result, Stream, View};
 
     /// The parts of an op. All but `check` get arguments that have passed it.
+    #[doc(hidden)]
     pub trait Steps<T, const R: usize> {
         const NAME: &'static str;
 

@@ -12,7 +12,7 @@ pub struct Plan {
     /// In order.
     pub launches: Vec<PlannedLaunch>,
     /// For each slow path that the call takes, what would avoid it. The words may change between releases.
-    pub warnings: Vec<&'static str>,
+    pub warnings: Vec<String>,
 }
 
 /// One kernel of a [`Plan`].

@@ -4,9 +4,6 @@ use std::fmt;
 
 use crate::device::Operand;
 
-/// The target of every line, whichever module writes it.
-pub const TARGET: &str = "ferrokern";
-
 /// An op with its tensors, as in `Softmax(input [4, 7] by [8, 1], output [4, 7] by [7, 1])`.
 pub struct Call<'a> {
     pub op: &'static str,
@@ -35,17 +32,17 @@ pub struct Range(());
 
 #[cfg(feature = "nvtx")]
 impl Range {
-    /// `None` unless a profiler listens: opening a range allocates.
-    pub fn open(name: &str) -> Option<Self> {
-        use std::sync::LazyLock;
-
-        // This is how Nsight Systems and Nsight Compute hand NVTX their library.
-        static PROFILED: LazyLock<bool> =
-            LazyLock::new(|| std::env::var_os("NVTX_INJECTION64_PATH").is_some());
-        PROFILED.then(|| {
-            nvtx::range_push!("{name}");
-            Self(())
-        })
+    pub fn open(name: &str) -> Self {
+        // The C function under `nvtx::range_push!`, which allocates where a launch must not.
+        unsafe extern "C" {
+            fn ffi_range_push(name: *const std::ffi::c_char) -> std::ffi::c_int;
+        }
+        let mut text = [0u8; 32];
+        let len = name.len().min(text.len() - 1);
+        text[..len].copy_from_slice(&name.as_bytes()[..len]);
+        // SAFETY: the pinned version of nvtx defines it so. The text ends in a zero, and is not kept.
+        unsafe { ffi_range_push(text.as_ptr().cast()) };
+        Self(())
     }
 }
 

@@ -5,7 +5,8 @@ use std::fmt::Debug;
 use half::{bf16, f16};
 
 /// A type that a [`Tensor`](crate::Tensor) can hold: a [`Float`], `u8`, `i8`, [`e4m3`](crate::e4m3), or `i32`
-/// for lengths, offsets and ids. It cannot be implemented outside this crate.
+/// for lengths, offsets and ids. It cannot be implemented outside this crate, and the items of its private
+/// supertraits are no part of the API.
 pub trait Element: sealed::Element + bytemuck::Pod + Debug + PartialEq + Send + Sync {
     /// The type's name, such as `"bf16"`.
     const NAME: &'static str;

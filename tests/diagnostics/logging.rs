@@ -1,6 +1,6 @@
 use std::cell::RefCell;
 
-use ferrokern::{Arch, Device, Linear, Op, Result, bf16};
+use ferrokern::{Arch, Device, Embedding, Linear, Op, Result, bf16};
 use log::{Level, LevelFilter, Log, Metadata, Record};
 
 thread_local! {
@@ -23,7 +23,7 @@ impl Log for Collector {
 }
 
 #[test]
-fn a_slow_path_is_a_warning_once_and_every_plan_a_debug_line() -> Result<()> {
+fn slow_paths_plans_and_unreturned_errors_are_logged() -> Result<()> {
     let stream = Device::simulated(Arch::Sm90).stream()?;
     let (storage, weight) = (stream.zeros::<bf16, 2>([4, 24])?, stream.zeros([8, 16])?);
     let mut y = stream.zeros([4, 8])?;
@@ -48,5 +48,13 @@ fn a_slow_path_is_a_warning_once_and_every_plan_a_debug_line() -> Result<()> {
         op.launch(&stream, &mut y)?;
     }
     assert_eq!(LINES.take(), vec![(Level::Debug, format!("{call}: {plan}")); 2]);
+
+    // A process has one logger, so this cannot be a test of its own.
+    log::set_max_level(LevelFilter::Warn);
+    let brief = stream.device().stream()?;
+    Embedding::new(&weight, &stream.upload(&[77], [1])?).launch(&brief, &mut stream.zeros([1, 16])?)?;
+    drop(brief);
+    let lines = LINES.take();
+    assert!(matches!(&lines[..], [(Level::Warn, line)] if line.contains("the entry 77")), "{lines:?}");
     Ok(())
 }

@@ -14,6 +14,10 @@ fn profiled_work() -> Result<()> {
     Softmax::new(&x).launch(&stream, &mut y)?;
     // A refused call closes its range too.
     assert!(Transpose::new(&x).launch(&stream, &mut y).is_err());
+
+    // An empty call runs no kernel, for which the simulator would allocate.
+    let (op, mut empty) = (Softmax::in_place(), stream.zeros::<f32, 2>([0, 8])?);
+    assert_eq!(allocation_counter::measure(|| op.launch(&stream, &mut empty).unwrap()).count_total, 0);
     Ok(())
 }
 
@@ -36,5 +40,6 @@ fn a_profiler_sees_a_range_for_each_launch() {
         .output()
         .unwrap();
     assert!(output.status.success(), "{output:?}");
-    assert_eq!(String::from_utf8_lossy(&output.stderr), "push Softmax\npop\npush Transpose\npop\n");
+    let ranges = ["Softmax", "Transpose", "Softmax"].map(|op| format!("push {op}\npop\n"));
+    assert_eq!(String::from_utf8_lossy(&output.stderr), ranges.concat());
 }

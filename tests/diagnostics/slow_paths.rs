@@ -8,7 +8,7 @@ fn streams() -> [Stream; 2] {
 
 #[track_caller]
 fn assert_warns(plan: Plan, words: &str) {
-    assert!(matches!(plan.warnings[..], [warning] if warning.contains(words)), "{plan}");
+    assert!(matches!(&plan.warnings[..], [warning] if warning.contains(words)), "{plan}");
     assert!(plan.to_string().contains(words));
 }
 

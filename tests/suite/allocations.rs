@@ -17,7 +17,7 @@ fn assert_none<T: Element, const R: usize>(rig: &Rig, op: impl Op<T, R>, shape: 
     let (mut first, mut second) = (rig.stream.zeros(shape)?, rig.stream.zeros(shape)?);
     op.launch(&rig.stream, &mut first)?;
     let counted = allocation_counter::measure(|| op.launch(&rig.stream, &mut second).unwrap());
-    assert_eq!(counted.count_total, 0);
+    assert_eq!(counted.count_total, 0, "allocations in a launch");
     Ok(())
 }
 

@@ -31,6 +31,7 @@ fn strided_and_empty_views(rig: &Rig) -> Outcome {
     assert_eq!(host.as_slice()?, [0, 0, 1, 3]);
 
     let mut empty = rig.device.pinned(0)?;
+    assert_eq!((host.len(), host.is_empty(), empty.is_empty()), (4, false, true));
     stream.write_async(matrix.view_mut().slice(0, ..0)?, &empty)?;
     stream.download_async(matrix.view().slice(1, ..0)?, &mut empty)?;
     assert_eq!(stream.download(&matrix)?, [0, 1, 2, 0, 3, 4]);

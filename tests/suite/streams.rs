@@ -16,6 +16,10 @@ pub fn register(suite: &mut Suite) {
     suite.add("a_capture_refuses_what_it_cannot_record", a_capture_refuses_what_it_cannot_record);
     suite.add("a_chain_of_launches_keeps_its_order", a_chain_of_launches_keeps_its_order);
     suite.add("memory_outlives_another_streams_work", memory_outlives_another_streams_work);
+    suite.add(
+        "threads_that_replay_onto_one_tensor_take_turns",
+        threads_that_replay_onto_one_tensor_take_turns,
+    );
     suite.add("events_time_and_order_work", events_time_and_order_work);
     suite.add("handles_work_on_any_thread", handles_work_on_any_thread);
     suite.add("devices_do_not_mix", devices_do_not_mix);
@@ -127,6 +131,23 @@ fn memory_outlives_another_streams_work(rig: &Rig) -> Outcome {
     let reused = home.zeros::<f32, 1>([4096])?;
     assert_all(&home.download(&y)?, 7.0);
     assert_all(&home.download(&reused)?, 0.0);
+    Ok(())
+}
+
+fn threads_that_replay_onto_one_tensor_take_turns(rig: &Rig) -> Outcome {
+    let (len, replays) = (if rig.on_gpu { 1 << 22 } else { 1 << 12 }, rig.runs(20, 500));
+    let (ones, mut total) = (rig.constant::<f32, 1>([len], 1.0), rig.stream.zeros([len])?);
+    let mut count_up = || {
+        let add = BiasActivation::in_place().residual(&ones);
+        rig.device.stream()?.capture(|stream| add.launch(stream, &mut total))
+    };
+    let graphs = [count_up()?, count_up()?];
+    thread::scope(|scope| {
+        for graph in &graphs {
+            scope.spawn(move || (0..replays).for_each(|_| graph.replay().unwrap()));
+        }
+    });
+    assert_all(&rig.stream.download(&total)?, 2.0 * replays as f32);
     Ok(())
 }
 

@@ -1,9 +1,10 @@
 use std::ffi::c_int;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::{mem, ptr, thread};
 
 use cudarc::driver::{CudaContext, result, sys};
-use ferrokern::Device;
+use ferrokern::{BiasActivation, Device, Error, Op};
 
 use super::{capture, delay, double, new_stream, on_gpu_once};
 use crate::support::{Outcome, Place, Rig, Suite, assert_all, assert_refused};
@@ -18,6 +19,7 @@ pub fn register(suite: &mut Suite) {
         bad_slices_and_streams_are_refused,
     );
     suite.add_where("cudarc_captures_are_refused", Place::gpu, captures_are_refused);
+    suite.add_where("cudarc_captures_take_no_call_under_way", Place::gpu, captures_take_no_call_under_way);
     suite.add_where("cudarc_contexts_do_not_mix", on_gpu_once, contexts_do_not_mix);
 }
 
@@ -142,6 +144,50 @@ fn captures_are_refused(rig: &Rig) -> Outcome {
     graph.replay()?;
     assert_all(&stream.download(&y)?, 2.0);
     Ok(())
+}
+
+/// Starts captures while another thread counts up on the stream, each until a call has returned.
+fn captures_take_no_call_under_way(rig: &Rig) -> Outcome {
+    const CAPTURES: usize = 200;
+    let theirs = new_stream(&CudaContext::new(0)?)?;
+    let stream = rig.device.wrap_cudarc(&theirs)?;
+    let (one, mut total) = (stream.upload(&[1.0f32], [1])?, stream.zeros([1])?);
+    let (returned, mut accepted) = (AtomicUsize::new(0), 0.0);
+    let await_a_call = || {
+        let before = returned.load(Ordering::SeqCst);
+        while returned.load(Ordering::SeqCst) == before {
+            thread::yield_now();
+        }
+        Ok(())
+    };
+    let graphs = thread::scope(|scope| {
+        let once = |_| await_a_call().and_then(|()| capture(&theirs, await_a_call)).ok();
+        let capturer = scope.spawn(move || {
+            let graphs: Vec<_> = (0..CAPTURES).filter_map(once).collect();
+            graphs.iter().map(|graph| nodes_of(graph.cu_graph())).collect::<Vec<_>>()
+        });
+        let mut unexpected = None;
+        while !capturer.is_finished() {
+            match BiasActivation::in_place().bias(&one).launch(&stream, &mut total) {
+                Ok(()) => accepted += 1.0,
+                Err(Error::Capturing { .. }) => {}
+                Err(error) => unexpected = Some(error),
+            }
+            returned.fetch_add(1, Ordering::SeqCst);
+        }
+        unexpected.map_or_else(|| Ok(capturer.join().unwrap()), Err)
+    })?;
+    assert!(graphs.len() < CAPTURES, "no capture began inside a call");
+    assert_eq!(graphs, vec![0; graphs.len()], "nodes in each graph");
+    assert!(stream.download(&total)?[0] >= accepted, "an accepted call did not run");
+    Ok(())
+}
+
+fn nodes_of(graph: sys::CUgraph) -> usize {
+    let mut count = 0;
+    // SAFETY: the graph is alive, and with no array only the count is written.
+    unsafe { sys::cuGraphGetNodes(graph, ptr::null_mut(), &mut count) }.result().unwrap();
+    count
 }
 
 /// cudarc can make one itself only with the bindings of some CUDA versions.
