@@ -24,7 +24,7 @@ use runner::{Results, Runner};
 ///
 /// Skips the cases that ferrokern does not support. Fails if a check does, or if there is no GPU.
 #[derive(Parser)]
-#[command(args_conflicts_with_subcommands = true, subcommand_negates_reqs = true)]
+#[command(version, args_conflicts_with_subcommands = true, subcommand_negates_reqs = true)]
 struct Arguments {
     #[command(subcommand)]
     command: Option<Command>,

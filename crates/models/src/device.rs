@@ -6,6 +6,7 @@ use crate::{Error, Result};
 
 /// Where a model runs. Either takes the portable kernels if `FERROKERN_ARCH` is `sm_80`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
+#[non_exhaustive]
 pub enum DeviceKind {
     /// The first NVIDIA GPU
     #[default]

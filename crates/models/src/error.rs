@@ -19,62 +19,77 @@ pub enum Error {
 
     /// The model is not a folder, and cannot be looked for on the Hub.
     #[error("`{model}` is not a folder, and {reason}")]
+    #[non_exhaustive]
     NoModel { model: String, reason: &'static str },
 
     /// The Hub could not be reached, or refused.
     #[error("`{model}` is not a folder, and its {file} could not be fetched from Hugging Face: {cause}")]
+    #[non_exhaustive]
     Download { model: String, file: String, cause: String },
 
     /// A file that the model needs is not there.
     #[error("there is no {file} in {place}")]
+    #[non_exhaustive]
     MissingFile { place: String, file: String },
 
     /// A file is there, but the system cannot read it.
     #[error("cannot read {path}: {cause}")]
+    #[non_exhaustive]
     Unreadable { path: PathBuf, cause: io::Error },
 
     /// A file is cut short, or is not what its name says.
     #[error("{path} is malformed: {cause}")]
+    #[non_exhaustive]
     Malformed { path: PathBuf, cause: String },
 
     /// A setting or a tensor's element type asks for something that is not implemented.
     #[error("{path}: `{name}` is {found}, expected {expected}")]
+    #[non_exhaustive]
     Unsupported { path: PathBuf, name: String, found: String, expected: String },
 
     /// The checkpoint lacks a tensor.
     #[error("{path} has no tensor `{tensor}`")]
+    #[non_exhaustive]
     MissingTensor { path: PathBuf, tensor: String },
 
     /// The checkpoint and the configuration disagree.
     #[error("{path}: `{tensor}` has shape {found:?}, but the configuration needs {expected:?}")]
+    #[non_exhaustive]
     TensorShape { path: PathBuf, tensor: String, found: Vec<usize>, expected: Vec<usize> },
 
     /// A weight is NaN, or too large for the type that the model runs in.
     #[error("{path}: `{tensor}` holds {value}, which is not a finite {element}")]
+    #[non_exhaustive]
     NonFiniteWeight { path: PathBuf, tensor: String, value: f32, element: &'static str },
 
     /// A weight's shape, or the type that the model runs in, does not go with the quantization.
     #[error("cannot quantize `{tensor}` to {quantization}: {cause}")]
+    #[non_exhaustive]
     Quantize { tensor: String, quantization: Quantization, cause: ferrokern::Error },
 
     /// The tokenizer refused a text.
     #[error("{path} cannot encode the text: {cause}")]
+    #[non_exhaustive]
     Tokenize { path: PathBuf, cause: String },
 
     /// The tokenizer could not spell a token.
     #[error("{path} cannot decode token {id}: {cause}")]
+    #[non_exhaustive]
     Detokenize { path: PathBuf, id: u32, cause: String },
 
     /// A token has no row in the model's table.
     #[error("the tokenizer gave id {id}, but the model's `vocab_size` is {vocab_size}")]
+    #[non_exhaustive]
     UnknownToken { id: u32, vocab_size: usize },
 
     /// A sequence is empty, or longer than the model's context.
     #[error("the text has {count} tokens, but the model takes 1 to {limit}")]
+    #[non_exhaustive]
     TokenCount { count: usize, limit: usize },
 
     /// An activation left the range of the type that the model runs in.
     #[error("the model's activations overflowed {element}")]
+    #[non_exhaustive]
     Overflow { element: &'static str },
 
     /// An op or a transfer failed.

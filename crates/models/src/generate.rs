@@ -1,5 +1,6 @@
 //! Text from a language model: tokenize, prefill, then one replay of a graph for each token.
 
+use std::fmt;
 use std::sync::Arc;
 
 use ferrokern::{Float, Graph, Pinned, Stream};
@@ -121,7 +122,7 @@ pub struct Generation<'a, T> {
     /// The next token, and room for the one after it.
     picked: [Pinned<i32>; 2],
     left: usize,
-    text: Box<dyn FnMut(u32, bool) -> Result<String> + 'a>,
+    text: Box<dyn FnMut(u32, bool) -> Result<String> + Send + 'a>,
 }
 
 impl<T: Float> Generation<'_, T> {
@@ -157,6 +158,18 @@ impl<T: Float> Iterator for Generation<'_, T> {
 
     fn next(&mut self) -> Option<Result<Token>> {
         (self.left > 0).then(|| self.next_token().inspect_err(|_| self.left = 0))
+    }
+}
+
+impl<T> fmt::Debug for Generator<T> {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.debug_struct("Generator").field("dimensions", &self.model.dimensions()).finish_non_exhaustive()
+    }
+}
+
+impl<T> fmt::Debug for Generation<'_, T> {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.debug_struct("Generation").field("left", &self.left).finish_non_exhaustive()
     }
 }
 

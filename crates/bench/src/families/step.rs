@@ -36,7 +36,7 @@ impl FloatOp for Step {
         let (dimensions @ Dimensions { layers, kv_heads, head_dim, vocabulary, context, .. }, stream) =
             (self.0, tensors.stream());
         let frequencies = RopeFrequencies::new(head_dim, 500_000.0).upload(stream)?;
-        let settings = LlamaSettings { dimensions, frequencies, epsilon: 1e-5, tied: true };
+        let settings = LlamaSettings::new(dimensions, frequencies, 1e-5).tied();
         let model = Arc::new(Llama::<T>::new(settings, &mut RandomWeights(tensors))?);
         let mut sequence = Sequence::new(model, stream, context, Sampling::default())?;
         tensors.count::<T>(2 * layers * context * kv_heads * head_dim);

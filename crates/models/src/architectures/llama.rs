@@ -17,15 +17,24 @@ pub struct Llama<T> {
 }
 
 /// What a [`Llama`] is, apart from its weights.
+#[derive(Debug)]
 pub struct LlamaSettings {
-    /// Its sizes.
-    pub dimensions: Dimensions,
-    /// Those of its rotary embeddings.
-    pub frequencies: Tensor<f32, 1>,
-    /// That of its norms.
-    pub epsilon: f32,
-    /// Whether the table of tokens is the head too.
-    pub tied: bool,
+    dimensions: Dimensions,
+    frequencies: Tensor<f32, 1>,
+    epsilon: f32,
+    tied: bool,
+}
+
+impl LlamaSettings {
+    /// `frequencies` are those of its rotary embeddings, and `epsilon` that of its norms.
+    pub fn new(dimensions: Dimensions, frequencies: Tensor<f32, 1>, epsilon: f32) -> Self {
+        Self { dimensions, frequencies, epsilon, tied: false }
+    }
+
+    /// Makes the table of tokens the head too.
+    pub fn tied(self) -> Self {
+        Self { tied: true, ..self }
+    }
 }
 
 struct Layer<T> {

@@ -3,6 +3,7 @@
 mod shard;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
 use std::path::{Path, PathBuf};
 
 use ferrokern::{Float, Stream, Tensor, bf16, f16};
@@ -110,5 +111,11 @@ fn shard_names(index: &JsonFile) -> Result<BTreeSet<String>> {
     match names.iter().find(|name| Path::new(name).file_name() != Some(name.as_ref())) {
         Some(name) => Err(index.unsupported("weight_map", name, "the name of a file beside the index")),
         None => Ok(names),
+    }
+}
+
+impl fmt::Debug for Checkpoint {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.debug_struct("Checkpoint").field("path", &self.path).finish_non_exhaustive()
     }
 }

@@ -74,14 +74,15 @@ impl<T: Float> Pass<T> {
         let dimensions @ Dimensions { hidden, heads, kv_heads, head_dim, expanded, .. } = model.dimensions();
         let input = |width: usize| Input::zeros(stream, [tokens, width], model.quantization());
         let rows = |width: usize| stream.zeros([tokens, width]);
+        let width = |heads: usize| heads.saturating_mul(head_dim);
         Ok(Self {
             ids: stream.zeros([tokens])?,
             places: Places(stream.zeros([tokens + 1])?),
             hidden: rows(hidden)?,
             normed: input(hidden)?,
-            qkv: Qkv { fused: rows((heads + 2 * kv_heads) * head_dim)?, dimensions },
+            qkv: Qkv { fused: rows(width(heads.saturating_add(kv_heads.saturating_mul(2))))?, dimensions },
             query: stream.zeros([tokens, heads, head_dim])?,
-            mixed: input(heads * head_dim)?,
+            mixed: input(width(heads))?,
             expanded: input(expanded)?,
             last: stream.zeros([1, hidden])?,
         })

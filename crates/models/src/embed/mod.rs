@@ -2,6 +2,8 @@
 
 mod settings;
 
+use std::fmt;
+
 use ferrokern::{Float, MeanPool, Op, Stream};
 use settings::Settings;
 
@@ -65,5 +67,11 @@ impl<T: Float> Embedder<T> {
             embeddings.extend(means.chunks(hidden).map(<[f32]>::to_vec));
         }
         Ok(embeddings)
+    }
+}
+
+impl<T> fmt::Debug for Embedder<T> {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.debug_struct("Embedder").field("stream", &self.stream).finish_non_exhaustive()
     }
 }

@@ -59,7 +59,7 @@ fn temperature(text: &str) -> Result<f32, &'static str> {
     text.parse()
         .ok()
         .filter(|t| (0.0..f32::INFINITY).contains(t))
-        .ok_or("expected a number that is not negative")
+        .ok_or("expected a finite number that is not negative")
 }
 
 fn share(text: &str) -> Result<f32, &'static str> {

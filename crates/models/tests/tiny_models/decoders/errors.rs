@@ -44,6 +44,24 @@ fn a_configuration_that_does_not_fit() {
 }
 
 #[test]
+fn sizes_that_no_weight_bounds() {
+    let model = llama();
+    for (setting, value) in [("num_hidden_layers", 0), ("num_attention_heads", 1usize << 63), ("head_dim", 8)]
+    {
+        model.set("config.json", setting, value);
+    }
+    assert_fails!(generate(&model, &text(3), 1, Sampling::default()), Device, "shape");
+}
+
+#[test]
+fn a_generation_can_move_to_another_thread() {
+    let generator = load::<f16>(&llama()).unwrap();
+    let generation = generator.generate(&text(3), 1, Sampling::default()).unwrap();
+    let tokens = std::thread::scope(|scope| scope.spawn(|| generation.collect::<Result<Vec<_>, _>>()).join());
+    assert_eq!(tokens.unwrap().unwrap().len(), 1);
+}
+
+#[test]
 fn a_shard_that_is_truncated_missing_or_elsewhere() {
     let (model, index) = (sharded(llama()), "model.safetensors.index.json");
     let whole = fs::read(model.path(SHARDS[1])).unwrap();
