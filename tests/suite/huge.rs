@@ -1,6 +1,6 @@
 //! Tensors past 2^31 and 2^32 elements, where an index cut to 32 bits would show.
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::fs::File;
 
 use ferrokern::{
     Activation, Attention, BiasActivation, CacheAppend, Cast, Dequantize, Embedding, GatedActivation,
@@ -30,10 +30,11 @@ pub fn register(suite: &mut Suite) {
     suite.add("the_plan_counts_past_u32", the_plan_counts_past_u32);
 }
 
-/// Each of these takes some 8 GB, so they take turns.
-fn alone() -> MutexGuard<'static, ()> {
-    static TURN: Mutex<()> = Mutex::new(());
-    TURN.lock().unwrap_or_else(PoisonError::into_inner)
+/// Each of these takes some 8 GB, so they take turns, also when the suite is split over processes.
+fn alone() -> File {
+    let program = std::env::current_exe().and_then(File::open).unwrap();
+    program.lock().unwrap();
+    program
 }
 
 /// Zeros, but for the last row.

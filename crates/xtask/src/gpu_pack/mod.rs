@@ -15,7 +15,7 @@ const SCRIPT: &str = "crates/xtask/src/gpu_pack/run";
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// What to pack. The default is everything.
+    /// What to pack. The default is everything but with-cust.
     parts: Vec<Part>,
     /// Also packs an f16 copy of this embedding model (a Hugging Face name or a folder), for `run embeddings`.
     #[arg(long)]
@@ -33,6 +33,8 @@ enum Part {
     Tour,
     /// The example on cudarc, for `run with_cudarc`.
     WithCudarc,
+    /// The example on cust, for `run with_cust`; a suite beside it gets cust's trials. Set CUDA_LIBRARY_PATH.
+    WithCust,
     /// The example on raw handles, for `run with_raw_handles`.
     WithRawHandles,
     /// The criterion benches, for `run benches`.
@@ -62,6 +64,7 @@ impl Part {
             Self::Suite => ("test", "suite"),
             Self::Tour => ("example", "tour"),
             Self::WithCudarc => ("example", "with_cudarc"),
+            Self::WithCust => ("example", "with_cust"),
             Self::WithRawHandles => ("example", "with_raw_handles"),
             Self::Benches => ("bench", "ops"),
             Self::Bench => ("bin", "ferrokern-bench"),
@@ -93,16 +96,16 @@ impl Part {
 }
 
 pub fn pack(Options { parts, model, profile }: &Options) -> Result<()> {
-    let parts = if parts.is_empty() { Part::value_variants() } else { parts };
-    let targets = parts.iter().map(|part| part.target());
-    let messages = build(targets.clone(), profile)?;
+    let without_a_toolkit = || Part::value_variants().iter().copied().filter(|&part| part != Part::WithCust);
+    let parts: Vec<Part> = if parts.is_empty() { without_a_toolkit().collect() } else { parts.clone() };
+    let messages = build(&parts, profile)?;
 
     let folder = Path::new(FOLDER);
     if folder.exists() {
         fs::remove_dir_all(folder).with_context(|| format!("cannot clear {FOLDER}"))?;
     }
     copy(SCRIPT, &folder.join("run"))?;
-    for target in targets {
+    for target in parts.iter().map(|part| part.target()) {
         let built = executable(&messages, target)?;
         run(Command::new("strip").arg("-o").arg(folder.join(target.name)).arg(built))?;
     }
@@ -119,14 +122,17 @@ pub fn pack(Options { parts, model, profile }: &Options) -> Result<()> {
 }
 
 /// Returns cargo's messages, a line of JSON each.
-fn build(targets: impl Iterator<Item = Target>, profile: &str) -> Result<String> {
+fn build(parts: &[Part], profile: &str) -> Result<String> {
     let mut cargo = Command::new("cargo");
     // The Hub client would add 15 MB, for a machine that may have no network.
     cargo.args(["build", "--workspace", "--no-default-features"]);
     cargo.args(["--message-format=json-render-diagnostics", "--profile", profile]);
+    if parts.contains(&Part::WithCust) {
+        cargo.arg("--features=ferrokern/cust");
+    }
     // Cargo unifies the features of dev-dependencies only if some target needs them. With an example in
     // every build, each choice of parts gets the same features, and no library is built twice.
-    for Target { kind, name } in targets.chain([Part::Tour.target()]) {
+    for Target { kind, name } in parts.iter().chain(&[Part::Tour]).map(|part| part.target()) {
         cargo.arg(format!("--{kind}={name}"));
     }
     run(&mut cargo)
