@@ -134,6 +134,9 @@ fn codes<Q: Quantized>(bench: &mut Bench) -> Result<()> {
     let op = Quantize::dynamic(&x, &mut scales);
     op.launch(&bench.stream, &mut codes)?;
     bench.compare::<Q, 2>(&format!("quantize_{name}/16384x4096"), op, SHAPE, bytes.clone())?;
+    let gain = bench.random([SHAPE[1]])?;
+    let op = RmsNorm::new(&x, &gain).quantize_dynamic(&mut scales);
+    bench.compare::<Q, 2>(&format!("rms_norm_to_{name}/16384x4096"), op, SHAPE, bytes.clone())?;
     bench.compare::<bf16, 2>(
         &format!("dequantize_{name}/16384x4096"),
         Dequantize::new(&codes, &scales),

@@ -7,7 +7,7 @@ use ferrokern::{
     BiasActivation, Device, Error, Event, Graph, LayerNorm, Linear, Op, Stream, Tensor, Transpose, f16,
 };
 
-use crate::support::{Outcome, Placement, Rig, Suite, assert_all, assert_refused, bits};
+use crate::support::{Outcome, Place, Placement, Rig, Suite, assert_all, assert_refused, bits};
 
 pub fn register(suite: &mut Suite) {
     suite.add("a_graph_gives_the_bits_of_plain_launches", a_graph_gives_the_bits_of_plain_launches);
@@ -16,10 +16,7 @@ pub fn register(suite: &mut Suite) {
     suite.add("a_capture_refuses_what_it_cannot_record", a_capture_refuses_what_it_cannot_record);
     suite.add("a_chain_of_launches_keeps_its_order", a_chain_of_launches_keeps_its_order);
     suite.add("memory_outlives_another_streams_work", memory_outlives_another_streams_work);
-    suite.add(
-        "threads_that_replay_onto_one_tensor_take_turns",
-        threads_that_replay_onto_one_tensor_take_turns,
-    );
+    suite.add_where("replays_onto_one_tensor_take_turns", Place::gpu, replays_onto_one_tensor_take_turns);
     suite.add("events_time_and_order_work", events_time_and_order_work);
     suite.add("handles_work_on_any_thread", handles_work_on_any_thread);
     suite.add("devices_do_not_mix", devices_do_not_mix);
@@ -134,8 +131,9 @@ fn memory_outlives_another_streams_work(rig: &Rig) -> Outcome {
     Ok(())
 }
 
-fn threads_that_replay_onto_one_tensor_take_turns(rig: &Rig) -> Outcome {
-    let (len, replays) = (if rig.on_gpu { 1 << 22 } else { 1 << 12 }, rig.runs(20, 500));
+/// The simulator runs one launch at a time anyway.
+fn replays_onto_one_tensor_take_turns(rig: &Rig) -> Outcome {
+    let (len, replays) = (1 << 22, rig.runs(20, 500));
     let (ones, mut total) = (rig.constant::<f32, 1>([len], 1.0), rig.stream.zeros([len])?);
     let mut count_up = || {
         let add = BiasActivation::in_place().residual(&ones);
