@@ -53,7 +53,7 @@ impl FaultLog {
         Command::Zero { address: self.memory.address(), bytes: size_of::<Report>() }
     }
 
-    /// Notes the allocations of work that has just been queued.
+    /// Notes the allocations of work that has just been queued, or may have been.
     pub fn note<'a>(&self, mut used: impl Iterator<Item = &'a Arc<Allocation>>) {
         if used.any(|allocation| Arc::ptr_eq(allocation, &self.memory)) {
             self.expected.store(true, Ordering::Release);

@@ -94,12 +94,12 @@ impl Graph {
         self.stream.require_not_capturing("Graph::replay")?;
         let _turn = self.stream.scratch_turn();
         let accesses = self.allocations.iter().map(|(allocation, write)| (&allocation.history, *write));
-        self.stream.timeline().submit(accesses, |backend, queue| {
+        let queued = self.stream.timeline().submit(accesses, |backend, queue| {
             // SAFETY: the graph is alive, and its memory is freed only after this step.
             unsafe { backend.replay(queue, self.handle, &mut self.steps.iter().map(Step::command)) }
-        })?;
+        });
         self.stream.faults().note(self.allocations.iter().map(|(allocation, _)| allocation));
-        Ok(())
+        queued
     }
 }
 

@@ -1,11 +1,11 @@
 //! Page-locked host memory, and copies that do not block.
 
 use std::marker::PhantomData;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 use std::{fmt, ptr, slice};
 
 use super::backend::{Backend, Handle};
-use super::timeline::{History, Mark, lock};
+use super::timeline::{History, Mark, Timeline, lock};
 use super::{Device, Stream};
 use crate::error::Argument;
 use crate::tensor::Layout;
@@ -38,6 +38,8 @@ pub struct Pinned<T> {
     filled: Option<Mark>,
     /// The end of each stream's last copy out of it.
     read: Mutex<Vec<Mark>>,
+    /// The streams of copies that failed part of the way, whose ends no mark covers.
+    unmarked: Mutex<Vec<Arc<Timeline>>>,
     element: PhantomData<T>,
 }
 
@@ -55,6 +57,7 @@ impl Device {
             history: History::default(),
             filled: None,
             read: Mutex::default(),
+            unmarked: Mutex::default(),
             element: PhantomData,
         })
     }
@@ -69,7 +72,15 @@ impl<T> Pinned<T> {
         ptr::with_exposed_provenance_mut::<T>(self.address).wrapping_add(index)
     }
 
+    fn await_unmarked_copies(&self) -> Result<()> {
+        let mut unmarked = lock(&self.unmarked);
+        unmarked.iter().try_for_each(|timeline| timeline.synchronize())?;
+        unmarked.clear();
+        Ok(())
+    }
+
     fn await_all_copies(&mut self) -> Result<()> {
+        self.await_unmarked_copies()?;
         let mut read = lock(&self.read);
         self.filled.iter().chain(&*read).try_for_each(Mark::synchronize)?;
         read.clear();
@@ -91,6 +102,7 @@ impl<T: Element> Pinned<T> {
 
     /// The elements, once the copies into them are done.
     pub fn as_slice(&self) -> Result<&[T]> {
+        self.await_unmarked_copies()?;
         self.filled.iter().try_for_each(Mark::synchronize)?;
         // SAFETY: they are initialised, and another copy into them would need `&mut self`.
         Ok(unsafe { slice::from_raw_parts(self.at(0), self.len) })
@@ -153,6 +165,8 @@ impl Stream {
         self.device().require_owns(Argument(call, host_name), &host.device)?;
         Argument(call, host_name).require_shape(&[host.len], &[view.len()], (view_name, &view.shape()))?;
         self.require_not_capturing(call)?;
+        // A plain refusal leaves the host's buffer usable.
+        self.timeline().require_open()?;
         let (timeline, (run, starts)) = (self.timeline(), view.layout.runs());
         let accesses = [(&view.allocation.history, to_device), (&host.history, !to_device)];
         let copied = timeline.submit(accesses, |backend, queue| {
@@ -161,8 +175,7 @@ impl Stream {
                 copy(backend, queue, view.address_of(start), bytes)
             })
         });
-        // After a failure no mark covers the runs that are on their way.
-        copied.and_then(|()| timeline.mark()).inspect_err(|_| drop(timeline.synchronize()))
+        copied.and_then(|()| timeline.mark()).inspect_err(|_| lock(&host.unmarked).push(timeline.clone()))
     }
 }
 

@@ -21,7 +21,7 @@ use crate::{Error, LOG_TARGET, Result};
 ///
 /// Different streams run side by side, except where they use the same tensor and one of them writes it:
 /// then the later call waits, on the device, for all that the other stream had queued by then. An
-/// [`Event`] makes that wait shorter.
+/// [`Event`] makes that wait shorter. The host waits only while another thread is in the middle of such a call.
 ///
 /// Dropping the last handle waits for the stream's work, and logs any [`Error::Index`] that it has not returned.
 #[derive(Clone)]
@@ -210,9 +210,10 @@ impl Stream {
             Command::Launch { variant, grid, params: std::ptr::from_ref(params).cast(), extents: &extents };
         let accesses = operands.iter().map(|operand| (&operand.allocation.history, operand.extent.writable));
         // SAFETY: the caller vouches for the kernel, and its operands are freed only after this step.
-        self.timeline().submit(accesses, |backend, queue| unsafe { backend.run(queue, command) })?;
+        let queued =
+            self.timeline().submit(accesses, |backend, queue| unsafe { backend.run(queue, command) });
         self.faults().note(operands.iter().map(|operand| operand.allocation));
-        Ok(())
+        queued
     }
 }
 

@@ -260,8 +260,10 @@ fn bad_arguments(rig: &Rig) -> Outcome {
         &["`logits`"],
     );
     let (greedy, warm) = (Sample::argmax(&logits), rig.constant([2], 1.0));
-    for op in [greedy.temperature(1.0), greedy.row_temperature(&warm)] {
-        assert_refused(op.launch(stream, &mut ids), "Value", &["`temperature`", "`Sample::new`"]);
+    for (op, name) in
+        [(greedy.temperature(1.0), "`temperature`"), (greedy.row_temperature(&warm), "`row_temperature`")]
+    {
+        assert_refused(op.launch(stream, &mut ids), "Value", &[name, "`Sample::new`"]);
     }
     let turned = logits.view().transpose().slice(0, ..2)?;
     assert_refused(Sample::argmax(turned).launch(stream, &mut ids), "Layout", &["`logits`"]);

@@ -10,7 +10,7 @@ use crate::decoder::{Decoder, Quantization, Sampling, Sequence};
 use crate::tokenizer::Tokenizer;
 use crate::{Error, ModelFiles, Result, architectures};
 
-/// The type that a model runs in.
+/// The type that a model runs in. It is exhaustive, since a program has to name a type for each.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 #[expect(missing_docs)]
 pub enum Precision {

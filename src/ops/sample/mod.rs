@@ -59,7 +59,7 @@ enum Setting<'a, V: Element> {
 
 impl<'a, T: Float> Sample<'a, T> {
     /// Takes the largest logit of each row, and of equal ones the first. No filter changes that, and a
-    /// temperature other than 0 is an error.
+    /// [`row_temperature`](Self::row_temperature), or a temperature other than 0, is an error.
     pub fn argmax(logits: impl Into<View<'a, T, 2>>) -> Self {
         Self {
             logits: logits.into(),
@@ -178,7 +178,8 @@ impl<T: Float> Steps<i32, 1> for Sample<'_, T> {
         self.offsets.map_or(Ok(()), |offsets| self.require_vector("offsets", offsets))?;
         if self.offsets.is_none() && !matches!(self.temperature, Setting::All(0.0)) {
             let (got, expected) = ("a setting".to_owned(), "none with `Sample::argmax`; `Sample::new` draws");
-            return Err(Error::Value(Argument(Self::NAME, "temperature").has(got, expected)));
+            let name = if let Setting::All(_) = self.temperature { "temperature" } else { "row_temperature" };
+            return Err(Error::Value(Argument(Self::NAME, name).has(got, expected)));
         }
         let expected = "a finite number that is not negative";
         self.require_within(

@@ -121,6 +121,7 @@ fn captures_are_refused(rig: &Rig) -> Outcome {
     assert_refused(stream.capture(|stream| double(stream, &input, &mut y)), "Capturing", &["buffer"]);
     // Our own tensors go into our own graphs, on any stream.
     let graph = stream.capture(|stream| double(stream, &ones, &mut y))?;
+    let mut host = rig.device.pinned(4)?;
     let (event, spare) = (rig.stream.record()?, rig.device.wrap_cudarc(&theirs)?);
     capture(&theirs, || {
         for refused in [
@@ -130,6 +131,7 @@ fn captures_are_refused(rig: &Rig) -> Outcome {
             stream.borrow_cudarc(x.as_view(), [4]).map(drop),
             stream.zeros::<f32, 1>([4]).map(drop),
             stream.download(&y).map(drop),
+            stream.download_async(&y, &mut host),
             stream.record().map(drop),
             stream.wait(&event),
             stream.synchronize(),
@@ -137,6 +139,7 @@ fn captures_are_refused(rig: &Rig) -> Outcome {
         ] {
             assert_refused(refused, "Capturing", &[]);
         }
+        assert_all(host.as_slice()?, 0.0);
         drop(spare);
         Ok(())
     })?;
@@ -168,9 +171,17 @@ fn captures_take_no_call_under_way(rig: &Rig) -> Outcome {
         });
         let mut unexpected = None;
         while !capturer.is_finished() {
-            match BiasActivation::in_place().bias(&one).launch(&stream, &mut total) {
-                Ok(()) => accepted += 1.0,
-                Err(Error::Capturing { .. }) => {}
+            let outcome = if fastrand::bool() {
+                BiasActivation::in_place().bias(&one).launch(&stream, &mut total).map(|()| accepted += 1.0)
+            } else {
+                // The driver would refuse this, if an event of the capture had drawn the stream in.
+                stream
+                    .record()
+                    .and_then(|event| rig.stream.wait(&event))
+                    .and_then(|()| rig.stream.synchronize())
+            };
+            match outcome {
+                Ok(()) | Err(Error::Capturing { .. }) => {}
                 Err(error) => unexpected = Some(error),
             }
             returned.fetch_add(1, Ordering::SeqCst);

@@ -131,7 +131,7 @@ fn build(parts: &[Part], profile: &str) -> Result<String> {
         cargo.arg("--features=ferrokern/cust");
     }
     // Cargo unifies the features of dev-dependencies only if some target needs them. With an example in
-    // every build, each choice of parts gets the same features, and no library is built twice.
+    // every build, no choice of parts but cust changes the features, and no library is built twice.
     for Target { kind, name } in parts.iter().chain(&[Part::Tour]).map(|part| part.target()) {
         cargo.arg(format!("--{kind}={name}"));
     }

@@ -5,10 +5,12 @@
 //! that no wait covers gets one. So the device keeps the order that Rust's borrows promise, and memory is
 //! never freed under a kernel, at no driver call when one stream does everything.
 
+mod turn;
+
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
-use std::thread;
-use std::time::Duration;
+
+use turn::{Line, Turn};
 
 use super::backend::{Backend, Handle};
 use super::{Device, Owner};
@@ -56,13 +58,14 @@ impl Awaited {
 #[derive(Default)]
 pub(super) struct History {
     uses: Mutex<Vec<Use>>,
+    line: Line,
     /// Only one timeline may use it, so there is nothing to remember.
     pub is_confined: bool,
 }
 
 impl History {
     pub fn new(is_confined: bool) -> Self {
-        Self { uses: Mutex::default(), is_confined }
+        Self { is_confined, ..Self::default() }
     }
 }
 
@@ -168,18 +171,18 @@ impl Timeline {
         awaited: &mut Awaited,
         accesses: impl Iterator<Item = (&'a History, bool)> + Clone,
     ) -> Result<Step<'_>> {
-        /// A few launches long.
-        const PAUSE: Duration = Duration::from_micros(20);
+        let mut turn = Turn::new(accesses.clone().map(|(history, _)| &history.line));
         loop {
             let step = Step { timeline: self, number: self.submitted.load(Ordering::Relaxed) + 1 };
-            let mut claims =
-                accesses.clone().map(|(history, write)| self.claim(awaited, history, write, step.number));
-            if claims.find(|claim| !matches!(claim, Ok(true))).unwrap_or(Ok(true))? {
+            let mut claims = accesses.clone().map(|(history, write)| {
+                Ok(turn.is_first_in(&history.line) && self.claim(awaited, history, write, step.number)?)
+            });
+            if claims.find(|claim: &Result<bool>| !matches!(claim, Ok(true))).unwrap_or(Ok(true))? {
                 return Ok(step);
             }
             // The step stays empty, since the other thread may be waiting for it in turn.
             drop(step);
-            thread::sleep(PAUSE);
+            turn.wait();
         }
     }
 
@@ -219,7 +222,9 @@ impl Timeline {
         let step = self.submitted.load(Ordering::Acquire);
         // SAFETY: the queue lives as long as the timeline.
         let event = unsafe { self.backend().record_event(self.queue) }?;
-        Ok(Mark { timeline: self.clone(), event, step })
+        let mark = Mark { timeline: self.clone(), event, step };
+        // A captured event would draw any stream that waits for it into the capture.
+        self.require_still_open().map(|()| mark)
     }
 
     /// `mark` must be of the same device.
@@ -230,7 +235,8 @@ impl Timeline {
 
     fn queue_wait(&self, awaited: &mut Awaited, mark: &Mark) -> Result<()> {
         // SAFETY: the queue and the event are alive, and of one device.
-        unsafe { self.backend().wait_event(self.queue, mark.event) }?;
+        let queued = unsafe { self.backend().wait_event(self.queue, mark.event) };
+        self.require_still_open().and(queued)?;
         awaited.note(&mark.timeline, mark.step);
         Ok(())
     }
@@ -239,7 +245,8 @@ impl Timeline {
         self.require_open()?;
         let step = self.submitted.load(Ordering::Acquire);
         // SAFETY: the queue lives as long as the timeline.
-        unsafe { self.backend().synchronize(self.queue) }?;
+        let waited = unsafe { self.backend().synchronize(self.queue) };
+        waited.or_else(|error| self.require_open().and(Err(error)))?;
         self.completed.fetch_max(step, Ordering::Release);
         Ok(())
     }
@@ -260,84 +267,4 @@ impl Drop for Timeline {
 }
 
 #[cfg(all(test, feature = "sim"))]
-mod tests {
-    use super::*;
-    use crate::Arch;
-
-    const READ: bool = false;
-    const WRITE: bool = true;
-
-    fn timelines() -> [Arc<Timeline>; 2] {
-        let device = Device::simulated(Arch::Sm80);
-        [(); 2].map(|()| Timeline::new(&device).unwrap())
-    }
-
-    fn touch(timeline: &Arc<Timeline>, history: &History, write: bool) {
-        timeline.submit([(history, write)], |_, _| Ok(())).unwrap();
-    }
-
-    fn has_awaited(timeline: &Timeline, other: &Arc<Timeline>, step: u64) -> bool {
-        lock(&timeline.awaited).0.iter().any(|(t, last)| t.as_ptr() == Arc::as_ptr(other) && *last >= step)
-    }
-
-    #[test]
-    fn only_conflicts_wait() {
-        for (first, second, waits) in
-            [(READ, READ, false), (READ, WRITE, true), (WRITE, READ, true), (WRITE, WRITE, true)]
-        {
-            let ([a, b], history) = (timelines(), History::default());
-            touch(&a, &history, first);
-            touch(&b, &history, second);
-            assert_eq!(has_awaited(&b, &a, 1), waits, "{first} then {second}");
-        }
-    }
-
-    #[test]
-    fn an_explicit_wait_is_not_widened_to_later_work() {
-        let ([a, b], shared, private) = (timelines(), History::default(), History::default());
-        touch(&a, &shared, WRITE);
-        let mark = a.mark().unwrap();
-        touch(&a, &private, WRITE);
-        b.wait(&mark).unwrap();
-        touch(&b, &shared, READ);
-        assert!(has_awaited(&b, &a, 1) && !has_awaited(&b, &a, 2));
-    }
-
-    #[test]
-    fn a_step_that_is_being_queued_is_waited_for() {
-        let ([a, b], history) = (timelines(), History::default());
-        thread::scope(|scope| {
-            let slowly = |_: &dyn Backend, _| {
-                scope.spawn(|| touch(&b, &history, WRITE));
-                thread::sleep(Duration::from_millis(100));
-                Ok(())
-            };
-            a.submit([(&history, WRITE)], slowly).unwrap();
-        });
-        assert!(has_awaited(&b, &a, 1));
-    }
-
-    #[test]
-    fn claims_in_opposite_orders_take_turns() {
-        let ([a, b], [x, y], inside) = (timelines(), [(); 2].map(|()| History::default()), Mutex::new(()));
-        let alone = |_: &dyn Backend, _| {
-            let _inside = inside.try_lock().expect("two writers at once");
-            thread::yield_now();
-            Ok(())
-        };
-        thread::scope(|scope| {
-            for (timeline, accesses) in [(&a, [(&x, WRITE), (&y, WRITE)]), (&b, [(&y, WRITE), (&x, WRITE)])] {
-                scope.spawn(move || (0..5000).for_each(|_| timeline.submit(accesses, alone).unwrap()));
-            }
-        });
-    }
-
-    #[test]
-    fn finished_work_is_not_waited_for() {
-        let ([a, b], history) = (timelines(), History::default());
-        touch(&a, &history, WRITE);
-        a.synchronize().unwrap();
-        touch(&b, &history, WRITE);
-        assert!(!has_awaited(&b, &a, 1));
-    }
-}
+mod tests;
