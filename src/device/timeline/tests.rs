@@ -1,4 +1,3 @@
-
 use std::sync::atomic::AtomicBool;
 use std::thread;
 use std::time::Duration;
