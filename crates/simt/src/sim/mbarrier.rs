@@ -22,6 +22,11 @@ pub(super) struct State {
 }
 
 impl State {
+    /// Whether nothing has yet to land. On a GPU it would land in whichever block got the memory next.
+    pub fn is_quiet(&self) -> bool {
+        self.loads.is_empty() && self.messages.is_empty()
+    }
+
     fn end_phase_if_complete(&mut self) {
         if self.missing_arrivals == 0 && self.missing_bytes == 0 {
             self.missing_arrivals = self.arrivals;

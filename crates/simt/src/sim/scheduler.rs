@@ -11,6 +11,7 @@ use corosensei::{Coroutine, CoroutineResult};
 use super::fault::{Cause, Checked, Fault, require};
 use super::global::Region;
 use super::machine::{self, MACHINE, Machine, Pause};
+use super::mbarrier;
 use crate::Variant;
 
 /// Address space, mostly never touched. An unoptimised kernel's frames reach tens of kilobytes.
@@ -114,12 +115,13 @@ impl Cluster {
     /// On a fault, also says which thread of the cluster it belongs to.
     fn run(&mut self, random: &mut fastrand::Rng) -> Result<(), (usize, Cause)> {
         let warps = self.threads.len() / 32;
+        // In half of the clusters, one warp runs only when no other can. By chance alone it would never fall far behind.
+        let laggard = random.usize(..2 * warps);
         loop {
             let start = random.usize(..warps);
-            let Some(warp) = inspect(|m| (start..warps).chain(0..start).find(|&warp| m.ready[warp] != 0))
-            else {
-                break;
-            };
+            let others = (start..warps).chain(0..start).filter(|&warp| warp != laggard);
+            let mut order = others.chain((laggard < warps).then_some(laggard));
+            let Some(warp) = inspect(|machine| order.find(|&warp| machine.ready[warp] != 0)) else { break };
             let rank = inspect(|machine| warp * 32 / machine.block_threads);
             while let Some(thread) = inspect(|machine| take_turn(machine, rank, warp)) {
                 self.resume(thread).map_err(|cause| (thread, cause))?;
@@ -145,6 +147,11 @@ impl Cluster {
                 self.retire(thread);
                 inspect(|machine| {
                     machine.block().running_threads -= 1;
+                    let block = machine.block();
+                    require(
+                        block.running_threads > 0 || block.mbarriers.iter().all(mbarrier::State::is_quiet),
+                        "is the last to exit while a copy is on its way to its block",
+                    )?;
                     require(
                         machine.thread().stores.is_empty(),
                         "exits while a bulk store reads shared memory",

@@ -12,6 +12,7 @@ const OPERAND_BYTES: u32 = 64 * tma::ROW_BYTES;
 
 faulty_kernels! {
     SKIP_LOAD_WAIT = skip_load_wait, Hopper, BOX_BYTES + 8;
+    EXIT_DURING_A_LOAD = exit_during_a_load, Hopper, BOX_BYTES + 8;
     WAIT_ON_THE_WRONG_PARITY = wait_on_the_wrong_parity, Hopper, BOX_BYTES + 8;
     EXPECT_TOO_MANY_BYTES = expect_too_many_bytes, Hopper, BOX_BYTES + 8;
     EXPECT_TOO_MANY_ARRIVALS = expect_too_many_arrivals, Hopper, BOX_BYTES + 8;
@@ -31,7 +32,12 @@ fn own_corner() -> [u32; 4] {
 }
 
 /// Copies the block's words by way of a TMA load.
-fn load(params: &Params, arrivals: u32, announced_bytes: u32, wait: impl FnOnce(Shared<Mbarrier>)) {
+fn load(
+    params: &Params,
+    arrivals: u32,
+    announced_bytes: u32,
+    wait: impl FnOnce(Shared<Mbarrier>),
+) -> Shared<Mbarrier> {
     let (target, full) = (Shared::<u32>::base(), Shared::<u32>::base().bytes_on::<Mbarrier>(BOX_BYTES));
     thread::await_inputs();
     if thread::index() == 0 {
@@ -43,9 +49,10 @@ fn load(params: &Params, arrivals: u32, announced_bytes: u32, wait: impl FnOnce(
     thread::sync_block();
     wait(full);
     params.own_output().store(own_word().load());
+    full
 }
 
-fn skip_load_wait(params: &Params) {
+fn exit_during_a_load(params: &Params) {
     load(params, 1, BOX_BYTES, |full| {
         if !params.faulty {
             full.wait(0);
@@ -53,8 +60,30 @@ fn skip_load_wait(params: &Params) {
     });
 }
 
+#[test]
+fn an_exit_during_a_tma_load() {
+    Trial::correct(&EXIT_DURING_A_LOAD).assert_gives(input);
+    let cause = Trial::faulty(&EXIT_DURING_A_LOAD).run().unwrap_err().cause;
+    assert_eq!(cause, Cause::Misuse("is the last to exit while a copy is on its way to its block"));
+}
+
+/// Reads the words after `wait`, and only then waits properly.
+fn load_and_wait_late(params: &Params, wait: impl FnOnce(Shared<Mbarrier>)) {
+    let full = load(params, 1, BOX_BYTES, wait);
+    thread::sync_block();
+    full.wait(0);
+}
+
+fn skip_load_wait(params: &Params) {
+    load_and_wait_late(params, |full| {
+        if !params.faulty {
+            full.wait(0);
+        }
+    });
+}
+
 fn wait_on_the_wrong_parity(params: &Params) {
-    load(params, 1, BOX_BYTES, |full| full.wait(params.faulty.into()));
+    load_and_wait_late(params, |full| full.wait(params.faulty.into()));
 }
 
 #[test]

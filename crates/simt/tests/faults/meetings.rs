@@ -3,10 +3,11 @@
 use ferrokern_simt::sim::Cause;
 use ferrokern_simt::{Packet, Shared, copy, thread, warp};
 
-use crate::{CULPRIT, Params, THREADS, Trial, faulty_kernels, input};
+use crate::{CULPRIT, POISON, Params, SEEDS, THREADS, Trial, faulty_kernels, input};
 
 faulty_kernels! {
     SKIP_BLOCK_BARRIER = skip_block_barrier, Portable, 4 * THREADS;
+    COUNT_ON_A_HEAD_START = count_on_a_head_start, Portable, 4;
     SKIP_WARP_BARRIER = skip_warp_barrier, Portable, 4 * THREADS;
     SKIP_COPY_WAIT = skip_copy_wait, Portable, 4 * THREADS;
     WAIT_FOR_TOO_FEW_COPIES = wait_for_too_few_copies, Portable, 4 * THREADS;
@@ -30,6 +31,28 @@ fn skip_block_barrier(params: &Params) {
 fn a_missing_block_barrier() {
     Trial::correct(&SKIP_BLOCK_BARRIER).assert_gives(|index| input(index ^ 32));
     Trial::faulty(&SKIP_BLOCK_BARRIER).assert_reads_poison();
+}
+
+/// The last warp writes a word at once, and the others read it after many barriers of their own.
+fn count_on_a_head_start(params: &Params) {
+    let (word, readers) = (Shared::<u32>::base(), thread::NamedBarrier { id: 1, threads: THREADS - 32 });
+    if thread::index() >= readers.threads {
+        word.store(7);
+    } else {
+        (0..100).for_each(|_| readers.sync());
+    }
+    if !params.faulty {
+        thread::sync_block();
+    }
+    params.own_output().store(word.load());
+}
+
+#[test]
+fn a_warp_that_falls_far_behind() {
+    Trial::correct(&COUNT_ON_A_HEAD_START).assert_gives(|_| 7);
+    let mut outputs =
+        SEEDS.map(|seed| Trial { seed, ..Trial::faulty(&COUNT_ON_A_HEAD_START) }.run().unwrap());
+    assert!(outputs.any(|output| output.contains(&POISON)));
 }
 
 fn skip_warp_barrier(params: &Params) {
