@@ -13,10 +13,11 @@ use ferrokern::{
 
 use crate::quantized::int4::Plain;
 use crate::quantized::{Codes, scales};
+use crate::support::watchdog::{Activity, watch};
 use crate::support::{Outcome, Place, Placement, Rig, Suite, assert_all, assert_refused, bits};
 
 const PACKED: Placement = Placement::PACKED;
-const THREADS: u64 = 8;
+const THREADS: usize = 8;
 
 pub fn register(suite: &mut Suite) {
     suite.add("eight_streams_agree_briefly", |rig| eight_streams_agree(rig, Duration::ZERO));
@@ -100,21 +101,35 @@ fn eight_streams_agree(rig: &Rig, duration: Duration) -> Outcome {
 
     let (device, repeats, failed, started) =
         (&rig.device, rig.runs(1, 20), AtomicBool::new(false), Instant::now());
-    let work = |seed: u64| -> Outcome<usize> {
+    let work = |seed: u64, activity: &Activity| -> Outcome<usize> {
+        activity.begin("making a stream");
         let (stream, mut random, mut rounds) = (device.stream()?, fastrand::Rng::with_seed(seed), 0);
         let mut order = jobs.each_ref();
         while (rounds < 2 || started.elapsed() < duration) && !failed.load(Ordering::Relaxed) {
             random.shuffle(&mut order);
-            let outcome = round(&stream, &order, repeats, rounds % 2 == 1);
+            let outcome = round(&stream, &order, repeats, rounds % 2 == 1, activity);
             outcome.inspect_err(|_| failed.store(true, Ordering::Relaxed))?;
             rounds += 1;
         }
         Ok(rounds)
     };
-    let rounds = thread::scope(|scope| {
-        let threads: Vec<_> = (0..THREADS).map(|seed| scope.spawn(move || work(seed))).collect();
-        threads.into_iter().map(|thread| thread.join().unwrap()).sum::<Outcome<usize>>()
-    })?;
+    let activities: [Activity; THREADS] = Default::default();
+    let all_threads = || {
+        thread::scope(|scope| {
+            let start = |(seed, activity)| {
+                scope.spawn(move || {
+                    let outcome = work(seed, activity);
+                    activity.end();
+                    outcome
+                })
+            };
+            let threads: Vec<_> = (0..).zip(&activities).map(start).collect();
+            threads.into_iter().map(|thread| thread.join().unwrap()).sum::<Outcome<usize>>()
+        })
+    };
+    // A round takes milliseconds on a GPU, but any time on the simulator or under a sanitizer.
+    let limit = if duration.is_zero() { Duration::MAX } else { duration };
+    let rounds = watch(&format!("the soak on {}", rig.arch), &activities, limit, all_threads)?;
     if !duration.is_zero() {
         println!("{} ops in {:.1?} on {}", rounds * repeats * jobs.len(), started.elapsed(), rig.arch);
     }
@@ -122,7 +137,8 @@ fn eight_streams_agree(rig: &Rig, duration: Duration) -> Outcome {
 }
 
 /// Queues every job into new tensors, directly or `in_graph`, and only then looks at any.
-fn round(stream: &Stream, jobs: &[&Job], repeats: usize, in_graph: bool) -> Outcome {
+fn round(stream: &Stream, jobs: &[&Job], repeats: usize, in_graph: bool, activity: &Activity) -> Outcome {
+    activity.begin("allocating");
     let mut outputs =
         jobs.iter().map(|job| stream.zeros([job.expected.len()])).collect::<Result<Vec<_>, _>>()?;
     let mut launch_all = |stream: &Stream| {
@@ -130,11 +146,15 @@ fn round(stream: &Stream, jobs: &[&Job], repeats: usize, in_graph: bool) -> Outc
     };
     // The repeats keep the device busy while the other threads download.
     if in_graph {
+        activity.begin("capturing");
         let graph = stream.capture(launch_all)?;
+        activity.begin("replaying, or dropping the graph");
         (0..repeats).try_for_each(|_| graph.replay())?;
     } else {
+        activity.begin("launching");
         (0..repeats).try_for_each(|_| launch_all(stream))?;
     }
+    activity.begin(if in_graph { "waiting for replays" } else { "waiting for launches" });
     for (job, output) in jobs.iter().zip(&outputs) {
         let actual = stream.download(output)?;
         if bits(&actual) != bits(&job.expected) {
@@ -142,6 +162,7 @@ fn round(stream: &Stream, jobs: &[&Job], repeats: usize, in_graph: bool) -> Outc
             return Err(format!("{wrong} elements differ (in a graph: {in_graph}) from {}", job.plan).into());
         }
     }
+    activity.begin("freeing");
     Ok(())
 }
 
