@@ -155,11 +155,12 @@ impl Timeline {
         let mut awaited = lock(&self.awaited);
         self.require_open()?;
         let accesses = accesses.into_iter();
-        let tracked = accesses.clone().filter(|(history, _)| !history.is_confined);
+        let uses_confined = accesses.clone().any(|(history, _)| history.is_confined);
+        let tracked = accesses.filter(|(history, _)| !history.is_confined);
         let outcome =
             self.next_step(&mut awaited, tracked).and_then(|_step| enqueue(self.backend(), self.queue));
         let outcome = self.require_still_open().and(outcome);
-        if { accesses }.any(|(history, _)| history.is_confined) {
+        if uses_confined {
             self.hold_back_frees();
         }
         outcome
@@ -172,17 +173,17 @@ impl Timeline {
         accesses: impl Iterator<Item = (&'a History, bool)> + Clone,
     ) -> Result<Step<'_>> {
         let mut turn = Turn::new(accesses.clone().map(|(history, _)| &history.line));
-        loop {
+        'attempt: loop {
             let step = Step { timeline: self, number: self.submitted.load(Ordering::Relaxed) + 1 };
-            let mut claims = accesses.clone().map(|(history, write)| {
-                Ok(turn.is_first_in(&history.line) && self.claim(awaited, history, write, step.number)?)
-            });
-            if claims.find(|claim: &Result<bool>| !matches!(claim, Ok(true))).unwrap_or(Ok(true))? {
-                return Ok(step);
+            for (history, write) in accesses.clone() {
+                if !turn.is_first_in(&history.line) || !self.claim(awaited, history, write, step.number)? {
+                    // The step stays empty, since the other thread may be waiting for it in turn.
+                    drop(step);
+                    turn.wait();
+                    continue 'attempt;
+                }
             }
-            // The step stays empty, since the other thread may be waiting for it in turn.
-            drop(step);
-            turn.wait();
+            return Ok(step);
         }
     }
 

@@ -52,12 +52,14 @@ fn load(
     full
 }
 
+fn wait_unless_faulty(params: &Params, full: Shared<Mbarrier>) {
+    if !params.faulty {
+        full.wait(0);
+    }
+}
+
 fn exit_during_a_load(params: &Params) {
-    load(params, 1, BOX_BYTES, |full| {
-        if !params.faulty {
-            full.wait(0);
-        }
-    });
+    load(params, 1, BOX_BYTES, |full| wait_unless_faulty(params, full));
 }
 
 #[test]
@@ -75,11 +77,7 @@ fn load_and_wait_late(params: &Params, wait: impl FnOnce(Shared<Mbarrier>)) {
 }
 
 fn skip_load_wait(params: &Params) {
-    load_and_wait_late(params, |full| {
-        if !params.faulty {
-            full.wait(0);
-        }
-    });
+    load_and_wait_late(params, |full| wait_unless_faulty(params, full));
 }
 
 fn wait_on_the_wrong_parity(params: &Params) {
