@@ -30,7 +30,8 @@ use crate::{Float, Op, Reference, Result, Stream, View, ViewMut};
 /// synchronisation returns [`Error::Index`](crate::Error::Index).
 ///
 /// A result is within a unit in its last place of the reference, plus twice the largest error of a plain
-/// implementation that rounds its scores and weights to `T`.
+/// implementation that rounds its scores and weights to `T`. That is no worst case: a call in `f32` with few rows
+/// and scores near 100 can exceed it.
 ///
 /// ```
 /// use ferrokern::{Attention, Op, f16};
