@@ -99,6 +99,7 @@ pub(crate) trait Backend: Send + Sync {
     unsafe fn elapsed(&self, start: Handle, end: Handle) -> Result<Duration>;
 
     unsafe fn create_graph(&self, commands: &mut dyn Iterator<Item = Command>) -> Result<Handle>;
+    /// No replay of it may be in flight.
     unsafe fn destroy_graph(&self, graph: Handle);
     /// `commands` are those that the graph was created from.
     unsafe fn replay(

@@ -7,6 +7,7 @@ use std::any::Any;
 use std::collections::HashMap;
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::thread::{self, ThreadId};
 
 use ferrokern_simt::Variant;
@@ -14,7 +15,7 @@ use ferrokern_simt::Variant;
 use super::backend::{Command, Grid, Handle};
 use super::memory::Extent;
 use super::{Allocation, Operand, Stream};
-use crate::Result;
+use crate::{Error, Result};
 
 enum Step {
     Launch { variant: &'static Variant, grid: Grid, params: Box<dyn Any + Send + Sync>, extents: Vec<Extent> },
@@ -74,18 +75,28 @@ impl Recording {
         let handle =
             unsafe { stream.timeline().backend().create_graph(&mut self.steps.iter().map(Step::command)) }?;
         let allocations = self.allocations.into_values().collect();
-        Ok(Graph { stream: stream.clone(), handle, steps: self.steps, allocations })
+        Ok(Graph {
+            stream: stream.clone(),
+            handle,
+            steps: self.steps,
+            allocations,
+            last_replay: AtomicU64::new(0),
+        })
     }
 }
 
 /// A sequence of ops from [`Stream::capture`], which replays with one call to the driver.
 ///
 /// It keeps alive every tensor that it uses, and reads and writes those same tensors each time.
+///
+/// Dropping it waits for its stream, unless that has been synchronised since the last replay.
 pub struct Graph {
     stream: Stream,
     handle: Handle,
     steps: Vec<Step>,
     allocations: Vec<(Arc<Allocation>, bool)>,
+    /// A step of the stream that no replay comes after.
+    last_replay: AtomicU64,
 }
 
 impl Graph {
@@ -98,6 +109,7 @@ impl Graph {
             // SAFETY: the graph is alive, and its memory is freed only after this step.
             unsafe { backend.replay(queue, self.handle, &mut self.steps.iter().map(Step::command)) }
         });
+        self.last_replay.fetch_max(self.stream.timeline().last_step(), Ordering::Relaxed);
         self.stream.faults().note(self.allocations.iter().map(|(allocation, _)| allocation));
         queued
     }
@@ -105,13 +117,43 @@ impl Graph {
 
 impl Drop for Graph {
     fn drop(&mut self) {
-        // SAFETY: the graph owns the handle; the driver lets a replay in flight finish.
-        unsafe { self.stream.timeline().backend().destroy_graph(self.handle) }
+        // The driver allows destroying a graph in flight, but Hopper's dependent launches can then wait for ever.
+        let timeline = self.stream.timeline();
+        if !timeline.has_completed(*self.last_replay.get_mut())
+            && let Err(Error::Capturing { .. }) = timeline.synchronize()
+        {
+            // The owner's capture keeps us from waiting, so it leaks. After any other error nothing runs any more.
+            return;
+        }
+        // SAFETY: the graph owns the handle, and no replay is in flight.
+        unsafe { timeline.backend().destroy_graph(self.handle) }
     }
 }
 
 impl fmt::Debug for Graph {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.debug_struct("Graph").field("steps", &self.steps.len()).finish_non_exhaustive()
+    }
+}
+
+#[cfg(all(test, feature = "sim"))]
+mod tests {
+    use crate::{Arch, BiasActivation, Device, Op};
+
+    #[test]
+    fn a_drop_waits_only_for_replays_in_flight() {
+        for (replays, synchronizes, waits) in [(0, false, false), (2, false, true), (2, true, false)] {
+            let stream = Device::simulated(Arch::Sm90).stream().unwrap();
+            let mut x = stream.zeros::<f32, 1>([4]).unwrap();
+            let graph = stream.capture(|stream| BiasActivation::in_place().launch(stream, &mut x)).unwrap();
+            (0..replays).for_each(|_| graph.replay().unwrap());
+            if synchronizes {
+                stream.synchronize().unwrap();
+            }
+            BiasActivation::in_place().launch(&stream, &mut x).unwrap();
+            let launch = stream.timeline().last_step();
+            drop(graph);
+            assert_eq!(stream.timeline().has_completed(launch), waits, "{replays}, {synchronizes}");
+        }
     }
 }

@@ -62,6 +62,35 @@ impl<'a> Job<'a> {
     }
 }
 
+/// How a round queues its jobs.
+#[derive(Clone, Copy, Debug)]
+enum Way {
+    Launches,
+    /// A graph that is dropped as soon as its replays are queued.
+    BriefGraph,
+    /// A graph that is replayed and waited for again and again, as a server's is.
+    LastingGraph,
+}
+
+impl Way {
+    /// The ways are mixed for half of `duration`. Then each kind of graph has all the threads, since that is what
+    /// makes the most of them run at once.
+    fn of(round: usize, elapsed: Duration, duration: Duration) -> Self {
+        if round < 2 || elapsed < duration / 2 {
+            [Self::Launches, Self::BriefGraph][round % 2]
+        } else if elapsed < duration * 3 / 4 {
+            Self::BriefGraph
+        } else {
+            Self::LastingGraph
+        }
+    }
+
+    /// How often a round queues all its repeats.
+    fn batches(self) -> usize {
+        if let Self::LastingGraph = self { 25 } else { 1 }
+    }
+}
+
 /// All threads read the same inputs. Each does two rounds, and more until `duration` has passed.
 fn eight_streams_agree(rig: &Rig, duration: Duration) -> Outcome {
     let [side, depth, keys] =
@@ -104,14 +133,16 @@ fn eight_streams_agree(rig: &Rig, duration: Duration) -> Outcome {
     let work = |seed: u64, activity: &Activity| -> Outcome<usize> {
         activity.begin("making a stream");
         let (stream, mut random, mut rounds) = (device.stream()?, fastrand::Rng::with_seed(seed), 0);
-        let mut order = jobs.each_ref();
+        let (mut order, mut ops) = (jobs.each_ref(), 0);
         while (rounds < 2 || started.elapsed() < duration) && !failed.load(Ordering::Relaxed) {
             random.shuffle(&mut order);
-            let outcome = round(&stream, &order, repeats, rounds % 2 == 1, activity);
+            let way = Way::of(rounds, started.elapsed(), duration);
+            let outcome = round(&stream, &order, repeats, way, activity);
             outcome.inspect_err(|_| failed.store(true, Ordering::Relaxed))?;
             rounds += 1;
+            ops += way.batches() * repeats * jobs.len();
         }
-        Ok(rounds)
+        Ok(ops)
     };
     let activities: [Activity; THREADS] = Default::default();
     let all_threads = || {
@@ -129,15 +160,15 @@ fn eight_streams_agree(rig: &Rig, duration: Duration) -> Outcome {
     };
     // A round takes milliseconds on a GPU, but any time on the simulator or under a sanitizer.
     let limit = if duration.is_zero() { Duration::MAX } else { duration };
-    let rounds = watch(&format!("the soak on {}", rig.arch), &activities, limit, all_threads)?;
+    let ops = watch(&format!("the soak on {}", rig.arch), &activities, limit, all_threads)?;
     if !duration.is_zero() {
-        println!("{} ops in {:.1?} on {}", rounds * repeats * jobs.len(), started.elapsed(), rig.arch);
+        println!("{ops} ops in {:.1?} on {}", started.elapsed(), rig.arch);
     }
     Ok(())
 }
 
-/// Queues every job into new tensors, directly or `in_graph`, and only then looks at any.
-fn round(stream: &Stream, jobs: &[&Job], repeats: usize, in_graph: bool, activity: &Activity) -> Outcome {
+/// Queues every job into new tensors, and only then looks at any.
+fn round(stream: &Stream, jobs: &[&Job], repeats: usize, way: Way, activity: &Activity) -> Outcome {
     activity.begin("allocating");
     let mut outputs =
         jobs.iter().map(|job| stream.zeros([job.expected.len()])).collect::<Result<Vec<_>, _>>()?;
@@ -145,21 +176,27 @@ fn round(stream: &Stream, jobs: &[&Job], repeats: usize, in_graph: bool, activit
         jobs.iter().zip(&mut outputs).try_for_each(|(job, output)| (job.launch)(stream, output))
     };
     // The repeats keep the device busy while the other threads download.
-    if in_graph {
-        activity.begin("capturing");
-        let graph = stream.capture(launch_all)?;
-        activity.begin("replaying, or dropping the graph");
-        (0..repeats).try_for_each(|_| graph.replay())?;
-    } else {
+    if let Way::Launches = way {
         activity.begin("launching");
         (0..repeats).try_for_each(|_| launch_all(stream))?;
+    } else {
+        activity.begin("capturing");
+        let graph = stream.capture(launch_all)?;
+        for batch in 0..way.batches() {
+            activity.begin("replaying");
+            if batch > 0 {
+                stream.synchronize()?;
+            }
+            (0..repeats).try_for_each(|_| graph.replay())?;
+        }
+        activity.begin("dropping the graph");
     }
-    activity.begin(if in_graph { "waiting for replays" } else { "waiting for launches" });
+    activity.begin("downloading");
     for (job, output) in jobs.iter().zip(&outputs) {
         let actual = stream.download(output)?;
         if bits(&actual) != bits(&job.expected) {
             let wrong = actual.iter().zip(&job.expected).filter(|(a, b)| a.to_bits() != b.to_bits()).count();
-            return Err(format!("{wrong} elements differ (in a graph: {in_graph}) from {}", job.plan).into());
+            return Err(format!("{wrong} elements differ ({way:?}) from {}", job.plan).into());
         }
     }
     activity.begin("freeing");

@@ -137,12 +137,18 @@ impl Timeline {
         &*self.device.backend
     }
 
-    fn has_completed(&self, step: u64) -> bool {
+    /// The last step that is in the queue.
+    pub fn last_step(&self) -> u64 {
+        self.submitted.load(Ordering::Acquire)
+    }
+
+    /// Whether the host has seen `step` finish.
+    pub fn has_completed(&self, step: u64) -> bool {
         step <= self.completed.load(Ordering::Acquire)
     }
 
     fn has_submitted(&self, step: u64) -> bool {
-        step <= self.submitted.load(Ordering::Acquire)
+        step <= self.last_step()
     }
 
     /// Runs `enqueue` as the next step, after whatever conflicts with `accesses`: each allocation's
@@ -220,7 +226,7 @@ impl Timeline {
 
     pub fn mark(self: &Arc<Self>) -> Result<Mark> {
         self.require_open()?;
-        let step = self.submitted.load(Ordering::Acquire);
+        let step = self.last_step();
         // SAFETY: the queue lives as long as the timeline.
         let event = unsafe { self.backend().record_event(self.queue) }?;
         let mark = Mark { timeline: self.clone(), event, step };
@@ -244,7 +250,7 @@ impl Timeline {
 
     pub fn synchronize(&self) -> Result<()> {
         self.require_open()?;
-        let step = self.submitted.load(Ordering::Acquire);
+        let step = self.last_step();
         // SAFETY: the queue lives as long as the timeline.
         let waited = unsafe { self.backend().synchronize(self.queue) };
         waited.or_else(|error| self.require_open().and(Err(error)))?;

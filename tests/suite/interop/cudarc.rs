@@ -121,7 +121,9 @@ fn captures_are_refused(rig: &Rig) -> Outcome {
     assert_refused(stream.capture(|stream| double(stream, &input, &mut y)), "Capturing", &["buffer"]);
     // Our own tensors go into our own graphs, on any stream.
     let graph = stream.capture(|stream| double(stream, &ones, &mut y))?;
-    let mut host = rig.device.pinned(4)?;
+    let (mut host, mut z) = (rig.device.pinned(4)?, stream.zeros([4])?);
+    let in_flight = stream.capture(|stream| double(stream, &ones, &mut z))?;
+    in_flight.replay()?;
     let (event, spare) = (rig.stream.record()?, rig.device.wrap_cudarc(&theirs)?);
     capture(&theirs, || {
         for refused in [
@@ -140,9 +142,11 @@ fn captures_are_refused(rig: &Rig) -> Outcome {
             assert_refused(refused, "Capturing", &[]);
         }
         assert_all(host.as_slice()?, 0.0);
-        drop(spare);
+        // Waiting for either would make the capture fail.
+        drop((spare, in_flight));
         Ok(())
     })?;
+    assert_all(&stream.download(&z)?, 2.0);
     assert_all(&stream.download(&y)?, 0.0);
     graph.replay()?;
     assert_all(&stream.download(&y)?, 2.0);
