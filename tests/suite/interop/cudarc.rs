@@ -19,7 +19,12 @@ pub fn register(suite: &mut Suite) {
         bad_slices_and_streams_are_refused,
     );
     suite.add_where("cudarc_captures_are_refused", Place::gpu, captures_are_refused);
-    suite.add_where("cudarc_captures_take_no_call_under_way", Place::gpu, captures_take_no_call_under_way);
+    // It does what `wrap_cudarc` warns of, and driver 580 crashes in about one run of 20.
+    suite.add_on_request(
+        "cudarc_captures_take_no_call_under_way",
+        Place::gpu,
+        captures_take_no_call_under_way,
+    );
     suite.add_where("cudarc_contexts_do_not_mix", on_gpu_once, contexts_do_not_mix);
 }
 
