@@ -15,7 +15,7 @@ use ferrokern_simt::Variant;
 use super::backend::{Command, Grid, Handle};
 use super::memory::Extent;
 use super::{Allocation, Operand, Stream};
-use crate::{Error, Result};
+use crate::Result;
 
 enum Step {
     Launch { variant: &'static Variant, grid: Grid, params: Box<dyn Any + Send + Sync>, extents: Vec<Extent> },
@@ -89,7 +89,8 @@ impl Recording {
 ///
 /// It keeps alive every tensor that it uses, and reads and writes those same tensors each time.
 ///
-/// Dropping it waits for its stream, unless that has been synchronised since the last replay.
+/// Dropping it waits for its stream, unless that has been synchronised since the last replay. If another library's
+/// capture prevents that, it is leaked.
 pub struct Graph {
     stream: Stream,
     handle: Handle,
@@ -119,14 +120,10 @@ impl Drop for Graph {
     fn drop(&mut self) {
         // The driver allows destroying a graph in flight, but Hopper's dependent launches can then wait for ever.
         let timeline = self.stream.timeline();
-        if !timeline.has_completed(*self.last_replay.get_mut())
-            && let Err(Error::Capturing { .. }) = timeline.synchronize()
-        {
-            // The owner's capture keeps us from waiting, so it leaks. After any other error nothing runs any more.
-            return;
+        if timeline.has_completed(*self.last_replay.get_mut()) || timeline.synchronize().is_ok() {
+            // SAFETY: the graph owns the handle, and no replay is in flight.
+            unsafe { timeline.backend().destroy_graph(self.handle) }
         }
-        // SAFETY: the graph owns the handle, and no replay is in flight.
-        unsafe { timeline.backend().destroy_graph(self.handle) }
     }
 }
 

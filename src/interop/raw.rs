@@ -35,7 +35,7 @@ impl Device {
     /// - If it is the per-thread default stream, those must be used and dropped on this thread alone.
     /// - While the driver captures it, it may only borrow and [`launch`](crate::Op::launch), on memory that no other
     ///   stream is using. The result and that memory must then outlive the graph's last replay, and every replay
-    ///   must be on this stream.
+    ///   must be on this stream. Destroy that graph only after its replays have ended, or Hopper can hang.
     ///
     /// # Errors
     /// [`Error::WrongDevice`](crate::Error::WrongDevice) for a stream of another context, and

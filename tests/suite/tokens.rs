@@ -53,6 +53,9 @@ fn reported<T: Float>(rig: &Rig, op: &impl Op<T, 2>, shape: [usize; 2], words: &
     assert_refused(rig.stream.synchronize(), "Index", words);
     op.launch_naive(&rig.stream, naive.view_mut())?;
     assert_refused(rig.stream.synchronize(), "Index", words);
+    // Dropping the graph waits for it, but must leave the report.
+    rig.stream.capture(|stream| op.launch(stream, tuned.view_mut()))?.replay()?;
+    assert_refused(rig.stream.synchronize(), "Index", words);
     assert_eq!(tuned.download(rig)?, naive.download(rig)?);
     Ok(floats(&tuned.download(rig)?))
 }

@@ -11,6 +11,13 @@ use crate::{Error, Result};
 /// The legacy default stream's answer while a stream that it waits for is capturing.
 const CAPTURE_IMPLICIT: u32 = sys::CUresult::CUDA_ERROR_STREAM_CAPTURE_IMPLICIT as u32;
 
+/// Whether a capture refused the call. Unlike after a fault, the work that was queued before it still runs.
+pub fn is_due_to_a_capture(error: &Error) -> bool {
+    const FIRST: u32 = sys::CUresult::CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED as u32;
+    const LAST: u32 = sys::CUresult::CUDA_ERROR_STREAM_CAPTURE_WRONG_THREAD as u32;
+    matches!(error, Error::Capturing { .. } | Error::Driver { code: FIRST..=LAST, .. })
+}
+
 impl Context {
     /// Whether `stream`, which must be alive, is of this context. The default streams are of every context.
     pub unsafe fn has_stream(&self, stream: Handle) -> Result<bool> {
@@ -42,5 +49,20 @@ impl Context {
             Err(Error::Driver { code: super::INVALID_VALUE, .. }) => Ok(false),
             outcome => outcome.map(|()| Handle::from_raw(home) == self.handle),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_captures_refusal_is_told_from_a_fault() {
+        let driver = |code| Error::Driver { call: "cuStreamSynchronize", code, description: String::new() };
+        assert!(is_due_to_a_capture(&Error::Capturing { call: "a wait" }));
+        assert_eq!(
+            [900, 906, 700, 719].map(|code| is_due_to_a_capture(&driver(code))),
+            [true, true, false, false]
+        );
     }
 }

@@ -15,6 +15,7 @@ use context::call;
 use cudarc::driver::sys;
 use ferrokern_simt::Variant;
 use ferrokern_simt::tma::{ROW_BYTES, TensorMap, TensorSpec};
+pub(super) use foreign::is_due_to_a_capture;
 use library::{AlignedMap, HopperCalls, LaunchAttribute, LaunchConfig, Library};
 use modules::Modules;
 

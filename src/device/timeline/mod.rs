@@ -13,8 +13,9 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use turn::{Line, Turn};
 
 use super::backend::{Backend, Handle};
+use super::driver::is_due_to_a_capture;
 use super::{Device, Owner};
-use crate::{Error, Result};
+use crate::Result;
 
 /// Nothing here is left half-changed by a panic, so a poisoned lock is as good as any.
 pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -262,8 +263,8 @@ impl Timeline {
 impl Drop for Timeline {
     fn drop(&mut self) {
         // The device may go next, and its kernels with it. If this fails, nothing runs any more.
-        if let Err(Error::Capturing { .. }) = self.synchronize() {
-            // But its owner's capture only keeps us from waiting, so the kernels have to stay.
+        if self.synchronize().is_err_and(|error| is_due_to_a_capture(&error)) {
+            // But a capture, of this queue or another, only keeps us from waiting, so the kernels have to stay.
             std::mem::forget(self.device.clone());
         }
         if let Owner::Us = self.owner {

@@ -94,6 +94,13 @@ fn memory_goes_to_other_streams_and_graphs(rig: &Rig) -> Outcome {
     delay(rig, &other)?;
     graph.replay()?;
     drop(graph);
+    assert_eq!(memory.values()?, AFTER);
+
+    let memory = Memory::new(rig, &BEFORE)?;
+    let (input, mut output) = memory.halves(&rig.stream)?;
+    delay(rig, &other)?;
+    double(&other, &input, &mut output)?;
+    drop((input, output));
     // The stream that borrowed it now waits for the other.
     rig.stream.synchronize()?;
     assert_eq!(memory.values()?, AFTER);
