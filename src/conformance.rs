@@ -48,9 +48,7 @@ pub unsafe fn launch<T: Scalar, P: Copy + Send + Sync + 'static>(
 ) -> Result<()> {
     let variant = probe.of::<T>().expect("the probe is not built for this type");
     let mut operands: Operands = inputs.iter().map(|input| input.0.view().operand("input")).collect();
-    let mut output = output.0.view().operand("output");
-    output.extent.writable = true;
-    operands.push(output);
+    operands.push(output.0.view().written_operand("output"));
     for operand in &operands {
         stream.device().require_owns(Argument(variant.name, operand.name), operand.allocation.device())?;
     }
@@ -61,5 +59,5 @@ pub unsafe fn launch<T: Scalar, P: Copy + Send + Sync + 'static>(
         shared_bytes: variant.shared_bytes,
     };
     // SAFETY: a `Kernel<P>` takes a `P`, the operands are of this device, and the caller vouches for the rest.
-    unsafe { stream.launch(variant, grid, params, &operands) }
+    unsafe { stream.launch(variant, grid, params, &operands, None) }
 }

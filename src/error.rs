@@ -1,6 +1,9 @@
 //! What can go wrong.
 
 use std::fmt::Debug;
+use std::sync::Arc;
+
+use crate::BadRow;
 
 /// The result of anything in this crate that can fail.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -65,11 +68,11 @@ pub enum Error {
     #[error("{0}")]
     Value(BadArgument),
 
-    /// A kernel that was queued earlier found a bad length or index in a tensor, and skipped it.
+    /// A kernel found bad entries in a tensor, such as an index out of range, and skipped them.
     ///
-    /// The next [`Stream::synchronize`](crate::Stream::synchronize) or transfer on its stream returns this,
-    /// once, naming one of the bad entries. Such a transfer has taken place, and the stream stays usable. No other
-    /// stream returns it.
+    /// The error follows the data. It comes from the first read of that kernel's results, or of anything computed
+    /// from them, on any stream; or from [`Stream::synchronize`](crate::Stream::synchronize) on the kernel's stream,
+    /// if that is earlier. It is returned once, with all its [`rows`](BadArgument::rows), and everything stays usable.
     #[error("{0}")]
     Index(BadArgument),
 
@@ -123,6 +126,15 @@ pub struct BadArgument {
     pub got: String,
     /// What was expected.
     pub expected: String,
+    /// One pointer wide, so that errors which wrap this one stay small.
+    pub(crate) rows: Option<Arc<Vec<BadRow>>>,
+}
+
+impl BadArgument {
+    /// For [`Error::Index`], all the bad rows, in the order of their launches. The message names the first.
+    pub fn rows(&self) -> &[BadRow] {
+        self.rows.as_deref().map_or(&[], Vec::as_slice)
+    }
 }
 
 /// Names an argument, to build the errors about it.
@@ -131,7 +143,7 @@ pub(crate) struct Argument(pub &'static str, pub &'static str);
 
 impl Argument {
     pub fn has(self, got: String, expected: impl Into<String>) -> BadArgument {
-        BadArgument { op: self.0, argument: self.1, got, expected: expected.into() }
+        BadArgument { op: self.0, argument: self.1, got, expected: expected.into(), rows: None }
     }
 
     pub fn bad_shape(self, shape: &[usize], expected: impl Into<String>) -> Error {

@@ -40,8 +40,8 @@
 //! | [`CacheAppend`] | that append alone |
 //! | [`Sample`] | a token from each row of logits: argmax, temperature, top-k, top-p, min-p |
 //!
-//! Ops also run on other libraries' streams and memory, with no copy: see [`Device::wrap_cudarc`],
-//! [`Device::wrap_raw`], and with the feature `cust`, `Device::wrap_cust`.
+//! Ops also run on other libraries' streams and memory, with no copy: see [`Device::wrap_raw`], and with the
+//! features `cudarc` and `cust`, `Device::wrap_cudarc` and `Device::wrap_cust`.
 //!
 //! With the feature `sim`, `Device::simulated` runs the same kernels on the CPU, for tests.
 //!
@@ -60,7 +60,7 @@ mod tensor;
 
 #[cfg(feature = "sim")]
 pub use device::Simulator;
-pub use device::{Arch, Device, Event, Graph, Pinned, Properties, Resources, Stream};
+pub use device::{Arch, BadRow, Device, Event, Graph, Pinned, Properties, Resources, Stream};
 pub use error::{BadArgument, Error, Result};
 pub use half::{bf16, f16};
 #[cfg(feature = "cust")]

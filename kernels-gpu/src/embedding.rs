@@ -42,11 +42,11 @@ impl Table {
         self.ids.of().at(token * self.id_stride).load()
     }
 
-    /// Reports an `id` that the table has no row for.
-    fn row<T>(&self, id: i32, faults: Faults) -> (Global<T>, bool) {
+    /// The row of `id`, and whether it exists. The thread of a token's first column reports one that does not.
+    fn row<T>(&self, id: i32, [token, column]: [usize; 2], faults: &Faults) -> (Global<T>, bool) {
         let exists = id >= 0 && (id as usize) < self.rows;
-        if !exists {
-            faults.report(Culprit::TokenIds, id as u32);
+        if !exists && column == 0 {
+            faults.report(Culprit::TokenIds, token, id as u32);
         }
         (self.address.of().at((id as usize).wrapping_mul(self.row_stride)), exists)
     }
@@ -57,8 +57,11 @@ fn tuned<T: Float>(Params { sweep, tables, faults }: &Params) {
         let is_read = |i: usize| piece.count > 0 && tables[i].address.is_some();
         let ids: [_; MAX_TABLES] = array::from_fn(|i| if is_read(i) { tables[i].id(piece.row) } else { 0 });
         array::from_fn::<_, MAX_TABLES, _>(|i| {
-            let (row, exists) =
-                if is_read(i) { tables[i].row::<T>(ids[i], *faults) } else { (Address::NULL.of(), false) };
+            let (row, exists) = if is_read(i) {
+                tables[i].row::<T>(ids[i], [piece.row, piece.column], faults)
+            } else {
+                (Address::NULL.of(), false)
+            };
             piece.only_if(exists).fetch(row)
         })
     };
@@ -79,7 +82,7 @@ fn naive<T: Float>(Params { sweep, tables, faults }: &Params) {
         let mut sum = -0.0;
         for i in 0..MAX_TABLES {
             if tables[i].address.is_some() {
-                let (row, exists) = tables[i].row::<T>(tables[i].id(token), *faults);
+                let (row, exists) = tables[i].row::<T>(tables[i].id(token), [token, column], faults);
                 sum += if exists { row.at(column).load().to_f32() } else { 0.0 };
             }
         }

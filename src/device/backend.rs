@@ -12,9 +12,11 @@ use crate::{PlannedLaunch, Result};
 
 /// A backend's own name for a queue, an event or a graph.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(transparent)]
 pub(crate) struct Handle(pub usize);
 
 impl Handle {
+    pub const NULL: Self = Self(0);
     /// The driver's legacy default stream.
     pub const LEGACY_STREAM: Self = Self(1);
     /// Names a different stream of the driver on each thread.
@@ -22,10 +24,6 @@ impl Handle {
 
     pub fn from_raw<T>(raw: *mut T) -> Self {
         Self(raw.expose_provenance())
-    }
-
-    pub fn raw<T>(self) -> *mut T {
-        std::ptr::with_exposed_provenance_mut(self.0)
     }
 }
 
@@ -75,14 +73,18 @@ pub(crate) trait Backend: Send + Sync {
 
     fn create_queue(&self) -> Result<Handle>;
     unsafe fn destroy_queue(&self, queue: Handle);
+    /// Whether the queue's owner is capturing it.
+    unsafe fn is_capturing(&self, queue: Handle) -> Result<bool>;
     unsafe fn synchronize(&self, queue: Handle) -> Result<()>;
     unsafe fn run(&self, queue: Handle, command: Command) -> Result<()>;
+    /// Sets one word of device memory once the queue has come this far.
+    unsafe fn store(&self, queue: Handle, address: u64, word: u32) -> Result<()>;
 
     /// At least one byte, aligned to 256, usable by what is queued next.
     unsafe fn allocate(&self, queue: Handle, bytes: usize) -> Result<u64>;
     /// Frees the memory once the queue has come this far.
     unsafe fn free(&self, queue: Handle, address: u64, bytes: usize);
-    /// At least one byte of page-locked host memory, aligned to 256.
+    /// At least one byte of page-locked host memory, aligned to 256. Kernels reach it at the same address.
     fn allocate_pinned(&self, bytes: usize) -> Result<*mut u8>;
     /// No queued copy may use the memory.
     unsafe fn free_pinned(&self, memory: *mut u8, bytes: usize);
@@ -94,6 +96,8 @@ pub(crate) trait Backend: Send + Sync {
     unsafe fn record_event(&self, queue: Handle) -> Result<Handle>;
     unsafe fn destroy_event(&self, event: Handle);
     unsafe fn wait_event(&self, queue: Handle, event: Handle) -> Result<()>;
+    /// Does not block.
+    unsafe fn has_passed(&self, event: Handle) -> bool;
     unsafe fn synchronize_event(&self, event: Handle) -> Result<()>;
     /// Both events have passed. Zero if `end` came first.
     unsafe fn elapsed(&self, start: Handle, end: Handle) -> Result<Duration>;

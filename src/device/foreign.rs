@@ -18,6 +18,7 @@ pub(crate) enum Owner {
     /// A caller of `unsafe` code, who answers for its life and for any capture of it.
     Caller,
     /// A library with a safe interface, through which a program can start a capture at any time.
+    #[cfg_attr(not(any(feature = "cudarc", feature = "cust")), allow(dead_code))]
     Library {
         keeper: Keeper,
         /// Whether it can free a buffer on another of its streams, all of which follow the legacy default one.
@@ -39,12 +40,12 @@ impl Device {
     /// `context` must stay alive as long as the device, which `keeper` may see to.
     pub(crate) unsafe fn adopt(call: &'static str, context: Handle, keeper: Option<Keeper>) -> Result<Self> {
         // SAFETY: the caller vouches for the context.
-        unsafe { Context::adopt(context, keeper, forced_arch(call)?) }.map(Self::on)
+        unsafe { Context::adopt(context, keeper, forced_arch(call)?) }.and_then(Self::on)
     }
 
     /// The context that `argument`, which is another library's, has to be of.
     pub(crate) fn context_for(&self, argument: Argument) -> Result<&Context> {
-        self.backend.context().ok_or_else(|| self.in_another_context(argument))
+        self.backend().context().ok_or_else(|| self.in_another_context(argument))
     }
 
     pub(crate) fn in_another_context(&self, argument: Argument) -> Error {
@@ -71,24 +72,32 @@ impl Device {
     }
 }
 
+/// Requires that `owner`, who holds `queue`, is not capturing it.
+pub(super) fn require_uncaptured(device: &Device, queue: Handle, owner: &Owner) -> Result<()> {
+    // SAFETY: the queue is alive.
+    if !matches!(owner, Owner::Us) && unsafe { device.backend().is_capturing(queue) }? {
+        return Err(Error::Capturing { call: "ferrokern's work on a wrapped stream" });
+    }
+    Ok(())
+}
+
 impl Timeline {
-    /// Requires that work would run now. A graph that the queue's owner captures keeps nothing of ours alive.
+    /// Requires that work would run now, or that a caller of `unsafe` code answers for the graph that takes it. Such a
+    /// graph keeps nothing of ours alive.
     pub fn require_open(&self) -> Result<()> {
-        let (Owner::Library { .. }, Some(context)) = (&self.owner, self.backend().context()) else {
-            return Ok(());
-        };
-        // SAFETY: the keeper holds the queue.
-        if unsafe { context.is_capturing(self.queue) }? {
-            return Err(Error::Capturing { call: "ferrokern's work on a wrapped stream" });
-        }
-        Ok(())
+        if let Owner::Library { .. } = self.owner { self.require_uncaptured() } else { Ok(()) }
+    }
+
+    /// Requires that work would run now, for calls that no graph can take: waits, events and frees.
+    pub fn require_uncaptured(&self) -> Result<()> {
+        require_uncaptured(&self.device, self.queue, &self.owner)
     }
 
     /// Requires that no capture has begun since [`require_open`](Self::require_open), as another thread can make one
     /// do. The work queued meanwhile may be in its graph, so that capture is made to fail.
     pub fn require_still_open(&self) -> Result<()> {
         // The legacy default stream cannot be captured. cudarc names it by null.
-        if [Handle(0), Handle::LEGACY_STREAM].contains(&self.queue) {
+        if [Handle::NULL, Handle::LEGACY_STREAM].contains(&self.queue) {
             return Ok(());
         }
         self.require_open().inspect_err(|_| {
@@ -110,6 +119,7 @@ impl Timeline {
 
 impl Stream {
     /// The `K` that this stream wraps, if work may be queued on it now.
+    #[cfg_attr(not(any(feature = "cudarc", feature = "cust")), allow(dead_code))]
     pub(crate) fn wrapped<K: Any>(&self, call: &'static str, wrapper: &str) -> Result<&K> {
         let keeper = match &self.timeline().owner {
             Owner::Library { keeper, .. } => keeper.downcast_ref(),

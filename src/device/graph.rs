@@ -1,36 +1,49 @@
 //! Graphs: work recorded once and replayed.
 //!
-//! A capture only writes the commands down. The driver sees them when it ends, so a capture never
+//! A capture only writes the commands down. The driver gets them as nodes when it ends, so a capture never
 //! restricts what other streams and threads may do, and a kernel can be loaded in the middle of one.
 
 use std::any::Any;
 use std::collections::HashMap;
-use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::thread::{self, ThreadId};
+use std::{fmt, mem};
 
 use ferrokern_simt::Variant;
 
 use super::backend::{Command, Grid, Handle};
+use super::faults::{Access, Taint};
 use super::memory::Extent;
-use super::{Allocation, Operand, Stream};
+use super::{Allocation, Operand, Role, Stream, Ticket, deferred};
 use crate::Result;
 
-enum Step {
-    Launch { variant: &'static Variant, grid: Grid, params: Box<dyn Any + Send + Sync>, extents: Vec<Extent> },
-    Zero { address: u64, bytes: usize },
+struct Step {
+    /// `None` if the step zeroes its one extent.
+    kernel: Option<(&'static Variant, Grid, Box<dyn Any + Send + Sync>)>,
+    extents: Vec<Extent>,
+    /// For the first of the extents.
+    taints: Vec<(Arc<Taint>, Role)>,
+    /// Counted from the first of a replay.
+    ticket: Option<Ticket>,
 }
 
 impl Step {
     fn command(&self) -> Command<'_> {
-        match self {
-            Step::Launch { variant, grid, params, extents } => {
-                let params = std::ptr::from_ref(&**params).cast();
-                Command::Launch { variant, grid: *grid, params, extents }
-            }
-            &Step::Zero { address, bytes } => Command::Zero { address, bytes },
-        }
+        let Some((variant, grid, params)) = &self.kernel else {
+            let zeroed = &self.extents[0];
+            return Command::Zero { address: zeroed.address, bytes: zeroed.distinct_bytes() as usize };
+        };
+        let params = std::ptr::from_ref(&**params).cast();
+        Command::Launch { variant, grid: *grid, params, extents: &self.extents }
+    }
+
+    fn accesses(&self) -> impl Iterator<Item = Access<'_>> + Clone {
+        self.taints.iter().zip(&self.extents).map(|((taint, role), extent)| Access {
+            taint,
+            extent,
+            role: *role,
+        })
     }
 }
 
@@ -41,11 +54,12 @@ pub(super) struct Recording {
     /// Each allocation that the steps use, and whether one of them writes it. The key is not the device's
     /// address, which borrowed memory may share.
     allocations: HashMap<usize, (Arc<Allocation>, bool)>,
+    tickets: u64,
 }
 
 impl Recording {
     pub fn new() -> Self {
-        Self { thread: thread::current().id(), steps: Vec::new(), allocations: HashMap::new() }
+        Self { thread: thread::current().id(), steps: Vec::new(), allocations: HashMap::new(), tickets: 0 }
     }
 
     fn keep(&mut self, allocation: &Arc<Allocation>, write: bool) {
@@ -53,21 +67,33 @@ impl Recording {
         self.allocations.entry(key).or_insert_with(|| (allocation.clone(), false)).1 |= write;
     }
 
+    pub fn ticket(&mut self) -> Ticket {
+        self.tickets += 1;
+        Ticket(self.tickets - 1)
+    }
+
+    /// `extents` starts with those of `operands`.
     pub fn launch(
         &mut self,
         variant: &'static Variant,
         grid: Grid,
         params: impl Any + Send + Sync,
+        extents: &[Extent],
         operands: &[Operand],
+        ticket: Option<Ticket>,
     ) {
         operands.iter().for_each(|operand| self.keep(operand.allocation, operand.extent.writable));
-        let extents = operands.iter().map(|operand| operand.extent).collect();
-        self.steps.push(Step::Launch { variant, grid, params: Box::new(params), extents });
+        let taints =
+            operands.iter().map(|operand| (operand.allocation.taint.clone(), operand.role)).collect();
+        let kernel = Some((variant, grid, Box::new(params) as _));
+        self.steps.push(Step { kernel, extents: extents.to_vec(), taints, ticket });
     }
 
     pub fn zero(&mut self, allocation: &Arc<Allocation>, bytes: usize) {
         self.keep(allocation, true);
-        self.steps.push(Step::Zero { address: allocation.address(), bytes });
+        let extents = vec![Extent::writable_bytes(allocation.address(), bytes)];
+        let taints = vec![(allocation.taint.clone(), Role::Output)];
+        self.steps.push(Step { kernel: None, extents, taints, ticket: None });
     }
 
     pub fn finish(self, stream: &Stream) -> Result<Graph> {
@@ -80,6 +106,7 @@ impl Recording {
             handle,
             steps: self.steps,
             allocations,
+            tickets: self.tickets,
             last_replay: AtomicU64::new(0),
         })
     }
@@ -89,13 +116,14 @@ impl Recording {
 ///
 /// It keeps alive every tensor that it uses, and reads and writes those same tensors each time.
 ///
-/// Dropping it waits for its stream, unless that has been synchronised since the last replay. If another library's
-/// capture prevents that, it is leaked.
+/// Dropping it waits for its stream, unless that has been synchronised since the last replay.
 pub struct Graph {
     stream: Stream,
     handle: Handle,
     steps: Vec<Step>,
     allocations: Vec<(Arc<Allocation>, bool)>,
+    /// How many each replay takes.
+    tickets: u64,
     /// A step of the stream that no replay comes after.
     last_replay: AtomicU64,
 }
@@ -104,26 +132,37 @@ impl Graph {
     /// Queues the whole sequence on the stream that captured it.
     pub fn replay(&self) -> Result<()> {
         self.stream.require_not_capturing("Graph::replay")?;
-        let _turn = self.stream.scratch_turn();
+        let (checks, mut turn) = (self.stream.checks(), self.stream.turn());
+        let first = if self.tickets > 0 { turn.issue_for_replay(self.tickets)?.0 } else { 0 };
         let accesses = self.allocations.iter().map(|(allocation, write)| (&allocation.history, *write));
         let queued = self.stream.timeline().submit(accesses, |backend, queue| {
             // SAFETY: the graph is alive, and its memory is freed only after this step.
-            unsafe { backend.replay(queue, self.handle, &mut self.steps.iter().map(Step::command)) }
+            unsafe { backend.replay(queue, self.handle, &mut self.steps.iter().map(Step::command)) }?;
+            for step in &self.steps {
+                checks.propagate(step.accesses(), step.ticket.map(|ticket| Ticket(first + ticket.0)));
+            }
+            Ok(())
         });
         self.last_replay.fetch_max(self.stream.timeline().last_step(), Ordering::Relaxed);
-        self.stream.faults().note(self.allocations.iter().map(|(allocation, _)| allocation));
         queued
     }
 }
 
 impl Drop for Graph {
     fn drop(&mut self) {
-        // The driver allows destroying a graph in flight, but Hopper's dependent launches can then wait for ever.
-        let timeline = self.stream.timeline();
-        if timeline.has_completed(*self.last_replay.get_mut()) || timeline.synchronize().is_ok() {
-            // SAFETY: the graph owns the handle, and no replay is in flight.
-            unsafe { timeline.backend().destroy_graph(self.handle) }
-        }
+        let (timeline, handle, last_replay) =
+            (self.stream.timeline().clone(), self.handle, *self.last_replay.get_mut());
+        let mut allocations = mem::take(&mut self.allocations);
+        deferred::release(timeline.queue, move || {
+            // The driver allows destroying a graph in flight, but Hopper's dependent launches can then wait for ever.
+            if !timeline.has_completed(last_replay) {
+                timeline.synchronize()?;
+            }
+            // SAFETY: the graph owned the handle, and no replay is in flight.
+            unsafe { timeline.backend().destroy_graph(handle) };
+            allocations.clear();
+            Ok(())
+        });
     }
 }
 

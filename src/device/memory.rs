@@ -1,9 +1,12 @@
 //! Device memory, and the parts of it that a launch is given.
 
+use std::mem;
+use std::ops::Range;
 use std::sync::Arc;
 
+use super::faults::{Access, Role, Taint};
 use super::timeline::{History, Timeline};
-use super::{Device, Terms};
+use super::{Device, Terms, deferred};
 use crate::Result;
 use crate::tensor::MAX_RANK;
 
@@ -14,6 +17,7 @@ pub struct Allocation {
     /// How much there is to free. Borrowed memory has none.
     owned_bytes: Option<usize>,
     pub(super) history: History,
+    pub(super) taint: Arc<Taint>,
 }
 
 impl Allocation {
@@ -22,10 +26,17 @@ impl Allocation {
         // In whole packets: compute-sanitizer takes a `cp.async` of part of one for a read of it all.
         let bytes = bytes.max(1).checked_next_multiple_of(16).unwrap_or(bytes);
         let history = History::default();
+        deferred::retry(home.queue);
         // SAFETY: the queue is the timeline's own.
         let address =
             home.submit([(&history, true)], |backend, queue| unsafe { backend.allocate(queue, bytes) })?;
-        Ok(Arc::new(Self { home: home.clone(), address, owned_bytes: Some(bytes), history }))
+        Ok(Arc::new(Self {
+            home: home.clone(),
+            address,
+            owned_bytes: Some(bytes),
+            history,
+            taint: Arc::default(),
+        }))
     }
 
     /// Another library's memory, which is ready for what is queued next on `home`.
@@ -35,7 +46,13 @@ impl Allocation {
             // As if it were written now, so that other streams wait for what its owner has queued.
             home.submit([(&history, true)], |_, _| Ok(()))?;
         }
-        Ok(Arc::new(Self { home: home.clone(), address, owned_bytes: None, history }))
+        Ok(Arc::new(Self {
+            home: home.clone(),
+            address,
+            owned_bytes: None,
+            history,
+            taint: home.device.0.borrowed.clone(),
+        }))
     }
 
     pub(super) fn is_at_home_on(&self, timeline: &Arc<Timeline>) -> bool {
@@ -56,21 +73,27 @@ impl Drop for Allocation {
         if self.history.is_confined {
             return;
         }
-        // If the other streams cannot be waited for, leaking is the safe way out. For borrowed memory the wait
-        // is all there is to do.
-        let _ = self.home.submit([(&self.history, true)], |backend, queue| {
-            if let Some(bytes) = self.owned_bytes {
+        let (home, history) = (self.home.clone(), mem::take(&mut self.history));
+        let (address, owned_bytes) = (self.address, self.owned_bytes);
+        deferred::release(self.home.queue, move || {
+            // For borrowed memory, the wait for the other streams is all there is to do.
+            let Some(bytes) = owned_bytes else { return home.submit([(&history, true)], |_, _| Ok(())) };
+            home.require_uncaptured()?;
+            let mut is_freed = false;
+            let outcome = home.submit([(&history, true)], |backend, queue| {
                 // SAFETY: nothing refers to the memory any more, and this step follows all that used it.
-                unsafe { backend.free(queue, self.address, bytes) };
-            }
-            Ok(())
+                unsafe { backend.free(queue, address, bytes) };
+                is_freed = true;
+                Ok(())
+            });
+            // A capture that began meanwhile must not cause a second free.
+            if is_freed { Ok(()) } else { outcome }
         });
     }
 }
 
 /// The elements of a view, without its type.
 #[derive(Clone, Copy, Default)]
-#[cfg_attr(not(feature = "sim"), allow(dead_code, reason = "only the simulator checks accesses"))]
 pub struct Extent {
     pub address: u64,
     pub element_bytes: usize,
@@ -79,12 +102,54 @@ pub struct Extent {
     pub writable: bool,
 }
 
+impl Extent {
+    pub(super) fn writable_bytes(address: u64, bytes: usize) -> Self {
+        let mut axes = [(1, 0); MAX_RANK];
+        axes[0] = (bytes, 1);
+        Self { address, element_bytes: 1, axes, writable: true }
+    }
+
+    /// The addresses from its first element to the end of its last.
+    pub(super) fn bytes(&self) -> Range<u64> {
+        if self.distinct_bytes() == 0 {
+            return 0..0;
+        }
+        let last: usize = self.axes.iter().map(|&(size, stride)| (size - 1) * stride).sum();
+        self.address..self.address + ((last + 1) * self.element_bytes) as u64
+    }
+
+    /// The bytes of its elements, with those that are broadcast counted once.
+    pub fn distinct_bytes(&self) -> u64 {
+        let sizes = self.axes.iter().map(|&(size, stride)| if stride == 0 { size.min(1) } else { size });
+        sizes.fold(self.element_bytes as u64, |bytes, size| bytes.saturating_mul(size as u64))
+    }
+}
+
 /// A view that a launch may touch.
 #[derive(Clone, Copy)]
 pub struct Operand<'a> {
     pub name: &'static str,
     pub allocation: &'a Arc<Allocation>,
     pub extent: Extent,
+    pub role: Role,
+    /// The most of it that the call touches, which for a table or a cache may be far from all.
+    pub most_bytes: u64,
+}
+
+impl Operand<'_> {
+    /// The same view, of which the call touches at most `elements`.
+    pub fn touching(self, elements: usize) -> Self {
+        Self { most_bytes: (elements as u64).saturating_mul(self.extent.element_bytes as u64), ..self }
+    }
+
+    /// The same view, which the call also writes.
+    pub fn written(self, role: Role) -> Self {
+        Self { extent: Extent { writable: true, ..self.extent }, role, ..self }
+    }
+
+    pub(super) fn access(&self) -> Access<'_> {
+        Access { taint: &self.allocation.taint, extent: &self.extent, role: self.role }
+    }
 }
 
 /// The views of one call, kept off the heap.

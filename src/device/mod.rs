@@ -1,6 +1,7 @@
 //! Devices, streams, events and graphs, over a GPU or the simulator.
 
 mod backend;
+mod deferred;
 mod driver;
 mod event;
 mod faults;
@@ -17,12 +18,16 @@ mod timeline;
 mod transfer;
 
 use std::fmt;
-use std::sync::Arc;
+use std::ptr;
+use std::sync::{Arc, Mutex};
 
 use backend::Backend;
 pub(crate) use backend::{Grid, Handle};
 use driver::{Context, Gpu};
 pub use event::Event;
+pub use faults::BadRow;
+use faults::{LOG_BYTES, Taint};
+pub(crate) use faults::{Role, Ticket, Turn};
 use ferrokern_simt::tma::{TensorMap, TensorSpec};
 pub(crate) use foreign::{Keeper, Owner, Terms};
 pub use graph::Graph;
@@ -33,7 +38,7 @@ pub use resources::Resources;
 #[cfg(feature = "sim")]
 pub use simulator::Simulator;
 pub use stream::Stream;
-use timeline::Timeline;
+use timeline::{Timeline, lock};
 
 use crate::Result;
 use crate::error::Argument;
@@ -42,8 +47,23 @@ use crate::error::Argument;
 ///
 /// Tensors and streams belong to the `Device` that made them; opening one GPU twice gives two.
 #[derive(Clone)]
-pub struct Device {
-    backend: Arc<dyn Backend>,
+pub struct Device(Arc<Shared>);
+
+struct Shared {
+    backend: Box<dyn Backend>,
+    /// The memory of dropped streams' fault logs. Freeing page-locked memory would wait for every stream.
+    spare_logs: Mutex<Vec<usize>>,
+    /// The taint of other libraries' memory, which has to outlast each borrow of it.
+    borrowed: Arc<Taint>,
+}
+
+impl Drop for Shared {
+    fn drop(&mut self) {
+        for &address in lock(&self.spare_logs).iter() {
+            // SAFETY: it came from this backend with this size, and its stream is gone.
+            unsafe { self.backend.free_pinned(ptr::with_exposed_provenance_mut(address), LOG_BYTES) }
+        }
+    }
 }
 
 impl Device {
@@ -55,7 +75,7 @@ impl Device {
     /// If there is no driver, no such GPU, or either is too old: ferrokern needs compute capability
     /// 8.0 and a driver for CUDA 11.4.
     pub fn open(ordinal: usize) -> Result<Self> {
-        Context::open(ordinal, forced_arch("Device::open")?).map(Self::on)
+        Context::open(ordinal, forced_arch("Device::open")?).and_then(Self::on)
     }
 
     /// Opens GPU number `ordinal` with the kernels of `arch`.
@@ -63,11 +83,41 @@ impl Device {
     /// # Errors
     /// As [`open`](Self::open), and if the GPU or its driver cannot run `arch`.
     pub fn open_as(ordinal: usize, arch: Arch) -> Result<Self> {
-        Context::open(ordinal, Some(arch)).map(Self::on)
+        Context::open(ordinal, Some(arch)).and_then(Self::on)
     }
 
-    fn on(context: Context) -> Self {
-        Self { backend: Arc::new(Gpu::new(context)) }
+    fn on(context: Context) -> Result<Self> {
+        Gpu::new(context).map(Self::new)
+    }
+
+    fn new(backend: impl Backend + 'static) -> Self {
+        Self(Arc::new(Shared {
+            backend: Box::new(backend),
+            spare_logs: Mutex::default(),
+            borrowed: Arc::default(),
+        }))
+    }
+
+    fn backend(&self) -> &dyn Backend {
+        &*self.0.backend
+    }
+
+    /// Page-locked zeros, for a stream's fault log.
+    fn take_log_memory(&self) -> Result<usize> {
+        let spare = lock(&self.0.spare_logs).pop();
+        spare.map_or_else(|| self.pinned_zeros(LOG_BYTES), Ok)
+    }
+
+    /// The memory must hold zeros again, and no kernel may use it.
+    fn return_log_memory(&self, address: usize) {
+        lock(&self.0.spare_logs).push(address);
+    }
+
+    fn pinned_zeros(&self, bytes: usize) -> Result<usize> {
+        let memory = self.backend().allocate_pinned(bytes)?;
+        // SAFETY: just allocated.
+        unsafe { memory.write_bytes(0, bytes) };
+        Ok(memory.expose_provenance())
     }
 
     /// A device that runs the kernels of `arch` on the CPU. See [`Simulator`].
@@ -78,7 +128,7 @@ impl Device {
 
     /// What the device is.
     pub fn properties(&self) -> &Properties {
-        self.backend.properties()
+        self.backend().properties()
     }
 
     /// A new stream. It allocates [`Properties::scratch_bytes`].
@@ -92,16 +142,16 @@ impl Device {
     pub fn preload(&self) -> Result<()> {
         let arch = self.properties().arch;
         let mut variants = ferrokern_kernels::variants().filter(|variant| arch.build_of(variant).is_some());
-        variants.try_for_each(|variant| self.backend.load(variant))
+        variants.try_for_each(|variant| self.backend().load(variant))
     }
 
     pub(crate) fn tensor_map(&self, spec: &TensorSpec) -> Result<TensorMap> {
-        self.backend.tensor_map(spec)
+        self.backend().tensor_map(spec)
     }
 
     /// Requires `argument`, which lives on `other`, to live on this device.
     pub(crate) fn require_owns(&self, argument: Argument, other: &Device) -> Result<()> {
-        if Arc::ptr_eq(&self.backend, &other.backend) {
+        if Arc::ptr_eq(&self.0, &other.0) {
             return Ok(());
         }
         let got = format!("its home on another `Device` ({})", other.properties());

@@ -2,20 +2,21 @@
 
 use std::marker::PhantomData;
 use std::sync::{Arc, Mutex};
-use std::{fmt, ptr, slice};
+use std::{fmt, mem, ptr, slice};
 
 use super::backend::{Backend, Handle};
+use super::faults::{Access, Progress, Report, Sources, Taint};
 use super::timeline::{History, Mark, Timeline, lock};
-use super::{Device, Stream};
+use super::{Device, Extent, Role, Stream, deferred};
 use crate::error::Argument;
 use crate::tensor::Layout;
-use crate::{Element, Result, View, ViewMut};
+use crate::{BadRow, Element, Result, View, ViewMut};
 
 /// Page-locked host memory, from [`Device::pinned`]. Copies to and from it do not block the caller, and run
 /// beside the kernels of other streams.
 ///
 /// It keeps track of its copies, so reading it, writing it or dropping it first waits for those in the way,
-/// and for no later work. A bad index in the work before a copy is reported by [`Stream::synchronize`].
+/// and for no later work.
 ///
 /// ```
 /// # let device = ferrokern::Device::simulated(ferrokern::Arch::Sm80);
@@ -34,30 +35,50 @@ pub struct Pinned<T> {
     address: usize,
     len: usize,
     history: History,
+    taint: Taint,
+    copies: Copies,
+    element: PhantomData<T>,
+}
+
+/// The copies of a [`Pinned`] that may be in flight.
+#[derive(Default)]
+struct Copies {
     /// The end of the last copy into it, which comes after every earlier copy.
-    filled: Option<Mark>,
+    filled: Option<(Mark, Progress)>,
     /// The end of each stream's last copy out of it.
     read: Mutex<Vec<Mark>>,
     /// The streams of copies that failed part of the way, whose ends no mark covers.
     unmarked: Mutex<Vec<Arc<Timeline>>>,
-    element: PhantomData<T>,
+}
+
+impl Copies {
+    fn await_writers(&self) -> Result<()> {
+        let mut unmarked = lock(&self.unmarked);
+        unmarked.iter().try_for_each(|timeline| timeline.synchronize())?;
+        unmarked.clear();
+        self.filled.iter().try_for_each(|(end, progress)| end.synchronize().map(|()| progress.confirm()))
+    }
+
+    fn await_all(&mut self) -> Result<()> {
+        self.await_writers()?;
+        lock(&self.read).iter().try_for_each(Mark::synchronize)?;
+        lock(&self.read).clear();
+        self.filled = None;
+        Ok(())
+    }
 }
 
 impl Device {
     /// `len` zeros in page-locked host memory. Making and dropping it is slow, so keep it.
     pub fn pinned<T: Element>(&self, len: usize) -> Result<Pinned<T>> {
         Layout::packed::<T>(Argument("Device::pinned", "len"), [len])?;
-        let memory = self.backend.allocate_pinned(Pinned::<T>::bytes(len))?;
-        // SAFETY: just allocated.
-        unsafe { memory.write_bytes(0, Pinned::<T>::bytes(len)) };
         Ok(Pinned {
             device: self.clone(),
-            address: memory.expose_provenance(),
+            address: self.pinned_zeros(Pinned::<T>::bytes(len))?,
             len,
             history: History::default(),
-            filled: None,
-            read: Mutex::default(),
-            unmarked: Mutex::default(),
+            taint: Taint::default(),
+            copies: Copies::default(),
             element: PhantomData,
         })
     }
@@ -72,20 +93,22 @@ impl<T> Pinned<T> {
         ptr::with_exposed_provenance_mut::<T>(self.address).wrapping_add(index)
     }
 
-    fn await_unmarked_copies(&self) -> Result<()> {
-        let mut unmarked = lock(&self.unmarked);
-        unmarked.iter().try_for_each(|timeline| timeline.synchronize())?;
-        unmarked.clear();
-        Ok(())
+    fn extent(&self) -> Extent {
+        Extent::writable_bytes(self.address as u64, self.len * size_of::<T>())
     }
 
-    fn await_all_copies(&mut self) -> Result<()> {
-        self.await_unmarked_copies()?;
-        let mut read = lock(&self.read);
-        self.filled.iter().chain(&*read).try_for_each(Mark::synchronize)?;
-        read.clear();
-        self.filled = None;
-        Ok(())
+    /// The copies into it must be done.
+    fn take_report(&self) -> Report {
+        let mut sources = Sources::default();
+        sources.add(&self.taint, &self.extent());
+        sources.take_report()
+    }
+
+    /// The elements, once the copies into them are done, and what was reported of them.
+    fn read(&self) -> Result<(&[T], Report)> {
+        self.copies.await_writers()?;
+        // SAFETY: they are initialised, and another copy into them would need `&mut self`.
+        Ok((unsafe { slice::from_raw_parts(self.at(0), self.len) }, self.take_report()))
     }
 }
 
@@ -101,16 +124,28 @@ impl<T: Element> Pinned<T> {
     }
 
     /// The elements, once the copies into them are done.
+    ///
+    /// # Errors
+    /// [`Error::Index`](crate::Error::Index) if they were computed from bad entries that no call has returned yet.
     pub fn as_slice(&self) -> Result<&[T]> {
-        self.await_unmarked_copies()?;
-        self.filled.iter().try_for_each(Mark::synchronize)?;
-        // SAFETY: they are initialised, and another copy into them would need `&mut self`.
-        Ok(unsafe { slice::from_raw_parts(self.at(0), self.len) })
+        let (elements, report) = self.read()?;
+        report.into_result().map(|()| elements)
+    }
+
+    /// [`as_slice`](Self::as_slice), which gives the bad rows beside the elements, as
+    /// [`Stream::download_with_bad_rows`] does.
+    pub fn as_slice_with_bad_rows(&self) -> Result<(&[T], Vec<BadRow>)> {
+        let (elements, report) = self.read()?;
+        report.into_rows().map(|rows| (elements, rows))
     }
 
     /// The elements, once all copies are done.
+    ///
+    /// # Errors
+    /// As [`as_slice`](Self::as_slice).
     pub fn as_mut_slice(&mut self) -> Result<&mut [T]> {
-        self.await_all_copies()?;
+        self.copies.await_all()?;
+        self.take_report().into_result()?;
         // SAFETY: they are initialised, and any other copy would need to borrow `self`.
         Ok(unsafe { slice::from_raw_parts_mut(self.at(0), self.len) })
     }
@@ -130,7 +165,7 @@ impl Stream {
             // SAFETY: both runs stay allocated, and the host's is not written, until `end` has passed.
             unsafe { backend.write(queue, device, host) }
         })?;
-        let mut read = lock(&source.read);
+        let mut read = lock(&source.copies.read);
         // Two threads may get here in the other order than that of their copies.
         read.retain(|mark| !end.follows(mark));
         read.push(end);
@@ -143,12 +178,12 @@ impl Stream {
         source: impl Into<View<'a, T, R>>,
         target: &mut Pinned<T>,
     ) -> Result<()> {
-        let names = ["Stream::download_async", "source", "target"];
+        let (names, progress) = (["Stream::download_async", "source", "target"], self.checks().progress());
         let end = self.copy_runs(names, source.into(), target, false, |backend, queue, device, host| {
             // SAFETY: both runs stay allocated, and the host's is not used, until `end` has passed.
             unsafe { backend.read(queue, device, host) }
         })?;
-        target.filled = Some(end);
+        target.copies.filled = Some((end, progress));
         Ok(())
     }
 
@@ -173,19 +208,32 @@ impl Stream {
             starts.enumerate().try_for_each(|(index, start)| {
                 let bytes = ptr::slice_from_raw_parts_mut(host.at(index * run).cast(), run * size_of::<T>());
                 copy(backend, queue, view.address_of(start), bytes)
-            })
+            })?;
+            let [view_role, role] =
+                if to_device { [Role::Output, Role::Input] } else { [Role::Input, Role::Output] };
+            let (operand, extent) = (view.operand(view_name), host.extent());
+            let on_host = Access { taint: &host.taint, extent: &extent, role };
+            self.checks()
+                .propagate([Access { role: view_role, ..operand.access() }, on_host].into_iter(), None);
+            Ok(())
         });
-        copied.and_then(|()| timeline.mark()).inspect_err(|_| lock(&host.unmarked).push(timeline.clone()))
+        copied
+            .and_then(|()| timeline.mark())
+            .inspect_err(|_| lock(&host.copies.unmarked).push(timeline.clone()))
     }
 }
 
 impl<T> Drop for Pinned<T> {
     fn drop(&mut self) {
-        // If a copy cannot be waited for, leaking is the safe way out.
-        if self.await_all_copies().is_ok() {
+        let (device, mut copies) = (self.device.clone(), mem::take(&mut self.copies));
+        let (address, bytes) = (self.address, Self::bytes(self.len));
+        let queue = lock(&copies.unmarked).first().map_or(Handle::NULL, |timeline| timeline.queue);
+        deferred::release(queue, move || {
+            copies.await_all()?;
             // SAFETY: it came from this backend with this size, and nothing uses it any more.
-            unsafe { self.device.backend.free_pinned(self.at(0).cast(), Self::bytes(self.len)) }
-        }
+            unsafe { device.backend().free_pinned(ptr::with_exposed_provenance_mut(address), bytes) };
+            Ok(())
+        });
     }
 }
 

@@ -46,6 +46,9 @@ pub struct Properties {
     pub sm_count: u32,
     /// The most shared memory that a block can have, in bytes.
     pub shared_bytes_per_block: u32,
+    /// The most blocks in a cluster. It is 8 on a whole Hopper GPU, may be less on a part of one, and is 1 with the
+    /// portable kernels.
+    pub blocks_per_cluster: u32,
     /// Whether this is the simulator.
     pub simulated: bool,
 }

@@ -34,12 +34,12 @@ impl Device {
     pub fn resources(&self, launch: &PlannedLaunch) -> Result<Option<Resources>> {
         let unknown = || Argument("Device::resources", "launch").bad_value(launch.kernel, "a plan's kernel");
         let variant = ferrokern_kernels::variants().find(|variant| variant.name == launch.kernel);
-        self.backend.resources(variant.ok_or_else(unknown)?, launch)
+        self.backend().resources(variant.ok_or_else(unknown)?, launch)
     }
 
     /// The GPU's address, such as `0000:1B:00.0`, by which NVML and `nvidia-smi` find it: they may number the
     /// GPUs otherwise than CUDA does. The simulator gives `None`.
     pub fn pci_bus_id(&self) -> Result<Option<String>> {
-        self.backend.pci_bus_id()
+        self.backend().pci_bus_id()
     }
 }

@@ -3,7 +3,7 @@
 use std::alloc::{self, Layout};
 use std::num::NonZeroU32;
 use std::ptr;
-use std::sync::{Arc, Mutex};
+use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use ferrokern_simt::tma::{TensorMap, TensorSpec};
@@ -37,7 +37,7 @@ impl Simulator {
         Self { arch, sm_count: 8, seed: 0 }
     }
 
-    /// Sets the number of SMs, which the choice of kernels and grids depends on.
+    /// Sets the number of SMs, which the choice of kernels and grids depends on. No cluster has more blocks.
     pub fn sm_count(self, count: NonZeroU32) -> Self {
         Self { sm_count: count.get(), ..self }
     }
@@ -57,15 +57,13 @@ impl Simulator {
                 Arch::Sm80 => Variant::PORTABLE_SHARED_BYTES,
                 Arch::Sm90 => Variant::HOPPER_SHARED_BYTES,
             },
+            blocks_per_cluster: match self.arch {
+                Arch::Sm80 => 1,
+                Arch::Sm90 => self.sm_count.min(Variant::MAX_CLUSTER),
+            },
             simulated: true,
         };
-        Device {
-            backend: Arc::new(Simulated {
-                properties,
-                opened: Instant::now(),
-                next_seed: Mutex::new(self.seed),
-            }),
-        }
+        Device::new(Simulated { properties, opened: Instant::now(), next_seed: Mutex::new(self.seed) })
     }
 }
 
@@ -74,6 +72,12 @@ struct Simulated {
     opened: Instant,
     /// Held during every access to the device's memory, so that host threads never race on it.
     next_seed: Mutex<u64>,
+}
+
+#[cfg(test)]
+thread_local! {
+    /// The queue that a test pretends another library is capturing.
+    pub(super) static CAPTURED: std::cell::Cell<Option<Handle>> = const { std::cell::Cell::new(None) };
 }
 
 fn host(address: u64) -> *mut u8 {
@@ -103,6 +107,14 @@ impl Backend for Simulated {
 
     unsafe fn destroy_queue(&self, _: Handle) {}
 
+    #[cfg_attr(not(test), allow(unused_variables))]
+    unsafe fn is_capturing(&self, queue: Handle) -> Result<bool> {
+        #[cfg(test)]
+        return Ok(CAPTURED.get() == Some(queue));
+        #[cfg(not(test))]
+        Ok(false)
+    }
+
     unsafe fn synchronize(&self, _: Handle) -> Result<()> {
         Ok(())
     }
@@ -114,6 +126,11 @@ impl Backend for Simulated {
                 // SAFETY: the caller vouches for the memory.
                 unsafe { host(address).write_bytes(0, bytes) };
                 Ok(())
+            }
+            Command::Launch { variant, grid, .. } if grid.cluster > self.properties.blocks_per_cluster => {
+                Err(Error::KernelFault {
+                    description: format!("{}: its cluster is too large for the device", variant.name),
+                })
             }
             Command::Launch { variant, grid, params, extents } => {
                 let region =
@@ -137,6 +154,11 @@ impl Backend for Simulated {
                     .map_err(|fault| Error::KernelFault { description: fault.to_string() })
             }
         }
+    }
+
+    unsafe fn store(&self, queue: Handle, address: u64, word: u32) -> Result<()> {
+        // SAFETY: the caller vouches for the memory, and the copy is done at once.
+        unsafe { self.write(queue, address, &word.to_ne_bytes()[..]) }
     }
 
     unsafe fn allocate(&self, _: Handle, bytes: usize) -> Result<u64> {
@@ -190,6 +212,10 @@ impl Backend for Simulated {
 
     unsafe fn wait_event(&self, _: Handle, _: Handle) -> Result<()> {
         Ok(())
+    }
+
+    unsafe fn has_passed(&self, _: Handle) -> bool {
+        true
     }
 
     unsafe fn synchronize_event(&self, _: Handle) -> Result<()> {

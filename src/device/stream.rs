@@ -1,21 +1,20 @@
 //! Streams: queues of work on a device.
 
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Arc, Mutex};
 use std::{fmt, thread};
 
 use arrayvec::ArrayVec;
-use ferrokern_kernels::parts::faults::Report;
+use ferrokern_kernels::parts::faults::Faults;
 use ferrokern_simt::Variant;
 
 use super::backend::{Command, Grid};
-use super::faults::FaultLog;
+use super::faults::Checks;
 use super::graph::Recording;
 use super::memory::MAX_OPERANDS;
 use super::timeline::{Timeline, lock};
-use super::{Allocation, Device, Event, Extent, Graph, Operand, Operands};
+use super::{Allocation, Device, Event, Extent, Graph, Operand, Operands, Role, Ticket, Turn, deferred};
 use crate::error::Argument;
-use crate::tensor::MAX_RANK;
-use crate::{Error, LOG_TARGET, Result};
+use crate::{Error, Result};
 
 /// A queue of work that the device runs in order. Clones are handles to the same stream.
 ///
@@ -23,38 +22,29 @@ use crate::{Error, LOG_TARGET, Result};
 /// then the later call waits, on the device, for all that the other stream had queued by then. An
 /// [`Event`] makes that wait shorter. The host waits only while another thread is in the middle of such a call.
 ///
-/// Dropping the last handle waits for the stream's work, and logs any [`Error::Index`] that it has not returned.
+/// Dropping the last handle waits for the stream's work.
 #[derive(Clone)]
 pub struct Stream(Arc<Shared>);
 
 struct Shared {
     timeline: Arc<Timeline>,
     recording: Mutex<Option<Recording>>,
+    /// Its drop waits for the stream, which also lets the tensors that the stream has used forget it.
+    checks: Checks,
     scratch: Arc<Allocation>,
-    /// Held while kernels that pass results through the scratch memory are queued, so that none come between.
-    scratch_turn: Mutex<()>,
-    faults: FaultLog,
 }
 
 impl Drop for Shared {
     fn drop(&mut self) {
-        // Lets the tensors that this stream has used forget it.
-        if let Err(error @ Error::Index(_)) = self.faults.synchronize(&self.timeline) {
-            log::warn!(target: LOG_TARGET, "a stream was dropped before it could return this: {error}");
-        }
+        deferred::retry(self.timeline.queue);
     }
 }
 
 impl Stream {
     pub(super) fn new(timeline: Arc<Timeline>) -> Result<Self> {
         let scratch = Allocation::new(&timeline, timeline.device.properties().scratch_bytes())?;
-        Ok(Self(Arc::new(Shared {
-            faults: FaultLog::new(&timeline)?,
-            timeline,
-            recording: Mutex::new(None),
-            scratch,
-            scratch_turn: Mutex::new(()),
-        })))
+        let checks = Checks::new(&timeline)?;
+        Ok(Self(Arc::new(Shared { timeline, recording: Mutex::new(None), checks, scratch })))
     }
 
     /// The device that runs this stream.
@@ -65,10 +55,11 @@ impl Stream {
     /// Blocks until all the work queued so far is done.
     ///
     /// # Errors
-    /// [`Error::Index`] if that work met a bad index on the device. Transfers, which synchronise, return it too.
+    /// [`Error::Index`] if that work met bad entries on the device that no call has returned yet.
     pub fn synchronize(&self) -> Result<()> {
         self.require_not_capturing("Stream::synchronize")?;
-        self.faults().synchronize(self.timeline())
+        deferred::retry(self.timeline().queue);
+        self.checks().synchronize()?.into_result()
     }
 
     /// An event that passes when all the work queued so far is done.
@@ -125,20 +116,28 @@ impl Stream {
         &self.0.timeline
     }
 
-    pub(super) fn faults(&self) -> &FaultLog {
-        &self.0.faults
+    pub(super) fn checks(&self) -> &Checks {
+        &self.0.checks
     }
 
     pub(crate) fn scratch(&self) -> Operand<'_> {
-        writable_bytes("scratch", &self.0.scratch, self.device().properties().scratch_bytes())
+        let allocation = &self.0.scratch;
+        let extent = Extent::writable_bytes(allocation.address(), self.device().properties().scratch_bytes());
+        // Nothing passes through it from one op to the next.
+        Operand { name: "scratch", allocation, extent, role: Role::Input, most_bytes: 0 }
     }
 
-    pub(crate) fn fault_log(&self) -> Operand<'_> {
-        writable_bytes("fault log", &self.faults().memory, size_of::<Report>())
+    pub(crate) fn turn(&self) -> Turn<'_> {
+        self.checks().turn()
     }
 
-    pub(crate) fn scratch_turn(&self) -> MutexGuard<'_, ()> {
-        lock(&self.0.scratch_turn)
+    /// A ticket for kernels that check entries, and what they need to report under it.
+    pub(crate) fn ticket(&self, turn: &mut Turn) -> (Ticket, Faults) {
+        let mut recorded = None;
+        // If another thread is capturing, the launch is refused.
+        let _ = self.try_record(|recording| recorded = Some(recording.ticket()));
+        let ticket = recorded.unwrap_or_else(|| turn.issue(1));
+        (ticket, self.checks().for_kernel(ticket, recorded.is_some()))
     }
 
     /// Requires that this stream may use `argument`, which lies in `allocation`.
@@ -194,36 +193,34 @@ impl Stream {
     /// Queues a kernel, or records it if a capture is in progress.
     ///
     /// # Safety
-    /// `params` must be the kernel's parameter type, and must keep it to `operands`, which are of this device.
+    /// `params` must be the kernel's parameter type, and must keep it to `operands`, which are of this device. With a
+    /// `ticket` of this stream, it may also report.
     pub(crate) unsafe fn launch<P: Copy + Send + Sync + 'static>(
         &self,
         variant: &'static Variant,
         grid: Grid,
         params: &P,
         operands: &Operands,
+        ticket: Option<Ticket>,
     ) -> Result<()> {
-        if self.try_record(|recording| recording.launch(variant, grid, *params, operands))? {
+        let mut extents: ArrayVec<_, { MAX_OPERANDS + 2 }> = operands.iter().map(|it| it.extent).collect();
+        if ticket.is_some() {
+            extents.extend(self.checks().extents());
+        }
+        if self
+            .try_record(|recording| recording.launch(variant, grid, *params, &extents, operands, ticket))?
+        {
             return Ok(());
         }
-        let extents: ArrayVec<_, MAX_OPERANDS> = operands.iter().map(|operand| operand.extent).collect();
         let command =
             Command::Launch { variant, grid, params: std::ptr::from_ref(params).cast(), extents: &extents };
         let accesses = operands.iter().map(|operand| (&operand.allocation.history, operand.extent.writable));
-        // SAFETY: the caller vouches for the kernel, and its operands are freed only after this step.
-        let queued =
-            self.timeline().submit(accesses, |backend, queue| unsafe { backend.run(queue, command) });
-        self.faults().note(operands.iter().map(|operand| operand.allocation));
-        queued
-    }
-}
-
-fn writable_bytes<'a>(name: &'static str, allocation: &'a Arc<Allocation>, bytes: usize) -> Operand<'a> {
-    let mut axes = [(1, 0); MAX_RANK];
-    axes[0] = (bytes, 1);
-    Operand {
-        name,
-        allocation,
-        extent: Extent { address: allocation.address(), element_bytes: 1, axes, writable: true },
+        self.timeline().submit(accesses, |backend, queue| {
+            // SAFETY: the caller vouches for the kernel, and its operands are freed only after this step.
+            unsafe { backend.run(queue, command) }?;
+            self.checks().propagate(operands.iter().map(Operand::access), ticket);
+            Ok(())
+        })
     }
 }
 

@@ -1,10 +1,11 @@
 //! Making tensors, and copying between them and the host. The host's side is always packed, row-major.
 
-use super::Stream;
 use super::backend::{Backend, Handle};
+use super::faults::{Report, Sources};
+use super::{Role, Stream, deferred};
 use crate::error::Argument;
 use crate::tensor::Layout;
-use crate::{Element, Error, Result, Tensor, View, ViewMut};
+use crate::{BadRow, Element, Error, Result, Tensor, View, ViewMut};
 
 /// A strided view is fetched in one piece and thinned out on the host, unless it is sparser than this.
 /// A copy costs microseconds to start, as long as some ten thousand elements take to move.
@@ -44,28 +45,63 @@ impl Stream {
                 // SAFETY: the run lies inside the view, and `transfer` synchronises while `data` is borrowed.
                 unsafe { backend.write(queue, target.address_of(start), bytemuck::cast_slice(elements)) }
             })
-        })
+        })?;
+        Ok(())
     }
 
     /// The elements of `source`. Blocks until the work that writes them, and the copy, are done.
+    ///
+    /// # Errors
+    /// [`Error::Index`] if they were computed from bad entries that no call has returned yet.
     pub fn download<'a, T: Element, const R: usize>(
         &self,
         source: impl Into<View<'a, T, R>>,
     ) -> Result<Vec<T>> {
-        let source = source.into();
+        let (elements, report) = self.fetch(source.into())?;
+        report.into_result().map(|()| elements)
+    }
+
+    /// [`download`](Self::download), which gives the bad rows beside the elements and not as an error.
+    ///
+    /// ```
+    /// use ferrokern::{Embedding, Op};
+    ///
+    /// # let stream = ferrokern::Device::simulated(ferrokern::Arch::Sm80).stream()?;
+    /// let (table, ids) = (stream.upload(&[1.0f32, 2.0, 3.0], [3, 1])?, stream.upload(&[2, 7], [2])?);
+    /// let mut y = stream.zeros([2, 1])?;
+    /// Embedding::new(&table, &ids).launch(&stream, &mut y)?;
+    ///
+    /// let (values, bad) = stream.download_with_bad_rows(&y)?;
+    /// assert_eq!(values, [3.0, 0.0]);
+    /// assert_eq!((bad[0].argument, bad[0].row, bad[0].value), ("ids", 1, 7.0));
+    /// # Ok::<(), ferrokern::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// [`Error::Index`] only if there were too many to list, which takes over 16,384.
+    pub fn download_with_bad_rows<'a, T: Element, const R: usize>(
+        &self,
+        source: impl Into<View<'a, T, R>>,
+    ) -> Result<(Vec<T>, Vec<BadRow>)> {
+        let (elements, report) = self.fetch(source.into())?;
+        report.into_rows().map(|rows| (elements, rows))
+    }
+
+    fn fetch<T: Element, const R: usize>(&self, source: View<T, R>) -> Result<(Vec<T>, Report)> {
         let (run, starts) = source.layout.runs();
         let (span, runs) = (source.layout.span(), source.len() / run);
         let mut elements = host_buffer(source.len())?;
-        if runs > 1 && span / runs < run + ELEMENTS_WORTH_A_COPY {
+        let sources = if runs > 1 && span / runs < run + ELEMENTS_WORTH_A_COPY {
             let mut whole = host_buffer(span)?;
-            self.read(source, [(0, &mut whole[..])])?;
+            let sources = self.read(source, [(0, &mut whole[..])])?;
             for (start, target) in starts.zip(elements.chunks_mut(run)) {
                 target.copy_from_slice(&whole[start..][..run]);
             }
+            sources
         } else {
-            self.read(source, starts.zip(elements.chunks_mut(run)))?;
-        }
-        Ok(elements)
+            self.read(source, starts.zip(elements.chunks_mut(run)))?
+        };
+        Ok((elements, sources.take_report()))
     }
 
     /// Fills each of `pieces` from its start, in elements from the first of `source`, within that view's span.
@@ -73,7 +109,7 @@ impl Stream {
         &self,
         source: View<T, R>,
         pieces: impl IntoIterator<Item = (usize, &'a mut [T])>,
-    ) -> Result<()> {
+    ) -> Result<Sources> {
         self.transfer(Argument("Stream::download", "source"), source, false, |backend, queue| {
             pieces.into_iter().filter(|(_, target)| !target.is_empty()).try_for_each(|(start, target)| {
                 // SAFETY: the piece lies inside the allocation, and `transfer` synchronises while it is borrowed.
@@ -82,18 +118,32 @@ impl Stream {
         })
     }
 
+    /// Runs `copy` and waits for it. For a read, returns the launches that the elements were computed from.
     fn transfer<T: Element, const R: usize>(
         &self,
         argument: Argument,
         view: View<T, R>,
         write: bool,
         copy: impl FnOnce(&dyn Backend, Handle) -> Result<()>,
-    ) -> Result<()> {
+    ) -> Result<Sources> {
         self.require_usable(argument, view.allocation)?;
         self.require_not_capturing(argument.0)?;
-        let copied = self.timeline().submit([(&view.allocation.history, write)], copy);
+        deferred::retry(self.timeline().queue);
+        let (progress, operand, mut sources) =
+            (self.checks().progress(), view.operand(argument.1), Sources::default());
+        let copied = self.timeline().submit([(&view.allocation.history, write)], |backend, queue| {
+            copy(backend, queue)?;
+            if write {
+                self.checks().propagate([operand.written(Role::Output).access()].into_iter(), None);
+            } else {
+                sources.add(&view.allocation.taint, &operand.extent);
+            }
+            Ok(())
+        });
         // Also after a failure: earlier pieces may still be on their way.
-        copied.and(self.faults().synchronize(self.timeline()))
+        copied.and(self.timeline().synchronize())?;
+        progress.confirm();
+        Ok(sources)
     }
 }
 

@@ -1,8 +1,7 @@
 //! Another library's memory, as a tensor for a while.
 
 use std::fmt;
-
-use cudarc::driver::SyncOnDrop;
+use std::marker::PhantomData;
 
 use crate::device::Terms;
 use crate::error::Argument;
@@ -11,18 +10,21 @@ use crate::{Element, Error, Result, Stream, Tensor, View, ViewMut};
 
 /// Another library's memory, to read. Ops take `&borrowed`, as they take `&tensor`.
 ///
-/// It comes from [`Stream::borrow_cudarc`], [`Stream::borrow_raw`] or `Stream::borrow_cust`. Neither making it
+/// It comes from [`Stream::borrow_raw`], `Stream::borrow_cudarc` or `Stream::borrow_cust`. Neither making it
 /// nor dropping it copies or blocks.
 pub struct Borrowed<'a, T, const R: usize> {
     tensor: Tensor<T, R>,
     /// Tells cudarc, when it is dropped, that its other streams have to wait for our work.
-    release: Option<SyncOnDrop<'a>>,
+    #[cfg(feature = "cudarc")]
+    pub(super) release: Option<cudarc::driver::SyncOnDrop<'a>>,
+    buffer: PhantomData<&'a ()>,
 }
 
 /// Another library's memory, to write. Ops take `&mut borrowed`. See [`Borrowed`].
 pub struct BorrowedMut<'a, T, const R: usize>(pub(super) Borrowed<'a, T, R>);
 
 /// The packed layout of `shape`, at the start of a buffer of `len` elements.
+#[cfg_attr(not(any(feature = "cudarc", feature = "cust")), allow(dead_code))]
 pub(super) fn packed_within<T, const R: usize>(
     call: &'static str,
     shape: [usize; R],
@@ -60,12 +62,12 @@ impl<'a, T: Element, const R: usize> Borrowed<'a, T, R> {
         }
         // SAFETY: the caller vouches for the elements, and views never reach beyond them.
         let memory = unsafe { stream.borrow_memory(address, terms) }?;
-        Ok(Self { tensor: Tensor::new(memory, layout), release: None })
-    }
-
-    pub(super) fn released_by(mut self, release: SyncOnDrop<'a>) -> Self {
-        self.release = Some(release);
-        self
+        Ok(Self {
+            tensor: Tensor::new(memory, layout),
+            #[cfg(feature = "cudarc")]
+            release: None,
+            buffer: PhantomData,
+        })
     }
 
     /// All of it, to read.

@@ -131,6 +131,8 @@ impl Stream {
         })?;
         // SAFETY: the slice holds the layout, and is borrowed for 'a. cudarc frees it on this stream, so after our
         // work even if the result is leaked.
-        Ok(unsafe { Borrowed::new(self, argument, address, layout, Terms::Confined) }?.released_by(release))
+        let mut borrowed = unsafe { Borrowed::new(self, argument, address, layout, Terms::Confined) }?;
+        borrowed.release = Some(release);
+        Ok(borrowed)
     }
 }

@@ -1,6 +1,7 @@
 //! Other libraries' streams and memory, used where they are.
 
 mod borrowed;
+#[cfg(feature = "cudarc")]
 mod cudarc;
 #[cfg(feature = "cust")]
 mod cust;

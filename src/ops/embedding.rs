@@ -18,7 +18,7 @@ type LookUp<'a, T> = (View<'a, T, 2>, View<'a, i32, 1>);
 /// `output[token] = table[ids[token]]`, summed in `f32` over up to three tables.
 ///
 /// A table is `[rows, width]`, with contiguous rows, and the output is `[tokens, width]`. An id outside its table
-/// adds nothing, and the stream's next synchronisation returns [`Error::Index`](crate::Error::Index).
+/// adds nothing, and reading the result gives [`Error::Index`](crate::Error::Index).
 ///
 /// ```
 /// use ferrokern::{Embedding, Op};
@@ -85,7 +85,10 @@ impl<T: Float> Steps<T, 2> for Embedding<'_, T> {
     const NAME: &'static str = "Embedding";
 
     fn inputs(&self) -> Operands<'_> {
-        self.given().iter().flat_map(|(table, ids)| [table.operand("table"), ids.operand("ids")]).collect()
+        let rows = |table: View<T, 2>, ids: View<i32, 1>| ids.len().saturating_mul(table.shape()[1]);
+        (self.given().iter())
+            .flat_map(|&(table, ids)| [table.operand("table").touching(rows(table, ids)), ids.operand("ids")])
+            .collect()
     }
 
     fn check(&self, output: View<T, 2>) -> Result<()> {

@@ -1,7 +1,6 @@
 //! Where an op's kernels go: onto a stream, or into a plan. One path serves both, so they cannot differ.
 
 use std::marker::PhantomData;
-use std::sync::MutexGuard;
 
 use ferrokern_kernels::parts::faults::Faults;
 use ferrokern_kernels::parts::schedule::NAIVE_THREADS;
@@ -9,16 +8,22 @@ use ferrokern_simt::tma::{TensorMap, TensorSpec};
 use ferrokern_simt::{Address, Kernel, Scalar, ScalarKind, Variant};
 use log::{Level, log_enabled};
 
-use super::slow_path::SlowPath;
+use super::slow_path::{IDLE_SMS, MANY_LAUNCHES, SlowPath};
 use super::trace::Call;
 use super::{Plan, PlannedLaunch};
-use crate::device::{Grid, Operands};
+use crate::device::{Grid, Operands, Ticket, Turn};
 use crate::error::Argument;
 use crate::tensor::Layout;
 use crate::{Device, LOG_TARGET, Properties, Result, Stream, Tensor};
 
 /// Kernels loop over their work, so a grid needs only enough blocks to make its ragged end negligible.
 const MAX_BLOCKS_PER_SM: usize = 4096;
+
+/// A call that touches this much for each SM lasts several launches' time even on all of them, so idle ones show.
+const LARGE_BYTES_PER_SM: u64 = 64 << 10;
+
+/// An op's stages take up to three launches. Well beyond that, the host is looping over parts of the call.
+const MOST_LAUNCHES: usize = 8;
 
 /// Stands for scratch memory in a plan, which depends only on its alignment.
 const PLANNED_SCRATCH: Address = Address(256);
@@ -34,8 +39,12 @@ pub struct Launcher<'a> {
     /// How many of the operands are the caller's.
     arguments: usize,
     temporary: Option<Tensor<f32, 1>>,
-    /// Keeps other threads' ops off the stream's scratch memory until this one's kernels are all queued.
-    scratch_turn: Option<MutexGuard<'a, ()>>,
+    /// Held until the op's kernels are all queued, if they use scratch memory or a ticket.
+    turn: Option<Turn<'a>>,
+    ticket: Option<Ticket>,
+    launches: usize,
+    /// The most blocks of any launch so far.
+    widest_grid: u32,
 }
 
 /// A kernel for one element type, with its grid.
@@ -103,7 +112,19 @@ impl<'a> Launcher<'a> {
         operands: Operands<'a>,
     ) -> Self {
         let arguments = operands.len();
-        Self { op, device, stream, plan, operands, arguments, temporary: None, scratch_turn: None }
+        Self {
+            op,
+            device,
+            stream,
+            plan,
+            operands,
+            arguments,
+            temporary: None,
+            turn: None,
+            ticket: None,
+            launches: 0,
+            widest_grid: 0,
+        }
     }
 
     pub(super) fn into_plan(self) -> Plan {
@@ -129,6 +150,17 @@ impl<'a> Launcher<'a> {
         if self.stream.is_some() && log_enabled!(target: LOG_TARGET, Level::Warn) && path.is_news() {
             log::warn!(target: LOG_TARGET, "{} is slow: {}", self.call(), path.advice);
         }
+    }
+
+    /// Notes a call that takes many launches, or is large and leaves most SMs idle, whatever the op.
+    pub(super) fn judge_grids(&mut self) {
+        let sms = self.properties().sm_count;
+        let is_large = || {
+            let bytes = self.operands.iter().map(|it| it.extent.distinct_bytes().min(it.most_bytes));
+            bytes.fold(0, u64::saturating_add) >= u64::from(sms) * LARGE_BYTES_PER_SM
+        };
+        self.slow_if(self.widest_grid < sms.div_ceil(2) && is_large(), &IDLE_SMS);
+        self.slow_if(self.launches > MOST_LAUNCHES, &MANY_LAUNCHES);
     }
 
     fn call(&self) -> Call<'_> {
@@ -192,19 +224,19 @@ impl<'a> Launcher<'a> {
     pub(crate) fn scratch(&mut self) -> Address {
         let Some(stream) = self.stream else { return PLANNED_SCRATCH };
         let scratch = stream.scratch();
-        if self.scratch_turn.is_none() {
-            self.scratch_turn = Some(stream.scratch_turn());
+        self.turn.get_or_insert_with(|| stream.turn());
+        if self.operands.len() == self.arguments {
             self.operands.push(scratch);
         }
         Address(scratch.extent.address)
     }
 
-    /// Where the op's kernels report a bad index. An op asks at most once.
+    /// Where the op's kernels report a bad entry. An op asks at most once.
     pub(crate) fn faults(&mut self) -> Faults {
         let Some(stream) = self.stream else { return Faults::default() };
-        let log = stream.fault_log();
-        self.operands.push(log);
-        Faults(Address(log.extent.address))
+        let (ticket, faults) = stream.ticket(self.turn.get_or_insert_with(|| stream.turn()));
+        self.ticket = Some(ticket);
+        faults
     }
 
     /// # Safety
@@ -215,6 +247,7 @@ impl<'a> Launcher<'a> {
         params: &P,
     ) -> Result<()> {
         let Launch { variant, grid, .. } = launch;
+        (self.launches, self.widest_grid) = (self.launches + 1, self.widest_grid.max(grid.blocks));
         if let Some(plan) = &mut self.plan {
             let Grid { blocks, threads, cluster, shared_bytes } = grid;
             plan.launches.push(PlannedLaunch {
@@ -227,12 +260,11 @@ impl<'a> Launcher<'a> {
         }
         let Some(stream) = self.stream else { return Ok(()) };
         let with_temporary = self.temporary.as_ref().map(|temporary| {
-            let mut temporary = temporary.view().operand("temporary");
-            temporary.extent.writable = true;
-            self.operands.iter().copied().chain([temporary]).collect()
+            self.operands.iter().copied().chain([temporary.view().written_operand("temporary")]).collect()
         });
+        let operands = with_temporary.as_ref().unwrap_or(&self.operands);
         // SAFETY: `Launch<P>` comes from a kernel that takes `P`, the operands were checked to be of this
         // device, and the caller vouches for the rest.
-        unsafe { stream.launch(variant, grid, params, with_temporary.as_ref().unwrap_or(&self.operands)) }
+        unsafe { stream.launch(variant, grid, params, operands, self.ticket) }
     }
 }

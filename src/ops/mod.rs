@@ -37,7 +37,7 @@ pub use sample::Sample;
 pub use softmax::Softmax;
 pub use transpose::{Permute, Transpose};
 
-use crate::device::Operands;
+use crate::device::{Operand, Operands, Role};
 use crate::error::Argument;
 use crate::{Device, Element, Reference, Result, Stream, View, ViewMut};
 
@@ -50,7 +50,7 @@ use crate::{Device, Element, Reference, Result, Stream, View, ViewMut};
 pub trait Op<T: Element, const R: usize>: sealed::Steps<T, R> {
     /// Queues the op on `stream`. Once its kernel is loaded, this neither allocates nor waits for the device.
     fn launch<'a>(&self, stream: &Stream, output: impl Into<ViewMut<'a, T, R>>) -> Result<()> {
-        run(self, stream, output.into(), Self::tuned)
+        run(self, stream, output.into(), tuned)
     }
 
     /// Queues the obvious, unfused and untiled kernels in place of the tuned one, as a baseline.
@@ -65,7 +65,7 @@ pub trait Op<T: Element, const R: usize>: sealed::Steps<T, R> {
         let operands = checked_operands(self, output.device(), output)?;
         let mut launcher = Launcher::planning(Self::NAME, output.device(), operands);
         if output.len() > 0 {
-            self.tuned(&mut launcher, output)?;
+            tuned(self, &mut launcher, output)?;
         }
         Ok(launcher.into_plan())
     }
@@ -81,7 +81,7 @@ pub trait Op<T: Element, const R: usize>: sealed::Steps<T, R> {
 }
 
 mod sealed {
-    use super::{Launcher, Operands, Reference, Result, Stream, View};
+    use super::{Launcher, Operand, Operands, Reference, Result, Role, Stream, View};
 
     /// The parts of an op. All but `check` get arguments that have passed it.
     #[doc(hidden)]
@@ -89,6 +89,13 @@ mod sealed {
         const NAME: &'static str;
 
         fn inputs(&self) -> Operands<'_>;
+        /// Whether the output's earlier contents are read, or remain in part.
+        fn updates_output(&self) -> bool {
+            false
+        }
+        fn output<'a>(&self, output: Operand<'a>) -> Operand<'a> {
+            output.written(if self.updates_output() { Role::Updated } else { Role::Output })
+        }
         fn check(&self, output: View<T, R>) -> Result<()>;
         /// The output is not empty.
         fn tuned(&self, launcher: &mut Launcher, output: View<T, R>) -> Result<()>;
@@ -104,13 +111,22 @@ fn checked_operands<'a, O: Op<T, R> + ?Sized, T: Element, const R: usize>(
     output: View<'a, T, R>,
 ) -> Result<Operands<'a>> {
     op.check(output)?;
-    let (mut operands, mut output) = (op.inputs(), output.operand("output"));
-    output.extent.writable = true;
-    operands.push(output);
+    let mut operands = op.inputs();
+    operands.push(op.output(output.operand("output")));
     for operand in &operands {
         device.require_owns(Argument(O::NAME, operand.name), operand.allocation.device())?;
     }
     Ok(operands)
+}
+
+fn tuned<O: Op<T, R> + ?Sized, T: Element, const R: usize>(
+    op: &O,
+    launcher: &mut Launcher,
+    output: View<T, R>,
+) -> Result<()> {
+    op.tuned(launcher, output)?;
+    launcher.judge_grids();
+    Ok(())
 }
 
 fn run<O: Op<T, R> + ?Sized, T: Element, const R: usize>(

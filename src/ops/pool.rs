@@ -1,6 +1,10 @@
 //! Averaging the tokens of each sequence.
 
-use ferrokern_kernels::pool::{NAIVE, Params, SHORTEST_LENGTH, TUNED};
+use ferrokern_kernels::parts::divisor::Divisor;
+use ferrokern_kernels::pool::{
+    BLOCK_ROWS, CHUNKS, MEANS, NAIVE, NORMALIZE, Params, SHORTEST_LENGTH, strip_columns,
+};
+use ferrokern_simt::Address;
 
 use super::Launcher;
 use super::axes::{self, stride_of};
@@ -10,10 +14,16 @@ use crate::error::Argument;
 use crate::reference::{Expected, fetch, sum_error};
 use crate::{Float, Op, Reference, Result, Stream, View};
 
+/// Two blocks fit an SM, and two waves of them even out its end. Their sums take 4 KiB of scratch memory for each SM.
+const CHUNK_BLOCKS_PER_SM: usize = 4;
+
+/// A block sums this many rows in about the time of one more launch.
+const FEWEST_CHUNKED_TOKENS: usize = 8 * BLOCK_ROWS;
+
 /// The mean of each sequence's rows, from a packed `[tokens, width]` to `[sequences, width]` in `f32`.
 ///
 /// Sequence `i` is the rows from `starts[i]` up to `starts[i + 1]`, and an empty one gives zeros. So does one
-/// with a bad offset, and the stream's next synchronisation returns [`Error::Index`](crate::Error::Index).
+/// with a bad offset, and reading the result gives [`Error::Index`](crate::Error::Index).
 ///
 /// Rows must be contiguous. A result is within a few times the `f32` rounding error of its sums.
 ///
@@ -51,6 +61,8 @@ impl<'a, T: Float> MeanPool<'a, T> {
     fn params(&self, launcher: &mut Launcher, output: View<f32, 2>) -> Params {
         let (input, input_stride, [tokens, columns]) =
             (self.input.address(), stride_of(self.input, 0), self.input.shape());
+        let strips = columns.div_ceil(strip_columns::<T>());
+        let chunks = (CHUNK_BLOCKS_PER_SM * launcher.properties().sm_count as usize / strips).max(1);
         Params {
             input,
             input_stride,
@@ -61,6 +73,9 @@ impl<'a, T: Float> MeanPool<'a, T> {
             sequences: output.shape()[0],
             output: output.address(),
             output_stride: output.strides()[0],
+            chunk_sums: Address::NULL,
+            chunk: Divisor::<usize>::new(tokens.div_ceil(chunks).max(1).next_multiple_of(BLOCK_ROWS)),
+            strips: Divisor::<usize>::new(strips),
             faults: launcher.faults(),
             normalize: self.normalize,
             wide: axes::is_aligned::<T>(input, [input_stride, columns, 0]),
@@ -87,9 +102,21 @@ impl<T: Float> Steps<f32, 2> for MeanPool<'_, T> {
     }
 
     fn tuned(&self, launcher: &mut Launcher, output: View<f32, 2>) -> Result<()> {
-        let params = self.params(launcher, output);
-        // SAFETY: the parameters describe the checked views, and the kernel checks each offset.
-        unsafe { launcher.launch(launcher.blocks::<T, _>(&TUNED, params.sequences), &params) }
+        let mut params = self.params(launcher, output);
+        let (chunks, strips) = (params.tokens / params.chunk.value(), params.strips.value());
+        // SAFETY: the parameters describe the checked views, the kernels check each offset, and with more than one
+        // chunk, the blocks' sums fit the scratch memory.
+        unsafe {
+            if params.tokens >= FEWEST_CHUNKED_TOKENS && chunks > 1 {
+                params.chunk_sums = launcher.scratch();
+                launcher.launch(launcher.blocks::<T, _>(&CHUNKS, chunks * strips), &params)?;
+            }
+            launcher.launch(launcher.blocks::<T, _>(&MEANS, params.sequences * strips), &params)?;
+            if self.normalize {
+                launcher.launch(launcher.blocks::<f32, _>(&NORMALIZE, params.sequences), &params)?;
+            }
+        }
+        Ok(())
     }
 
     fn naive(&self, launcher: &mut Launcher, output: View<f32, 2>) -> Result<()> {

@@ -52,3 +52,12 @@ pub(crate) static REREAD_ROWS: SlowPath = SlowPath::new(
     "each row is read several times; make rows aligned multiples of 16 bytes, of up to 32 KiB, or run the norm and \
      `Quantize` apart",
 );
+
+pub(crate) static IDLE_SMS: SlowPath = SlowPath::new(
+    "the call is large but its grid leaves most SMs idle; give it more rows, heads or sequences, or run other \
+     streams beside it",
+);
+
+pub(crate) static MANY_LAUNCHES: SlowPath = SlowPath::new(
+    "the call takes many launches; pack its operands or make it smaller, or replay it in a graph",
+);

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use ferrokern_simt::Address;
 
 use super::{Element, Layout, MAX_RANK, Tensor};
-use crate::device::{Allocation, Extent, Operand};
+use crate::device::{Allocation, Extent, Operand, Role};
 use crate::{Device, Result};
 
 /// A part of a [`Tensor`], to read.
@@ -99,14 +99,12 @@ impl<'a, T: Element, const R: usize> View<'a, T, R> {
         axes.iter_mut().zip(self.layout.axes()).for_each(|(slot, axis)| *slot = axis);
         let extent =
             Extent { address: self.address_of(0), element_bytes: size_of::<T>(), axes, writable: false };
-        Operand { name, allocation: self.allocation, extent }
+        Operand { name, allocation: self.allocation, extent, role: Role::Input, most_bytes: u64::MAX }
     }
 
-    /// A view from [`ViewMut::into_written`], as a second output called `name`.
+    /// A view from [`ViewMut::into_written`], as a second output called `name`, all of which is written.
     pub(crate) fn written_operand(&self, name: &'static str) -> Operand<'a> {
-        let mut operand = self.operand(name);
-        operand.extent.writable = true;
-        operand
+        self.operand(name).written(Role::Output)
     }
 }
 

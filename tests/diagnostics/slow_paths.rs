@@ -1,6 +1,11 @@
 //! Each slow path shows in the plan, and following its advice clears it. Nothing here launches.
 
-use ferrokern::{Arch, Attention, Device, Error, Linear, MatMul, Op, Plan, Result, Softmax, Stream, bf16};
+use std::num::NonZeroU32;
+
+use ferrokern::{
+    Arch, Attention, CacheAppend, Device, Embedding, Error, Linear, MatMul, MeanPool, Op, Plan, Result,
+    Sample, Simulator, Softmax, Stream, bf16,
+};
 
 fn streams() -> [Stream; 2] {
     [Arch::Sm80, Arch::Sm90].map(|arch| Device::simulated(arch).stream().unwrap())
@@ -72,6 +77,44 @@ fn attention_says_why_it_takes_the_portable_kernel() -> Result<()> {
     }
     let exact = hopper.zeros::<f32, 4>([1, 32, 1, 64])?;
     assert_warns(Attention::new(&exact, &exact, &exact).plan(&exact)?, "use f16 or bf16");
+    Ok(())
+}
+
+fn with_sms(count: u32) -> Result<Stream> {
+    Simulator::new(Arch::Sm90).sm_count(NonZeroU32::new(count).unwrap()).open().stream()
+}
+
+#[test]
+fn a_large_call_on_few_sms_is_slow() -> Result<()> {
+    let stream = with_sms(132)?;
+    let x = stream.zeros::<bf16, 2>([32768, 768])?;
+    let (row, rows) = (x.view().reshape([1, 32768 * 768])?, x.view().reshape([256, 128 * 768])?);
+    assert_warns(Softmax::new(row).plan(row)?, "most SMs idle");
+    assert_fast(Softmax::new(rows).plan(rows)?);
+    assert_fast(Softmax::new(x.view().slice(0, ..1)?).plan(x.view().slice(0, ..1)?)?);
+
+    let pooled = MeanPool::new(&x, &stream.zeros([2])?).plan(&stream.zeros([1, 768])?)?;
+    assert!(pooled.launches[0].blocks >= 2 * 132, "{pooled}");
+    assert_fast(pooled);
+
+    // Little of a table or of a pool of pages is touched.
+    let (one, pool) = (stream.zeros([1])?, x.view().reshape([2048, 16, 6, 128])?);
+    let token = pool.slice(0, ..1)?.slice(1, ..1)?;
+    assert_fast(Embedding::new(&x, &one).plan(x.view().slice(0, ..1)?)?);
+    assert_fast(CacheAppend::new(token.reshape([1, 6, 128])?, &one).plan(pool)?);
+    assert_fast(Attention::new(token, pool, pool).paged(&stream.zeros([1, 4])?, &one).plan(token)?);
+    Ok(())
+}
+
+#[test]
+fn a_call_of_many_launches_is_slow() -> Result<()> {
+    // One SM's scratch memory holds the summaries of 16 such rows.
+    let stream = with_sms(1)?;
+    let (row, ids) = (stream.zeros::<f32, 2>([1, 131_072])?, stream.zeros([100])?);
+    let plan =
+        |rows| Sample::argmax(row.view().broadcast([rows, 131_072])?).plan(ids.view().slice(0, ..rows)?);
+    assert_warns(plan(100)?, "many launches");
+    assert_fast(plan(32)?);
     Ok(())
 }
 

@@ -220,6 +220,8 @@ fn tokens<T: Float>(census: &Census) -> Outcome {
     let table = rig.random::<T, 2>([40, 200], PACKED);
     census.run(Embedding::new(&table, &ids), [3, 200])?;
     census.run(MeanPool::new(&table, &ids).normalize(), [2, 200])?;
+    let (long, starts) = (rig.constant::<T, 2>([520, 9], 1.0), rig.stream.upload(&[0, 3, 520], [3])?);
+    census.run(MeanPool::new(&long, &starts), [2, 9])?;
     for dim in [64, 22] {
         let (heads, frequencies) = (rig.random::<T, 3>([3, 5, dim], PACKED), rig.constant([dim / 2], 0.1));
         census.run(Rope::new(&heads, &frequencies, &ids), [3, 5, dim])?;

@@ -21,6 +21,7 @@ mod bias_activation;
 mod cast;
 mod conformance;
 mod edges;
+mod faults;
 mod gemm;
 mod huge;
 mod interop;
@@ -49,6 +50,7 @@ fn main() -> ExitCode {
     suite.module("cast", cast::register);
     suite.module("conformance", conformance::register);
     suite.module("edges", edges::register);
+    suite.module("faults", faults::register);
     suite.module("gemm", gemm::register);
     suite.module("huge", huge::register);
     suite.module("interop", interop::register);

@@ -17,6 +17,7 @@ pub fn register(suite: &mut Suite) {
     suite.add("the_hottest_temperatures_are_alike", the_hottest_temperatures_are_alike);
     suite.add("each_replay_draws_afresh", each_replay_draws_afresh);
     suite.add("rows_past_the_scratch_memory", rows_past_the_scratch_memory);
+    suite.add("idle_rows_raise_no_error", idle_rows_raise_no_error);
     suite.add("a_bad_row_setting_is_reported", a_bad_row_setting_is_reported);
     suite.add("bad_arguments", bad_arguments);
 }
@@ -61,6 +62,17 @@ fn draw<T: Float>(
     seed: u64,
     offset: i32,
 ) -> Outcome<Vec<i32>> {
+    draw_reporting(rig, logits, rules, (seed, offset), None)
+}
+
+/// [`draw`], for logits of which every row is reported with the value `bad`, if there is one.
+fn draw_reporting<T: Float>(
+    rig: &Rig,
+    logits: View<T, 2>,
+    rules: &[Rule],
+    (seed, offset): (u64, i32),
+    bad: Option<f32>,
+) -> Outcome<Vec<i32>> {
     let (stream, [rows, columns]) = (&rig.stream, logits.shape());
     let (settings, mut ids) = (Settings::new(rig, rows, rules)?, Vec::new());
     let mut expected = None;
@@ -78,7 +90,12 @@ fn draw<T: Float>(
         } else {
             op.launch(stream, &mut output)?
         }
-        ids = stream.download(&output)?;
+        let reported;
+        (ids, reported) = stream.download_with_bad_rows(&output)?;
+        let reported: Vec<_> =
+            reported.iter().map(|it| (it.argument, it.row, it.value.to_string())).collect();
+        let each_row = |value: f32| (0..rows).map(move |row| ("logits", row, value.to_string()));
+        assert_eq!(reported, Vec::from_iter(bad.into_iter().flat_map(each_row)));
         let wrong: Vec<_> = (0..rows).filter(|&row| f64::from(ids[row]) != expected[row]).collect();
         // About one draw in a million is within rounding of another token.
         assert!(wrong.len() <= rows / 20_000, "rows {wrong:?} of {rows} by {columns}, naive: {naive}");
@@ -100,13 +117,55 @@ fn every_rule_at_every_width<T: Float>(rig: &Rig) -> Outcome {
 }
 
 fn rows_without_a_finite_logit<T: Float>(rig: &Rig) -> Outcome {
-    const COLUMNS: usize = 300;
-    for (others, seventh) in [(f32::NAN, f32::NAN), (LOW, LOW), (LOW, -3.0), (f32::NAN, -3.0), (5.0, -LOW)] {
-        let row = rig.tensor::<T, 1>([COLUMNS], PACKED, |id| if id == 7 { seventh } else { others });
-        for id in draw(rig, row.view().broadcast([RULES.len(), COLUMNS])?, &RULES, SEED, 0)? {
-            assert!(if seventh > LOW { id == 7 } else { (0..COLUMNS as i32).contains(&id) }, "{id}");
+    const NAN: f32 = f32::NAN;
+    // The others' logit, the seventh, and the value that is reported.
+    let rows = [
+        (NAN, NAN, Some(NAN)),
+        (LOW, LOW, Some(LOW)),
+        (LOW, -3.0, None),
+        (NAN, -3.0, Some(NAN)),
+        (1.0, NAN, Some(NAN)),
+        (5.0, -LOW, None),
+        (LOW, -LOW, Some(-LOW)),
+    ];
+    // A warp picks from the shorter rows, and a block from the longer.
+    for (columns, (others, seventh, value)) in [300, 4500].into_iter().flat_map(|n| rows.map(|row| (n, row)))
+    {
+        let row = rig.tensor::<T, 1>([columns], PACKED, |id| if id == 7 { seventh } else { others });
+        let rules = &RULES[..if columns > 300 { 1 } else { RULES.len() }];
+        for id in draw_reporting(rig, row.view().broadcast([rules.len(), columns])?, rules, (SEED, 0), value)?
+        {
+            assert!(if seventh > LOW { id == 7 } else { (0..columns as i32).contains(&id) }, "{id}");
         }
     }
+    Ok(())
+}
+
+fn idle_rows_raise_no_error(rig: &Rig) -> Outcome {
+    let (stream, nan) = (&rig.stream, f32::NAN);
+    let logits = rig.values::<f32, 2>([4, 2], &[nan, nan, LOW, 1.0, LOW, LOW, 0.0, nan]);
+    let temperatures = stream.upload(&[-1.0, 1.0, 1.0, 1.0], [4])?;
+    for naive in [false, true] {
+        let (mut offsets, mut ids) = (stream.upload(&[5; 4], [4])?, stream.upload(&[-1; 4], [4])?);
+        for last in [0, 1] {
+            let active = stream.upload(&[0, 1, 0, last], [4])?;
+            let op =
+                Sample::new(&logits, SEED, &mut offsets).row_temperature(&temperatures).row_active(&active);
+            assert_eq!(op.reference(stream, &ids)?.values(), [0.0, 1.0, 0.0, 0.0]);
+            if naive { op.launch_naive(stream, &mut ids) } else { op.launch(stream, &mut ids) }?;
+            if last == 1 {
+                assert_refused(stream.download(&ids), "Index", &["Sample", "`logits`", "NaN in row 3,"]);
+            }
+            assert_eq!(stream.download(&ids)?, [0, 1, 0, 0]);
+        }
+        assert_eq!(stream.download(&offsets)?, [5, 7, 5, 6]);
+    }
+    let (short, mut ids) = (stream.zeros([3])?, stream.zeros([4])?);
+    assert_refused(
+        Sample::argmax(&logits).row_active(&short).launch(stream, &mut ids),
+        "Shape",
+        &["`row_active`"],
+    );
     Ok(())
 }
 

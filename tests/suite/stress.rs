@@ -24,7 +24,7 @@ pub fn register(suite: &mut Suite) {
     suite.add_where("eight_streams_agree_for_a_minute", Place::gpu, |rig| {
         eight_streams_agree(rig, Duration::from_secs(60))
     });
-    suite.add_on_request("work_goes_on_after_memory_ran_out", Place::gpu, work_goes_on_after_memory_ran_out);
+    suite.add_alone("work_goes_on_after_memory_ran_out", Place::gpu, work_goes_on_after_memory_ran_out);
 }
 
 type Launch<'a> = Box<dyn Fn(&Stream, &mut Tensor<bf16, 1>) -> ferrokern::Result<()> + Sync + 'a>;

@@ -9,6 +9,7 @@ use crate::support::{Outcome, Placement, Rig, Suite, assert_all, assert_refused,
 pub fn register(suite: &mut Suite) {
     for_floats!(suite, any_look_up);
     for_floats!(suite, any_pooling);
+    for_floats!(suite, long_sequences_are_pooled_in_chunks);
     suite.add("a_bad_id_is_reported_and_not_read", a_bad_id_is_reported_and_not_read);
     suite.add("a_bad_offset_is_reported_and_not_read", a_bad_offset_is_reported_and_not_read);
     suite.add("zeros_stay_zeros_when_normalised", zeros_stay_zeros_when_normalised);
@@ -44,6 +45,22 @@ fn any_pooling<T: Float>(rig: &Rig) -> Outcome {
         let op = MeanPool::new(&x, &starts);
         rig.check(&if normalize { op.normalize() } else { op }, [lengths.len(), width], to).map(drop)
     })
+}
+
+fn long_sequences_are_pooled_in_chunks<T: Float>(rig: &Rig) -> Outcome {
+    let small: [(&[i32], usize); 3] =
+        [(&[0, 1024], 16), (&[3, 5, 700, 700, 720, 1300], 261), (&[64, 128, 640], 8)];
+    let large: [(&[i32], usize); 2] = [(&[0, 32_768], 768), (&[1, 2, 30_001, 30_100, 70_000], 1001)];
+    for (starts, width) in rig.cases(&small, &large) {
+        let x = rig.random::<T, 2>([starts[starts.len() - 1] as usize, width], Placement::PACKED);
+        let (shape, starts) = ([starts.len() - 1, width], rig.stream.upload(starts, [starts.len()])?);
+        for op in [MeanPool::new(&x, &starts), MeanPool::new(&x, &starts).normalize()] {
+            let plan = op.plan(&rig.stream.zeros(shape)?)?;
+            assert!(plan.launches[0].blocks >= rig.device.properties().sm_count, "{plan}");
+            rig.check(&op, shape, Placement::RAGGED)?;
+        }
+    }
+    Ok(())
 }
 
 /// Runs both kernels, requires that each reports `words`, and returns their common output.

@@ -65,7 +65,7 @@ pub enum Error {
     /// A weight's shape, or the type that the model runs in, does not go with the quantization.
     #[error("cannot quantize `{tensor}` to {quantization}: {cause}")]
     #[non_exhaustive]
-    Quantize { tensor: String, quantization: Quantization, cause: ferrokern::Error },
+    Quantize { tensor: String, quantization: Quantization, cause: Box<ferrokern::Error> },
 
     /// The tokenizer refused a text.
     #[error("{path} cannot encode the text: {cause}")]

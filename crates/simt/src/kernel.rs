@@ -42,12 +42,14 @@ impl Variant {
     pub const PORTABLE_SHARED_BYTES: u32 = 99 * 1024;
     /// The most shared memory that Hopper gives a block.
     pub const HOPPER_SHARED_BYTES: u32 = 227 * 1024;
+    /// The most blocks in a cluster on a whole Hopper GPU.
+    pub const MAX_CLUSTER: u32 = 8;
 
     /// Fails the build if the kernel could not launch on one of its targets.
     #[doc(hidden)]
     pub const fn checked(self) -> Self {
         let (shared_limit, cluster_limit) = match self.targets {
-            Targets::Hopper => (Self::HOPPER_SHARED_BYTES, 8),
+            Targets::Hopper => (Self::HOPPER_SHARED_BYTES, Self::MAX_CLUSTER),
             Targets::Portable | Targets::Both => (Self::PORTABLE_SHARED_BYTES, 1),
         };
         assert!(self.shared_bytes <= shared_limit, "too much shared memory for the target");

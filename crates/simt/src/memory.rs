@@ -123,6 +123,35 @@ impl<T: Copy> Global<T> {
     }
 }
 
+impl Global<u32> {
+    /// Adds `value` atomically among the GPU's threads, and returns what was there. It orders no other access.
+    pub fn fetch_add(self, value: u32) -> u32 {
+        backend!(
+            {
+                let before;
+                asm!("atom.global.add.u32 {}, [{}], {};", out(reg32) before, in(reg64) self.address, in(reg32) value);
+                before
+            },
+            {
+                // The simulator switches threads only where they wait.
+                let before = self.load();
+                self.store(before.wrapping_add(value));
+                before
+            },
+        )
+    }
+}
+
+impl Global<u64> {
+    /// Writes the value atomically, for a host that may be reading it meanwhile.
+    pub fn store_for_host(self, value: u64) {
+        backend!(
+            asm!("st.relaxed.sys.global.u64 [{}], {};", in(reg64) self.address, in(reg64) value),
+            sim::global::store_atomically(self.address, value),
+        )
+    }
+}
+
 /// A pointer into this block's shared memory.
 pub struct Shared<T> {
     address: u32,

@@ -137,12 +137,15 @@ impl Sequences {
             }
             if self.key_lengths.is_some() {
                 let (length, key) = (entry(self.key_lengths, index), (page as u32) << self.pages.shift);
+                let is_bad = |key: u32| self.pages.id(index, key) >= self.pages.count;
                 if length > self.keys {
-                    self.faults.report(Culprit::KeyLengths, length);
-                } else if self.pages.table.is_some() && key < length {
-                    let id = self.pages.id(index, key);
-                    if id >= self.pages.count {
-                        self.faults.report(Culprit::PageTable, id);
+                    if page == 0 {
+                        self.faults.report(Culprit::KeyLengths, index, length);
+                    }
+                } else if self.pages.table.is_some() && key < length && is_bad(key) {
+                    // Of bad pages in a row only the first is reported, so that one sequence cannot fill the log.
+                    if page == 0 || !is_bad(key - 1) {
+                        self.faults.report(Culprit::PageTable, index, self.pages.id(index, key));
                     }
                 }
             }
@@ -153,7 +156,7 @@ impl Sequences {
         if starts.is_some() {
             let (start, end) = (entry(starts, index), entry(starts, index + 1));
             if start > end || end > room {
-                self.faults.report(culprit, if start > room { start } else { end });
+                self.faults.report(culprit, index, if start > room { start } else { end });
             }
         }
     }

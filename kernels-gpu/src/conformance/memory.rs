@@ -1,7 +1,7 @@
 //! Plain and asynchronous moves between global and shared memory, by one warp.
 
 use ferrokern_simt::warp::{self, LANES};
-use ferrokern_simt::{Global, Packet, Shared, copy};
+use ferrokern_simt::{Global, Packet, Shared, copy, thread};
 
 use super::{Buffers, MARKER, fill_shared};
 
@@ -23,6 +23,14 @@ pub(super) fn accesses(buffers: &Buffers) {
     reverse::<[u32; 2]>(buffers, 3, Global::load);
     reverse::<Packet<u32>>(buffers, 4, Global::load);
     reverse::<Packet<u32>>(buffers, 5, Global::load_streamed);
+}
+
+/// Each thread takes the next place from the counter in the output's first word, which starts at the input's. It
+/// writes its number plus one to both halves of that `u64`.
+pub(super) fn atomics(buffers: &Buffers) {
+    let place = buffers.output.of::<u32>().fetch_add(1).wrapping_sub(buffers.input.of().load());
+    let number = u64::from(thread::block() * LANES + warp::lane() + 1);
+    buffers.output.of().at(1 + place as usize).store_for_host(number << 32 | number);
 }
 
 fn reverse<T: Copy>(buffers: &Buffers, row: usize, load: impl Fn(Global<T>) -> T) {

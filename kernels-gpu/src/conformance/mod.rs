@@ -80,6 +80,10 @@ kernels! {
         body: memory::accesses, targets: Portable, threads: LANES, blocks_per_sm: 1,
         shared_bytes: memory::ROW_BYTES,
     }
+    /// Atomic adds, and stores for the host.
+    pub static ATOMICS: Buffers = probe_atomics<T in [u32]> {
+        body: memory::atomics, targets: Portable, threads: LANES, blocks_per_sm: 1, shared_bytes: 0,
+    }
     /// `cp.async`.
     pub static COPIES: Buffers = probe_copies<T in [u32]> {
         body: memory::copies, targets: Portable, threads: LANES, blocks_per_sm: 1,

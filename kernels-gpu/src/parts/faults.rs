@@ -1,36 +1,106 @@
-//! Reports a bad index that only the device can see. The stream's next synchronisation returns it as an error.
+//! Reports a bad entry that only the device can see, such as an index out of range.
+//!
+//! A kernel appends a record to its stream's fault log. The log lies in the host's memory, so the host needs no copy
+//! to read it, and a kernel that finds nothing wrong never touches it.
 
-use ferrokern_simt::Address;
+use ferrokern_simt::{Address, thread};
 
-/// The argument that held a bad index.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[repr(u32)]
-#[allow(missing_docs)]
-pub enum Culprit {
-    // Zero means that nothing was reported.
-    QueryStarts = 1,
-    KeyStarts,
-    KeyLengths,
-    PageTable,
-    TokenIds,
-    PoolStarts,
-    Slots,
-    Temperatures,
-    TopK,
-    TopP,
-    MinP,
+/// The bad rows that each of a log's two buffers can list: twice the tokens of a large prefill chunk.
+pub const CAPACITY: usize = 1 << 14;
+/// A buffer has one more record, which all that find it full overwrite.
+pub const BUFFER_RECORDS: usize = CAPACITY + 1;
+/// The `u64`s of a record.
+pub const RECORD_WORDS: usize = 3;
+
+/// The word of the header that counts records. Its top bit says which buffer they go to.
+pub const NEXT_RECORD: usize = 0;
+/// The word of the header that holds the first ticket of the graph that is running.
+pub const REPLAY_BASE: usize = 1;
+/// The `u32`s of the header.
+pub const HEADER_WORDS: usize = 2;
+
+/// The value of [`NEXT_RECORD`] at the start of `buffer`.
+pub const fn first_record_of(buffer: usize) -> u32 {
+    (buffer as u32) << 31
 }
 
-/// A [`Culprit`] and its value. They are stored at once, so that of several reports one survives whole.
-pub type Report = [u32; 2];
+macro_rules! culprits {
+    ($($name:ident),+ $(,)?) => {
+        /// The argument that held a bad entry.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        #[allow(missing_docs)]
+        pub enum Culprit {
+            $($name),+
+        }
 
-/// Where a stream keeps its [`Report`].
+        const CULPRITS: &[Culprit] = &[$(Culprit::$name),+];
+    };
+}
+
+culprits! {
+    QueryStarts, KeyStarts, KeyLengths, PageTable, TokenIds, PoolStarts, Slots, Logits, Temperatures, TopK, TopP, MinP,
+}
+
+/// One bad entry.
+#[derive(Clone, Copy, Debug)]
+#[allow(missing_docs)]
+pub struct Record {
+    pub ticket: u32,
+    pub culprit: Culprit,
+    pub row: usize,
+    pub value: u32,
+}
+
+impl Record {
+    /// No word is zero, so the host can tell a record that has only partly arrived.
+    fn encode(self) -> [u64; RECORD_WORDS] {
+        let source = u64::from(self.ticket) << 32 | (self.culprit as u64 + 1);
+        [source, self.row as u64 + 1, u64::from(self.value) | 1 << 32]
+    }
+
+    /// The record, if all of it has arrived.
+    pub fn decode([source, row, value]: [u64; RECORD_WORDS]) -> Option<Self> {
+        let (culprit, row) = (*CULPRITS.get((source as u32).checked_sub(1)? as usize)?, row.checked_sub(1)?);
+        (value != 0).then_some(Self {
+            ticket: (source >> 32) as u32,
+            culprit,
+            row: row as usize,
+            value: value as u32,
+        })
+    }
+}
+
+/// Where a launch reports, and under which ticket.
 #[derive(Clone, Copy, Debug, Default)]
-#[repr(transparent)]
-pub struct Faults(pub Address);
+#[repr(C)]
+pub struct Faults {
+    /// [`HEADER_WORDS`] in device memory.
+    pub header: Address,
+    /// Two buffers of [`BUFFER_RECORDS`], in the host's memory.
+    pub records: Address,
+    /// The launch's number on its stream, or in its graph.
+    pub ticket: u32,
+    /// Whether the ticket counts from [`REPLAY_BASE`], so that each replay has its own.
+    pub is_replayed: bool,
+}
 
 impl Faults {
-    pub(crate) fn report(self, culprit: Culprit, value: u32) {
-        self.0.of::<Report>().store([culprit as u32, value]);
+    /// Each call takes a record, so one thread should report a row.
+    pub(crate) fn report(&self, culprit: Culprit, row: usize, value: u32) {
+        thread::keep_branch();
+        let header = self.header.of::<u32>();
+        let base = if self.is_replayed { header.at(REPLAY_BASE).load() } else { 0 };
+        let next = header.at(NEXT_RECORD).fetch_add(1);
+        let (buffer, index) = (next >> 31, (next << 1 >> 1).min(CAPACITY as u32));
+        if index == CAPACITY as u32 {
+            // The count must never reach the bit that names the buffer.
+            header.at(NEXT_RECORD).store(buffer << 31 | index);
+        }
+        let record =
+            self.records.of().at(((buffer * BUFFER_RECORDS as u32 + index) * RECORD_WORDS as u32) as usize);
+        let words = Record { ticket: self.ticket.wrapping_add(base), culprit, row, value }.encode();
+        for i in 0..RECORD_WORDS {
+            record.at(i).store_for_host(words[i]);
+        }
     }
 }

@@ -134,8 +134,12 @@ impl Params {
         if slot >= 0 && (slot as usize) < self.room {
             return Some(self.page_size.split(slot as usize));
         }
-        if slot != PADDING {
-            self.faults.report(Culprit::Slots, slot as u32);
+        // One of a token's threads reports. Its last bundle is of a move that appends.
+        if slot != PADDING
+            && item.piece == 0
+            && item.of.first_bundle + item.bundle + 1 == self.bundles.value()
+        {
+            self.faults.report(Culprit::Slots, item.token, slot as u32);
         }
         None
     }

@@ -5,13 +5,23 @@ use ferrokern_simt::Float;
 use super::Params;
 use super::random::gumbel;
 use super::row::{Leader, Row, highest_floor};
+use crate::parts::faults::Culprit;
 use crate::parts::schedule::thread_items;
 
 pub fn run<T: Float>(params: &Params) {
     for index in thread_items(params.rows) {
-        let row = Row::<T>::new(params, index);
+        if params.settings.is_idle(index) {
+            params.ids.of().at(index).store(0u32);
+            continue;
+        }
+        let row = Row::<T>::new(params, index, true);
         let (rule, logits) = (row.rule, || (0..params.columns).map(|id| row.logit(id)));
         let top = logits().fold(f32::NEG_INFINITY, f32::max);
+        let has_nan = (0..params.columns).any(|id| row.stored_logit(id).is_nan());
+        if has_nan || !logits().any(f32::is_finite) {
+            let value = if has_nan { f32::NAN } else { top };
+            params.settings.faults.report(Culprit::Logits, index, value.to_bits());
+        }
         let mass = |floor: f32| -> f64 {
             logits().map(|logit| if logit >= floor { rule.weight(logit, top).into() } else { 0.0 }).sum()
         };

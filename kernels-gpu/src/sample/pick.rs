@@ -9,25 +9,43 @@ use super::Params;
 use super::row::{Leader, Row, highest_floor};
 use super::scan::Summary;
 use super::team::{Team, for_flagged_lanes};
+use crate::parts::faults::Culprit;
 
 /// The grid has a block for each row: a loop over rows would not fit the registers of so large a block.
 pub fn run<T: Float, const WARPS: u32>(params: &Params) {
     thread::await_inputs();
     let (index, segments) = (thread::block() as usize, params.segments.value());
+    let (row, is_first) = (params.first_row + index, thread::index() == 0);
+    if params.settings.is_idle(row) {
+        if is_first {
+            params.ids.of().at(row).store(0u32);
+        }
+        return;
+    }
     let (segment, mut mine) = (Picker::<T, WARPS>::segment_of(warp::lane()) as usize, Summary::ABSENT);
     if segment < segments {
         mine = params.summaries.of().at(index * segments + segment).load();
     }
-    let row = Row::new(params, params.first_row + index);
-    let top = Team::<WARPS>::max(mine.top);
+    let logits = Row::new(params, row, is_first);
+    // The reduction carries any segment's NaN too, so that a good row pays for no other.
+    let top =
+        Team::<WARPS>::max_or_nan(if mine.has_nan() { f32::NAN } else { mine.top.max(f32::NEG_INFINITY) });
+    let mut picker = Picker::<T, WARPS> { row: logits, top, mine };
+    if !top.is_finite() {
+        thread::keep_branch();
+        picker.top = Team::<WARPS>::max(mine.top);
+        if (top != f32::INFINITY || !picker.has_a_finite_logit()) && is_first {
+            params.settings.faults.report(Culprit::Logits, row, top.to_bits());
+        }
+    }
     // Every thread has now read the offset.
     warp::sync();
-    if thread::index() == 0 {
-        params.settings.advance(params.first_row + index, &row.rule);
+    if is_first {
+        params.settings.advance(row, &picker.row.rule);
     }
-    let id = Picker::<T, WARPS> { row, top, mine }.pick();
-    if thread::index() == 0 {
-        params.ids.of().at(params.first_row + index).store(id);
+    let id = picker.pick();
+    if is_first {
+        params.ids.of().at(row).store(id);
     }
 }
 
@@ -49,8 +67,8 @@ impl<T: Float, const WARPS: u32> Picker<T, WARPS> {
         let mut floor = if rule.top_k > 0 { self.top_k_floor() } else { f32::NEG_INFINITY };
         let mut nucleus = 0.0;
         if rule.top_p < 1.0 {
-            let share = if self.mine.mass > 0.0 {
-                self.mine.mass * rule.weight(self.mine.top, self.top)
+            let share = if self.mine.mass() > 0.0 {
+                self.mine.mass() * rule.weight(self.mine.top, self.top)
             } else {
                 0.0
             };
@@ -78,6 +96,10 @@ impl<T: Float, const WARPS: u32> Picker<T, WARPS> {
             total = self.row.fold(Self::segment_of(lane), floor, total, &add);
         });
         total
+    }
+
+    fn has_a_finite_logit(&self) -> bool {
+        Team::<WARPS>::count(self.fold(f32::MIN, 0, |any, logit| any | u32::from(logit < f32::INFINITY))) > 0
     }
 
     fn mass(&self, floor: f32) -> f32 {

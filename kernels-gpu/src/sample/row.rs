@@ -1,8 +1,9 @@
-//! A row of logits, and a warp's passes over one segment of it. A NaN logit reads as -∞.
+//! A row of logits, and a warp's passes over one segment of it. Past the check for it, a NaN logit reads as -∞.
 
 use core::array;
 use core::cmp::Ordering;
 
+use ferrokern_simt::math::max_or_nan;
 use ferrokern_simt::warp::{self, LANES};
 use ferrokern_simt::{Float, Global, Packet, ScalarKind, thread};
 
@@ -38,17 +39,27 @@ pub struct Row<T> {
 }
 
 impl<T: Float> Row<T> {
-    pub fn new(params: &Params, row: usize) -> Self {
+    /// One of the threads that take a row `reports` its bad settings.
+    pub fn new(params: &Params, row: usize, reports: bool) -> Self {
+        let refuse = |culprit, value| {
+            if reports {
+                params.settings.faults.report(culprit, row, value);
+            }
+        };
         Self {
             logits: params.logits.of().at(row * params.row_stride),
             columns: params.columns,
             segment_columns: params.segment_columns,
-            rule: params.settings.rule(row, params.columns),
+            rule: params.settings.rule(row, params.columns, refuse),
         }
     }
 
+    pub fn stored_logit(&self, id: u32) -> f32 {
+        self.logits.at(id as usize).load().to_f32()
+    }
+
     pub fn logit(&self, id: u32) -> f32 {
-        self.logits.at(id as usize).load().to_f32().max(f32::NEG_INFINITY)
+        self.stored_logit(id).max(f32::NEG_INFINITY)
     }
 
     /// Visits this lane's packets of the segment, each with its first id and the number of its logits.
@@ -61,6 +72,19 @@ impl<T: Float> Row<T> {
             visit(first, count, packets::load(self.logits.at(first as usize), count, wide));
             first += LANES * width;
         }
+    }
+
+    /// The largest of this lane's logits of the segment, or NaN if any is.
+    pub fn largest(&self, segment: u32) -> f32 {
+        let mut top = f32::NEG_INFINITY;
+        self.for_each(segment, |_, count, packet| {
+            for i in 0..T::PER_PACKET {
+                if (i as u32) < count {
+                    top = max_or_nan(top, packet.get(i));
+                }
+            }
+        });
+        top
     }
 
     /// Folds this lane's logits of the segment that reach `floor` into `total`.

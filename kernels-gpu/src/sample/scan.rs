@@ -16,7 +16,8 @@ pub const SCAN_WARPS: u32 = 4;
 pub struct Summary {
     pub(super) top: f32,
     /// The sum of the weights, if top-p applies to the whole row.
-    pub(super) mass: f32,
+    /// Its sign bit says that the segment has a NaN.
+    mass: f32,
     /// None under top-k, which would rule out nearly every one.
     pub(super) leader: Leader,
 }
@@ -24,6 +25,14 @@ pub struct Summary {
 impl Summary {
     /// A segment past the last, which reaches no floor.
     pub(super) const ABSENT: Self = Self { top: f32::NAN, mass: 0.0, leader: Leader::NONE };
+
+    pub(super) fn mass(&self) -> f32 {
+        self.mass.abs()
+    }
+
+    pub(super) fn has_nan(&self) -> bool {
+        self.mass.is_sign_negative()
+    }
 }
 
 pub(super) fn run<T: Float>(params: &Params) {
@@ -33,7 +42,10 @@ pub(super) fn run<T: Float>(params: &Params) {
         let item = block * SCAN_WARPS as usize + warp::index() as usize;
         if item < items {
             let (row, segment) = params.segments.split(item);
-            let summary = summarize(&Row::<T>::new(params, params.first_row + row), segment as u32);
+            if params.settings.is_idle(params.first_row + row) {
+                continue;
+            }
+            let summary = summarize(&Row::<T>::new(params, params.first_row + row, false), segment as u32);
             if warp::lane() == 0 {
                 params.summaries.of().at(item).store(summary);
             }
@@ -43,7 +55,12 @@ pub(super) fn run<T: Float>(params: &Params) {
 
 fn summarize<T: Float>(row: &Row<T>, segment: u32) -> Summary {
     const ALL: f32 = f32::NEG_INFINITY;
-    let top = Warp::max(row.fold(segment, ALL, ALL, f32::max));
+    let mut top = Warp::max_or_nan(row.largest(segment));
+    let has_nan = top.is_nan();
+    if has_nan {
+        thread::keep_branch();
+        top = Warp::max(row.fold(segment, ALL, ALL, f32::max));
+    }
     let mut summary = Summary { top, ..Summary::ABSENT };
     if row.rule.top_k == 0 {
         summary.leader = row.race(segment, top, ALL);
@@ -51,5 +68,5 @@ fn summarize<T: Float>(row: &Row<T>, segment: u32) -> Summary {
             summary.mass = Warp::sum(row.fold(segment, ALL, 0.0, |sum, x| sum + row.rule.weight(x, top)));
         }
     }
-    summary
+    Summary { mass: summary.mass.copysign(if has_nan { -1.0 } else { 1.0 }), ..summary }
 }

@@ -40,6 +40,8 @@ pub struct Settings {
     pub seed: u64,
     /// `u32`, one for each row. If null, every row is greedy.
     pub offsets: Address,
+    /// `i32`, one for each row, and zero for one that is idle. If null, none is.
+    pub active: Address,
     pub faults: Faults,
 }
 
@@ -56,20 +58,29 @@ pub(super) struct Rule {
 }
 
 impl Settings {
-    /// A row with a bad setting is greedy.
-    pub(super) fn rule(&self, row: usize, columns: u32) -> Rule {
+    pub(super) fn is_idle(&self, row: usize) -> bool {
+        self.active.is_some() && self.active.of::<i32>().at(row).load() == 0
+    }
+
+    /// A row with a bad setting is greedy, and `refuse` gets that setting.
+    pub(super) fn rule(&self, row: usize, columns: u32, refuse: impl FnOnce(Culprit, u32)) -> Rule {
         let offset = if self.offsets.is_some() { self.offsets.of().at(row).load() } else { 0 };
         let draw = Draw { seed: self.seed, row: row as u64, offset };
         let (temperature, top_k) = (self.temperature.of(row), self.top_k.of(row));
         let (top_p, min_p) = (self.top_p.of(row), self.min_p.of(row));
-        if !(0.0..f32::INFINITY).contains(&temperature) {
-            self.faults.report(Culprit::Temperatures, temperature.to_bits());
+        let bad = if !(0.0..f32::INFINITY).contains(&temperature) {
+            Some((Culprit::Temperatures, temperature.to_bits()))
         } else if top_k < 0 {
-            self.faults.report(Culprit::TopK, top_k as u32);
+            Some((Culprit::TopK, top_k as u32))
         } else if !(0.0..=1.0).contains(&top_p) {
-            self.faults.report(Culprit::TopP, top_p.to_bits());
+            Some((Culprit::TopP, top_p.to_bits()))
         } else if !(0.0..=1.0).contains(&min_p) {
-            self.faults.report(Culprit::MinP, min_p.to_bits());
+            Some((Culprit::MinP, min_p.to_bits()))
+        } else {
+            None
+        };
+        if let Some((culprit, value)) = bad {
+            refuse(culprit, value);
         } else if temperature > 0.0 && self.offsets.is_some() {
             let top_k = if (top_k as u32) < columns { top_k as u32 } else { 0 };
             let temperature = temperature.min(HOTTEST);

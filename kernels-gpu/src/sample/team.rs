@@ -2,6 +2,7 @@
 
 use core::array;
 
+use ferrokern_simt::math::max_or_nan;
 use ferrokern_simt::warp::{self, LANES};
 use ferrokern_simt::{Shared, thread};
 
@@ -49,6 +50,10 @@ impl<const WARPS: u32> Team<WARPS> {
     /// Passes over NaN.
     pub fn max(value: f32) -> f32 {
         Self::floats(value, f32::max)
+    }
+
+    pub fn max_or_nan(value: f32) -> f32 {
+        Self::floats(value, max_or_nan)
     }
 
     pub fn sum(value: f32) -> f32 {

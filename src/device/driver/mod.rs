@@ -2,28 +2,26 @@
 
 mod context;
 mod foreign;
+mod graph;
 mod library;
 mod modules;
 mod queries;
 mod support;
+mod sys;
 
 use std::ptr;
 use std::time::Duration;
 
 pub(crate) use context::Context;
-use context::call;
-use cudarc::driver::sys;
 use ferrokern_simt::Variant;
 use ferrokern_simt::tma::{ROW_BYTES, TensorMap, TensorSpec};
 pub(super) use foreign::is_due_to_a_capture;
-use library::{AlignedMap, HopperCalls, LaunchAttribute, LaunchConfig, Library};
+use library::{Library, call};
 use modules::Modules;
+use sys::{AlignedMap, INVALID_VALUE, LaunchAttribute, LaunchConfig, OUT_OF_MEMORY};
 
 use super::backend::{Backend, Command, Grid, Handle};
 use crate::{Arch, Error, PlannedLaunch, Properties, Resources, Result};
-
-const OUT_OF_MEMORY: u32 = sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY as u32;
-const INVALID_VALUE: u32 = sys::CUresult::CUDA_ERROR_INVALID_VALUE as u32;
 
 pub(super) struct Gpu {
     modules: Modules,
@@ -40,8 +38,12 @@ macro_rules! driver {
 }
 
 impl Gpu {
-    pub fn new(context: Context) -> Self {
-        Self { modules: Modules::default(), context }
+    pub fn new(context: Context) -> Result<Self> {
+        let mut gpu = Self { modules: Modules::default(), context };
+        if gpu.properties().arch == Arch::Sm90 {
+            gpu.context.properties.blocks_per_cluster = queries::blocks_per_cluster(&gpu)?;
+        }
+        Ok(gpu)
     }
 
     fn build_of(&self, variant: &Variant) -> Result<Arch> {
@@ -51,9 +53,10 @@ impl Gpu {
         })
     }
 
-    fn hopper(&self) -> Result<&HopperCalls> {
-        let missing = || Error::NoDriver { cause: "it lacks the functions of CUDA 12".to_owned() };
-        self.context.library.hopper.as_ref().ok_or_else(missing)
+    /// Loads the kernel on its first use. The context must be current.
+    unsafe fn function(&self, variant: &'static Variant) -> Result<Handle> {
+        // SAFETY: the context is current.
+        unsafe { self.modules.function(self.context.library, self.build_of(variant)?, variant) }
     }
 
     /// The context must be current.
@@ -65,17 +68,14 @@ impl Gpu {
         grid: Grid,
         params: *const u8,
     ) -> Result<()> {
-        let build = self.build_of(variant)?;
-        let Grid { blocks, threads, cluster, shared_bytes } = grid;
-        let (mut params, stream, none) = ([params.cast_mut().cast()], queue.raw(), ptr::null_mut());
+        let (Grid { blocks, threads, cluster, shared_bytes }, none) = (grid, ptr::null());
         // SAFETY: the caller vouches for the queue and the parameters, which the driver copies at once.
         unsafe {
-            let function = self.modules.function(library, build, variant)?;
-            let params = params.as_mut_ptr();
-            if build == Arch::Sm80 {
+            let function = self.function(variant)?;
+            if self.build_of(variant)? == Arch::Sm80 {
                 return call!(
                     library,
-                    cuLaunchKernel(function, blocks, 1, 1, threads, 1, 1, shared_bytes, stream, params, none)
+                    cuLaunchKernel(function, blocks, 1, 1, threads, 1, 1, shared_bytes, queue, &params, none)
                 );
             }
             let attributes = [LaunchAttribute::dependent_launch(), LaunchAttribute::cluster(cluster)];
@@ -83,30 +83,12 @@ impl Gpu {
                 grid: [blocks, 1, 1],
                 block: [threads, 1, 1],
                 shared_bytes,
-                stream,
+                stream: queue,
                 attributes: attributes.as_ptr(),
                 attribute_count: if cluster > 1 { 2 } else { 1 },
             };
-            library
-                .check("cuLaunchKernelEx", (self.hopper()?.launch_kernel_ex)(&config, function, params, none))
+            call!(library, cuda12.cuLaunchKernelEx(&config, function, &params, none))
         }
-    }
-
-    /// Has the driver record `commands` on `queue`, which nothing else uses.
-    unsafe fn capture(&self, queue: Handle, commands: &[Command]) -> Result<Handle> {
-        let (mut graph, mut executable) = (ptr::null_mut(), ptr::null_mut());
-        let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
-        driver!(self, cuStreamBeginCapture_v2(queue.raw(), mode))?;
-        // SAFETY: the caller vouches for the commands.
-        let recorded = commands.iter().try_for_each(|&command| unsafe { self.run(queue, command) });
-        let ended = driver!(self, cuStreamEndCapture(queue.raw(), &mut graph));
-        let built = recorded
-            .and(ended)
-            .and_then(|()| driver!(self, cuGraphInstantiateWithFlags(&mut executable, graph, 0)));
-        if !graph.is_null() {
-            let _ = driver!(self, cuGraphDestroy(graph));
-        }
-        built.map(|()| Handle::from_raw(executable))
     }
 }
 
@@ -130,9 +112,8 @@ impl Backend for Gpu {
     }
 
     fn load(&self, variant: &'static Variant) -> Result<()> {
-        let build = self.build_of(variant)?;
         // SAFETY: the context is current.
-        self.context.enter(|library| unsafe { self.modules.function(library, build, variant) }.map(drop))
+        self.context.enter(|_| unsafe { self.function(variant) }.map(drop))
     }
 
     fn resources(&self, variant: &'static Variant, launch: &PlannedLaunch) -> Result<Option<Resources>> {
@@ -151,50 +132,50 @@ impl Backend for Gpu {
         // Other copies move bits, so the unsigned type of the right size serves: 1 is 16 bits, 2 is 32.
         let data_type = if spec.tf32 { TF32 } else { spec.element_bytes.ilog2() };
         let box_sizes = [ROW_BYTES / spec.element_bytes, spec.box_rows, spec.box_slabs, 1];
-        let (mut map, encode) = (AlignedMap([0; 16]), self.hopper()?.encode_tiled);
-        self.context.enter(|library| {
-            let (sizes, strides, box_sizes, steps) =
-                (spec.sizes.as_ptr(), spec.strides.as_ptr(), box_sizes.as_ptr(), [1; 4]);
-            // SAFETY: each array has the length that a rank of 4 asks for.
-            let code = unsafe {
-                encode(
-                    &mut map,
-                    data_type,
-                    4,
-                    spec.address,
-                    sizes,
-                    strides,
-                    box_sizes,
-                    steps.as_ptr(),
-                    0,
-                    SWIZZLE_128,
-                    PROMOTE_128,
-                    0,
-                )
-            };
-            library.check("cuTensorMapEncodeTiled", code)
-        })?;
+        // Each array has the length that a rank of 4 asks for.
+        let (mut map, steps) = (AlignedMap([0; 16]), [1; 4]);
+        driver!(
+            self,
+            cuda12.cuTensorMapEncodeTiled(
+                &mut map,
+                data_type,
+                4,
+                spec.address,
+                spec.sizes.as_ptr(),
+                spec.strides.as_ptr(),
+                box_sizes.as_ptr(),
+                steps.as_ptr(),
+                0,
+                SWIZZLE_128,
+                PROMOTE_128,
+                0,
+            )
+        )?;
         Ok(TensorMap(map.0))
     }
 
     fn create_queue(&self) -> Result<Handle> {
-        let mut stream = ptr::null_mut();
-        driver!(self, cuStreamCreate(&mut stream, sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32))?;
-        Ok(Handle::from_raw(stream))
+        let mut stream = Handle::NULL;
+        driver!(self, cuStreamCreate(&mut stream, sys::STREAM_NON_BLOCKING)).map(|()| stream)
+    }
+
+    unsafe fn is_capturing(&self, queue: Handle) -> Result<bool> {
+        // SAFETY: the caller vouches for the queue.
+        unsafe { self.context.is_capturing(queue) }
     }
 
     unsafe fn destroy_queue(&self, queue: Handle) {
-        let _ = driver!(self, cuStreamDestroy_v2(queue.raw()));
+        let _ = driver!(self, cuStreamDestroy_v2(queue));
     }
 
     unsafe fn synchronize(&self, queue: Handle) -> Result<()> {
-        driver!(self, cuStreamSynchronize(queue.raw()))
+        driver!(self, cuStreamSynchronize(queue))
     }
 
     unsafe fn run(&self, queue: Handle, command: Command) -> Result<()> {
         match command {
             Command::Zero { address, bytes } => {
-                driver!(self, cuMemsetD8Async(address, 0, bytes, queue.raw()))
+                driver!(self, cuMemsetD8Async(address, 0, bytes, queue))
             }
             Command::Launch { variant, grid, params, .. } => {
                 // SAFETY: the context is current, and the caller vouches for the rest.
@@ -203,25 +184,37 @@ impl Backend for Gpu {
         }
     }
 
+    unsafe fn store(&self, queue: Handle, address: u64, word: u32) -> Result<()> {
+        if self.context.library.has_cuda12() {
+            driver!(self, cuda12.cuStreamWriteValue32_v2(queue, address, word, 0))
+        } else {
+            driver!(self, cuMemsetD32Async(address, word, 1, queue))
+        }
+    }
+
     unsafe fn allocate(&self, queue: Handle, bytes: usize) -> Result<u64> {
         let mut address = 0;
-        let outcome = if self.context.has_pools {
-            driver!(self, cuMemAllocAsync(&mut address, bytes, queue.raw()))
-        } else {
-            driver!(self, cuMemAlloc_v2(&mut address, bytes))
-        };
-        match outcome {
+        if self.context.has_pools {
+            match driver!(self, cuMemAllocAsync(&mut address, bytes, queue)) {
+                // A pool has a limit of its own, which on Jetson is far below the device's memory.
+                Err(Error::Driver { code: OUT_OF_MEMORY, .. }) => {}
+                outcome => return outcome.map(|()| address),
+            }
+            // Memory from outside the pool is released only by a wait after its free.
+            driver!(self, cuStreamSynchronize(queue))?;
+        }
+        match driver!(self, cuMemAlloc_v2(&mut address, bytes)) {
             Err(Error::Driver { code: OUT_OF_MEMORY, .. }) => Err(Error::OutOfMemory { bytes }),
             outcome => outcome.map(|()| address),
         }
     }
 
     unsafe fn free(&self, queue: Handle, address: u64, _: usize) {
+        // `cuMemFreeAsync` also takes memory from outside a pool.
         let _ = if self.context.has_pools {
-            driver!(self, cuMemFreeAsync(address, queue.raw()))
+            driver!(self, cuMemFreeAsync(address, queue))
         } else {
-            driver!(self, cuStreamSynchronize(queue.raw()))
-                .and_then(|()| driver!(self, cuMemFree_v2(address)))
+            driver!(self, cuStreamSynchronize(queue)).and_then(|()| driver!(self, cuMemFree_v2(address)))
         };
     }
 
@@ -231,70 +224,62 @@ impl Backend for Gpu {
             Error::Driver { code: OUT_OF_MEMORY | INVALID_VALUE, .. } => Error::OutOfPinnedMemory { bytes },
             error => error,
         })?;
-        Ok(memory.cast())
+        Ok(memory)
     }
 
     unsafe fn free_pinned(&self, memory: *mut u8, _: usize) {
-        let _ = driver!(self, cuMemFreeHost(memory.cast()));
+        let _ = driver!(self, cuMemFreeHost(memory));
     }
 
     unsafe fn write(&self, queue: Handle, address: u64, source: *const [u8]) -> Result<()> {
-        driver!(self, cuMemcpyHtoDAsync_v2(address, source.cast(), source.len(), queue.raw()))
+        driver!(self, cuMemcpyHtoDAsync_v2(address, source.cast(), source.len(), queue))
     }
 
     unsafe fn read(&self, queue: Handle, address: u64, target: *mut [u8]) -> Result<()> {
-        driver!(self, cuMemcpyDtoHAsync_v2(target.cast(), address, target.len(), queue.raw()))
+        driver!(self, cuMemcpyDtoHAsync_v2(target.cast(), address, target.len(), queue))
     }
 
     unsafe fn record_event(&self, queue: Handle) -> Result<Handle> {
-        let mut event = ptr::null_mut();
+        let mut event = Handle::NULL;
         driver!(self, cuEventCreate(&mut event, 0))?;
-        driver!(self, cuEventRecord(event, queue.raw()))
+        driver!(self, cuEventRecord(event, queue))
             .inspect_err(|_| drop(driver!(self, cuEventDestroy_v2(event))))?;
-        Ok(Handle::from_raw(event))
+        Ok(event)
+    }
+
+    unsafe fn has_passed(&self, event: Handle) -> bool {
+        // Not through `call!`, since building the error for "not yet" would allocate inside a launch.
+        // SAFETY: the caller vouches for the event.
+        self.context
+            .enter(|library| Ok(unsafe { (library.functions.cuEventQuery)(event) } == 0))
+            .unwrap_or(false)
     }
 
     unsafe fn destroy_event(&self, event: Handle) {
-        let _ = driver!(self, cuEventDestroy_v2(event.raw()));
+        let _ = driver!(self, cuEventDestroy_v2(event));
     }
 
     unsafe fn wait_event(&self, queue: Handle, event: Handle) -> Result<()> {
-        driver!(self, cuStreamWaitEvent(queue.raw(), event.raw(), 0))
+        driver!(self, cuStreamWaitEvent(queue, event, 0))
     }
 
     unsafe fn synchronize_event(&self, event: Handle) -> Result<()> {
-        driver!(self, cuEventSynchronize(event.raw()))
+        driver!(self, cuEventSynchronize(event))
     }
 
     unsafe fn elapsed(&self, start: Handle, end: Handle) -> Result<Duration> {
         let mut milliseconds = 0.0;
-        self.context.enter(|library| {
-            // SAFETY: the caller vouches for the events.
-            let code = unsafe { (library.event_elapsed_time)(&mut milliseconds, start.raw(), end.raw()) };
-            library.check("cuEventElapsedTime", code)
-        })?;
+        driver!(self, cuEventElapsedTime(&mut milliseconds, start, end))?;
         Ok(Duration::try_from_secs_f64(f64::from(milliseconds) / 1e3).unwrap_or_default())
     }
 
     unsafe fn create_graph(&self, commands: &mut dyn Iterator<Item = Command>) -> Result<Handle> {
-        let commands: Vec<Command> = commands.collect();
-        for command in &commands {
-            if let Command::Launch { variant, .. } = command {
-                self.load(variant)?;
-            }
-        }
-        // A queue of its own, so that nothing that another thread queues can stray into the graph.
-        let queue = self.create_queue()?;
-        // SAFETY: the queue is new, and the caller vouches for the commands.
-        unsafe {
-            let graph = self.capture(queue, &commands);
-            self.destroy_queue(queue);
-            graph
-        }
+        // SAFETY: the context is current, and the caller vouches for the commands.
+        self.context.enter(|library| unsafe { self.build_graph(library, commands) })
     }
 
     unsafe fn destroy_graph(&self, graph: Handle) {
-        let _ = driver!(self, cuGraphExecDestroy(graph.raw()));
+        let _ = driver!(self, cuGraphExecDestroy(graph));
     }
 
     unsafe fn replay(
@@ -303,6 +288,6 @@ impl Backend for Gpu {
         graph: Handle,
         _: &mut dyn Iterator<Item = Command>,
     ) -> Result<()> {
-        driver!(self, cuGraphLaunch(graph.raw(), queue.raw()))
+        driver!(self, cuGraphLaunch(graph, queue))
     }
 }

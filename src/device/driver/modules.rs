@@ -6,11 +6,11 @@ use std::io::Read;
 use std::ptr;
 use std::sync::{PoisonError, RwLock};
 
-use cudarc::driver::sys::{self, CUfunction_attribute as Attribute};
 use ferrokern_simt::Variant;
 
-use super::context::call;
-use super::library::Library;
+use super::library::{Library, call};
+use super::sys::FunctionAttribute;
+use crate::device::Handle;
 use crate::{Arch, Result};
 
 /// Each kernel's target, name and gzipped PTX.
@@ -26,14 +26,10 @@ fn ptx(build: Arch, name: &str) -> CString {
 }
 
 struct Loaded {
-    module: sys::CUmodule,
-    function: sys::CUfunction,
+    library: &'static Library,
+    module: Handle,
+    function: Handle,
 }
-
-// SAFETY: the driver's handles may be used from any thread.
-unsafe impl Send for Loaded {}
-// SAFETY: as above.
-unsafe impl Sync for Loaded {}
 
 /// The kernels loaded so far, by the address of their variant. Every method needs the context current.
 #[derive(Default)]
@@ -42,10 +38,10 @@ pub(super) struct Modules(RwLock<HashMap<usize, Loaded>>);
 impl Modules {
     pub unsafe fn function(
         &self,
-        library: &Library,
+        library: &'static Library,
         build: Arch,
         variant: &'static Variant,
-    ) -> Result<sys::CUfunction> {
+    ) -> Result<Handle> {
         let key = ptr::from_ref(variant).addr();
         if let Some(loaded) = self.0.read().unwrap_or_else(PoisonError::into_inner).get(&key) {
             return Ok(loaded.function);
@@ -63,16 +59,16 @@ impl Modules {
 }
 
 impl Loaded {
-    unsafe fn new(library: &Library, build: Arch, variant: &Variant) -> Result<Self> {
+    unsafe fn new(library: &'static Library, build: Arch, variant: &Variant) -> Result<Self> {
         let (text, name) =
             (ptx(build, variant.name), CString::new(variant.name).expect("a name is an identifier"));
-        let mut module = ptr::null_mut();
+        let mut module = Handle::NULL;
         // SAFETY: the context is current, and both strings end in a zero.
         unsafe {
-            call!(library, cuModuleLoadData(&mut module, text.as_ptr().cast()))?;
-            let mut loaded = Self { module, function: ptr::null_mut() };
+            call!(library, cuModuleLoadData(&mut module, text.as_ptr()))?;
+            let mut loaded = Self { library, module, function: Handle::NULL };
             call!(library, cuModuleGetFunction(&mut loaded.function, module, name.as_ptr()))?;
-            let shared = Attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+            let shared = FunctionAttribute::MaxDynamicSharedSizeBytes;
             call!(library, cuFuncSetAttribute(loaded.function, shared, variant.shared_bytes as i32))?;
             Ok(loaded)
         }
@@ -82,7 +78,7 @@ impl Loaded {
 impl Drop for Loaded {
     fn drop(&mut self) {
         // SAFETY: `Modules` drops one only when none of its kernels is running, and before the context goes.
-        unsafe { sys::cuModuleUnload(self.module) };
+        let _ = unsafe { call!(self.library, cuModuleUnload(self.module)) };
     }
 }
 

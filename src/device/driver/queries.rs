@@ -1,33 +1,31 @@
-//! What a profile wants to know of a kernel and of the GPU. No launch depends on it.
+//! What only the driver can say of a kernel and of the GPU.
 
 use std::ffi::CStr;
+use std::ptr;
 
-use cudarc::driver::sys::{self, CUdevice_attribute, CUfunction_attribute};
+use ferrokern_kernels::cast;
 use ferrokern_simt::Variant;
 
 use super::Gpu;
-use super::context::call;
+use super::context::attribute;
+use super::library::call;
+use super::sys::{DeviceAttribute, FunctionAttribute, LaunchConfig};
+use crate::device::Handle;
 use crate::{PlannedLaunch, Resources, Result};
 
 pub(super) fn resources(gpu: &Gpu, variant: &'static Variant, launch: &PlannedLaunch) -> Result<Resources> {
-    const REGISTERS: CUfunction_attribute = CUfunction_attribute::CU_FUNC_ATTRIBUTE_NUM_REGS;
-    const STATIC_SHARED: CUfunction_attribute = CUfunction_attribute::CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES;
-    const SM_THREADS: CUdevice_attribute =
-        CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR;
-
-    let (build, threads, shared) = (gpu.build_of(variant)?, launch.threads as i32, launch.shared_bytes);
-    let (mut registers, mut static_shared, mut blocks, mut device, mut sm_threads) = (0, 0, 0, 0, 0);
+    let (threads, shared) = (launch.threads as i32, launch.shared_bytes);
+    let (mut registers, mut static_shared, mut blocks) = (0, 0, 0);
     // SAFETY: the context is current, the function is of a loaded module, and each pointer is to a local.
-    gpu.context.enter(|library| unsafe {
-        let function = gpu.modules.function(library, build, variant)?;
-        call!(library, cuFuncGetAttribute(&mut registers, REGISTERS, function))?;
-        call!(library, cuFuncGetAttribute(&mut static_shared, STATIC_SHARED, function))?;
+    let sm_threads = gpu.context.enter(|library| unsafe {
+        let function = gpu.function(variant)?;
+        call!(library, cuFuncGetAttribute(&mut registers, FunctionAttribute::NumRegs, function))?;
+        call!(library, cuFuncGetAttribute(&mut static_shared, FunctionAttribute::SharedSizeBytes, function))?;
         call!(
             library,
             cuOccupancyMaxActiveBlocksPerMultiprocessor(&mut blocks, function, threads, shared as usize)
         )?;
-        call!(library, cuCtxGetDevice(&mut device))?;
-        call!(library, cuDeviceGetAttribute(&mut sm_threads, SM_THREADS, device))
+        attribute(library, gpu.context.device, DeviceAttribute::MaxThreadsPerMultiprocessor)
     })?;
     Ok(Resources {
         registers: registers as u32,
@@ -37,12 +35,32 @@ pub(super) fn resources(gpu: &Gpu, variant: &'static Variant, launch: &PlannedLa
     })
 }
 
-pub(super) fn pci_bus_id(gpu: &Gpu) -> Result<String> {
-    let (mut device, mut id) = (0, [0u8; 32]);
-    // SAFETY: the context is current, and the driver is told the length of the local that it fills.
+/// The largest cluster of blocks that each fill an SM. A small MIG slice or green context allows fewer than eight.
+pub(super) fn blocks_per_cluster(gpu: &Gpu) -> Result<u32> {
+    // The driver answers only for a kernel. Any will do, and this one is quick to compile.
+    let (variant, mut blocks) = (&cast::TABLE[0][0], 0);
+    let config = LaunchConfig {
+        grid: [Variant::MAX_CLUSTER, 1, 1],
+        block: [variant.threads, 1, 1],
+        shared_bytes: gpu.context.properties.shared_bytes_per_block,
+        stream: Handle::NULL,
+        attributes: ptr::null(),
+        attribute_count: 0,
+    };
+    // SAFETY: the context is current, the function is of a loaded module, and each pointer is to a local.
     gpu.context.enter(|library| unsafe {
-        call!(library, cuCtxGetDevice(&mut device))?;
-        call!(library, cuDeviceGetPCIBusId(id.as_mut_ptr().cast(), id.len() as i32 - 1, device))
+        let (function, limit) = (gpu.function(variant)?, FunctionAttribute::MaxDynamicSharedSizeBytes);
+        call!(library, cuFuncSetAttribute(function, limit, config.shared_bytes as i32))?;
+        call!(library, cuda12.cuOccupancyMaxPotentialClusterSize(&mut blocks, function, &config))
     })?;
+    Ok((blocks as u32).clamp(1, Variant::MAX_CLUSTER))
+}
+
+pub(super) fn pci_bus_id(gpu: &Gpu) -> Result<String> {
+    let (context, mut id) = (&gpu.context, [0u8; 32]);
+    // SAFETY: the driver is told the length of the local that it fills.
+    unsafe {
+        call!(context.library, cuDeviceGetPCIBusId(id.as_mut_ptr(), id.len() as i32 - 1, context.device))
+    }?;
     Ok(CStr::from_bytes_until_nul(&id).unwrap_or_default().to_string_lossy().into_owned())
 }

@@ -7,14 +7,15 @@
 
 mod turn;
 
+use std::mem;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 use turn::{Line, Turn};
 
 use super::backend::{Backend, Handle};
-use super::driver::is_due_to_a_capture;
-use super::{Device, Owner};
+use super::foreign::require_uncaptured;
+use super::{Device, Owner, deferred};
 use crate::Result;
 
 /// Nothing here is left half-changed by a panic, so a poisoned lock is as good as any.
@@ -102,6 +103,11 @@ impl Mark {
         Arc::ptr_eq(&self.timeline, &other.timeline) && self.step >= other.step
     }
 
+    pub fn has_passed(&self) -> bool {
+        // SAFETY: the event lives as long as the mark.
+        unsafe { self.timeline.backend().has_passed(self.event) }
+    }
+
     pub fn synchronize(&self) -> Result<()> {
         // SAFETY: the event lives as long as the mark.
         unsafe { self.timeline.backend().synchronize_event(self.event) }?;
@@ -119,7 +125,7 @@ impl Drop for Mark {
 
 impl Timeline {
     pub fn new(device: &Device) -> Result<Arc<Self>> {
-        Ok(Self::on(device, device.backend.create_queue()?, Owner::Us))
+        Ok(Self::on(device, device.backend().create_queue()?, Owner::Us))
     }
 
     /// `queue` must be of `device`, and live as `owner` says.
@@ -135,7 +141,7 @@ impl Timeline {
     }
 
     pub fn backend(&self) -> &dyn Backend {
-        &*self.device.backend
+        self.device.backend()
     }
 
     /// The last step that is in the queue.
@@ -226,7 +232,7 @@ impl Timeline {
     }
 
     pub fn mark(self: &Arc<Self>) -> Result<Mark> {
-        self.require_open()?;
+        self.require_uncaptured()?;
         let step = self.last_step();
         // SAFETY: the queue lives as long as the timeline.
         let event = unsafe { self.backend().record_event(self.queue) }?;
@@ -250,7 +256,7 @@ impl Timeline {
     }
 
     pub fn synchronize(&self) -> Result<()> {
-        self.require_open()?;
+        self.require_uncaptured()?;
         let step = self.last_step();
         // SAFETY: the queue lives as long as the timeline.
         let waited = unsafe { self.backend().synchronize(self.queue) };
@@ -262,15 +268,20 @@ impl Timeline {
 
 impl Drop for Timeline {
     fn drop(&mut self) {
-        // The device may go next, and its kernels with it. If this fails, nothing runs any more.
-        if self.synchronize().is_err_and(|error| is_due_to_a_capture(&error)) {
-            // But a capture, of this queue or another, only keeps us from waiting, so the kernels have to stay.
-            std::mem::forget(self.device.clone());
-        }
-        if let Owner::Us = self.owner {
-            // SAFETY: the timeline owns the queue.
-            unsafe { self.backend().destroy_queue(self.queue) }
-        }
+        // The device may go next, and its kernels with it, so it is held until the queue is idle.
+        let (device, queue, owner) =
+            (self.device.clone(), self.queue, mem::replace(&mut self.owner, Owner::Caller));
+        deferred::release(queue, move || {
+            require_uncaptured(&device, queue, &owner)?;
+            // SAFETY: the queue is ours, or `owner` holds it.
+            unsafe {
+                device.backend().synchronize(queue)?;
+                if let Owner::Us = owner {
+                    device.backend().destroy_queue(queue);
+                }
+            }
+            Ok(())
+        });
     }
 }
 

@@ -26,8 +26,8 @@ use crate::{Float, Op, Reference, Result, Stream, View, ViewMut};
 ///
 /// [`key_lengths`](Self::key_lengths), [`packed_keys`](Self::packed_keys) and [`paged`](Self::paged) exclude
 /// each other. Lengths, offsets and page ids are read on the device, so one captured graph serves every step.
-/// A bad one touches no stray memory: its sequence's output is unspecified, and the stream's next
-/// synchronisation returns [`Error::Index`](crate::Error::Index).
+/// A bad one touches no stray memory: its sequence's output is unspecified, and reading the output gives
+/// [`Error::Index`](crate::Error::Index).
 ///
 /// A result is within a unit in its last place of the reference, plus twice the largest error of a plain
 /// implementation that rounds its scores and weights to `T`. That is no worst case: a call in `f32` with few rows
@@ -236,7 +236,13 @@ impl<T: Float> Steps<T, 4> for Attention<'_, T> {
     const NAME: &'static str = "Attention";
 
     fn inputs(&self) -> Operands<'_> {
-        let always = [self.query.operand("query"), self.key.operand("key"), self.value.operand("value")];
+        // A pool of pages may hold far more than this batch.
+        let [_, _, kv_heads, head_dim] = self.key.shape();
+        let cached =
+            [self.key_room(), kv_heads, head_dim].into_iter().fold(self.sequences(), usize::saturating_mul);
+        let [key, value] =
+            [self.key.operand("key"), self.value.operand("value")].map(|it| it.touching(cached));
+        let always = [self.query.operand("query"), key, value];
         let optional = [
             self.slopes.map(|view| view.operand("slopes")),
             self.bias.map(|view| view.operand("bias")),

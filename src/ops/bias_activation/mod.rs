@@ -85,6 +85,10 @@ impl<T: Float, const R: usize> Steps<T, R> for BiasActivation<'_, T, R> {
             .collect()
     }
 
+    fn updates_output(&self) -> bool {
+        self.input.is_none()
+    }
+
     fn check(&self, output: View<T, R>) -> Result<()> {
         let shape = self.input.unwrap_or(output).shape();
         let views = [("output", Some(output)), ("input", self.input), ("residual", self.other)];

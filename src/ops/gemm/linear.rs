@@ -63,6 +63,10 @@ impl<T: Float, const R: usize, O: Float> Steps<O, R> for Linear<'_, T, R, O> {
             .collect()
     }
 
+    fn updates_output(&self) -> bool {
+        self.options.settings.beta != 0.0
+    }
+
     fn check(&self, output: View<O, R>) -> Result<()> {
         let (input, weight, argument) =
             (self.input.shape(), self.weight.shape(), |name| Argument(Self::NAME, name));

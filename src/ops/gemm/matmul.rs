@@ -61,6 +61,10 @@ impl<T: Float, const R: usize, O: Float> Steps<O, R> for MatMul<'_, T, R, O> {
         [self.a.operand("a"), self.b.operand("b")].into_iter().chain(self.options.inputs()).collect()
     }
 
+    fn updates_output(&self) -> bool {
+        self.options.settings.beta != 0.0
+    }
+
     fn check(&self, output: View<O, R>) -> Result<()> {
         let (a, b, argument) = (self.a.shape(), self.b.shape(), |name| Argument(Self::NAME, name));
         let (mut expected, mut sums) = (b, a);

@@ -58,6 +58,7 @@ fn shape(call: &Call, problem: &Problem, scratch_bytes: usize, device: &Properti
         gated: epilogue.gated,
         format: call.scaling.map(|scaling| scaling.format),
         sm_count: device.sm_count,
+        blocks_per_cluster: device.blocks_per_cluster,
         shared_bytes: device.shared_bytes_per_block,
         scratch_bytes,
     }

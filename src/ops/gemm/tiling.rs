@@ -54,6 +54,7 @@ pub struct Shape {
     /// Of 8-bit operands.
     pub format: Option<Format>,
     pub sm_count: u32,
+    pub blocks_per_cluster: u32,
     pub shared_bytes: u32,
     pub scratch_bytes: usize,
 }
@@ -166,7 +167,7 @@ impl Tiling {
             && (!gated || self.width.is_multiple_of(2 * sm90::PART_COLUMNS))
             && (self.slabs == 1 || self.slabs.is_multiple_of(2) && has_whole_steps && !across && !gated)
             && [1, 2, 4].contains(&self.buffers)
-            && self.cluster.blocks() <= shape.sm_count
+            && self.cluster.blocks() <= shape.blocks_per_cluster
             && self.shared_bytes <= shape.shared_bytes
             && Memory::new(shape, self).stages >= 2
     }

@@ -140,6 +140,10 @@ macro_rules! norms {
                 self.0.operands()
             }
 
+            fn updates_output(&self) -> bool {
+                self.0.input.is_none()
+            }
+
             fn check(&self, output: View<T, R>) -> Result<()> {
                 self.0.check(Self::NAME, output)
             }

@@ -1,7 +1,7 @@
 //! The append with no rotation.
 
 use super::{plan, reference, require_heads};
-use crate::device::Operands;
+use crate::device::{Operand, Operands, Role};
 use crate::error::Argument;
 use crate::ops::sealed::Steps;
 use crate::ops::{Launcher, axes};
@@ -14,7 +14,7 @@ use crate::{Float, Op, Reference, Result, Stream, View, ViewMut};
 /// each sequence. [`Rope::append`](crate::Rope::append) does the same after a rotation.
 ///
 /// Slots are read on the device. A token with slot -1 is padding, and is skipped. So is one with any other
-/// slot outside the cache, and then the stream's next synchronisation returns
+/// slot outside the cache, and then reading the cache, or what is computed from it, gives
 /// [`Error::Index`](crate::Error::Index). A slot that two tokens name gets each element from either.
 ///
 /// ```
@@ -82,18 +82,30 @@ impl<T: Float> Append<'_, T> {
     }
 }
 
+impl<T: Float> CacheAppend<'_, T> {
+    /// A cache as an operand: only the new tokens' slots are written.
+    pub(super) fn cache<'a>(&self, cache: Operand<'a>) -> Operand<'a> {
+        cache.written(Role::Updated).touching(self.key.len())
+    }
+}
+
 impl<T: Float> Op<T, 4> for CacheAppend<'_, T> {}
 
 impl<T: Float> Steps<T, 4> for CacheAppend<'_, T> {
     const NAME: &'static str = "CacheAppend";
 
     fn inputs(&self) -> Operands<'_> {
-        let values =
-            self.values.map(|(value, cache)| [value.operand("value"), cache.written_operand("value_cache")]);
+        let values = self
+            .values
+            .map(|(value, cache)| [value.operand("value"), self.cache(cache.operand("value_cache"))]);
         [self.key.operand("key"), self.slots.operand("slots")]
             .into_iter()
             .chain(values.into_iter().flatten())
             .collect()
+    }
+
+    fn output<'a>(&self, output: Operand<'a>) -> Operand<'a> {
+        self.cache(output)
     }
 
     fn check(&self, output: View<T, 4>) -> Result<()> {

@@ -128,10 +128,14 @@ impl<T: Float> Steps<T, 3> for Rope<'_, T> {
     fn inputs(&self) -> Operands<'_> {
         let Rotation { frequencies, positions, .. } = self.rotation;
         let mut operands = self.append.as_ref().map_or_else(Operands::new, |append| append.op.inputs());
-        operands.extend(self.append.map(|append| append.key_cache.written_operand("key_cache")));
+        operands.extend(self.append.map(|append| append.op.cache(append.key_cache.operand("key_cache"))));
         operands.extend(self.input.map(|input| input.operand("input")));
         operands.extend([frequencies.operand("frequencies"), positions.operand("positions")]);
         operands
+    }
+
+    fn updates_output(&self) -> bool {
+        self.input.is_none()
     }
 
     fn check(&self, output: View<T, 3>) -> Result<()> {

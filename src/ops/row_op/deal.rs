@@ -87,7 +87,7 @@ impl<'a> Ring<'a> {
     /// The deal that reads a row the fewest times, and then has the most of them under way.
     pub fn best_deal(&self, row_packets: usize) -> Deal {
         // Clusters of other sizes leave more SMs unused, by a share that differs from chip to chip.
-        let most_blocks = if self.device.arch == Arch::Sm90 { MAX_CLUSTER } else { 1 };
+        let most_blocks = MAX_CLUSTER.min(self.device.blocks_per_cluster);
         let in_cluster = |cluster: u32| {
             let deals = (1..=ring::PACKETS).rev().map(|most| spread(row_packets, most, cluster));
             deals.filter(|deal| cluster == 1 || deal.block_rows() == 1).find(|deal| self.fits(*deal))

@@ -7,18 +7,18 @@ use std::ops::RangeBounds;
 
 use super::sealed::Steps;
 use super::{Launcher, axes};
-use crate::device::{Operand, Operands};
+use crate::device::{Operand, Operands, Role};
 use crate::error::Argument;
 use crate::{Element, Error, Float, Op, Reference, Result, Stream, View, ViewMut};
 
 /// Picks a token from each row of `[rows, vocabulary]` logits, into an output of `[rows]` ids. Nothing is sorted.
 ///
 /// A row is drawn from `softmax(logits / temperature)`, after top-k, then top-p, then min-p. Equal logits are
-/// kept or dropped together. NaN counts as -∞, and a row with nothing larger still gives an id in range.
+/// kept or dropped together.
 ///
 /// Each setting is one value for all rows, or a `row_` tensor of `[rows]` that is read on the device. A row with
-/// a bad entry there gets its argmax, and the stream's next synchronisation returns
-/// [`Error::Index`].
+/// a bad entry there gets its argmax. A row with NaN, or with no finite logit, gets an id in range. Either way,
+/// reading the ids gives [`Error::Index`], unless [`row_active`](Self::row_active) marks the row as idle.
 ///
 /// The id is that of the reference's [`values`](Reference::values), unless a token is within rounding of
 /// winning or of being kept. Take the reference before the launch, which moves the offsets on.
@@ -49,6 +49,7 @@ pub struct Sample<'a, T: Float> {
     top_k: Setting<'a, i32>,
     top_p: Setting<'a, f32>,
     min_p: Setting<'a, f32>,
+    active: Option<View<'a, i32, 1>>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -69,6 +70,7 @@ impl<'a, T: Float> Sample<'a, T> {
             top_k: Setting::All(0),
             top_p: Setting::All(1.0),
             min_p: Setting::All(0.0),
+            active: None,
         }
     }
 
@@ -125,6 +127,12 @@ impl<'a, T: Float> Sample<'a, T> {
         Self { min_p: Setting::Each(p.into()), ..self }
     }
 
+    /// Skips the rows whose entry in `active` is 0, such as the empty slots of a server's batch. Their logits and
+    /// settings may be anything, their ids are 0, and their offsets stay as they are.
+    pub fn row_active(self, active: impl Into<View<'a, i32, 1>>) -> Self {
+        Self { active: Some(active.into()), ..self }
+    }
+
     fn require_vector<V: Element>(&self, name: &'static str, vector: View<V, 1>) -> Result<()> {
         let shape = self.logits.shape();
         axes::require_vector(Argument(Self::NAME, name), vector, shape[0], ("logits", &shape))
@@ -158,7 +166,8 @@ impl<T: Float> Steps<i32, 1> for Sample<'_, T> {
 
     fn inputs(&self) -> Operands<'_> {
         let optional = [
-            self.offsets.map(|offsets| offsets.written_operand("offsets")),
+            self.offsets.map(|offsets| offsets.operand("offsets").written(Role::Input)),
+            self.active.map(|active| active.operand("row_active")),
             self.temperature.operand("row_temperature"),
             self.top_k.operand("row_top_k"),
             self.top_p.operand("row_top_p"),
@@ -176,6 +185,7 @@ impl<T: Float> Steps<i32, 1> for Sample<'_, T> {
         axes::require_rows(logits, self.logits)?;
         self.require_vector("output", output)?;
         self.offsets.map_or(Ok(()), |offsets| self.require_vector("offsets", offsets))?;
+        self.active.map_or(Ok(()), |active| self.require_vector("row_active", active))?;
         if self.offsets.is_none() && !matches!(self.temperature, Setting::All(0.0)) {
             let (got, expected) = ("a setting".to_owned(), "none with `Sample::argmax`; `Sample::new` draws");
             let name = if let Setting::All(_) = self.temperature { "temperature" } else { "row_temperature" };

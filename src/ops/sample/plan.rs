@@ -1,5 +1,4 @@
 use ferrokern_kernels::parts::divisor::Divisor;
-use ferrokern_kernels::parts::faults::Faults;
 use ferrokern_kernels::sample::{self as kernels, MAX_SEGMENTS, Params, SCAN_WARPS, Settings, Summary};
 use ferrokern_simt::Address;
 use ferrokern_simt::warp::LANES;
@@ -22,9 +21,6 @@ fn setting<V: Element>(setting: Setting<V>) -> kernels::Setting<V> {
 fn params<T: Float>(op: &Sample<T>, launcher: &mut Launcher, output: View<i32, 1>) -> Params {
     let [temperature, top_p, min_p] = [op.temperature, op.top_p, op.min_p].map(setting);
     let ([rows, columns], top_k) = (op.logits.shape(), setting(op.top_k));
-    let is_unchecked =
-        [temperature.each, top_k.each, top_p.each, min_p.each].into_iter().any(Address::is_some);
-    let faults = if is_unchecked { launcher.faults() } else { Faults::default() };
     // The other rows have no say, so a row gives the same token in any batch.
     let segment_columns =
         columns.div_ceil(MAX_SEGMENTS as usize).next_multiple_of(LANES as usize * T::PER_PACKET);
@@ -45,7 +41,8 @@ fn params<T: Float>(op: &Sample<T>, launcher: &mut Launcher, output: View<i32, 1
             min_p,
             seed: op.seed,
             offsets: optional(op.offsets),
-            faults,
+            active: optional(op.active),
+            faults: launcher.faults(),
         },
     }
 }

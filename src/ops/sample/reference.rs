@@ -25,6 +25,7 @@ pub fn specify<T: Float>(op: &Sample<T>, stream: &Stream) -> Result<Reference> {
         (fetch(stream, op.logits)?, op.offsets.map(|view| stream.download(view)).transpose()?);
     let (temperature, top_k) = (each(stream, op.temperature, rows)?, each(stream, op.top_k, rows)?);
     let (top_p, min_p) = (each(stream, op.top_p, rows)?, each(stream, op.min_p, rows)?);
+    let active = each(stream, op.active.map_or(Setting::All(1), Setting::Each), rows)?;
     let token = move |row: usize| {
         let number = |&logit: &f32| if logit.is_nan() { f64::NEG_INFINITY } else { logit.into() };
         let logits: Vec<f64> = logits[row * columns..][..columns].iter().map(number).collect();
@@ -33,6 +34,7 @@ pub fn specify<T: Float>(op: &Sample<T>, stream: &Stream) -> Result<Reference> {
             && temperature.is_finite()
             && [top_p, min_p].iter().all(|p| (0.0..=1.0).contains(p));
         let id = match (&offsets, usize::try_from(top_k[row])) {
+            _ if active[row] == 0 => 0,
             (Some(offsets), Ok(top_k)) if is_random => {
                 let draw = Draw { seed, row: row as u64, offset: offsets[row] as u32 };
                 sample(

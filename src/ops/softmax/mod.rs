@@ -82,6 +82,10 @@ impl<T: Float, const R: usize> Steps<T, R> for Softmax<'_, T, R> {
             .collect()
     }
 
+    fn updates_output(&self) -> bool {
+        self.input.is_none()
+    }
+
     fn check(&self, output: View<T, R>) -> Result<()> {
         let views = [("input", self.input), ("mask", self.mask), ("output", Some(output))];
         axes::require_alike(Self::NAME, ("input", &self.input.unwrap_or(output).shape()), &views)?;

@@ -2,13 +2,14 @@
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use ferrokern_kernels::conformance::memory::{COPIED_ROWS, GROUPS, ROW_BYTES};
-use ferrokern_kernels::conformance::{ACCESSES, COPIES, MARKER};
+use ferrokern_kernels::conformance::{ACCESSES, ATOMICS, COPIES, MARKER};
 
 use super::{UNTOUCHED, random_words, require_words, run};
 use crate::support::{Outcome, Rig, Suite};
 
 pub fn register(suite: &mut Suite) {
     suite.add("accesses_of_each_size", accesses_of_each_size);
+    suite.add("atomic_adds_give_each_thread_a_place", atomic_adds_give_each_thread_a_place);
     suite.add("cp_async_copies_zeroes_or_skips", cp_async_copies_zeroes_or_skips);
 }
 
@@ -23,6 +24,16 @@ fn accesses_of_each_size(rig: &Rig) -> Outcome {
         row.chunks_mut(size).zip(values.rev()).for_each(|(target, value)| target.copy_from_slice(value));
     }
     require_words("sizes", &run::<u32>(rig, &ACCESSES, 1, &input, expected.len())?, &expected, ROW_WORDS)
+}
+
+fn atomic_adds_give_each_thread_a_place(rig: &Rig) -> Outcome {
+    const THREADS: u32 = 20 * 32;
+    let output = run::<u32>(rig, &ATOMICS, THREADS / 32, &[UNTOUCHED], 2 + 2 * THREADS as usize)?;
+    assert_eq!(output[0], UNTOUCHED.wrapping_add(THREADS));
+    let mut numbers = output[2..].as_chunks().0.to_vec();
+    numbers.sort();
+    assert_eq!(numbers, Vec::from_iter((1..=THREADS).map(|number| [number; 2])));
+    Ok(())
 }
 
 fn cp_async_copies_zeroes_or_skips(rig: &Rig) -> Outcome {

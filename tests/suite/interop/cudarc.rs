@@ -1,10 +1,10 @@
 use std::ffi::c_int;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
-use std::{mem, ptr, thread};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::{iter, mem, ptr, thread};
 
 use cudarc::driver::{CudaContext, result, sys};
-use ferrokern::{BiasActivation, Device, Error, Op};
+use ferrokern::{BiasActivation, Device, Error, Op, Stream};
 
 use super::{capture, delay, double, new_stream, on_gpu_once};
 use crate::support::{Outcome, Place, Rig, Suite, assert_all, assert_refused};
@@ -19,12 +19,12 @@ pub fn register(suite: &mut Suite) {
         bad_slices_and_streams_are_refused,
     );
     suite.add_where("cudarc_captures_are_refused", Place::gpu, captures_are_refused);
+    suite.add_where("cudarc_captures_only_put_off_a_free", Place::gpu, captures_only_put_off_a_free);
+    suite.add_alone("cudarc_captures_of_any_mode_survive_our_calls", Place::gpu, captures_survive_our_calls);
+    suite.add_alone("cudarc_waits_for_the_context_during_our_captures", Place::gpu, waits_for_the_context);
+    suite.add_alone("cudarc_pools_limit_is_not_the_devices", on_gpu_once, pools_limit_is_not_the_devices);
     // It does what `wrap_cudarc` warns of, and driver 580 crashes in about one run of 20.
-    suite.add_on_request(
-        "cudarc_captures_take_no_call_under_way",
-        Place::gpu,
-        captures_take_no_call_under_way,
-    );
+    suite.add_alone("cudarc_captures_take_no_call_under_way", Place::gpu, captures_take_no_call_under_way);
     suite.add_where("cudarc_contexts_do_not_mix", on_gpu_once, contexts_do_not_mix);
 }
 
@@ -156,6 +156,95 @@ fn captures_are_refused(rig: &Rig) -> Outcome {
     graph.replay()?;
     assert_all(&stream.download(&y)?, 2.0);
     Ok(())
+}
+
+/// Together the tensors are larger than the GPU's memory.
+fn captures_only_put_off_a_free(rig: &Rig) -> Outcome {
+    let theirs = new_stream(&CudaContext::new(0)?)?;
+    let len = result::mem_get_info()?.1 / 64 / size_of::<f32>();
+    for round in 0..rig.runs(2, 80) {
+        let stream = rig.device.wrap_cudarc(&theirs)?;
+        let mut x = stream.zeros::<f32, 1>([len])?;
+        let graph = stream
+            .capture(|stream| BiasActivation::in_place().launch(stream, x.view_mut().slice(0, ..4)?))?;
+        graph.replay()?;
+        let _outlives_the_capture = (round % 2 == 0).then(|| stream.clone());
+        capture(&theirs, || {
+            drop((x, graph, stream));
+            Ok(())
+        })?;
+    }
+    Ok(rig.stream.synchronize()?)
+}
+
+/// In these modes, a thread that is not exempt makes the capture fail if it waits, allocates or frees.
+fn captures_survive_our_calls(rig: &Rig) -> Outcome {
+    use sys::CUstreamCaptureMode::{CU_STREAM_CAPTURE_MODE_GLOBAL, CU_STREAM_CAPTURE_MODE_THREAD_LOCAL};
+    let theirs = new_stream(&CudaContext::new(0)?)?;
+    let work = || -> Outcome {
+        let device = rig.second_device()?;
+        let (stream, mut host) = (device.stream()?, device.pinned(4)?);
+        let (x, mut y) = (stream.upload(&[1.0; 4], [4])?, stream.zeros([4])?);
+        stream.capture(|stream| double(stream, &x, &mut y))?.replay()?;
+        stream.download_async(&y, &mut host)?;
+        assert_all(host.as_slice()?, 2.0);
+        Ok(stream.synchronize()?)
+    };
+    for mode in [CU_STREAM_CAPTURE_MODE_GLOBAL, CU_STREAM_CAPTURE_MODE_THREAD_LOCAL] {
+        theirs.begin_capture(mode)?;
+        let outcome = work();
+        let graph = theirs
+            .end_capture(sys::CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH);
+        outcome?;
+        assert_eq!(nodes_of(graph?.ok_or("the capture gave no graph")?.cu_graph()), 0);
+    }
+    Ok(())
+}
+
+/// The driver refuses that wait, and makes the capture fail, while it captures any stream of the context.
+fn waits_for_the_context(rig: &Rig) -> Outcome {
+    let (context, stream) = (CudaContext::new(0)?, &rig.stream);
+    let (x, mut y) = (stream.upload(&[1.0; 4], [4])?, stream.zeros([4])?);
+    let is_done = AtomicBool::new(false);
+    thread::scope(|scope| {
+        let waiter = scope.spawn(|| {
+            iter::from_fn(|| (!is_done.load(Ordering::Relaxed)).then(|| context.synchronize()))
+                .collect::<Result<(), _>>()
+        });
+        let mut chain = |stream: &Stream| (0..100).try_for_each(|_| double(stream, &x, &mut y));
+        let captured = (0..200).try_for_each(|_| stream.capture(&mut chain)?.replay());
+        is_done.store(true, Ordering::Relaxed);
+        waiter.join().unwrap()?;
+        Outcome::Ok(captured?)
+    })?;
+    assert_all(&stream.download(&y)?, 2.0);
+    Ok(())
+}
+
+/// Gives the device a pool that ends far below its memory, as Jetson's does.
+fn pools_limit_is_not_the_devices(rig: &Rig) -> Outcome {
+    /// `CUmemPoolProps` of pinned memory on device 0, with the `maxSize` of CUDA 12.2.
+    #[repr(C)]
+    struct Properties([u32; 4], usize, usize, [u8; 56]);
+    const LIMIT: usize = 256 << 20;
+
+    let (_context, mut pool) = (CudaContext::new(0)?, ptr::null_mut());
+    let (properties, total) = (Properties([1, 0, 1, 0], 0, LIMIT, [0; 56]), result::mem_get_info()?.1);
+    // SAFETY: the properties have the layout that cuda.h declares, and the pool outlives its use.
+    unsafe {
+        sys::cuMemPoolCreate(&mut pool, ptr::from_ref(&properties).cast()).result()?;
+        sys::cuDeviceSetMemPool(0, pool).result()?;
+        assert!(result::malloc_async(ptr::null_mut(), total / 4).is_err(), "the pool has no limit");
+    }
+    // Together they are larger than the GPU's memory, so each must really be freed.
+    let outcome = (0..6).try_for_each(|_| {
+        let x = rig.stream.zeros::<u8, 1>([total / 4])?;
+        rig.stream.download(x.view().slice(0, total / 4 - 2..)?).map(|end| assert_eq!(end, [0; 2]))
+    });
+    rig.stream.synchronize()?;
+    // SAFETY: destroying it gives the device its default pool back.
+    unsafe { sys::cuMemPoolDestroy(pool) }.result()?;
+    Ok(outcome?)
 }
 
 /// Starts captures while another thread counts up on the stream, each until a call has returned.

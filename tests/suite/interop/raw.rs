@@ -2,7 +2,7 @@ use std::cell::Cell;
 use std::ptr;
 
 use cudarc::driver::{CudaContext, CudaSlice, DevicePtr};
-use ferrokern::{Borrowed, BorrowedMut, Device, Linear, Op, RmsNorm, Stream};
+use ferrokern::{Borrowed, BorrowedMut, Device, Embedding, Linear, Op, RmsNorm, Stream};
 
 use super::{capture, delay, double, new_stream};
 use crate::support::{Outcome, Place, Rig, Suite, assert_all, assert_refused};
@@ -11,6 +11,7 @@ pub fn register(suite: &mut Suite) {
     suite.add("raw_memory_takes_any_strides", memory_takes_any_strides);
     suite.add("raw_memory_goes_to_other_streams_and_graphs", memory_goes_to_other_streams_and_graphs);
     suite.add("raw_bad_addresses_and_strides_are_refused", bad_addresses_and_strides_are_refused);
+    suite.add("raw_memory_keeps_its_error_between_borrows", memory_keeps_its_error_between_borrows);
     suite.add("raw_empty_memory_may_be_null", empty_memory_may_be_null);
     suite.add_where("raw_default_streams_work", Place::gpu, default_streams_work);
     suite.add_where("raw_launches_join_the_owners_graph", Place::gpu, launches_join_the_owners_graph);
@@ -127,6 +128,18 @@ fn bad_addresses_and_strides_are_refused(rig: &Rig) -> Outcome {
         assert_refused(Device::from_raw(ptr::null_mut()), "Value", &["context"]);
         assert_refused(Device::simulated(rig.arch).wrap_raw(ptr::null_mut()), "WrongDevice", &["simulator"]);
     }
+    Ok(())
+}
+
+fn memory_keeps_its_error_between_borrows(rig: &Rig) -> Outcome {
+    let (memory, stream) = (Memory::new(rig, &BEFORE)?, &rig.stream);
+    let (table, mut output) = memory.halves(stream)?;
+    Embedding::new(table.view().reshape([1, 4])?, &stream.upload(&[5], [1])?)
+        .launch(stream, output.view_mut().reshape([1, 4])?)?;
+    drop((table, output));
+    let (table, output) = memory.halves(stream)?;
+    assert_eq!(stream.download(&table)?, BEFORE[..4]);
+    assert_refused(stream.download(&output), "Index", &["`ids`", "entry 5"]);
     Ok(())
 }
 

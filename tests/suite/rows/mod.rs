@@ -5,8 +5,9 @@ mod properties;
 mod softmax;
 
 use std::fmt::Debug;
+use std::num::NonZeroU32;
 
-use ferrokern::{Activation, BiasActivation, LayerNorm, Linear, Op, Softmax, bf16};
+use ferrokern::{Activation, BiasActivation, LayerNorm, Linear, Op, Simulator, Softmax, bf16};
 
 use crate::support::{Outcome, Place, Placement, Rig, Suite, assert_all, bits};
 
@@ -14,6 +15,7 @@ const PACKED: Placement = Placement::PACKED;
 const SIDE: usize = 4096;
 
 pub fn register(suite: &mut Suite) {
+    suite.add_where("clusters_fit_the_device", Place::hopper, clusters_fit_the_device);
     suite.module("norm", norm::register);
     suite.module("softmax", softmax::register);
     suite.module("rows", properties::register);
@@ -81,5 +83,22 @@ fn a_thousand_runs_agree(rig: &Rig, op: impl Op<f32, 2> + Debug) -> Outcome {
     }
     assert_all(&stream.download(&total)?, 0.0);
     assert_all(&stream.download(&excess)?, 0.0);
+    Ok(())
+}
+
+/// A small MIG slice has fewer SMs in a group than the largest cluster has blocks.
+fn clusters_fit_the_device(rig: &Rig) -> Outcome {
+    const SHAPE: [usize; 2] = [1, 128_256];
+    let largest_cluster = |rig: &Rig| -> Outcome<u32> {
+        let x = rig.random::<f32, 2>(SHAPE, Placement::PACKED);
+        rig.check(&Softmax::new(&x), SHAPE, Placement::PACKED)?;
+        Ok(Softmax::new(&x).plan(&x)?.launches[0].cluster)
+    };
+    assert_eq!((rig.device.properties().blocks_per_cluster, largest_cluster(rig)?), (8, 8));
+    let small = Simulator::new(rig.arch).sm_count(NonZeroU32::new(3).unwrap()).open();
+    assert_eq!(
+        largest_cluster(&Rig { stream: small.stream()?, device: small, random: rig.random.clone(), ..*rig })?,
+        2
+    );
     Ok(())
 }

@@ -131,9 +131,9 @@ impl Suite {
     }
 
     /// For a trial that would break those beside it. It runs only under `--ignored`.
-    pub fn add_on_request(&mut self, name: &str, only: impl Fn(Place) -> bool, test: fn(&Rig) -> Outcome) {
+    pub fn add_alone(&mut self, name: &str, only: impl Fn(Place) -> bool, test: fn(&Rig) -> Outcome) {
         let first = self.trials.len();
-        self.add_where(name, only, test);
+        self.add_where(&format!("alone::{name}"), only, test);
         let added = self.trials.split_off(first);
         self.trials.extend(added.into_iter().map(|trial| trial.with_ignored_flag(true)));
     }

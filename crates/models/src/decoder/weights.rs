@@ -62,7 +62,8 @@ impl<'a> Loader<'a> {
 
     fn quantized<T: Float>(&self, name: &str, projection: Projection<T>) -> Result<Projection<T>> {
         let Some(quantization) = self.quantization else { return Ok(projection) };
-        let failed = |cause| Error::Quantize { tensor: name.to_owned(), quantization, cause };
+        let failed =
+            |cause| Error::Quantize { tensor: name.to_owned(), quantization, cause: Box::new(cause) };
         projection.quantize(self.stream, quantization).map_err(failed)
     }
 

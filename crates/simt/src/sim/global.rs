@@ -1,6 +1,7 @@
 //! Global memory: host memory, reachable only inside the views passed to the launch.
 
 use std::ptr;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::fault::{Cause, Checked, require, require_aligned};
 use super::machine::{self, Machine};
@@ -89,4 +90,10 @@ pub(crate) fn load<T: Copy>(address: u64) -> T {
 pub(crate) fn store<T: Copy>(address: u64, value: T) {
     // SAFETY: the bytes lie in a writable region.
     unsafe { checked(address, size_of::<T>(), true).cast::<T>().write(value) }
+}
+
+pub(crate) fn store_atomically(address: u64, value: u64) {
+    // SAFETY: the bytes lie in a writable region, and are aligned.
+    unsafe { AtomicU64::from_ptr(checked(address, size_of::<u64>(), true).cast()) }
+        .store(value, Ordering::Relaxed)
 }

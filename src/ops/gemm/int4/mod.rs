@@ -72,6 +72,10 @@ impl<T: Float, const R: usize> Steps<T, R> for Int4Linear<'_, T, R> {
             .collect()
     }
 
+    fn updates_output(&self) -> bool {
+        self.options.settings.beta != 0.0
+    }
+
     fn check(&self, output: View<T, R>) -> Result<()> {
         let (input, weight) = (self.input.shape(), self.weight.shape());
         Argument(Self::NAME, "weight").require_shape(

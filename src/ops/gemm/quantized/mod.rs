@@ -107,6 +107,10 @@ impl<Q: Quantized, T: Float, const R: usize> Steps<T, R> for QuantizedLinear<'_,
         codes.into_iter().chain(scales).chain(self.options.inputs()).collect()
     }
 
+    fn updates_output(&self) -> bool {
+        self.options.settings.beta != 0.0
+    }
+
     fn check(&self, output: View<T, R>) -> Result<()> {
         let (input, weight, argument) =
             (self.input.shape(), self.weight.shape(), |name| Argument(Self::NAME, name));

@@ -1,0 +1,121 @@
+//! Releases that have to wait until another library has ended its capture.
+//!
+//! A free or a wait on a stream that is being captured would become part of the graph, or make the capture fail. The
+//! driver does not announce the end of a capture, so later calls try again.
+
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread::{self, ThreadId};
+
+use super::Handle;
+use super::driver::is_due_to_a_capture;
+use super::timeline::lock;
+use crate::Result;
+
+struct Release {
+    thread: ThreadId,
+    queue: Handle,
+    attempt: Box<dyn FnMut() -> Result<()> + Send>,
+}
+
+/// For the whole process, since the last handle of a stream or a device may be what was dropped.
+static WAITING: Mutex<Vec<Release>> = Mutex::new(Vec::new());
+static ANY_WAITING: AtomicBool = AtomicBool::new(false);
+
+/// After any other failure nothing runs on the device any more, so there is nothing to try again.
+fn must_wait(outcome: Result<()>) -> bool {
+    outcome.is_err_and(|error| is_due_to_a_capture(&error))
+}
+
+fn postpone(release: Release) {
+    let mut waiting = lock(&WAITING);
+    waiting.push(release);
+    ANY_WAITING.store(true, Ordering::Release);
+}
+
+/// Runs `attempt`, which releases something of `queue`: now, or if a capture refuses it, later.
+pub(super) fn release(queue: Handle, mut attempt: impl FnMut() -> Result<()> + Send + 'static) {
+    if must_wait(attempt()) {
+        postpone(Release { thread: thread::current().id(), queue, attempt: Box::new(attempt) });
+    }
+}
+
+/// Tries again what was put off on `queue`, or by this thread. Others are left alone, so that no thread touches a
+/// stream that the program has not given it.
+pub(super) fn retry(queue: Handle) {
+    if !ANY_WAITING.load(Ordering::Acquire) {
+        return;
+    }
+    let thread = thread::current().id();
+    let is_due = |release: &mut Release| {
+        release.thread == thread || release.queue == queue && queue != Handle::PER_THREAD_STREAM
+    };
+    let due: Vec<Release> = {
+        let mut waiting = lock(&WAITING);
+        let due = waiting.extract_if(.., is_due).collect();
+        ANY_WAITING.store(!waiting.is_empty(), Ordering::Release);
+        due
+    };
+    // Dropping one may release more, so the lock is not held.
+    for mut release in due {
+        if must_wait((release.attempt)()) {
+            postpone(release);
+        }
+    }
+}
+
+#[cfg(all(test, feature = "sim"))]
+mod tests {
+    use super::*;
+    use crate::device::simulator::CAPTURED;
+    use crate::device::timeline::Timeline;
+    use crate::device::{Owner, Stream};
+    use crate::{Arch, BiasActivation, Device, Error, Op};
+
+    const THEIRS: Handle = Handle(7);
+    const BYTES: usize = 16 << 20;
+
+    /// The simulator's memory is the host's, so the heap shows what a GPU would keep.
+    fn bytes_kept(work: impl FnOnce()) -> i64 {
+        allocation_counter::measure(work).bytes_current
+    }
+
+    #[test]
+    fn what_is_dropped_during_the_owners_capture_is_freed_later() {
+        for keeps_the_stream in [true, false] {
+            let device = Device::simulated(Arch::Sm90);
+            let (ours, owner) = (
+                device.stream().unwrap(),
+                Owner::Library { keeper: Box::new(()), frees_on_any_stream: false },
+            );
+            let wrapped = Stream::new(Timeline::on(&device, THEIRS, owner)).unwrap();
+            let (mut tensor, mut in_graph, mut visitor) = (
+                wrapped.zeros::<u8, 1>([BYTES]).unwrap(),
+                wrapped.zeros::<f32, 1>([BYTES / 4]).unwrap(),
+                ours.zeros::<u8, 1>([BYTES]).unwrap(),
+            );
+            let add = |stream: &Stream| {
+                BiasActivation::in_place().launch(stream, in_graph.view_mut().slice(0, ..4)?)
+            };
+            let (graph, host) = (wrapped.capture(add).unwrap(), device.pinned(1).unwrap());
+            graph.replay().unwrap();
+            for target in [&mut tensor, &mut visitor] {
+                wrapped.write_async(target.view_mut().slice(0, ..1).unwrap(), &host).unwrap();
+            }
+
+            CAPTURED.set(Some(THEIRS));
+            assert!(matches!(wrapped.synchronize(), Err(Error::Capturing { .. })));
+            let kept = keeps_the_stream.then(|| wrapped.clone());
+            let during = bytes_kept(|| {
+                drop((tensor, in_graph, visitor, graph, wrapped));
+                ours.synchronize().unwrap();
+            });
+            assert!(during > -(BYTES as i64), "{during}");
+
+            CAPTURED.set(None);
+            let after = bytes_kept(|| kept.as_ref().unwrap_or(&ours).synchronize().unwrap());
+            assert!(after <= -3 * BYTES as i64, "{after}");
+            assert!(lock(&WAITING).is_empty());
+        }
+    }
+}

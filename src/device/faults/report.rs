@@ -1,0 +1,113 @@
+//! Bad rows, and the error that names them.
+
+use std::collections::HashSet;
+
+use ferrokern_kernels::parts::faults::{CAPACITY, Culprit, Record};
+
+use crate::error::Argument;
+use crate::{BadArgument, Error, Result};
+
+/// An entry of a tensor that a kernel refused, such as a token id outside its table.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct BadRow {
+    /// The op.
+    pub op: &'static str,
+    /// The argument that holds the entry.
+    pub argument: &'static str,
+    /// Its index along that argument's first axis. For offsets, it is the sequence that they bound.
+    pub row: usize,
+    /// The entry, which is an `i32` or an `f32`. For a row without a finite logit, it is the largest one.
+    pub value: f64,
+}
+
+/// What one or more launches have reported.
+#[derive(Default)]
+pub struct Report {
+    listed: Vec<Record>,
+    /// Set if the log had no room for some rows.
+    unlisted: Option<Culprit>,
+}
+
+/// The argument that `culprit` stands for, and what is expected of it.
+fn describe(culprit: Culprit) -> (Argument, &'static str) {
+    const STARTS: &str = "offsets that never fall, from 0 to the number of tokens";
+    const SHARES: &str = "numbers from 0 to 1";
+    let (op, argument, expected) = match culprit {
+        Culprit::QueryStarts => ("Attention", "query_starts", STARTS),
+        Culprit::KeyStarts => ("Attention", "key_starts", STARTS),
+        Culprit::KeyLengths => ("Attention", "key_lengths", "lengths from 0 to the room of a sequence"),
+        Culprit::PageTable => ("Attention", "page_table", "ids of pages in the pool"),
+        Culprit::TokenIds => ("Embedding", "ids", "numbers of rows of their table"),
+        Culprit::PoolStarts => ("MeanPool", "starts", STARTS),
+        Culprit::Slots => ("CacheAppend or Rope::append", "slots", "slots of the cache, or -1 for padding"),
+        Culprit::Logits => ("Sample", "logits", "rows with a finite logit and no NaN"),
+        Culprit::Temperatures => ("Sample", "row_temperature", "finite numbers that are not negative"),
+        Culprit::TopK => ("Sample", "row_top_k", "counts that are not negative"),
+        Culprit::TopP => ("Sample", "row_top_p", SHARES),
+        Culprit::MinP => ("Sample", "row_min_p", SHARES),
+    };
+    (Argument(op, argument), expected)
+}
+
+fn is_float(culprit: Culprit) -> bool {
+    matches!(culprit, Culprit::Logits | Culprit::Temperatures | Culprit::TopP | Culprit::MinP)
+}
+
+impl Report {
+    pub(super) fn list(&mut self, record: Record) {
+        self.listed.push(record);
+    }
+
+    pub(super) fn note_unlisted(&mut self, culprit: Culprit) {
+        self.unlisted = Some(culprit);
+    }
+
+    /// Adds the report of one launch. Its threads wrote in any order, so its rows are sorted.
+    pub(super) fn append(&mut self, mut launch: Report) {
+        launch.listed.sort_by_key(|record| (record.row, record.culprit as u32, record.value));
+        self.listed.append(&mut launch.listed);
+        self.unlisted = self.unlisted.or(launch.unlisted);
+    }
+
+    /// Each row once, though the launches of many layers may have met it.
+    fn rows(&self) -> Vec<BadRow> {
+        let mut seen = HashSet::new();
+        let distinct = self.listed.iter().filter(|it| seen.insert((it.culprit as u32, it.row, it.value)));
+        let bad_row = |&Record { culprit, row, value, .. }: &Record| {
+            let Argument(op, argument) = describe(culprit).0;
+            let value = if is_float(culprit) { f32::from_bits(value).into() } else { (value as i32).into() };
+            BadRow { op, argument, row, value }
+        };
+        distinct.map(bad_row).collect()
+    }
+
+    /// An error if anything was reported.
+    pub fn into_result(self) -> Result<()> {
+        let (rows, first) = (self.rows(), self.listed.first());
+        let Some(culprit) = first.map(|record| record.culprit).or(self.unlisted) else { return Ok(()) };
+        let mut got = match first {
+            None => "bad entries, or follows a launch that has".to_owned(),
+            Some(&Record { row, value, .. }) => {
+                let entry = if is_float(culprit) {
+                    f32::from_bits(value).to_string()
+                } else {
+                    (value as i32).to_string()
+                };
+                format!("the entry {entry} in row {row}")
+            }
+        };
+        if self.unlisted.is_some() {
+            got += &format!(" (more than the {CAPACITY} bad rows that can be listed)");
+        } else if rows.len() > 1 {
+            got += &format!(" (the first of {} bad rows)", rows.len());
+        }
+        let (argument, expected) = describe(culprit);
+        Err(Error::Index(BadArgument { rows: Some(rows.into()), ..argument.has(got, expected) }))
+    }
+
+    /// All the bad rows, or an error if some are not known.
+    pub fn into_rows(self) -> Result<Vec<BadRow>> {
+        if self.unlisted.is_none() { Ok(self.rows()) } else { self.into_result().map(|()| Vec::new()) }
+    }
+}
