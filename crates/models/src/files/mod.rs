@@ -19,7 +19,7 @@ pub struct ModelFiles(Source);
 enum Source {
     Folder(PathBuf),
     #[cfg(feature = "hub")]
-    Hub(hub::Repository),
+    Hub(Box<hub::Repository>),
 }
 
 impl ModelFiles {
@@ -33,7 +33,7 @@ impl ModelFiles {
         match model.to_str() {
             _ if model.is_dir() => Ok(Self(Source::Folder(model.to_owned()))),
             #[cfg(feature = "hub")]
-            Some(name) if is_hub_name(name) => Ok(Self(Source::Hub(hub::Repository::open(name)?))),
+            Some(name) if is_hub_name(name) => Ok(Self(Source::Hub(hub::Repository::open(name)?.into()))),
             #[cfg(not(feature = "hub"))]
             Some(name) if is_hub_name(name) => {
                 no_model("this build cannot download: it lacks the feature `hub`")
@@ -80,7 +80,7 @@ impl fmt::Display for ModelFiles {
         match &self.0 {
             Source::Folder(folder) => write!(f, "the folder {}", folder.display()),
             #[cfg(feature = "hub")]
-            Source::Hub(repository) => write!(f, "the Hugging Face model `{}`", repository.name()),
+            Source::Hub(repository) => repository.fmt(f),
         }
     }
 }

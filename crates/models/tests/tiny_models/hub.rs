@@ -1,11 +1,13 @@
 //! Downloads, from a stand-in for the Hub on the loopback interface.
 
-use std::io::{BufRead, BufReader, Write};
+use std::fs::{self, File};
+use std::io::{self, BufRead, BufReader, Write};
 use std::net::{TcpListener, TcpStream};
-use std::path::Path;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::{fs, thread};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex};
+use std::thread;
 
 use tempfile::TempDir;
 
@@ -14,10 +16,27 @@ use crate::tiny::TinyModel;
 
 const NAME: &str = "owner/tiny";
 const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
+const WEIGHTS: &str = "model.safetensors";
+
+struct Request<'a> {
+    is_head: bool,
+    revision: &'a str,
+    file: &'a str,
+}
+
+enum Answer {
+    /// The file, or a 404 that names the commit.
+    Usual,
+    Failure(&'static str),
+    Nothing,
+    HalfOfTheFile,
+}
+
+type Rule = Box<dyn Fn(&Request) -> Answer + Send>;
 
 struct Hub {
     endpoint: String,
-    refusing: Arc<AtomicBool>,
+    rule: Arc<Mutex<Rule>>,
     cache: TempDir,
 }
 
@@ -25,74 +44,174 @@ impl Hub {
     fn serving(model: &TinyModel) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let endpoint = format!("http://{}", listener.local_addr().unwrap());
-        let hub = Self { endpoint, refusing: Arc::default(), cache: TempDir::new().unwrap() };
-        let (folder, refusing) = (model.folder().to_owned(), hub.refusing.clone());
+        let rule: Arc<Mutex<Rule>> = Arc::new(Mutex::new(Box::new(|_| Answer::Usual)));
+        let hub = Self { endpoint, rule: rule.clone(), cache: TempDir::new().unwrap() };
+        let folder = model.folder().to_owned();
         thread::spawn(move || {
             for connection in listener.incoming() {
-                respond(&connection.unwrap(), &folder, refusing.load(Ordering::SeqCst));
+                respond(&connection.unwrap(), &folder, &rule);
             }
         });
         hub
     }
 
-    fn refuse_from_now_on(&self) {
-        self.refusing.store(true, Ordering::SeqCst);
+    fn answer(&self, rule: impl Fn(&Request) -> Answer + Send + 'static) {
+        *self.rule.lock().unwrap() = Box::new(rule);
     }
 
-    fn embed(&self, text: &str) -> Outcome {
-        run(embed(NAME)
-            .args(["--json", "--device", "sim", text])
+    fn command(&self) -> Command {
+        let mut command = embed(NAME);
+        command
+            .args(["--json", "--device", "sim", "dawn"])
             .envs([("HF_HOME", self.cache.path()), ("HF_HUB_CACHE", self.cache.path())])
             .envs([("HF_ENDPOINT", self.endpoint.as_str()), ("NO_PROXY", "127.0.0.1")])
-            .env("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1"))
+            .envs([("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1"), ("HF_HUB_OFFLINE", "0")])
+            .env_remove("HF_HUB_ETAG_TIMEOUT")
+            .env_remove("HF_HUB_DOWNLOAD_TIMEOUT");
+        command
+    }
+
+    fn embed(&self) -> Outcome {
+        run(&mut self.command())
+    }
+
+    fn cached(&self, path: &str) -> PathBuf {
+        self.cache.path().join(path.replace('*', "models--owner--tiny"))
     }
 }
 
-fn respond(mut connection: &TcpStream, folder: &Path, refusing: bool) {
+fn respond(mut connection: &TcpStream, folder: &Path, rule: &Mutex<Rule>) {
     let lines = BufReader::new(connection).lines().map(Result::unwrap);
     let request: Vec<_> = lines.take_while(|line| !line.is_empty()).collect();
     let [method, path, _] = request[0].split(' ').collect::<Vec<_>>()[..] else { panic!("{request:?}") };
-    let file = path.strip_prefix(&format!("/{NAME}/resolve/main/")).unwrap();
-    let (status, body) = match fs::read(folder.join(file)) {
-        _ if refusing => ("403 Forbidden", Vec::new()),
-        Ok(body) => ("200 OK", body),
-        Err(_) => ("404 Not Found", Vec::new()),
+    let (revision, file) = path.strip_prefix(&format!("/{NAME}/resolve/")).unwrap().split_once('/').unwrap();
+    let answer = rule.lock().unwrap()(&Request { is_head: method == "HEAD", revision, file });
+    let found = format!("ETag: \"{}\"\r\nX-Repo-Commit: {COMMIT}\r\n", file.replace(['/', '.'], "-"));
+    let (status, headers, body) = match (&answer, fs::read(folder.join(file))) {
+        (Answer::Failure(status), _) => (*status, "", b"an error page".to_vec()),
+        (_, Ok(body)) => ("200 OK", found.as_str(), body),
+        (_, Err(_)) => ("404 Not Found", found.as_str(), Vec::new()),
     };
-    let (etag, length) = (file.replace(['/', '.'], "-"), body.len());
-    let headers = format!("ETag: \"{etag}\"\r\nX-Repo-Commit: {COMMIT}\r\nContent-Length: {length}");
-    write!(connection, "HTTP/1.1 {status}\r\n{headers}\r\nConnection: close\r\n\r\n").unwrap();
-    if method == "GET" {
-        connection.write_all(&body).unwrap();
+    let length = body.len();
+    let head = format!("HTTP/1.1 {status}\r\n{headers}Content-Length: {length}\r\nConnection: close\r\n\r\n");
+    let sent = match answer {
+        Answer::Nothing => 0,
+        _ if method == "HEAD" => head.len(),
+        Answer::HalfOfTheFile => head.len() + length / 2,
+        _ => head.len() + length,
+    };
+    connection.write_all(&[head.as_bytes(), &body].concat()[..sent]).unwrap();
+    if matches!(answer, Answer::Nothing | Answer::HalfOfTheFile) {
+        // The connection stays open until the client gives up, with or without a reset.
+        io::copy(&mut connection, &mut io::sink()).ok();
     }
 }
 
 #[test]
 fn a_model_is_downloaded_once_and_then_needs_no_hub() {
     let model = TinyModel::new();
-    model.remove("modules.json");
     let hub = Hub::serving(&model);
-    let first = hub.embed("dawn");
+    let first = hub.embed();
     assert_embeds(&first, &model, &["dawn"]);
     assert!(first.stderr.contains("Downloading model.safetensors"), "{}", first.stderr);
 
-    hub.refuse_from_now_on();
-    let second = hub.embed("ferry");
-    assert_embeds(&second, &model, &["ferry"]);
+    hub.answer(|_| Answer::Failure("403 Forbidden"));
+    let second = hub.embed();
+    assert_embeds(&second, &model, &["dawn"]);
     assert_eq!(second.stderr, "");
 }
 
 #[test]
 fn a_file_that_the_hub_lacks_is_named() {
     let model = TinyModel::new();
-    model.remove("model.safetensors");
-    let outcome = Hub::serving(&model).embed("dawn");
-    assert_refuses(&outcome, "no model.safetensors in the Hugging Face model `owner/tiny`");
+    model.remove(WEIGHTS);
+    assert_refuses(
+        &Hub::serving(&model).embed(),
+        "no model.safetensors in the Hugging Face model `owner/tiny`",
+    );
 }
 
 #[test]
-fn a_refusal_is_not_taken_for_a_missing_file() {
+fn a_refusal_or_a_missing_model_is_not_taken_for_a_missing_file() {
     let model = TinyModel::new();
     let hub = Hub::serving(&model);
-    hub.refuse_from_now_on();
-    assert_refuses(&hub.embed("dawn"), "could not be fetched from Hugging Face: Forbidden");
+    for (status, words) in [
+        ("403 Forbidden", "could not be fetched from Hugging Face: Forbidden"),
+        ("401 Unauthorized", "The name is wrong, or the model is private"),
+        ("404 Not Found", "Hugging Face has no model of that name"),
+    ] {
+        hub.answer(move |_| Answer::Failure(status));
+        assert_refuses(&hub.embed(), words);
+    }
+    hub.answer(
+        |request| if request.revision == "main" { Answer::Usual } else { Answer::Failure("404 Not Found") },
+    );
+    assert_refuses(&hub.embed(), &format!("no longer has the cached commit {COMMIT}"));
+}
+
+#[test]
+fn all_files_come_from_the_commit_of_the_configuration() {
+    let model = TinyModel::new();
+    let hub = Hub::serving(&model);
+    hub.answer(|request| match (request.file, request.revision) {
+        ("config.json", "main") | (_, COMMIT) => Answer::Usual,
+        _ => Answer::Failure("403 Forbidden"),
+    });
+    assert_embeds(&hub.embed(), &model, &["dawn"]);
+}
+
+#[test]
+fn offline_a_file_that_is_not_cached_is_absent() {
+    let model = TinyModel::new();
+    fs::rename(model.path(WEIGHTS), model.path("part.safetensors")).unwrap();
+    model.write("model.safetensors.index.json", r#"{"weight_map": {"all": "part.safetensors"}}"#);
+    let hub = Hub::serving(&model);
+    let offline = || run(hub.command().env("HF_HUB_OFFLINE", "1"));
+    assert_refuses(&offline(), "HF_HUB_OFFLINE");
+
+    assert_embeds(&hub.embed(), &model, &["dawn"]);
+    // A download of the whole repository leaves no record of the files that it lacks.
+    fs::remove_dir_all(hub.cached("*/.no_exist")).unwrap();
+    hub.answer(|_| Answer::Failure("403 Forbidden"));
+    assert_embeds(&offline(), &model, &["dawn"]);
+}
+
+#[test]
+fn a_stalled_answer_or_download_times_out() {
+    let model = TinyModel::new();
+    let hub = Hub::serving(&model);
+    hub.answer(|_| Answer::Nothing);
+    assert_refuses(&run(hub.command().env("HF_HUB_ETAG_TIMEOUT", "1")), "nothing came for 1s");
+    hub.answer(|_| Answer::HalfOfTheFile);
+    assert_refuses(&run(hub.command().env("HF_HUB_DOWNLOAD_TIMEOUT", "1")), "nothing came for 1s");
+    hub.answer(|_| Answer::Usual);
+    assert_embeds(&hub.embed(), &model, &["dawn"]);
+}
+
+#[test]
+fn an_error_page_is_not_cached_as_the_file() {
+    let model = TinyModel::new();
+    let hub = Hub::serving(&model);
+    hub.answer(|request| if request.is_head { Answer::Usual } else { Answer::Failure("403 Forbidden") });
+    assert_refuses(&hub.embed(), "only 13 of its");
+    hub.answer(|_| Answer::Usual);
+    assert_embeds(&hub.embed(), &model, &["dawn"]);
+}
+
+/// It idles for the ten seconds after which hf-hub gives up.
+#[test]
+fn another_process_may_take_long_over_a_download() {
+    let model = TinyModel::new();
+    let hub = Hub::serving(&model);
+    fs::create_dir_all(hub.cached(".locks/*")).unwrap();
+    let lock = File::create(hub.cached(".locks/*/model-safetensors.lock")).unwrap();
+    lock.lock().unwrap();
+    let tries = AtomicUsize::new(0);
+    hub.answer(move |request| {
+        if request.file == WEIGHTS && tries.fetch_add(1, Ordering::Relaxed) == 1 {
+            lock.unlock().unwrap();
+        }
+        Answer::Usual
+    });
+    assert_embeds(&hub.embed(), &model, &["dawn"]);
 }
