@@ -4,6 +4,7 @@ use std::io;
 use std::path::PathBuf;
 
 use crate::decoder::Quantization;
+use crate::names;
 
 /// The result of anything in this crate that can fail.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -46,6 +47,21 @@ pub enum Error {
     #[error("{path}: `{name}` is {found}, expected {expected}")]
     #[non_exhaustive]
     Unsupported { path: PathBuf, name: String, found: String, expected: String },
+
+    /// A file has settings that are neither implemented nor known to be harmless.
+    #[error("{path} has unknown settings, which might change the result: {}", names::list(settings))]
+    #[non_exhaustive]
+    UnknownSettings { path: PathBuf, settings: Vec<String> },
+
+    /// The checkpoint has tensors that are neither used nor known to be harmless.
+    #[error("{path} has tensors that the configured model has no place for: {}", names::list(tensors))]
+    #[non_exhaustive]
+    UnknownTensors { path: PathBuf, tensors: Vec<String> },
+
+    /// The model has a PEFT adapter, which transformers would apply.
+    #[error("{path} describes a PEFT adapter, which is not implemented: merge it into the weights")]
+    #[non_exhaustive]
+    Adapter { path: PathBuf },
 
     /// The checkpoint lacks a tensor.
     #[error("{path} has no tensor `{tensor}`")]

@@ -21,11 +21,12 @@ mod embed;
 mod error;
 mod files;
 mod generate;
+mod names;
 mod tokenizer;
 
 pub use checkpoint::Checkpoint;
 pub use device::DeviceKind;
-pub use embed::Embedder;
+pub use embed::{Embedder, TextEmbedding};
 pub use error::{Error, Result};
 pub use files::{JsonFile, ModelFiles};
-pub use generate::{Generation, Generator, Precision, Token};
+pub use generate::{Generation, GenerationConfig, Generator, Precision, Token};

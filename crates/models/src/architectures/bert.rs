@@ -1,10 +1,22 @@
 //! BERT's encoder, with the settings and tensor names of Hugging Face's `BertModel`.
 
 use ferrokern::{Activation, Attention, Embedding, Float, LayerNorm, Linear, Op, Stream, Tensor};
-use serde::Deserialize;
 
+use super::config;
 use crate::tokenizer::known_id;
-use crate::{Checkpoint, Error, JsonFile, ModelFiles, Result};
+use crate::{Checkpoint, Error, ModelFiles, Result};
+
+/// Settings that only another head reads, or that nothing in transformers does.
+const HARMLESS_SETTINGS: &[&str] = &["directionality", "pooler_*", "sbert_ce_*", "tie_word_embeddings"];
+/// Buffers of constants, and the heads that follow the encoder.
+const HARMLESS_TENSORS: &[&str] = &[
+    "embeddings.position_ids",
+    "embeddings.token_type_ids",
+    "pooler.*",
+    "cls.*",
+    "classifier.*",
+    "qa_outputs.*",
+];
 
 /// A BERT encoder whose weights and activations are `T`.
 pub struct Bert<T> {
@@ -14,7 +26,6 @@ pub struct Bert<T> {
     segments: Tensor<T, 2>,
     input_norm: Norm<T>,
     layers: Vec<Layer<T>>,
-    activation: Activation,
 }
 
 /// The last hidden states of a packed batch.
@@ -38,15 +49,8 @@ struct Layer<T> {
 impl<T: Float> Bert<T> {
     /// Reads the model's configuration and weights, and puts the weights on the device of `stream`.
     pub fn load(files: &ModelFiles, stream: &Stream) -> Result<Self> {
-        let file = files.json("config.json")?;
-        let config = Config::parse(&file)?;
-        let activation = match config.hidden_act.as_str() {
-            "gelu" => Activation::Gelu,
-            "gelu_new" | "gelu_pytorch_tanh" => Activation::GeluTanh,
-            "relu" => Activation::Relu,
-            other => return Err(file.unsupported("hidden_act", other, "gelu, gelu_new or relu")),
-        };
-        let checkpoint = Checkpoint::open(files)?;
+        let config = Config::load(files)?;
+        let checkpoint = Checkpoint::open(files)?.renamed(tensor_name)?;
         let (hidden, intermediate) = (config.hidden_size, config.intermediate_size);
         let table = |name: &str, rows: usize| {
             checkpoint.upload(stream, &format!("embeddings.{name}_embeddings.weight"), [rows, hidden])
@@ -72,7 +76,8 @@ impl<T: Float> Bert<T> {
             })
         };
         let layers = (0..config.num_hidden_layers).map(layer).collect::<Result<_>>()?;
-        Ok(Self { config, words, positions, segments, input_norm, layers, activation })
+        checkpoint.finish(HARMLESS_TENSORS)?;
+        Ok(Self { config, words, positions, segments, input_norm, layers })
     }
 
     /// The longest sequence that it has positions for.
@@ -109,7 +114,7 @@ impl<T: Float> Bert<T> {
             layer.attention_output.of(&context).launch(stream, &mut update)?;
             layer.attention_norm.of(&update).residual(&x).launch(stream, &mut attended)?;
 
-            layer.up.of(&attended).activation(self.activation).launch(stream, &mut expanded)?;
+            layer.up.of(&attended).activation(self.config.activation).launch(stream, &mut expanded)?;
             layer.down.of(&expanded).launch(stream, &mut update)?;
             layer.output_norm.of(&update).residual(&attended).launch(stream, &mut x)?;
         }
@@ -188,7 +193,12 @@ impl<T: Float> Norm<T> {
     }
 }
 
-#[derive(Deserialize)]
+/// A model with a head keeps its encoder under `bert.`, and Google's checkpoints keep TensorFlow's names for norms.
+fn tensor_name(stored: &str) -> String {
+    let name = stored.strip_prefix("bert.").unwrap_or(stored);
+    name.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")
+}
+
 struct Config {
     vocab_size: usize,
     type_vocab_size: usize,
@@ -197,36 +207,33 @@ struct Config {
     intermediate_size: usize,
     num_hidden_layers: usize,
     num_attention_heads: usize,
-    hidden_act: String,
+    activation: Activation,
     layer_norm_eps: f32,
-    position_embedding_type: Option<String>,
-    #[serde(default)]
-    is_decoder: bool,
 }
 
 impl Config {
-    fn parse(file: &JsonFile) -> Result<Self> {
-        super::require_model_type(file, "bert")?;
-        let config: Self = file.parse()?;
-        let (hidden, heads, epsilon) =
-            (config.hidden_size, config.num_attention_heads, config.layer_norm_eps);
-        if !matches!(hidden.checked_div(heads), Some(8..=256)) || !hidden.is_multiple_of(8 * heads) {
-            let expected =
-                format!("a number that splits the `hidden_size` of {hidden} into multiples of 8, up to 256");
-            return Err(file.unsupported("num_attention_heads", heads, expected));
-        }
-        if let Some(kind) = config.position_embedding_type.as_deref().filter(|&kind| kind != "absolute") {
-            return Err(file.unsupported("position_embedding_type", kind, "\"absolute\""));
-        }
-        if !(0.0..f32::INFINITY).contains(&epsilon) {
-            return Err(file.unsupported("layer_norm_eps", epsilon, "a finite number that is not negative"));
-        }
+    /// The defaults are those of transformers' `BertConfig`.
+    fn load(files: &ModelFiles) -> Result<Self> {
+        let mut file = config::open(files, "bert")?;
+        let config = Self {
+            vocab_size: file.or("vocab_size", 30522)?,
+            type_vocab_size: file.or("type_vocab_size", 2)?,
+            max_position_embeddings: file.or("max_position_embeddings", 512)?,
+            hidden_size: file.or("hidden_size", 768)?,
+            intermediate_size: file.or("intermediate_size", 3072)?,
+            num_hidden_layers: file.or("num_hidden_layers", 12)?,
+            num_attention_heads: file.or("num_attention_heads", 12)?,
+            activation: config::activation(&mut file, "hidden_act", Activation::Gelu)?,
+            layer_norm_eps: config::epsilon(&mut file, "layer_norm_eps", 1e-12)?,
+        };
+        config::head_dim(&file, "num_attention_heads", config.hidden_size, config.num_attention_heads)?;
         if config.type_vocab_size == 0 {
             return Err(file.unsupported("type_vocab_size", 0, "at least 1"));
         }
-        if config.is_decoder {
-            return Err(file.unsupported("is_decoder", true, false));
-        }
-        Ok(config)
+        file.only("embedding_size", config.hidden_size)?;
+        file.only("position_embedding_type", "absolute")?;
+        file.only("is_decoder", false)?;
+        file.only("is_causal", false)?;
+        config::finish(file, HARMLESS_SETTINGS).map(|()| config)
     }
 }

@@ -1,10 +1,17 @@
 //! GPT-2, with the settings and tensor names of Hugging Face's `GPT2LMHeadModel`.
 
 use ferrokern::{Activation, CacheAppend, Embedding, Float, LayerNorm, Linear, Op, Stream, Tensor, View};
-use serde::Deserialize;
 
+use super::config;
 use crate::decoder::{Decoder, Dimensions, Loader, PagedCache, Pass, Projection, Quantization, Weights};
-use crate::{Checkpoint, JsonFile, ModelFiles, Result};
+use crate::{Checkpoint, ModelFiles, Result};
+
+/// Settings that only another head reads, that nothing in transformers reads, or that only affect rounding.
+const HARMLESS_SETTINGS: &[&str] =
+    &["is_decoder", "n_ctx", "n_special", "predict_special_tokens", "reorder_and_upcast_attn", "summary_*"];
+/// The causal mask, which old checkpoints store, and the heads for other tasks.
+const HARMLESS_TENSORS: &[&str] =
+    &["h.*.attn.bias", "h.*.attn.masked_bias", "multiple_choice_head.*", "v_head.*"];
 
 /// A GPT-2 whose weights and activations are `T`.
 pub struct Gpt2<T> {
@@ -30,26 +37,19 @@ struct Layer<T> {
 impl<T: Float> Gpt2<T> {
     /// Reads the model's configuration and weights, and puts the weights on the device of `stream`.
     pub fn load(files: &ModelFiles, stream: &Stream, quantization: Option<Quantization>) -> Result<Self> {
-        let file = files.json("config.json")?;
-        let config = Config::parse(&file)?;
-        let activation = match config.activation_function.as_str() {
-            "gelu" => Activation::Gelu,
-            "gelu_new" | "gelu_pytorch_tanh" => Activation::GeluTanh,
-            "relu" => Activation::Relu,
-            other => return Err(file.unsupported("activation_function", other, "gelu, gelu_new or relu")),
-        };
-        let dimensions @ Dimensions { hidden, expanded, vocabulary, context, .. } = config.dimensions();
-        let checkpoint = Checkpoint::open(files)?;
+        let Config { dimensions, activation, epsilon, ties_head } = Config::load(files)?;
+        let Dimensions { hidden, expanded, vocabulary, context, .. } = dimensions;
         // OpenAI's checkpoints hold the bare transformer, and later ones the model around it.
-        let root = if checkpoint.contains("wte.weight") { "" } else { "transformer." };
+        let mut checkpoint = Checkpoint::open(files)?
+            .renamed(|name| name.strip_prefix("transformer.").unwrap_or(name).to_owned())?;
+        let is_tied = ties_head && checkpoint.tie("wte.weight", "lm_head.weight")?;
         let weights = &mut Loader::new(&checkpoint, stream, quantization);
-        let epsilon = config.layer_norm_epsilon;
 
-        let tokens = weights.matrix(&format!("{root}wte.weight"), [vocabulary, hidden])?;
-        let positions = weights.matrix(&format!("{root}wpe.weight"), [context, hidden])?;
+        let tokens = weights.matrix("wte.weight", [vocabulary, hidden])?;
+        let positions = weights.matrix("wpe.weight", [context, hidden])?;
         let mut layers = Vec::new();
         for index in 0..dimensions.layers {
-            let name = |part: &str| format!("{root}h.{index}.{part}");
+            let name = |part: &str| format!("h.{index}.{part}");
             layers.push(Layer {
                 attention_norm: Norm::load(weights, &name("ln_1"), hidden, epsilon)?,
                 qkv: dense(weights, &name("attn.c_attn"), [hidden, 3 * hidden])?,
@@ -59,9 +59,9 @@ impl<T: Float> Gpt2<T> {
                 down: dense(weights, &name("mlp.c_proj"), [expanded, hidden])?,
             });
         }
-        let output_norm = Norm::load(weights, &format!("{root}ln_f"), hidden, epsilon)?;
-        let is_untied = config.tie_word_embeddings == Some(false);
-        let head = is_untied.then(|| weights.matrix("lm_head.weight", [vocabulary, hidden])).transpose()?;
+        let output_norm = Norm::load(weights, "ln_f", hidden, epsilon)?;
+        let head = (!is_tied).then(|| weights.matrix("lm_head.weight", [vocabulary, hidden])).transpose()?;
+        checkpoint.finish(HARMLESS_TENSORS)?;
         Ok(Self { dimensions, activation, tokens, positions, layers, output_norm, head })
     }
 }
@@ -125,49 +125,41 @@ impl<T: Float> Norm<T> {
     }
 }
 
-#[derive(Deserialize)]
 struct Config {
-    vocab_size: usize,
-    n_positions: usize,
-    n_embd: usize,
-    n_inner: Option<usize>,
-    n_layer: usize,
-    n_head: usize,
-    activation_function: String,
-    layer_norm_epsilon: f32,
-    tie_word_embeddings: Option<bool>,
-    scale_attn_weights: Option<bool>,
-    scale_attn_by_inverse_layer_idx: Option<bool>,
+    dimensions: Dimensions,
+    activation: Activation,
+    epsilon: f32,
+    ties_head: bool,
 }
 
 impl Config {
-    fn parse(file: &JsonFile) -> Result<Self> {
-        super::require_model_type(file, "gpt2")?;
-        let config: Self = file.parse()?;
-        let head_dim =
-            config.n_embd.checked_div(config.n_head).filter(|dim| dim * config.n_head == config.n_embd);
-        super::require_head_dim(file, "n_head", config.n_head, head_dim.unwrap_or(0))?;
-        super::require_epsilon(file, "layer_norm_epsilon", config.layer_norm_epsilon)?;
-        super::require_flag(file, "scale_attn_weights", config.scale_attn_weights, true)?;
-        super::require_flag(
-            file,
-            "scale_attn_by_inverse_layer_idx",
-            config.scale_attn_by_inverse_layer_idx,
-            false,
-        )?;
-        Ok(config)
-    }
-
-    fn dimensions(&self) -> Dimensions {
-        Dimensions {
-            layers: self.n_layer,
-            hidden: self.n_embd,
-            heads: self.n_head,
-            kv_heads: self.n_head,
-            head_dim: self.n_embd / self.n_head,
-            expanded: self.n_inner.unwrap_or(self.n_embd.saturating_mul(4)),
-            vocabulary: self.vocab_size,
-            context: self.n_positions,
-        }
+    /// The defaults are those of transformers' `GPT2Config`.
+    fn load(files: &ModelFiles) -> Result<Self> {
+        let mut file = config::open(files, "gpt2")?;
+        // Four sizes may also have the name that other architectures use, which then wins.
+        let mut size =
+            |name, alias, default: usize| file.or(name, default).and_then(|size| file.or(alias, size));
+        let (hidden, heads) =
+            (size("n_embd", "hidden_size", 768)?, size("n_head", "num_attention_heads", 12)?);
+        let dimensions = Dimensions {
+            layers: size("n_layer", "num_hidden_layers", 12)?,
+            context: size("n_positions", "max_position_embeddings", 1024)?,
+            hidden,
+            heads,
+            kv_heads: heads,
+            head_dim: config::head_dim(&file, "n_head", hidden, heads)?,
+            expanded: file.optional("n_inner")?.unwrap_or(hidden.saturating_mul(4)),
+            vocabulary: file.or("vocab_size", 50257)?,
+        };
+        let config = Self {
+            dimensions,
+            activation: config::activation(&mut file, "activation_function", Activation::GeluTanh)?,
+            epsilon: config::epsilon(&mut file, "layer_norm_epsilon", 1e-5)?,
+            ties_head: file.or("tie_word_embeddings", true)?,
+        };
+        file.only("scale_attn_weights", true)?;
+        file.only("scale_attn_by_inverse_layer_idx", false)?;
+        file.only("is_causal", true)?;
+        config::finish(file, HARMLESS_SETTINGS).map(|()| config)
     }
 }

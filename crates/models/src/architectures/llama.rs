@@ -1,10 +1,23 @@
 //! Llama and its kin, with the settings and tensor names of Hugging Face's `LlamaForCausalLM`.
 
 use ferrokern::{Activation, Embedding, Float, Linear, Op, RmsNorm, Rope, RopeFrequencies, Stream, Tensor};
-use serde::Deserialize;
 
+use super::config;
 use crate::decoder::{Decoder, Dimensions, Loader, PagedCache, Pass, Projection, Quantization, Weights};
-use crate::{Checkpoint, Error, JsonFile, ModelFiles, Result};
+use crate::files::Settings;
+use crate::{Checkpoint, Error, ModelFiles, Result};
+
+/// Settings that published Llamas carry, and that change nothing in transformers' own.
+const HARMLESS_SETTINGS: &[&str] = &[
+    "is_decoder",
+    "is_llama_config",
+    "max_sequence_length",
+    "max_window_layers",
+    "pretraining_tp",
+    "use_sliding_window",
+];
+/// Old checkpoints store the rotary frequencies, which transformers computes anew too.
+const HARMLESS_TENSORS: &[&str] = &["*.rotary_emb.inv_freq"];
 
 /// A Llama whose weights and activations are `T`.
 pub struct Llama<T> {
@@ -49,8 +62,11 @@ struct Layer<T> {
 impl<T: Float> Llama<T> {
     /// Reads the model's configuration and weights, and puts the weights on the device of `stream`.
     pub fn load(files: &ModelFiles, stream: &Stream, quantization: Option<Quantization>) -> Result<Self> {
-        let settings = Config::settings(&files.json("config.json")?, stream)?;
-        Self::new(settings, &mut Loader::new(&Checkpoint::open(files)?, stream, quantization))
+        let mut settings = load_settings(files, stream)?;
+        let mut checkpoint = Checkpoint::open(files)?.renamed(tensor_name)?;
+        settings.tied = settings.tied && checkpoint.tie("model.embed_tokens.weight", "lm_head.weight")?;
+        let model = Self::new(settings, &mut Loader::new(&checkpoint, stream, quantization))?;
+        checkpoint.finish(HARMLESS_TENSORS).map(|()| model)
     }
 
     /// A model with weights from any source.
@@ -118,86 +134,81 @@ impl<T: Float> Decoder<T> for Llama<T> {
     }
 }
 
-#[derive(Deserialize)]
-struct Config {
-    vocab_size: usize,
-    max_position_embeddings: usize,
-    hidden_size: usize,
-    intermediate_size: usize,
-    num_hidden_layers: usize,
-    num_attention_heads: usize,
-    num_key_value_heads: Option<usize>,
-    head_dim: Option<usize>,
-    hidden_act: String,
-    rms_norm_eps: f32,
-    #[serde(default)]
-    tie_word_embeddings: bool,
-    attention_bias: Option<bool>,
-    mlp_bias: Option<bool>,
-    /// Before version 5, transformers wrote these two in place of `rope_parameters`.
-    rope_theta: Option<f64>,
-    rope_scaling: Option<RopeConfig>,
-    rope_parameters: Option<RopeConfig>,
+/// A bare `LlamaModel` is saved without the prefix.
+fn tensor_name(stored: &str) -> String {
+    let is_whole = stored.starts_with("model.") || stored.starts_with("lm_head.");
+    if is_whole { stored.to_owned() } else { format!("model.{stored}") }
 }
 
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct RopeConfig {
-    rope_type: Option<String>,
-    r#type: Option<String>,
-    rope_theta: Option<f64>,
-    factor: f64,
-    low_freq_factor: f64,
-    high_freq_factor: f64,
-    original_max_position_embeddings: usize,
-}
-
-impl Config {
-    fn settings(file: &JsonFile, stream: &Stream) -> Result<LlamaSettings> {
-        super::require_model_type(file, "llama")?;
-        let config: Self = file.parse()?;
-        let (hidden, heads) = (config.hidden_size, config.num_attention_heads);
-        let kv_heads = config.num_key_value_heads.unwrap_or(heads);
-        let head_dim = config.head_dim.or(hidden.checked_div(heads)).unwrap_or(0);
-        match config.head_dim {
-            Some(_) => super::require_head_dim(file, "head_dim", head_dim, head_dim)?,
-            None => super::require_head_dim(file, "num_attention_heads", heads, head_dim)?,
-        }
-        if kv_heads == 0 || !heads.is_multiple_of(kv_heads) {
-            return Err(file.unsupported("num_key_value_heads", kv_heads, format!("a divisor of {heads}")));
-        }
-        if config.hidden_act != "silu" {
-            return Err(file.unsupported("hidden_act", config.hidden_act, "silu"));
-        }
-        super::require_epsilon(file, "rms_norm_eps", config.rms_norm_eps)?;
-        super::require_flag(file, "attention_bias", config.attention_bias, false)?;
-        super::require_flag(file, "mlp_bias", config.mlp_bias, false)?;
-
-        let rope = config.rope_scaling.or(config.rope_parameters).unwrap_or_default();
-        let plain = RopeFrequencies::new(head_dim, rope.rope_theta.or(config.rope_theta).unwrap_or(10_000.0));
-        let original = rope.original_max_position_embeddings;
-        let frequencies = match rope.rope_type.or(rope.r#type).as_deref() {
-            None | Some("default") => plain,
-            Some("llama3") => {
-                plain.llama3(rope.factor, rope.low_freq_factor, rope.high_freq_factor, original)
-            }
-            Some(other) => return Err(file.unsupported("rope_type", other, "default or llama3")),
-        };
-        let frequencies = frequencies.upload(stream).map_err(|error| match error {
-            ferrokern::Error::Value(_) => {
-                Error::Malformed { path: file.path().into(), cause: error.to_string() }
-            }
-            _ => Error::Device(error),
-        })?;
-        let (layers, expanded) = (config.num_hidden_layers, config.intermediate_size);
-        let (vocabulary, context) = (config.vocab_size, config.max_position_embeddings);
-        let dimensions =
-            Dimensions { layers, hidden, heads, kv_heads, head_dim, expanded, vocabulary, context };
-        Ok(LlamaSettings {
-            dimensions,
-            frequencies,
-            epsilon: config.rms_norm_eps,
-            tied: config.tie_word_embeddings,
-        })
+/// The defaults are those of transformers' `LlamaConfig`.
+fn load_settings(files: &ModelFiles, stream: &Stream) -> Result<LlamaSettings> {
+    let mut file = config::open(files, "llama")?;
+    let (hidden, heads) = (file.or("hidden_size", 4096)?, file.or("num_attention_heads", 32)?);
+    let head_dim = match file.optional("head_dim")? {
+        Some(dim) if config::is_head_dim(dim) => dim,
+        Some(dim) => return Err(file.unsupported("head_dim", dim, "a multiple of 8, up to 256")),
+        None => config::head_dim(&file, "num_attention_heads", hidden, heads)?,
+    };
+    let kv_heads = file.optional("num_key_value_heads")?.unwrap_or(heads);
+    if kv_heads == 0 || !heads.is_multiple_of(kv_heads) {
+        return Err(file.unsupported("num_key_value_heads", kv_heads, format!("a divisor of {heads}")));
     }
+    let (layers, expanded) = (file.or("num_hidden_layers", 32)?, file.or("intermediate_size", 11008)?);
+    let (vocabulary, context) = (file.or("vocab_size", 32000)?, file.or("max_position_embeddings", 2048)?);
+
+    file.only("hidden_act", "silu")?;
+    file.only("attention_bias", false)?;
+    file.only("mlp_bias", false)?;
+    file.only("rope_interleaved", false)?;
+    require_full_attention(&mut file, context)?;
+
+    let frequencies = rope(&mut file, head_dim, context)?.upload(stream).map_err(|error| match error {
+        ferrokern::Error::Value(_) => Error::Malformed { path: file.path().into(), cause: error.to_string() },
+        _ => Error::Device(error),
+    })?;
+    let settings = LlamaSettings {
+        dimensions: Dimensions { layers, hidden, heads, kv_heads, head_dim, expanded, vocabulary, context },
+        frequencies,
+        epsilon: config::epsilon(&mut file, "rms_norm_eps", 1e-6)?,
+        tied: file.or("tie_word_embeddings", false)?,
+    };
+    config::finish(file, HARMLESS_SETTINGS).map(|()| settings)
+}
+
+/// Requires that each token attends to all those before it.
+fn require_full_attention(file: &mut Settings, context: usize) -> Result<()> {
+    if let Some(window) = file.optional::<usize>("sliding_window")?.filter(|&window| window < context) {
+        return Err(file.unsupported(
+            "sliding_window",
+            window,
+            format!("null, or the whole context of {context}"),
+        ));
+    }
+    let layer_types: Vec<String> = file.optional("layer_types")?.unwrap_or_default();
+    if let Some(other) = layer_types.into_iter().find(|kind| kind != "full_attention") {
+        return Err(file.unsupported("layer_types", other, r#""full_attention""#));
+    }
+    file.only("is_causal", true)
+}
+
+fn rope(file: &mut Settings, head_dim: usize, context: usize) -> Result<RopeFrequencies> {
+    // Before version 5, transformers wrote `rope_scaling` and `rope_theta`. The first still wins, unless it is empty.
+    let (scaling, parameters) = (file.section("rope_scaling")?, file.section("rope_parameters")?);
+    let mut rope = if scaling.is_empty() { parameters } else { scaling };
+    let theta = rope.optional("rope_theta")?.or(file.optional("rope_theta")?).unwrap_or(10_000.0);
+    let plain = RopeFrequencies::new(head_dim, theta);
+    file.only("partial_rotary_factor", 1)?;
+    rope.only("partial_rotary_factor", 1)?;
+
+    let original = "original_max_position_embeddings";
+    let original = file.optional(original)?.or(rope.optional(original)?).unwrap_or(context);
+    let frequencies = match rope.optional::<String>("rope_type")?.or(rope.optional("type")?).as_deref() {
+        None | Some("default") => plain,
+        Some("llama3") => {
+            let (low, high) = (rope.required("low_freq_factor")?, rope.required("high_freq_factor")?);
+            plain.llama3(rope.required("factor")?, low, high, original)
+        }
+        Some(other) => return Err(rope.unsupported("rope_type", other, "default or llama3")),
+    };
+    rope.finish(&[]).map(|()| frequencies)
 }

@@ -1,25 +1,50 @@
 //! JSON files whose errors name the file.
 
 use std::fmt::{Debug, Display};
+use std::fs::File;
+use std::io::{ErrorKind, Read};
 use std::path::{Path, PathBuf};
 
+use encoding_rs_io::DecodeReaderBytesBuilder;
 use serde::de::{DeserializeOwned, IgnoredAny};
 
+use super::Settings;
 use crate::{Error, Result};
+
+/// Enough to recognise a comment, a code fence or a web page by.
+const SHOWN_CHARACTERS: usize = 20;
 
 /// A file of well-formed JSON.
 #[derive(Debug)]
 pub struct JsonFile {
     path: PathBuf,
-    bytes: Vec<u8>,
+    text: String,
 }
 
 impl JsonFile {
     pub(super) fn read(path: PathBuf) -> Result<Self> {
-        let file = Self { bytes: super::read(&path)?, path };
+        let mut text = String::new();
+        let decoded = |file| DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(file);
+        let file = match File::open(&path).and_then(|file| decoded(file).read_to_string(&mut text)) {
+            Ok(_) => Self { path, text },
+            Err(cause) if cause.kind() == ErrorKind::InvalidData => {
+                return Err(Error::Malformed { path, cause: "it is not UTF-8 text".to_owned() });
+            }
+            Err(cause) => return Err(Error::Unreadable { path, cause }),
+        };
         // `tokenizers` panics on a syntax error in some sections, so the syntax is checked on its own.
-        file.parse::<IgnoredAny>()?;
-        Ok(file)
+        match serde_json::from_str(&file.text) {
+            Ok(IgnoredAny) => Ok(file),
+            Err(cause) => Err(file.syntax_error(&cause)),
+        }
+    }
+
+    fn syntax_error(self, cause: &serde_json::Error) -> Error {
+        let line = self.text.lines().nth(cause.line().saturating_sub(1)).unwrap_or_default();
+        let rest = &line[line.floor_char_boundary(cause.column().saturating_sub(1))..];
+        let shown: String = rest.chars().take(SHOWN_CHARACTERS).collect();
+        let place = if cause.is_eof() { String::new() } else { format!(", where it has {shown:?}") };
+        Error::Malformed { path: self.path, cause: format!("it is not valid JSON: {cause}{place}") }
     }
 
     /// Where it is.
@@ -29,8 +54,12 @@ impl JsonFile {
 
     /// Its contents, as a `T`.
     pub fn parse<T: DeserializeOwned>(&self) -> Result<T> {
-        serde_json::from_slice(&self.bytes)
+        serde_json::from_str(&self.text)
             .map_err(|cause| Error::Malformed { path: self.path.clone(), cause: cause.to_string() })
+    }
+
+    pub(super) fn settings(&self) -> Result<Settings> {
+        Ok(Settings::new(&self.path, self.parse()?))
     }
 
     /// The error for a `setting` in it that has a value which is not supported.

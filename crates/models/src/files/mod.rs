@@ -3,11 +3,13 @@
 #[cfg(feature = "hub")]
 mod hub;
 mod json;
+mod settings;
 
+use std::fmt;
 use std::path::{Path, PathBuf};
-use std::{fmt, fs};
 
 pub use json::JsonFile;
+pub(crate) use settings::Settings;
 
 use crate::{Error, Result};
 
@@ -26,12 +28,16 @@ impl ModelFiles {
     /// The folder `model` if there is one, or else the Hugging Face model of that name.
     ///
     /// A file of the Hub is downloaded when it is first asked for, into the cache that Hugging Face's own
-    /// tools use. `HF_HOME`, `HF_HUB_CACHE`, `HF_ENDPOINT` and `HF_TOKEN` apply.
+    /// tools use, and all come from one commit. `HF_HOME`, `HF_HUB_CACHE`, `HF_ENDPOINT`, `HF_TOKEN`,
+    /// `HF_HUB_OFFLINE`, `HF_HUB_ETAG_TIMEOUT` and `HF_HUB_DOWNLOAD_TIMEOUT` apply.
     pub fn open(model: impl AsRef<Path>) -> Result<Self> {
         let model = model.as_ref();
         let no_model = |reason| Err(Error::NoModel { model: model.display().to_string(), reason });
         match model.to_str() {
             _ if model.is_dir() => Ok(Self(Source::Folder(model.to_owned()))),
+            _ if model.is_file() => no_model(
+                "one file is not a whole model: give the folder that holds its config.json and weights",
+            ),
             #[cfg(feature = "hub")]
             Some(name) if is_hub_name(name) => Ok(Self(Source::Hub(hub::Repository::open(name)?.into()))),
             #[cfg(not(feature = "hub"))]
@@ -73,6 +79,14 @@ impl ModelFiles {
     pub fn optional_json(&self, file: &str) -> Result<Option<JsonFile>> {
         self.find(file)?.map(JsonFile::read).transpose()
     }
+
+    pub(crate) fn settings(&self, file: &str) -> Result<Settings> {
+        self.json(file)?.settings()
+    }
+
+    pub(crate) fn optional_settings(&self, file: &str) -> Result<Option<Settings>> {
+        self.optional_json(file)?.map(|file| file.settings()).transpose()
+    }
 }
 
 impl fmt::Display for ModelFiles {
@@ -92,8 +106,4 @@ fn is_hub_name(model: &str) -> bool {
             && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
     };
     model.splitn(2, '/').all(is_part) && !Path::new(model).exists()
-}
-
-fn read(path: &Path) -> Result<Vec<u8>> {
-    fs::read(path).map_err(|cause| Error::Unreadable { path: path.to_owned(), cause })
 }

@@ -82,10 +82,79 @@ fn a_json_file_truncated_anywhere() {
 }
 
 #[test]
-fn a_missing_setting() {
+fn a_syntax_error_is_quoted() {
     let model = TinyModel::new();
-    model.edit_json("config.json", |config| drop(config.as_object_mut().unwrap().remove("hidden_size")));
-    assert_fails!(model.load(), Malformed, "config.json", "hidden_size");
+    model.write("config.json", "{\n  // a comment\n}");
+    assert_fails!(model.load(), Malformed, "config.json", "not valid JSON", "line 2", "// a comment");
+}
+
+#[test]
+fn a_file_given_for_its_folder() {
+    let model = TinyModel::new();
+    assert_fails!(ModelFiles::open(model.path("model.safetensors")), NoModel, "give the folder");
+}
+
+#[test]
+fn a_setting_that_is_missing_or_of_another_type() {
+    let model = TinyModel::new();
+    model.set("config.json", "hidden_size", "64");
+    assert_fails!(model.load(), Malformed, "config.json", "`hidden_size` is invalid");
+    model.unset("config.json", "model_type");
+    assert_fails!(model.load(), Malformed, "config.json", "`model_type` is missing");
+}
+
+#[test]
+fn an_unknown_setting_in_any_file() {
+    for file in [
+        "config.json",
+        "tokenizer_config.json",
+        "special_tokens_map.json",
+        "sentence_bert_config.json",
+        "config_sentence_transformers.json",
+        "1_Pooling/config.json",
+        "2_Normalize/config.json",
+    ] {
+        let model = TinyModel::new();
+        fs::create_dir(model.path("2_Normalize")).unwrap();
+        if !model.path(file).exists() {
+            model.write(file, "{}");
+        }
+        model.set(file, "novelty", 2);
+        assert_fails!(model.load(), UnknownSettings, file, "`novelty`");
+    }
+    let model = TinyModel::new();
+    model.set("tokenizer.json", "novelty", 2);
+    assert_fails!(model.load(), Malformed, "tokenizer.json", "`novelty`");
+    model.set("sentence_bert_config.json", "model_args", json!({"novelty": 2}));
+    assert_fails!(model.load(), UnknownSettings, "sentence_bert_config.json", "`model_args.novelty`");
+    model.edit_json("modules.json", |modules| modules[1]["novelty"] = json!(2));
+    assert_fails!(model.load(), UnknownSettings, "modules.json", "`novelty`");
+}
+
+#[test]
+fn a_quantized_checkpoint_or_an_adapter() {
+    let model = TinyModel::new();
+    model.write("adapter_config.json", "{}");
+    assert_fails!(model.load(), Adapter, "adapter_config.json", "merge");
+    model.set("config.json", "quantization_config", json!({"quant_method": "gptq"}));
+    assert_fails!(model.load(), Unsupported, "config.json", "`quantization_config`", "gptq");
+}
+
+#[test]
+fn faults_that_the_tokenizers_crate_panics_on() {
+    let (model, broken) = (TinyModel::new(), json!({"type": "Precompiled", "precompiled_charsmap": null}));
+    for normalizer in [json!({"type": "Sequence", "normalizers": [broken]}), broken] {
+        model.set("tokenizer.json", "normalizer", normalizer);
+        assert_fails!(model.load(), Malformed, "tokenizer.json", "`precompiled_charsmap`");
+    }
+    // This map is well-formed, but has no root to start a search from.
+    model.set(
+        "tokenizer.json",
+        "normalizer",
+        json!({"type": "Precompiled", "precompiled_charsmap": "AAAAAA=="}),
+    );
+    model.set("tokenizer_config.json", "tokenizer_class", "TokenizersBackend");
+    assert_fails!(model.load().unwrap().embed("dawn"), Tokenize, "tokenizer.json");
 }
 
 #[test]
@@ -106,8 +175,11 @@ fn an_unsupported_setting() {
         ("config.json", "num_attention_heads", json!(16)),
         ("config.json", "type_vocab_size", json!(0)),
         ("1_Pooling/config.json", "pooling_mode_cls_token", json!(true)),
-        ("1_Pooling/config.json", "pooling_mode_mean_tokens", json!(false)),
-        ("1_Pooling/config.json", "pooling_mode", json!("cls")),
+        ("1_Pooling/config.json", "pooling_mode_max_tokens", json!(true)),
+        ("1_Pooling/config.json", "pooling_mode", json!(["cls", "mean"])),
+        ("sentence_bert_config.json", "transformer_task", json!("fill-mask")),
+        ("tokenizer_config.json", "tokenizer_class", json!("BertJapaneseTokenizer")),
+        ("tokenizer_config.json", "truncation_side", json!("middle")),
     ] {
         let model = TinyModel::new();
         model.set(file, setting, value.clone());
@@ -117,7 +189,9 @@ fn an_unsupported_setting() {
 
 #[test]
 fn an_unsupported_module() {
-    for (setting, value) in [("type", "sentence_transformers.models.Dense"), ("path", "elsewhere")] {
+    for (setting, value) in
+        [("type", "sentence_transformers.models.Dense"), ("type", "custom.Pooling"), ("path", "../elsewhere")]
+    {
         let model = TinyModel::new();
         model.edit_json("modules.json", |modules| modules[1][setting] = value.into());
         assert_fails!(model.load(), Unsupported, "modules.json", value);
@@ -200,6 +274,7 @@ fn a_tokenizer_without_its_unknown_token() {
 #[test]
 fn a_text_without_tokens() {
     let model = TinyModel::new();
+    model.set("tokenizer_config.json", "tokenizer_class", "TokenizersBackend");
     model.set("tokenizer.json", "post_processor", Value::Null);
     assert_fails!(model.load().unwrap().embed(""), TokenCount, "0 tokens");
 }

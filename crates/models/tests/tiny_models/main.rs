@@ -1,5 +1,6 @@
 //! Tiny random models, written to temporary folders and run on the simulator.
 
+mod checkpoint;
 mod command;
 mod decoders;
 mod errors;

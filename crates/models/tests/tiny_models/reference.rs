@@ -18,6 +18,11 @@ pub fn gelu_tanh(x: f64) -> f64 {
 }
 
 pub fn embedding(model: &TinyModel, ids: &[u32], activation: fn(f64) -> f64) -> Vec<f64> {
+    unit(&mean(&states(model, ids, activation)))
+}
+
+/// The last hidden state of each token.
+pub fn states(model: &TinyModel, ids: &[u32], activation: fn(f64) -> f64) -> Rows {
     let [words, positions, segments] = ["word", "position", "token_type"]
         .map(|table| rows(model, &format!("embeddings.{table}_embeddings.weight")));
     let input = |(&id, position): (&u32, &Vec<f64>)| add(&add(&words[id as usize], position), &segments[0]);
@@ -35,10 +40,15 @@ pub fn embedding(model: &TinyModel, ids: &[u32], activation: fn(f64) -> f64) -> 
         let update = dense(model, &name("output.dense"), &expanded);
         x = norm(model, &name("output.LayerNorm"), add_rows(&x, &update));
     }
+    x
+}
 
-    let mean: Vec<f64> =
-        (0..HIDDEN).map(|i| x.iter().map(|row| row[i]).sum::<f64>() / x.len() as f64).collect();
-    mean.iter().map(|element| element / dot(&mean, &mean).sqrt()).collect()
+pub fn mean(rows: &[Vec<f64>]) -> Vec<f64> {
+    (0..HIDDEN).map(|i| rows.iter().map(|row| row[i]).sum::<f64>() / rows.len() as f64).collect()
+}
+
+pub fn unit(vector: &[f64]) -> Vec<f64> {
+    vector.iter().map(|element| element / dot(vector, vector).sqrt()).collect()
 }
 
 /// The Euclidean distance, which is NaN if any element is.

@@ -29,6 +29,7 @@ pub fn ids(tokens: &str) -> Vec<u32> {
     tokens.split_whitespace().map(id).collect()
 }
 
+#[derive(Clone)]
 pub struct Weight {
     pub shape: Vec<usize>,
     pub values: Vec<f32>,
@@ -101,6 +102,25 @@ impl TinyModel {
         self.edit_json(file, |contents| contents[setting] = value.into());
     }
 
+    pub fn unset(&self, file: &str, setting: &str) {
+        self.edit_json(file, |contents| drop(contents.as_object_mut().unwrap().remove(setting).unwrap()));
+    }
+
+    /// Stores a small tensor under each of `names`.
+    pub fn add_weights(&mut self, names: &[&str]) {
+        for &name in names {
+            self.weights
+                .insert(name.into(), Weight { shape: vec![2], values: vec![1.0; 2], dtype: Dtype::F32 });
+        }
+        self.save_weights();
+    }
+
+    pub fn rename_weights(&mut self, rename: impl Fn(&str) -> String) {
+        let weights = std::mem::take(&mut self.weights).into_iter();
+        self.weights = weights.map(|(name, weight)| (rename(&name), weight)).collect();
+        self.save_weights();
+    }
+
     pub fn edit_weight(&mut self, name: &str, edit: impl FnOnce(&mut Weight)) {
         edit(self.weights.get_mut(name).unwrap());
         self.save_weights();
@@ -164,7 +184,7 @@ fn random_weights<T: Float>(dtype: Dtype) -> BTreeMap<String, Weight> {
     weights
 }
 
-fn json_files() -> [(&'static str, Value); 5] {
+fn json_files() -> [(&'static str, Value); 6] {
     let config = json!({
         "model_type": "bert", "vocab_size": VOCABULARY.len(), "type_vocab_size": 2,
         "max_position_embeddings": POSITIONS, "hidden_size": HIDDEN, "intermediate_size": INTERMEDIATE,
@@ -176,7 +196,7 @@ fn json_files() -> [(&'static str, Value); 5] {
     // Like MiniLM's, it pads and cuts at a length of its own, which is not the model's.
     let tokenizer = json!({
         "version": "1.0",
-        "truncation": {"max_length": 6, "strategy": "LongestFirst", "stride": 0, "direction": "Left"},
+        "truncation": {"max_length": 6, "strategy": "LongestFirst", "stride": 0, "direction": "Right"},
         "padding": {
             "strategy": {"Fixed": 6}, "direction": "Right", "pad_id": 0, "pad_type_id": 0, "pad_token": "[PAD]",
         },
@@ -196,6 +216,7 @@ fn json_files() -> [(&'static str, Value); 5] {
     [
         ("config.json", config),
         ("tokenizer.json", tokenizer),
+        ("tokenizer_config.json", json!({"do_lower_case": false})),
         ("modules.json", modules),
         ("sentence_bert_config.json", json!({"max_seq_length": MAX_SEQ_LENGTH, "do_lower_case": false})),
         ("1_Pooling/config.json", json!({"pooling_mode_cls_token": false, "pooling_mode_mean_tokens": true})),

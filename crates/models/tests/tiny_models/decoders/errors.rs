@@ -22,6 +22,16 @@ fn a_setting_that_is_not_implemented() {
         (llama(), "head_dim", json!(12), "head_dim"),
         (llama(), "rms_norm_eps", json!(-1), "rms_norm_eps"),
         (llama(), "rope_scaling", json!({"type": "yarn"}), "yarn"),
+        (llama(), "sliding_window", json!(2), "sliding_window"),
+        (llama(), "layer_types", json!(["sliding_attention"]), "layer_types"),
+        (
+            llama(),
+            "rope_parameters",
+            json!({"partial_rotary_factor": 0.5}),
+            "rope_parameters.partial_rotary_factor",
+        ),
+        (llama(), "quantization_config", json!({"quant_method": "awq"}), "quantization_config"),
+        (gpt2(), "is_causal", json!(false), "is_causal"),
         (gpt2(), "n_head", json!(3), "n_head"),
         (gpt2(), "activation_function", json!("swish"), "swish"),
         (gpt2(), "scale_attn_weights", json!(false), "scale_attn_weights"),
@@ -29,6 +39,28 @@ fn a_setting_that_is_not_implemented() {
         model.set("config.json", setting, value);
         assert_fails!(load::<f16>(&model), Unsupported, "config.json", word);
     }
+}
+
+#[test]
+fn an_unknown_setting() {
+    for model in [llama(), gpt2()] {
+        model.set("config.json", "logit_scale", 2);
+        assert_fails!(load::<f16>(&model), UnknownSettings, "config.json", "`logit_scale`");
+    }
+    let model = llama();
+    model.set("config.json", "rope_parameters", json!({"alpha": 2}));
+    assert_fails!(load::<f16>(&model), UnknownSettings, "`rope_parameters.alpha`");
+}
+
+#[test]
+fn an_unknown_tensor() {
+    let (bias, norm) = ("model.layers.0.self_attn.q_proj.bias", "model.layers.1.self_attn.q_norm.weight");
+    let mut model = llama();
+    model.add_weights(&[bias, norm]);
+    assert_fails!(load::<f16>(&model), UnknownTensors, "model.safetensors", bias, norm);
+    let (mut model, query) = (gpt2(), "transformer.h.0.attn.q_attn.bias");
+    model.add_weights(&[query]);
+    assert_fails!(load::<f16>(&model), UnknownTensors, "model.safetensors", query);
 }
 
 #[test]
@@ -45,7 +77,9 @@ fn a_configuration_that_does_not_fit() {
 
 #[test]
 fn sizes_that_no_weight_bounds() {
-    let model = llama();
+    let mut model = llama();
+    model.weights.retain(|name, _| !name.contains("layers"));
+    model.save_weights();
     for (setting, value) in [("num_hidden_layers", 0), ("num_attention_heads", 1usize << 63), ("head_dim", 8)]
     {
         model.set("config.json", setting, value);

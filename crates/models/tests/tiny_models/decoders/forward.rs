@@ -121,13 +121,66 @@ fn llama3_scaling_in_the_old_and_the_new_spelling() {
 }
 
 #[test]
-fn gpt2_inside_its_wrapper() {
+fn an_empty_rope_scaling_yields_to_rope_parameters() {
+    let model = llama();
+    model.edit_json("config.json", |config| {
+        config["rope_parameters"] =
+            json!({"rope_type": "default", "rope_theta": config["rope_theta"].take()});
+        config["rope_scaling"] = json!({});
+    });
+    assert_matches::<f32>(&model, Arch::Sm80, reference::llama);
+}
+
+#[test]
+fn a_stored_head_is_used_though_the_configuration_ties_it() {
+    for ((mut model, reference), table) in both().into_iter().zip(["model.embed_tokens.weight", "wte.weight"])
+    {
+        model.set("config.json", "tie_word_embeddings", true);
+        model.weights.insert("lm_head.weight".into(), model.weights[table].clone());
+        model.save_weights();
+        assert_matches::<f32>(&model, Arch::Sm80, reference);
+
+        model.save_shard("model.safetensors", |name| name != table);
+        assert_matches::<f32>(&model, Arch::Sm80, reference);
+
+        model.edit_weight("lm_head.weight", |head| head.values.reverse());
+        assert_matches::<f32>(&model, Arch::Sm80, reference);
+    }
+}
+
+#[test]
+fn prefixes_buffers_and_other_spellings_change_nothing() {
     let mut model = gpt2();
-    let bare = logits::<f32>(&model, Arch::Sm80, true);
-    let weights = std::mem::take(&mut model.weights).into_iter();
-    model.weights = weights.map(|(name, weight)| (format!("transformer.{name}"), weight)).collect();
-    model.save_weights();
-    assert_eq!(logits::<f32>(&model, Arch::Sm80, true), bare);
+    let expected = logits::<f32>(&model, Arch::Sm80, true);
+    model.add_weights(&["h.0.attn.bias", "h.1.attn.masked_bias"]);
+    model.rename_weights(|name| format!("transformer.{name}"));
+    model.edit_json("config.json", |config| config["num_attention_heads"] = config["n_head"].clone());
+    model.unset("config.json", "n_head");
+    assert_eq!(logits::<f32>(&model, Arch::Sm80, true), expected);
+
+    let mut model = llama();
+    let expected = logits::<f32>(&model, Arch::Sm80, true);
+    model.add_weights(&["model.layers.0.self_attn.rotary_emb.inv_freq"]);
+    model.rename_weights(|name| name.trim_start_matches("model.").into());
+    model.set("config.json", "sliding_window", CONTEXT);
+    assert_eq!(logits::<f32>(&model, Arch::Sm80, true), expected);
+}
+
+#[test]
+fn a_missing_setting_has_the_default_of_transformers() {
+    for (model, defaults) in [
+        (
+            llama(),
+            json!({"hidden_act": "silu", "rms_norm_eps": 1e-6, "rope_theta": 1e4, "max_position_embeddings": 2048}),
+        ),
+        (gpt2(), json!({"activation_function": "gelu_new", "layer_norm_epsilon": 1e-5})),
+    ] {
+        let defaults = defaults.as_object().unwrap();
+        defaults.iter().for_each(|(setting, value)| model.set("config.json", setting, value.clone()));
+        let expected = logits::<f32>(&model, Arch::Sm80, true);
+        defaults.keys().for_each(|setting| model.unset("config.json", setting));
+        assert_eq!(logits::<f32>(&model, Arch::Sm80, true), expected);
+    }
 }
 
 #[test]
@@ -152,6 +205,8 @@ fn the_end_of_text_token_is_the_last() {
     assert_eq!(tokens(), all[..2]);
     model.write("generation_config.json", json!({"eos_token_id": [999, all[0]]}).to_string());
     assert_eq!(tokens(), all[..1]);
+    model.write("generation_config.json", "{}");
+    assert_eq!(tokens(), all);
 }
 
 #[test]

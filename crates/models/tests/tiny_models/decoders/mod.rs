@@ -5,6 +5,7 @@ mod errors;
 mod forward;
 mod quantized;
 mod reference;
+mod tokens;
 
 use std::collections::BTreeMap;
 

@@ -46,7 +46,8 @@ pub fn gpt2(model: &TinyModel, ids: &[u32]) -> Rows {
         expanded.iter_mut().flatten().for_each(|element| *element = gelu_tanh(*element));
         x = add_rows(&x, &dense(model, &name("mlp.c_proj"), &expanded));
     }
-    linear(model, "wte", &norm(model, "ln_f", x))
+    let head = if model.weights.contains_key("lm_head.weight") { "lm_head" } else { "wte" };
+    linear(model, head, &norm(model, "ln_f", x))
 }
 
 /// The `count` likeliest tokens after `prompt`, one after the other.

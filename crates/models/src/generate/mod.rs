@@ -1,10 +1,13 @@
 //! Text from a language model: tokenize, prefill, then one replay of a graph for each token.
 
+mod config;
+
 use std::fmt;
 use std::sync::Arc;
 
+pub use config::GenerationConfig;
+pub(crate) use config::setting_names;
 use ferrokern::{Float, Graph, Pinned, Stream};
-use serde::Deserialize;
 
 use crate::decoder::{Decoder, Quantization, Sampling, Sequence};
 use crate::tokenizer::Tokenizer;
@@ -22,7 +25,7 @@ pub enum Precision {
 impl Precision {
     /// bf16 for the Llama family, which is trained in it and may overflow f16; else f16, for its three more digits.
     pub fn usual_for(files: &ModelFiles) -> Result<Self> {
-        let is_llama = architectures::model_type(&files.json("config.json")?)? == "llama";
+        let is_llama = architectures::model_type(files, architectures::DECODERS)? == "llama";
         Ok(if is_llama { Self::Bf16 } else { Self::F16 })
     }
 }
@@ -43,7 +46,7 @@ pub struct Generator<T> {
     stream: Stream,
     model: Arc<dyn Decoder<T>>,
     tokenizer: Tokenizer,
-    stop_ids: Vec<u32>,
+    config: GenerationConfig,
 }
 
 impl<T: Float> Generator<T> {
@@ -58,13 +61,16 @@ impl<T: Float> Generator<T> {
         stream: &Stream,
         quantization: Option<Quantization>,
     ) -> Result<Self> {
+        // The small files come first, so that a refusal costs no download of weights.
+        architectures::model_type(files, architectures::DECODERS)?;
+        let (tokenizer, config) = (Tokenizer::load(files)?, GenerationConfig::load(files)?);
         let model = architectures::load_decoder(files, stream, quantization)?;
-        Ok(Self {
-            stream: stream.clone(),
-            model,
-            tokenizer: Tokenizer::load(files)?,
-            stop_ids: stop_ids(files)?,
-        })
+        Ok(Self { stream: stream.clone(), model, tokenizer, config })
+    }
+
+    /// How the model's authors would have it generate.
+    pub fn config(&self) -> &GenerationConfig {
+        &self.config
     }
 
     /// The ids of `prompt`, as it stands: no chat template is applied.
@@ -135,7 +141,7 @@ impl<T: Float> Generation<'_, T> {
         }
         let id = self.picked[0].as_slice()?[0] as u32;
         self.picked.swap(0, 1);
-        if self.left == 0 || self.generator.stop_ids.contains(&id) {
+        if self.left == 0 || self.generator.config.stop_ids.contains(&id) {
             self.left = 0;
             self.require_finite_logits()?;
         }
@@ -171,26 +177,4 @@ impl<T> fmt::Debug for Generation<'_, T> {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.debug_struct("Generation").field("left", &self.left).finish_non_exhaustive()
     }
-}
-
-fn stop_ids(files: &ModelFiles) -> Result<Vec<u32>> {
-    #[derive(Deserialize)]
-    #[serde(untagged, expecting = "`eos_token_id` is not a token id or a list of them")]
-    enum Ids {
-        One(u32),
-        Several(Vec<u32>),
-    }
-    #[derive(Deserialize)]
-    struct Config {
-        eos_token_id: Option<Ids>,
-    }
-    for name in ["generation_config.json", "config.json"] {
-        let config = files.optional_json(name)?.map(|file| file.parse::<Config>()).transpose()?;
-        match config.and_then(|config| config.eos_token_id) {
-            Some(Ids::One(id)) => return Ok(vec![id]),
-            Some(Ids::Several(ids)) => return Ok(ids),
-            None => {}
-        }
-    }
-    Ok(Vec::new())
 }
