@@ -6,7 +6,7 @@
 //! ```
 
 use std::fs;
-use std::path::PathBuf;
+use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
@@ -14,10 +14,23 @@ use ferrokern::f16;
 use ferrokern_models::{Checkpoint, ModelFiles};
 use safetensors::Dtype;
 use safetensors::tensor::TensorView;
+use serde::Deserialize;
 
 const REQUIRED_FILES: [&str; 2] = ["config.json", "tokenizer.json"];
-const OPTIONAL_FILES: [&str; 4] =
-    ["sentence_bert_config.json", "tokenizer_config.json", "modules.json", "1_Pooling/config.json"];
+const OPTIONAL_FILES: [&str; 12] = [
+    "added_tokens.json",
+    "config_sentence_transformers.json",
+    "modules.json",
+    "sentence_albert_config.json",
+    "sentence_bert_config.json",
+    "sentence_camembert_config.json",
+    "sentence_distilbert_config.json",
+    "sentence_roberta_config.json",
+    "sentence_xlm-roberta_config.json",
+    "sentence_xlnet_config.json",
+    "special_tokens_map.json",
+    "tokenizer_config.json",
+];
 
 /// Writes a model folder with f16 weights. Tensors of integers are left out
 #[derive(Parser)]
@@ -33,12 +46,13 @@ fn main() -> Result<()> {
     let files = ModelFiles::open(&model)?;
     let weights = f16_weights(&Checkpoint::open(&files)?)?;
 
+    let module_files = module_files(&files)?;
     let mut contents = vec![(Checkpoint::FILE, weights)];
     let read = |path: PathBuf| fs::read(&path).with_context(|| format!("cannot read {}", path.display()));
     for name in REQUIRED_FILES {
         contents.push((name, read(files.require(name)?)?));
     }
-    for name in OPTIONAL_FILES {
+    for name in OPTIONAL_FILES.into_iter().chain(module_files.iter().map(String::as_str)) {
         if let Some(path) = files.find(name)? {
             contents.push((name, read(path)?));
         }
@@ -55,6 +69,22 @@ fn main() -> Result<()> {
     let bytes: usize = contents.iter().map(|(_, bytes)| bytes.len()).sum();
     println!("wrote {} files, {:.1} MB, to {}", contents.len(), bytes as f64 / 1e6, out_dir.display());
     Ok(())
+}
+
+/// The settings of each module that has a folder of its own.
+fn module_files(files: &ModelFiles) -> Result<Vec<String>> {
+    #[derive(Deserialize)]
+    struct Module {
+        path: String,
+    }
+    let Some(file) = files.optional_json("modules.json")? else { return Ok(Vec::new()) };
+    let mut names = Vec::new();
+    for Module { path } in file.parse::<Vec<Module>>()?.into_iter().filter(|module| !module.path.is_empty()) {
+        let is_inside = Path::new(&path).components().all(|part| matches!(part, Component::Normal(_)));
+        ensure!(is_inside, "{}: {path:?} is not a folder inside the model's", file.path().display());
+        names.push(format!("{path}/config.json"));
+    }
+    Ok(names)
 }
 
 fn f16_weights(checkpoint: &Checkpoint) -> Result<Vec<u8>> {
