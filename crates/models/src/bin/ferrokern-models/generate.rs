@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use ferrokern::{Float, Stream, bf16, f16};
 use ferrokern_models::decoder::{Quantization, Sampling};
-use ferrokern_models::{Generator, ModelFiles, Precision};
+use ferrokern_models::{GenerationConfig, Generator, ModelFiles, Precision};
 
 use crate::ModelOptions;
 
@@ -84,6 +84,25 @@ impl Generate {
             .min_p(self.min_p.unwrap_or(0.0))
     }
 
+    /// Says where the text will not be picked as the model's authors ask.
+    fn give_notice(&self, config: &GenerationConfig) {
+        let GenerationConfig { path, do_sample, temperature, top_k, top_p, min_p, unsupported, .. } = config;
+        let has_flags = self.top_k.is_some() || self.temperature.or(self.top_p).or(self.min_p).is_some();
+        if *do_sample && !has_flags {
+            eprintln!(
+                "note: {} asks for sampling, but greedy decoding is used. For its settings, pass \
+                 --temperature {temperature} --top-k {top_k} --top-p {top_p} --min-p {min_p}",
+                path.display()
+            );
+        }
+        if !unsupported.is_empty() {
+            let decoding =
+                if has_flags { "only the given flags apply" } else { "plain greedy decoding is used" };
+            let names = unsupported.join("`, `");
+            eprintln!("note: {} sets `{names}`, which no flag gives: {decoding}", path.display());
+        }
+    }
+
     fn run_in<T: Float>(
         &self,
         files: &ModelFiles,
@@ -91,6 +110,7 @@ impl Generate {
         output: &mut dyn Write,
     ) -> anyhow::Result<()> {
         let generator = Generator::<T>::load_quantized(files, stream, self.quantize)?;
+        self.give_notice(generator.config());
         let (prompt, started) = (generator.tokenize(&self.prompt)?, Instant::now());
         let generation = generator.generate(&prompt, self.max_tokens, self.sampling())?;
         let (prefill, started) = (started.elapsed(), Instant::now());

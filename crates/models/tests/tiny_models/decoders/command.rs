@@ -104,3 +104,32 @@ fn a_long_prompt_or_a_bad_setting_is_refused() {
         assert!(code == Some(2) && stderr.contains(flag), "{stderr}");
     }
 }
+
+#[test]
+fn a_model_that_asks_for_sampling_or_a_penalty_gets_a_notice() {
+    let model = gpt2();
+    let notes = |arguments: &[&str]| {
+        let outcome = command(&model, arguments);
+        assert_eq!(
+            outcome.stdout,
+            format!("{PROMPT}{}\n", spelled(&greedy(reference::gpt2, &model, &IDS, 4)))
+        );
+        outcome.stderr.lines().filter(|line| line.starts_with("note:")).collect::<Vec<_>>().join("\n")
+    };
+    model.set("config.json", "num_beams", 4);
+    assert!(notes(&[PROMPT]).contains("config.json sets `num_beams`, which no flag gives"));
+
+    let file = "generation_config.json";
+    model.write(file, json!({"temperature": 0.6, "top_p": 0.9, "repetition_penalty": 1.0}).to_string());
+    assert_eq!(notes(&[PROMPT]), "");
+    model.set(file, "do_sample", true);
+    assert_eq!(notes(&["--temperature", "0", PROMPT]), "");
+    model.set(file, "repetition_penalty", 1.1);
+    model.set(file, "novelty", 2);
+    let notes = notes(&[PROMPT]);
+    for words in
+        [file, "greedy", "--temperature 0.6 --top-k 50 --top-p 0.9", "`novelty`", "`repetition_penalty`"]
+    {
+        assert!(notes.contains(words), "no {words:?} in: {notes}");
+    }
+}
