@@ -7,6 +7,8 @@ mod errors;
 mod forward;
 #[cfg(feature = "hub")]
 mod hub;
+mod input;
+mod pipeline;
 mod reference;
 mod tiny;
 mod tokens;

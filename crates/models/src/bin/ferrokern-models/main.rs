@@ -1,7 +1,8 @@
-//! The command line: one module for each command.
+//! The command line: one module for each command, and one for their input.
 
 mod embed;
 mod generate;
+mod input;
 
 use std::io;
 use std::path::PathBuf;
