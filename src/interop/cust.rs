@@ -29,8 +29,10 @@ macro_rules! stored_as {
 stored_as!(f32: f32, i32: i32, i8: i8, u8: u8, f16: u16, bf16: u16, e4m3: u8);
 
 impl Device {
-    /// A stream whose work goes onto cust's `stream`, in order with cust's own. See
-    /// [`wrap_cudarc`](Self::wrap_cudarc) for what it costs.
+    /// A stream whose work goes onto cust's `stream`, in order with cust's own.
+    ///
+    /// It allocates [`scratch_bytes`](crate::Properties::scratch_bytes), and waits for the stream when it is
+    /// dropped, so wrap a stream once and keep the result.
     ///
     /// A `cust::context::Context` is the GPU's primary context, which [`open`](Self::open) uses too. One from
     /// `cust::context::legacy` can be destroyed at any time, so it needs [`from_raw`](Self::from_raw).

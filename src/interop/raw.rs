@@ -28,7 +28,10 @@ impl Device {
     }
 
     /// A stream whose work goes onto a `CUstream` or `cudaStream_t`, which it does not destroy. Null is the legacy
-    /// default stream. See [`wrap_cudarc`](Self::wrap_cudarc) for what it costs.
+    /// default stream.
+    ///
+    /// It allocates [`scratch_bytes`](crate::Properties::scratch_bytes), and waits for the stream when it is
+    /// dropped, so wrap a stream once and keep the result.
     ///
     /// # Safety
     /// - `stream` must stay alive until the result has been dropped, with all that was made or used on it.

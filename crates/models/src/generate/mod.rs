@@ -139,7 +139,7 @@ impl<T: Float> Generation<'_, T> {
             self.step.replay()?;
             self.generator.stream.download_async(self.sequence.token(), &mut self.picked[1])?;
         }
-        let id = self.picked[0].as_slice()?[0] as u32;
+        let id = self.picked[0].as_slice().map_err(|error| self.explain(error))?[0] as u32;
         self.picked.swap(0, 1);
         if self.left == 0 || self.generator.config.stop_ids.contains(&id) {
             self.left = 0;
@@ -148,9 +148,21 @@ impl<T: Float> Generation<'_, T> {
         Ok(Token { id, text: (self.text)(id, self.left == 0)? })
     }
 
-    /// Sampling gives a token even for NaN. A NaN in the cache stays, so a look at each end is enough.
+    /// Sampling refuses logits that are NaN, which come from an overflow in the layers.
+    fn explain(&self, error: ferrokern::Error) -> Error {
+        if !matches!(&error, ferrokern::Error::Index(bad) if bad.argument == "logits") {
+            return error.into();
+        }
+        // The step that runs ahead has met the same NaN, and its error should not be left on the stream.
+        let _ = self.generator.stream.download(self.sequence.token());
+        Error::Overflow { element: T::NAME }
+    }
+
+    /// Checks the latest step, whose token may never be read. Sampling would also accept an infinite logit.
     fn require_finite_logits(&self) -> Result<()> {
-        let logits = self.generator.stream.download(self.sequence.logits())?;
+        let stream = &self.generator.stream;
+        stream.download(self.sequence.token()).map_err(|error| self.explain(error))?;
+        let logits = stream.download(self.sequence.logits())?;
         if logits.iter().all(|logit| logit.is_finite()) {
             Ok(())
         } else {
