@@ -7,7 +7,7 @@ use ferrokern_simt::{Address, Kernel, Scalar};
 use crate::device::{Grid, Operands};
 use crate::error::Argument;
 pub use crate::ops::gemm::tiling::{Cluster, Family, Shape, Tiling, with_chooser};
-use crate::{Device, Result, Stream, Tensor};
+use crate::{Arch, Device, Result, Stream, Tensor};
 
 /// Untyped words on a device. Transfers move bits, so a tensor of `f32` holds any of them.
 pub struct Words(Tensor<f32, 1>);
@@ -27,6 +27,11 @@ impl Words {
     pub fn address(&self) -> Address {
         self.0.view().address()
     }
+}
+
+/// The PTX that `arch` runs for the kernel `name`, which must be built for it.
+pub fn ptx(arch: Arch, name: &str) -> String {
+    crate::device::ptx::module(arch, name)
 }
 
 /// The device's encoding of `spec`.

@@ -1,36 +1,26 @@
 //! What a launch costs the host, beside the bare driver call for the same kernel.
 
-use std::io::Read;
+use std::ffi::CString;
 use std::ptr;
 use std::time::{Duration, Instant};
 
 use criterion::Bencher;
 use cudarc::driver::{CudaContext, result, sys};
-use ferrokern::{Activation, Arch, BiasActivation, Op, Result, RmsNorm, bf16};
+use ferrokern::{Activation, Arch, BiasActivation, Op, Result, RmsNorm, bf16, conformance};
 
 use super::Bench;
 
 /// Far fewer than the driver's queue holds, so that no launch waits for the GPU.
 const BURST: u64 = 128;
 
-/// A kernel as the library ships it, for each target.
-macro_rules! modules {
-    ($kernel:literal) => {
-        [
-            include_bytes!(concat!("../../ptx/sm_80/", $kernel, ".ptx.gz")),
-            include_bytes!(concat!("../../ptx/sm_90a/", $kernel, ".ptx.gz")),
-        ]
-    };
-}
-
 pub fn overhead(bench: &mut Bench) -> Result<()> {
     let (x, vector) = (bench.random([32, 4096])?, bench.random([4096])?);
     let op = BiasActivation::new(&x).bias(&vector).activation(Activation::Relu);
-    compare(bench, "launch/bias_relu", op, modules!("bias_activation_bf16"))?;
-    compare(bench, "launch/add_rms_norm", RmsNorm::new(&x, &vector).residual(&x), modules!("rms_norm_bf16"))
+    compare(bench, "launch/bias_relu", op)?;
+    compare(bench, "launch/add_rms_norm", RmsNorm::new(&x, &vector).residual(&x))
 }
 
-fn compare(bench: &mut Bench, name: &str, op: impl Op<bf16, 2>, modules: [&[u8]; 2]) -> Result<()> {
+fn compare(bench: &mut Bench, name: &str, op: impl Op<bf16, 2>) -> Result<()> {
     let Bench { criterion, stream } = bench;
     let mut output = stream.zeros([32, 4096])?;
     let planned = op.plan(&output)?.launches.remove(0);
@@ -41,8 +31,7 @@ fn compare(bench: &mut Bench, name: &str, op: impl Op<bf16, 2>, modules: [&[u8];
 
     let context = CudaContext::new(0).unwrap();
     let queue = context.new_stream().unwrap();
-    let function =
-        load(modules[usize::from(stream.device().properties().arch == Arch::Sm90)], planned.kernel);
+    let function = load(stream.device().properties().arch, planned.kernel);
     let mut zeros = [0u64; 512];
     let mut params = [zeros.as_mut_ptr().cast()];
     let mut launch = || {
@@ -73,14 +62,12 @@ fn compare(bench: &mut Bench, name: &str, op: impl Op<bf16, 2>, modules: [&[u8];
     Ok(())
 }
 
-fn load(packed: &[u8], kernel: &str) -> sys::CUfunction {
-    let mut text = Vec::new();
-    flate2::read::GzDecoder::new(packed).read_to_end(&mut text).unwrap();
-    text.push(0);
+fn load(arch: Arch, kernel: &str) -> sys::CUfunction {
+    let text = CString::new(conformance::ptx(arch, kernel)).unwrap();
     // SAFETY: the caller's context is current, and the text is PTX that ends in a zero.
     unsafe {
         let module = result::module::load_data(text.as_ptr().cast()).unwrap();
-        result::module::get_function(module, std::ffi::CString::new(kernel).unwrap()).unwrap()
+        result::module::get_function(module, CString::new(kernel).unwrap()).unwrap()
     }
 }
 

@@ -1,13 +1,13 @@
 //! The seam between this crate and what runs its kernels: the driver or the simulator.
 
+use std::any::Any;
 use std::time::Duration;
 
 use ferrokern_simt::Variant;
 use ferrokern_simt::tma::{TensorMap, TensorSpec};
 
-use super::driver::Context;
-use super::memory::Extent;
-use super::{Properties, Resources};
+use super::extent::Extent;
+use super::properties::{Properties, Resources};
 use crate::{PlannedLaunch, Result};
 
 /// A backend's own name for a queue, an event or a graph.
@@ -52,6 +52,20 @@ pub(crate) enum Command<'a> {
     },
 }
 
+/// Another library's object, held so that the driver's handle inside it stays valid.
+pub(crate) type Keeper = Box<dyn Any + Send + Sync>;
+
+/// What a GPU's driver can say about another library's handles.
+pub(crate) trait CudaContext {
+    #[cfg(feature = "cudarc")]
+    fn handle(&self) -> Handle;
+    /// Whether `stream`, which must be alive, is of this context. The default streams are of every context.
+    unsafe fn has_stream(&self, stream: Handle) -> Result<bool>;
+    /// Whether `address` lies in memory that was allocated in this context. That of a pool is in none.
+    #[cfg(feature = "cust")]
+    fn has_memory(&self, address: u64) -> Result<bool>;
+}
+
 /// Every method can be called from any thread.
 ///
 /// An `unsafe` method needs live handles from this backend, and memory that stays allocated until the
@@ -59,9 +73,10 @@ pub(crate) enum Command<'a> {
 pub(crate) trait Backend: Send + Sync {
     fn properties(&self) -> &Properties;
     /// A GPU's CUDA context.
-    fn context(&self) -> Option<&Context> {
+    fn context(&self) -> Option<&dyn CudaContext> {
         None
     }
+    fn is_loaded(&self, variant: &'static Variant) -> bool;
     fn load(&self, variant: &'static Variant) -> Result<()>;
     fn tensor_map(&self, spec: &TensorSpec) -> Result<TensorMap>;
     fn resources(&self, _: &'static Variant, _: &PlannedLaunch) -> Result<Option<Resources>> {

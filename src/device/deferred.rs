@@ -7,9 +7,9 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::{self, ThreadId};
 
-use super::Handle;
+use super::backend::Handle;
 use super::driver::is_due_to_a_capture;
-use super::timeline::lock;
+use super::lock::lock;
 use crate::Result;
 
 struct Release {

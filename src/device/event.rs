@@ -3,11 +3,12 @@
 use std::fmt;
 use std::time::Duration;
 
+use super::stream::Stream;
 use super::timeline::Mark;
 use crate::Result;
 use crate::error::Argument;
 
-/// A point in a stream's work, from [`Stream::record`](crate::Stream::record).
+/// A point in a stream's work, from [`Stream::record`].
 ///
 /// ```
 /// # let device = ferrokern::Device::simulated(ferrokern::Arch::Sm80);
@@ -17,7 +18,22 @@ use crate::error::Argument;
 /// println!("took {:?}", stream.record()?.elapsed_since(&start)?);
 /// # Ok::<(), ferrokern::Error>(())
 /// ```
-pub struct Event(pub(super) Mark);
+pub struct Event(Mark);
+
+impl Stream {
+    /// An event that passes when all the work queued so far is done.
+    pub fn record(&self) -> Result<Event> {
+        self.require_not_capturing("Stream::record")?;
+        self.timeline().mark().map(Event)
+    }
+
+    /// Holds back the work queued from now on until `event` has passed. It does not block the caller.
+    pub fn wait(&self, event: &Event) -> Result<()> {
+        self.require_not_capturing("Stream::wait")?;
+        self.device().require_owns(Argument("Stream::wait", "event"), &event.0.timeline.device)?;
+        self.timeline().wait(&event.0)
+    }
+}
 
 impl Event {
     /// Blocks until the stream has come this far.

@@ -1,116 +1,16 @@
 //! Graphs: work recorded once and replayed.
-//!
-//! A capture only writes the commands down. The driver gets them as nodes when it ends, so a capture never
-//! restricts what other streams and threads may do, and a kernel can be loaded in the middle of one.
 
-use std::any::Any;
-use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::thread::{self, ThreadId};
 use std::{fmt, mem};
 
-use ferrokern_simt::Variant;
-
-use super::backend::{Command, Grid, Handle};
-use super::faults::{Access, Taint};
-use super::memory::Extent;
-use super::{Allocation, Operand, Role, Stream, Ticket, deferred};
-use crate::Result;
-
-struct Step {
-    /// `None` if the step zeroes its one extent.
-    kernel: Option<(&'static Variant, Grid, Box<dyn Any + Send + Sync>)>,
-    extents: Vec<Extent>,
-    /// For the first of the extents.
-    taints: Vec<(Arc<Taint>, Role)>,
-    /// Counted from the first of a replay.
-    ticket: Option<Ticket>,
-}
-
-impl Step {
-    fn command(&self) -> Command<'_> {
-        let Some((variant, grid, params)) = &self.kernel else {
-            let zeroed = &self.extents[0];
-            return Command::Zero { address: zeroed.address, bytes: zeroed.distinct_bytes() as usize };
-        };
-        let params = std::ptr::from_ref(&**params).cast();
-        Command::Launch { variant, grid: *grid, params, extents: &self.extents }
-    }
-
-    fn accesses(&self) -> impl Iterator<Item = Access<'_>> + Clone {
-        self.taints.iter().zip(&self.extents).map(|((taint, role), extent)| Access {
-            taint,
-            extent,
-            role: *role,
-        })
-    }
-}
-
-/// A capture in progress.
-pub(super) struct Recording {
-    pub thread: ThreadId,
-    steps: Vec<Step>,
-    /// Each allocation that the steps use, and whether one of them writes it. The key is not the device's
-    /// address, which borrowed memory may share.
-    allocations: HashMap<usize, (Arc<Allocation>, bool)>,
-    tickets: u64,
-}
-
-impl Recording {
-    pub fn new() -> Self {
-        Self { thread: thread::current().id(), steps: Vec::new(), allocations: HashMap::new(), tickets: 0 }
-    }
-
-    fn keep(&mut self, allocation: &Arc<Allocation>, write: bool) {
-        let key = Arc::as_ptr(allocation).addr();
-        self.allocations.entry(key).or_insert_with(|| (allocation.clone(), false)).1 |= write;
-    }
-
-    pub fn ticket(&mut self) -> Ticket {
-        self.tickets += 1;
-        Ticket(self.tickets - 1)
-    }
-
-    /// `extents` starts with those of `operands`.
-    pub fn launch(
-        &mut self,
-        variant: &'static Variant,
-        grid: Grid,
-        params: impl Any + Send + Sync,
-        extents: &[Extent],
-        operands: &[Operand],
-        ticket: Option<Ticket>,
-    ) {
-        operands.iter().for_each(|operand| self.keep(operand.allocation, operand.extent.writable));
-        let taints =
-            operands.iter().map(|operand| (operand.allocation.taint.clone(), operand.role)).collect();
-        let kernel = Some((variant, grid, Box::new(params) as _));
-        self.steps.push(Step { kernel, extents: extents.to_vec(), taints, ticket });
-    }
-
-    pub fn zero(&mut self, allocation: &Arc<Allocation>, bytes: usize) {
-        self.keep(allocation, true);
-        let extents = vec![Extent::writable_bytes(allocation.address(), bytes)];
-        let taints = vec![(allocation.taint.clone(), Role::Output)];
-        self.steps.push(Step { kernel: None, extents, taints, ticket: None });
-    }
-
-    pub fn finish(self, stream: &Stream) -> Result<Graph> {
-        // SAFETY: each step was a valid launch, and the graph keeps its memory alive.
-        let handle =
-            unsafe { stream.timeline().backend().create_graph(&mut self.steps.iter().map(Step::command)) }?;
-        let allocations = self.allocations.into_values().collect();
-        Ok(Graph {
-            stream: stream.clone(),
-            handle,
-            steps: self.steps,
-            allocations,
-            tickets: self.tickets,
-            last_replay: AtomicU64::new(0),
-        })
-    }
-}
+use super::backend::Handle;
+use super::checks::Ticket;
+use super::deferred;
+use super::memory::Allocation;
+use super::recording::{Recording, Step};
+use super::stream::Stream;
+use crate::{Error, Result};
 
 /// A sequence of ops from [`Stream::capture`], which replays with one call to the driver.
 ///
@@ -126,6 +26,43 @@ pub struct Graph {
     tickets: u64,
     /// A step of the stream that no replay comes after.
     last_replay: AtomicU64,
+}
+
+impl Stream {
+    /// Records the ops that `work` launches on this stream, without running them.
+    ///
+    /// `work` may also call [`zeros`](Self::zeros), whose tensor is cleared again by each replay.
+    /// Transfers, events, synchronising, and launches from other threads give [`Error::Capturing`].
+    ///
+    /// ```
+    /// use ferrokern::{BiasActivation, Op};
+    ///
+    /// # let stream = ferrokern::Device::simulated(ferrokern::Arch::Sm80).stream()?;
+    /// let step = stream.upload(&[1.0f32, 10.0], [2])?;
+    /// let mut total = stream.zeros([2])?;
+    /// let graph = stream.capture(|stream| BiasActivation::in_place().bias(&step).launch(stream, &mut total))?;
+    /// for _ in 0..3 {
+    ///     graph.replay()?;
+    /// }
+    /// assert_eq!(stream.download(&total)?, [3.0, 30.0]);
+    /// # Ok::<(), ferrokern::Error>(())
+    /// ```
+    pub fn capture<E: From<Error>>(&self, work: impl FnOnce(&Stream) -> Result<(), E>) -> Result<Graph, E> {
+        let recording = self.recorded("Stream::capture", work)?;
+        self.device().load(recording.kernels())?;
+        let Recording { steps, allocations, tickets, .. } = recording;
+        // SAFETY: each step was a valid launch, and the graph keeps its memory alive.
+        let handle = unsafe { self.timeline().backend().create_graph(&mut steps.iter().map(Step::command)) }?;
+        let allocations = allocations.into_values().collect();
+        Ok(Graph {
+            stream: self.clone(),
+            handle,
+            steps,
+            allocations,
+            tickets,
+            last_replay: AtomicU64::new(0),
+        })
+    }
 }
 
 impl Graph {

@@ -1,44 +1,57 @@
 //! Devices, streams, events and graphs, over a GPU or the simulator.
+//!
+//! The modules stand in three groups, and none uses a later group.
 
+// What runs kernels.
 mod backend;
-mod deferred;
 mod driver;
-mod event;
+mod extent;
 mod faults;
+mod lock;
+mod properties;
+pub(crate) mod ptx;
+
+// The order of work, and the life of memory.
+mod checks;
+mod deferred;
+mod memory;
+mod recording;
+mod stream;
+mod timeline;
+
+// The rest of the methods of `Device` and `Stream`.
+mod event;
 mod foreign;
 mod graph;
-mod memory;
 mod pinned;
-mod properties;
+mod preload;
 mod resources;
 #[cfg(feature = "sim")]
 mod simulator;
-mod stream;
-mod timeline;
 mod transfer;
 
-use std::fmt;
-use std::ptr;
 use std::sync::{Arc, Mutex};
+use std::{fmt, ptr};
 
 use backend::Backend;
 pub(crate) use backend::{Grid, Handle};
+pub(crate) use checks::{Ticket, Turn};
 use driver::{Context, Gpu};
 pub use event::Event;
+pub(crate) use extent::Extent;
 pub use faults::BadRow;
+pub(crate) use faults::Role;
 use faults::{LOG_BYTES, Taint};
-pub(crate) use faults::{Role, Ticket, Turn};
 use ferrokern_simt::tma::{TensorMap, TensorSpec};
-pub(crate) use foreign::{Keeper, Owner, Terms};
 pub use graph::Graph;
-pub(crate) use memory::{Allocation, Extent, Operand, Operands};
+use lock::lock;
+pub(crate) use memory::{Allocation, Operand, Operands, Terms};
 pub use pinned::Pinned;
-pub use properties::{Arch, Properties};
-pub use resources::Resources;
+pub use properties::{Arch, Properties, Resources};
 #[cfg(feature = "sim")]
 pub use simulator::Simulator;
 pub use stream::Stream;
-use timeline::{Timeline, lock};
+pub(crate) use timeline::Owner;
 
 use crate::Result;
 use crate::error::Argument;
@@ -120,29 +133,9 @@ impl Device {
         Ok(memory.expose_provenance())
     }
 
-    /// A device that runs the kernels of `arch` on the CPU. See [`Simulator`].
-    #[cfg(feature = "sim")]
-    pub fn simulated(arch: Arch) -> Self {
-        Simulator::new(arch).open()
-    }
-
     /// What the device is.
     pub fn properties(&self) -> &Properties {
         self.backend().properties()
-    }
-
-    /// A new stream. It allocates [`Properties::scratch_bytes`].
-    pub fn stream(&self) -> Result<Stream> {
-        Stream::new(Timeline::new(self)?)
-    }
-
-    /// Loads every kernel now. Otherwise each is loaded by its first launch.
-    ///
-    /// The driver compiles a kernel the first time a machine loads it, and keeps the result on disk.
-    pub fn preload(&self) -> Result<()> {
-        let arch = self.properties().arch;
-        let mut variants = ferrokern_kernels::variants().filter(|variant| arch.build_of(variant).is_some());
-        variants.try_for_each(|variant| self.backend().load(variant))
     }
 
     pub(crate) fn tensor_map(&self, spec: &TensorSpec) -> Result<TensorMap> {

@@ -5,9 +5,12 @@ use std::sync::{Arc, Mutex};
 use std::{fmt, mem, ptr, slice};
 
 use super::backend::{Backend, Handle};
-use super::faults::{Access, Progress, Report, Sources, Taint};
-use super::timeline::{History, Mark, Timeline, lock};
-use super::{Device, Extent, Role, Stream, deferred};
+use super::checks::Progress;
+use super::extent::Extent;
+use super::faults::{Access, Report, Role, Sources, Taint};
+use super::lock::lock;
+use super::timeline::{History, Mark, Timeline};
+use super::{Device, Stream, deferred};
 use crate::error::Argument;
 use crate::tensor::Layout;
 use crate::{BadRow, Element, Result, View, ViewMut};

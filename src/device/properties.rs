@@ -66,3 +66,17 @@ impl fmt::Display for Properties {
         write!(f, "{}, {} kernels", self.name, self.arch)
     }
 }
+
+/// What a kernel takes of an SM, as the driver has compiled it for one GPU.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Resources {
+    /// Registers of a thread, when its block starts.
+    pub registers: u32,
+    /// Shared memory of a block.
+    pub shared_bytes: u32,
+    /// The blocks that fit an SM together.
+    pub blocks_per_sm: u32,
+    /// The share of an SM's threads that those blocks take, up to 1.
+    pub occupancy: f64,
+}

@@ -10,7 +10,8 @@ use ferrokern_simt::tma::{TensorMap, TensorSpec};
 use ferrokern_simt::{Variant, sim};
 
 use super::backend::{Backend, Command, Handle};
-use super::timeline::lock;
+use super::extent::Extent;
+use super::lock::lock;
 use super::{Arch, Device, Properties};
 use crate::{Error, Result};
 
@@ -67,6 +68,13 @@ impl Simulator {
     }
 }
 
+impl Device {
+    /// A device that runs the kernels of `arch` on the CPU. See [`Simulator`].
+    pub fn simulated(arch: Arch) -> Self {
+        Simulator::new(arch).open()
+    }
+}
+
 struct Simulated {
     properties: Properties,
     opened: Instant,
@@ -91,6 +99,10 @@ fn layout(bytes: usize) -> Result<Layout> {
 impl Backend for Simulated {
     fn properties(&self) -> &Properties {
         &self.properties
+    }
+
+    fn is_loaded(&self, _: &'static Variant) -> bool {
+        true
     }
 
     fn load(&self, _: &'static Variant) -> Result<()> {
@@ -133,8 +145,7 @@ impl Backend for Simulated {
                 })
             }
             Command::Launch { variant, grid, params, extents } => {
-                let region =
-                    |e: &super::Extent| sim::Region::new(e.address, e.element_bytes, &e.axes, e.writable);
+                let region = |e: &Extent| sim::Region::new(e.address, e.element_bytes, &e.axes, e.writable);
                 let regions: Vec<_> = extents.iter().map(region).collect();
                 *seed = seed.wrapping_add(1);
                 let launch = sim::Launch {

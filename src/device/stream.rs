@@ -8,11 +8,14 @@ use ferrokern_kernels::parts::faults::Faults;
 use ferrokern_simt::Variant;
 
 use super::backend::{Command, Grid};
-use super::faults::Checks;
-use super::graph::Recording;
-use super::memory::MAX_OPERANDS;
-use super::timeline::{Timeline, lock};
-use super::{Allocation, Device, Event, Extent, Graph, Operand, Operands, Role, Ticket, Turn, deferred};
+use super::checks::{Checks, Ticket, Turn};
+use super::extent::Extent;
+use super::faults::Role;
+use super::lock::lock;
+use super::memory::{Allocation, MAX_OPERANDS, Operand, Operands};
+use super::recording::Recording;
+use super::timeline::Timeline;
+use super::{Device, deferred};
 use crate::error::Argument;
 use crate::{Error, Result};
 
@@ -20,7 +23,7 @@ use crate::{Error, Result};
 ///
 /// Different streams run side by side, except where they use the same tensor and one of them writes it:
 /// then the later call waits, on the device, for all that the other stream had queued by then. An
-/// [`Event`] makes that wait shorter. The host waits only while another thread is in the middle of such a call.
+/// [`Event`](crate::Event) makes that wait shorter. The host waits only while another thread is in the middle of such a call.
 ///
 /// Dropping the last handle waits for the stream's work.
 #[derive(Clone)]
@@ -37,6 +40,13 @@ struct Shared {
 impl Drop for Shared {
     fn drop(&mut self) {
         deferred::retry(self.timeline.queue);
+    }
+}
+
+impl Device {
+    /// A new stream. It allocates [`Properties::scratch_bytes`](crate::Properties::scratch_bytes).
+    pub fn stream(&self) -> Result<Stream> {
+        Stream::new(Timeline::new(self)?)
     }
 }
 
@@ -62,38 +72,12 @@ impl Stream {
         self.checks().synchronize()?.into_result()
     }
 
-    /// An event that passes when all the work queued so far is done.
-    pub fn record(&self) -> Result<Event> {
-        self.require_not_capturing("Stream::record")?;
-        self.timeline().mark().map(Event)
-    }
-
-    /// Holds back the work queued from now on until `event` has passed. It does not block the caller.
-    pub fn wait(&self, event: &Event) -> Result<()> {
-        self.require_not_capturing("Stream::wait")?;
-        self.device().require_owns(Argument("Stream::wait", "event"), &event.0.timeline.device)?;
-        self.timeline().wait(&event.0)
-    }
-
-    /// Records the ops that `work` launches on this stream, without running them.
-    ///
-    /// `work` may also call [`zeros`](Self::zeros), whose tensor is cleared again by each replay.
-    /// Transfers, events, synchronising, and launches from other threads give [`Error::Capturing`].
-    ///
-    /// ```
-    /// use ferrokern::{BiasActivation, Op};
-    ///
-    /// # let stream = ferrokern::Device::simulated(ferrokern::Arch::Sm80).stream()?;
-    /// let step = stream.upload(&[1.0f32, 10.0], [2])?;
-    /// let mut total = stream.zeros([2])?;
-    /// let graph = stream.capture(|stream| BiasActivation::in_place().bias(&step).launch(stream, &mut total))?;
-    /// for _ in 0..3 {
-    ///     graph.replay()?;
-    /// }
-    /// assert_eq!(stream.download(&total)?, [3.0, 30.0]);
-    /// # Ok::<(), ferrokern::Error>(())
-    /// ```
-    pub fn capture<E: From<Error>>(&self, work: impl FnOnce(&Stream) -> Result<(), E>) -> Result<Graph, E> {
+    /// What `work` launches on this stream.
+    pub(super) fn recorded<E: From<Error>>(
+        &self,
+        call: &'static str,
+        work: impl FnOnce(&Stream) -> Result<(), E>,
+    ) -> Result<Recording, E> {
         /// Ends the capture if `work` fails or panics.
         struct Abandon<'a>(&'a Stream);
         impl Drop for Abandon<'_> {
@@ -103,13 +87,12 @@ impl Stream {
         }
 
         match &mut *lock(&self.0.recording) {
-            Some(_) => return Err(Error::Capturing { call: "Stream::capture" }.into()),
+            Some(_) => return Err(Error::Capturing { call }.into()),
             idle => *idle = Some(Recording::new()),
         }
         let _abandon = Abandon(self);
         work(self)?;
-        let recording = lock(&self.0.recording).take().expect("only this call ends its capture");
-        Ok(recording.finish(self)?)
+        Ok(lock(&self.0.recording).take().expect("only this call ends its capture"))
     }
 
     pub(super) fn timeline(&self) -> &Arc<Timeline> {

@@ -52,7 +52,7 @@ impl Device {
         const CALL: &str = "Device::wrap_cudarc";
         let (argument, queue) = (Argument(CALL, "stream"), Handle::from_raw(stream.cu_stream()));
         // The driver cannot tell which context a default stream is meant to be of.
-        if self.context_for(argument)?.handle != Handle::from_raw(stream.context().cu_ctx()) {
+        if self.context_for(argument)?.handle() != Handle::from_raw(stream.context().cu_ctx()) {
             return Err(self.in_another_context(argument));
         }
         if queue == Handle::PER_THREAD_STREAM {

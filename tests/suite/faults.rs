@@ -81,7 +81,8 @@ fn what_is_computed_from_it_fails_too(rig: &Rig) -> Outcome {
 
     // Each of these reads its output.
     let (frequency, places) = (stream.zeros([0])?, stream.zeros([2])?);
-    let updates: [&dyn Fn(&mut Tensor<f32, 2>) -> ferrokern::Result<()>; 6] = [
+    type Update<'a> = &'a dyn Fn(&mut Tensor<f32, 2>) -> ferrokern::Result<()>;
+    let updates: [Update; 6] = [
         &|x| BiasActivation::in_place().bias(&one).launch(stream, x),
         &|x| Softmax::in_place().launch(stream, x),
         &|x| RmsNorm::in_place(&one).launch(stream, x),

@@ -63,6 +63,7 @@ impl<T: Float> Row<T> {
     }
 
     /// Visits this lane's packets of the segment, each with its first id and the number of its logits.
+    #[inline(always)]
     fn for_each(&self, segment: u32, mut visit: impl FnMut(u32, u32, Packet<T>)) {
         let (width, start) = (T::PER_PACKET as u32, segment * self.segment_columns);
         let (end, mut first) = (self.columns.min(start + self.segment_columns), start + warp::lane() * width);
@@ -88,6 +89,7 @@ impl<T: Float> Row<T> {
     }
 
     /// Folds this lane's logits of the segment that reach `floor` into `total`.
+    #[inline(always)]
     pub fn fold<V: Copy>(&self, segment: u32, floor: f32, mut total: V, add: impl Fn(V, f32) -> V) -> V {
         self.for_each(segment, |_, count, packet| {
             for i in 0..T::PER_PACKET {

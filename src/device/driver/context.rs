@@ -5,7 +5,7 @@ use std::ffi::CStr;
 use super::library::{Library, call};
 use super::support;
 use super::sys::{self, DeviceAttribute};
-use crate::device::{Handle, Keeper};
+use crate::device::backend::{Handle, Keeper};
 use crate::{Arch, Error, Properties, Result};
 
 pub(crate) struct Context {
@@ -14,7 +14,7 @@ pub(crate) struct Context {
     pub(super) properties: Properties,
     /// Whether memory can be allocated and freed in stream order.
     pub(super) has_pools: bool,
-    pub handle: Handle,
+    pub(super) handle: Handle,
     /// Keeps the context alive, unless the caller does.
     _keeper: Option<Keeper>,
 }

@@ -3,7 +3,7 @@
 use super::context::Context;
 use super::library::call;
 use super::sys;
-use crate::device::Handle;
+use crate::device::backend::{CudaContext, Handle};
 use crate::{Error, Result};
 
 /// Whether a capture refused the call. Unlike after a fault, the work that was queued before it still runs.
@@ -15,14 +15,6 @@ pub fn is_due_to_a_capture(error: &Error) -> bool {
 }
 
 impl Context {
-    /// Whether `stream`, which must be alive, is of this context. The default streams are of every context.
-    pub unsafe fn has_stream(&self, stream: Handle) -> Result<bool> {
-        let mut home = Handle::NULL;
-        // SAFETY: the caller vouches for the stream, and the pointer is to a local.
-        self.enter(|library| unsafe { call!(library, cuStreamGetCtx(stream, &mut home)) })?;
-        Ok(home == self.handle)
-    }
-
     /// Whether the driver is capturing `stream`, which must be alive.
     pub unsafe fn is_capturing(&self, stream: Handle) -> Result<bool> {
         let mut status = sys::CAPTURE_STATUS_NONE;
@@ -32,10 +24,23 @@ impl Context {
             outcome => outcome.map(|()| status != sys::CAPTURE_STATUS_NONE),
         }
     }
+}
 
-    /// Whether `address` lies in memory that was allocated in this context. That of a pool is in none.
+impl CudaContext for Context {
+    #[cfg(feature = "cudarc")]
+    fn handle(&self) -> Handle {
+        self.handle
+    }
+
+    unsafe fn has_stream(&self, stream: Handle) -> Result<bool> {
+        let mut home = Handle::NULL;
+        // SAFETY: the caller vouches for the stream, and the pointer is to a local.
+        self.enter(|library| unsafe { call!(library, cuStreamGetCtx(stream, &mut home)) })?;
+        Ok(home == self.handle)
+    }
+
     #[cfg(feature = "cust")]
-    pub fn has_memory(&self, address: u64) -> Result<bool> {
+    fn has_memory(&self, address: u64) -> Result<bool> {
         let (mut home, which) = (Handle::NULL, sys::POINTER_CONTEXT);
         // SAFETY: any address may be asked about, and this attribute is a `CUcontext`.
         match self

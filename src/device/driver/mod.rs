@@ -12,7 +12,7 @@ mod sys;
 use std::ptr;
 use std::time::Duration;
 
-pub(crate) use context::Context;
+pub(super) use context::Context;
 use ferrokern_simt::Variant;
 use ferrokern_simt::tma::{ROW_BYTES, TensorMap, TensorSpec};
 pub(super) use foreign::is_due_to_a_capture;
@@ -20,7 +20,7 @@ use library::{Library, call};
 use modules::Modules;
 use sys::{AlignedMap, INVALID_VALUE, LaunchAttribute, LaunchConfig, OUT_OF_MEMORY};
 
-use super::backend::{Backend, Command, Grid, Handle};
+use super::backend::{Backend, Command, CudaContext, Grid, Handle};
 use crate::{Arch, Error, PlannedLaunch, Properties, Resources, Result};
 
 pub(super) struct Gpu {
@@ -107,8 +107,12 @@ impl Backend for Gpu {
         &self.context.properties
     }
 
-    fn context(&self) -> Option<&Context> {
+    fn context(&self) -> Option<&dyn CudaContext> {
         Some(&self.context)
+    }
+
+    fn is_loaded(&self, variant: &'static Variant) -> bool {
+        self.modules.get(variant).is_some()
     }
 
     fn load(&self, variant: &'static Variant) -> Result<()> {

@@ -12,8 +12,8 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use ferrokern_kernels::parts::faults::{BUFFER_RECORDS, CAPACITY, RECORD_WORDS, Record, first_record_of};
 
-use super::Report;
-use crate::device::timeline::lock;
+use super::report::Report;
+use crate::device::lock::lock;
 use crate::{LOG_TARGET, Result};
 
 pub const LOG_BYTES: usize = 2 * BUFFER_RECORDS * RECORD_WORDS * size_of::<u64>();
@@ -68,24 +68,24 @@ impl FaultLog {
     }
 
     /// The first of `count` new tickets. The caller has the stream's turn.
-    pub(super) fn issue(&self, count: u64) -> u64 {
+    pub fn issue(&self, count: u64) -> u64 {
         self.issued.fetch_add(count, Release) + 1
     }
 
-    pub(super) fn note_all_queued(&self) {
+    pub fn note_all_queued(&self) {
         self.queued.store(self.issued.load(Relaxed), Release);
     }
 
-    pub(super) fn queued(&self) -> u64 {
+    pub fn queued(&self) -> u64 {
         self.queued.load(Acquire)
     }
 
-    pub(super) fn settled(&self) -> u64 {
+    pub fn settled(&self) -> u64 {
         self.settled.load(Acquire)
     }
 
     /// Notes that every ticket up to `ticket` is done.
-    pub(super) fn settle(&self, ticket: u64) {
+    pub fn settle(&self, ticket: u64) {
         if ticket > self.settled() {
             self.read_records(&mut lock(&self.state));
             self.settled.fetch_max(ticket, Release);
@@ -93,13 +93,13 @@ impl FaultLog {
     }
 
     /// Whether any of `tickets` has an unreturned report, or may yet make one.
-    pub(super) fn may_report(&self, tickets: RangeInclusive<u64>) -> bool {
+    pub fn may_report(&self, tickets: RangeInclusive<u64>) -> bool {
         *tickets.end() > self.settled()
             || self.has_reports.load(Acquire) && lock(&self.state).unreturned.range(tickets).next().is_some()
     }
 
     /// Moves the reports of `tickets`, which are done, into `report`.
-    pub(super) fn take(&self, tickets: RangeInclusive<u64>, report: &mut Report) {
+    pub fn take(&self, tickets: RangeInclusive<u64>, report: &mut Report) {
         let mut state = lock(&self.state);
         self.read_records(&mut state);
         state.unreturned.extract_if(tickets, |_, _| true).for_each(|(_, taken)| report.append(taken));
@@ -107,7 +107,7 @@ impl FaultLog {
     }
 
     /// If the active buffer holds records and the other is free, has `redirect` point later kernels to that one.
-    pub(super) fn switch_buffers(&self, redirect: impl FnOnce(u32) -> Result<()>) {
+    pub fn switch_buffers(&self, redirect: impl FnOnce(u32) -> Result<()>) {
         let mut state = lock(&self.state);
         self.read_records(&mut state);
         let (active, other) = (state.active, 1 - state.active);
@@ -125,7 +125,7 @@ impl FaultLog {
     }
 
     /// Reads the last records, and leaves the memory as zeros. No kernel may be running.
-    pub(super) fn close(&self) {
+    pub fn close(&self) {
         let mut state = lock(&self.state);
         self.read_records(&mut state);
         (0..2).for_each(|buffer| self.clear(&mut state, buffer));

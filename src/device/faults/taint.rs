@@ -7,9 +7,10 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
-use super::{FaultLog, Report};
-use crate::device::Extent;
-use crate::device::timeline::lock;
+use super::log::FaultLog;
+use super::report::Report;
+use crate::device::extent::Extent;
+use crate::device::lock::lock;
 
 /// The runs that fit without allocating. A decode step's tensors have one or two.
 const USUAL_RUNS: usize = 8;
@@ -71,7 +72,7 @@ impl Default for Taint {
 }
 
 impl Taint {
-    pub(super) fn is_empty(&self) -> bool {
+    pub fn is_empty(&self) -> bool {
         self.is_empty.load(Ordering::Acquire)
     }
 
@@ -101,7 +102,7 @@ fn erase(runs: &mut Vec<Run>, bytes: &Range<u64>) {
 pub struct Sources(Vec<Run>);
 
 impl Sources {
-    pub(super) fn with_room() -> Self {
+    pub fn with_room() -> Self {
         Self(Vec::with_capacity(USUAL_RUNS))
     }
 
@@ -120,7 +121,7 @@ impl Sources {
     }
 
     /// Gives a step's outputs the tickets of its inputs, and its `own`. This starts and ends empty.
-    pub(super) fn propagate<'a>(
+    pub fn propagate<'a>(
         &mut self,
         accesses: impl Iterator<Item = Access<'a>> + Clone,
         own: Option<(&Arc<FaultLog>, u64)>,

@@ -5,23 +5,21 @@
 //! that no wait covers gets one. So the device keeps the order that Rust's borrows promise, and memory is
 //! never freed under a kernel, at no driver call when one stream does everything.
 
+mod owner;
 mod turn;
 
 use std::mem;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, Weak};
 
+pub(crate) use owner::Owner;
+use owner::require_uncaptured;
 use turn::{Line, Turn};
 
 use super::backend::{Backend, Handle};
-use super::foreign::require_uncaptured;
-use super::{Device, Owner, deferred};
+use super::lock::lock;
+use super::{Device, deferred};
 use crate::Result;
-
-/// Nothing here is left half-changed by a panic, so a poisoned lock is as good as any.
-pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 /// A queue, and the count of its steps.
 pub(super) struct Timeline {

@@ -1,9 +1,7 @@
 //! Indices, barriers, shuffles, convergence and dependent launch.
 
-use std::io::read_to_string;
-
+use ferrokern::Stream;
 use ferrokern::conformance::{self, Words};
-use ferrokern::{Arch, Stream};
 use ferrokern_kernels::conformance::barriers::{ROUNDS, ROWS};
 use ferrokern_kernels::conformance::threads::{LINK_STEPS, scramble};
 use ferrokern_kernels::conformance::{BARRIERS, Buffers, CHAIN, CONVERGENCE, THREADS};
@@ -54,12 +52,7 @@ fn collectives_between_branches(rig: &Rig) -> Outcome {
 /// Lanes at different copies of an aligned instruction are undefined behaviour, which a GPU may get away
 /// with. Counting the copies never does, and needs no GPU.
 fn collectives_are_compiled_once(rig: &Rig) -> Outcome {
-    let packed: &[u8] = if rig.arch == Arch::Sm90 {
-        include_bytes!("../../../ptx/sm_90a/probe_convergence_u32.ptx.gz")
-    } else {
-        include_bytes!("../../../ptx/sm_80/probe_convergence_u32.ptx.gz")
-    };
-    let ptx = read_to_string(flate2::read::GzDecoder::new(packed))?;
+    let ptx = conformance::ptx(rig.arch, "probe_convergence_u32");
     for instruction in ["shfl.sync", "bar.sync", "ldmatrix.sync"] {
         assert_eq!(ptx.matches(instruction).count(), 1, "copies of {instruction}");
     }

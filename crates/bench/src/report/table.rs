@@ -2,6 +2,9 @@
 
 use std::fmt;
 
+use comfy_table::CellAlignment::{Left, Right};
+use comfy_table::presets;
+
 use super::roofs::{Bound, Roofs};
 use super::{Report, Row};
 use crate::kernels::Kernel;
@@ -11,8 +14,8 @@ pub struct Table<'a> {
     pub roofs: &'a Roofs,
 }
 
-/// The columns of a case, and those of one of its kernels.
-type Line = ([String; 6], [String; 5]);
+const HEADINGS: [&str; 11] =
+    ["case", "µs", "GB/s", "TFLOP/s", "roof", "bound", "regs", "shared", "occupancy", "blocks", "kernel"];
 
 impl fmt::Display for Table<'_> {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
@@ -24,31 +27,31 @@ impl fmt::Display for Table<'_> {
         }
         writeln!(f, "  launch {:7.2} µs\n", roofs.launch_microseconds)?;
 
-        let width = report.rows.iter().map(|row| row.name.len()).fold(4, usize::max);
-        let heading = (
-            ["case", "µs", "GB/s", "TFLOP/s", "roof", "bound"].map(String::from),
-            ["regs", "shared", "occupancy", "blocks", "kernel"].map(String::from),
-        );
-        write_line(f, width, heading)?;
+        let mut table = comfy_table::Table::new();
+        table.load_style(presets::NOTHING).set_header(HEADINGS);
+        for (column, heading) in table.column_iter_mut().zip(HEADINGS) {
+            let is_text = ["case", "bound", "kernel"].contains(&heading);
+            column.set_padding((0, 1)).set_cell_alignment(if is_text { Left } else { Right });
+        }
         for row in &report.rows {
             let mut kernels = row.kernels.launched.iter().map(kernel_columns);
-            let many = ["-", "-", "-", "-", "(many)"].map(String::from);
-            write_line(f, width, (case_columns(row, roofs), kernels.next().unwrap_or(many)))?;
-            kernels.try_for_each(|kernel| write_line(f, width, (Default::default(), kernel)))?;
-            if let Some(sustained) = row.sustained {
-                writeln!(f, "  burst {:.2} µs, {sustained}", row.microseconds)?;
+            let first = kernels.next().unwrap_or(["-", "-", "-", "-", "(many)"].map(String::from));
+            table.add_row(case_columns(row, roofs).into_iter().chain(first));
+            table.add_rows(kernels.map(|kernel| <[String; 6]>::default().into_iter().chain(kernel)));
+        }
+        writeln!(f, "{}", table.trim_fmt())?;
+
+        // These are too long for a column.
+        for row in &report.rows {
+            let sustained = row.sustained.map(|it| format!("burst {:.2} µs, {it}", row.microseconds));
+            let notes: Vec<_> = sustained.iter().chain(&row.kernels.warnings).collect();
+            if !notes.is_empty() {
+                writeln!(f, "\n{}", row.name)?;
             }
-            row.kernels.warnings.iter().try_for_each(|warning| writeln!(f, "  {warning}"))?;
+            notes.iter().try_for_each(|note| writeln!(f, "  {note}"))?;
         }
         Ok(())
     }
-}
-
-fn write_line(f: &mut fmt::Formatter, width: usize, (case, kernel): Line) -> fmt::Result {
-    let ([name, time, bandwidth, rate, share, bound], [registers, shared, occupancy, blocks, kernel]) =
-        (case, kernel);
-    write!(f, "{name:width$} {time:>8} {bandwidth:>5} {rate:>7} {share:>5} {bound:7} ")?;
-    writeln!(f, "{registers:>4} {shared:>7} {occupancy:>9} {blocks:>6} {kernel}")
 }
 
 fn or_dash(text: Option<String>) -> String {

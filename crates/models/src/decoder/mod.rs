@@ -1,12 +1,16 @@
 //! What the language models share: their buffers, their KV cache, and a [`Sequence`] to run them on.
 
+mod input;
 mod projection;
+mod quantization;
 mod sampling;
 mod sequence;
 mod weights;
 
 use ferrokern::{Attention, Float, Op, Result, Stream, Tensor, View};
-pub use projection::{Input, Product, Projection, Quantization};
+pub use input::Input;
+pub use projection::{Product, Projection};
+pub use quantization::Quantization;
 pub use sampling::Sampling;
 pub use sequence::Sequence;
 pub use weights::{Loader, Weights};

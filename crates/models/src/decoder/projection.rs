@@ -1,30 +1,9 @@
 //! A layer's matrix product, with weights of 16, 8 or 4 bits.
 
-use std::fmt;
+use ferrokern::{Activation, Float, Int4Linear, Int4Weight, Linear, Op, Result, Stream, Tensor, Transpose};
 
-use clap::ValueEnum;
-use ferrokern::{
-    Activation, Float, Int4Linear, Int4Weight, LayerNorm, Linear, Op, Quantize, Quantized, QuantizedLinear,
-    QuantizedNorm, Result, RmsNorm, Stream, Tensor, Transpose, e4m3,
-};
-
-/// What the layers' weights are rounded to at load. The tables, the norms and the head keep their type.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
-#[non_exhaustive]
-pub enum Quantization {
-    /// 8-bit integers, for the layers' inputs too, with a scale for each row
-    Int8,
-    /// 8-bit floats (e4m3), for the layers' inputs too, with a scale for each row
-    Fp8,
-    /// 4 bits, in the largest groups of 128, 64 or 32 that divide a row
-    Int4,
-}
-
-impl fmt::Display for Quantization {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.write_str(self.to_possible_value().expect("no value is hidden").get_name())
-    }
-}
+use super::input::Input;
+use super::quantization::{Bytes, Quantization};
 
 /// A weight, and perhaps a bias.
 pub struct Projection<T> {
@@ -141,95 +120,5 @@ impl<T: Float> Product<'_, T> {
             (Weight::Bytes(Bytes::Fp8(weight)), Some(Bytes::Fp8(input))) => launch!(input.times(weight)),
             (Weight::Bytes(_), _) => panic!("a decoder's layers must have the quantization that it reports"),
         }
-    }
-}
-
-/// What a [`Projection`] reads: a row for each token, and for 8-bit weights those rows as codes too.
-pub struct Input<T> {
-    floats: Tensor<T, 2>,
-    bytes: Option<Bytes>,
-}
-
-impl<T: Float> Input<T> {
-    /// For weights of this `quantization`.
-    pub fn zeros(stream: &Stream, shape: [usize; 2], quantization: Option<Quantization>) -> Result<Self> {
-        let bytes = quantization.map(|quantization| Bytes::zeros(stream, shape, quantization));
-        Ok(Self { floats: stream.zeros(shape)?, bytes: bytes.transpose()?.flatten() })
-    }
-
-    /// Has `write` queue the rows, and then queues their codes.
-    pub fn fill(
-        &mut self,
-        stream: &Stream,
-        write: impl FnOnce(&mut Tensor<T, 2>) -> Result<()>,
-    ) -> Result<()> {
-        write(&mut self.floats)?;
-        self.bytes.as_mut().map_or(Ok(()), |bytes| bytes.quantize(stream, &self.floats))
-    }
-
-    /// Fills it with the output of `norm`, which for 8-bit weights writes only the codes.
-    pub fn normalize<'a>(&'a mut self, stream: &Stream, norm: impl Norm<'a, T>) -> Result<()> {
-        match &mut self.bytes {
-            None => norm.launch(stream, &mut self.floats),
-            Some(Bytes::Int8(Codes { codes, scales })) => norm.with_scales(scales).launch(stream, codes),
-            Some(Bytes::Fp8(Codes { codes, scales })) => norm.with_scales(scales).launch(stream, codes),
-        }
-    }
-}
-
-/// [`LayerNorm`] or [`RmsNorm`].
-pub trait Norm<'a, T: Float>: Op<T, 2> {
-    /// The same norm, into codes and their `scales`.
-    fn with_scales(self, scales: &'a mut Tensor<f32, 1>) -> QuantizedNorm<'a, T, 2>;
-}
-
-impl<'a, T: Float> Norm<'a, T> for LayerNorm<'a, T, 2> {
-    fn with_scales(self, scales: &'a mut Tensor<f32, 1>) -> QuantizedNorm<'a, T, 2> {
-        self.quantize_dynamic(scales)
-    }
-}
-
-impl<'a, T: Float> Norm<'a, T> for RmsNorm<'a, T, 2> {
-    fn with_scales(self, scales: &'a mut Tensor<f32, 1>) -> QuantizedNorm<'a, T, 2> {
-        self.quantize_dynamic(scales)
-    }
-}
-
-enum Bytes {
-    Int8(Codes<i8>),
-    Fp8(Codes<e4m3>),
-}
-
-impl Bytes {
-    /// None, unless `quantization` is of 8 bits.
-    fn zeros(stream: &Stream, shape: [usize; 2], quantization: Quantization) -> Result<Option<Self>> {
-        Ok(match quantization {
-            Quantization::Int8 => Some(Self::Int8(Codes::zeros(stream, shape)?)),
-            Quantization::Fp8 => Some(Self::Fp8(Codes::zeros(stream, shape)?)),
-            Quantization::Int4 => None,
-        })
-    }
-
-    fn quantize<T: Float>(&mut self, stream: &Stream, floats: &Tensor<T, 2>) -> Result<()> {
-        match self {
-            Self::Int8(Codes { codes, scales }) => Quantize::dynamic(floats, scales).launch(stream, codes),
-            Self::Fp8(Codes { codes, scales }) => Quantize::dynamic(floats, scales).launch(stream, codes),
-        }
-    }
-}
-
-/// A matrix with a scale for each row.
-struct Codes<Q> {
-    codes: Tensor<Q, 2>,
-    scales: Tensor<f32, 1>,
-}
-
-impl<Q: Quantized> Codes<Q> {
-    fn zeros(stream: &Stream, shape: [usize; 2]) -> Result<Self> {
-        Ok(Self { codes: stream.zeros(shape)?, scales: stream.zeros([shape[0]])? })
-    }
-
-    fn times<'a, T: Float>(&'a self, weight: &'a Self) -> QuantizedLinear<'a, Q, T, 2> {
-        QuantizedLinear::new(&self.codes, &self.scales, &weight.codes, &weight.scales)
     }
 }

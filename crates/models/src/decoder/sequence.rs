@@ -88,6 +88,9 @@ impl<T: Float> Sequence<T> {
             let places: Vec<i32> = (self.len as i32..=(self.len + ids.len()) as i32).collect();
             self.stream.write(&mut pass.ids, ids)?;
             self.stream.write(&mut pass.places.0, &places)?;
+            if self.len == 0 {
+                self.preload(&mut pass)?;
+            }
             self.model.forward(&self.stream, &mut pass, &mut self.cache, &mut self.logits)?;
             self.len += ids.len();
         }
@@ -107,6 +110,14 @@ impl<T: Float> Sequence<T> {
     pub fn launch_step(&mut self) -> ferrokern::Result<()> {
         self.model.forward(&self.stream, &mut self.step, &mut self.cache, &mut self.logits)?;
         self.pick()
+    }
+
+    /// Has the driver compile the kernels of `pass` and of a step side by side, and not each at its first launch.
+    fn preload(&mut self, pass: &mut Pass<T>) -> ferrokern::Result<()> {
+        self.stream.clone().preload(|stream| {
+            self.model.forward(stream, pass, &mut self.cache, &mut self.logits)?;
+            self.launch_step()
+        })
     }
 
     fn pick(&mut self) -> ferrokern::Result<()> {

@@ -3,19 +3,15 @@
 mod assemble;
 mod compile;
 mod split;
+mod store;
 
-use std::collections::BTreeMap;
-use std::fs;
-use std::io::{Read, Write};
-use std::path::{Path, PathBuf};
-use std::thread;
+use std::collections::BTreeSet;
+use std::path::PathBuf;
 
-use anyhow::{Result, ensure};
-use flate2::Compression;
-use flate2::read::GzDecoder;
-use flate2::write::GzEncoder;
-
+use anyhow::{Context, Result, ensure};
 pub use compile::clippy;
+use rayon::prelude::*;
+use store::Modules;
 
 /// A PTX target.
 struct Target {
@@ -31,6 +27,15 @@ const TARGETS: [Target; 2] = [
     Target { name: "sm_90a", version: "ptx81", gpus: &["sm_90a"] },
 ];
 
+impl Target {
+    fn named(name: &str) -> Result<&'static Self> {
+        TARGETS
+            .iter()
+            .find(|target| target.name == name)
+            .with_context(|| format!("ptx/ has the unknown target {name}"))
+    }
+}
+
 /// Where `.ci/install-tools` puts its tools.
 fn tools() -> PathBuf {
     let default = || std::env::home_dir().unwrap_or_default().join(".cache/ferrokern/tools");
@@ -38,62 +43,38 @@ fn tools() -> PathBuf {
 }
 
 pub fn rebuild(check: bool) -> Result<()> {
-    let workers = TARGETS.each_ref().map(|target| move || rebuild_target(target, check));
-    thread::scope(|scope| {
-        let workers = workers.map(|worker| scope.spawn(worker));
-        let outcomes = workers.map(|worker| worker.join().expect("a worker panicked"));
-        let faults: Vec<_> = outcomes.iter().filter_map(|outcome| outcome.as_ref().err()).collect();
-        faults.iter().for_each(|fault| eprintln!("{fault:#}"));
-        ensure!(faults.is_empty(), "the kernels did not build cleanly");
-        Ok(())
-    })
-}
-
-fn rebuild_target(target: &Target, check: bool) -> Result<()> {
-    let folder = Path::new("ptx").join(target.name);
-    let built = split::modules(&compile::kernels(target)?)?;
-    let committed = read_modules(&folder)?;
-    let differs = |name: &&String| built.get(*name) != committed.get(*name);
-    let removed = committed.keys().filter(|name| !built.contains_key(*name));
-    let changed: Vec<&String> = built.keys().filter(differs).chain(removed).collect();
+    let committed = store::read()?;
+    let mut built = Modules::new();
+    let compiled = on_all_cores(&TARGETS, |target| split::modules(&compile::kernels(target)?));
+    for (target, modules) in TARGETS.iter().zip(compiled) {
+        built.extend(modules?.into_iter().map(|(name, text)| ((target.name.to_owned(), name), text)));
+    }
+    let differs = |key: &(String, String)| built.get(key) != committed.get(key);
     if check {
-        ensure!(changed.is_empty(), "{} is stale; run `cargo xtask ptx`: {changed:?}", folder.display());
+        let stale: BTreeSet<_> = built.keys().chain(committed.keys()).filter(|key| differs(key)).collect();
+        ensure!(stale.is_empty(), "ptx/ is stale; run `cargo xtask ptx`: {stale:?}");
     }
-    let mut faults = Vec::new();
-    for name in if check { built.keys().collect() } else { changed } {
-        let path = folder.join(format!("{name}.ptx.gz"));
-        match built.get(name).map(|text| (text, assemble::check(target, name, text))) {
-            None => fs::remove_file(path)?,
-            Some((_, Err(fault))) => faults.push(format!("{} {name}: {fault:#}", target.name)),
-            Some((text, Ok(registers))) => {
-                println!("{:7}{name:44}{registers:4} registers", target.name);
-                if !check {
-                    write_module(&path, text)?;
-                }
-            }
-        }
+    let chosen: Vec<_> = built.iter().filter(|(key, _)| check || differs(key)).collect();
+    let verdicts = on_all_cores(&chosen, |((target, name), text)| {
+        let registers = assemble::check(Target::named(target)?, name, text);
+        registers
+            .map(|registers| println!("{target:7}{name:44}{registers:4} registers"))
+            .context(format!("{target} {name}"))
+    });
+    // Those that pass are kept even so, to spare the next run their assembly.
+    let (mut accepted, mut faults) = (built.clone(), Vec::new());
+    for ((key, _), fault) in chosen.iter().zip(verdicts).filter_map(|(module, it)| Some((module, it.err()?)))
+    {
+        faults.push(format!("{fault:#}"));
+        accepted.remove(*key);
+        accepted.extend(committed.get(*key).map(|text| ((*key).clone(), text.clone())));
     }
-    ensure!(faults.is_empty(), "{}", faults.join("\n"));
+    store::write(&committed, &accepted)?;
+    ensure!(faults.is_empty(), "the kernels did not build cleanly:\n{}", faults.join("\n"));
     Ok(())
 }
 
-fn read_modules(folder: &Path) -> Result<BTreeMap<String, String>> {
-    let mut modules = BTreeMap::new();
-    for entry in fs::read_dir(folder).into_iter().flatten() {
-        let entry = entry?;
-        if let Some(name) = entry.file_name().to_string_lossy().strip_suffix(".ptx.gz") {
-            let mut text = String::new();
-            GzDecoder::new(fs::File::open(entry.path())?).read_to_string(&mut text)?;
-            modules.insert(name.to_owned(), text);
-        }
-    }
-    Ok(modules)
-}
-
-fn write_module(path: &Path, text: &str) -> Result<()> {
-    fs::create_dir_all(path.parent().expect("a module lies in its target's folder"))?;
-    let mut encoder = GzEncoder::new(fs::File::create(path)?, Compression::best());
-    encoder.write_all(text.as_bytes())?;
-    encoder.finish()?;
-    Ok(())
+/// `work` of each item, in their order.
+fn on_all_cores<T: Sync, U: Send>(items: &[T], work: impl Fn(&T) -> U + Sync) -> Vec<U> {
+    items.par_iter().with_max_len(1).map(&work).collect()
 }
