@@ -8,6 +8,7 @@ mod tuned;
 use ferrokern_simt::{bf16, f16, kernels};
 pub use layer::BUILDS as LAYER;
 pub(crate) use layer::TABLE as LAYER_TABLE;
+pub use moments::Prescale;
 pub use rms::BUILDS as RMS;
 pub(crate) use rms::TABLE as RMS_TABLE;
 pub use tuned::PACKETS;
@@ -31,6 +32,7 @@ pub struct Params {
     pub epsilon: f32,
     /// Tells the naive kernel that this is LayerNorm.
     pub centred: bool,
+    pub prescale: Prescale,
 }
 
 mod layer {

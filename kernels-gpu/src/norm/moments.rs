@@ -7,6 +7,28 @@ use crate::parts::fragment;
 use crate::parts::reduce::across_lanes;
 use crate::parts::row_op::Statistic;
 
+/// A power of two that LayerNorm multiplies a row by before it takes the [`Moments`].
+///
+/// About an outlier, the squares add up to as much as the width times those about the mean. So the factor's square
+/// is at most the inverse of the width, and no sum overflows unless the one about the mean would.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Prescale {
+    pub(super) factor: f32,
+    pub(super) inverse: f32,
+    /// What turns the scaled sum and squares into means of the unscaled deviations.
+    pub(super) to_means: [f32; 2],
+}
+
+impl Prescale {
+    /// For rows of `columns`.
+    pub fn new(columns: usize) -> Self {
+        let inverse = (1u64 << columns.next_power_of_two().ilog2().div_ceil(2)) as f64;
+        let to_means = [inverse, inverse * inverse].map(|scale| (scale / columns as f64) as f32);
+        Self { factor: inverse.recip() as f32, inverse: inverse as f32, to_means }
+    }
+}
+
 /// Sums over the deviations from a pivot. Squares of the values themselves would cancel under a large mean.
 #[derive(Clone, Copy)]
 pub struct Moments {

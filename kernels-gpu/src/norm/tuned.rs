@@ -5,7 +5,7 @@ use ferrokern_simt::thread::keep_branch;
 use ferrokern_simt::{Float, Packet};
 
 use super::Params;
-use super::moments::{Moments, Spread};
+use super::moments::{Moments, Prescale, Spread};
 use crate::parts::packets::widen;
 use crate::parts::row_op::{RowOp, Span, Statistic, Weights};
 use crate::parts::rows::RowIndex;
@@ -35,12 +35,14 @@ impl<T: Float, S: Spread> RowOp<T> for Norm<'_, S> {
     }
 
     fn measure<const N: usize>(&self, span: Span<T, N>, parts: &mut [Packet<T>; N]) -> S {
+        let Prescale { factor, inverse, .. } = self.0.prescale;
         let about = |pivot: f32| {
-            let (mut moments, mut count) = (Moments { pivot, ..Moments::EMPTY }, 0);
+            let (mut moments, mut count) = (Moments { pivot: pivot * factor, ..Moments::EMPTY }, 0);
             span.for_each(|i| {
                 let (values, existing) = span.filled(i, widen(parts[i]), pivot);
                 for j in 0..span.room(i) {
-                    let deviation = values[j] - pivot;
+                    let deviation =
+                        if S::CENTRED { fma(values[j], factor, -moments.pivot) } else { values[j] };
                     moments.sum += deviation;
                     moments.squares = fma(deviation, deviation, moments.squares);
                 }
@@ -50,7 +52,7 @@ impl<T: Float, S: Spread> RowOp<T> for Norm<'_, S> {
         };
         let moments = about(if S::CENTRED && span.has(0) { parts[0].get(0) } else { 0.0 });
         // The first element may be an outlier. What that costs the squares shows only in an `f32` result.
-        S::keep(if S::CENTRED && size_of::<T>() == 4 { about(moments.mean()) } else { moments })
+        S::keep(if S::CENTRED && size_of::<T>() == 4 { about(moments.mean() * inverse) } else { moments })
     }
 
     fn write<const N: usize>(
@@ -77,8 +79,13 @@ impl<S: Spread> Norm<'_, S> {
         row: S,
     ) -> impl Fn(usize) -> Packet<T> {
         let (params, Moments { pivot, sum, squares, .. }) = (self.0, row.into());
-        let [offset, square] = [sum, squares].map(|total| total * params.inverse_columns);
-        let variance = if S::CENTRED { max_or_nan(fma(-offset, offset, square), 0.0) } else { square };
+        let Prescale { inverse, to_means, .. } = params.prescale;
+        let (pivot, offset) = (pivot * inverse, sum * to_means[0]);
+        let variance = if S::CENTRED {
+            max_or_nan(fma(-offset, offset, squares * to_means[1]), 0.0)
+        } else {
+            squares * params.inverse_columns
+        };
         let scale = reciprocal_sqrt(variance + params.epsilon);
         let shift = -offset * scale;
         if params.sum.address.is_some() {

@@ -19,7 +19,7 @@ use crate::{Float, Op, Reference, Result, Stream, View, ViewMut};
 /// A longer one may be read twice.
 ///
 /// A result is within a unit in its last place of the reference, plus a few times the `f32` rounding error
-/// of the row's sums. Its sum of squares must fit an `f32`, as it does for values up to 10¹⁹ / √width.
+/// of the row's sums. The sum of its squared deviations must fit an `f32`.
 ///
 /// ```
 /// use ferrokern::{LayerNorm, Op};

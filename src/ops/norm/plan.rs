@@ -1,4 +1,4 @@
-use ferrokern_kernels::norm::{LAYER, NAIVE, PACKETS, Params, RMS, codes};
+use ferrokern_kernels::norm::{LAYER, NAIVE, PACKETS, Params, Prescale, RMS, codes};
 use ferrokern_kernels::parts::row_op::RowParams;
 use ferrokern_kernels::parts::rows::Rows;
 use ferrokern_simt::ScalarKind;
@@ -28,6 +28,7 @@ fn params<T: Float, const R: usize>(op: &Norm<T, R>, call: &RowCall<4>, rows: Ro
         inverse_columns: (call.columns as f64).recip() as f32,
         epsilon: op.epsilon,
         centred: op.centred,
+        prescale: Prescale::new(call.columns),
     }
 }
 

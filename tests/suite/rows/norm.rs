@@ -15,6 +15,8 @@ pub fn register(suite: &mut Suite) {
     for_floats!(suite, nan_stays_in_its_row);
     suite.add("a_large_mean_does_not_cancel", a_large_mean_does_not_cancel);
     suite.add("an_outlier_in_the_first_column", an_outlier_in_the_first_column);
+    for_floats!(suite, a_huge_outlier_anywhere; bf16 f32);
+    suite.add("tiny_rows_need_no_epsilon", tiny_rows_need_no_epsilon);
     suite.add("an_infinity_scales_its_row_to_zero", an_infinity_scales_its_row_to_zero);
     suite.add("long_sums_do_not_drift", long_sums_do_not_drift);
     suite.add("bad_arguments", bad_arguments);
@@ -124,6 +126,46 @@ fn an_outlier_in_the_first_column(rig: &Rig) -> Outcome {
         |index: usize| if index.is_multiple_of(columns) { 3000.0 } else { 2.0 * (index as f32).sin() };
     let x = rig.tensor::<f32, 2>(shape, PACKED, value);
     rig.check(&LayerNorm::new(&x, &rig.constant([columns], 1.0)), shape, PACKED).map(drop)
+}
+
+/// Each row is zeros and one value whose square fits an `f32`. The squares of the distances from it do not.
+fn a_huge_outlier_anywhere<T: Float>(rig: &Rig) -> Outcome {
+    // Between them these take every kernel, and the last is read in stretches.
+    let layouts =
+        [(768, PACKED), (55, PACKED), (1001, PACKED), (77, Placement::SHIFTED), (4096, Placement::SHIFTED)];
+    for (columns, placement) in layouts.into_iter().chain([(40_000, PACKED), (270_001, PACKED)]) {
+        let outliers = [(0, 4e18), (0, -1.8e19), (8, 1.8e19), (columns / 2, 4e18), (columns - 1, 1.8e19)];
+        let outliers = &outliers[..if columns > 100_000 && !rig.on_gpu { 2 } else { 5 }];
+        let (shape, width) = ([outliers.len(), columns], columns as f32);
+        let x = rig.tensor::<T, 2>(shape, placement, |index| match outliers[index / columns] {
+            (column, value) if column == index % columns => value,
+            _ => 0.0,
+        });
+        let (weight, mut scales) = (rig.constant([columns], 1.0), rig.blank([shape[0]], PACKED));
+        let assert_peaks = |output: Vec<f32>, peak: f32| {
+            for (row, &(column, value)) in output.chunks(columns).zip(outliers) {
+                let error = row[column] / peak.copysign(value) - 1.0;
+                assert!(error.abs() < 0.005, "{} for {peak}, in column {column} of {columns}", row[column]);
+            }
+        };
+        let layer = LayerNorm::new(&x, &weight);
+        assert_peaks(floats(&rig.check(&layer, shape, PACKED)?), (width - 1.0).sqrt());
+        assert_peaks(floats(&rig.check(&RmsNorm::new(&x, &weight), shape, PACKED)?), width.sqrt());
+        if columns < 100_000 {
+            let codes = rig.check::<i8, 2>(&layer.quantize_dynamic(scales.view_mut()), shape, PACKED)?;
+            let scales = scales.download(rig)?;
+            let values =
+                codes.iter().enumerate().map(|(index, &code)| f32::from(code) * scales[index / columns]);
+            assert_peaks(values.collect(), (width - 1.0).sqrt());
+        }
+    }
+    Ok(())
+}
+
+/// The scale that keeps an outlier's squares finite must not lose small ones.
+fn tiny_rows_need_no_epsilon(rig: &Rig) -> Outcome {
+    let x = rig.tensor::<f32, 2>([2, 4096], PACKED, |index| 1e-18 * (index as f32).sin());
+    rig.check(&LayerNorm::new(&x, &rig.constant([4096], 1.0)).epsilon(0.0), [2, 4096], PACKED).map(drop)
 }
 
 fn an_infinity_scales_its_row_to_zero(rig: &Rig) -> Outcome {
