@@ -88,7 +88,7 @@ pub(super) fn softmax(params: &Params) {
             let inverse = normalizer(total);
             keys().for_each(|key| scores.at(key).store(weight(key) * inverse));
             if problem.log_sums.address.is_some() {
-                problem.log_sums.row(&sequence, row).store(log_sum([max, total], scale_log2));
+                problem.log_sums.row(&sequence, row).store(log_sum::<f32>([max, total], scale_log2));
             }
         });
     }

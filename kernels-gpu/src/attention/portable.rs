@@ -215,7 +215,7 @@ pub(super) fn run<
     for strip in 0..STRIPS {
         let own = own(strip);
         softmax::normalize(&mut output[strip], softmax[strip].normalizers());
-        problem.store_log_sums(&softmax[strip], &sequence, row(own));
+        problem.store_log_sums::<T>(&softmax[strip], &sequence, row(own));
         fragment::store::<T>(&output[strip], problem.rows(&problem.output, &sequence, own, 16));
     }
 }

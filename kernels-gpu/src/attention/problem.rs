@@ -1,6 +1,6 @@
 //! The description of a call that every attention kernel takes.
 
-use ferrokern_simt::{Address, Global, thread, warp};
+use ferrokern_simt::{Address, Float, Global, thread, warp};
 
 use super::scoring::{Row, Scoring};
 use super::sequences::{Sequence, Sequences};
@@ -111,9 +111,14 @@ impl Problem {
     }
 
     /// Stores the log-sum-exp of a strip's rows, if it was asked for. `row` names this lane's two.
-    pub(super) fn store_log_sums(&self, softmax: &Softmax, sequence: &Sequence, row: impl Fn(usize) -> Row) {
+    pub(super) fn store_log_sums<T: Float>(
+        &self,
+        softmax: &Softmax,
+        sequence: &Sequence,
+        row: impl Fn(usize) -> Row,
+    ) {
         if self.log_sums.address.is_some() {
-            let log_sums = softmax.totals().map(|totals| log_sum(totals, self.scoring.scale_log2));
+            let log_sums = softmax.totals().map(|totals| log_sum::<T>(totals, self.scoring.scale_log2));
             for half in 0..2 {
                 if row(half).query < sequence.queries && warp::lane().is_multiple_of(4) {
                     self.log_sums.row(sequence, row(half)).store(log_sums[half]);

@@ -5,7 +5,7 @@ use core::f32::consts::LN_2;
 
 use ferrokern_simt::math::{exp2, fma, reciprocal};
 use ferrokern_simt::mma::Sums;
-use ferrokern_simt::{Float, thread};
+use ferrokern_simt::{Float, ScalarKind, thread};
 
 use crate::parts::fragment;
 use crate::parts::functions::ln;
@@ -18,8 +18,14 @@ const ROW_LANES: u32 = 4;
 /// which 16-bit weights cannot show. Always subtracting first costs 4% of the Hopper kernel.
 const LARGEST_FOLDED_EXPONENT: f32 = 1024.0;
 
-/// 16-bit weights may grow to 2 to this power before the maximum follows, so the output is seldom rescaled.
-const LARGEST_LAG: f32 = 8.0;
+/// 16-bit weights may grow by 2 to this power before the maximum follows, so the output is seldom rescaled.
+const LARGEST_LAG: u32 = 8;
+
+/// The power of two that weights are divided by. It keeps those of `bf16` at most 1 under any lag, since its values
+/// reach the end of the sums' range. Values of `f16` stay far from there, and smaller weights would lose digits.
+const fn headroom<T: Float>() -> u32 {
+    if matches!(T::KIND, ScalarKind::Bf16) { LARGEST_LAG } else { 0 }
+}
 
 pub struct Softmax {
     /// The largest score so far, or a little less. It starts finite, so that a row with no key yet gives zeros, not NaN.
@@ -47,7 +53,7 @@ impl Softmax {
         let max = [0, 1].map(|half| {
             let largest =
                 across_lanes(own[2 * half].max(own[2 * half + 1]), ROW_LANES, f32::max).max(self.max[half]);
-            let lags = size_of::<T>() == 2 && (largest - self.max[half]) * scale_log2 <= LARGEST_LAG;
+            let lags = size_of::<T>() == 2 && (largest - self.max[half]) * scale_log2 <= LARGEST_LAG as f32;
             if lags { self.max[half] } else { largest }
         });
         let decay = [0, 1].map(|half| exp2((self.max[half] - max[half]) * scale_log2));
@@ -57,11 +63,13 @@ impl Softmax {
 
     /// The second: the exponents of two. It spoils the scores.
     pub fn lower<T: Float, const N: usize>(&self, scores: &mut [Sums; N], scale_log2: f32) -> [Sums; N] {
-        let mut offset = self.max.map(|max| -max * scale_log2);
+        let at_max = 0.0 - headroom::<T>() as f32;
+        let mut offset =
+            self.max.map(|max| if at_max == 0.0 { -max * scale_log2 } else { fma(max, -scale_log2, at_max) });
         if size_of::<T>() == 4 || offset[0].abs().max(offset[1].abs()) > LARGEST_FOLDED_EXPONENT {
             thread::keep_branch();
             for_each(scores, |score, half| *score -= self.max[half]);
-            offset = [0.0; 2];
+            offset = [at_max; 2];
         }
         array::from_fn(|tile| array::from_fn(|i| fma(scores[tile][i], scale_log2, offset[i / 2])))
     }
@@ -74,7 +82,7 @@ impl Softmax {
         });
     }
 
-    /// Each row's largest score, and the sum of its weights relative to that.
+    /// Each row's largest score, and the sum of its weights relative to that, less the [`headroom`].
     pub fn totals(&self) -> [[f32; 2]; 2] {
         [0, 1].map(|half| [self.max[half], across_lanes(self.sum[half], ROW_LANES, |a, b| a + b)])
     }
@@ -86,7 +94,8 @@ impl Softmax {
 }
 
 /// `ln Σ exp(score)` from a row's [`totals`](Softmax::totals): -∞ for a query that saw no key.
-pub fn log_sum([max, total]: [f32; 2], scale_log2: f32) -> f32 {
+pub fn log_sum<T: Float>([max, total]: [f32; 2], scale_log2: f32) -> f32 {
+    let total = total * (1 << headroom::<T>()) as f32;
     if total == 0.0 { f32::NEG_INFINITY } else { fma(max, scale_log2 * LN_2, ln(total)) }
 }
 

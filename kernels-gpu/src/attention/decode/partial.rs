@@ -76,7 +76,7 @@ impl Partial {
             .cast()
             .store([T::pack(a, b), T::pack(c, d)]);
         if column == 0 && problem.log_sums.address.is_some() {
-            problem.log_sums.row(sequence, row).store(log_sum(self.totals, problem.scoring.scale_log2));
+            problem.log_sums.row(sequence, row).store(log_sum::<T>(self.totals, problem.scoring.scale_log2));
         }
     }
 }

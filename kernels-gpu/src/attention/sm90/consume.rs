@@ -108,7 +108,9 @@ impl<T: Half, const KEYS: usize, const KEY_TILES: usize, const SLABS: usize, con
         let sums = output.sums();
         softmax::normalize(sums, normalizers);
         if GENERAL {
-            self.params.problem.store_log_sums(&softmax, &work.sequence, |half| own_row(&work, query, half));
+            self.params
+                .problem
+                .store_log_sums::<T>(&softmax, &work.sequence, |half| own_row(&work, query, half));
         }
         self.store(sums, &work, query);
     }
