@@ -41,8 +41,6 @@ pub(crate) enum Tolerance {
     None,
     /// A unit in the last place, and its own slack.
     OwnSlack,
-    /// A unit in the last place, and the largest slack of any element.
-    LargestSlack,
 }
 
 /// What an op should give, from [`Op::reference`](crate::Op::reference). Rows are computed when asked for.
@@ -105,26 +103,18 @@ impl Reference {
             ("output", &shape),
         )?;
         let rows = self.rows_to_check(actual);
-        let judge = |row: usize, expected: &[Expected], shared_slack: Option<f64>| {
+        let judge = |row: usize, expected: Vec<Expected>| {
             let elements = (row * self.columns..).zip(expected).map(|(index, expected)| {
-                let slack = shared_slack.unwrap_or(finite_or_zero(expected.slack));
                 let allowed = if self.tolerance == Tolerance::None {
                     0.0
                 } else {
-                    T::last_place(expected.value) + slack
+                    T::last_place(expected.value) + finite_or_zero(expected.slack)
                 };
                 Comparison::of_one::<T>(index, actual[index].widen(), expected.value, allowed)
             });
             elements.fold(Comparison::default(), Comparison::merge)
         };
-        let verdicts = if self.tolerance == Tolerance::LargestSlack {
-            let expected = self.map_rows(&rows, |_, expected| expected);
-            let slack =
-                expected.iter().flatten().map(|element| finite_or_zero(element.slack)).fold(0.0, f64::max);
-            rows.iter().zip(&expected).map(|(&row, expected)| judge(row, expected, Some(slack))).collect()
-        } else {
-            self.map_rows(&rows, |row, expected| judge(row, &expected, None))
-        };
+        let verdicts = self.map_rows(&rows, judge);
         Ok(verdicts.into_iter().fold(Comparison::default(), Comparison::merge))
     }
 

@@ -5,6 +5,7 @@ mod merge;
 mod plan;
 mod problem;
 mod reference;
+mod tolerance;
 
 pub use merge::MergeAttention;
 
@@ -29,9 +30,8 @@ use crate::{Float, Op, Reference, Result, Stream, View, ViewMut};
 /// A bad one touches no stray memory: its sequence's output is unspecified, and reading the output gives
 /// [`Error::Index`](crate::Error::Index).
 ///
-/// A result is within a unit in its last place of the reference, plus twice the largest error of a plain
-/// implementation that rounds its scores and weights to `T`. That is no worst case: a call in `f32` with few rows
-/// and scores near 100 can exceed it.
+/// A result is within a unit in its last place of the reference, plus the worst case of rounding its weights to
+/// `T`, and its scores and sums to `f32`.
 ///
 /// ```
 /// use ferrokern::{Attention, Op, f16};

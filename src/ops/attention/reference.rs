@@ -1,23 +1,16 @@
 use std::ops::Range;
 
+use super::tolerance::{Scoring, Token, expect};
 use super::{Attention, Keys};
 use crate::error::Argument;
 use crate::ops::axes::stride_of;
-use crate::reference::{Expected, Tolerance, fetch};
+use crate::reference::{Expected, fetch};
 use crate::{Error, Float, Reference, Result, Stream, View};
 
 /// A sequence's tokens, counted through the first two axes of their tensors.
 struct Sequence {
     queries: Range<usize>,
     keys: Vec<usize>,
-}
-
-/// A key that a query sees.
-struct Token<'a> {
-    key: &'a [f32],
-    value: &'a [f32],
-    /// What is added to its score.
-    bias: f64,
 }
 
 fn index_within(name: &'static str, entry: i32, range: Range<usize>) -> Result<usize> {
@@ -86,7 +79,7 @@ pub fn specify<T: Float>(op: &Attention<T>, stream: &Stream, output: View<T, 4>)
     let untouched = if op.query_starts.is_some() { fetch(stream, output)? } else { Vec::new() };
     let slopes = op.slopes.map(|slopes| fetch(stream, slopes)).transpose()?;
     let biases = op.bias.map(|bias| biases(stream, bias)).transpose()?;
-    let (scale, cap) = (op.effective_scale(), op.soft_cap.map(f64::from));
+    let scoring = Scoring { scale: op.effective_scale(), cap: op.soft_cap.map(f64::from) };
     let (causal, window) = (op.causal, op.window.unwrap_or(usize::MAX));
 
     let row = move |row: usize| {
@@ -110,64 +103,12 @@ pub fn specify<T: Float>(op: &Attention<T>, stream: &Stream, output: View<T, 4>)
             let bias = biases.as_ref().map_or(0.0, |(biases, strides)| {
                 biases[batch * strides[0] + head * strides[1] + (token - queries.start) * strides[2] + key]
             });
-            let bias = f64::from(bias) - f64::from(slope) * distance(key) as f64;
-            Token { key: &k[start..][..dim], value: &v[start..][..dim], bias }
+            let addends = [f64::from(bias), -f64::from(slope) * distance(key) as f64];
+            Token { key: &k[start..][..dim], value: &v[start..][..dim], addends }
         };
-        let score = |product: f64| cap.map_or(product * scale, |cap| cap * (product * scale / cap).tanh());
         let tokens: Vec<_> = visible.map(seen).collect();
-        expect(&q[row * dim..][..dim], &tokens, &score, |x| T::from_f32(x as f32).to_f32().into())
+        expect::<T>(&q[row * dim..][..dim], &tokens, scoring)
     };
     let whole = Reference::new(&op.query.shape(), row);
-    Ok(Reference {
-        work: 4 * longest,
-        edge_rows: op.query.shape()[1].min(128) * heads,
-        tolerance: Tolerance::LargestSlack,
-        ..whole
-    })
-}
-
-/// The exact result, with twice the error of a plain implementation that stores what `round` leaves.
-fn expect(q: &[f32], tokens: &[Token], score: &impl Fn(f64) -> f64, round: fn(f64) -> f64) -> Vec<Expected> {
-    let exact = attend(q, tokens, score, |x| x, |x| x);
-    let plain = attend(q, tokens, score, |x| f64::from(x as f32), round);
-    exact
-        .into_iter()
-        .zip(plain)
-        .map(|(value, plain)| Expected { value, slack: 2.0 * (plain - value).abs() })
-        .collect()
-}
-
-/// One query over its visible keys and values. `score` scales and caps a product. `accumulate` rounds each
-/// running sum, and `store` each score, weight and result.
-fn attend(
-    q: &[f32],
-    tokens: &[Token],
-    score: &impl Fn(f64) -> f64,
-    accumulate: impl Fn(f64) -> f64,
-    store: impl Fn(f64) -> f64,
-) -> Vec<f64> {
-    let mut scores = vec![0.0; tokens.len()];
-    // Several keys at a time, since one sum alone would wait for each of its additions.
-    for (dots, tokens) in scores.chunks_mut(16).zip(tokens.chunks(16)) {
-        for (i, &q) in q.iter().enumerate() {
-            for (dot, token) in dots.iter_mut().zip(tokens) {
-                *dot = accumulate(*dot + f64::from(q) * f64::from(token.key[i]));
-            }
-        }
-    }
-    scores.iter_mut().zip(tokens).for_each(|(dot, token)| *dot = store(score(*dot) + token.bias));
-    let max = scores.iter().copied().fold(f64::MIN, f64::max);
-    let weights: Vec<f64> = scores.iter().map(|score| accumulate((score - max).exp())).collect();
-    let total = weights.iter().fold(0.0, |total, weight| accumulate(total + weight));
-
-    let mut output = vec![0.0; q.len()];
-    if total != 0.0 {
-        for (weight, token) in weights.iter().map(|weight| store(weight / total)).zip(tokens) {
-            output
-                .iter_mut()
-                .zip(token.value)
-                .for_each(|(sum, &v)| *sum = accumulate(*sum + weight * f64::from(v)));
-        }
-    }
-    output.into_iter().map(store).collect()
+    Ok(Reference { work: 4 * longest, edge_rows: op.query.shape()[1].min(128) * heads, ..whole })
 }

@@ -1,3 +1,4 @@
+mod accuracy;
 mod caches;
 mod options;
 mod properties;
@@ -21,6 +22,7 @@ pub fn register(suite: &mut Suite) {
     for_floats!(suite, nan_reaches_only_its_query);
     for_floats!(suite, repeats_bit_for_bit);
     suite.add("bad_arguments", bad_arguments);
+    accuracy::register(suite);
     caches::register(suite);
     options::register(suite);
     properties::register(suite);
