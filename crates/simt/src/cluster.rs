@@ -15,7 +15,10 @@ pub fn meet() {
 
 /// Waits for every thread of the cluster, and makes their writes visible to each other.
 pub fn sync() {
-    backend!(asm!("barrier.cluster.arrive;", "barrier.cluster.wait;"), sim::barrier::cluster())
+    backend!(asm!("barrier.cluster.arrive;", "barrier.cluster.wait;"), {
+        sim::barrier::cluster();
+        sim::mbarrier::settle_arrivals();
+    })
 }
 
 /// Writes `packet` to the twin of `target` in block `rank`, where its 16 bytes count towards the twin of `barrier`.

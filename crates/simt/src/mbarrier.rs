@@ -46,7 +46,8 @@ impl Shared<Mbarrier> {
         )
     }
 
-    /// Arrives, if `chosen`, at this barrier's twin in the cluster's block `rank`.
+    /// Arrives, if `chosen`, at this barrier's twin in the cluster's block `rank`. That block must not exit
+    /// until it has waited for the phase, or passed a [`sync`](crate::cluster::sync).
     pub fn arrive_at_if(self, rank: u32, chosen: bool) {
         backend!(
             asm!(
@@ -65,10 +66,22 @@ impl Shared<Mbarrier> {
         backend!(
             asm!(
                 "{{ .reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [{}], {};",
-                "@!p bra.uni again; }}",
+                "@!p bra again; }}",
                 in(reg32) self.address(), in(reg32) parity,
             ),
-            sim::mbarrier::wait(self.address(), parity),
+            sim::mbarrier::wait(self.address(), parity, false),
+        )
+    }
+
+    /// [`wait`](Self::wait), which also makes visible what other blocks [sent](crate::cluster::send) in that phase.
+    pub fn wait_for_cluster(self, parity: u32) {
+        backend!(
+            asm!(
+                "{{ .reg .pred p; again: mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 p, [{}], {};",
+                "@!p bra again; }}",
+                in(reg32) self.address(), in(reg32) parity,
+            ),
+            sim::mbarrier::wait(self.address(), parity, true),
         )
     }
 }

@@ -168,6 +168,12 @@ pub fn publish_writes() {
     backend!(asm!("fence.proxy.async.shared::cta;"), sim::tma::publish_writes())
 }
 
+/// Keeps later bulk loads from overwriting shared memory before the ordinary reads of it have ended. Either each
+/// reader calls this before a barrier, or the thread that loads calls it after one.
+pub fn order_after_reads() {
+    publish_writes();
+}
+
 /// Closes a group of the stores that this thread has started since the last one.
 pub fn commit_stores() {
     backend!(asm!("cp.async.bulk.commit_group;"), sim::tma::commit())

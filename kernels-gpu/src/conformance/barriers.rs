@@ -69,7 +69,7 @@ pub(super) fn run(buffers: &Buffers) {
         if lane == 0 {
             delivered.arrive_expecting(16 * LANES);
         }
-        delivered.wait(0);
+        delivered.wait_for_cluster(0);
         let words = letters.get(lane).load().words;
         (0..4).for_each(|row| output.at(word(block, ROUNDS + 4 + row)).store(words[row as usize]));
     }

@@ -107,6 +107,7 @@ pub(super) fn multicast(params: &Params) {
         }
         full.wait(round % 2);
         dump_shared(2 * BOX_BYTES, THREADS, params.images, thread::block() * ROUNDS + round);
+        tma::order_after_reads();
         thread::sync_block();
         empty.arrive_at_if(thread::index(), thread::index() < 2);
     }

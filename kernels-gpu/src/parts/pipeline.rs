@@ -76,6 +76,15 @@ impl<Stage> Ring<Stage> {
         (slot.data, full)
     }
 
+    /// The producer waits until every stage that it loaded has been handed back.
+    pub fn drain(mut self) {
+        for _ in 0..self.stages {
+            thread::keep_rolled();
+            let (slot, _, parity) = self.advance();
+            slot.empty.wait(parity ^ 1);
+        }
+    }
+
     /// The next stage, which a consumer has yet to wait for.
     pub fn peek(&self) -> Slot<Stage> {
         Self { ..*self }.advance().0

@@ -56,8 +56,8 @@ pub(super) struct Thread {
     pub yielder: Option<ptr::NonNull<Yielder<(), Pause>>>,
     pub waits_at: &'static str,
     pub has_inputs: bool,
-    /// How often it has published its shared-memory writes to the asynchronous units.
-    pub publications: u32,
+    /// The cluster's count of proxy fences, just after this thread's last one.
+    pub last_fence: u32,
     pub copies: Groups<copy::Copy>,
     pub stores: Groups<tma::Transfer>,
     pub batches: wgmma::Batches,
@@ -86,6 +86,8 @@ pub(super) struct Machine {
     pub warpgroup_meetings: Vec<Meeting>,
     pub products: Vec<wgmma::InFlight>,
     pub cluster_barrier: barrier::Barrier,
+    /// The proxy fences so far, which order ordinary accesses to shared memory with the asynchronous units'.
+    pub fences: u32,
     /// The running thread, and its block's rank.
     pub current: usize,
     pub rank: usize,
@@ -116,6 +118,7 @@ impl Machine {
             warpgroup_meetings: defaults(warpgroups),
             products: defaults(warpgroups),
             cluster_barrier: Default::default(),
+            fences: 0,
             current: 0,
             rank: 0,
         }

@@ -18,6 +18,8 @@ pub(super) struct State {
     loads: Vec<Transfer>,
     /// Packets from other threads, and where each goes.
     messages: Vec<(u32, [u32; 4])>,
+    /// Whether another block has arrived, and nothing has yet shown this one that the arrival landed.
+    has_unawaited_arrival: bool,
     sleepers: Vec<usize>,
 }
 
@@ -25,6 +27,10 @@ impl State {
     /// Whether nothing has yet to land. On a GPU it would land in whichever block got the memory next.
     pub fn is_quiet(&self) -> bool {
         self.loads.is_empty() && self.messages.is_empty()
+    }
+
+    pub fn has_unawaited_arrival(&self) -> bool {
+        self.has_unawaited_arrival
     }
 
     fn end_phase_if_complete(&mut self) {
@@ -101,13 +107,24 @@ pub(crate) fn init(address: u32, arrivals: u32) {
 
 pub(crate) fn arrive(rank: Option<u32>, address: u32, announced_bytes: u32) {
     machine::with(|machine| {
-        machine.change_mbarrier(rank.map_or(machine.rank, |rank| rank as usize), address, |state| {
+        let rank = rank.map_or(machine.rank, |rank| rank as usize);
+        let is_remote = rank != machine.rank;
+        machine.change_mbarrier(rank, address, |state| {
             require(state.missing_arrivals > 0, "arrives at an mbarrier whose phase has all its arrivals")?;
+            state.has_unawaited_arrival |= is_remote;
             state.missing_arrivals -= 1;
             state.missing_bytes += i64::from(announced_bytes);
             state.end_phase_if_complete();
             Ok(())
         })
+    });
+}
+
+/// After a cluster barrier that orders memory, the other blocks' arrivals have landed.
+pub(crate) fn settle_arrivals() {
+    machine::with(|machine| {
+        machine.block().mbarriers.iter_mut().for_each(|state| state.has_unawaited_arrival = false);
+        Ok(())
     });
 }
 
@@ -122,16 +139,22 @@ pub(crate) fn send(rank: u32, target: u32, words: [u32; 4], barrier: u32) {
     });
 }
 
-pub(crate) fn wait(address: u32, parity: u32) {
+pub(crate) fn wait(address: u32, parity: u32, has_cluster_scope: bool) {
     let has_ended = |machine: &mut Machine| {
         let state = machine.block().mbarrier(address)?;
         if state.parity == parity && state.missing_arrivals == 0 {
+            require(
+                has_cluster_scope || state.messages.is_empty(),
+                "waits at the block's scope for what the cluster sent",
+            )?;
             machine.land_loads(address)?;
         }
         let me = machine.current;
         let state = machine.block().mbarrier(address)?;
         if state.parity == parity {
             state.sleepers.push(me);
+        } else if state.missing_arrivals == state.arrivals {
+            state.has_unawaited_arrival = false;
         }
         Ok(state.parity != parity)
     };

@@ -153,6 +153,11 @@ impl Cluster {
                         "is the last to exit while a copy is on its way to its block",
                     )?;
                     require(
+                        block.running_threads > 0
+                            || !block.mbarriers.iter().any(mbarrier::State::has_unawaited_arrival),
+                        "is the last to exit while an arrival may be on its way to its block",
+                    )?;
+                    require(
                         machine.thread().stores.is_empty(),
                         "exits while a bulk store reads shared memory",
                     )

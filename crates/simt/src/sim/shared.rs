@@ -8,17 +8,25 @@ use super::machine::{self, Machine, Thread};
 /// All bits set: NaN in every floating-point type.
 pub(super) const POISON: u8 = 0xff;
 
-/// An ordinary write, which the asynchronous units see only once its thread has published it.
+/// An ordinary read or write. Only a proxy fence after it orders it with the asynchronous units.
 #[derive(Clone, Copy)]
-pub(super) struct Writer {
+pub(super) struct Access {
     thread: u32,
-    publications: u32,
+    fences_before: u32,
+}
+
+impl Access {
+    fn is_fenced_by(self, thread: &Thread) -> bool {
+        thread.last_fence > self.fences_before
+    }
 }
 
 #[derive(Clone, Copy, Default)]
 struct History {
     products_reading: u32,
-    writer: Option<Writer>,
+    writer: Option<Access>,
+    /// Only the last one is kept.
+    reader: Option<Access>,
 }
 
 pub(super) struct SharedMemory {
@@ -46,7 +54,7 @@ impl SharedMemory {
     }
 
     /// Without a `writer`, the write comes from a bulk copy.
-    pub fn write(&mut self, address: u32, bytes: usize, writer: Option<Writer>) -> Checked<&mut [u8]> {
+    pub fn write(&mut self, address: u32, bytes: usize, writer: Option<Access>) -> Checked<&mut [u8]> {
         let range = self.range(address, bytes)?;
         let history = &mut self.packets[range.start / 16];
         require(history.products_reading == 0, "writes an operand of a wgmma that has not been waited for")?;
@@ -57,12 +65,23 @@ impl SharedMemory {
     /// A packet, as a bulk store or a `wgmma` reads it.
     pub fn read_published(&self, address: u32, threads: &[Thread]) -> Checked<&[u8]> {
         let range = self.range(address, 16)?;
-        let published = |writer: Writer| threads[writer.thread as usize].publications > writer.publications;
+        let published = |writer: Access| writer.is_fenced_by(&threads[writer.thread as usize]);
         require(
             self.packets[range.start / 16].writer.is_none_or(published),
             "a bulk store or wgmma reads a write that its thread has not published",
         )?;
         Ok(&self.bytes[range])
+    }
+
+    /// Requires that the packet's last reader, or else the `loader` of a bulk copy, has fenced since that read.
+    pub fn require_fenced_reads(&mut self, address: u32, loader: &Thread, threads: &[Thread]) -> Checked {
+        let packet = self.range(address, 16)?.start / 16;
+        let fenced =
+            |read: Access| read.is_fenced_by(loader) || read.is_fenced_by(&threads[read.thread as usize]);
+        require(
+            self.packets[packet].reader.take().is_none_or(fenced),
+            "a bulk load overwrites an ordinary read with no proxy fence between them",
+        )
     }
 
     /// Counts a `wgmma` as starting (1) or ceasing (-1) to read the packet.
@@ -80,14 +99,23 @@ pub(super) fn swizzle(address: u32) -> u32 {
 impl Machine {
     /// Bytes of this block's shared memory, for `thread` to write.
     pub(super) fn write_shared(&mut self, thread: usize, address: u32, bytes: usize) -> Checked<&mut [u8]> {
-        let writer = Writer { thread: thread as u32, publications: self.threads[thread].publications };
+        let writer = Access { thread: thread as u32, fences_before: self.fences };
         self.block().shared.write(address, bytes, Some(writer))
+    }
+
+    /// Bytes of this block's shared memory, for the running thread to read.
+    pub(super) fn read_shared(&mut self, address: u32, bytes: usize) -> Checked<&[u8]> {
+        let reader = Access { thread: self.current as u32, fences_before: self.fences };
+        let shared = &mut self.block().shared;
+        let range = shared.range(address, bytes)?;
+        shared.packets[range.start / 16].reader = Some(reader);
+        Ok(&shared.bytes[range])
     }
 }
 
 #[inline(never)]
 fn readable(address: u32, bytes: usize) -> *const u8 {
-    machine::with(|machine| Ok(machine.block().shared.read(address, bytes)?.as_ptr()))
+    machine::with(|machine| Ok(machine.read_shared(address, bytes)?.as_ptr()))
 }
 
 #[inline(never)]

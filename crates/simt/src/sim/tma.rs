@@ -126,8 +126,10 @@ pub(crate) fn load(map: u64, target: u32, corner: [u32; 4], barrier: u32, ranks:
         let load = Transfer::new(machine, map, target, corner)?;
         let ranks = ranks.unwrap_or(1 << machine.rank);
         for rank in (0..16).filter(|rank| ranks >> rank & 1 == 1) {
-            let shared = &mut machine.peer(rank)?.shared;
+            machine.peer(rank)?;
+            let (shared, threads) = (&mut machine.blocks[rank].shared, &machine.threads);
             for address in (target..target + load.bytes()).step_by(16) {
+                shared.require_fenced_reads(address, &threads[machine.current], threads)?;
                 shared.write(address, 16, None)?.fill(POISON);
             }
             machine.queue_load(rank, barrier, load.clone())?;
@@ -147,7 +149,8 @@ pub(crate) fn store(map: u64, source: u32, corner: [u32; 4]) {
 
 pub(crate) fn publish_writes() {
     machine::with(|machine| {
-        machine.thread().publications += 1;
+        machine.fences += 1;
+        machine.thread().last_fence = machine.fences;
         Ok(())
     });
 }

@@ -37,7 +37,7 @@ pub(crate) fn load_matrices(row: u32, transpose: bool) -> [u32; 4] {
         for index in 0..4 {
             let mut matrix = [[0u32; 8]; 8];
             for (row, lane) in matrix.iter_mut().zip(&lanes[8 * index..]) {
-                let (pairs, _) = machine.block().shared.read(lane.row, 16)?.as_chunks();
+                let (pairs, _) = machine.read_shared(lane.row, 16)?.as_chunks();
                 row.iter_mut().zip(pairs).for_each(|(to, &pair)| *to = u16::from_le_bytes(pair).into());
             }
             let at =

@@ -16,6 +16,7 @@ faulty_kernels! {
     WAIT_ON_THE_WRONG_PARITY = wait_on_the_wrong_parity, Hopper, BOX_BYTES + 8;
     EXPECT_TOO_MANY_BYTES = expect_too_many_bytes, Hopper, BOX_BYTES + 8;
     EXPECT_TOO_MANY_ARRIVALS = expect_too_many_arrivals, Hopper, BOX_BYTES + 8;
+    RELOAD_WITHOUT_A_FENCE = reload_without_a_fence, Hopper, BOX_BYTES + 8;
     SKIP_STORE_WAIT = skip_store_wait, Hopper, BOX_BYTES;
     SKIP_PUBLISHING = skip_publishing, Hopper, BOX_BYTES;
     OVERWRITE_AN_OPERAND = overwrite_an_operand, Hopper, OPERAND_BYTES;
@@ -111,6 +112,31 @@ fn a_deadlock_at_an_mbarrier() {
         Trial::correct(kernel).assert_gives(input);
         assert_eq!(Trial::faulty(kernel).cause_at((CULPRIT.0, 0)), Cause::Deadlock("an mbarrier"));
     }
+}
+
+/// Loads the box again, over the words that every thread has just read.
+fn reload_without_a_fence(params: &Params) {
+    let full = load(params, 1, BOX_BYTES, |full| full.wait(0));
+    thread::sync_block();
+    if thread::index() == CULPRIT.1 {
+        if !params.is_culprit() {
+            tma::order_after_reads();
+        }
+        full.arrive_expecting(BOX_BYTES);
+        let (boxes, target) = (params.input_boxes.within(params), Shared::<u32>::base());
+        boxes.load(target, own_corner(), full, tma::Retention::Normal);
+        full.wait(1);
+    }
+}
+
+#[test]
+fn a_tma_load_over_unfenced_reads() {
+    Trial::correct(&RELOAD_WITHOUT_A_FENCE).assert_gives(input);
+    let cause = Trial::faulty(&RELOAD_WITHOUT_A_FENCE).cause_at(CULPRIT);
+    assert_eq!(
+        cause,
+        Cause::Misuse("a bulk load overwrites an ordinary read with no proxy fence between them")
+    );
 }
 
 /// Copies the block's words by way of a TMA store, which the culprit's namesake in each block starts.

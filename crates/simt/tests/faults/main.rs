@@ -2,6 +2,7 @@
 //! simulator must give a fault or a wrong answer, and without it the right answer.
 
 mod accesses;
+mod clusters;
 mod hopper;
 mod limits;
 mod meetings;

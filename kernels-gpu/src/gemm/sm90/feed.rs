@@ -174,4 +174,8 @@ pub fn produce(params: &Params, mut ring: Ring<u8>, tile_rows: u32, is_b: bool) 
             }
         });
     }
+    if feed.multicast == 1 {
+        // A block must outlive its partner's last arrival at its barriers.
+        ring.drain();
+    }
 }

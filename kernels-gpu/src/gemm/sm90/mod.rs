@@ -141,10 +141,6 @@ macro_rules! take_roles {
             }
             $consume($($argument,)+ ring, warp, tile_rows);
         }
-        if thread::opaque($params.a.multicast) | $params.b.multicast > 0 {
-            // A block must outlive its partner's last arrival at its barriers.
-            cluster::meet();
-        }
     };
 }
 

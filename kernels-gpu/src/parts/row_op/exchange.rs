@@ -85,7 +85,7 @@ impl<'a> Exchange<'a> {
         if lane < cluster {
             cluster::send(lane, mailboxes.at(cluster::rank() * warps + warp), letter, Self::barrier(set));
         }
-        Self::barrier(set).wait(parity);
+        Self::barrier(set).wait_for_cluster(parity);
         let mut gathered = if lane < senders { open(lane) } else { S::EMPTY };
         for turn in 1..Self::mailboxes(true) / LANES {
             if turn * LANES + lane < senders {

@@ -1,6 +1,6 @@
 //! The producer. What lies past the depth loads as zeros, which add nothing to the sums.
 
-use ferrokern_simt::tma::{ROW_BYTES, Retention, Tensor};
+use ferrokern_simt::tma::{self, ROW_BYTES, Retention, Tensor};
 use ferrokern_simt::{thread, warp};
 
 use super::{
@@ -79,6 +79,8 @@ pub fn produce(params: &Params, mut ring: Ring<u8>) {
         for step in work.first_step..work.first_step + work.steps {
             thread::keep_rolled();
             let (stage, full) = ring.acquire_part(bytes, warp::elect);
+            // The consumers took the stage's codes and terms by ordinary reads.
+            tma::order_after_reads();
             if warp::elect() {
                 boxes.for_each(step, |tensor, corner, offset, _| {
                     tensor.load(stage.at(offset), corner, full, retention)
