@@ -6,6 +6,7 @@ use ferrokern_simt::math::fma;
 use ferrokern_simt::mma::Sums;
 use ferrokern_simt::{Address, Float, thread, warp};
 
+use super::batch_offset;
 use crate::parts::activation::Activation;
 use crate::parts::schedule::remaining;
 use crate::parts::tile::Window;
@@ -19,7 +20,7 @@ pub struct Matrix {
     /// Null for one that was left out.
     pub address: Address,
     pub row_stride: usize,
-    pub batch_stride: usize,
+    pub batch_strides: [usize; 2],
     /// Whether every row starts at a multiple of two elements.
     pub paired: bool,
     /// Whether it holds `f32`, whatever the operands' type.
@@ -57,7 +58,7 @@ pub struct Epilogue {
 /// Where a strip starts in the output.
 #[derive(Clone, Copy)]
 pub(super) struct Corner {
-    pub batch: usize,
+    pub batch: [usize; 2],
     pub row: usize,
     pub column: usize,
 }
@@ -109,8 +110,9 @@ impl Epilogue {
     /// The part of `matrix` that lies under a strip of `columns`.
     pub(super) fn window<T>(&self, matrix: &Matrix, corner: Corner, columns: u32) -> Window<T> {
         let Corner { batch, row, column } = corner;
+        let start = batch_offset(batch, matrix.batch_strides);
         Window {
-            corner: matrix.address.of().at(batch * matrix.batch_stride + row * matrix.row_stride + column),
+            corner: matrix.address.of().at(start + row * matrix.row_stride + column),
             row_stride: matrix.row_stride,
             rows: remaining(row, self.rows, 16),
             columns: remaining(column, self.columns, columns),

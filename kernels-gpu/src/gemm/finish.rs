@@ -8,6 +8,7 @@ use ferrokern_simt::{Float, thread, warp};
 
 use super::epilogue::{Corner, combine};
 use super::{Epilogue, Matrix};
+use crate::parts::divisor::Divisor;
 use crate::parts::fragment;
 use crate::parts::schedule::{BandOrder, every};
 
@@ -24,12 +25,15 @@ const BURST: usize = 4;
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct Params {
-    /// `f32`, with `splits` matrices for each of the output's. Each half of a row is whole, aligned pairs.
+    /// `f32`, `splits` times as long as the output along the batch's outer axis. Each half of a row is whole,
+    /// aligned pairs.
     pub sums: Matrix,
     /// At least one.
     pub splits: usize,
     /// The output's strips. They are few, since the sums fit the scratch memory.
     pub strips: BandOrder<u32>,
+    /// The size of the batch's inner axis.
+    pub inner_batches: Divisor<u32>,
     /// What becomes of the sums.
     pub epilogue: Epilogue,
 }
@@ -41,8 +45,9 @@ pub(super) fn run<T: Float>(params: &Params) {
     let first = thread::block() as usize * WARPS + warp::index() as usize;
     for item in every(first, thread::blocks() as usize * WARPS, params.strips.count as usize) {
         let place = params.strips.place(item as u32);
+        let (outer, inner) = params.inner_batches.split(place.batch);
         let corner = Corner {
-            batch: place.batch as usize,
+            batch: [outer as usize, inner as usize],
             row: 16 * place.row as usize,
             column: COLUMNS * place.column as usize,
         };
@@ -64,7 +69,7 @@ pub(super) fn total(
     offset: usize,
     add: impl Fn(f32, f32) -> f32,
 ) -> [Sums; TILES] {
-    let corner = Corner { batch: corner.batch * params.splits, ..corner };
+    let corner = Corner { batch: [corner.batch[0] * params.splits, corner.batch[1]], ..corner };
     let mut window = params.epilogue.window::<f32>(&params.sums, corner, COLUMNS as u32);
     (window.corner, window.aligned) = (window.corner.at(offset), true);
     window.columns = (window.columns + 1) & !1;
@@ -72,7 +77,7 @@ pub(super) fn total(
     for first in every(0, BURST, params.splits) {
         let terms: [_; BURST] = array::from_fn(|i| {
             let mut split = window;
-            split.corner = window.corner.at((first + i) * params.sums.batch_stride);
+            split.corner = window.corner.at((first + i) * params.sums.batch_strides[0]);
             split.rows = if first + i < params.splits { window.rows } else { 0 };
             fragment::load(split)
         });

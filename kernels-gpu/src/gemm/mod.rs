@@ -1,6 +1,7 @@
 //! `a · bᵀ` and an epilogue, for a batch of matrices.
 //!
 //! The kernels share one view of the operands: `a` is M × K and `b` is N × K, whichever way they are stored.
+//! A batch has two axes, the outer one first. If it needs only one, the inner axis has size 1.
 //! A product that is split along K is a batch of shorter ones into scratch memory, which [`FINISH`] adds up.
 
 mod epilogue;
@@ -40,14 +41,19 @@ pub struct Factor {
     pub rows: usize,
     pub row_stride: usize,
     pub depth_stride: usize,
-    pub batch_stride: usize,
+    pub batch_strides: [usize; 2],
     pub access: Access,
 }
 
 impl Factor {
-    fn at<T>(&self, batch: usize, row: usize, depth: usize) -> Global<T> {
-        self.address.of().at(batch * self.batch_stride + row * self.row_stride + depth * self.depth_stride)
+    fn at<T>(&self, batch: [usize; 2], row: usize, depth: usize) -> Global<T> {
+        let matrix = batch_offset(batch, self.batch_strides);
+        self.address.of().at(matrix + row * self.row_stride + depth * self.depth_stride)
     }
+}
+
+fn batch_offset(batch: [usize; 2], strides: [usize; 2]) -> usize {
+    batch[0] * strides[0] + batch[1] * strides[1]
 }
 
 /// What to compute.
@@ -60,17 +66,24 @@ pub struct Problem {
     pub b: Factor,
     /// K.
     pub depth: usize,
-    /// Matrices in the batch.
-    pub batches: usize,
+    /// The sizes of the batch's axes.
+    pub batches: [usize; 2],
     /// What becomes of the sums.
     pub epilogue: Epilogue,
+}
+
+impl Problem {
+    /// Matrices in the batch.
+    pub fn matrices(&self) -> usize {
+        self.batches[0] * self.batches[1]
+    }
 }
 
 /// The tiles of a launch, counted in `U`s.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
 pub struct Schedule<U> {
-    /// Its matrices are the output's: one for each split of each product.
+    /// Its matrices are the output's: one for each split of each product. Splits lengthen the batch's outer axis.
     pub tiles: BandOrder<U>,
     splits: Divisor<U>,
     /// Steps of a kernel's main loop in the whole depth.
@@ -103,7 +116,7 @@ macro_rules! schedules {
                 Self { tiles, splits: Divisor::<$unsigned>::new(splits), steps, split_steps: steps.div_ceil(splits) }
             }
 
-            /// The product that the output's matrix `index` belongs to, its first step, and its number of steps.
+            /// For the output's `index` along the outer axis: that of the operands, the first step, and the number of steps.
             fn split(&self, index: $unsigned) -> ($unsigned, $unsigned, $unsigned) {
                 let (batch, split) = self.splits.split(index);
                 let first = split * self.split_steps;

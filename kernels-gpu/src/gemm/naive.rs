@@ -16,6 +16,8 @@ pub struct Params {
     pub problem: Problem,
     /// `f32`, packed.
     pub sums: Address,
+    /// The size of the batch's inner axis.
+    pub inner_batches: Divisor<usize>,
     /// M.
     pub rows: Divisor<usize>,
     /// Of what the kernel writes: the sums, or the output.
@@ -24,15 +26,16 @@ pub struct Params {
 
 impl Params {
     pub(super) fn elements(&self) -> impl Iterator<Item = Corner> {
-        thread_items(self.problem.batches * self.rows.value() * self.columns.value()).map(|item| {
+        thread_items(self.problem.matrices() * self.rows.value() * self.columns.value()).map(|item| {
             let (rest, column) = self.columns.split(item);
-            let (batch, row) = self.rows.split(rest);
-            Corner { batch, row, column }
+            let (matrix, row) = self.rows.split(rest);
+            Corner { batch: self.inner_batches.split(matrix).into(), row, column }
         })
     }
 
     pub(super) fn sum_index(&self, Corner { batch, row, column }: Corner) -> usize {
-        (batch * self.rows.value() + row) * self.problem.b.rows + column
+        let matrix = batch[0] * self.inner_batches.value() + batch[1];
+        (matrix * self.rows.value() + row) * self.problem.b.rows + column
     }
 }
 

@@ -87,7 +87,7 @@ pub(super) fn run<T: Float>(params: &Params) {
             [total]
         };
         let biases = [false, epilogue.gated].map(|second| epilogue.biases::<T>(column, second));
-        epilogue.finish::<T, 1>(total(0), || total(1), biases, Corner { batch: 0, row: 0, column });
+        epilogue.finish::<T, 1>(total(0), || total(1), biases, Corner { batch: [0; 2], row: 0, column });
     }
 }
 

@@ -30,7 +30,7 @@ pub fn microseconds(shape: &Shape, tiling: &Tiling) -> f64 {
     let [down, across] = tiling.grid(shape);
     let load = Load {
         sms: f64::from(shape.sm_count),
-        blocks: shape.batches as f64
+        blocks: shape.matrices() as f64
             * down as f64
             * across as f64
             * f64::from(tiling.splits * tiling.cluster.blocks()),
@@ -38,7 +38,7 @@ pub fn microseconds(shape: &Shape, tiling: &Tiling) -> f64 {
         rows: shape.rows.min(tiling.rows as usize) as f64,
         width: f64::from(tiling.width),
     };
-    let operand_bytes = shape.batches as f64
+    let operand_bytes = shape.matrices() as f64
         * (shape.rows + shape.columns) as f64
         * shape.depth as f64
         * f64::from(shape.element_bytes);
@@ -103,7 +103,7 @@ fn hopper(shape: &Shape, tiling: &Tiling, load: &Load, memory: f64) -> f64 {
         EPILOGUE[0] + EPILOGUE[1] * rows * width / 32768.0 + if is_ragged { EPILOGUE[2] } else { 0.0 };
 
     let (down, across) = ((m / f64::from(tiling.rows)).ceil(), (n / width).ceil());
-    let slabs_per_sm = shape.batches as f64 * shape.slabs() as f64 / sms;
+    let slabs_per_sm = shape.matrices() as f64 * shape.slabs() as f64 / sms;
     let l2 = slabs_per_sm * 128.0 * (m * across * l2_shares[0] + n * down * l2_shares[1]) / L2_RATE;
     let power = slabs_per_sm * (m / 64.0).ceil() * across * 2.0 * width / POWERED_CYCLES_A_MICROSECOND;
     slowest(2, [waves * (main_loop + epilogue), l2, memory, power])

@@ -4,6 +4,7 @@ use ferrokern_kernels::gemm::sm90::{
     self, Axes, BUFFER_BYTES, CONSUMER_ROWS, Feed, GATE_BYTES, MAX_STAGES, PART_COLUMNS,
 };
 use ferrokern_kernels::gemm::{Access, Factor, Problem, SM90_64, SM90_128, Schedule, scaled};
+use ferrokern_kernels::parts::divisor::Divisor;
 use ferrokern_simt::tma::{ROW_BYTES, TensorMap, TensorSpec};
 
 use super::plan::{FEW_ROWS, Typed};
@@ -49,15 +50,16 @@ fn boxes(
     [box_rows, box_slabs]: [u32; 2],
 ) -> TensorSpec {
     let (depth, slab) = (problem.depth, (ROW_BYTES / element_bytes) as usize);
+    let ([outer, inner], [outer_stride, inner_stride]) = (problem.batches, factor.batch_strides);
     let (sizes, strides) = match axes {
-        Axes::AlongDepth => ([depth, factor.rows, 1], [factor.row_stride, 0]),
-        Axes::AcrossDepth => ([factor.rows, depth, 1], [factor.depth_stride, 0]),
+        Axes::AlongDepth => ([depth, factor.rows, inner], [factor.row_stride, inner_stride]),
+        Axes::AcrossDepth => ([factor.rows, depth, inner], [factor.depth_stride, inner_stride]),
         Axes::Slabs => ([slab, factor.rows, depth / slab], [factor.row_stride, slab]),
     };
     TensorSpec {
         address: factor.address.0,
-        sizes: [sizes[0], sizes[1], sizes[2], problem.batches].map(|size| size as u64),
-        strides: [strides[0], strides[1], factor.batch_stride]
+        sizes: [sizes[0], sizes[1], sizes[2], outer].map(|size| size as u64),
+        strides: [strides[0], strides[1], outer_stride]
             .map(|stride| stride as u64 * u64::from(element_bytes)),
         element_bytes,
         box_rows,
@@ -68,7 +70,7 @@ fn boxes(
 
 pub fn can_address(problem: &Problem, element_bytes: u32) -> bool {
     // The kernel counts its tiles in 32 bits, and splits only when they are few.
-    let smallest_tiles = problem.batches
+    let smallest_tiles = problem.matrices()
         * problem.a.rows.div_ceil(CONSUMER_ROWS as usize)
         * problem.b.rows.div_ceil(sm90::WIDTH_STEP as usize);
     smallest_tiles < 1 << 30
@@ -133,10 +135,11 @@ impl Part<'_> {
 /// The output for TMA, which stores only whole packets.
 fn output_boxes(problem: &Problem) -> Option<TensorSpec> {
     let (epilogue, output) = (&problem.epilogue, &problem.epilogue.output);
+    let ([outer, inner], [outer_stride, inner_stride]) = (problem.batches, output.batch_strides);
     let spec = TensorSpec {
         address: output.address.0,
-        sizes: [epilogue.columns, epilogue.rows, 1, problem.batches].map(|size| size as u64),
-        strides: [output.row_stride, 0, output.batch_stride].map(|stride| 2 * stride as u64),
+        sizes: [epilogue.columns, epilogue.rows, inner, outer].map(|size| size as u64),
+        strides: [output.row_stride, inner_stride, outer_stride].map(|stride| 2 * stride as u64),
         element_bytes: 2,
         box_rows: BUFFER_BYTES / ROW_BYTES,
         box_slabs: 1,
@@ -169,7 +172,7 @@ pub fn launch(
         multicast: tiling.cluster == Cluster::SharingB,
         paired: epilogue.gated,
         // Tiles of one column run together, so a few rows of tiles still read B only once.
-        streamed: shape.rows <= 2 * tiling.rows as usize && shape.batches == 1,
+        streamed: shape.rows <= 2 * tiling.rows as usize && shape.matrices() == 1,
     };
     let (a, a_maps) = a.feed(problem, shape.element_bytes, tiling.slabs, launcher)?;
     let (b, b_maps) = b.feed(problem, shape.element_bytes, tiling.slabs, launcher)?;
@@ -191,6 +194,7 @@ pub fn launch(
         buffers: tiling.buffers,
         prefetched_steps: tiling.prefetched_bytes / stage_bytes,
         stores_boxes: output.is_some(),
+        inner_batches: Divisor::<u32>::new(problem.batches[1] as u32),
     };
     let twins = match (tiling.rows == CONSUMER_ROWS, typed.format() == Some(scaled::Format::E4m3)) {
         (true, false) => (&SM90_64, &scaled::SM90_64),

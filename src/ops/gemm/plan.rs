@@ -18,11 +18,10 @@ use crate::{Arch, Float, Properties, Result};
 pub const FEW_ROWS: usize = 16;
 
 pub fn tuned(call: &Call, launcher: &mut Launcher) -> Result<()> {
-    call.problems()
-        .try_for_each(|problem| product(call, problem, launcher.properties().scratch_bytes(), launcher))
+    product(call, call.problem(), launcher.properties().scratch_bytes(), launcher)
 }
 
-/// One of the call's problems, whose splits may take `scratch_bytes`.
+/// The call's problem or a part of it, whose splits may take `scratch_bytes`.
 pub fn product(call: &Call, problem: Problem, scratch_bytes: usize, launcher: &mut Launcher) -> Result<()> {
     if vector::suits(call, &problem, launcher.properties()) {
         return vector::launch(call, problem, launcher);
@@ -132,10 +131,11 @@ pub fn in_splits(
         return multiply(Problem { epilogue, ..problem }, launcher);
     }
     let (rows, columns) = (problem.a.rows, problem.b.rows);
+    let matrix = rows * scratch_row(columns);
     let sums = Matrix {
         address: launcher.scratch(),
         row_stride: scratch_row(columns),
-        batch_stride: rows * scratch_row(columns),
+        batch_strides: [problem.batches[1] * matrix, matrix],
         paired: true,
         is_f32: true,
     };
@@ -145,13 +145,14 @@ pub fn in_splits(
     )?;
 
     let strips = BandOrder::<u32>::new(
-        problem.batches as u32,
+        problem.matrices() as u32,
         epilogue.rows.div_ceil(16) as u32,
         epilogue.columns.div_ceil(finish::COLUMNS) as u32,
         1,
     );
-    let (params, blocks) =
-        (finish::Params { sums, splits, strips, epilogue }, (strips.count as usize).div_ceil(finish::WARPS));
+    let inner_batches = Divisor::<u32>::new(problem.batches[1] as u32);
+    let params = finish::Params { sums, splits, strips, inner_batches, epilogue };
+    let blocks = (strips.count as usize).div_ceil(finish::WARPS);
     let typed = Typed { kind: call.kind, scaling: call.scaling };
     // SAFETY: the epilogue describes the checked views, and the sums fit the scratch memory.
     unsafe { typed.launch((&gemm::FINISH, &scaled::FINISH), blocks, None, params, launcher) }
@@ -177,7 +178,11 @@ fn multiply(
     if tiling.rows < 64 && problem.a.access == Access::AcrossDepth {
         problem.a.access = Access::Gathered;
     }
-    let params = portable::Params { problem, schedule: Schedule::<usize>::new(tiling.counts(shape)) };
+    let params = portable::Params {
+        problem,
+        schedule: Schedule::<usize>::new(tiling.counts(shape)),
+        inner_batches: Divisor::<usize>::new(problem.batches[1]),
+    };
     let (twins, blocks) = ((tiling.portable_kernel(shape), of_codes), params.schedule.tiles.count);
     // SAFETY: the problem describes the checked views, or scratch memory that its sums fit.
     unsafe { typed.launch(twins, blocks, None, params, launcher) }
@@ -202,20 +207,20 @@ pub fn naive_with<T: Float>(
     launcher: &mut Launcher,
     store_sums: impl Fn(naive::Params, usize, &mut Launcher) -> Result<()>,
 ) -> Result<()> {
-    call.problems().try_for_each(|problem| {
-        let (rows, columns, divisor) =
-            (problem.batches * problem.a.rows, problem.epilogue.columns, Divisor::<usize>::new);
-        let sums = launcher.temporary(&[rows, problem.b.rows])?;
-        let params = |columns| naive::Params {
-            problem,
-            sums,
-            rows: divisor(problem.a.rows),
-            columns: divisor(columns),
-        };
-        store_sums(params(problem.b.rows), rows * problem.b.rows, launcher)?;
-        // SAFETY: the problem describes the checked views, and the temporary holds every sum.
-        unsafe {
-            launcher.launch(launcher.threads::<T, _>(&gemm::NAIVE_EPILOGUE, rows * columns), &params(columns))
-        }
-    })
+    let problem = call.problem();
+    let (rows, columns, divisor) =
+        (problem.matrices() * problem.a.rows, problem.epilogue.columns, Divisor::<usize>::new);
+    let sums = launcher.temporary(&[rows, problem.b.rows])?;
+    let params = |columns| naive::Params {
+        problem,
+        sums,
+        inner_batches: divisor(problem.batches[1]),
+        rows: divisor(problem.a.rows),
+        columns: divisor(columns),
+    };
+    store_sums(params(problem.b.rows), rows * problem.b.rows, launcher)?;
+    // SAFETY: the problem describes the checked views, and the temporary holds every sum.
+    unsafe {
+        launcher.launch(launcher.threads::<T, _>(&gemm::NAIVE_EPILOGUE, rows * columns), &params(columns))
+    }
 }

@@ -1,4 +1,4 @@
-//! From a checked call to the problems that the kernels take: as few as possible, and as tall.
+//! From a checked call to the problem that the kernels take, with as few batch axes and as many rows as possible.
 
 use ferrokern_kernels::gemm::scaled::Scaling;
 use ferrokern_kernels::gemm::{Access, Addend, Epilogue, Factor, Matrix, Problem};
@@ -33,31 +33,34 @@ impl Strided {
             && strides.iter().all(|stride| (stride * self.element_bytes).is_multiple_of(bytes))
     }
 
-    fn at_outer(mut self, index: usize) -> Self {
-        self.address.0 += (index * self.strides[0] * self.element_bytes) as u64;
-        self
-    }
-
     /// As an operand of `rows` by `depth`, whose second half starts at row `second_half`.
     fn factor(self, rows: usize, depth: usize, second_half: usize) -> Factor {
-        let [_, batch_stride, row_stride, depth_stride] = self.strides;
+        let [outer, inner, row_stride, depth_stride] = self.strides;
         let depth_stride = if depth > 1 { depth_stride } else { 1 };
         let is_across = self.element_bytes == 2 && (row_stride == 1 || rows == 1);
         let access = match depth_stride {
-            1 if self.is_aligned(&[batch_stride, row_stride], 16) => Access::AlongDepth,
-            _ if is_across && self.is_aligned(&[batch_stride, depth_stride, second_half], 16) => {
+            1 if self.is_aligned(&[outer, inner, row_stride], 16) => Access::AlongDepth,
+            _ if is_across && self.is_aligned(&[outer, inner, depth_stride, second_half], 16) => {
                 Access::AcrossDepth
             }
             _ => Access::Gathered,
         };
         let row_stride = if access == Access::AcrossDepth { 1 } else { row_stride };
-        Factor { address: self.address, rows, row_stride, depth_stride, batch_stride, access }
+        Factor {
+            address: self.address,
+            rows,
+            row_stride,
+            depth_stride,
+            batch_strides: [outer, inner],
+            access,
+        }
     }
 
     fn matrix(self) -> Matrix {
-        let [_, batch_stride, row_stride, _] = self.strides;
-        let paired = self.is_aligned(&[batch_stride, row_stride], 2 * self.element_bytes.max(1));
-        Matrix { address: self.address, row_stride, batch_stride, paired, is_f32: self.element_bytes == 4 }
+        let [outer, inner, row_stride, _] = self.strides;
+        let paired = self.is_aligned(&[outer, inner, row_stride], 2 * self.element_bytes.max(1));
+        let (batch_strides, is_f32) = ([outer, inner], self.element_bytes == 4);
+        Matrix { address: self.address, row_stride, batch_strides, paired, is_f32 }
     }
 }
 
@@ -87,7 +90,7 @@ impl Call {
         Self::of(a, Strided::of(b), options, output)
     }
 
-    /// For a weight that is no view. The problems' `b` has only its number of rows.
+    /// For a weight that is no view. The problem's `b` has only its number of rows.
     pub fn without_weight<T: Float>(a: View<T, 2>, options: &Options<T, 2>, output: View<T, 2>) -> Self {
         Self::of(a, Strided::default(), options, output)
     }
@@ -119,7 +122,7 @@ impl Call {
         .folded()
     }
 
-    /// Merges the batch axes with each other, and with the rows where `b` is shared.
+    /// Merges the batch axes with each other, and with the rows where `b` is shared. A lone one is the outer.
     fn folded(mut self) -> Self {
         let leading =
             Leading::new(&self.sizes[..2], self.tensors.map(|tensor| (tensor.address, tensor.strides)));
@@ -141,34 +144,31 @@ impl Call {
                 self.sizes[2] *= std::mem::replace(&mut self.sizes[axis], 1);
             }
         }
-        if self.sizes[0] > self.sizes[1] {
+        if self.sizes[0] == 1 {
             self.sizes.swap(0, 1);
             self.tensors.iter_mut().for_each(|tensor| tensor.strides.swap(0, 1));
         }
         self
     }
 
-    /// Kernels take one batch axis, so a second that did not merge is a problem for each index.
-    pub fn problems(&self) -> impl Iterator<Item = Problem> {
-        let ([outer, batches, rows, columns], depth) = (self.sizes, self.depth);
+    pub fn problem(&self) -> Problem {
+        let ([outer, inner, rows, columns], depth) = (self.sizes, self.depth);
         let Settings { alpha, beta, activation, gated, .. } = self.settings;
         let second_half = if gated { columns } else { 0 };
-        (0..outer).map(move |index| {
-            let [a, b, output, residual] = self.tensors.map(|tensor| tensor.at_outer(index));
-            let addends = [(residual, 1.0), (output, beta)].into_iter();
-            let mut addends = addends
-                .filter(|(tensor, scale)| tensor.address.is_some() && *scale != 0.0)
-                .map(|(tensor, scale)| Addend { matrix: tensor.matrix(), scale });
-            let epilogue = Epilogue {
-                bias: self.bias,
-                addends: [(); 2].map(|()| addends.next().unwrap_or_default()),
-                alpha,
-                activation: activation.on_device(),
-                gated,
-                ..Epilogue::plain(output.matrix(), rows, columns)
-            };
-            let (a, b) = (a.factor(rows, depth, 0), b.factor(columns + second_half, depth, second_half));
-            Problem { a, b, depth, batches, epilogue }
-        })
+        let [a, b, output, residual] = self.tensors;
+        let addends = [(residual, 1.0), (output, beta)].into_iter();
+        let mut addends = addends
+            .filter(|(tensor, scale)| tensor.address.is_some() && *scale != 0.0)
+            .map(|(tensor, scale)| Addend { matrix: tensor.matrix(), scale });
+        let epilogue = Epilogue {
+            bias: self.bias,
+            addends: [(); 2].map(|()| addends.next().unwrap_or_default()),
+            alpha,
+            activation: activation.on_device(),
+            gated,
+            ..Epilogue::plain(output.matrix(), rows, columns)
+        };
+        let (a, b) = (a.factor(rows, depth, 0), b.factor(columns + second_half, depth, second_half));
+        Problem { a, b, depth, batches: [outer, inner], epilogue }
     }
 }

@@ -41,7 +41,8 @@ pub enum Family {
 #[allow(missing_docs)]
 pub struct Shape {
     pub family: Family,
-    pub batches: usize,
+    /// The sizes of the batch's outer and inner axes.
+    pub batches: [usize; 2],
     pub rows: usize,
     /// Of the sums, which in a gated product is twice the output's.
     pub columns: usize,
@@ -60,6 +61,11 @@ pub struct Shape {
 }
 
 impl Shape {
+    /// Matrices in the batch.
+    pub(super) fn matrices(&self) -> usize {
+        self.batches[0] * self.batches[1]
+    }
+
     /// Slabs of 128 bytes in the depth.
     pub(super) fn slabs(&self) -> usize {
         self.depth.div_ceil((ROW_BYTES / self.element_bytes) as usize)
@@ -67,7 +73,7 @@ impl Shape {
 
     /// The bytes of one split's sums.
     pub(super) fn partial_bytes(&self) -> usize {
-        (self.batches * self.rows).saturating_mul(4 * scratch_row(self.columns))
+        (self.matrices() * self.rows).saturating_mul(4 * scratch_row(self.columns))
     }
 }
 
@@ -166,6 +172,8 @@ impl Tiling {
             && (shape.format != Some(Format::E4m3) || self.width.is_multiple_of(self.rows / 2))
             && (!gated || self.width.is_multiple_of(2 * sm90::PART_COLUMNS))
             && (self.slabs == 1 || self.slabs.is_multiple_of(2) && has_whole_steps && !across && !gated)
+            // A tensor map has one axis for either the slabs or the batch's inner axis.
+            && (self.slabs == 1 || shape.batches[1] == 1)
             && [1, 2, 4].contains(&self.buffers)
             && self.cluster.blocks() <= shape.blocks_per_cluster
             && self.shared_bytes <= shape.shared_bytes
@@ -200,7 +208,13 @@ impl Tiling {
 
     pub(super) fn counts(&self, shape: &Shape) -> Counts {
         let (splits, band_rows) = (self.splits as usize, self.band_rows.max(1) as usize);
-        Counts { batches: shape.batches, splits, grid: self.grid(shape), band_rows, steps: self.steps(shape) }
+        Counts {
+            batches: shape.matrices(),
+            splits,
+            grid: self.grid(shape),
+            band_rows,
+            steps: self.steps(shape),
+        }
     }
 
     /// The time that the cost model expects, in microseconds.
@@ -217,7 +231,7 @@ fn candidates(shape: &Shape) -> impl Iterator<Item = Tiling> {
     let unsplit = tiles.flat_map(move |tile| clusters.map(|cluster| (tile, cluster)));
     let all = unsplit.flat_map(move |(tile @ [rows, width], cluster)| {
         let blocks =
-            shape.batches * shape.rows.div_ceil(rows as usize) * shape.columns.div_ceil(width as usize);
+            shape.matrices() * shape.rows.div_ceil(rows as usize) * shape.columns.div_ceil(width as usize);
         // Splitting pays only while it fills idle SMs or evens out the first few waves.
         let most = (4 * shape.sm_count as usize / blocks).clamp(1, MAX_SPLITS as usize) as u32;
         (1..=most).map(move |splits| Tiling::new(shape, tile, splits, cluster))

@@ -18,10 +18,10 @@ fn sizes(call: &Call, problem: &Problem) -> (usize, usize) {
     (problem.depth * call.operand_bytes() as usize, problem.epilogue.columns.div_ceil(COLUMNS))
 }
 
-pub fn suits(call: &Call, problem @ Problem { a, b, batches, .. }: &Problem, device: &Properties) -> bool {
+pub fn suits(call: &Call, problem @ Problem { a, b, .. }: &Problem, device: &Properties) -> bool {
     let (row_bytes, blocks) = sizes(call, problem);
     call.scaling.is_none()
-        && [a.rows, *batches] == [1, 1]
+        && [a.rows, problem.matrices()] == [1, 1]
         && [a.access, b.access] == [Access::AlongDepth; 2]
         && row_bytes >= LEAST_ROW_BYTES
         && row_bytes.is_multiple_of(16)

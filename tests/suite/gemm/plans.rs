@@ -2,17 +2,19 @@
 
 use std::num::NonZeroU32;
 
-use ferrokern::conformance::{Cluster, Family, Tiling, with_chooser};
-use ferrokern::{Activation, Arch, Float, Linear, MatMul, Op, Plan, Simulator, Stream, bf16, f16};
+use ferrokern::conformance::{Cluster, Family, Shape, Tiling, with_chooser};
+use ferrokern::{Activation, Arch, Float, Linear, MatMul, Op, Plan, Simulator, Stream, View, bf16, f16};
 
 use super::PACKED;
-use crate::support::{Outcome, Place, Placement, Rig, Suite};
+use crate::support::{Guarded, Outcome, Place, Placement, Rig, Suite};
 
 pub fn register(suite: &mut Suite) {
     for_floats!(suite, every_width_and_layout, Place::hopper; f16 bf16);
     suite.add_where("lone_activations_on_whole_parts", Place::hopper, lone_activations_on_whole_parts);
     suite.add_where("every_width_in_tf32", Place::hopper, every_width_in_tf32);
     suite.add("awkward_rows_stay_on_the_tensor_cores", awkward_rows_stay_on_the_tensor_cores);
+    for_floats!(suite, two_batch_axes_take_one_launch);
+    suite.add("two_batch_axes_in_every_kind_of_tiling", two_batch_axes_in_every_kind_of_tiling);
     suite.add("one_row_keeps_the_sms_busy", one_row_keeps_the_sms_busy);
     suite.add("scratch_memory_is_bounded", scratch_memory_is_bounded);
 }
@@ -63,11 +65,59 @@ fn awkward_rows_stay_on_the_tensor_cores(rig: &Rig) -> Outcome {
     for (placement, [n, k]) in [(PACKED, [257, 64]), (PACKED, [256, 63]), (Placement::SHIFTED, [256, 64])] {
         let (x, weight) = (rig.random::<f16, 2>([8, k], placement), rig.random([n, k], placement));
         let family = if rig.arch == Arch::Sm90 && n == 257 { Family::Hopper } else { Family::Portable };
-        let first = move |shape: &ferrokern::conformance::Shape, candidates: Vec<Tiling>| {
+        let first = move |shape: &Shape, candidates: Vec<Tiling>| {
             assert_eq!(shape.family, family);
             candidates[0]
         };
         with_chooser(first, || rig.check(&Linear::new(&x, &weight), [8, n], placement))?;
+    }
+    Ok(())
+}
+
+/// `[batch, tokens, heads, dim]` as `[batch, heads, tokens, dim]`, whose batch axes cannot be joined.
+fn heads_first<T: Float>(tensor: &Guarded<T, 4>) -> View<'_, T, 4> {
+    tensor.view().permute([0, 2, 1, 3]).unwrap()
+}
+
+fn two_batch_axes_take_one_launch<T: Float>(rig: &Rig) -> Outcome {
+    for shape @ [batch, tokens, heads, dim] in rig.cases(&[[3, 20, 5, 64]], &[[64, 32, 32, 64]]) {
+        let ([q, k], weight) =
+            ([(); 2].map(|()| rig.random::<T, 4>(shape, PACKED)), rig.random([24, dim], PACKED));
+        let (scores, projected) = ([batch, heads, tokens, tokens], [batch, heads, tokens, 24]);
+        let (matmul, linear) = (
+            MatMul::new(heads_first(&q), heads_first(&k).transpose()),
+            Linear::new(heads_first(&q), &weight),
+        );
+        assert_eq!(matmul.plan(&rig.blank(scores, PACKED))?.launches.len(), 1);
+        assert_eq!(linear.plan(&rig.blank(projected, PACKED))?.launches.len(), 1);
+        rig.check(&matmul, scores, PACKED)?;
+        rig.check(&linear, projected, PACKED)?;
+    }
+    let x = rig.stream.zeros::<T, 4>([64, 32, 32, 64])?;
+    let (x, output) = (x.view().permute([0, 2, 1, 3])?, rig.stream.zeros([64, 32, 32, 32])?);
+    assert_eq!(MatMul::new(x, x.transpose()).plan(&output)?.launches.len(), 1);
+    Ok(())
+}
+
+/// Each tensor lies otherwise along the two axes, and `b` is shared along the outer one.
+fn two_batch_axes_in_every_kind_of_tiling(rig: &Rig) -> Outcome {
+    let (shape, a) = ([2, 3, 24, 72], rig.random::<bf16, 4>([2, 24, 3, 256], PACKED));
+    let (b, b_turned) = (rig.random([1, 256, 3, 72], PACKED), rig.random([1, 72, 3, 256], PACKED));
+    let residual = rig.random([2, 24, 3, 72], PACKED);
+    let kinds = [(1, Cluster::Single), (2, Cluster::Single), (1, Cluster::SharingA), (2, Cluster::SharingB)];
+    for (splits, cluster) in
+        kinds.into_iter().filter(|kind| rig.arch == Arch::Sm90 || kind.1 == Cluster::Single)
+    {
+        for b in [heads_first(&b), heads_first(&b_turned).transpose()] {
+            let op = MatMul::new(heads_first(&a), b);
+            let chooser = move |shape: &Shape, _| Tiling::new(shape, [64, 128], splits, cluster);
+            with_chooser(chooser, || -> Outcome {
+                let launches = op.plan(&rig.blank(shape, Placement::STRIDED))?.launches.len();
+                assert_eq!(launches, 1 + usize::from(splits > 1));
+                rig.check(&op, shape, Placement::STRIDED)?;
+                rig.check(&op.residual(heads_first(&residual)), shape, Placement::RAGGED).map(drop)
+            })?;
+        }
     }
     Ok(())
 }
@@ -98,7 +148,7 @@ fn scratch_memory_is_bounded(rig: &Rig) -> Outcome {
     for stream in [rig.stream.clone(), simulated(rig, 1000)?] {
         let bytes = stream.device().properties().scratch_bytes();
         assert!(bytes <= 64 << 20);
-        let all_fit = move |shape: &ferrokern::conformance::Shape, candidates: Vec<Tiling>| {
+        let all_fit = move |shape: &Shape, candidates: Vec<Tiling>| {
             let needed = |tiling: &Tiling| tiling.splits as usize * shape.rows * shape.columns * 4;
             assert!(candidates.iter().all(|tiling| tiling.splits == 1 || needed(tiling) <= bytes));
             candidates[0]

@@ -71,7 +71,7 @@ fn naive_sums<T: Half>(NaiveParams { plain, weight }: &NaiveParams) {
             let (word, bit) = nibble_place(k);
             let codes: u32 = weight.codes(column, k / UNIT).cast().at(word).load();
             let pair = decode_nibbles::<T>(codes >> bit, weight.terms(column, k / UNIT).load());
-            fma(a.at::<T>(0, row, k).load().to_f32(), T::from_word(pair, 0), sum)
+            fma(a.at::<T>([0; 2], row, k).load().to_f32(), T::from_word(pair, 0), sum)
         };
         plain.sums.of().at(plain.sum_index(element)).store((0..*depth).fold(0.0, add));
     }

@@ -15,6 +15,7 @@ pub(super) use tensor_cores::TensorCores;
 
 use super::epilogue::Corner;
 use super::{Access, Factor, Problem, Schedule};
+use crate::parts::divisor::Divisor;
 use crate::parts::fragment;
 use crate::parts::schedule::{block_items, remaining};
 
@@ -32,6 +33,8 @@ const PANEL_ROWS: u32 = 64;
 pub struct Params {
     pub problem: Problem,
     pub schedule: Schedule<usize>,
+    /// The size of the batch's inner axis.
+    pub inner_batches: Divisor<usize>,
 }
 
 /// A panel in global memory.
@@ -121,7 +124,11 @@ fn for_each_tile<T: Float, const STRIPS: usize, const PIECE: usize>(
     for item in block_items(params.schedule.tiles.count) {
         let place = params.schedule.tiles.place(item);
         let column = place.column * (COLUMNS >> u32::from(gated));
-        let tile = Corner { batch: place.batch, row: place.row * tile_rows, column };
+        let tile = Corner {
+            batch: params.inner_batches.split(place.batch).into(),
+            row: place.row * tile_rows,
+            column,
+        };
         let sums = multiply(tile);
 
         let (row, column) = Warps::<STRIPS, PIECE>::own_corner();
@@ -144,7 +151,7 @@ fn for_each_tile<T: Float, const STRIPS: usize, const PIECE: usize>(
 struct Feed<'a, E: Engine> {
     side: Side<'a>,
     panels: u32,
-    batch: usize,
+    batch: [usize; 2],
     row: usize,
     /// Rows from the first panel to the second.
     gap: usize,
@@ -154,12 +161,12 @@ struct Feed<'a, E: Engine> {
 impl<'a, E: Engine> Feed<'a, E> {
     const STEP_DEPTH: u32 = (STEP_BYTES / size_of::<E::Element>()) as u32;
 
-    fn new(side: Side<'a>, panels: u32, [batch, row, start]: [usize; 3], gap: usize) -> Self {
-        let cursor = |row: usize| E::cursor(side, Self::source(side, [batch, row, start], Self::STEP_DEPTH));
+    fn new(side: Side<'a>, panels: u32, batch: [usize; 2], [row, start]: [usize; 2], gap: usize) -> Self {
+        let cursor = |row: usize| E::cursor(side, Self::source(side, batch, [row, start], Self::STEP_DEPTH));
         Self { side, panels, batch, row, gap, cursors: [cursor(row), cursor(row + gap)] }
     }
 
-    fn source(side: Side, [batch, row, start]: [usize; 3], depth: u32) -> Source<E::Element> {
+    fn source(side: Side, batch: [usize; 2], [row, start]: [usize; 2], depth: u32) -> Source<E::Element> {
         Source {
             corner: side.factor.at(batch, row, start),
             rows: remaining(row, side.factor.rows, PANEL_ROWS),
@@ -186,7 +193,7 @@ impl<'a, E: Engine> Feed<'a, E> {
         for index in 0..thread::opaque(self.panels) {
             thread::keep_rolled();
             let row = self.row + thread::opaque(index) as usize * self.gap;
-            E::fill(self.side, panel(index), Self::source(self.side, [self.batch, row, start], depth));
+            E::fill(self.side, panel(index), Self::source(self.side, self.batch, [row, start], depth));
         }
     }
 }
@@ -204,13 +211,13 @@ fn multiply<E: Engine, const STRIPS: usize, const PIECE: usize, const STAGES: u3
         Shared::base().at(index * (a_panels * E::panel_bytes(a_rows) + 2 * E::panel_bytes(PANEL_ROWS)))
     };
 
-    let (batch, first_step, steps) = params.schedule.split(tile.batch);
-    let step_depth = STEP_BYTES / size_of::<E::Element>();
+    let (outer, first_step, steps) = params.schedule.split(tile.batch[0]);
+    let (batch, step_depth) = ([outer, tile.batch[1]], STEP_BYTES / size_of::<E::Element>());
     let second = if epilogue.gated { epilogue.columns } else { PANEL_ROWS as usize };
     let (first_depth, a_side) = (first_step * step_depth, Side { factor: a, is_a: true, rows: a_rows });
-    let mut a_feed = Feed::<E>::new(a_side, a_panels, [batch, tile.row, first_depth], PANEL_ROWS as usize);
+    let mut a_feed = Feed::<E>::new(a_side, a_panels, batch, [tile.row, first_depth], PANEL_ROWS as usize);
     let b_side = Side { factor: b, is_a: false, rows: PANEL_ROWS };
-    let mut b_feed = Feed::<E>::new(b_side, 2, [batch, tile.column, first_depth], second);
+    let mut b_feed = Feed::<E>::new(b_side, 2, batch, [tile.column, first_depth], second);
 
     let mut sums = [[[[0.0; 4]; PIECE]; 2]; STRIPS];
     let (row, column) = Warps::<STRIPS, PIECE>::own_corner();

@@ -18,7 +18,7 @@ pub(super) fn run<T: Float>(super::Params { plain: params, scaling }: &super::Pa
     for item in every(first, thread::blocks() as usize * WARPS, params.strips.count as usize) {
         let place = params.strips.place(item as u32);
         let corner =
-            Corner { batch: 0, row: 16 * place.row as usize, column: COLUMNS * place.column as usize };
+            Corner { batch: [0; 2], row: 16 * place.row as usize, column: COLUMNS * place.column as usize };
         thread::await_previous_kernel();
         let rows = scaling.row_scales(epilogue, corner.row);
         let sums = |second: bool| {

@@ -27,7 +27,8 @@ pub struct Params<P> {
 fn naive_sums(Params { plain, scaling }: &Params<naive::Params>) {
     let Problem { a, b, depth, .. } = &plain.problem;
     for element @ Corner { row, column, .. } in plain.elements() {
-        let codes = (0..*depth).map(|k| [a.at::<u8>(0, row, k).load(), b.at::<u8>(0, column, k).load()]);
+        let codes =
+            (0..*depth).map(|k| [a.at::<u8>([0; 2], row, k).load(), b.at::<u8>([0; 2], column, k).load()]);
         let sum = if scaling.format == Format::I8 {
             codes.map(|[a, b]| i32::from(a as i8) * i32::from(b as i8)).sum::<i32>() as f32
         } else {

@@ -8,15 +8,15 @@ use ferrokern_simt::{cluster, thread, warp};
 use super::{Params, Work};
 use crate::parts::pipeline::Ring;
 
-/// The first three axes of an operand's tensor map. The fourth is the batch.
+/// The first three axes of an operand's tensor map. The fourth is the batch's outer axis.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u32)]
 pub enum Axes {
-    /// The depth, then the rows.
+    /// The depth, the rows, then the batch's inner axis.
     AlongDepth,
-    /// The rows, then the depth.
+    /// The rows, the depth, then the batch's inner axis.
     AcrossDepth,
-    /// A slab's depth, the rows, then the slabs, so that one box can hold several.
+    /// A slab's depth, the rows, then the slabs, so that one box can hold several. The batch has one axis.
     Slabs,
 }
 
@@ -111,7 +111,7 @@ impl<'a> Walk<'a> {
             bytes,
             loaded: loaded >> first,
             edges: edges >> first,
-            corner: [x, y, z, work.batch],
+            corner: [x, y, z + work.corner.batch[1] as u32, work.outer_batch],
             offset,
         }
     }
@@ -153,7 +153,7 @@ pub fn produce(params: &Params, mut ring: Ring<u8>, tile_rows: u32, is_b: bool) 
     let tensors = [maps[0].within(params), maps[1].within(params)];
     let retention = if is_b && feed.streamed == 1 { Retention::Streamed } else { Retention::Normal };
     let mut has_started = 0;
-    for work in params.own_work(tile_rows) {
+    for work in params.own_work(tile_rows, true) {
         let walk = Walk::new(feed, work, if is_b { work.corner.column } else { work.corner.row } as u32);
         if core::mem::replace(&mut has_started, thread::opaque(1)) == 0 {
             let prefetch = |steps: Range<u32>| {

@@ -19,6 +19,7 @@ pub use store::{BUFFER_BYTES, PART_COLUMNS};
 
 use super::epilogue::Corner;
 use super::{Epilogue, Schedule};
+use crate::parts::divisor::Divisor;
 use crate::parts::pipeline::{Gate, Registers, Ring};
 
 /// Rows of a tile for each consumer.
@@ -62,13 +63,16 @@ pub struct Params {
     /// Steps of its first tile that a block asks L2 for while the previous kernel runs.
     pub prefetched_steps: u32,
     pub stores_boxes: bool,
+    /// The size of the batch's inner axis.
+    pub inner_batches: Divisor<u32>,
 }
 
 /// A block's tile.
 #[derive(Clone, Copy)]
 struct Work {
     corner: Corner,
-    batch: u32,
+    /// Of the operands, along the batch's outer axis.
+    outer_batch: u32,
     first_step: u32,
     /// At least one, since TMA cannot address an empty matrix.
     steps: u32,
@@ -85,25 +89,28 @@ impl Params {
         self.width >> u32::from(self.epilogue.gated)
     }
 
-    /// This block's tiles: at least one.
-    fn own_work(&self, tile_rows: u32) -> impl Iterator<Item = Work> {
+    /// This block's tiles: at least one. Unless it `has_inner_axis`, the batch's is taken to be of size 1.
+    fn own_work(&self, tile_rows: u32, has_inner_axis: bool) -> impl Iterator<Item = Work> {
         let shift = self.cluster() - 1;
         let mut next = thread::block() >> shift;
         core::iter::from_fn(move || {
             let item = next;
             next += thread::blocks() >> shift;
-            (item < self.schedule.tiles.count).then(|| self.work(item, tile_rows))
+            (item < self.schedule.tiles.count).then(|| self.work(item, tile_rows, has_inner_axis))
         })
     }
 
-    fn work(&self, item: u32, tile_rows: u32) -> Work {
+    fn work(&self, item: u32, tile_rows: u32, has_inner_axis: bool) -> Work {
         let place = self.schedule.tiles.place(item);
         let own = |index: u32, paired: u32| (index << paired) + (cluster::rank() & paired);
         let row = own(place.row, self.b.multicast) * tile_rows;
         let column = own(place.column, self.a.multicast) * self.tile_columns();
-        let (batch, first_step, steps) = self.schedule.split(place.batch);
-        let corner = Corner { batch: place.batch as usize, row: row as usize, column: column as usize };
-        Work { corner, batch, first_step, steps }
+        let (outer, inner) =
+            if has_inner_axis { self.inner_batches.split(place.batch) } else { (place.batch, 0) };
+        let (outer_batch, first_step, steps) = self.schedule.split(outer);
+        let batch = [outer as usize, inner as usize];
+        let corner = Corner { batch, row: row as usize, column: column as usize };
+        Work { corner, outer_batch, first_step, steps }
     }
 
     /// Every warp calls this once, before it uses the ring.
@@ -159,7 +166,7 @@ pub(super) fn run_scaled<T: Float, const CONSUMERS: u32, const TILES: usize, con
 fn consume<T: Float, const TILES: usize>(params: &Params, ring: Ring<u8>, warp: u32, tile_rows: u32) {
     let mut consumer = Consumer { params, ring, index: warp / 4, accumulator: Accumulator::<TILES>::ZERO };
     let mut output = store::Output::<T>::new(params, warp);
-    for work in params.own_work(tile_rows) {
+    for work in params.own_work(tile_rows, true) {
         // Asked again, since the uniform registers have no room to keep it.
         let corner = work.corner.moved(16 * warp::index(), 0);
         thread::await_inputs();

@@ -26,7 +26,8 @@ pub fn consume<T: Float, const TILES: usize, const PROMOTES: bool>(
     let epilogue = &params.epilogue;
     let mut consumer = Consumer { params, ring, index: warp / 4, accumulator: Accumulator::<TILES>::ZERO };
     let mut output = Output::<T>::new(params, warp);
-    for work in params.own_work(tile_rows) {
+    // Codes come in no batch, and there is no register to spare for its inner axis.
+    for work in params.own_work(tile_rows, false) {
         let corner = work.corner.moved(16 * warp::index(), 0);
         thread::await_inputs();
         epilogue.prefetch_addends::<T>(corner, params.tile_columns());

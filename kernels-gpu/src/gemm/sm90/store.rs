@@ -234,7 +234,7 @@ impl<'a, T: Float> Output<'a, T> {
             self.params
                 .output_map
                 .within(self.params)
-                .store(buffer, [column as u32, row as u32, 0, batch as u32]);
+                .store(buffer, [column as u32, row as u32, batch[1] as u32, batch[0] as u32]);
         }
     }
 

@@ -20,18 +20,17 @@ const PART_STEP: usize = 128;
 const LEAST_SPLIT_STEPS: usize = 4;
 
 pub fn tuned(call: &Call, weight: Weight, launcher: &mut Launcher) -> Result<()> {
-    call.problems().try_for_each(|problem| {
-        launcher.slow_if(problem.a.access == Access::Gathered, &slow_path::GATHERED_OPERAND);
-        let device = launcher.properties();
-        let on_hopper = device.arch == Arch::Sm90 && hopper::can_address(&problem, &weight);
-        match part_columns(&problem, device) {
-            Some(columns) if problem.a.rows > MOST_ROWS_IN_REGISTERS[usize::from(on_hopper)] => {
-                expanded(call, &problem, weight, columns, launcher)
-            }
-            _ if on_hopper => hopper::launch(call, &problem, &weight, launcher),
-            _ => portable(call, &problem, weight, launcher),
+    let problem = call.problem();
+    launcher.slow_if(problem.a.access == Access::Gathered, &slow_path::GATHERED_OPERAND);
+    let device = launcher.properties();
+    let on_hopper = device.arch == Arch::Sm90 && hopper::can_address(&problem, &weight);
+    match part_columns(&problem, device) {
+        Some(columns) if problem.a.rows > MOST_ROWS_IN_REGISTERS[usize::from(on_hopper)] => {
+            expanded(call, &problem, weight, columns, launcher)
         }
-    })
+        _ if on_hopper => hopper::launch(call, &problem, &weight, launcher),
+        _ => portable(call, &problem, weight, launcher),
+    }
 }
 
 fn portable(call: &Call, problem: &Problem, weight: Weight, launcher: &mut Launcher) -> Result<()> {
@@ -120,7 +119,14 @@ fn expanded(
         epilogue.output = from_column(whole.output, first);
         epilogue.addends.iter_mut().for_each(|addend| addend.matrix = from_column(addend.matrix, first));
         let access = Access::AlongDepth;
-        let b = Factor { address: matrix, rows, row_stride: depth, depth_stride: 1, batch_stride: 0, access };
+        let b = Factor {
+            address: matrix,
+            rows,
+            row_stride: depth,
+            depth_stride: 1,
+            batch_strides: [0; 2],
+            access,
+        };
         // The weights hold the scratch memory, so there is none for a split.
         plan::product(call, Problem { b, epilogue, ..*problem }, 0, launcher)?;
     }

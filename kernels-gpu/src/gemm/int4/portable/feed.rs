@@ -54,7 +54,7 @@ impl<'a, T: Half> Feed<'a, T> {
             params,
             codes,
             terms,
-            input: input.at(0, input_row, first_unit * UNIT + (thread % STEP_PACKETS * 8) as usize),
+            input: input.at([0; 2], input_row, first_unit * UNIT + (thread % STEP_PACKETS * 8) as usize),
             input_rows: remaining(tile.row, input.rows, rows),
             units,
         }

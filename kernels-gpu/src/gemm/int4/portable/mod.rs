@@ -52,7 +52,7 @@ pub(super) fn run<T: Half, const ROWS: usize, const STRIPS: usize, const STAGES:
     for item in block_items(params.schedule.tiles.count as usize) {
         let place = params.schedule.tiles.place(item as u32);
         let column = place.column as usize * (COLUMNS >> u32::from(gated)) as usize;
-        let tile = Corner { batch: place.batch as usize, row: place.row as usize * ROWS, column };
+        let tile = Corner { batch: [place.batch as usize, 0], row: place.row as usize * ROWS, column };
         let sums = multiply::<T, ROWS, STRIPS, STAGES>(params, tile);
         finish::<T, STRIPS>(&params.epilogue, sums, tile);
     }
@@ -62,7 +62,7 @@ fn multiply<T: Half, const ROWS: usize, const STRIPS: usize, const STAGES: u32>(
     params: &Params,
     tile: Corner,
 ) -> [[Sums; TILES]; STRIPS] {
-    let (_, first_step, steps) = params.schedule.split(tile.batch as u32);
+    let (_, first_step, steps) = params.schedule.split(tile.batch[0] as u32);
     let first_unit = first_step as usize * STEP_UNITS as usize;
     let mut units = remaining(first_unit, params.weight.units, steps * STEP_UNITS);
     let mut feed = Feed::<T>::new(params, tile, ROWS as u32, first_unit, units);

@@ -76,7 +76,8 @@ impl Params {
             let (_, first_step, steps) = self.schedule.split(place.batch);
             let (row, column) =
                 (place.row * self.tile_rows, place.column * (COLUMNS >> u32::from(self.epilogue.gated)));
-            let corner = Corner { batch: place.batch as usize, row: row as usize, column: column as usize };
+            let corner =
+                Corner { batch: [place.batch as usize, 0], row: row as usize, column: column as usize };
             Work { corner, first_step, steps }
         })
     }
