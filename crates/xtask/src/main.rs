@@ -16,6 +16,10 @@ enum Task {
         /// Writes nothing; fails unless ptx/ is what the source gives and every kernel assembles cleanly.
         #[arg(long)]
         check: bool,
+        /// Builds nothing; fails unless old assemblers, and those for other GPUs, accept each kernel in ptx/, or
+        /// each whose name contains a WORD. It needs `.ci/install-tools --wide`.
+        #[arg(long, value_name = "WORD", num_args = 0.., conflicts_with = "check")]
+        wide: Option<Vec<String>>,
     },
     /// Runs clippy on the code that only the GPU targets compile.
     ClippyGpu,
@@ -36,7 +40,8 @@ fn main() -> ExitCode {
 fn perform(task: Task) -> Result<()> {
     std::env::set_current_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("../.."))?;
     match task {
-        Task::Ptx { check } => ptx::rebuild(check),
+        Task::Ptx { wide: Some(words), .. } => ptx::wide::check(&words),
+        Task::Ptx { check, .. } => ptx::rebuild(check),
         Task::ClippyGpu => ptx::clippy(),
         Task::GpuPack(options) => gpu_pack::pack(&options),
     }

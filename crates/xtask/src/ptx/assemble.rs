@@ -1,7 +1,7 @@
 //! Holds a module against ptxas, which exits with 0 on most of what makes a kernel slow.
 
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -14,26 +14,38 @@ const CLEAN: &str = " 0 bytes stack frame, 0 bytes spill stores, 0 bytes spill l
 /// The PTX and the cubins stay in target/ptx, for `nvdisasm`.
 pub fn check(target: &Target, name: &str, text: &str) -> Result<u32> {
     let folder = Path::new("target/ptx").join(target.name).join("modules");
-    let source = folder.join(format!("{name}.ptx"));
-    fs::create_dir_all(&folder)?;
-    fs::write(&source, text)?;
-    let installed = tools().join("bin/ptxas");
-    let ptxas = if installed.exists() { installed } else { "ptxas".into() };
     let mut registers = 0;
     for gpu in target.gpus {
-        let output = Command::new(&ptxas)
-            .args(["--verbose", "--gpu-name", gpu, "--output-file"])
-            .args([&folder.join(format!("{name}.{gpu}.cubin")), &source])
-            .output()
-            .context("cannot run ptxas: put it on the PATH, or run .ci/install-tools")?;
-        let report = String::from_utf8_lossy(&output.stderr);
-        ensure!(output.status.success(), "ptxas for {gpu} failed:\n{report}");
-        registers = registers.max(judge(&report).with_context(|| format!("on {gpu}"))?);
+        let report = run(&ptxas(), gpu, &folder, name, text);
+        registers =
+            registers.max(report.and_then(|report| judge(&report)).with_context(|| format!("on {gpu}"))?);
     }
     Ok(registers)
 }
 
-fn judge(report: &str) -> Result<u32> {
+/// The usual assembler.
+pub fn ptxas() -> PathBuf {
+    let installed = tools().join("bin/ptxas");
+    if installed.exists() { installed } else { "ptxas".into() }
+}
+
+/// Assembles the module for one GPU in `folder`, and returns the report.
+pub fn run(ptxas: &Path, gpu: &str, folder: &Path, name: &str, text: &str) -> Result<String> {
+    let source = folder.join(format!("{name}.ptx"));
+    fs::create_dir_all(folder)?;
+    fs::write(&source, text)?;
+    let output = Command::new(ptxas)
+        .args(["--verbose", "--gpu-name", gpu, "--output-file"])
+        .args([&folder.join(format!("{name}.{gpu}.cubin")), &source])
+        .output()
+        .context("cannot run ptxas: put it on the PATH, or run .ci/install-tools")?;
+    let report = String::from_utf8_lossy(&output.stderr).into_owned();
+    ensure!(output.status.success(), "ptxas failed:\n{report}");
+    Ok(report)
+}
+
+/// The registers of a thread, unless the report shows something that makes the kernel slow.
+pub fn judge(report: &str) -> Result<u32> {
     // The C75xx notes are about wgmma and setmaxnreg: a wait or fence inserted, a pipeline serialised.
     let is_bad = |line: &&str| {
         ["warning", "Performance Loss", "(C75"].iter().any(|sign| line.contains(sign))

@@ -4,6 +4,7 @@ mod assemble;
 mod compile;
 mod split;
 mod store;
+pub mod wide;
 
 use std::collections::BTreeSet;
 use std::path::PathBuf;
@@ -12,6 +13,7 @@ use anyhow::{Context, Result, ensure};
 pub use compile::clippy;
 use rayon::prelude::*;
 use store::Modules;
+use wide::Assembler;
 
 /// A PTX target.
 struct Target {
@@ -20,11 +22,27 @@ struct Target {
     version: &'static str,
     /// The GPUs whose assembler must take each kernel.
     gpus: &'static [&'static str],
+    /// What `--wide` tries besides.
+    wide: &'static [Assembler],
 }
 
 const TARGETS: [Target; 2] = [
-    Target { name: "sm_80", version: "ptx74", gpus: &["sm_80", "sm_87", "sm_90"] },
-    Target { name: "sm_90a", version: "ptx81", gpus: &["sm_90a"] },
+    Target {
+        name: "sm_80",
+        version: "ptx74",
+        gpus: &["sm_80", "sm_87", "sm_90"],
+        wide: &[
+            Assembler { release: None, gpus: &["sm_86", "sm_89", "sm_100", "sm_120"] },
+            // The oldest driver is that of CUDA 11.4, but no wheel has a ptxas before 11.7.
+            Assembler { release: Some("11.7"), gpus: &["sm_80", "sm_87"] },
+        ],
+    },
+    Target {
+        name: "sm_90a",
+        version: "ptx81",
+        gpus: &["sm_90a"],
+        wide: &[Assembler { release: Some("12.3"), gpus: &["sm_90a"] }],
+    },
 ];
 
 impl Target {
