@@ -131,33 +131,42 @@ impl Sequences {
         let stride = thread::blocks() as usize * threads as usize;
         for item in every(first, stride, self.count * self.pages.width.value()) {
             let (index, page) = self.pages.width.split(item);
-            if page == 0 {
-                self.audit_starts(Culprit::QueryStarts, self.query_starts, index, self.queries);
-                self.audit_starts(Culprit::KeyStarts, self.key_starts, index, self.keys);
-            }
-            if self.key_lengths.is_some() {
-                let (length, key) = (entry(self.key_lengths, index), (page as u32) << self.pages.shift);
-                let is_bad = |key: u32| self.pages.id(index, key) >= self.pages.count;
-                if length > self.keys {
-                    if page == 0 {
-                        self.faults.report(Culprit::KeyLengths, index, length);
-                    }
-                } else if self.pages.table.is_some() && key < length && is_bad(key) {
-                    // Of bad pages in a row only the first is reported, so that one sequence cannot fill the log.
-                    if page == 0 || !is_bad(key - 1) {
-                        self.faults.report(Culprit::PageTable, index, self.pages.id(index, key));
-                    }
-                }
+            if let Some((culprit, value)) = self.bad_entry(index, page as u32) {
+                self.faults.report(culprit, index, value);
             }
         }
     }
 
-    fn audit_starts(&self, culprit: Culprit, starts: Address, index: usize, room: u32) {
-        if starts.is_some() {
-            let (start, end) = (entry(starts, index), entry(starts, index + 1));
-            if start > end || end > room {
-                self.faults.report(culprit, index, if start > room { start } else { end });
+    /// The entry to report for one page of a sequence. The first page answers for its offsets and length too.
+    fn bad_entry(&self, index: usize, page: u32) -> Option<(Culprit, u32)> {
+        if page == 0 {
+            if let Some(offset) = bad_offset(self.query_starts, index, self.queries) {
+                return Some((Culprit::QueryStarts, offset));
+            }
+            if let Some(offset) = bad_offset(self.key_starts, index, self.keys) {
+                return Some((Culprit::KeyStarts, offset));
             }
         }
+        let length = if self.key_lengths.is_some() { entry(self.key_lengths, index) } else { 0 };
+        if length > self.keys {
+            return (page == 0).then_some((Culprit::KeyLengths, length));
+        }
+        let key = page << self.pages.shift;
+        if !self.pages.table.is_some() || key >= length {
+            return None;
+        }
+        // Of bad pages in a row only the first is reported, so that one sequence cannot fill the log.
+        let (id, count) = (self.pages.id(index, key), self.pages.count);
+        (id >= count && (page == 0 || self.pages.id(index, key - 1) < count))
+            .then_some((Culprit::PageTable, id))
     }
+}
+
+/// The offset that makes a packed sequence's span bad, if one does.
+fn bad_offset(starts: Address, index: usize, room: u32) -> Option<u32> {
+    if !starts.is_some() {
+        return None;
+    }
+    let (start, end) = (entry(starts, index), entry(starts, index + 1));
+    (start > end || end > room).then_some(if start > room { start } else { end })
 }
