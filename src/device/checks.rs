@@ -107,6 +107,10 @@ impl Checks {
         self.timeline.synchronize()?;
         progress.confirm();
         self.log.take(0..=progress.ticket, &mut report);
+        if !report.is_empty() {
+            // The replays of another library's graph take no tickets, so nothing else would give them a fresh buffer.
+            self.turn().issue(1);
+        }
         Ok(report)
     }
 
@@ -133,8 +137,9 @@ impl Drop for Checks {
 impl Turn<'_> {
     /// The first of `count` new tickets, for the kernels that are queued during this turn.
     pub(super) fn issue(&mut self, count: u64) -> Ticket {
-        self.poll();
         let Checks { log, timeline, .. } = self.checks;
+        // A buffer that holds records is reused once its writers are known to be done, so that should be learnt soon.
+        self.poll(if log.needs_a_buffer() { 1 } else { TICKETS_BETWEEN_POLLS });
         // If this fails, the kernels go on with the buffer that they have.
         log.switch_buffers(|first_record| {
             timeline.require_uncaptured()?;
@@ -149,10 +154,10 @@ impl Turn<'_> {
         self.checks.store(REPLAY_BASE, first.0 as u32).map(|()| first)
     }
 
-    /// Learns how far the device has come, without waiting for it.
-    fn poll(&mut self) {
+    /// Learns how far the device has come, without waiting for it, once in `interval` tickets.
+    fn poll(&mut self, interval: u64) {
         let (Checks { log, timeline, .. }, poll) = (self.checks, &mut *self.poll);
-        if log.queued() < poll.ticket.max(log.settled()) + TICKETS_BETWEEN_POLLS {
+        if log.queued() < poll.ticket.max(log.settled()) + interval {
             return;
         }
         if poll.pending.take_if(|mark| mark.has_passed()).is_some() {

@@ -3,9 +3,8 @@
 //! A free or a wait on a stream that is being captured would become part of the graph, or make the capture fail. The
 //! driver does not announce the end of a capture, so later calls try again.
 
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::thread::{self, ThreadId};
+use std::sync::{Arc, Mutex, Weak};
 
 use super::backend::Handle;
 use super::driver::is_due_to_a_capture;
@@ -13,7 +12,8 @@ use super::lock::lock;
 use crate::Result;
 
 struct Release {
-    thread: ThreadId,
+    /// The [`THREAD`] that put it off.
+    thread: Weak<()>,
     queue: Handle,
     attempt: Box<dyn FnMut() -> Result<()> + Send>,
 }
@@ -21,6 +21,15 @@ struct Release {
 /// For the whole process, since the last handle of a stream or a device may be what was dropped.
 static WAITING: Mutex<Vec<Release>> = Mutex::new(Vec::new());
 static ANY_WAITING: AtomicBool = AtomicBool::new(false);
+
+thread_local! {
+    /// Stands for its thread, and ends with it.
+    static THREAD: Arc<()> = Arc::default();
+}
+
+fn this_thread() -> Weak<()> {
+    THREAD.try_with(Arc::downgrade).unwrap_or_default()
+}
 
 /// After any other failure nothing runs on the device any more, so there is nothing to try again.
 fn must_wait(outcome: Result<()>) -> bool {
@@ -36,19 +45,20 @@ fn postpone(release: Release) {
 /// Runs `attempt`, which releases something of `queue`: now, or if a capture refuses it, later.
 pub(super) fn release(queue: Handle, mut attempt: impl FnMut() -> Result<()> + Send + 'static) {
     if must_wait(attempt()) {
-        postpone(Release { thread: thread::current().id(), queue, attempt: Box::new(attempt) });
+        postpone(Release { thread: this_thread(), queue, attempt: Box::new(attempt) });
     }
 }
 
-/// Tries again what was put off on `queue`, or by this thread. Others are left alone, so that no thread touches a
-/// stream that the program has not given it.
+/// Tries again what was put off on `queue`, by this thread, or by one that has ended. The rest is left alone, so that
+/// a thread seldom touches a stream that the program has not given it.
 pub(super) fn retry(queue: Handle) {
     if !ANY_WAITING.load(Ordering::Acquire) {
         return;
     }
-    let thread = thread::current().id();
+    let thread = this_thread();
     let is_due = |release: &mut Release| {
-        release.thread == thread || release.queue == queue && queue != Handle::PER_THREAD_STREAM
+        let is_for_any_thread = release.queue == queue || release.thread.strong_count() == 0;
+        release.thread.ptr_eq(&thread) || is_for_any_thread && release.queue != Handle::PER_THREAD_STREAM
     };
     let due: Vec<Release> = {
         let mut waiting = lock(&WAITING);
@@ -82,7 +92,7 @@ mod tests {
 
     #[test]
     fn what_is_dropped_during_the_owners_capture_is_freed_later() {
-        for keeps_the_stream in [true, false] {
+        for (keeps_the_stream, on_another_thread) in [(true, false), (false, false), (false, true)] {
             let device = Device::simulated(Arch::Sm90);
             let (ours, owner) = (
                 device.stream().unwrap(),
@@ -106,8 +116,16 @@ mod tests {
             CAPTURED.set(Some(THEIRS));
             assert!(matches!(wrapped.synchronize(), Err(Error::Capturing { .. })));
             let kept = keeps_the_stream.then(|| wrapped.clone());
-            let during = bytes_kept(|| {
+            let drop_all = move || {
+                CAPTURED.set(Some(THEIRS));
                 drop((tensor, in_graph, visitor, graph, wrapped));
+            };
+            let during = bytes_kept(|| {
+                if on_another_thread {
+                    std::thread::spawn(drop_all).join().unwrap()
+                } else {
+                    drop_all()
+                }
                 ours.synchronize().unwrap();
             });
             assert!(during > -(BYTES as i64), "{during}");

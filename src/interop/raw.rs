@@ -14,7 +14,8 @@ impl Device {
     /// The CUDA runtime uses the primary context, as [`open`](Self::open) does, so its programs do not need this.
     ///
     /// # Safety
-    /// The context must stay alive until the device, and all that was made on it, has been dropped.
+    /// The context must stay alive until the device, and all that was made on it, has been dropped, in the
+    /// sense of [`wrap_raw`](Self::wrap_raw).
     ///
     /// # Errors
     /// As [`open`](Self::open), and [`Error::Value`](crate::Error::Value) for null.
@@ -34,7 +35,9 @@ impl Device {
     /// dropped, so wrap a stream once and keep the result.
     ///
     /// # Safety
-    /// - `stream` must stay alive until the result has been dropped, with all that was made or used on it.
+    /// - `stream` must stay alive until the result has been dropped, with all that was made or used on it. What is
+    ///   dropped while a stream that used it is being captured counts only from this thread's first
+    ///   [`Stream::synchronize`] after that capture.
     /// - If it is the per-thread default stream, those must be used and dropped on this thread alone.
     /// - While the driver captures it, it may only borrow and [`launch`](crate::Op::launch), on memory that no other
     ///   stream is using. The result and that memory must then outlive the graph's last replay, and every replay

@@ -48,7 +48,8 @@ use crate::{Device, Element, Reference, Result, Stream, View, ViewMut};
 /// The same call gives the same bits every time. An argument that an op does not take is an
 /// [`Error`](crate::Error), returned before anything is written.
 pub trait Op<T: Element, const R: usize>: sealed::Steps<T, R> {
-    /// Queues the op on `stream`. Once its kernel is loaded, this neither allocates nor waits for the device.
+    /// Queues the op on `stream`. Once its kernel is loaded, this does not wait for the device, and allocates
+    /// only to keep track of [bad entries](crate::Error::Index) in unusual cases.
     fn launch<'a>(&self, stream: &Stream, output: impl Into<ViewMut<'a, T, R>>) -> Result<()> {
         run(self, stream, output.into(), tuned)
     }

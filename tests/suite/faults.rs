@@ -96,6 +96,13 @@ fn what_is_computed_from_it_fails_too(rig: &Rig) -> Outcome {
         fails(&result);
     }
 
+    // Tokens outside every packed sequence keep what they held.
+    let (mut heads, starts) = (look_up(stream, &[0, 7, 0, 0, 0, 0, 0, 0])?, stream.upload(&[1, 1], [2])?);
+    let token = stream.zeros([1, 1, 1, 8])?;
+    let attention = Attention::new(&token, &token, &token).packed_queries(&starts);
+    attention.launch(stream, heads.view_mut().reshape(token.shape())?)?;
+    fails(&heads);
+
     let mut cache = stream.zeros([1, 4, 1, 1])?;
     for (keys, slots) in [(&look_up(stream, &[0, 7])?, [0, 1]), (&clean, [2, 3])] {
         CacheAppend::new(keys.view().reshape([2, 1, 1])?, &stream.upload(&slots, [2])?)
@@ -270,8 +277,17 @@ fn a_full_log_loses_no_error(rig: &Rig) -> Outcome {
         assert_eq!(stream.download_with_bad_rows(&look_up(stream, &vec![9; CAPACITY])?)?.1.len(), CAPACITY);
     }
 
-    // Within one graph the buffer cannot change, so the second launch finds it full.
+    // Only another stream waits, so this one has to find out by itself that a buffer is free again.
+    let other = rig.device.stream()?;
     let (table, ids) = (table(stream)?, stream.upload(&vec![9; CAPACITY], [CAPACITY])?);
+    let mut part = stream.zeros([CAPACITY / 8, 1])?;
+    for _ in 0..20 {
+        Embedding::new(&table, ids.view().slice(0, ..CAPACITY / 8)?).launch(stream, &mut part)?;
+        assert_eq!(other.download_with_bad_rows(&part)?.1.len(), CAPACITY / 8);
+    }
+    stream.synchronize()?;
+
+    // Within one graph the buffer cannot change, so the second launch finds it full.
     let (mut flood, mut bad) = (stream.zeros([CAPACITY, 1])?, stream.zeros([1, 1])?);
     let both = |stream: &Stream| {
         Embedding::new(&table, &ids).launch(stream, &mut flood)?;

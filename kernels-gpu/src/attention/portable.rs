@@ -148,6 +148,8 @@ pub(super) fn run<
     let width = dim / T::PER_PACKET as u32;
 
     problem.sequences.audit(thread::index(), THREADS);
+    // No data depends on this barrier. Without it, ptxas spills in the kernels for heads of 128.
+    thread::sync_block();
     let (sequence, first) = params.tile(params.first_tile + thread::block() as usize, QUERIES as u32);
     if first.query >= sequence.queries {
         return;

@@ -3,7 +3,6 @@
 //! Kernels append records to one of two buffers in page-locked memory, which the host reads while they run. Once that
 //! buffer holds any, later launches get the other, and the host clears the first when its last writer is done.
 
-use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 use std::ptr;
 use std::sync::Mutex;
@@ -13,6 +12,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use ferrokern_kernels::parts::faults::{BUFFER_RECORDS, CAPACITY, RECORD_WORDS, Record, first_record_of};
 
 use super::report::Report;
+use super::unreturned::Unreturned;
 use crate::device::lock::lock;
 use crate::{LOG_TARGET, Result};
 
@@ -39,8 +39,7 @@ struct State {
     active: usize,
     /// Whether the memory has been given back.
     is_closed: bool,
-    /// The reports that no call has returned yet, by ticket.
-    unreturned: BTreeMap<u64, Report>,
+    unreturned: Unreturned,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -95,15 +94,21 @@ impl FaultLog {
     /// Whether any of `tickets` has an unreturned report, or may yet make one.
     pub fn may_report(&self, tickets: RangeInclusive<u64>) -> bool {
         *tickets.end() > self.settled()
-            || self.has_reports.load(Acquire) && lock(&self.state).unreturned.range(tickets).next().is_some()
+            || self.has_reports.load(Acquire) && lock(&self.state).unreturned.has_any(tickets)
     }
 
     /// Moves the reports of `tickets`, which are done, into `report`.
     pub fn take(&self, tickets: RangeInclusive<u64>, report: &mut Report) {
         let mut state = lock(&self.state);
         self.read_records(&mut state);
-        state.unreturned.extract_if(tickets, |_, _| true).for_each(|(_, taken)| report.append(taken));
+        state.unreturned.take(tickets, report);
         self.has_reports.store(!state.unreturned.is_empty(), Release);
+    }
+
+    /// Whether the active buffer was seen to hold records.
+    pub fn needs_a_buffer(&self) -> bool {
+        let state = lock(&self.state);
+        state.buffers[state.active].read > 0
     }
 
     /// If the active buffer holds records and the other is free, has `redirect` point later kernels to that one.
@@ -164,7 +169,7 @@ impl FaultLog {
             let record = |at| Record::decode(self.words(index, at).each_ref().map(|word| word.load(Acquire)));
             while let Some(record) = (buffer.read < CAPACITY).then(|| record(buffer.read)).flatten() {
                 (buffer.read, buffer.last_listed) = (buffer.read + 1, self.ticket(record.ticket));
-                unreturned.entry(buffer.last_listed).or_default().list(record);
+                unreturned.update(buffer.last_listed, |report| report.list(record));
             }
             // All that found the buffer full wrote over each other, so only the latest is known. Any launch
             // since the last one that is accounted for may have been among them.
@@ -172,7 +177,7 @@ impl FaultLog {
                 let last = self.ticket(record.ticket);
                 let first = buffer.last_listed.max(self.settled() + 1).min(last);
                 for ticket in first.max(buffer.last_unlisted + 1)..=last {
-                    unreturned.entry(ticket).or_default().note_unlisted(record.culprit);
+                    unreturned.update(ticket, |report| report.note_unlisted(record.culprit));
                 }
                 buffer.last_unlisted = last;
             }
@@ -184,7 +189,7 @@ impl FaultLog {
 impl Drop for FaultLog {
     fn drop(&mut self) {
         let mut report = Report::default();
-        std::mem::take(&mut lock(&self.state).unreturned).into_values().for_each(|left| report.append(left));
+        lock(&self.state).unreturned.take(0..=u64::MAX, &mut report);
         if let Err(error) = report.into_result() {
             log::warn!(target: LOG_TARGET, "a result was dropped before anything read it: {error}");
         }

@@ -8,6 +8,7 @@
 mod log;
 mod report;
 mod taint;
+mod unreturned;
 
 pub(super) use log::{FaultLog, LOG_BYTES};
 pub use report::BadRow;

@@ -55,6 +55,20 @@ fn is_float(culprit: Culprit) -> bool {
 }
 
 impl Report {
+    pub fn is_empty(&self) -> bool {
+        self.listed.is_empty() && self.unlisted.is_none()
+    }
+
+    /// How many rows it lists.
+    pub(super) fn len(&self) -> usize {
+        self.listed.len()
+    }
+
+    /// The argument of its first row.
+    pub(super) fn culprit(&self) -> Option<Culprit> {
+        self.listed.first().map(|record| record.culprit).or(self.unlisted)
+    }
+
     pub(super) fn list(&mut self, record: Record) {
         self.listed.push(record);
     }
@@ -85,7 +99,7 @@ impl Report {
     /// An error if anything was reported.
     pub fn into_result(self) -> Result<()> {
         let (rows, first) = (self.rows(), self.listed.first());
-        let Some(culprit) = first.map(|record| record.culprit).or(self.unlisted) else { return Ok(()) };
+        let Some(culprit) = self.culprit() else { return Ok(()) };
         let mut got = match first {
             None => "bad entries, or follows a launch that has".to_owned(),
             Some(&Record { row, value, .. }) => {

@@ -246,13 +246,17 @@ impl<T: Float> Steps<T, 4> for Attention<'_, T> {
         let optional = [
             self.slopes.map(|view| view.operand("slopes")),
             self.bias.map(|view| view.operand("bias")),
-            self.log_sums.map(|view| view.written_operand("log_sum_exp")),
+            self.log_sums.map(|view| self.output(view.operand("log_sum_exp"))),
             self.query_starts.map(|view| view.operand("query_starts")),
             self.keys.starts().map(|view| view.operand("key_starts")),
             self.keys.lengths().map(|view| view.operand("key_lengths")),
             self.keys.table().map(|view| view.operand("page_table")),
         ];
         always.into_iter().chain(optional.into_iter().flatten()).collect()
+    }
+
+    fn updates_output(&self) -> bool {
+        self.query_starts.is_some()
     }
 
     fn check(&self, output: View<T, 4>) -> Result<()> {

@@ -15,6 +15,7 @@ pub fn register(suite: &mut Suite) {
     suite.add("raw_empty_memory_may_be_null", empty_memory_may_be_null);
     suite.add_where("raw_default_streams_work", Place::gpu, default_streams_work);
     suite.add_where("raw_launches_join_the_owners_graph", Place::gpu, launches_join_the_owners_graph);
+    suite.add_where("raw_replays_of_the_owners_graph_report", Place::gpu, replays_of_the_owners_graph_report);
 }
 
 /// Floats that ferrokern did not allocate. Every trial waits for its work before it drops them.
@@ -180,5 +181,21 @@ fn launches_join_the_owners_graph(rig: &Rig) -> Outcome {
     graph.launch()?;
     theirs.synchronize()?;
     assert_eq!(memory.values()?, AFTER);
+    Ok(())
+}
+
+/// Together the replays have more bad rows than the fault log holds.
+fn replays_of_the_owners_graph_report(rig: &Rig) -> Outcome {
+    const TOKENS: usize = 10_000;
+    let theirs = new_stream(&CudaContext::new(0)?)?;
+    // SAFETY: the stream outlives ours, the capture only launches, and each replay is waited for.
+    let stream = unsafe { rig.device.wrap_raw(theirs.cu_stream().cast()) }?;
+    let (table, ids) = (stream.zeros::<f32, 2>([1, 4])?, stream.upload(&[5; TOKENS], [TOKENS])?);
+    let mut output = stream.zeros([TOKENS, 4])?;
+    let graph = capture(&theirs, || Ok(Embedding::new(&table, &ids).launch(&stream, &mut output)?))?;
+    for _ in 0..6 {
+        graph.launch()?;
+        assert_refused(stream.synchronize(), "Index", &["entry 5", "the first of 10000 bad rows"]);
+    }
     Ok(())
 }
