@@ -33,7 +33,7 @@
 //! | [`Linear`] | `activation(x · weightᵀ + bias) + residual`, gated or not |
 //! | [`MatMul`] | the same for batches of `a · b` |
 //! | [`QuantizedLinear`], [`Int4Linear`] | `Linear` on `i8` or FP8 operands, or on 4-bit weights |
-//! | [`Quantize`], [`Dequantize`] | 8-bit codes from floats, and floats from them |
+//! | [`Quantize`], [`Dequantize`] | floats to `i8` or FP8, and back |
 //! | [`Attention`] | `softmax(q · kᵀ · scale) · v`, with masks and biases, over packed batches and paged caches |
 //! | [`MergeAttention`] | attention over two sets of keys, from the result over each |
 //! | [`Rope`] | rotary position embeddings, alone or fused with the append to a KV cache |

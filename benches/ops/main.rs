@@ -52,8 +52,8 @@ fn run(device: &Device) -> Result<()> {
         tokens,
         generation,
         products,
-        codes::<i8>,
-        codes::<e4m3>,
+        quantized::<i8>,
+        quantized::<e4m3>,
         int4,
         attention,
         launch::overhead,
@@ -127,29 +127,29 @@ fn products(bench: &mut Bench) -> Result<()> {
     bench.compare(&format!("matmul/{m}x{n}x{k}"), MatMul::new(&x, &weight), [m, n], operations(2 * m * n * k))
 }
 
-fn codes<Q: Quantized>(bench: &mut Bench) -> Result<()> {
-    let (x, mut scales, mut codes) =
+fn quantized<Q: Quantized>(bench: &mut Bench) -> Result<()> {
+    let (x, mut scales, mut quantized) =
         (bench.random(SHAPE)?, bench.stream.zeros([SHAPE[0]])?, bench.stream.zeros::<Q, 2>(SHAPE)?);
     let (name, bytes) = (Q::NAME, Throughput::BytesDecimal((3 * SHAPE[0] * SHAPE[1]) as u64));
     let op = Quantize::dynamic(&x, &mut scales);
-    op.launch(&bench.stream, &mut codes)?;
+    op.launch(&bench.stream, &mut quantized)?;
     bench.compare::<Q, 2>(&format!("quantize_{name}/16384x4096"), op, SHAPE, bytes.clone())?;
     let gain = bench.random([SHAPE[1]])?;
     let op = RmsNorm::new(&x, &gain).quantize_dynamic(&mut scales);
     bench.compare::<Q, 2>(&format!("rms_norm_to_{name}/16384x4096"), op, SHAPE, bytes.clone())?;
     bench.compare::<bf16, 2>(
         &format!("dequantize_{name}/16384x4096"),
-        Dequantize::new(&codes, &scales),
+        Dequantize::new(&quantized, &scales),
         SHAPE,
         bytes,
     )?;
 
     let [m, n, k] = [2048, 2048, SHAPE[1]];
-    let (codes, scales) = (codes.view(), scales.view());
+    let (quantized, scales) = (quantized.view(), scales.view());
     let op = QuantizedLinear::new(
-        codes.slice(0, ..m)?,
+        quantized.slice(0, ..m)?,
         scales.slice(0, ..m)?,
-        codes.slice(0, m..m + n)?,
+        quantized.slice(0, m..m + n)?,
         scales.slice(0, m..m + n)?,
     );
     bench.compare::<bf16, 2>(&format!("linear_{name}/{m}x{n}x{k}"), op, [m, n], operations(2 * m * n * k))

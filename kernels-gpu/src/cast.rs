@@ -1,10 +1,10 @@
 //! Copies rows: bit for bit, or from one floating-point type to another.
 
-use ferrokern_simt::{Float, Packet, Scalar, bf16, f16, kernels};
+use ferrokern_simt::{Float, Scalar, Vector, bf16, f16, kernels};
 
+use crate::parts::elementwise::{Elementwise, Piece, THREADS};
 use crate::parts::rows::Rows;
 use crate::parts::schedule::NAIVE_THREADS;
-use crate::parts::sweep::{Piece, Sweep, THREADS};
 
 /// Pieces that a thread has in flight.
 pub const PIECES: usize = 2;
@@ -14,28 +14,28 @@ pub const PIECES: usize = 2;
 #[repr(C)]
 #[allow(missing_docs)]
 pub struct Params {
-    pub sweep: Sweep,
+    pub elementwise: Elementwise,
     pub input: Rows,
 }
 
-fn copy<T: Scalar>(Params { sweep, input }: &Params) {
+fn copy<T: Scalar>(Params { elementwise, input }: &Params) {
     let start = |piece: Piece| piece.fetch(input.row::<T>(piece.index));
-    sweep.run_any::<T, _, PIECES>(start, |_, fetch| fetch.packet());
+    elementwise.run_any::<T, _, PIECES>(start, |_, fetch| fetch.vector());
 }
 
-fn convert<In: Float, Out: Float>(Params { sweep, input }: &Params) {
+fn convert<In: Float, Out: Float>(Params { elementwise, input }: &Params) {
     let start = |piece: Piece| {
-        let (row, rest) = (input.row::<In>(piece.index), piece.skip(In::PER_PACKET as u32));
-        (piece.fetch(row), (In::PER_PACKET < Out::PER_PACKET).then(|| rest.fetch(row)))
+        let (row, rest) = (input.row::<In>(piece.index), piece.skip(In::PER_VECTOR as u32));
+        (piece.fetch(row), (In::PER_VECTOR < Out::PER_VECTOR).then(|| rest.fetch(row)))
     };
-    sweep.run_any::<Out, _, PIECES>(start, |_, (first, second)| {
-        let packets = [first.packet(), second.map_or(Packet::ZERO, |second| second.packet())];
-        Packet::from_fn(|i| packets[i / In::PER_PACKET].get(i % In::PER_PACKET))
+    elementwise.run_any::<Out, _, PIECES>(start, |_, (first, second)| {
+        let vectors = [first.vector(), second.map_or(Vector::ZERO, |second| second.vector())];
+        Vector::from_fn(|i| vectors[i / In::PER_VECTOR].get(i % In::PER_VECTOR))
     });
 }
 
-fn naive<In: Scalar, Out: Scalar>(Params { sweep, input }: &Params, change: impl Fn(In) -> Out) {
-    sweep.run_naive(|_, index, column| change(input.row(index).at(column).load()));
+fn naive<In: Scalar, Out: Scalar>(Params { elementwise, input }: &Params, change: impl Fn(In) -> Out) {
+    elementwise.run_naive(|_, index, column| change(input.row(index).at(column).load()));
 }
 
 kernels! {

@@ -2,12 +2,12 @@
 
 use core::array;
 
-use ferrokern_simt::{Address, Float, Global, Packet, bf16, f16, kernels};
+use ferrokern_simt::{Address, Float, Global, Vector, bf16, f16, kernels};
 
+use crate::parts::elementwise::{Elementwise, Piece, THREADS};
 use crate::parts::faults::{Culprit, Faults};
-use crate::parts::packets::widen;
 use crate::parts::schedule::NAIVE_THREADS;
-use crate::parts::sweep::{Piece, Sweep, THREADS};
+use crate::parts::vectors::widen;
 
 /// Words, positions and segments.
 pub const MAX_TABLES: usize = 3;
@@ -32,7 +32,7 @@ pub struct Table {
 #[repr(C)]
 #[allow(missing_docs)]
 pub struct Params {
-    pub sweep: Sweep,
+    pub elementwise: Elementwise,
     pub tables: [Table; MAX_TABLES],
     pub faults: Faults,
 }
@@ -52,7 +52,7 @@ impl Table {
     }
 }
 
-fn tuned<T: Float>(Params { sweep, tables, faults }: &Params) {
+fn tuned<T: Float>(Params { elementwise, tables, faults }: &Params) {
     let start = |piece: Piece| {
         let is_read = |i: usize| piece.count > 0 && tables[i].address.is_some();
         let ids: [_; MAX_TABLES] = array::from_fn(|i| if is_read(i) { tables[i].id(piece.row) } else { 0 });
@@ -65,20 +65,20 @@ fn tuned<T: Float>(Params { sweep, tables, faults }: &Params) {
             piece.only_if(exists).fetch(row)
         })
     };
-    sweep.run_any::<T, _, PIECES>(start, |_, fetches| {
-        let mut sums = widen(fetches[0].packet());
+    elementwise.run_any::<T, _, PIECES>(start, |_, fetches| {
+        let mut sums = widen(fetches[0].vector());
         for table in 1..MAX_TABLES {
             if tables[table].address.is_some() {
-                let terms = widen(fetches[table].packet());
+                let terms = widen(fetches[table].vector());
                 sums = array::from_fn(|i| sums[i] + terms[i]);
             }
         }
-        Packet::from_fn(|i| sums[i])
+        Vector::from_fn(|i| sums[i])
     });
 }
 
-fn naive<T: Float>(Params { sweep, tables, faults }: &Params) {
-    sweep.run_naive(|token, _, column| {
+fn naive<T: Float>(Params { elementwise, tables, faults }: &Params) {
+    elementwise.run_naive(|token, _, column| {
         let mut sum = -0.0;
         for i in 0..MAX_TABLES {
             if tables[i].address.is_some() {
@@ -91,7 +91,7 @@ fn naive<T: Float>(Params { sweep, tables, faults }: &Params) {
 }
 
 kernels! {
-    /// One pass, in packets.
+    /// One pass, in vectors.
     pub static TUNED: Params = embedding<T in [f16, bf16, f32]> {
         body: tuned::<T>, targets: Both, threads: THREADS, blocks_per_sm: 8, shared_bytes: 0,
     }

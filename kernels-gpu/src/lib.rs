@@ -41,7 +41,7 @@ pub fn variants() -> impl Iterator<Item = &'static Variant> {
         gemm::int4::TABLE,
         gemm::scaled::TABLE,
         norm::TABLE,
-        norm::codes::TABLE,
+        norm::quantized::TABLE,
         norm::LAYER_TABLE,
         norm::RMS_TABLE,
         parts::row_op::shift::TABLE,

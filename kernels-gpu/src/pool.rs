@@ -8,13 +8,13 @@ use core::ops::Range;
 
 use ferrokern_simt::math::{fma, max_or_nan, reciprocal, reciprocal_sqrt};
 use ferrokern_simt::warp::{self, LANES};
-use ferrokern_simt::{Address, Float, Global, Packet, Scalar, Shared, bf16, f16, field, kernels, thread};
+use ferrokern_simt::{Address, Float, Global, Scalar, Shared, Vector, bf16, f16, field, kernels, thread};
 
 use crate::parts::divisor::Divisor;
 use crate::parts::faults::{Culprit, Faults};
-use crate::parts::packets::{self, widen};
 use crate::parts::reduce::{across_lanes, compensated_sum};
 use crate::parts::schedule::{NAIVE_THREADS, admit_and_await, block_items, every, remaining, thread_items};
+use crate::parts::vectors::{self, widen};
 
 const THREADS: u32 = 512;
 const WARPS: u32 = THREADS / LANES;
@@ -44,26 +44,26 @@ pub struct Params {
     pub chunk_sums: Address,
     /// Rows in a chunk.
     pub chunk: Divisor<usize>,
-    /// The strips of a row, each a packet for every lane.
-    pub strips: Divisor<usize>,
+    /// The column tiles of a row, each a vector for every lane.
+    pub column_tiles: Divisor<usize>,
     pub faults: Faults,
     pub normalize: bool,
-    /// Whether every row of the input is whole, aligned packets.
-    pub wide: bool,
+    /// Whether every row of the input is whole, aligned vectors.
+    pub vectorized: bool,
 }
 
 #[repr(C)]
 struct Storage {
-    /// Each warp's sums for a strip of columns.
+    /// Each warp's sums for a column tile of columns.
     sums: [[f32; 8 * LANES as usize]; WARPS as usize],
     /// One number from each warp.
     totals: [f32; WARPS as usize],
 }
 
 impl Params {
-    /// The `f32`s from one chunk's sums to the next's: whole strips, so that they load as aligned packets.
+    /// The `f32`s from one chunk's sums to the next's: whole column tiles, so that they load as aligned vectors.
     pub fn chunk_stride<T: Float>(&self) -> usize {
-        self.strips.value() * strip_columns::<T>()
+        self.column_tiles.value() * tile_columns::<T>()
     }
 
     /// A sequence's rows, or its bad offset.
@@ -88,8 +88,8 @@ impl Params {
 }
 
 /// The columns that a block takes at once.
-pub const fn strip_columns<T: Scalar>() -> usize {
-    LANES as usize * T::PER_PACKET
+pub const fn tile_columns<T: Scalar>() -> usize {
+    LANES as usize * T::PER_VECTOR
 }
 
 fn inverse_length(squares: f32) -> f32 {
@@ -109,19 +109,19 @@ fn block_sum(value: f32) -> f32 {
     sum
 }
 
-/// The sums of one strip of columns. Each lane holds a packet's worth, and the block's warps share out the rows.
-struct Strip {
+/// The sums of one column tile of columns. Each lane holds a vector's worth, and the block's warps share out the rows.
+struct ColumnTile {
     first_column: usize,
-    sums: packets::Widened,
+    sums: vectors::Widened,
 }
 
-impl Strip {
-    fn new<T: Float>(strip: usize) -> Self {
-        Self { first_column: strip * strip_columns::<T>(), sums: [0.0; 8] }
+impl ColumnTile {
+    fn new<T: Float>(column_tile: usize) -> Self {
+        Self { first_column: column_tile * tile_columns::<T>(), sums: [0.0; 8] }
     }
 
     fn lane_column<T: Float>(&self) -> usize {
-        self.first_column + warp::lane() as usize * T::PER_PACKET
+        self.first_column + warp::lane() as usize * T::PER_VECTOR
     }
 
     /// Adds this warp's share of `rows`. `load` gives zeros for a row that does not exist.
@@ -129,7 +129,7 @@ impl Strip {
         &mut self,
         rows: Range<usize>,
         load: impl Fn(usize, bool) -> L,
-        widen: impl Fn(L) -> packets::Widened,
+        widen: impl Fn(L) -> vectors::Widened,
     ) {
         for first in every(rows.start + (thread::index() / LANES) as usize, BLOCK_ROWS, rows.end) {
             let loaded: [_; ROWS] = array::from_fn(|i| {
@@ -145,20 +145,20 @@ impl Strip {
 
     fn add_input<T: Float>(&mut self, params: &Params, rows: Range<usize>) {
         let column = self.lane_column::<T>();
-        let count = remaining(column, params.columns, T::PER_PACKET as u32);
+        let count = remaining(column, params.columns, T::PER_VECTOR as u32);
         let load = |row: usize, exists| {
             let place = params.input.of::<T>().at(row * params.input_stride + column);
-            packets::load(place, if exists { count } else { 0 }, params.wide)
+            vectors::load(place, if exists { count } else { 0 }, params.vectorized)
         };
         self.add(rows, load, widen);
     }
 
     fn add_chunks<T: Float>(&mut self, params: &Params, chunks: Range<usize>) {
         let column = self.lane_column::<T>();
-        let load = |chunk: usize, exists: bool| -> [Packet<f32>; 2] {
+        let load = |chunk: usize, exists: bool| -> [Vector<f32>; 2] {
             let place = params.chunk_sums.of().at(chunk * params.chunk_stride::<T>() + column);
             array::from_fn(|i| {
-                packets::load(place.at(4 * i), if exists && 4 * i < T::PER_PACKET { 4 } else { 0 }, true)
+                vectors::load(place.at(4 * i), if exists && 4 * i < T::PER_VECTOR { 4 } else { 0 }, true)
             })
         };
         self.add(chunks, load, |halves| array::from_fn(|i| halves[i / 4].get(i % 4)));
@@ -167,11 +167,11 @@ impl Strip {
     /// Adds up the warps' sums, and stores them times `scale` in the columns of `row` that are below `end`.
     fn store<T: Float>(self, row: Global<f32>, end: usize, scale: f32) {
         let (shared, me) = (field!(Shared::<Storage>::base() => Storage, sums), thread::index());
-        for i in 0..T::PER_PACKET {
-            shared.get(me / LANES).get(warp::lane() * T::PER_PACKET as u32 + i as u32).store(self.sums[i]);
+        for i in 0..T::PER_VECTOR {
+            shared.get(me / LANES).get(warp::lane() * T::PER_VECTOR as u32 + i as u32).store(self.sums[i]);
         }
         thread::sync_block();
-        if me < remaining(self.first_column, end, strip_columns::<T>() as u32) {
+        if me < remaining(self.first_column, end, tile_columns::<T>() as u32) {
             let sum: f32 = (0..WARPS).map(|warp| shared.get(warp).get(me).load()).sum();
             row.at(self.first_column + me as usize).store(sum * scale);
         }
@@ -179,12 +179,12 @@ impl Strip {
     }
 }
 
-/// A block takes one strip of one chunk.
+/// A block takes one column tile of one chunk.
 fn sum_chunks<T: Float>(params: &Params) {
     admit_and_await();
-    let (chunks, stride) = (params.chunk.split(params.tokens).0, params.chunk_stride::<T>());
-    for item in block_items(chunks * params.strips.value()) {
-        let (chunk, strip) = params.strips.split(item);
+    let (chunks, stride) = (params.chunk.div_rem(params.tokens).0, params.chunk_stride::<T>());
+    for item in block_items(chunks * params.column_tiles.value()) {
+        let (chunk, column_tile) = params.column_tiles.div_rem(item);
         let rows = chunk * params.chunk.value()..(chunk + 1) * params.chunk.value();
         // A chunk that no sequence holds whole is not read, so short sequences are not read twice.
         let mut is_used = false;
@@ -192,22 +192,22 @@ fn sum_chunks<T: Float>(params: &Params) {
             is_used |= params.rows(sequence).is_ok_and(|own| own.start <= rows.start && rows.end <= own.end);
         }
         if block_sum(f32::from(u8::from(is_used))) > 0.0 {
-            let mut sums = Strip::new::<T>(strip);
+            let mut sums = ColumnTile::new::<T>(column_tile);
             sums.add_input::<T>(params, rows);
             sums.store::<T>(params.chunk_sums.of().at(chunk * stride), stride, 1.0);
         }
     }
 }
 
-/// A block takes one strip of one sequence.
+/// A block takes one column tile of one sequence.
 fn means<T: Float>(params: &Params) {
     admit_and_await();
-    for item in block_items(params.sequences * params.strips.value()) {
-        let (sequence, strip) = params.strips.split(item);
-        let rows = params.checked_rows(sequence, strip == 0 && thread::index() == 0);
+    for item in block_items(params.sequences * params.column_tiles.value()) {
+        let (sequence, column_tile) = params.column_tiles.div_rem(item);
+        let rows = params.checked_rows(sequence, column_tile == 0 && thread::index() == 0);
         let (chunk, scale) = (params.chunk.value(), reciprocal(rows.len().max(1) as f32));
-        let chunks = params.chunk.split(rows.start + chunk - 1).0..params.chunk.split(rows.end).0;
-        let (mut sums, mut rest) = (Strip::new::<T>(strip), rows.clone());
+        let chunks = params.chunk.div_rem(rows.start + chunk - 1).0..params.chunk.div_rem(rows.end).0;
+        let (mut sums, mut rest) = (ColumnTile::new::<T>(column_tile), rows.clone());
         if params.chunk_sums.is_some() && !chunks.is_empty() {
             sums.add_input::<T>(params, rows.start..chunks.start * chunk);
             rest.start = chunks.end * chunk;
@@ -251,11 +251,11 @@ fn naive<T: Float>(params: &Params) {
 }
 
 kernels! {
-    /// A block for each strip of each chunk.
+    /// A block for each column tile of each chunk.
     pub static CHUNKS: Params = mean_pool_chunks<T in [f16, bf16, f32]> {
         body: sum_chunks::<T>, targets: Both, threads: THREADS, blocks_per_sm: 2, shared_bytes: size_of::<Storage>(),
     }
-    /// A block for each strip of each sequence.
+    /// A block for each column tile of each sequence.
     pub static MEANS: Params = mean_pool<T in [f16, bf16, f32]> {
         body: means::<T>, targets: Both, threads: THREADS, blocks_per_sm: 1, shared_bytes: size_of::<Storage>(),
     }

@@ -1,32 +1,32 @@
-//! From floats to 8-bit codes and back, and the scales that fit each row into its codes.
+//! From floats to 8-bit quantized values and back, and the scales that fit each row into its quantized values.
 
 use core::array;
 
 use ferrokern_simt::math::max_or_nan;
 use ferrokern_simt::warp::{self, LANES};
-use ferrokern_simt::{Code, Float, Packet, Shared, bf16, e4m3, f16, kernels, thread};
+use ferrokern_simt::{Float, Quantized, Shared, Vector, bf16, e4m3, f16, kernels, thread};
 
-use crate::parts::packets;
+use crate::parts::elementwise::{Elementwise, Piece, THREADS};
 use crate::parts::reduce::across_lanes;
 use crate::parts::rows::{RowSpace, Rows, Scales};
 use crate::parts::schedule::{NAIVE_THREADS, admit_and_await, block_items, every, remaining, thread_items};
-use crate::parts::sweep::{Piece, Sweep, THREADS};
+use crate::parts::vectors;
 
-/// Pieces that a thread has in flight. One of codes takes several packets of floats.
+/// Pieces that a thread has in flight. One of quantized values takes several vectors of floats.
 pub const QUANTIZE_PIECES: usize = 1;
-/// The same, from codes.
+/// The same, from quantized values.
 pub const DEQUANTIZE_PIECES: usize = 2;
 /// The most threads that search a row.
 pub const SEARCH_THREADS: u32 = 256;
-/// Packets that each of them has in flight.
-pub const SEARCH_PACKETS: usize = 4;
+/// Vectors that each of them has in flight.
+pub const SEARCH_VECTORS: usize = 4;
 
 /// The parameters of the conversions.
 #[derive(Clone, Copy)]
 #[repr(C)]
 #[allow(missing_docs)]
 pub struct Params {
-    pub sweep: Sweep,
+    pub elementwise: Elementwise,
     pub input: Rows,
     pub scales: Scales,
 }
@@ -40,11 +40,11 @@ pub struct SearchParams {
     pub space: RowSpace,
     pub columns: usize,
     pub scales: Scales,
-    pub largest_code: f32,
+    pub largest_quantized: f32,
     /// Of a block.
     pub threads: u32,
-    /// Whether every row is whole, aligned packets.
-    pub wide: bool,
+    /// Whether every row is whole, aligned vectors.
+    pub vectorized: bool,
 }
 
 /// What a value is multiplied by. It is finite, so that zero stays zero under any scale.
@@ -53,8 +53,8 @@ pub(crate) fn inverse(scale: f32) -> f32 {
 }
 
 /// The scale that makes the `largest` magnitude of a row the largest code.
-pub(crate) fn fitted_scale(largest: f32, largest_code: f32) -> f32 {
-    max_or_nan(largest / largest_code, f32::MIN_POSITIVE)
+pub(crate) fn fitted_scale(largest: f32, largest_quantized: f32) -> f32 {
+    max_or_nan(largest / largest_quantized, f32::MIN_POSITIVE)
 }
 
 impl Params {
@@ -64,34 +64,34 @@ impl Params {
     }
 }
 
-fn quantize<T: Float, Q: Code>(params: &Params) {
+fn quantize<T: Float, Q: Quantized>(params: &Params) {
     let start = |piece: Piece| {
         let row = params.input.row::<T>(piece.index);
-        let part = |i: usize| (i < size_of::<T>()).then(|| piece.skip((i * T::PER_PACKET) as u32).fetch(row));
+        let part = |i: usize| (i < size_of::<T>()).then(|| piece.skip((i * T::PER_VECTOR) as u32).fetch(row));
         (array::from_fn::<_, 4, _>(part), params.scale(piece))
     };
-    params.sweep.run_any::<Q, _, QUANTIZE_PIECES>(start, |_, (parts, scale)| {
-        let packets: [_; 4] = array::from_fn(|i| parts[i].map_or(Packet::ZERO, |part| part.packet()));
+    params.elementwise.run_any::<Q, _, QUANTIZE_PIECES>(start, |_, (parts, scale)| {
+        let vectors: [_; 4] = array::from_fn(|i| parts[i].map_or(Vector::ZERO, |part| part.vector()));
         let factor = inverse(scale);
-        Packet::from_fn(|i| packets[i / T::PER_PACKET].get(i % T::PER_PACKET) * factor)
+        Vector::from_fn(|i| vectors[i / T::PER_VECTOR].get(i % T::PER_VECTOR) * factor)
     });
 }
 
-fn dequantize<Q: Code, T: Float>(params: &Params) {
-    // A plain sweep reads at least half a packet, which is more codes than a packet of `f32` takes.
+fn dequantize<Q: Quantized, T: Float>(params: &Params) {
+    // A plain sweep reads at least half a vector, which is more quantized values than a vector of `f32` takes.
     let start = |piece: Piece| (piece.fetch(params.input.row::<Q>(piece.index)), params.scale(piece));
-    let plain = size_of::<T>() == 2 && params.sweep.plain;
+    let plain = size_of::<T>() == 2 && params.elementwise.plain;
     let run = |plain| {
-        params.sweep.run::<T, _, DEQUANTIZE_PIECES>(plain, start, |_, (fetch, scale)| {
-            let codes = fetch.packet();
-            Packet::from_fn(|i| codes.get(i) * scale)
+        params.elementwise.run::<T, _, DEQUANTIZE_PIECES>(plain, start, |_, (fetch, scale)| {
+            let quantized = fetch.vector();
+            Vector::from_fn(|i| quantized.get(i) * scale)
         })
     };
     if plain { run(true) } else { run(false) }
 }
 
-fn naive<In: Float, Out: Float>(Params { sweep, input, scales }: &Params) {
-    sweep.run_naive(|row, index, column| {
+fn naive<In: Float, Out: Float>(Params { elementwise, input, scales }: &Params) {
+    elementwise.run_naive(|row, index, column| {
         let scale = scales.at(row).load();
         let factor = if size_of::<Out>() == 1 { inverse(scale) } else { scale };
         Out::from_f32(input.row::<In>(index).at(column).load().to_f32() * factor)
@@ -100,23 +100,23 @@ fn naive<In: Float, Out: Float>(Params { sweep, input, scales }: &Params) {
 
 impl SearchParams {
     fn store(&self, row: usize, largest: f32) {
-        self.scales.at(row).store(fitted_scale(largest, self.largest_code));
+        self.scales.at(row).store(fitted_scale(largest, self.largest_quantized));
     }
 }
 
 fn search<T: Float>(params: &SearchParams) {
     admit_and_await();
-    let (shared, pass) = (Shared::<f32>::base(), params.threads as usize * T::PER_PACKET);
+    let (shared, pass) = (Shared::<f32>::base(), params.threads as usize * T::PER_VECTOR);
     for row in block_items(params.space.count) {
         let (start, mut largest) = (params.input.row::<T>(params.space.index(row)), 0.0);
-        for first in every(thread::index() as usize * T::PER_PACKET, SEARCH_PACKETS * pass, params.columns) {
-            let loaded: [_; SEARCH_PACKETS] = array::from_fn(|i| {
+        for first in every(thread::index() as usize * T::PER_VECTOR, SEARCH_VECTORS * pass, params.columns) {
+            let loaded: [_; SEARCH_VECTORS] = array::from_fn(|i| {
                 let column = first + i * pass;
-                let count = remaining(column, params.columns, T::PER_PACKET as u32);
-                packets::load(start.at(column), count, params.wide)
+                let count = remaining(column, params.columns, T::PER_VECTOR as u32);
+                vectors::load(start.at(column), count, params.vectorized)
             });
-            for i in 0..SEARCH_PACKETS * T::PER_PACKET {
-                largest = max_or_nan(largest, loaded[i / T::PER_PACKET].get(i % T::PER_PACKET).abs());
+            for i in 0..SEARCH_VECTORS * T::PER_VECTOR {
+                largest = max_or_nan(largest, loaded[i / T::PER_VECTOR].get(i % T::PER_VECTOR).abs());
             }
         }
         let largest = across_lanes(largest, LANES, max_or_nan);

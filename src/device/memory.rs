@@ -31,7 +31,7 @@ pub struct Allocation {
 impl Allocation {
     /// The contents are left as they were.
     pub(super) fn new(home: &Arc<Timeline>, bytes: usize) -> Result<Arc<Self>> {
-        // In whole packets: compute-sanitizer takes a `cp.async` of part of one for a read of it all.
+        // In whole 16-byte vectors: compute-sanitizer takes a `cp.async` of part of one for a read of it all.
         let bytes = bytes.max(1).checked_next_multiple_of(16).unwrap_or(bytes);
         let history = History::default();
         deferred::retry(home.queue);

@@ -101,8 +101,8 @@ impl<const N: usize> Leading<N> {
         RowSpace::new(self.sizes)
     }
 
-    /// Whether each row of `columns` `T`s is whole, aligned packets, and each of `vectors` is aligned.
-    pub fn is_wide<T>(&self, columns: usize, vectors: &[Address]) -> bool {
+    /// Whether each row of `columns` `T`s is whole, aligned vectors, and each of `vectors` is aligned.
+    pub fn is_vectorized<T>(&self, columns: usize, vectors: &[Address]) -> bool {
         (columns * size_of::<T>()).is_multiple_of(16)
             && self.tensors.iter().all(Rows::is_aligned::<T>)
             && vectors.iter().all(|vector| vector.0.is_multiple_of(16))

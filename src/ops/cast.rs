@@ -7,9 +7,9 @@ use ferrokern_simt::ScalarKind;
 
 use super::Launcher;
 use super::axes::{self, placed};
+use super::elementwise::{ElementwiseCall, PerThread};
 use super::launcher::bits_of;
 use super::sealed::Steps;
-use super::sweep::{Pace, Swept};
 use crate::device::Operands;
 use crate::reference::{Expected, Tolerance, fetch};
 use crate::{Element, Float, Op, Reference, Result, Stream, View};
@@ -82,16 +82,16 @@ pub(super) fn copy_rows<T: Element, U: Element, const R: usize>(
     output: View<U, R>,
     naive: bool,
 ) -> Result<()> {
-    let swept = Swept::new(output.shape(), [placed(Some(output)), placed(Some(input))]).joined();
+    let call = ElementwiseCall::new(output.shape(), [placed(Some(output)), placed(Some(input))]).joined();
     let (kernels, kind) = match U::KIND {
         same if same == T::KIND => ([&COPY, &NAIVE_COPY], bits_of::<T>()),
         ScalarKind::F16 => ([&TO_F16, &NAIVE_TO_F16], T::KIND),
         ScalarKind::Bf16 => ([&TO_BF16, &NAIVE_TO_BF16], T::KIND),
         _ => ([&TO_F32, &NAIVE_TO_F32], T::KIND),
     };
-    let pace = if naive { Pace::Naive } else { Pace::Packets(PIECES) };
-    let sweep = swept.sweep::<U>(pace, swept.is_aligned::<T>() && swept.is_aligned::<U>());
-    let launch = pace.launch(launcher, kernels[usize::from(naive)], kind, &sweep);
+    let per_thread = if naive { PerThread::Element } else { PerThread::Vectors(PIECES) };
+    let elementwise = call.elementwise::<U>(per_thread, call.is_aligned::<T>() && call.is_aligned::<U>());
+    let launch = per_thread.launch(launcher, kernels[usize::from(naive)], kind, &elementwise);
     // SAFETY: the parameters describe the checked views.
-    unsafe { launcher.launch(launch, &Params { sweep, input: swept.tensors()[1] }) }
+    unsafe { launcher.launch(launch, &Params { elementwise, input: call.tensors()[1] }) }
 }

@@ -5,8 +5,8 @@ use ferrokern_simt::Kernel;
 
 use super::Launcher;
 use super::axes::{self, placed, stride_of};
+use super::elementwise::{ElementwiseCall, PerThread};
 use super::sealed::Steps;
-use super::sweep::{Pace, Swept};
 use crate::device::Operands;
 use crate::error::Argument;
 use crate::reference::{Expected, F32_ROUNDING, fetch};
@@ -61,21 +61,21 @@ impl<'a, T: Float> Embedding<'a, T> {
     fn run(
         &self,
         kernel: &Kernel<Params>,
-        pace: Pace,
+        per_thread: PerThread,
         launcher: &mut Launcher,
         output: View<T, 2>,
     ) -> Result<()> {
-        let swept = Swept::new(output.shape(), [placed(Some(output))]);
-        let (mut tables, mut aligned) = ([Table::default(); MAX_TABLES], swept.is_aligned::<T>());
+        let call = ElementwiseCall::new(output.shape(), [placed(Some(output))]);
+        let (mut tables, mut aligned) = ([Table::default(); MAX_TABLES], call.is_aligned::<T>());
         for (slot, &(table, ids)) in tables.iter_mut().zip(self.given()) {
             let (address, rows, row_stride) = (table.address(), table.shape()[0], stride_of(table, 0));
             *slot = Table { address, rows, row_stride, ids: ids.address(), id_stride: ids.strides()[0] };
             aligned &= axes::is_aligned::<T>(address, [row_stride, 0, 0]);
         }
-        let sweep = swept.sweep::<T>(pace, aligned);
-        let params = Params { sweep, tables, faults: launcher.faults() };
+        let elementwise = call.elementwise::<T>(per_thread, aligned);
+        let params = Params { elementwise, tables, faults: launcher.faults() };
         // SAFETY: the parameters describe the checked views, and the kernel checks each id.
-        unsafe { launcher.launch(pace.launch(launcher, kernel, T::KIND, &sweep), &params) }
+        unsafe { launcher.launch(per_thread.launch(launcher, kernel, T::KIND, &elementwise), &params) }
     }
 }
 
@@ -111,11 +111,11 @@ impl<T: Float> Steps<T, 2> for Embedding<'_, T> {
     }
 
     fn tuned(&self, launcher: &mut Launcher, output: View<T, 2>) -> Result<()> {
-        self.run(&TUNED, Pace::Packets(PIECES), launcher, output)
+        self.run(&TUNED, PerThread::Vectors(PIECES), launcher, output)
     }
 
     fn naive(&self, launcher: &mut Launcher, output: View<T, 2>) -> Result<()> {
-        self.run(&NAIVE, Pace::Naive, launcher, output)
+        self.run(&NAIVE, PerThread::Element, launcher, output)
     }
 
     fn specify(&self, stream: &Stream, output: View<T, 2>) -> Result<Reference> {

@@ -5,6 +5,7 @@ mod attention;
 mod axes;
 mod bias_activation;
 mod cast;
+mod elementwise;
 mod embedding;
 pub(crate) mod gemm;
 mod launcher;
@@ -17,7 +18,6 @@ mod row_op;
 mod sample;
 mod slow_path;
 mod softmax;
-mod sweep;
 mod trace;
 mod transpose;
 

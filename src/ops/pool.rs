@@ -2,7 +2,7 @@
 
 use ferrokern_kernels::parts::divisor::Divisor;
 use ferrokern_kernels::pool::{
-    BLOCK_ROWS, CHUNKS, MEANS, NAIVE, NORMALIZE, Params, SHORTEST_LENGTH, strip_columns,
+    BLOCK_ROWS, CHUNKS, MEANS, NAIVE, NORMALIZE, Params, SHORTEST_LENGTH, tile_columns,
 };
 use ferrokern_simt::Address;
 
@@ -61,8 +61,8 @@ impl<'a, T: Float> MeanPool<'a, T> {
     fn params(&self, launcher: &mut Launcher, output: View<f32, 2>) -> Params {
         let (input, input_stride, [tokens, columns]) =
             (self.input.address(), stride_of(self.input, 0), self.input.shape());
-        let strips = columns.div_ceil(strip_columns::<T>());
-        let chunks = (CHUNK_BLOCKS_PER_SM * launcher.properties().sm_count as usize / strips).max(1);
+        let column_tiles = columns.div_ceil(tile_columns::<T>());
+        let chunks = (CHUNK_BLOCKS_PER_SM * launcher.properties().sm_count as usize / column_tiles).max(1);
         Params {
             input,
             input_stride,
@@ -75,10 +75,10 @@ impl<'a, T: Float> MeanPool<'a, T> {
             output_stride: output.strides()[0],
             chunk_sums: Address::NULL,
             chunk: Divisor::<usize>::new(tokens.div_ceil(chunks).max(1).next_multiple_of(BLOCK_ROWS)),
-            strips: Divisor::<usize>::new(strips),
+            column_tiles: Divisor::<usize>::new(column_tiles),
             faults: launcher.faults(),
             normalize: self.normalize,
-            wide: axes::is_aligned::<T>(input, [input_stride, columns, 0]),
+            vectorized: axes::is_aligned::<T>(input, [input_stride, columns, 0]),
         }
     }
 }
@@ -103,15 +103,15 @@ impl<T: Float> Steps<f32, 2> for MeanPool<'_, T> {
 
     fn tuned(&self, launcher: &mut Launcher, output: View<f32, 2>) -> Result<()> {
         let mut params = self.params(launcher, output);
-        let (chunks, strips) = (params.tokens / params.chunk.value(), params.strips.value());
+        let (chunks, column_tiles) = (params.tokens / params.chunk.value(), params.column_tiles.value());
         // SAFETY: the parameters describe the checked views, the kernels check each offset, and with more than one
         // chunk, the blocks' sums fit the scratch memory.
         unsafe {
             if params.tokens >= FEWEST_CHUNKED_TOKENS && chunks > 1 {
                 params.chunk_sums = launcher.scratch();
-                launcher.launch(launcher.blocks::<T, _>(&CHUNKS, chunks * strips), &params)?;
+                launcher.launch(launcher.blocks::<T, _>(&CHUNKS, chunks * column_tiles), &params)?;
             }
-            launcher.launch(launcher.blocks::<T, _>(&MEANS, params.sequences * strips), &params)?;
+            launcher.launch(launcher.blocks::<T, _>(&MEANS, params.sequences * column_tiles), &params)?;
             if self.normalize {
                 launcher.launch(launcher.blocks::<f32, _>(&NORMALIZE, params.sequences), &params)?;
             }

@@ -1,8 +1,8 @@
-//! The 8-bit codes that quantized tensors hold.
+//! The 8-bit element types of quantized tensors.
 
 use std::fmt;
 
-use ferrokern_simt::{Code, Scalar, ScalarKind};
+use ferrokern_simt::{Scalar, ScalarKind};
 
 use super::element::{Element, float_last_place, sealed};
 
@@ -98,9 +98,9 @@ impl Element for e4m3 {
 }
 
 impl Quantized for e4m3 {
-    const MAX_VALUE: f32 = <ferrokern_simt::e4m3 as Code>::LARGEST;
+    const MAX_VALUE: f32 = <ferrokern_simt::e4m3 as ferrokern_simt::Quantized>::LARGEST;
 }
 
 impl Quantized for i8 {
-    const MAX_VALUE: f32 = <i8 as Code>::LARGEST;
+    const MAX_VALUE: f32 = <i8 as ferrokern_simt::Quantized>::LARGEST;
 }

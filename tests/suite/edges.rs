@@ -38,10 +38,10 @@ fn every_op_takes_no_rows(rig: &Rig) -> Outcome {
     rig.check(&Linear::new(&x, &square), SHAPE, PACKED)?;
     rig.check(&MatMul::new(&x, &square), SHAPE, PACKED)?;
 
-    let (codes, weight) = (rig.constant::<i8, 2>(SHAPE, 1.0), rig.constant([128, 128], 1.0));
+    let (quantized, weight) = (rig.constant::<i8, 2>(SHAPE, 1.0), rig.constant([128, 128], 1.0));
     rig.check::<i8, 2>(&Quantize::dynamic(&x, &mut scales), SHAPE, PACKED)?;
-    rig.check::<f16, 2>(&Dequantize::new(&codes, &scales), SHAPE, PACKED)?;
-    rig.check::<f16, 2>(&QuantizedLinear::new(&codes, &scales, &weight, &one), SHAPE, PACKED)?;
+    rig.check::<f16, 2>(&Dequantize::new(&quantized, &scales), SHAPE, PACKED)?;
+    rig.check::<f16, 2>(&QuantizedLinear::new(&quantized, &scales, &weight, &one), SHAPE, PACKED)?;
     let int4 = Int4Weight::quantize(&rig.stream, &[f16::ONE; 128 * 128], [128, 128], 128)?;
     rig.check(&Int4Linear::new(&x, &int4), SHAPE, PACKED)?;
 

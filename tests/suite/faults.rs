@@ -301,7 +301,7 @@ fn a_full_log_loses_no_error(rig: &Rig) -> Outcome {
 
 fn a_read_waits_for_no_later_work(rig: &Rig) -> Outcome {
     let (stream, idle, mut host) = (&rig.stream, rig.device.stream()?, rig.device.pinned(2)?);
-    // Other trials share the GPU, and some of their calls hold up every stream.
+    // Other tests share the GPU, and some of their calls hold up every stream.
     for _ in 0..10 {
         stream.download_async(&look_up(stream, &[0, 7])?, &mut host)?;
         (0..8).try_for_each(|_| stall(rig, stream))?;

@@ -119,9 +119,9 @@ fn transpose(rig: &Rig) -> Outcome {
     let (_turn, last) = (alone(), |column: usize| (column % 1000 + 1) as f32);
     let (mut x, mut y) = (ending_in(rig, last)?, rig.stream.zeros([WIDTH, ROWS])?);
     Transpose::new(&x).launch(&rig.stream, &mut y)?;
-    let mut corner = rig.stream.download(y.view().slice(0, WIDTH - 1..)?)?;
-    assert_eq!(corner.pop(), Some(f16::from_f32(last(WIDTH - 1))));
-    assert_all(&corner, 0.0);
+    let mut origin = rig.stream.download(y.view().slice(0, WIDTH - 1..)?)?;
+    assert_eq!(origin.pop(), Some(f16::from_f32(last(WIDTH - 1))));
+    assert_all(&origin, 0.0);
     BiasActivation::in_place().bias(&rig.constant([WIDTH], f32::NAN)).launch(&rig.stream, &mut x)?;
     Permute::new(&y, [1, 0]).launch(&rig.stream, &mut x)?;
     assert_rows(rig, x.view(), 0.0, last)
@@ -145,18 +145,20 @@ fn linear(rig: &Rig) -> Outcome {
 fn quantized(rig: &Rig) -> Outcome {
     let _turn = alone();
     let (mut x, mut thin) = (ending_in(rig, |_| 127.0 / 16.0)?, rig.stream.zeros([ROWS, 8])?);
-    let (mut codes, mut scales) = (rig.stream.zeros::<i8, 2>([ROWS, WIDTH])?, rig.stream.zeros([ROWS])?);
-    Quantize::dynamic(&x, &mut scales).launch(&rig.stream, &mut codes)?;
+    let (mut quantized, mut scales) = (rig.stream.zeros::<i8, 2>([ROWS, WIDTH])?, rig.stream.zeros([ROWS])?);
+    Quantize::dynamic(&x, &mut scales).launch(&rig.stream, &mut quantized)?;
     let (ones, one) = (rig.constant([8, WIDTH], 1.0), rig.constant([1], 1.0));
-    QuantizedLinear::new(&codes, &scales, &ones, &one).launch(&rig.stream, &mut thin)?;
+    QuantizedLinear::new(&quantized, &scales, &ones, &one).launch(&rig.stream, &mut thin)?;
     assert_rows(rig, thin.view(), 0.0, |_| 32512.0)?;
 
-    Dequantize::new(&codes, &rig.constant([1], 2.0 / 127.0)).launch(&rig.stream, &mut x)?;
+    Dequantize::new(&quantized, &rig.constant([1], 2.0 / 127.0)).launch(&rig.stream, &mut x)?;
     assert_rows(rig, x.view(), 0.0, |_| 2.0)?;
 
     let gain = rig.constant([WIDTH], 254.0);
-    RmsNorm::new(&x, &gain).quantize_dynamic(&mut scales).launch(&rig.stream, &mut codes)?;
-    QuantizedLinear::new(&codes, &scales, &ones, &one).alpha(1.0 / 4096.0).launch(&rig.stream, &mut thin)?;
+    RmsNorm::new(&x, &gain).quantize_dynamic(&mut scales).launch(&rig.stream, &mut quantized)?;
+    QuantizedLinear::new(&quantized, &scales, &ones, &one)
+        .alpha(1.0 / 4096.0)
+        .launch(&rig.stream, &mut thin)?;
     assert_rows(rig, thin.view(), 0.0, |_| 254.0)?;
 
     let weight =

@@ -16,12 +16,12 @@ use ferrokern::{
 use ferrokern_simt::Targets;
 
 use crate::quantized::int4::Plain;
-use crate::quantized::{Code, Codes, scales};
+use crate::quantized::{QuantizedElement, QuantizedTensor, scales};
 use crate::support::{Outcome, Placement, Rig, Suite};
 
 const PACKED: Placement = Placement::PACKED;
-/// Ten slabs of a product's depth and a packet, in bytes.
-const DEPTH_BYTES: usize = 1296;
+/// Ten atoms of a product's depth and a vector, in bytes.
+const K_BYTES: usize = 1296;
 
 type Calls = fn(&Census) -> Outcome;
 
@@ -37,7 +37,7 @@ const FAMILIES: &[(&str, Calls)] = families! {
     int4_products: f16 bf16;
     attention: f16 bf16 f32;
     rows: f16 bf16 f32;
-    sweeps: f16 bf16 f32;
+    elementwise: f16 bf16 f32;
     tokens: f16 bf16 f32;
     copies: u8 f16 f32;
 };
@@ -121,13 +121,13 @@ impl Census<'_> {
 }
 
 fn products<T: Float>(census: &Census) -> Outcome {
-    let (rig, depth) = (census.rig, DEPTH_BYTES / size_of::<T>());
-    let [x, weight] = [24, 136].map(|rows| rig.random::<T, 2>([rows, depth], PACKED));
+    let (rig, k) = (census.rig, K_BYTES / size_of::<T>());
+    let [x, weight] = [24, 136].map(|rows| rig.random::<T, 2>([rows, k], PACKED));
     let bias = rig.random([136], PACKED);
     census.in_each_tiling(Linear::new(&x, &weight).bias(&bias).activation(Activation::Gelu), [24, 136])?;
     census.run(Linear::new(x.view().slice(0, ..1)?, &weight).bias(&bias).gated(), [1, 68])?;
     if T::NAME == "f32" {
-        let [x, weight] = [24, 136].map(|rows| rig.random::<f32, 2>([rows, depth], PACKED));
+        let [x, weight] = [24, 136].map(|rows| rig.random::<f32, 2>([rows, k], PACKED));
         return census.in_each_tiling(Linear::new(&x, &weight).tf32(), [24, 136]);
     }
     // More of the narrowest tiles than SMs, so that a persistent block takes a second.
@@ -137,8 +137,9 @@ fn products<T: Float>(census: &Census) -> Outcome {
 }
 
 fn byte_products<T: Float>(census: &Census) -> Outcome {
-    fn of_codes<Q: Code, T: Float>(census: &Census) -> Outcome {
-        let [x, weight] = [24, 136].map(|rows| Codes::<Q>::random(census.rig, [rows, DEPTH_BYTES], PACKED));
+    fn of_codes<Q: QuantizedElement, T: Float>(census: &Census) -> Outcome {
+        let [x, weight] =
+            [24, 136].map(|rows| QuantizedTensor::<Q>::random(census.rig, [rows, K_BYTES], PACKED));
         let [x_scales, weight_scales] = [24, 136].map(|rows| scales::<Q>(census.rig, rows));
         census.in_each_tiling::<T>(
             QuantizedLinear::new(x.view(), &x_scales, weight.view(), &weight_scales),
@@ -194,11 +195,11 @@ fn rows<T: Float>(census: &Census) -> Outcome {
     census.run::<e4m3, 2>(RmsNorm::new(&x, &weight).quantize_dynamic(&mut scales), [3, 4096])
 }
 
-fn sweeps<T: Float>(census: &Census) -> Outcome {
-    fn codes<Q: Code, T: Float>(census: &Census, shape: [usize; 2]) -> Outcome {
+fn elementwise<T: Float>(census: &Census) -> Outcome {
+    fn quantized<Q: QuantizedElement, T: Float>(census: &Census, shape: [usize; 2]) -> Outcome {
         let (x, mut scales) = (census.rig.random::<T, 2>(shape, PACKED), scales::<Q>(census.rig, shape[0]));
         census.run::<T, 2>(
-            Dequantize::new(Codes::<Q>::random(census.rig, shape, PACKED).view(), &scales),
+            Dequantize::new(QuantizedTensor::<Q>::random(census.rig, shape, PACKED).view(), &scales),
             shape,
         )?;
         census.run::<Q, 2>(Quantize::dynamic(&x, &mut scales), shape)
@@ -209,8 +210,8 @@ fn sweeps<T: Float>(census: &Census) -> Outcome {
         census.run::<f16, 2>(Cast::new(&x), shape)?;
         census.run::<bf16, 2>(Cast::new(&x), shape)?;
         census.run::<f32, 2>(Cast::new(&x), shape)?;
-        codes::<i8, T>(census, shape)?;
-        codes::<e4m3, T>(census, shape)?;
+        quantized::<i8, T>(census, shape)?;
+        quantized::<e4m3, T>(census, shape)?;
     }
     Ok(())
 }

@@ -1,8 +1,8 @@
-//! The one test suite. Each trial runs on the simulator and on a GPU, for both targets.
+//! The one test suite. Each test runs on the simulator and on a GPU, for both targets.
 //!
-//! Without a GPU its trials are ignored, or fail under `FERROKERN_REQUIRE_GPU=1`.
+//! Without a GPU its tests are ignored, or fail under `FERROKERN_REQUIRE_GPU=1`.
 
-/// Adds a trial for each element type, from a function that is generic over it.
+/// Adds a test for each element type, from a function that is generic over it.
 macro_rules! for_floats {
     ($suite:expr, $function:ident $(, $only:expr)?) => {
         for_floats!($suite, $function $(, $only)?; f16 bf16 f32)

@@ -78,7 +78,7 @@ fn copies_run_beside_kernels(rig: &Rig) -> Outcome {
     let keep_busy =
         |stream: &Stream| (0..200).try_for_each(|_| BiasActivation::in_place().launch(stream, &mut busy));
     let graph = compute.capture(keep_busy)?;
-    // Other trials share the GPU, and some of their calls hold up every stream.
+    // Other tests share the GPU, and some of their calls hold up every stream.
     for _ in 0..10 {
         graph.replay()?;
         let computed = compute.record()?;

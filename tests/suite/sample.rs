@@ -76,7 +76,7 @@ fn draw_reporting<T: Float>(
     let (stream, [rows, columns]) = (&rig.stream, logits.shape());
     let (settings, mut ids) = (Settings::new(rig, rows, rules)?, Vec::new());
     let mut expected = None;
-    // One thread takes seconds over a longer row, and holds up the other trials.
+    // One thread takes seconds over a longer row, and holds up the other tests.
     for naive in [true, false].into_iter().filter(|naive| !naive || columns <= 50_257) {
         let mut offsets = stream.upload(&vec![offset; rows], [rows])?;
         let mut output = stream.upload(&vec![-1; rows], [rows])?;
@@ -169,7 +169,7 @@ fn idle_rows_raise_no_error(rig: &Rig) -> Outcome {
     Ok(())
 }
 
-/// The longer rows have more than one packet of a segment for each lane.
+/// The longer rows have more than one vector of a segment for each lane.
 fn argmax_takes_the_first_of_the_largest(rig: &Rig) -> Outcome {
     for columns in [2, 1000, 140_001] {
         let peaks = [[0, columns - 1], [columns - 1; 2], [columns / 2, columns - 1]];

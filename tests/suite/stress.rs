@@ -12,7 +12,7 @@ use ferrokern::{
 };
 
 use crate::quantized::int4::Plain;
-use crate::quantized::{Codes, scales};
+use crate::quantized::{QuantizedTensor, scales};
 use crate::support::watchdog::{Activity, watch};
 use crate::support::{Outcome, Place, Placement, Rig, Suite, assert_all, assert_refused, bits};
 
@@ -93,13 +93,13 @@ impl Way {
 
 /// All threads read the same inputs. Each does two rounds, and more until `duration` has passed.
 fn eight_streams_agree(rig: &Rig, duration: Duration) -> Outcome {
-    let [side, depth, keys] =
-        if rig.on_gpu && !rig.sanitized { [1024, 16384, 4096] } else { [16, 16384, 256] };
+    let [side, k, keys] = if rig.on_gpu && !rig.sanitized { [1024, 16384, 4096] } else { [16, 16384, 256] };
     let random = |shape: [usize; 2]| rig.random::<bf16, 2>(shape, PACKED);
-    let (square, row, weight) = (random([side, side]), random([1, depth]), random([side / 2, depth]));
+    let (square, row, weight) = (random([side, side]), random([1, k]), random([side / 2, k]));
     let (gain, long_row) = (rig.random([side], PACKED), random([1, 40_000]));
-    let int4 = Plain::random(rig, [side / 2, depth], 128).pack(rig)?;
-    let (codes, scales) = (Codes::<i8>::random(rig, [side, side], PACKED), scales::<i8>(rig, side));
+    let int4 = Plain::random(rig, [side / 2, k], 128).pack(rig)?;
+    let (quantized, scales) =
+        (QuantizedTensor::<i8>::random(rig, [side, side], PACKED), scales::<i8>(rig, side));
     let (pages, prompt) = (keys / 16, [1, side, 2, 64]);
     let [cache, query, heads] =
         [[pages, 16, 1, 64], [1, 1, 4, 64], prompt].map(|shape| rig.random(shape, PACKED));
@@ -113,7 +113,11 @@ fn eight_streams_agree(rig: &Rig, duration: Duration) -> Outcome {
         Job::in_clusters(rig, Linear::new(&square, &square), [side, side])?,
         Job::new(rig, Linear::new(&square, &square).activation(Activation::Silu).gated(), [side, side / 2])?,
         Job::new(rig, Int4Linear::new(&row, &int4), [1, side / 2])?,
-        Job::new(rig, QuantizedLinear::new(codes.view(), &scales, codes.view(), &scales), [side, side])?,
+        Job::new(
+            rig,
+            QuantizedLinear::new(quantized.view(), &scales, quantized.view(), &scales),
+            [side, side],
+        )?,
         Job::new(rig, Attention::new(&heads, &heads, &heads).causal(), prompt)?,
         Job::new(rig, RmsNorm::new(&square, &gain).residual(&square), [side, side])?,
         Job::new(rig, Transpose::new(&square), [side, side])?,

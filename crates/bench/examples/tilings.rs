@@ -118,16 +118,16 @@ impl<T: Float> Bench<T> {
                 rows,
                 width,
                 splits,
-                band_rows,
+                group_rows,
                 cluster,
-                slabs,
+                atoms,
                 buffers,
                 shared_bytes,
 
                 prefetched_bytes,
             } = tiling;
             print!(
-                "{line},{rows},{width},{splits},{cluster:?},{band_rows},{slabs},{buffers},{shared_bytes},"
+                "{line},{rows},{width},{splits},{cluster:?},{group_rows},{atoms},{buffers},{shared_bytes},"
             );
             println!("{prefetched_bytes},{:.2},{microseconds:.2}", tiling.cost(&shape));
             Ok((microseconds, tiling))
@@ -145,10 +145,10 @@ impl<T: Float> Bench<T> {
 
 fn variations(tiling: Tiling) -> Vec<Tiling> {
     let mut all = Vec::new();
-    all.extend([1, 2, 4].map(|slabs| Tiling { slabs, ..tiling }));
+    all.extend([1, 2, 4].map(|atoms| Tiling { atoms, ..tiling }));
     all.extend([1, 2, 4].map(|buffers| Tiling { buffers, ..tiling }));
     all.extend([0, 48, 96, 128].map(|kilobytes| Tiling { prefetched_bytes: kilobytes << 10, ..tiling }));
-    all.extend([4, 16].map(|band_rows| Tiling { band_rows, ..tiling }));
+    all.extend([4, 16].map(|group_rows| Tiling { group_rows, ..tiling }));
     if tiling.rows == 64 {
         all.extend([113, 227].map(|kilobytes| Tiling { shared_bytes: kilobytes << 10, ..tiling }));
     }
@@ -159,7 +159,7 @@ fn main() -> Result<()> {
     let (arguments, stream) = (Arguments::parse(), Device::open(0)?.stream()?);
     let (mut half, mut exact) = (Bench::<bf16>::new(stream.clone())?, None);
     println!(
-        "product,rows,width,splits,cluster,band_rows,slabs,buffers,shared_bytes,prefetched_bytes,model_us,us"
+        "product,rows,width,splits,cluster,group_rows,atoms,buffers,shared_bytes,prefetched_bytes,model_us,us"
     );
     for line in stdin().lines() {
         let line = line?;

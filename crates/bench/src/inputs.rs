@@ -84,15 +84,15 @@ impl<'a> Tensors<'a> {
         self.stream.write(&mut tensor, &scaled).map(|()| tensor)
     }
 
-    /// Uniform codes and zeros, and normal scales. A zero counts as a `T`, which is how the peers hold it.
+    /// Uniform quantized values and zeros, and normal scales. A zero counts as a `T`, which is how the peers hold it.
     pub fn int4_weight<T: Float>(&mut self, shape: [usize; 2], group: usize) -> Result<Int4Weight<T>> {
         // As in `pooled`, the device goes first.
         let len = self.stream.zeros::<u8, 2>(shape).map(|_| shape[0] * shape[1])?;
-        let [codes, zeros] =
+        let [quantized, zeros] =
             [len, len / group].map(|len| self.draw(len, |random| random.random::<u8>() % 16));
         let scales = self.draw(zeros.len(), |random| T::from_f32(random.sample(StandardNormal)));
         self.bytes += len / 2 + 2 * size_of_val(&scales[..]);
-        Int4Weight::pack(self.stream, &codes, &scales, &zeros, shape, group)
+        Int4Weight::pack(self.stream, &quantized, &scales, &zeros, shape, group)
     }
 
     /// Each id from zero once. Like [`lengths`](Self::lengths), it is not counted: the peers read none.

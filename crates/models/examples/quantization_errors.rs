@@ -127,7 +127,7 @@ struct Errors<'a> {
 
 impl Errors<'_> {
     fn measure(&mut self, name: &'static str, input: &Matrix, weight: &Matrix) -> Result<()> {
-        let (stream, shape @ [outputs, depth]) = (self.stream, weight.shape());
+        let (stream, shape @ [outputs, k]) = (self.stream, weight.shape());
         let mut exact = stream.zeros([input.shape()[0], outputs])?;
         Linear::new(input, weight).f32_output().launch(stream, &mut exact)?;
         let (mut output, exact) = (stream.zeros(exact.shape())?, stream.download(&exact)?);
@@ -138,7 +138,7 @@ impl Errors<'_> {
         int8.push(mean_error(&stream.download(&output)?, &exact, outputs));
         in_bytes::<e4m3>(stream, input, weight, &mut output)?;
         fp8.push(mean_error(&stream.download(&output)?, &exact, outputs));
-        for (errors, group) in int4.iter_mut().zip([32, 64, 128]).filter(|(_, group)| depth % group == 0) {
+        for (errors, group) in int4.iter_mut().zip([32, 64, 128]).filter(|(_, group)| k % group == 0) {
             let packed = Int4Weight::quantize(stream, &values, shape, group)?;
             Int4Linear::new(input, &packed).launch(stream, &mut output)?;
             errors.push(mean_error(&stream.download(&output)?, &exact, outputs));
@@ -169,9 +169,9 @@ fn in_bytes<Q: Quantized>(
     output: &mut Matrix,
 ) -> Result<()> {
     let quantize = |floats: &Matrix| {
-        let (mut codes, mut scales) =
+        let (mut quantized, mut scales) =
             (stream.zeros::<Q, 2>(floats.shape())?, stream.zeros([floats.shape()[0]])?);
-        Quantize::dynamic(floats, &mut scales).launch(stream, &mut codes).map(|()| (codes, scales))
+        Quantize::dynamic(floats, &mut scales).launch(stream, &mut quantized).map(|()| (quantized, scales))
     };
     let (input, weight) = (quantize(input)?, quantize(weight)?);
     Ok(QuantizedLinear::new(&input.0, &input.1, &weight.0, &weight.1).launch(stream, output)?)

@@ -1,15 +1,15 @@
 //! Hopper: blocks that run together and can reach each other's shared memory.
 
-use crate::{Mbarrier, Packet, Shared};
+use crate::{Mbarrier, Shared, Vector};
 
 /// This block's index in its cluster.
 pub fn rank() -> u32 {
     backend!(pure!(reg32, "mov.u32 {}, %cluster_ctarank;"), sim::place().rank)
 }
 
-/// Waits for every thread of the cluster. Of their writes, only [published](crate::Mbarrier::publish) barriers
+/// Waits for every thread of the cluster. Of their writes, only [published](crate::Mbarrier::fence_init) barriers
 /// become visible, which spares the wait for all stores to land that [`sync`] has.
-pub fn meet() {
+pub fn sync_relaxed() {
     backend!(asm!("barrier.cluster.arrive.relaxed;", "barrier.cluster.wait;"), sim::barrier::cluster())
 }
 
@@ -21,9 +21,9 @@ pub fn sync() {
     })
 }
 
-/// Writes `packet` to the twin of `target` in block `rank`, where its 16 bytes count towards the twin of `barrier`.
-pub fn send<T>(rank: u32, target: Shared<Packet<T>>, packet: Packet<T>, barrier: Shared<Mbarrier>) {
-    let words = packet.words;
+/// Writes `vector` to the twin of `target` in block `rank`, where its 16 bytes count towards the twin of `barrier`.
+pub fn send<T>(rank: u32, target: Shared<Vector<T>>, vector: Vector<T>, barrier: Shared<Mbarrier>) {
+    let words = vector.words;
     backend!(
         asm!(
             "{{ .reg .b32 place, twin; mapa.shared::cluster.u32 place, {1}, {0};",

@@ -1,11 +1,11 @@
 //! `cp.async`: a thread's asynchronous copies from global to shared memory.
 
-use crate::{Global, Packet, Shared};
+use crate::{Global, Shared, Vector};
 
-/// Starts copying the first `bytes` (0 to 16) of a packet; the rest of `target` becomes zero.
+/// Starts copying the first `bytes` (0 to 16) of a vector; the rest of `target` becomes zero.
 ///
 /// With no bytes, `source` is not read, but must still be aligned.
-pub fn start<T>(target: Shared<Packet<T>>, source: Global<Packet<T>>, bytes: u32) {
+pub fn start<T>(target: Shared<Vector<T>>, source: Global<Vector<T>>, bytes: u32) {
     backend!(
         asm!(
             "cp.async.cg.shared.global [{}], [{}], 16, {};",
@@ -15,7 +15,7 @@ pub fn start<T>(target: Shared<Packet<T>>, source: Global<Packet<T>>, bytes: u32
     )
 }
 
-/// Starts copying a whole packet or word, if `chosen`. It takes far fewer instructions than [`start`].
+/// Starts copying a whole vector or word, if `chosen`. It takes far fewer instructions than [`start`].
 pub fn start_if<T>(target: Shared<T>, source: Global<T>, chosen: bool) {
     const { assert!(matches!(size_of::<T>(), 4 | 16)) };
     backend!(

@@ -1,4 +1,4 @@
-//! Element types, their conversions, and 16-byte packets of them.
+//! Element types, their conversions, and 16-byte vectors of them.
 
 use core::marker::PhantomData;
 
@@ -25,8 +25,8 @@ pub enum ScalarKind {
 pub trait Scalar: Copy + 'static {
     /// Which one it is.
     const KIND: ScalarKind;
-    /// Elements in a [`Packet`].
-    const PER_PACKET: usize = 16 / size_of::<Self>();
+    /// Elements in a [`Vector`].
+    const PER_VECTOR: usize = 16 / size_of::<Self>();
 }
 
 macro_rules! scalars {
@@ -39,7 +39,7 @@ macro_rules! scalars {
 scalars!(f16 => F16, bf16 => Bf16, f32 => F32, u8 => U8, u16 => U16, u32 => U32, i32 => I32, i8 => I8);
 scalars!(e4m3 => E4m3);
 
-/// An element that stands for a real number: a float, or a [`Code`](crate::Code). Arithmetic is done in `f32`.
+/// An element that stands for a real number: a float, or a [`Quantized`](crate::Quantized). Arithmetic is done in `f32`.
 pub trait Float: Scalar {
     /// Widens exactly.
     fn to_f32(self) -> f32;
@@ -138,37 +138,37 @@ impl Half for bf16 {
 /// Sixteen bytes of elements: the widest access that a thread can make.
 #[derive(Clone, Copy)]
 #[repr(C, align(16))]
-pub struct Packet<T> {
+pub struct Vector<T> {
     /// The elements' bits, lowest address first.
     pub words: [u32; 4],
     element: PhantomData<T>,
 }
 
-impl<T> Packet<T> {
+impl<T> Vector<T> {
     /// All bits clear.
     pub const ZERO: Self = Self::from_words([0; 4]);
 
-    /// The packet with these bits.
+    /// The vector with these bits.
     pub const fn from_words(words: [u32; 4]) -> Self {
         Self { words, element: PhantomData }
     }
 
-    /// The same packet, to be widened afresh. Keeping its widened elements would take twice the registers.
+    /// The same vector, to be widened afresh. Keeping its widened elements would take twice the registers.
     #[must_use]
     pub fn opaque(self) -> Self {
         Self::from_words(self.words.map(crate::thread::opaque))
     }
 }
 
-impl<T: Float> Packet<T> {
-    const PER_WORD: usize = T::PER_PACKET / 4;
+impl<T: Float> Vector<T> {
+    const PER_WORD: usize = T::PER_VECTOR / 4;
 
     /// Element `index`, widened.
     pub fn get(&self, index: usize) -> f32 {
         T::from_word(self.words[index / Self::PER_WORD], index % Self::PER_WORD)
     }
 
-    /// Rounds `element(0)`, `element(1)` and so on into a packet.
+    /// Rounds `element(0)`, `element(1)` and so on into a vector.
     pub fn from_fn(mut element: impl FnMut(usize) -> f32) -> Self {
         Self::from_words(core::array::from_fn(|word| T::to_word(|i| element(word * Self::PER_WORD + i))))
     }

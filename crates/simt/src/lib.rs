@@ -58,12 +58,12 @@ pub mod tma;
 pub mod warp;
 pub mod wgmma;
 
-pub use element::{Float, Half, Packet, Scalar, ScalarKind};
+pub use element::{Float, Half, Scalar, ScalarKind, Vector};
 pub use half::{bf16, f16};
 pub use kernel::{Kernel, Targets, Variant};
 pub use mbarrier::Mbarrier;
 pub use memory::{Address, Global, Shared};
-pub use quantized::{Code, e4m3};
+pub use quantized::{Quantized, e4m3};
 
 #[cfg(not(any(target_arch = "nvptx64", feature = "sim")))]
 fn no_backend<T>() -> T {

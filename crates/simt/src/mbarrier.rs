@@ -8,7 +8,7 @@ pub struct Mbarrier(u64);
 
 impl Mbarrier {
     /// Publishes the barriers that this thread has set up. A block or cluster barrier must follow.
-    pub fn publish() {
+    pub fn fence_init() {
         backend!(asm!("fence.mbarrier_init.release.cluster;"), ())
     }
 }

@@ -3,14 +3,14 @@
 //! In an 8×8 matrix of 16-bit elements, lane `l` holds one word: row `l / 4`, columns `2 * (l % 4)`
 //! and the next.
 
-use crate::{Float, Packet, ScalarKind, Shared};
+use crate::{Float, ScalarKind, Shared, Vector};
 
 /// A lane's share of a 16×8 tile of sums: row `lane / 4` at columns `2 * (lane % 4)` and the next,
 /// then the same columns eight rows lower. Those of an `i8` product are the bits of `i32`s.
-pub type Sums = [f32; 4];
+pub type AccFragment = [f32; 4];
 
 /// Loads four 8×8 matrices, each transposed if `TRANSPOSE`. Lane `8 * i + r` names row `r` of matrix `i`.
-pub fn load_matrices<T, const TRANSPOSE: bool>(row: Shared<Packet<T>>) -> [u32; 4] {
+pub fn load_matrices<T, const TRANSPOSE: bool>(row: Shared<Vector<T>>) -> [u32; 4] {
     backend!(
         {
             let mut m = [0; 4];
@@ -35,7 +35,7 @@ pub fn load_matrices<T, const TRANSPOSE: bool>(row: Shared<Packet<T>>) -> [u32; 
 }
 
 /// Hopper: stores four 8×8 matrices. Lane `8 * i + r` names row `r` of matrix `i`.
-pub fn store_matrices<T>(row: Shared<Packet<T>>, m: [u32; 4]) {
+pub fn store_matrices<T>(row: Shared<Vector<T>>, m: [u32; 4]) {
     backend!(
         asm!(
             "stmatrix.sync.aligned.m8n8.x4.shared.b16 [{}], {{{}, {}, {}, {}}};",
@@ -45,20 +45,20 @@ pub fn store_matrices<T>(row: Shared<Packet<T>>, m: [u32; 4]) {
     )
 }
 
-/// `sums += a · bᵀ`, for `a` of 16×16 and `b` of 8×16.
+/// `acc += a · bᵀ`, for `a` of 16×16 and `b` of 8×16.
 ///
 /// The words of `a` are its quarters: upper left, lower left, upper right, lower right. Those of `b`
-/// are its left and right halves. For `f32` the product is in TF32: a word is one element, and the depth is 8.
-/// For `i8` a word is four elements, and the depth is 32. The portable target has no such product of FP8.
-pub fn multiply<T: Float>(sums: &mut Sums, a: [u32; 4], b: [u32; 2]) {
+/// are its left and right halves. For `f32` the product is in TF32: a word is one element, and K is 8.
+/// For `i8` a word is four elements, and K is 32. The portable target has no such product of FP8.
+pub fn multiply<T: Float>(acc: &mut AccFragment, a: [u32; 4], b: [u32; 2]) {
     backend!(
         {
             macro_rules! mma {
-                ($depth:literal, $sum:literal, $types:literal) => {
+                ($k:literal, $sum:literal, $types:literal) => {
                     asm!(
-                        concat!("mma.sync.aligned.m16n8", $depth, ".row.col", $sum, $types, $sum, " {{{0}, {1}, {2}, {3}}},"),
+                        concat!("mma.sync.aligned.m16n8", $k, ".row.col", $sum, $types, $sum, " {{{0}, {1}, {2}, {3}}},"),
                         "{{{4}, {5}, {6}, {7}}}, {{{8}, {9}}}, {{{0}, {1}, {2}, {3}}};",
-                        inout(reg32) sums[0], inout(reg32) sums[1], inout(reg32) sums[2], inout(reg32) sums[3],
+                        inout(reg32) acc[0], inout(reg32) acc[1], inout(reg32) acc[2], inout(reg32) acc[3],
                         in(reg32) a[0], in(reg32) a[1], in(reg32) a[2], in(reg32) a[3],
                         in(reg32) b[0], in(reg32) b[1],
                     )
@@ -72,8 +72,8 @@ pub fn multiply<T: Float>(sums: &mut Sums, a: [u32; 4], b: [u32; 2]) {
             }
         },
         match T::KIND {
-            ScalarKind::I8 => sim::bytes::multiply(sums, a, b),
-            kind => sim::warp::multiply(kind, sums, a, b),
+            ScalarKind::I8 => sim::bytes::multiply(acc, a, b),
+            kind => sim::warp::multiply(kind, acc, a, b),
         },
     )
 }

@@ -1,16 +1,16 @@
-//! The codes of quantized tensors: `i8`, FP8, and 4-bit weights.
+//! The quantized values of quantized tensors: `i8`, FP8, and 4-bit weights.
 
 use half::f16;
 
 use crate::{Float, Half, ScalarKind};
 
 /// An 8-bit element, which stands for its value times a scale. Rounding into it saturates.
-pub trait Code: Float {
+pub trait Quantized: Float {
     /// The largest value.
     const LARGEST: f32;
 }
 
-impl Code for i8 {
+impl Quantized for i8 {
     const LARGEST: f32 = 127.0;
 }
 
@@ -52,12 +52,12 @@ impl e4m3 {
         const SUBNORMAL_ANCHOR: f32 = 16384.0;
         let magnitude = value.abs().min(Self::LARGEST);
         let bits = magnitude.to_bits();
-        let code = if magnitude < MIN_NORMAL {
+        let q = if magnitude < MIN_NORMAL {
             (magnitude + SUBNORMAL_ANCHOR).to_bits() & 0xf
         } else {
             ((bits + 0x7_ffff + (bits >> 20 & 1)) >> 20) - ((127 - 7) << 3)
         };
-        Self(if value.is_nan() { Self::NAN } else { code | value.to_bits() >> 24 & 0x80 } as u8)
+        Self(if value.is_nan() { Self::NAN } else { q | value.to_bits() >> 24 & 0x80 } as u8)
     }
 
     /// Bytes `first` (0 or 1) and `first + 2` of `word` as two `f16`, each divided by
@@ -85,7 +85,7 @@ impl e4m3 {
     }
 }
 
-impl Code for e4m3 {
+impl Quantized for e4m3 {
     const LARGEST: f32 = 448.0;
 }
 
@@ -113,17 +113,17 @@ const fn anchor(kind: ScalarKind) -> u32 {
 }
 
 /// What [`decode_nibbles`] needs to know of a group: its `zero`, below 128, and its scale, as bits of `kind`.
-pub const fn nibble_terms(kind: ScalarKind, zero: u8, scale: u16) -> u32 {
+pub const fn pack_scale_zero(kind: ScalarKind, zero: u8, scale: u16) -> u32 {
     (scale as u32) << 16 | 0x8000 | anchor(kind) | zero as u32
 }
 
-/// The zero and the scale of [`nibble_terms`].
-pub const fn split_nibble_terms(terms: u32) -> (u8, u16) {
-    (terms as u8, (terms >> 16) as u16)
+/// The zero and the scale of [`pack_scale_zero`].
+pub const fn unpack_scale_zero(scale_zero: u32) -> (u8, u16) {
+    (scale_zero as u8, (scale_zero >> 16) as u16)
 }
 
-/// `(code - zero) · scale`, rounded once, for the codes in the low four bits of each half of `word`.
-pub fn decode_nibbles<T: Half>(word: u32, terms: u32) -> u32 {
+/// `(q - zero) · scale`, rounded once, for the quantized values in the low four bits of each half of `word`.
+pub fn decode_nibbles<T: Half>(word: u32, scale_zero: u32) -> u32 {
     const NIBBLES: u32 = 0x000f_000f;
     let anchors = anchor(T::KIND) * 0x1_0001;
     backend!(
@@ -134,11 +134,11 @@ pub fn decode_nibbles<T: Half>(word: u32, terms: u32) -> u32 {
                 ($pairs:literal, $ones:literal) => {
                     asm!(
                         "{{ .reg .b16 low, high; .reg .b32 x, offsets, scales, ones, zeros;",
-                        "mov.b32 {{low, high}}, {terms}; mov.b32 offsets, {{low, low}}; mov.b32 scales, {{high, high}};",
+                        "mov.b32 {{low, high}}, {scale_zero}; mov.b32 offsets, {{low, low}}; mov.b32 scales, {{high, high}};",
                         concat!("mov.b32 ones, ", $ones, "; mov.b32 zeros, 0x80008000;"),
                         "lop3.b32 x, {word}, {nibbles}, {anchors}, 0xea;",
                         concat!("fma.rn.", $pairs, " x, x, ones, offsets; fma.rn.", $pairs, " {pair}, x, scales, zeros; }}"),
-                        pair = out(reg32) pair, word = in(reg32) word, terms = in(reg32) terms,
+                        pair = out(reg32) pair, word = in(reg32) word, scale_zero = in(reg32) scale_zero,
                         nibbles = const NIBBLES, anchors = in(reg32) anchors, options(pure, nomem, nostack),
                     )
                 };
@@ -150,7 +150,8 @@ pub fn decode_nibbles<T: Half>(word: u32, terms: u32) -> u32 {
             pair
         },
         T::to_word(|i| {
-            (T::from_word(word & NIBBLES | anchors, i) + T::from_word(terms, 0)) * T::from_word(terms, 1)
+            (T::from_word(word & NIBBLES | anchors, i) + T::from_word(scale_zero, 0))
+                * T::from_word(scale_zero, 1)
         }),
     )
 }

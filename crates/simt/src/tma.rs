@@ -1,8 +1,8 @@
 //! Hopper: the tensor memory accelerator, which moves whole boxes between global and shared memory.
 //!
-//! In shared memory a box is aligned rows of 128 bytes. Packet `p` of the row at address `128 * r` lies at
+//! In shared memory a box is aligned rows of 128 bytes. Vector `p` of the row at address `128 * r` lies at
 //! position `p ^ (r % 8)`. Elements outside the tensor load as zero. They are not stored,
-//! except that a store writes the whole of a row's last packet, also past the end of the row.
+//! except that a store writes the whole of a row's last vector, also past the end of the row.
 
 use crate::{Mbarrier, Shared};
 
@@ -22,8 +22,8 @@ pub struct TensorSpec {
     pub element_bytes: u32,
     /// A box's extent along axis 1. It is [`ROW_BYTES`] along axis 0, and one along axis 3.
     pub box_rows: u32,
-    /// A box's extent along axis 2. In shared memory, each slab's rows follow the previous slab's.
-    pub box_slabs: u32,
+    /// A box's extent along axis 2. In shared memory, each atom's rows follow the previous atom's.
+    pub box_atoms: u32,
     /// Whether the elements are `f32` that loads round to TF32.
     pub tf32: bool,
 }
@@ -34,7 +34,7 @@ impl TensorSpec {
         self.address.is_multiple_of(16)
             && self.sizes.iter().all(|size| (1..=1 << 30).contains(size))
             && self.strides.iter().all(|&stride| stride.is_multiple_of(16) && stride < 1 << 40)
-            && [self.box_rows, self.box_slabs].iter().all(|extent| (1..=256).contains(extent))
+            && [self.box_rows, self.box_atoms].iter().all(|extent| (1..=256).contains(extent))
     }
 }
 
@@ -56,18 +56,18 @@ impl TensorMap {
 
 /// How long L2 keeps what a load brings.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Retention {
+pub enum CachePolicy {
     /// As long as anything else.
     Normal,
     /// It goes first, which leaves the cache to the rest.
-    Streamed,
+    EvictFirst,
 }
 
 /// A load's instruction. An explicit `evict_normal` policy is not the default: under it, operands that many
 /// SMs read at once arrive a tenth slower on an H200. So a normal load has no policy at all.
 #[cfg(target_arch = "nvptx64")]
 macro_rules! bulk_load {
-    ($retention:ident, $option:literal, $mask:literal, $($operands:tt)+) => {{
+    ($cache_policy:ident, $option:literal, $mask:literal, $($operands:tt)+) => {{
         macro_rules! load {
             ($before:literal, $hint:literal, $policy:literal) => {
                 asm!(
@@ -79,53 +79,53 @@ macro_rules! bulk_load {
                 )
             };
         }
-        match $retention {
-            Retention::Normal => load!("", "", ""),
-            Retention::Streamed => load!(
+        match $cache_policy {
+            CachePolicy::Normal => load!("", "", ""),
+            CachePolicy::EvictFirst => load!(
                 ".reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0; ", ".L2::cache_hint", ", policy"
             ),
         }
     }};
 }
 
-/// A tensor that boxes are copied from or to. A box's corner is a multiple of 16 bytes along axis 0.
+/// A tensor that boxes are copied from or to. A box's origin is a multiple of 16 bytes along axis 0.
 #[derive(Clone, Copy)]
 pub struct Tensor(u64);
 
 impl Tensor {
     /// Fetches the description ahead of the first copy.
-    pub fn prepare(self) {
+    pub fn prefetch_descriptor(self) {
         backend!(asm!("prefetch.tensormap [{}];", in(reg64) self.0), ())
     }
 
-    /// Asks for the box at `corner` to be brought into L2. It reads nothing, so it may precede `await_inputs`.
-    pub fn prefetch(self, corner: [u32; 4]) {
+    /// Asks for the box at `origin` to be brought into L2. It reads nothing, so it may precede `await_inputs`.
+    pub fn prefetch(self, origin: [u32; 4]) {
         backend!(
             asm!(
                 "cp.async.bulk.prefetch.tensor.4d.L2.global [{}, {{{}, {}, {}, {}}}];",
                 in(reg64) self.0,
-                in(reg32) corner[0], in(reg32) corner[1], in(reg32) corner[2], in(reg32) corner[3],
+                in(reg32) origin[0], in(reg32) origin[1], in(reg32) origin[2], in(reg32) origin[3],
             ),
-            sim::tma::prefetch(self.0, corner),
+            sim::tma::prefetch(self.0, origin),
         )
     }
 
-    /// Starts loading the box at `corner`. All its bytes count towards `barrier`, inside the tensor or not.
+    /// Starts loading the box at `origin`. All its bytes count towards `barrier`, inside the tensor or not.
     pub fn load<T>(
         self,
         target: Shared<T>,
-        corner: [u32; 4],
+        origin: [u32; 4],
         barrier: Shared<Mbarrier>,
-        retention: Retention,
+        policy: CachePolicy,
     ) {
         backend!(
             bulk_load!(
-                retention, "", "",
+                policy, "", "",
                 in(reg32) target.address(), in(reg64) self.0,
-                in(reg32) corner[0], in(reg32) corner[1], in(reg32) corner[2], in(reg32) corner[3],
+                in(reg32) origin[0], in(reg32) origin[1], in(reg32) origin[2], in(reg32) origin[3],
                 in(reg32) barrier.address(),
             ),
-            sim::tma::load(self.0, target.address(), corner, barrier.address(), None, retention),
+            sim::tma::load(self.0, target.address(), origin, barrier.address(), None, policy),
         )
     }
 
@@ -133,45 +133,45 @@ impl Tensor {
     pub fn multicast<T>(
         self,
         target: Shared<T>,
-        corner: [u32; 4],
+        origin: [u32; 4],
         barrier: Shared<Mbarrier>,
         ranks: u16,
-        retention: Retention,
+        policy: CachePolicy,
     ) {
         backend!(
             bulk_load!(
-                retention, ".multicast::cluster", ", {}",
+                policy, ".multicast::cluster", ", {}",
                 in(reg32) target.address(), in(reg64) self.0,
-                in(reg32) corner[0], in(reg32) corner[1], in(reg32) corner[2], in(reg32) corner[3],
+                in(reg32) origin[0], in(reg32) origin[1], in(reg32) origin[2], in(reg32) origin[3],
                 in(reg32) barrier.address(), in(reg16) ranks,
             ),
-            sim::tma::load(self.0, target.address(), corner, barrier.address(), Some(ranks), retention),
+            sim::tma::load(self.0, target.address(), origin, barrier.address(), Some(ranks), policy),
         )
     }
 
-    /// Starts storing the box at `corner`. Its writers must have called [`publish_writes`], then a barrier.
-    pub fn store<T>(self, source: Shared<T>, corner: [u32; 4]) {
+    /// Starts storing the box at `origin`. Its writers must have called [`fence_proxy_async`], then a barrier.
+    pub fn store<T>(self, source: Shared<T>, origin: [u32; 4]) {
         backend!(
             asm!(
                 "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [{}, {{{}, {}, {}, {}}}], [{}];",
                 in(reg64) self.0,
-                in(reg32) corner[0], in(reg32) corner[1], in(reg32) corner[2], in(reg32) corner[3],
+                in(reg32) origin[0], in(reg32) origin[1], in(reg32) origin[2], in(reg32) origin[3],
                 in(reg32) source.address(),
             ),
-            sim::tma::store(self.0, source.address(), corner),
+            sim::tma::store(self.0, source.address(), origin),
         )
     }
 }
 
 /// Makes this thread's writes to shared memory visible to bulk stores and to `wgmma`.
-pub fn publish_writes() {
-    backend!(asm!("fence.proxy.async.shared::cta;"), sim::tma::publish_writes())
+pub fn fence_proxy_async() {
+    backend!(asm!("fence.proxy.async.shared::cta;"), sim::tma::fence_proxy_async())
 }
 
 /// Keeps later bulk loads from overwriting shared memory before the ordinary reads of it have ended. Either each
 /// reader calls this before a barrier, or the thread that loads calls it after one.
 pub fn order_after_reads() {
-    publish_writes();
+    fence_proxy_async();
 }
 
 /// Closes a group of the stores that this thread has started since the last one.

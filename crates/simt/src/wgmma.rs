@@ -2,7 +2,7 @@
 //!
 //! A batch is [`fence`], products, [`commit`]. Its operands stay untouched until a [`wait`] covers it.
 
-use crate::mma::Sums;
+use crate::mma::AccFragment;
 use crate::{Float, Half, Shared};
 
 /// Threads in a warpgroup.
@@ -17,9 +17,9 @@ impl Descriptor {
     const HIGH_WORD: u64 = (1024 >> 4) << 32 | 1 << 62;
 
     /// The operand that starts at `start`. Only a transposed one, whose rows run along M or N, uses
-    /// `slab_bytes`: the distance from its first 64 columns to the next 64.
-    pub fn new<T>(start: Shared<T>, slab_bytes: u32) -> Self {
-        Self((start.address() & 0x3ffff) >> 4 | (slab_bytes >> 4) << 16)
+    /// `atom_bytes`: the distance from its first 64 columns to the next 64.
+    pub fn new<T>(start: Shared<T>, atom_bytes: u32) -> Self {
+        Self((start.address() & 0x3ffff) >> 4 | (atom_bytes >> 4) << 16)
     }
 
     /// The operand that starts `bytes` later.
@@ -34,7 +34,7 @@ impl Descriptor {
 
 /// A thread's share of a 64 × (8 · `TILES`) matrix of sums. Warp `w` of the four holds rows from `16 * w`.
 pub struct Accumulator<const TILES: usize> {
-    tiles: [Sums; TILES],
+    tiles: [AccFragment; TILES],
     /// The batches that must have finished before the sums may be touched.
     #[cfg(feature = "sim")]
     batches: u32,
@@ -49,7 +49,7 @@ impl<const TILES: usize> Accumulator<TILES> {
     };
 
     /// The sums, once a [`wait`] has covered every product into them.
-    pub fn sums(&mut self) -> &mut [Sums; TILES] {
+    pub fn fragments(&mut self) -> &mut [AccFragment; TILES] {
         self.pin();
         &mut self.tiles
     }
@@ -64,9 +64,9 @@ impl<const TILES: usize> Accumulator<TILES> {
         )
     }
 
-    /// Starts `sums = a · bᵀ`, plus the old sums if `accumulate`, over 32 bytes of depth.
+    /// Starts `acc = a · bᵀ`, plus the old sums if `accumulate`, over 32 bytes of K.
     ///
-    /// An operand's rows run along the depth, unless it is transposed. For `f32` the product is in TF32,
+    /// An operand's rows run along K, unless it is transposed. For `f32` the product is in TF32,
     /// and neither can be; nor can 8-bit operands. FP8 products keep only 14 bits of their sums.
     pub fn multiply<T: Float, const TRANSPOSE_A: bool, const TRANSPOSE_B: bool>(
         &mut self,
@@ -84,12 +84,12 @@ impl<const TILES: usize> Accumulator<TILES> {
         b: Descriptor,
         accumulate: bool,
     ) {
-        let sums = self.tiles[..FIRST].as_flattened_mut();
+        let acc = self.tiles[..FIRST].as_flattened_mut();
         backend!(
-            ptx::from_shared::<T, FIRST, TRANSPOSE_A, TRANSPOSE_B>(sums, a.bits(), b.bits(), accumulate),
+            ptx::from_shared::<T, FIRST, TRANSPOSE_A, TRANSPOSE_B>(acc, a.bits(), b.bits(), accumulate),
             {
                 let a = sim::wgmma::Left::Shared { descriptor: a.bits(), transposed: TRANSPOSE_A };
-                self.batches = sim::wgmma::multiply(T::KIND, sums, a, b.bits(), TRANSPOSE_B, accumulate);
+                self.batches = sim::wgmma::multiply(T::KIND, acc, a, b.bits(), TRANSPOSE_B, accumulate);
             },
         )
     }
@@ -101,10 +101,10 @@ impl<const TILES: usize> Accumulator<TILES> {
         b: Descriptor,
         accumulate: bool,
     ) {
-        let sums = self.tiles.as_flattened_mut();
-        backend!(ptx::from_registers::<T, TILES, TRANSPOSE_B>(sums, a, b.bits(), accumulate), {
+        let acc = self.tiles.as_flattened_mut();
+        backend!(ptx::from_registers::<T, TILES, TRANSPOSE_B>(acc, a, b.bits(), accumulate), {
             let a = sim::wgmma::Left::Registers(a);
-            self.batches = sim::wgmma::multiply(T::KIND, sums, a, b.bits(), TRANSPOSE_B, accumulate);
+            self.batches = sim::wgmma::multiply(T::KIND, acc, a, b.bits(), TRANSPOSE_B, accumulate);
         })
     }
 }
@@ -134,7 +134,7 @@ mod ptx {
     use crate::{Float, Half, ScalarKind};
 
     macro_rules! wgmma {
-        ($sums:ident, $accumulate:ident, $columns:literal, $count:literal, $types:literal, $rest:literal,
+        ($acc:ident, $accumulate:ident, $columns:literal, $count:literal, $types:literal, $rest:literal,
          $($operands:tt)+) => {
             seq!(I in 1..$count {
                 asm!(
@@ -143,7 +143,7 @@ mod ptx {
                         "wgmma.mma_async.sync.aligned.m64n", $columns, $types,
                         " {{{0}", #(", {", I, "}",)* "}}, ", $rest, "; }}"
                     ),
-                    inout(reg32) $sums[0], #(inout(reg32) $sums[I],)*
+                    inout(reg32) $acc[0], #(inout(reg32) $acc[I],)*
                     accumulate = in(reg32) u32::from($accumulate), $($operands)+
                 )
             })
@@ -153,12 +153,12 @@ mod ptx {
     macro_rules! widths {
         ($($tiles:literal: $columns:literal, $count:literal;)+) => {
             pub unsafe fn from_shared<T: Float, const TILES: usize, const TA: bool, const TB: bool>(
-                sums: &mut [f32], a: u64, b: u64, accumulate: bool,
+                acc: &mut [f32], a: u64, b: u64, accumulate: bool,
             ) {
                 const { assert!(matches!(TILES, $($tiles)|+), "add this width to the list") };
                 macro_rules! typed {
                     ($n:literal, $c:literal, $types:literal) => {
-                        wgmma!(sums, accumulate, $n, $c, $types, "{a}, {b}, p, 1, 1, {ta}, {tb}",
+                        wgmma!(acc, accumulate, $n, $c, $types, "{a}, {b}, p, 1, 1, {ta}, {tb}",
                             a = in(reg64) a, b = in(reg64) b, ta = const TA as u32, tb = const TB as u32)
                     };
                 }
@@ -169,25 +169,25 @@ mod ptx {
                     } else if const { TILES == $tiles && matches!(T::KIND, ScalarKind::Bf16) } {
                         typed!($columns, $count, "k16.f32.bf16.bf16")
                     } else if const { TILES == $tiles && matches!(T::KIND, ScalarKind::I8) } {
-                        wgmma!(sums, accumulate, $columns, $count, "k32.s32.s8.s8", "{a}, {b}, p",
+                        wgmma!(acc, accumulate, $columns, $count, "k32.s32.s8.s8", "{a}, {b}, p",
                             a = in(reg64) a, b = in(reg64) b)
                     } else if const { TILES == $tiles && matches!(T::KIND, ScalarKind::E4m3) } {
-                        wgmma!(sums, accumulate, $columns, $count, "k32.f32.e4m3.e4m3", "{a}, {b}, p, 1, 1",
+                        wgmma!(acc, accumulate, $columns, $count, "k32.f32.e4m3.e4m3", "{a}, {b}, p, 1, 1",
                             a = in(reg64) a, b = in(reg64) b)
                     } else if const { TILES == $tiles } {
-                        wgmma!(sums, accumulate, $columns, $count, "k8.f32.tf32.tf32", "{a}, {b}, p, 1, 1",
+                        wgmma!(acc, accumulate, $columns, $count, "k8.f32.tf32.tf32", "{a}, {b}, p, 1, 1",
                             a = in(reg64) a, b = in(reg64) b)
                     }
                 )+}
             }
 
             pub unsafe fn from_registers<T: Half, const TILES: usize, const TB: bool>(
-                sums: &mut [f32], a: [u32; 4], b: u64, accumulate: bool,
+                acc: &mut [f32], a: [u32; 4], b: u64, accumulate: bool,
             ) {
                 const { assert!(matches!(TILES, $($tiles)|+), "add this width to the list") };
                 macro_rules! typed {
                     ($n:literal, $c:literal, $types:literal) => {
-                        wgmma!(sums, accumulate, $n, $c, $types, "{{{a0}, {a1}, {a2}, {a3}}}, {b}, p, 1, 1, {tb}",
+                        wgmma!(acc, accumulate, $n, $c, $types, "{{{a0}, {a1}, {a2}, {a3}}}, {b}, p, 1, 1, {tb}",
                             a0 = in(reg32) a[0], a1 = in(reg32) a[1], a2 = in(reg32) a[2], a3 = in(reg32) a[3],
                             b = in(reg64) b, tb = const TB as u32)
                     };

@@ -105,12 +105,12 @@ kernels! {
         shared_bytes: decode::SHARED_BYTES,
     }
     /// Joins the splits of a decode.
-    pub static DECODE_FINISH: decode::FinishParams = attention_decode_finish<T in [f16, bf16]> {
-        body: decode::finish::<T>, targets: Both, threads: NAIVE_THREADS, blocks_per_sm: 1, shared_bytes: 0,
+    pub static DECODE_COMBINE: decode::CombineParams = attention_decode_combine<T in [f16, bf16]> {
+        body: decode::combine::<T>, targets: Both, threads: NAIVE_THREADS, blocks_per_sm: 1, shared_bytes: 0,
     }
-    /// Merges two results, with a thread for each packet.
+    /// Merges two results, with a thread for each vector.
     pub static MERGE: merge::Params = attention_merge<T in [f16, bf16, f32]> {
-        body: merge::by_packets::<T>, targets: Both, threads: NAIVE_THREADS, blocks_per_sm: 1, shared_bytes: 0,
+        body: merge::by_vectors::<T>, targets: Both, threads: NAIVE_THREADS, blocks_per_sm: 1, shared_bytes: 0,
     }
     /// Merges two results, with a thread for each element.
     pub static NAIVE_MERGE: merge::Params = attention_naive_merge<T in [f16, bf16, f32]> {
@@ -125,7 +125,7 @@ kernels! {
         body: naive::softmax, targets: Portable, threads: NAIVE_THREADS, blocks_per_sm: 1, shared_bytes: 0,
     }
     /// Sums the weighted values, with a thread for each element of the output.
-    pub static NAIVE_MIX: naive::Params = attention_naive_mix<T in [f16, bf16, f32]> {
-        body: naive::mix::<T>, targets: Portable, threads: NAIVE_THREADS, blocks_per_sm: 1, shared_bytes: 0,
+    pub static NAIVE_PV: naive::Params = attention_naive_pv<T in [f16, bf16, f32]> {
+        body: naive::pv_product::<T>, targets: Portable, threads: NAIVE_THREADS, blocks_per_sm: 1, shared_bytes: 0,
     }
 }

@@ -5,7 +5,7 @@ use ferrokern_simt::{Address, Float, Global, thread};
 
 use super::scoring::Row;
 use super::sequences::Sequence;
-use super::softmax::{log_sum, normalizer};
+use super::softmax::{log_sum_exp, normalizer};
 use super::{Heads, Problem};
 use crate::parts::divisor::Divisor;
 use crate::parts::schedule::{NAIVE_THREADS, thread_items};
@@ -36,8 +36,8 @@ impl Params {
     /// Visits row `index`, unless it is of a packed token that belongs to no sequence.
     fn visit(&self, index: usize, work: impl FnOnce(Query)) {
         let Problem { sequences, scoring, heads, .. } = &self.problem;
-        let (rest, head) = heads.split(index);
-        let (mut batch, token) = self.queries.split(rest);
+        let (rest, head) = heads.div_rem(index);
+        let (mut batch, token) = self.queries.div_rem(rest);
         let query_in = |sequence: Sequence| (token as u32).wrapping_sub(sequence.first_query);
         while batch < sequences.count && query_in(sequences.get(batch)) >= sequences.get(batch).queries {
             batch += 1;
@@ -54,7 +54,7 @@ impl Params {
     /// Element `i` of a key or a value; zero on a page outside the pool.
     fn cached<T: Float>(&self, tensor: &Heads, query: &Query, key: u32, i: usize) -> f32 {
         let run = self.problem.key_run(&query.sequence, key, 1);
-        let token = tensor.token::<T>(run.batch, self.problem.group.split(query.row.head).0, run.token);
+        let token = tensor.token::<T>(run.batch, self.problem.group.div_rem(query.row.head).0, run.token);
         if run.keys == 0 { 0.0 } else { token.at(i).load().to_f32() }
     }
 }
@@ -62,7 +62,7 @@ impl Params {
 pub(super) fn scores<T: Float>(params: &Params) {
     let problem = &params.problem;
     for item in thread_items(params.rows * problem.sequences.keys as usize) {
-        let (row, key) = params.keys.split(item);
+        let (row, key) = params.keys.div_rem(item);
         params.visit(row, |query| {
             if query.visible.contains(&(key as u32)) {
                 let q = problem.query.row::<T>(&query.sequence, query.row);
@@ -78,7 +78,7 @@ pub(super) fn scores<T: Float>(params: &Params) {
 
 pub(super) fn softmax(params: &Params) {
     let (problem, scale_log2) = (&params.problem, params.problem.scoring.scale_log2);
-    problem.sequences.audit(thread::index(), NAIVE_THREADS);
+    problem.sequences.validate(thread::index(), NAIVE_THREADS);
     for row in thread_items(params.rows) {
         params.visit(row, |Query { sequence, row, visible, scores }| {
             let keys = || visible.start as usize..visible.end as usize;
@@ -87,17 +87,17 @@ pub(super) fn softmax(params: &Params) {
             let total: f32 = keys().map(weight).sum();
             let inverse = normalizer(total);
             keys().for_each(|key| scores.at(key).store(weight(key) * inverse));
-            if problem.log_sums.address.is_some() {
-                problem.log_sums.row(&sequence, row).store(log_sum::<f32>([max, total], scale_log2));
+            if problem.lse.address.is_some() {
+                problem.lse.row(&sequence, row).store(log_sum_exp::<f32>([max, total], scale_log2));
             }
         });
     }
 }
 
-pub(super) fn mix<T: Float>(params: &Params) {
+pub(super) fn pv_product<T: Float>(params: &Params) {
     let problem = &params.problem;
     for item in thread_items(params.rows * params.head_dim.value()) {
-        let (row, i) = params.head_dim.split(item);
+        let (row, i) = params.head_dim.div_rem(item);
         params.visit(row, |query| {
             let value = |key| params.cached::<T>(&problem.value, &query, key, i);
             let add = |sum, key| fma(query.scores.at(key as usize).load(), value(key), sum);

@@ -1,4 +1,4 @@
-//! The portable kernel. Each warp takes one or two strips of 16 queries.
+//! The portable kernel. Each warp takes one or two warp tiles of 16 queries.
 //!
 //! With two stages, the next keys and values arrive during a step. With one, a step's values arrive while its
 //! scores are computed, and the next keys while the values are mixed.
@@ -6,7 +6,7 @@
 use core::array;
 use core::marker::PhantomData;
 
-use ferrokern_simt::{Packet, Scalar, Shared, copy, field, thread, warp};
+use ferrokern_simt::{Scalar, Shared, Vector, copy, field, thread, warp};
 
 use super::products::Products;
 use super::scoring::Row;
@@ -21,7 +21,7 @@ pub(super) const THREADS: u32 = 128;
 /// The most pages in a step.
 const STEP_PAGES: usize = 4;
 
-/// Queries in a block's tile. With two strips a warp, each key that it loads serves twice the products; they
+/// Queries in a block's tile. With two warp tiles a warp, each key that it loads serves twice the products; they
 /// would not fit the registers beside the widest heads.
 pub const fn tile_queries<T>(head_dim: u32) -> u32 {
     if size_of::<T>() == 2 && 64 < head_dim && head_dim <= 128 { 128 } else { 64 }
@@ -49,8 +49,8 @@ impl Params {
 
     /// A tile's sequence and its first row. The last queries see the most keys, so they start first.
     fn tile(&self, item: usize, queries: u32) -> (Sequence, Row) {
-        let (rest, from_last) = self.query_tiles.split(item);
-        let (batch, head) = self.problem.heads.split(rest);
+        let (rest, from_last) = self.query_tiles.div_rem(item);
+        let (batch, head) = self.problem.heads.div_rem(rest);
         let (sequences, tile) = (&self.problem.sequences, self.query_tiles.value() - 1 - from_last);
         let (sequence, query) = if sequences.query_starts.is_some() {
             sequences.in_slot(tile, queries)
@@ -63,19 +63,19 @@ impl Params {
 
 /// The rows of a `Whole` tile that the smallest page fills.
 #[derive(Clone, Copy)]
-struct PageRows<T, Whole>(Shared<Packet<T>>, PhantomData<Whole>);
+struct PageRows<T, Whole>(Shared<Vector<T>>, PhantomData<Whole>);
 
 impl<T: Scalar, Whole: SharedTile<T>> SharedTile<T> for PageRows<T, Whole> {
-    const SLAB_BYTES: u32 = Whole::SLAB_BYTES;
+    const ATOM_BYTES: u32 = Whole::ATOM_BYTES;
     const ROWS: u32 = SMALLEST_PAGE;
-    const SLABS: u32 = Whole::SLABS;
+    const ATOMS: u32 = Whole::ATOMS;
 
-    fn start(self) -> Shared<Packet<T>> {
+    fn start(self) -> Shared<Vector<T>> {
         self.0
     }
 }
 
-/// Starts filling `width` packets of each row of `tile` with the keys or values from `key`.
+/// Starts filling `width` vectors of each row of `tile` with the keys or values from `key`.
 fn fetch<T: Scalar, Step: SharedTile<T>>(
     problem: &Problem,
     (tile, width): (Step, u32),
@@ -88,7 +88,7 @@ fn fetch<T: Scalar, Step: SharedTile<T>>(
         let run = problem.key_run_on(page, sequence, key, most);
         source.window(run.batch, kv_head, run.token, [run.keys, problem.head_dim])
     };
-    let is_whole = key + Step::ROWS <= sequence.keys && problem.head_dim == width * T::PER_PACKET as u32;
+    let is_whole = key + Step::ROWS <= sequence.keys && problem.head_dim == width * T::PER_VECTOR as u32;
     if !problem.sequences.pages.table.is_some() && is_whole && source.aligned {
         // The usual step, in a third of the instructions.
         let token = sequence.first_key + key;
@@ -110,44 +110,44 @@ fn fetch<T: Scalar, Step: SharedTile<T>>(
     if threads == THREADS || warp::index() < threads / warp::LANES {
         for part in 0..Step::ROWS / SMALLEST_PAGE {
             let row = part * SMALLEST_PAGE;
-            let rows = PageRows::<T, Step>(tile.slab_row(0, row), PhantomData);
+            let rows = PageRows::<T, Step>(tile.atom_row(0, row), PhantomData);
             rows.fill(window(pages[part as usize], key + row, SMALLEST_PAGE), width, threads);
         }
     }
 }
 
 #[repr(C)]
-pub(super) struct Storage<T, const QUERIES: usize, const KEYS: usize, const SLABS: usize, const STAGES: usize>
+pub(super) struct Storage<T, const QUERIES: usize, const KEYS: usize, const ATOMS: usize, const STAGES: usize>
 {
-    q: Tile<T, QUERIES, SLABS>,
-    k: [Tile<T, KEYS, SLABS>; STAGES],
-    v: [Tile<T, KEYS, SLABS>; STAGES],
+    q: Tile<T, QUERIES, ATOMS>,
+    k: [Tile<T, KEYS, ATOMS>; STAGES],
+    v: [Tile<T, KEYS, ATOMS>; STAGES],
 }
 
-/// A tile has `QUERIES` = 64 × `STRIPS` queries.
-/// A step takes `KEYS` = 8 × `KEY_TILES` keys. A head has up to 8 × `DIM_TILES` elements, which fit `SLABS` slabs.
+/// A tile has `QUERIES` = 64 × `WARP_TILES` queries.
+/// A step takes `KEYS` = 8 × `KEY_TILES` keys. A head has up to 8 × `DIM_TILES` elements, which fit `ATOMS` atoms.
 pub(super) fn run<
     T: Products,
     const QUERIES: usize,
-    const STRIPS: usize,
+    const WARP_TILES: usize,
     const KEYS: usize,
     const KEY_TILES: usize,
-    const SLABS: usize,
+    const ATOMS: usize,
     const DIM_TILES: usize,
     const STAGES: usize,
 >(
     params: &Params,
 ) {
-    const { assert!(KEYS == 8 * KEY_TILES && SLABS == (8 * DIM_TILES * size_of::<T>()).div_ceil(128)) };
-    const { assert!(QUERIES == 64 * STRIPS && QUERIES as u32 == tile_queries::<T>(8 * DIM_TILES as u32)) };
-    let (problem, storage) = (&params.problem, Shared::<Storage<T, QUERIES, KEYS, SLABS, STAGES>>::base());
-    let q = field!(storage => Storage<T, QUERIES, KEYS, SLABS, STAGES>, q);
-    let k = field!(storage => Storage<T, QUERIES, KEYS, SLABS, STAGES>, k);
-    let v = field!(storage => Storage<T, QUERIES, KEYS, SLABS, STAGES>, v);
-    let (dim, own_row) = (8 * DIM_TILES as u32, 16 * STRIPS as u32 * warp::index());
-    let width = dim / T::PER_PACKET as u32;
+    const { assert!(KEYS == 8 * KEY_TILES && ATOMS == (8 * DIM_TILES * size_of::<T>()).div_ceil(128)) };
+    const { assert!(QUERIES == 64 * WARP_TILES && QUERIES as u32 == tile_queries::<T>(8 * DIM_TILES as u32)) };
+    let (problem, storage) = (&params.problem, Shared::<Storage<T, QUERIES, KEYS, ATOMS, STAGES>>::base());
+    let q = field!(storage => Storage<T, QUERIES, KEYS, ATOMS, STAGES>, q);
+    let k = field!(storage => Storage<T, QUERIES, KEYS, ATOMS, STAGES>, k);
+    let v = field!(storage => Storage<T, QUERIES, KEYS, ATOMS, STAGES>, v);
+    let (dim, own_row) = (8 * DIM_TILES as u32, 16 * WARP_TILES as u32 * warp::index());
+    let width = dim / T::PER_VECTOR as u32;
 
-    problem.sequences.audit(thread::index(), THREADS);
+    problem.sequences.validate(thread::index(), THREADS);
     // No data depends on this barrier. Without it, ptxas spills in the kernels for heads of 128.
     thread::sync_block();
     let (sequence, first) = params.tile(params.first_tile + thread::block() as usize, QUERIES as u32);
@@ -155,16 +155,18 @@ pub(super) fn run<
         return;
     }
     let (scoring, step) = (&problem.scoring, KEYS as u32);
-    let kv_head = problem.group.split(first.head).0;
+    let kv_head = problem.group.div_rem(first.head).0;
     // Through a shuffle, since the assembler would keep all that follows from it in registers across the loop.
-    let own =
-        |strip: usize| Row { query: warp::broadcast(first.query + own_row, 0) + 16 * strip as u32, ..first };
+    let own = |warp_tile: usize| Row {
+        query: warp::broadcast(first.query + own_row, 0) + 16 * warp_tile as u32,
+        ..first
+    };
     let row = |own: Row| move |half| Row { query: own.query + fragment::row(half), ..own };
     let mut key = scoring.visible(&sequence, first.query)[0] / step * step;
     let end = scoring.visible(&sequence, first.query + QUERIES as u32 - 1)[1];
     // Most steps have no mask and no bias, and the rest can afford to work theirs out anew.
-    let untouched = scoring.untouched(&sequence, key, [own(0).query, own(STRIPS - 1).query + 15]);
-    let fetch = |tile: Shared<Tile<T, KEYS, SLABS>>, source: &Heads, key: u32| {
+    let untouched = scoring.untouched(&sequence, key, [own(0).query, own(WARP_TILES - 1).query + 15]);
+    let fetch = |tile: Shared<Tile<T, KEYS, ATOMS>>, source: &Heads, key: u32| {
         if key < end {
             fetch(problem, (tile, width), source, (&sequence, kv_head), key);
         }
@@ -182,42 +184,51 @@ pub(super) fn run<
         fetch(v.get(stage(key)), &problem.value, key);
     }
     land();
-    let (mut output, mut softmax) = ([[[0.0; 4]; DIM_TILES]; STRIPS], [Softmax::NEW; STRIPS]);
+    let (mut output, mut softmax) = ([[[0.0; 4]; DIM_TILES]; WARP_TILES], [Softmax::NEW; WARP_TILES]);
     while key < end {
         let (next, ahead) = (key + step, key + (STAGES as u32 - 1) * step);
         if STAGES > 1 {
             fetch(k.get(stage(next)), &problem.key, next);
         }
         fetch(v.get(stage(ahead)), &problem.value, ahead);
-        let mut scores = [[[0.0; 4]; KEY_TILES]; STRIPS];
-        T::score(&mut scores, q, own_row, k.get(stage(key)), dim);
+        let mut scores = [[[0.0; 4]; KEY_TILES]; WARP_TILES];
+        T::qk_product(&mut scores, q, own_row, k.get(stage(key)), dim);
         if STAGES == 1 {
             land();
             fetch(k.get(0), &problem.key, next);
         }
         if next > untouched {
             thread::keep_branch();
-            for strip in 0..STRIPS {
-                let own = own(strip);
-                scoring.apply::<T>(&mut scores[strip], &sequence, key, [own.query, own.query + 15], row(own));
+            for warp_tile in 0..WARP_TILES {
+                let own = own(warp_tile);
+                scoring.apply::<T>(
+                    &mut scores[warp_tile],
+                    &sequence,
+                    key,
+                    [own.query, own.query + 15],
+                    row(own),
+                );
             }
         }
-        // Step by step, so that the strips hide each other's latencies, and the products their exponentials.
-        let decays: [_; STRIPS] =
-            array::from_fn(|strip| softmax[strip].follow::<T>(&scores[strip], scoring.scale_log2));
-        (0..STRIPS).for_each(|strip| softmax::rescale(&mut output[strip], decays[strip]));
-        (0..STRIPS).for_each(|strip| {
-            scores[strip] = softmax[strip].lower::<T, KEY_TILES>(&mut scores[strip], scoring.scale_log2)
+        // Step by step, so that the warp tiles hide each other's latencies, and the products their exponentials.
+        let corrections: [_; WARP_TILES] = array::from_fn(|warp_tile| {
+            softmax[warp_tile].update_max::<T>(&scores[warp_tile], scoring.scale_log2)
         });
-        (0..STRIPS).for_each(|strip| softmax[strip].raise(&mut scores[strip]));
-        T::mix(&mut output, &scores, v.get(stage(key)));
+        (0..WARP_TILES)
+            .for_each(|warp_tile| softmax::rescale(&mut output[warp_tile], corrections[warp_tile]));
+        (0..WARP_TILES).for_each(|warp_tile| {
+            scores[warp_tile] =
+                softmax[warp_tile].exponents::<T, KEY_TILES>(&mut scores[warp_tile], scoring.scale_log2)
+        });
+        (0..WARP_TILES).for_each(|warp_tile| softmax[warp_tile].exp2_and_sum(&mut scores[warp_tile]));
+        T::pv_product(&mut output, &scores, v.get(stage(key)));
         land();
         key = next;
     }
-    for strip in 0..STRIPS {
-        let own = own(strip);
-        softmax::normalize(&mut output[strip], softmax[strip].normalizers());
-        problem.store_log_sums::<T>(&softmax[strip], &sequence, row(own));
-        fragment::store::<T>(&output[strip], problem.rows(&problem.output, &sequence, own, 16));
+    for warp_tile in 0..WARP_TILES {
+        let own = own(warp_tile);
+        softmax::normalize(&mut output[warp_tile], softmax[warp_tile].normalizers());
+        problem.store_lse::<T>(&softmax[warp_tile], &sequence, row(own));
+        fragment::store::<T>(&output[warp_tile], problem.rows(&problem.output, &sequence, own, 16));
     }
 }

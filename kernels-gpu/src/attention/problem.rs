@@ -4,7 +4,7 @@ use ferrokern_simt::{Address, Float, Global, thread, warp};
 
 use super::scoring::{Row, Scoring};
 use super::sequences::{Sequence, Sequences};
-use super::softmax::{Softmax, log_sum};
+use super::softmax::{Softmax, log_sum_exp};
 use crate::parts::divisor::Divisor;
 use crate::parts::tile::Window;
 
@@ -25,7 +25,7 @@ pub struct Heads {
 
 /// The same pointer, untraceable. The compiler would otherwise add constant offsets to the tensor's address ahead
 /// of the main loop, and keep all those sums in registers.
-pub(super) fn settled<T>(pointer: Global<T>) -> Global<T> {
+pub(super) fn opaque_pointer<T>(pointer: Global<T>) -> Global<T> {
     let [low, high] = [0, 32].map(|shift| u64::from(thread::opaque((pointer.address() >> shift) as u32)));
     Address(high << 32 | low).of()
 }
@@ -39,7 +39,7 @@ impl Heads {
     /// The `size[0]` tokens from `token`, of a head with `size[1]` elements.
     pub(super) fn window<T>(&self, batch: usize, head: usize, token: u32, size: [u32; 2]) -> Window<T> {
         Window {
-            corner: settled(self.token(batch, head, token)),
+            origin: opaque_pointer(self.token(batch, head, token)),
             row_stride: self.token_stride,
             rows: size[0],
             columns: size[1],
@@ -63,7 +63,7 @@ pub struct Problem {
     pub value: Heads,
     pub output: Heads,
     /// An `f32` for each row of the output, or null.
-    pub log_sums: Heads,
+    pub lse: Heads,
     pub sequences: Sequences,
     pub scoring: Scoring,
     pub heads: Divisor<usize>,
@@ -110,18 +110,18 @@ impl Problem {
         tensor.window(sequence.index, first.head, sequence.first_query + first.query, size)
     }
 
-    /// Stores the log-sum-exp of a strip's rows, if it was asked for. `row` names this lane's two.
-    pub(super) fn store_log_sums<T: Float>(
+    /// Stores the log-sum-exp of a warp tile's rows, if it was asked for. `row` names this lane's two.
+    pub(super) fn store_lse<T: Float>(
         &self,
         softmax: &Softmax,
         sequence: &Sequence,
         row: impl Fn(usize) -> Row,
     ) {
-        if self.log_sums.address.is_some() {
-            let log_sums = softmax.totals().map(|totals| log_sum::<T>(totals, self.scoring.scale_log2));
+        if self.lse.address.is_some() {
+            let lse = softmax.totals().map(|totals| log_sum_exp::<T>(totals, self.scoring.scale_log2));
             for half in 0..2 {
                 if row(half).query < sequence.queries && warp::lane().is_multiple_of(4) {
-                    self.log_sums.row(sequence, row(half)).store(log_sums[half]);
+                    self.lse.row(sequence, row(half)).store(lse[half]);
                 }
             }
         }

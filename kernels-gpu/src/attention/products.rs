@@ -3,28 +3,28 @@
 use core::array;
 
 use ferrokern_simt::math::fma;
-use ferrokern_simt::mma::{self, Sums};
+use ferrokern_simt::mma::{self, AccFragment};
 use ferrokern_simt::{Float, Half, bf16, f16, thread, warp};
 
 use crate::parts::fragment;
 use crate::parts::tile::SharedTile;
 
-/// `S` strips of 16 queries, each of `N` tiles of 8 columns.
-pub type Strips<const S: usize, const N: usize> = [[Sums; N]; S];
+/// `S` warp tiles of 16 queries, each of `N` tiles of 8 columns.
+pub type WarpTiles<const S: usize, const N: usize> = [[AccFragment; N]; S];
 
 pub trait Products: Float {
     /// `scores += q · kᵀ`, for the queries from `row`.
-    fn score<const S: usize, const N: usize>(
-        scores: &mut Strips<S, N>,
+    fn qk_product<const S: usize, const N: usize>(
+        scores: &mut WarpTiles<S, N>,
         q: impl SharedTile<Self>,
         row: u32,
         k: impl SharedTile<Self>,
         dim: u32,
     );
     /// `output += weights · v`.
-    fn mix<const S: usize, const N: usize, const K: usize>(
-        output: &mut Strips<S, N>,
-        weights: &Strips<S, K>,
+    fn pv_product<const S: usize, const N: usize, const K: usize>(
+        output: &mut WarpTiles<S, N>,
+        weights: &WarpTiles<S, K>,
         v: impl SharedTile<Self>,
     );
 }
@@ -34,26 +34,26 @@ impl OnTensorCores for f16 {}
 impl OnTensorCores for bf16 {}
 
 impl<T: OnTensorCores> Products for T {
-    fn score<const S: usize, const N: usize>(
-        scores: &mut Strips<S, N>,
+    fn qk_product<const S: usize, const N: usize>(
+        scores: &mut WarpTiles<S, N>,
         q: impl SharedTile<T>,
         row: u32,
         k: impl SharedTile<T>,
         dim: u32,
     ) {
         for step in 0..dim / 16 {
-            let left = array::from_fn(|strip| fragment::load_left(q, row + 16 * strip as u32, step));
+            let left = array::from_fn(|warp_tile| fragment::load_left(q, row + 16 * warp_tile as u32, step));
             accumulate::<T, S, N>(scores, left, |key| fragment::load_right(k, key, step));
         }
     }
 
-    fn mix<const S: usize, const N: usize, const K: usize>(
-        output: &mut Strips<S, N>,
-        weights: &Strips<S, K>,
+    fn pv_product<const S: usize, const N: usize, const K: usize>(
+        output: &mut WarpTiles<S, N>,
+        weights: &WarpTiles<S, K>,
         v: impl SharedTile<T>,
     ) {
         for step in 0..K / 2 {
-            let left = array::from_fn(|strip| fragment::narrow::<T>(&weights[strip], step));
+            let left = array::from_fn(|warp_tile| fragment::narrow::<T>(&weights[warp_tile], step));
             accumulate::<T, S, N>(output, left, |column| {
                 fragment::load_right_transposed(v, column, step as u32)
             });
@@ -61,46 +61,53 @@ impl<T: OnTensorCores> Products for T {
     }
 }
 
-/// `right` loads the operands for the 16 columns from a given one, which all the strips share.
+/// `right` loads the operands for the 16 columns from a given one, which all the warp tiles share.
 pub fn accumulate<T: Half, const S: usize, const N: usize>(
-    strips: &mut Strips<S, N>,
+    warp_tiles: &mut WarpTiles<S, N>,
     left: [[u32; 4]; S],
     right: impl Fn(u32) -> [[u32; 2]; 2],
 ) {
     for pair in 0..N / 2 {
         let right = right(16 * pair as u32);
-        for strip in 0..S {
-            mma::multiply::<T>(&mut strips[strip][2 * pair], left[strip], right[0]);
-            mma::multiply::<T>(&mut strips[strip][2 * pair + 1], left[strip], right[1]);
+        for warp_tile in 0..S {
+            mma::multiply::<T>(&mut warp_tiles[warp_tile][2 * pair], left[warp_tile], right[0]);
+            mma::multiply::<T>(&mut warp_tiles[warp_tile][2 * pair + 1], left[warp_tile], right[1]);
         }
     }
 }
 
 impl Products for f32 {
-    fn score<const S: usize, const N: usize>(
-        scores: &mut Strips<S, N>,
+    fn qk_product<const S: usize, const N: usize>(
+        scores: &mut WarpTiles<S, N>,
         q: impl SharedTile<f32>,
         row: u32,
         k: impl SharedTile<f32>,
         dim: u32,
     ) {
-        (0..S).for_each(|strip| score_exactly(&mut scores[strip], q, row + 16 * strip as u32, k, dim));
+        (0..S)
+            .for_each(|warp_tile| qk_by_fma(&mut scores[warp_tile], q, row + 16 * warp_tile as u32, k, dim));
     }
 
-    fn mix<const S: usize, const N: usize, const K: usize>(
-        output: &mut Strips<S, N>,
-        weights: &Strips<S, K>,
+    fn pv_product<const S: usize, const N: usize, const K: usize>(
+        output: &mut WarpTiles<S, N>,
+        weights: &WarpTiles<S, K>,
         v: impl SharedTile<f32>,
     ) {
-        (0..S).for_each(|strip| mix_exactly(&mut output[strip], &weights[strip], v));
+        (0..S).for_each(|warp_tile| pv_by_fma(&mut output[warp_tile], &weights[warp_tile], v));
     }
 }
 
-fn score_exactly(scores: &mut [Sums], q: impl SharedTile<f32>, row: u32, k: impl SharedTile<f32>, dim: u32) {
-    for packet in 0..thread::opaque(dim / 4) {
-        let queries = [0, 1].map(|half| q.packet(row + fragment::row(half), packet).load());
+fn qk_by_fma(
+    scores: &mut [AccFragment],
+    q: impl SharedTile<f32>,
+    row: u32,
+    k: impl SharedTile<f32>,
+    dim: u32,
+) {
+    for vector in 0..thread::opaque(dim / 4) {
+        let queries = [0, 1].map(|half| q.vector(row + fragment::row(half), vector).load());
         for tile in 0..scores.len() {
-            let keys = [0, 1].map(|i| k.packet(fragment::column(tile) + i, packet).load());
+            let keys = [0, 1].map(|i| k.vector(fragment::column(tile) + i, vector).load());
             for i in 0..4 {
                 // Summed apart first, which keeps the rounding errors of a long head down.
                 let terms = (0..4).fold(0.0, |sum, j| fma(queries[i / 2].get(j), keys[i % 2].get(j), sum));
@@ -110,7 +117,7 @@ fn score_exactly(scores: &mut [Sums], q: impl SharedTile<f32>, row: u32, k: impl
     }
 }
 
-fn mix_exactly<V: SharedTile<f32>>(output: &mut [Sums], weights: &[Sums], v: V) {
+fn pv_by_fma<V: SharedTile<f32>>(output: &mut [AccFragment], weights: &[AccFragment], v: V) {
     let column = fragment::column(0);
     for holder in 0..thread::opaque(4) {
         for (weight_tile, odd) in (0..2 * weights.len()).map(|index| (index / 2, index % 2)) {
@@ -127,10 +134,10 @@ fn mix_exactly<V: SharedTile<f32>>(output: &mut [Sums], weights: &[Sums], v: V) 
                 ))
             });
             for tile in 0..output.len() {
-                // Spelled so that the slabs share their swizzled offsets, which would each take a register.
-                let in_slab = v.packet(key, 2 * (tile as u32 % 4) + column / 4);
+                // Spelled so that the atoms share their swizzled offsets, which would each take a register.
+                let in_atom = v.vector(key, 2 * (tile as u32 % 4) + column / 4);
                 let pair: [f32; 2] =
-                    in_slab.bytes_on(tile as u32 / 4 * V::SLAB_BYTES + column % 4 * 4).load();
+                    in_atom.bytes_on(tile as u32 / 4 * V::ATOM_BYTES + column % 4 * 4).load();
                 for i in 0..4 {
                     output[tile][i] = fma(weight[i / 2], pair[i % 2], output[tile][i]);
                 }

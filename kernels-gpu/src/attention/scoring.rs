@@ -3,17 +3,17 @@
 use core::array;
 
 use ferrokern_simt::math::fma;
-use ferrokern_simt::mma::Sums;
+use ferrokern_simt::mma::AccFragment;
 use ferrokern_simt::{Address, Float, Global, thread};
 
 use super::Heads;
-use super::problem::settled;
+use super::problem::opaque_pointer;
 use super::sequences::Sequence;
 use super::softmax;
 use crate::parts::functions::tanh;
-use crate::parts::{fragment, packets};
+use crate::parts::{fragment, vectors};
 
-/// Tiles of a strip whose biases are in flight together, at four registers each.
+/// Tiles of a warp tile whose biases are in flight together, at four registers each.
 const BIAS_TILES: usize = 2;
 
 /// How scores are made of products.
@@ -91,11 +91,11 @@ impl Scoring {
         score
     }
 
-    /// Turns a strip of products, for the keys from `key`, into scores. `row` names this lane's upper and lower
+    /// Turns a warp tile of products, for the keys from `key`, into scores. `row` names this lane's upper and lower
     /// row, whose queries lie from `earliest` to `latest`.
     pub(super) fn apply<T: Float>(
         &self,
-        strip: &mut [Sums],
+        warp_tile: &mut [AccFragment],
         sequence: &Sequence,
         key: u32,
         [earliest, latest]: [u32; 2],
@@ -103,46 +103,46 @@ impl Scoring {
     ) {
         if self.adjusted {
             thread::keep_branch();
-            self.adjust::<T>(strip, sequence, key, [row(0), row(1)]);
+            self.adjust::<T>(warp_tile, sequence, key, [row(0), row(1)]);
         }
         let limits = |side: usize| {
             [0, 1].map(|half| self.visible(sequence, row(half).query)[side].saturating_sub(key))
         };
-        if self.visible(sequence, earliest)[1] < key + 8 * strip.len() as u32 {
-            softmax::mask(strip, limits(1));
+        if self.visible(sequence, earliest)[1] < key + 8 * warp_tile.len() as u32 {
+            softmax::mask(warp_tile, limits(1));
         }
         if self.visible(sequence, latest)[0] > key {
-            softmax::mask_first(strip, limits(0));
+            softmax::mask_first(warp_tile, limits(0));
         }
     }
 
-    fn adjust<T: Float>(&self, strip: &mut [Sums], sequence: &Sequence, key: u32, rows: [Row; 2]) {
+    fn adjust<T: Float>(&self, warp_tile: &mut [AccFragment], sequence: &Sequence, key: u32, rows: [Row; 2]) {
         let own_key = key + fragment::column(0);
-        softmax::rescale(strip, [self.scale; 2]);
+        softmax::rescale(warp_tile, [self.scale; 2]);
         if self.cap != 0.0 {
             thread::keep_branch();
-            softmax::for_each(strip, |score, _| *score = self.cap * tanh::<T>(*score));
+            softmax::for_each(warp_tile, |score, _| *score = self.cap * tanh::<T>(*score));
         }
         if self.slopes.is_some() {
             for half in 0..2 {
                 let slope = self.slope(rows[half]);
                 let distance = (sequence.position(rows[half].query) - own_key as i32) as f32;
-                for i in 0..2 * strip.len() {
-                    let score = &mut strip[i / 2][2 * half + i % 2];
+                for i in 0..2 * warp_tile.len() {
+                    let score = &mut warp_tile[i / 2][2 * half + i % 2];
                     *score = fma(-slope, (distance - (i / 2 * 8 + i % 2) as f32).abs(), *score);
                 }
             }
         }
         if self.bias.address.is_some() {
-            let starts = rows.map(|row| settled(self.biases::<T>(sequence, row).at(own_key as usize)));
+            let starts = rows.map(|row| opaque_pointer(self.biases::<T>(sequence, row).at(own_key as usize)));
             let columns = sequence.keys.saturating_sub(own_key);
-            for part in 0..strip.len() / BIAS_TILES {
+            for part in 0..warp_tile.len() / BIAS_TILES {
                 let words: [u32; 4 * BIAS_TILES] = array::from_fn(|i| {
                     let column = 8 * (part * BIAS_TILES + i / 4) + i % 2;
-                    packets::load_bits(starts[i / 2 % 2].at(column), (column as u32) < columns)
+                    vectors::load_bits(starts[i / 2 % 2].at(column), (column as u32) < columns)
                 });
                 for i in 0..words.len() {
-                    strip[part * BIAS_TILES + i / 4][i % 4] += T::from_word(words[i], 0);
+                    warp_tile[part * BIAS_TILES + i / 4][i % 4] += T::from_word(words[i], 0);
                 }
             }
         }

@@ -1,5 +1,5 @@
 //! Where each sequence's queries and keys lie. Lengths and page ids come from device memory, so none is
-//! trusted: a bad one reads as empty, and [`Sequences::audit`] reports it.
+//! trusted: a bad one reads as empty, and [`Sequences::validate`] reports it.
 
 use ferrokern_simt::{Address, thread};
 
@@ -66,8 +66,8 @@ pub(super) struct Sequence {
 }
 
 /// A negative entry reads as one above every limit.
-fn entry(vector: Address, index: usize) -> u32 {
-    vector.of().at(index).load()
+fn entry(array: Address, index: usize) -> u32 {
+    array.of().at(index).load()
 }
 
 /// The first token and the length of a packed sequence.
@@ -123,14 +123,14 @@ impl Sequences {
     }
 
     /// Reports any bad length or page id. `threads` threads of each block call it, numbered by `thread`.
-    pub(super) fn audit(&self, thread: u32, threads: u32) {
+    pub(super) fn validate(&self, thread: u32, threads: u32) {
         if !self.are_ragged() {
             return;
         }
         let first = thread::block() as usize * threads as usize + thread as usize;
         let stride = thread::blocks() as usize * threads as usize;
         for item in every(first, stride, self.count * self.pages.width.value()) {
-            let (index, page) = self.pages.width.split(item);
+            let (index, page) = self.pages.width.div_rem(item);
             if let Some((culprit, value)) = self.bad_entry(index, page as u32) {
                 self.faults.report(culprit, index, value);
             }

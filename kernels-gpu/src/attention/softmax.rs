@@ -1,17 +1,17 @@
-//! The online softmax of a strip of 16 queries. Each lane follows two of them.
+//! The online softmax of a warp tile of 16 queries. Each lane follows two of them.
 
 use core::array;
 use core::f32::consts::LN_2;
 
 use ferrokern_simt::math::{exp2, fma, reciprocal};
-use ferrokern_simt::mma::Sums;
+use ferrokern_simt::mma::AccFragment;
 use ferrokern_simt::{Float, ScalarKind, thread};
 
 use crate::parts::fragment;
 use crate::parts::functions::ln;
 use crate::parts::reduce::across_lanes;
 
-/// The lanes that share a row of a strip.
+/// The lanes that share a row of a warp tile.
 const ROW_LANES: u32 = 4;
 
 /// Folding the maximum into one FMA leaves its rounding in the exponent. Below this, that is at most 2^-14,
@@ -38,15 +38,19 @@ impl Softmax {
     pub const NEW: Self = Self { max: [f32::MIN; 2], sum: [0.0; 2] };
 
     /// Turns scores into weights, and returns what the output so far must be multiplied by.
-    pub fn weigh<T: Float, const N: usize>(&mut self, scores: &mut [Sums; N], scale_log2: f32) -> [f32; 2] {
-        let decay = self.follow::<T>(scores, scale_log2);
-        *scores = self.lower::<T, N>(scores, scale_log2);
-        self.raise(scores);
-        decay
+    pub fn update<T: Float, const N: usize>(
+        &mut self,
+        scores: &mut [AccFragment; N],
+        scale_log2: f32,
+    ) -> [f32; 2] {
+        let correction = self.update_max::<T>(scores, scale_log2);
+        *scores = self.exponents::<T, N>(scores, scale_log2);
+        self.exp2_and_sum(scores);
+        correction
     }
 
-    /// The first step of [`weigh`](Self::weigh): updates the maximum, and returns the output's factor.
-    pub fn follow<T: Float>(&mut self, scores: &[Sums], scale_log2: f32) -> [f32; 2] {
+    /// The first step of [`update`](Self::update): updates the maximum, and returns the output's factor.
+    pub fn update_max<T: Float>(&mut self, scores: &[AccFragment], scale_log2: f32) -> [f32; 2] {
         // Four chains, since two would wait for their own results.
         let own =
             (1..scores.len()).fold(scores[0], |max, tile| array::from_fn(|i| max[i].max(scores[tile][i])));
@@ -56,13 +60,17 @@ impl Softmax {
             let lags = size_of::<T>() == 2 && (largest - self.max[half]) * scale_log2 <= LARGEST_LAG as f32;
             if lags { self.max[half] } else { largest }
         });
-        let decay = [0, 1].map(|half| exp2((self.max[half] - max[half]) * scale_log2));
-        *self = Self { max, sum: [0, 1].map(|half| self.sum[half] * decay[half]) };
-        decay
+        let correction = [0, 1].map(|half| exp2((self.max[half] - max[half]) * scale_log2));
+        *self = Self { max, sum: [0, 1].map(|half| self.sum[half] * correction[half]) };
+        correction
     }
 
     /// The second: the exponents of two. It spoils the scores.
-    pub fn lower<T: Float, const N: usize>(&self, scores: &mut [Sums; N], scale_log2: f32) -> [Sums; N] {
+    pub fn exponents<T: Float, const N: usize>(
+        &self,
+        scores: &mut [AccFragment; N],
+        scale_log2: f32,
+    ) -> [AccFragment; N] {
         let at_max = 0.0 - headroom::<T>() as f32;
         let mut offset =
             self.max.map(|max| if at_max == 0.0 { -max * scale_log2 } else { fma(max, -scale_log2, at_max) });
@@ -75,7 +83,7 @@ impl Softmax {
     }
 
     /// The last: turns exponents into weights.
-    pub fn raise(&mut self, exponents: &mut [Sums]) {
+    pub fn exp2_and_sum(&mut self, exponents: &mut [AccFragment]) {
         for_each(exponents, |exponent, half| {
             *exponent = exp2(*exponent);
             self.sum[half] += *exponent;
@@ -94,7 +102,7 @@ impl Softmax {
 }
 
 /// `ln Σ exp(score)` from a row's [`totals`](Softmax::totals): -∞ for a query that saw no key.
-pub fn log_sum<T: Float>([max, total]: [f32; 2], scale_log2: f32) -> f32 {
+pub fn log_sum_exp<T: Float>([max, total]: [f32; 2], scale_log2: f32) -> f32 {
     let total = total * (1 << headroom::<T>()) as f32;
     if total == 0.0 { f32::NEG_INFINITY } else { fma(max, scale_log2 * LN_2, ln(total)) }
 }
@@ -104,16 +112,16 @@ pub fn normalizer(total: f32) -> f32 {
     if total == 0.0 { 0.0 } else { reciprocal(total) }
 }
 
-/// Visits each sum of a strip with the half, upper or lower, of its row.
-pub fn for_each(strip: &mut [Sums], mut visit: impl FnMut(&mut f32, usize)) {
-    for tile in 0..strip.len() {
+/// Visits each sum of a warp tile with the half, upper or lower, of its row.
+pub fn for_each(warp_tile: &mut [AccFragment], mut visit: impl FnMut(&mut f32, usize)) {
+    for tile in 0..warp_tile.len() {
         for i in 0..4 {
-            visit(&mut strip[tile][i], i / 2);
+            visit(&mut warp_tile[tile][i], i / 2);
         }
     }
 }
 
-pub fn rescale(output: &mut [Sums], factors: [f32; 2]) {
+pub fn rescale(output: &mut [AccFragment], factors: [f32; 2]) {
     if factors[0] != 1.0 || factors[1] != 1.0 {
         thread::keep_branch();
         for_each(output, |sum, half| *sum *= factors[half]);
@@ -121,23 +129,23 @@ pub fn rescale(output: &mut [Sums], factors: [f32; 2]) {
 }
 
 /// Like [`rescale`], but a query that saw no key gets zeros even where a masked value was not finite.
-pub fn normalize(output: &mut [Sums], normalizers: [f32; 2]) {
+pub fn normalize(output: &mut [AccFragment], normalizers: [f32; 2]) {
     for_each(output, |sum, half| {
         *sum = if normalizers[half] == 0.0 { 0.0 } else { *sum * normalizers[half] }
     });
 }
 
 /// Hides all but the first `visible` scores of this lane's two rows.
-pub fn mask(scores: &mut [Sums], visible: [u32; 2]) {
+pub fn mask(scores: &mut [AccFragment], visible: [u32; 2]) {
     hide(scores, visible, |column, limit| column >= limit);
 }
 
 /// Hides the first `hidden` scores of this lane's two rows.
-pub fn mask_first(scores: &mut [Sums], hidden: [u32; 2]) {
+pub fn mask_first(scores: &mut [AccFragment], hidden: [u32; 2]) {
     hide(scores, hidden, |column, limit| column < limit);
 }
 
-fn hide(scores: &mut [Sums], limits: [u32; 2], is_hidden: impl Fn(i32, i32) -> bool) {
+fn hide(scores: &mut [AccFragment], limits: [u32; 2], is_hidden: impl Fn(i32, i32) -> bool) {
     thread::keep_branch();
     let limits = limits.map(|limit| limit as i32 - fragment::column(0) as i32);
     for tile in 0..scores.len() {

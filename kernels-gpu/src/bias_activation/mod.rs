@@ -8,9 +8,9 @@ pub use tuned::{PLAIN_PIECES, RAGGED_PIECES};
 
 use crate::parts::activation::Activation;
 use crate::parts::divisor::Divisor;
+use crate::parts::elementwise::{Elementwise, THREADS};
 use crate::parts::rows::Rows;
 use crate::parts::schedule::NAIVE_THREADS;
-use crate::parts::sweep::{Sweep, THREADS};
 
 /// The parameters of every kernel here.
 #[derive(Clone, Copy)]
@@ -18,7 +18,7 @@ use crate::parts::sweep::{Sweep, THREADS};
 #[allow(missing_docs)]
 pub struct Params {
     /// Its output may be the input.
-    pub sweep: Sweep,
+    pub elementwise: Elementwise,
     pub input: Rows,
     /// What joins the activation's result, or null.
     pub other: Rows,
@@ -26,8 +26,8 @@ pub struct Params {
     pub bias: Address,
     /// A plain sweep may have joined rows, in which the bias repeats.
     pub bias_len: Divisor<u32>,
-    /// Whether the bias is whole, aligned packets.
-    pub wide_bias: bool,
+    /// Whether the bias is whole, aligned vectors.
+    pub vectorized_bias: bool,
     pub activation: Activation,
     /// Whether `other` is a factor, and not a residual.
     pub gated: bool,

@@ -4,7 +4,7 @@ use super::Params;
 
 /// The bias and the other operand are `T`s.
 pub fn run<In: Float, T: Float, Out: Float>(params: &Params) {
-    params.sweep.run_naive(|_, index, column| {
+    params.elementwise.run_naive(|_, index, column| {
         let mut value = [params.input.row::<In>(index).at(column).load().to_f32()];
         if params.bias.is_some() {
             value[0] += params.bias.of::<T>().at(column).load().to_f32();

@@ -1,11 +1,11 @@
 use core::array;
 
 use ferrokern_simt::thread::{self, keep_branch};
-use ferrokern_simt::{Float, Packet};
+use ferrokern_simt::{Float, Vector};
 
 use super::Params;
-use crate::parts::packets::widen;
-use crate::parts::sweep::{Piece, THREADS};
+use crate::parts::elementwise::{Piece, THREADS};
+use crate::parts::vectors::widen;
 
 /// Pieces that a thread has in flight in a plain sweep.
 pub const PLAIN_PIECES: usize = 2;
@@ -13,46 +13,46 @@ pub const PLAIN_PIECES: usize = 2;
 pub const RAGGED_PIECES: usize = 1;
 
 pub fn run<T: Float, const PIECES: usize>(params: &Params, plain: bool) {
-    if plain && params.wide_bias {
-        sweep::<T, PIECES>(params, true, true)
+    if plain && params.vectorized_bias {
+        elementwise::<T, PIECES>(params, true, true)
     } else {
         // It is read only once the input has come, so it should not come from memory too.
         let column = (thread::block() * THREADS + thread::index()) as usize * (128 / size_of::<T>());
         if params.bias.is_some() && column < params.bias_len.value() as usize {
             params.bias.of::<T>().at(column).prefetch();
         }
-        sweep::<T, PIECES>(params, plain, false)
+        elementwise::<T, PIECES>(params, plain, false)
     }
 }
 
 /// An `early_bias` is loaded beside the input, which hides its latency.
-fn sweep<T: Float, const PIECES: usize>(params: &Params, plain: bool, early_bias: bool) {
+fn elementwise<T: Float, const PIECES: usize>(params: &Params, plain: bool, early_bias: bool) {
     let (has_bias, has_other) = (early_bias || params.bias.is_some(), params.other.address.is_some());
     let start = |piece: Piece| {
         let input = piece.fetch(params.input.row::<T>(piece.index));
         let bias = piece.only_if(early_bias).load_repeating(params.bias.of::<T>(), params.bias_len);
         (input, bias, piece.only_if(has_other).fetch(params.other.row::<T>(piece.index)))
     };
-    params.sweep.run::<T, _, PIECES>(plain, start, |piece, (input, bias, other)| {
+    params.elementwise.run::<T, _, PIECES>(plain, start, |piece, (input, bias, other)| {
         let mut values = if has_bias {
             keep_branch();
             let bias = match params.bias.of::<T>() {
                 _ if early_bias => bias,
-                vector if plain => piece.fetch_repeating(vector, params.bias_len).packet(),
-                vector => piece.fetch(vector).packet(),
+                source if plain => piece.fetch_repeating(source, params.bias_len).vector(),
+                source => piece.fetch(source).vector(),
             };
-            let (bias, input) = (widen(bias), widen(input.packet()));
+            let (bias, input) = (widen(bias), widen(input.vector()));
             array::from_fn(|i| input[i] + bias[i])
         } else {
-            widen(input.packet())
+            widen(input.vector())
         };
-        params.activation.apply(&mut values[..T::PER_PACKET]);
+        params.activation.apply(&mut values[..T::PER_VECTOR]);
         if has_other {
             keep_branch();
-            let other = widen(other.packet());
+            let other = widen(other.vector());
             values =
                 array::from_fn(|i| if params.gated { values[i] * other[i] } else { values[i] + other[i] });
         }
-        Packet::from_fn(|i| values[i])
+        Vector::from_fn(|i| values[i])
     });
 }

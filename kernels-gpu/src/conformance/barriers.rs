@@ -1,7 +1,7 @@
 //! Hopper: mbarriers within a block, and between the two blocks of a cluster.
 
 use ferrokern_simt::warp::{self, LANES};
-use ferrokern_simt::{Mbarrier, Packet, Shared, cluster, field, thread};
+use ferrokern_simt::{Mbarrier, Shared, Vector, cluster, field, thread};
 
 use super::Buffers;
 
@@ -15,7 +15,7 @@ pub const ROWS: u32 = ROUNDS + 8;
 
 #[repr(C)]
 pub(super) struct Storage {
-    letters: [Packet<u32>; LANES as usize],
+    messages: [Vector<u32>; LANES as usize],
     mailboxes: [u32; LANES as usize],
     full: Mbarrier,
     empty: Mbarrier,
@@ -33,8 +33,8 @@ pub(super) fn run(buffers: &Buffers) {
     let (storage, lane, rank) = (Shared::<Storage>::base(), warp::lane(), cluster::rank());
     let (mailboxes, remote) = (field!(storage => Storage, mailboxes), field!(storage => Storage, remote));
     let (full, empty) = (field!(storage => Storage, full), field!(storage => Storage, empty));
-    let (letters, delivered) = (field!(storage => Storage, letters), field!(storage => Storage, delivered));
-    // One block is late, so its partner's arrivals are lost unless `meet` holds them back. It waits at
+    let (messages, delivered) = (field!(storage => Storage, messages), field!(storage => Storage, delivered));
+    // One block is late, so its partner's arrivals are lost unless `sync_relaxed` holds them back. It waits at
     // barriers, because the simulator switches warps only when one waits.
     (0..256 * rank).for_each(|_| thread::sync_block());
     if thread::index() == 0 {
@@ -42,9 +42,9 @@ pub(super) fn run(buffers: &Buffers) {
         empty.init(LANES);
         remote.init(remote_arrivals(rank));
         delivered.init(1);
-        Mbarrier::publish();
+        Mbarrier::fence_init();
     }
-    cluster::meet();
+    cluster::sync_relaxed();
     remote.arrive_at_if(rank ^ 1, thread::index() < remote_arrivals(rank ^ 1));
     thread::await_inputs();
     let word = |block: u32, row: u32| ((block * ROWS + row) * LANES + lane) as usize;
@@ -64,13 +64,13 @@ pub(super) fn run(buffers: &Buffers) {
     }
     if is_sender {
         let words = core::array::from_fn(|row| buffers.input.of().at(word(block, row as u32)).load());
-        cluster::send(rank ^ 1, letters.get(lane ^ 31), Packet::from_words(words), delivered);
+        cluster::send(rank ^ 1, messages.get(lane ^ 31), Vector::from_words(words), delivered);
     } else {
         if lane == 0 {
             delivered.arrive_expecting(16 * LANES);
         }
         delivered.wait_for_cluster(0);
-        let words = letters.get(lane).load().words;
+        let words = messages.get(lane).load().words;
         (0..4).for_each(|row| output.at(word(block, ROUNDS + 4 + row)).store(words[row as usize]));
     }
     remote.wait(0);

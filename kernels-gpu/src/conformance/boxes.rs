@@ -1,7 +1,7 @@
 //! Hopper: TMA. Boxes pass between the probe and its test as raw images of shared memory.
 
-use ferrokern_simt::tma::{self, Retention, TensorMap};
-use ferrokern_simt::{Address, Mbarrier, Packet, Shared, cluster, field, thread};
+use ferrokern_simt::tma::{self, CachePolicy, TensorMap};
+use ferrokern_simt::{Address, Mbarrier, Shared, Vector, cluster, field, thread};
 
 use super::{MARKER, dump_shared, fill_shared};
 
@@ -22,7 +22,7 @@ pub struct Params {
     /// The tensor in global memory.
     pub tensor: TensorMap,
     /// Where the two boxes lie in it.
-    pub corners: [[u32; 4]; 2],
+    pub origins: [[u32; 4]; 2],
     /// Images of both boxes: written by the probes that load, read by the one that stores.
     pub images: Address,
     /// For plain loads: the bytes in a box.
@@ -43,22 +43,22 @@ fn slot(index: u32) -> Shared<[u8; BOX_BYTES]> {
 }
 
 fn mark(boxes: usize) {
-    fill_shared(boxes * BOX_BYTES, THREADS, |_| Packet::from_words([MARKER; 4]));
-    tma::publish_writes();
+    fill_shared(boxes * BOX_BYTES, THREADS, |_| Vector::from_words([MARKER; 4]));
+    tma::fence_proxy_async();
 }
 
 /// Loads both boxes onto one barrier, which two arrivals announce them to.
 pub(super) fn load(params: &Params) {
     let (tensor, full) = (params.tensor.within(params), field!(Shared::base() => Storage, full));
     if thread::index() == 0 {
-        tensor.prepare();
+        tensor.prefetch_descriptor();
         full.init(2);
-        Mbarrier::publish();
+        Mbarrier::fence_init();
     }
     mark(2);
     thread::sync_block();
     if thread::index() == 0 {
-        tensor.prefetch(params.corners[1]);
+        tensor.prefetch(params.origins[1]);
     }
     thread::await_inputs();
     for index in 0..2 {
@@ -67,9 +67,9 @@ pub(super) fn load(params: &Params) {
             full.arrive_expecting(params.box_bytes);
             tensor.load(
                 target,
-                params.corners[index as usize],
+                params.origins[index as usize],
                 full,
-                if index % 2 == 1 { Retention::Streamed } else { Retention::Normal },
+                if index % 2 == 1 { CachePolicy::EvictFirst } else { CachePolicy::Normal },
             );
         }
     }
@@ -85,13 +85,13 @@ pub(super) fn multicast(params: &Params) {
     if thread::index() == 0 {
         full.init(1);
         empty.init(2);
-        Mbarrier::publish();
+        Mbarrier::fence_init();
     }
     mark(2);
     cluster::sync();
     thread::await_inputs();
     let [column, row, z, w] =
-        core::array::from_fn(|axis| params.corners[0][axis] * (1 - rank) + params.corners[1][axis] * rank);
+        core::array::from_fn(|axis| params.origins[0][axis] * (1 - rank) + params.origins[1][axis] * rank);
     for round in 0..thread::opaque(ROUNDS) {
         if thread::index() == 0 {
             let ranks: u16 = if round + 1 < ROUNDS { 0b11 } else { 0b10 >> rank };
@@ -102,7 +102,7 @@ pub(super) fn multicast(params: &Params) {
                 [column, row + round * ROWS, z, w],
                 full,
                 ranks,
-                if rank == 1 { Retention::Streamed } else { Retention::Normal },
+                if rank == 1 { CachePolicy::EvictFirst } else { CachePolicy::Normal },
             );
         }
         full.wait(round % 2);
@@ -118,11 +118,11 @@ pub(super) fn multicast(params: &Params) {
 pub(super) fn store(params: &Params) {
     thread::await_inputs();
     fill_shared(2 * BOX_BYTES, THREADS, |index| params.images.of().at(index).load());
-    tma::publish_writes();
+    tma::fence_proxy_async();
     thread::sync_block();
     if thread::index() == 0 {
         for index in 0..2 {
-            params.tensor.within(params).store(slot(index), params.corners[index as usize]);
+            params.tensor.within(params).store(slot(index), params.origins[index as usize]);
             tma::commit_stores();
         }
     }

@@ -1,18 +1,18 @@
 //! The matrix instructions of one warp.
 
 use ferrokern_simt::warp::{self, LANES};
-use ferrokern_simt::{Float, Packet, Shared, mma, thread};
+use ferrokern_simt::{Float, Shared, Vector, mma, thread};
 
 use super::{Buffers, dump_shared, fill_shared, in_grid, read, write};
 
 const BYTES: usize = 16 * LANES as usize;
 
-/// The packet that `lane` names. They are scattered, since the rows of a matrix need not be neighbours.
+/// The vector that `lane` names. They are scattered, since the rows of a matrix need not be neighbours.
 pub fn named_row(lane: u32) -> u32 {
     (11 * lane + 5) % LANES
 }
 
-fn own_row() -> Shared<Packet<u16>> {
+fn own_row() -> Shared<Vector<u16>> {
     Shared::base().at(named_row(warp::lane()))
 }
 
@@ -34,8 +34,8 @@ pub(super) fn store(buffers: &Buffers) {
 
 /// From a lane's words of `a`, of `b` and of the sums, its new sums.
 pub(super) fn multiply<T: Float>(buffers: &Buffers) {
-    let [a0, a1, a2, a3, b0, b1, sums @ ..] = read::<10>(buffers.input, in_grid(LANES));
-    let mut sums = sums.map(f32::from_bits);
-    mma::multiply::<T>(&mut sums, [a0, a1, a2, a3], [b0, b1]);
-    write(buffers.output, in_grid(LANES), sums.map(f32::to_bits));
+    let [a0, a1, a2, a3, b0, b1, acc @ ..] = read::<10>(buffers.input, in_grid(LANES));
+    let mut acc = acc.map(f32::from_bits);
+    mma::multiply::<T>(&mut acc, [a0, a1, a2, a3], [b0, b1]);
+    write(buffers.output, in_grid(LANES), acc.map(f32::to_bits));
 }

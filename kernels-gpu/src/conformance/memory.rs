@@ -1,28 +1,28 @@
 //! Plain and asynchronous moves between global and shared memory, by one warp.
 
 use ferrokern_simt::warp::{self, LANES};
-use ferrokern_simt::{Global, Packet, Shared, copy, thread};
+use ferrokern_simt::{Global, Shared, Vector, copy, thread};
 
 use super::{Buffers, MARKER, fill_shared};
 
-/// A packet for each lane.
+/// A vector for each lane.
 pub const ROW_BYTES: usize = 16 * LANES as usize;
 /// Groups of copies in flight together.
 pub const GROUPS: usize = 3;
-/// A row for each group, then one each for `start_word`, `start_if` of words and `start_if` of packets.
+/// A row for each group, then one each for `start_word`, `start_if` of words and `start_if` of vectors.
 pub const COPIED_ROWS: usize = GROUPS + 3;
 
 /// Reverses the first 32 values of the input, for each size of value and then streamed, into a row of the output.
 pub(super) fn accesses(buffers: &Buffers) {
     for buffer in [buffers.input, buffers.output] {
-        buffer.of::<Packet<u32>>().at(warp::lane() as usize).prefetch();
+        buffer.of::<Vector<u32>>().at(warp::lane() as usize).prefetch();
     }
     reverse::<u8>(buffers, 0, Global::load);
     reverse::<u16>(buffers, 1, Global::load);
     reverse::<u32>(buffers, 2, Global::load);
     reverse::<[u32; 2]>(buffers, 3, Global::load);
-    reverse::<Packet<u32>>(buffers, 4, Global::load);
-    reverse::<Packet<u32>>(buffers, 5, Global::load_streamed);
+    reverse::<Vector<u32>>(buffers, 4, Global::load);
+    reverse::<Vector<u32>>(buffers, 5, Global::load_streamed);
 }
 
 /// Each thread takes the next place from the counter in the output's first word, which starts at the input's. It
@@ -42,11 +42,11 @@ fn reverse<T: Copy>(buffers: &Buffers, row: usize, load: impl Fn(Global<T>) -> T
     warp::sync();
 }
 
-/// Copies the first `index % 17` bytes of each packet, and reads each group as soon as its wait allows.
+/// Copies the first `index % 17` bytes of each vector, and reads each group as soon as its wait allows.
 /// Then fills the other rows.
 pub(super) fn copies(buffers: &Buffers) {
-    fill_shared(COPIED_ROWS * ROW_BYTES, LANES, |_| Packet::from_words([MARKER; 4]));
-    let staged = Shared::<Packet<u32>>::base();
+    fill_shared(COPIED_ROWS * ROW_BYTES, LANES, |_| Vector::from_words([MARKER; 4]));
+    let staged = Shared::<Vector<u32>>::base();
     for group in 0..GROUPS as u32 {
         let index = group * LANES + warp::lane();
         copy::start(staged.at(index), buffers.input.of().at(index as usize), index % 17);
@@ -67,7 +67,7 @@ pub(super) fn copies(buffers: &Buffers) {
     let row = GROUPS as u32;
     copy_row::<u32>(buffers, row, copy::start_word);
     copy_row::<u32>(buffers, row + 1, copy::start_if);
-    copy_row::<Packet<u32>>(buffers, row + 2, copy::start_if);
+    copy_row::<Vector<u32>>(buffers, row + 2, copy::start_if);
     copy::commit();
     copy::wait::<0>();
     (row..COPIED_ROWS as u32).for_each(report);

@@ -4,15 +4,15 @@
 
 pub mod barriers;
 pub mod boxes;
-pub mod codes;
 pub mod matrices;
 pub mod memory;
 pub mod numbers;
 pub mod products;
+pub mod quantized;
 pub mod threads;
 
 use ferrokern_simt::warp::LANES;
-use ferrokern_simt::{Address, Packet, Shared, bf16, e4m3, f16, kernels, thread};
+use ferrokern_simt::{Address, Shared, Vector, bf16, e4m3, f16, kernels, thread};
 
 /// The parameters of most probes.
 #[derive(Clone, Copy)]
@@ -40,11 +40,11 @@ fn write<const WORDS: usize>(array: Address, index: usize, record: [u32; WORDS])
     }
 }
 
-/// Has `threads` threads set the first `bytes` of shared memory, packet by packet.
-fn fill_shared(bytes: usize, threads: u32, packet: impl Fn(usize) -> Packet<u32>) {
+/// Has `threads` threads set the first `bytes` of shared memory, vector by vector.
+fn fill_shared(bytes: usize, threads: u32, vector: impl Fn(usize) -> Vector<u32>) {
     for pass in 0..thread::opaque(bytes as u32 / 16 / threads) {
         let index = pass * threads + thread::index();
-        Shared::base().at(index).store(packet(index as usize));
+        Shared::base().at(index).store(vector(index as usize));
     }
 }
 
@@ -52,8 +52,8 @@ fn fill_shared(bytes: usize, threads: u32, packet: impl Fn(usize) -> Packet<u32>
 fn dump_shared(bytes: usize, threads: u32, output: Address, image: u32) {
     for pass in 0..bytes as u32 / 16 / threads {
         let index = pass * threads + thread::index();
-        let packet = Shared::<Packet<u32>>::base().at(index).load();
-        output.of().at(image as usize * bytes / 16 + index as usize).store(packet);
+        let vector = Shared::<Vector<u32>>::base().at(index).load();
+        output.of().at(image as usize * bytes / 16 + index as usize).store(vector);
     }
 }
 
@@ -134,18 +134,18 @@ kernels! {
         body: products::run::<T>, targets: Hopper, threads: products::THREADS, blocks_per_sm: 1,
         shared_bytes: size_of::<products::Storage<T>>(),
     }
-    /// Rounding into 8-bit codes, which differs between the targets, and widening them.
-    pub static CODES: Buffers = probe_codes<T in [i8, e4m3]> {
-        body: codes::conversions::<T>, targets: Both, threads: LANES, blocks_per_sm: 1, shared_bytes: 0,
+    /// Rounding into 8-bit quantized values, which differs between the targets, and widening them.
+    pub static QUANTIZED: Buffers = probe_quantized<T in [i8, e4m3]> {
+        body: quantized::conversions::<T>, targets: Both, threads: LANES, blocks_per_sm: 1, shared_bytes: 0,
     }
     /// Decoding 4-bit weights.
     pub static NIBBLES: Buffers = probe_nibbles<T in [f16, bf16]> {
-        body: codes::nibbles::<T>, targets: Both, threads: LANES, blocks_per_sm: 1, shared_bytes: 0,
+        body: quantized::nibbles::<T>, targets: Both, threads: LANES, blocks_per_sm: 1, shared_bytes: 0,
     }
-    /// `wgmma` of 8-bit codes.
-    pub static WGMMA_CODES: Buffers = probe_wgmma<T in [i8, e4m3]> {
-        body: codes::product::<T>, targets: Hopper, threads: ferrokern_simt::wgmma::THREADS, blocks_per_sm: 1,
-        shared_bytes: codes::IMAGE_BYTES,
+    /// `wgmma` of 8-bit quantized values.
+    pub static WGMMA_QUANTIZED: Buffers = probe_wgmma<T in [i8, e4m3]> {
+        body: quantized::product::<T>, targets: Hopper, threads: ferrokern_simt::wgmma::THREADS, blocks_per_sm: 1,
+        shared_bytes: quantized::IMAGE_BYTES,
     }
     /// The forms of `wgmma` that TF32 has.
     pub static WGMMA_TF32: products::Params = probe_wgmma<T in [f32]> {

@@ -4,7 +4,7 @@
 //! widest pair needs more registers than a thread starts with.
 
 use ferrokern_simt::wgmma::{self, Accumulator, Descriptor};
-use ferrokern_simt::{Address, Float, Global, Half, Packet, Shared, field, thread, tma};
+use ferrokern_simt::{Address, Float, Global, Half, Shared, Vector, field, thread, tma};
 
 use super::fill_shared;
 use crate::parts::pipeline::{Registers, in_warpgroup, warpgroup};
@@ -15,7 +15,7 @@ pub const ROWS: usize = 64;
 /// Rows of `b`.
 pub const COLUMNS: usize = 256;
 /// Columns of both, for 16-bit elements. TF32 has half as many.
-pub const DEPTH: usize = 64;
+pub const K: usize = 64;
 /// Each form, in the order of the output, with its columns.
 pub const FORMS: [(&str, usize); 12] = [
     ("a, b", 256),
@@ -40,7 +40,7 @@ pub const SHIFTED_ROWS: usize = 128;
 /// The row at which each starts there.
 pub const SHIFTS: [u32; 2] = [3, 69];
 
-const STEPS: usize = DEPTH / 16;
+const STEPS: usize = K / 16;
 
 type Budget = Registers<40, 232, 2>;
 pub(super) const THREADS: u32 = Budget::THREADS;
@@ -54,7 +54,7 @@ pub struct Params {
     /// For each thread of a warpgroup, its four words of each 16 columns of `a`. Not for TF32.
     pub fragments: Address,
     /// For each form, for each thread, its sums of [`COLUMNS`] columns, before and after.
-    pub sums: Address,
+    pub acc: Address,
     /// Whether the products add to the sums, or replace them.
     pub accumulate: bool,
 }
@@ -62,9 +62,9 @@ pub struct Params {
 #[repr(C)]
 pub(super) struct Storage<T> {
     a: Tile<T, ROWS>,
-    a_transposed: Tile<T, DEPTH>,
+    a_transposed: Tile<T, K>,
     b: Tile<T, COLUMNS>,
-    b_transposed: Tile<T, DEPTH, { COLUMNS / 64 }>,
+    b_transposed: Tile<T, K, { COLUMNS / 64 }>,
     shifted: Tile<T, SHIFTED_ROWS>,
 }
 
@@ -74,7 +74,7 @@ fn with_consumers<T>(params: &Params, consume: impl FnOnce(u32)) {
     if thread::index() < 256 {
         fill_shared(size_of::<Storage<T>>(), 256, |index| params.image.of().at(index).load());
     }
-    tma::publish_writes();
+    tma::fence_proxy_async();
     thread::sync_block();
     let role = warpgroup();
     if role == 0 {
@@ -104,7 +104,7 @@ pub(super) fn run_tf32(params: &Params) {
 }
 
 fn half_forms<T: Half>(params: &Params, role: u32) {
-    let first = params.fragments.of::<Packet<T>>().at(in_warpgroup() as usize * STEPS);
+    let first = params.fragments.of::<Vector<T>>().at(in_warpgroup() as usize * STEPS);
     let a = core::array::from_fn(|step| first.at(step).load().words);
     if role == 1 {
         params.report(0, params.shared::<T, 32, false, false>(), params.registers::<T, 8, false>(a));
@@ -119,17 +119,17 @@ fn half_forms<T: Half>(params: &Params, role: u32) {
 
 fn left<T: Float>(transposed: bool, step: u32) -> Descriptor {
     if transposed {
-        field!(Shared::base() => Storage<T>, a_transposed).depth_down_columns(step)
+        field!(Shared::base() => Storage<T>, a_transposed).mn_major_descriptor(step)
     } else {
-        field!(Shared::base() => Storage<T>, a).depth_along_rows(0, step)
+        field!(Shared::base() => Storage<T>, a).k_major_descriptor(0, step)
     }
 }
 
 fn right<T: Float>(transposed: bool, step: u32) -> Descriptor {
     if transposed {
-        field!(Shared::base() => Storage<T>, b_transposed).depth_down_columns(step)
+        field!(Shared::base() => Storage<T>, b_transposed).mn_major_descriptor(step)
     } else {
-        field!(Shared::base() => Storage<T>, b).depth_along_rows(0, step)
+        field!(Shared::base() => Storage<T>, b).k_major_descriptor(0, step)
     }
 }
 
@@ -138,9 +138,9 @@ impl Params {
     fn shared<T: Float, const TILES: usize, const TRANSPOSE_A: bool, const TRANSPOSE_B: bool>(
         &self,
     ) -> impl Fn(&mut Accumulator<TILES>, u32) {
-        |sums, step| {
+        |acc, step| {
             let (a, b) = (left::<T>(TRANSPOSE_A, step), right::<T>(TRANSPOSE_B, step));
-            sums.multiply::<T, TRANSPOSE_A, TRANSPOSE_B>(a, b, self.accumulate || step > 0);
+            acc.multiply::<T, TRANSPOSE_A, TRANSPOSE_B>(a, b, self.accumulate || step > 0);
         }
     }
 
@@ -149,22 +149,22 @@ impl Params {
         &self,
         a: [[u32; 4]; STEPS],
     ) -> impl Fn(&mut Accumulator<TILES>, u32) {
-        move |sums, step| {
+        move |acc, step| {
             let b = right::<T>(TRANSPOSE_B, step);
-            sums.multiply_registers::<T, TRANSPOSE_B>(a[step as usize], b, self.accumulate || step > 0);
+            acc.multiply_registers::<T, TRANSPOSE_B>(a[step as usize], b, self.accumulate || step > 0);
         }
     }
 
     /// Runs [`NARROW_FORMS`], from `form` on.
     fn report_narrow<T: Float>(&self, form: usize) {
-        let into_wider = |sums: &mut Accumulator<16>, step| {
+        let into_wider = |acc: &mut Accumulator<16>, step| {
             let (a, b) = (left::<T>(false, step), right::<T>(false, step));
-            sums.multiply_first::<T, 10, false, false>(a, b, self.accumulate || step > 0);
+            acc.multiply_first::<T, 10, false, false>(a, b, self.accumulate || step > 0);
         };
-        let shifted = |sums: &mut Accumulator<6>, step| {
+        let shifted = |acc: &mut Accumulator<6>, step| {
             let tile = field!(Shared::base() => Storage<T>, shifted).cast::<[u8; tma::ROW_BYTES as usize]>();
             let [a, b] = SHIFTS.map(|row| Descriptor::new(tile.at(row), 0).bytes_on(32 * step));
-            sums.multiply::<T, false, false>(a, b, self.accumulate || step > 0);
+            acc.multiply::<T, false, false>(a, b, self.accumulate || step > 0);
         };
         self.report(form, into_wider, shifted);
     }
@@ -186,28 +186,29 @@ impl Params {
     }
 
     /// Worked out afresh each time: keeping every tile's address from its load to its store would spill.
-    fn own_sums(&self, form: usize) -> Global<Packet<f32>> {
+    fn own_acc(&self, form: usize) -> Global<Vector<f32>> {
         let record = form * wgmma::THREADS as usize + thread::opaque(in_warpgroup()) as usize;
-        self.sums.of().at(record * (COLUMNS / 8))
+        self.acc.of().at(record * (COLUMNS / 8))
     }
 
     fn load<const TILES: usize>(&self, form: usize) -> Accumulator<TILES> {
-        let (mut accumulator, source) = (Accumulator::ZERO, self.own_sums(form));
-        *accumulator.sums() = core::array::from_fn(|tile| source.at(tile).load().words.map(f32::from_bits));
+        let (mut accumulator, source) = (Accumulator::ZERO, self.own_acc(form));
+        *accumulator.fragments() =
+            core::array::from_fn(|tile| source.at(tile).load().words.map(f32::from_bits));
         accumulator.pin();
         accumulator
     }
 
     fn store<const TILES: usize>(&self, form: usize, accumulator: &mut Accumulator<TILES>) {
-        let target = self.own_sums(form);
-        for (tile, sums) in accumulator.sums().iter().enumerate() {
-            target.at(tile).store(Packet::from_words(sums.map(f32::to_bits)));
+        let target = self.own_acc(form);
+        for (tile, acc) in accumulator.fragments().iter().enumerate() {
+            target.at(tile).store(Vector::from_words(acc.map(f32::to_bits)));
         }
     }
 }
 
-fn start<const TILES: usize>(sums: &mut Accumulator<TILES>, step: impl Fn(&mut Accumulator<TILES>, u32)) {
+fn start<const TILES: usize>(acc: &mut Accumulator<TILES>, step: impl Fn(&mut Accumulator<TILES>, u32)) {
     wgmma::fence();
-    (0..STEPS as u32).for_each(|index| step(sums, index));
+    (0..STEPS as u32).for_each(|index| step(acc, index));
     wgmma::commit();
 }

@@ -2,7 +2,7 @@
 
 use ferrokern_simt::thread::{self, NamedBarrier};
 use ferrokern_simt::warp::{self, LANES};
-use ferrokern_simt::{Packet, Shared, mma};
+use ferrokern_simt::{Shared, Vector, mma};
 
 use super::{Buffers, in_grid, read, write};
 
@@ -63,13 +63,13 @@ pub(super) fn exchange(buffers: &Buffers) {
 /// Puts a shuffle, a block barrier and an `ldmatrix` each between two tests of one condition, where a
 /// compiler that takes them for ordinary instructions copies them into both arms.
 ///
-/// The input is a packet a thread. A record is the shuffled word, a word of the next warp's matrices, and
+/// The input is a vector a thread. A record is the shuffled word, a word of the next warp's matrices, and
 /// four flags that only lane 0 sets.
 pub(super) fn converge(buffers: &Buffers) {
     thread::await_inputs();
     let (index, is_leader) = (thread::index(), warp::lane() == 0);
-    let packet: Packet<u32> = buffers.input.of().at(index as usize).load();
-    let (own_row, other_row) = (Shared::base().at(index), Shared::<Packet<u32>>::base().at(index ^ 32));
+    let vector: Vector<u32> = buffers.input.of().at(index as usize).load();
+    let (own_row, other_row) = (Shared::base().at(index), Shared::<Vector<u32>>::base().at(index ^ 32));
     let record: [_; 6] = core::array::from_fn(|word| buffers.output.of().at(6 * index as usize + word));
     let flag = |word: usize| {
         if is_leader {
@@ -77,9 +77,9 @@ pub(super) fn converge(buffers: &Buffers) {
         }
     };
     flag(2);
-    record[0].store(warp::broadcast(packet.words[0], 5));
+    record[0].store(warp::broadcast(vector.words[0], 5));
     flag(3);
-    own_row.store(packet);
+    own_row.store(vector);
     thread::sync_block();
     flag(4);
     record[1].store(mma::load_matrices::<u32, false>(other_row)[0]);

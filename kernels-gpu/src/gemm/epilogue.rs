@@ -1,16 +1,16 @@
-//! What happens to sums on their way to the output. It works on strips, as [`fragment`] describes them.
+//! What happens to sums on their way to the output. It works on warp tiles, as [`fragment`] describes them.
 
 use core::array;
 
 use ferrokern_simt::math::fma;
-use ferrokern_simt::mma::Sums;
+use ferrokern_simt::mma::AccFragment;
 use ferrokern_simt::{Address, Float, thread, warp};
 
 use super::batch_offset;
 use crate::parts::activation::Activation;
 use crate::parts::schedule::remaining;
 use crate::parts::tile::Window;
-use crate::parts::{fragment, packets};
+use crate::parts::{fragment, vectors};
 
 /// A batch of row-major matrices of the output's shape. Strides are in elements.
 #[derive(Clone, Copy, Debug, Default)]
@@ -36,7 +36,7 @@ pub struct Addend {
     pub scale: f32,
 }
 
-/// `output = activation(alpha · sums + bias) + addends`.
+/// `output = activation(alpha · acc + bias) + addends`.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
 #[allow(missing_docs)]
@@ -55,15 +55,15 @@ pub struct Epilogue {
     pub gated: bool,
 }
 
-/// Where a strip starts in the output.
+/// Where a warp tile starts in the output.
 #[derive(Clone, Copy)]
-pub(super) struct Corner {
+pub(super) struct TileOrigin {
     pub batch: [usize; 2],
     pub row: usize,
     pub column: usize,
 }
 
-impl Corner {
+impl TileOrigin {
     pub fn moved(self, rows: u32, columns: u32) -> Self {
         Self { row: self.row + rows as usize, column: self.column + columns as usize, ..self }
     }
@@ -107,12 +107,12 @@ impl Epilogue {
         self.activation != Activation::Identity || self.gated || self.addends[0].matrix.address.is_some()
     }
 
-    /// The part of `matrix` that lies under a strip of `columns`.
-    pub(super) fn window<T>(&self, matrix: &Matrix, corner: Corner, columns: u32) -> Window<T> {
-        let Corner { batch, row, column } = corner;
+    /// The part of `matrix` that lies under a warp tile of `columns`.
+    pub(super) fn window<T>(&self, matrix: &Matrix, origin: TileOrigin, columns: u32) -> Window<T> {
+        let TileOrigin { batch, row, column } = origin;
         let start = batch_offset(batch, matrix.batch_strides);
         Window {
-            corner: matrix.address.of().at(start + row * matrix.row_stride + column),
+            origin: matrix.address.of().at(start + row * matrix.row_stride + column),
             row_stride: matrix.row_stride,
             rows: remaining(row, self.rows, 16),
             columns: remaining(column, self.columns, columns),
@@ -124,14 +124,14 @@ impl Epilogue {
     pub(super) fn biases<T: Float>(&self, column: usize, second: bool) -> Biases {
         let column = column + warp::lane() as usize;
         let place = self.bias.of::<T>().at(column + if second { self.columns } else { 0 });
-        Biases(packets::load_bits(place, self.bias.is_some() && column < self.columns))
+        Biases(vectors::load_bits(place, self.bias.is_some() && column < self.columns))
     }
 
-    /// Adds the addends to the first `columns` of a strip.
+    /// Adds the addends to the first `columns` of a warp tile.
     pub(super) fn add<T: Float, const TILES: usize>(
         &self,
-        strip: &mut [Sums; TILES],
-        corner: Corner,
+        warp_tile: &mut [AccFragment; TILES],
+        origin: TileOrigin,
         columns: u32,
     ) {
         for i in 0..2 {
@@ -140,78 +140,82 @@ impl Epilogue {
                 break;
             }
             let terms = if size_of::<T>() == 4 || matrix.is_f32 {
-                fragment::load(self.window::<f32>(&matrix, corner, columns))
+                fragment::load(self.window::<f32>(&matrix, origin, columns))
             } else {
-                fragment::load(self.window::<T>(&matrix, corner, columns))
+                fragment::load(self.window::<T>(&matrix, origin, columns))
             };
-            combine(strip, terms, |sum, term| fma(term, scale, sum));
+            combine(warp_tile, terms, |sum, term| fma(term, scale, sum));
         }
     }
 
-    /// Has a warp ask L2 for what [`add`](Self::add) will read under a strip of up to 256 `columns`.
-    pub(super) fn prefetch_addends<T>(&self, corner: Corner, columns: u32) {
+    /// Has a warp ask L2 for what [`add`](Self::add) will read under a warp tile of up to 256 `columns`.
+    pub(super) fn prefetch_addends<T>(&self, origin: TileOrigin, columns: u32) {
         let matrix = &self.addends[0].matrix;
-        let window = self.window::<T>(matrix, corner, columns);
+        let window = self.window::<T>(matrix, origin, columns);
         if matrix.address.is_some() && window.rows > 0 && window.columns > 0 {
-            let (lane, wide) = (fragment::late_lane(), self.window::<f32>(matrix, corner, columns).corner);
+            let (lane, wide) = (fragment::opaque_lane(), self.window::<f32>(matrix, origin, columns).origin);
             for pass in 0..4 {
                 // Lanes past the edge repeat it. A branch would cost the main loop its uniform registers.
                 let (row, column) =
                     ((lane % 16).min(window.rows - 1), (64 * pass + lane / 16 * 32).min(window.columns - 1));
                 let offset = row as usize * matrix.row_stride + column as usize;
-                if matrix.is_f32 { wide.at(offset).cast() } else { window.corner.at(offset) }.prefetch();
+                if matrix.is_f32 { wide.at(offset).cast() } else { window.origin.at(offset) }.prefetch();
             }
         }
     }
 
-    /// Rounds the first `columns` of a strip straight into the output.
-    pub(super) fn store<T: Float>(&self, strip: &[Sums], corner: Corner, columns: u32) {
+    /// Rounds the first `columns` of a warp tile straight into the output.
+    pub(super) fn store<T: Float>(&self, warp_tile: &[AccFragment], origin: TileOrigin, columns: u32) {
         if size_of::<T>() == 4 || self.output.is_f32 {
-            fragment::store(strip, self.window::<f32>(&self.output, corner, columns));
+            fragment::store(warp_tile, self.window::<f32>(&self.output, origin, columns));
         } else {
-            fragment::store(strip, self.window::<T>(&self.output, corner, columns));
+            fragment::store(warp_tile, self.window::<T>(&self.output, origin, columns));
         }
     }
 
-    /// Everything, for a strip of up to 32 columns and the `second` half of its sums.
+    /// Everything, for a warp tile of up to 32 columns and the `second` half of its sums.
     pub(super) fn finish<T: Float, const TILES: usize>(
         &self,
-        mut strip: [Sums; TILES],
-        second: impl FnOnce() -> [Sums; TILES],
+        mut warp_tile: [AccFragment; TILES],
+        second: impl FnOnce() -> [AccFragment; TILES],
         biases: [Biases; 2],
-        corner: Corner,
+        origin: TileOrigin,
     ) {
-        let scaled = |strip: [Sums; TILES], biases: Biases| {
-            if self.is_affine() { affine(self.alpha, strip, biases.spread::<T, TILES>()) } else { strip }
+        let scaled = |warp_tile: [AccFragment; TILES], biases: Biases| {
+            if self.is_affine() {
+                affine(self.alpha, warp_tile, biases.spread::<T, TILES>())
+            } else {
+                warp_tile
+            }
         };
-        strip = scaled(strip, biases[0]);
-        self.activation.apply(strip.as_flattened_mut());
+        warp_tile = scaled(warp_tile, biases[0]);
+        self.activation.apply(warp_tile.as_flattened_mut());
         if self.gated {
             thread::keep_branch();
-            combine(&mut strip, scaled(second(), biases[1]), |gate, value| gate * value);
+            combine(&mut warp_tile, scaled(second(), biases[1]), |gate, value| gate * value);
         }
-        self.add::<T, TILES>(&mut strip, corner, 8 * TILES as u32);
-        self.store::<T>(&strip, corner, 8 * TILES as u32);
+        self.add::<T, TILES>(&mut warp_tile, origin, 8 * TILES as u32);
+        self.store::<T>(&warp_tile, origin, 8 * TILES as u32);
     }
 }
 
-/// `alpha · strip + biases`.
+/// `alpha · warp_tile + biases`.
 pub(super) fn affine<const TILES: usize>(
     alpha: f32,
-    strip: [Sums; TILES],
+    warp_tile: [AccFragment; TILES],
     biases: [[f32; 2]; TILES],
-) -> [Sums; TILES] {
-    array::from_fn(|tile| array::from_fn(|i| fma(strip[tile][i], alpha, biases[tile][i % 2])))
+) -> [AccFragment; TILES] {
+    array::from_fn(|tile| array::from_fn(|i| fma(warp_tile[tile][i], alpha, biases[tile][i % 2])))
 }
 
 pub(super) fn combine<const TILES: usize>(
-    strip: &mut [Sums; TILES],
-    other: [Sums; TILES],
+    warp_tile: &mut [AccFragment; TILES],
+    other: [AccFragment; TILES],
     with: impl Fn(f32, f32) -> f32,
 ) {
     for tile in 0..TILES {
         for i in 0..4 {
-            strip[tile][i] = with(strip[tile][i], other[tile][i]);
+            warp_tile[tile][i] = with(warp_tile[tile][i], other[tile][i]);
         }
     }
 }

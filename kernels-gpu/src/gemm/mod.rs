@@ -2,53 +2,53 @@
 //!
 //! The kernels share one view of the operands: `a` is M × K and `b` is N × K, whichever way they are stored.
 //! A batch has two axes, the outer one first. If it needs only one, the inner axis has size 1.
-//! A product that is split along K is a batch of shorter ones into scratch memory, which [`FINISH`] adds up.
+//! A product that is split along K is a batch of shorter ones into scratch memory, which [`SPLIT_K_REDUCE`] adds up.
 
 mod epilogue;
-pub mod finish;
+pub mod gemv;
 pub mod int4;
 pub mod naive;
 pub mod portable;
 pub mod scaled;
 pub mod sm90;
-pub mod vector;
+pub mod split_k;
 
 pub use epilogue::{Addend, Epilogue, Matrix};
 use ferrokern_simt::{Address, Global, bf16, f16, kernels};
 use portable::{Fma, TensorCores};
 
 use crate::parts::divisor::Divisor;
-use crate::parts::schedule::{BandOrder, NAIVE_THREADS};
+use crate::parts::schedule::{NAIVE_THREADS, Rasterization};
 
 /// How a portable kernel brings an operand into shared memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[repr(u32)]
 pub enum Access {
-    /// In aligned packets that run along the depth.
-    AlongDepth,
-    /// In aligned packets of 16-bit elements that run across it.
-    AcrossDepth,
+    /// In aligned vectors that run along K.
+    KMajor,
+    /// In aligned vectors of 16-bit elements that run across it.
+    MnMajor,
     /// Element by element.
     Gathered,
 }
 
-/// A batch of operands, each of `rows` by the depth. Strides are in elements.
+/// A batch of operands, each of `rows` by K. Strides are in elements.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
 #[allow(missing_docs)]
-pub struct Factor {
+pub struct Operand {
     pub address: Address,
     pub rows: usize,
     pub row_stride: usize,
-    pub depth_stride: usize,
+    pub k_stride: usize,
     pub batch_strides: [usize; 2],
     pub access: Access,
 }
 
-impl Factor {
-    fn at<T>(&self, batch: [usize; 2], row: usize, depth: usize) -> Global<T> {
+impl Operand {
+    fn at<T>(&self, batch: [usize; 2], row: usize, k: usize) -> Global<T> {
         let matrix = batch_offset(batch, self.batch_strides);
-        self.address.of().at(matrix + row * self.row_stride + depth * self.depth_stride)
+        self.address.of().at(matrix + row * self.row_stride + k * self.k_stride)
     }
 }
 
@@ -61,11 +61,11 @@ fn batch_offset(batch: [usize; 2], strides: [usize; 2]) -> usize {
 #[repr(C)]
 pub struct Problem {
     /// M × K.
-    pub a: Factor,
+    pub a: Operand,
     /// N × K; 2N × K if the epilogue is gated.
-    pub b: Factor,
+    pub b: Operand,
     /// K.
-    pub depth: usize,
+    pub k: usize,
     /// The sizes of the batch's axes.
     pub batches: [usize; 2],
     /// What becomes of the sums.
@@ -84,9 +84,9 @@ impl Problem {
 #[repr(C)]
 pub struct Schedule<U> {
     /// Its matrices are the output's: one for each split of each product. Splits lengthen the batch's outer axis.
-    pub tiles: BandOrder<U>,
+    pub tiles: Rasterization<U>,
     splits: Divisor<U>,
-    /// Steps of a kernel's main loop in the whole depth.
+    /// Steps of a kernel's main loop in all of K.
     steps: U,
     /// Steps in each split but the last.
     split_steps: U,
@@ -97,11 +97,11 @@ pub struct Schedule<U> {
 #[allow(missing_docs)]
 pub struct Counts {
     pub batches: usize,
-    /// Parts that the depth is split into, each of at least one step.
+    /// Parts that K is split into, each of at least one step.
     pub splits: usize,
     /// Rows and columns of tiles in a matrix.
     pub grid: [usize; 2],
-    pub band_rows: usize,
+    pub group_rows: usize,
     pub steps: usize,
 }
 
@@ -109,16 +109,16 @@ macro_rules! schedules {
     ($($unsigned:ty),+) => {$(
         impl Schedule<$unsigned> {
             /// The number of tiles in all must leave the type's top bit clear.
-            pub fn new(Counts { batches, splits, grid: [rows, columns], band_rows, steps }: Counts) -> Self {
-                let [batches, splits, rows, columns, band_rows, steps] =
-                    [batches, splits, rows, columns, band_rows, steps].map(|count| count as $unsigned);
-                let tiles = BandOrder::<$unsigned>::new(batches * splits, rows, columns, band_rows);
+            pub fn new(Counts { batches, splits, grid: [rows, columns], group_rows, steps }: Counts) -> Self {
+                let [batches, splits, rows, columns, group_rows, steps] =
+                    [batches, splits, rows, columns, group_rows, steps].map(|count| count as $unsigned);
+                let tiles = Rasterization::<$unsigned>::new(batches * splits, rows, columns, group_rows);
                 Self { tiles, splits: Divisor::<$unsigned>::new(splits), steps, split_steps: steps.div_ceil(splits) }
             }
 
             /// For the output's `index` along the outer axis: that of the operands, the first step, and the number of steps.
             fn split(&self, index: $unsigned) -> ($unsigned, $unsigned, $unsigned) {
-                let (batch, split) = self.splits.split(index);
+                let (batch, split) = self.splits.div_rem(index);
                 let first = split * self.split_steps;
                 (batch, first, self.split_steps.min(self.steps - first))
             }
@@ -148,7 +148,7 @@ kernels! {
         body: portable::run::<TensorCores<T>, 2, 4, 3>, targets: Portable, threads: portable::THREADS,
         blocks_per_sm: 2, shared_bytes: 3 * TensorCores::<T>::stage_bytes(64),
     }
-    /// [`SM80_128`] in tiles of 16 rows. It cannot take `a` across the depth.
+    /// [`SM80_128`] in tiles of 16 rows. It cannot take `a` across K.
     pub static SM80_16: portable::Params = gemm_sm80_m16<T in [f16, bf16, f32]> {
         body: portable::run::<TensorCores<T>, 1, 2, 4>, targets: Portable, threads: portable::THREADS,
         blocks_per_sm: 3, shared_bytes: 4 * TensorCores::<T>::stage_bytes(16),
@@ -169,17 +169,17 @@ kernels! {
         blocks_per_sm: 2, shared_bytes: 3 * Fma::stage_bytes(16),
     }
     /// One row, by FMA.
-    pub static VECTOR: vector::Params = gemm_vector<T in [f16, bf16, f32]> {
-        body: vector::run::<T>, targets: Both, threads: vector::THREADS, blocks_per_sm: 4,
-        shared_bytes: vector::SHARED_BYTES,
+    pub static GEMV: gemv::Params = gemv<T in [f16, bf16, f32]> {
+        body: gemv::run::<T>, targets: Both, threads: gemv::THREADS, blocks_per_sm: 4,
+        shared_bytes: gemv::SHARED_BYTES,
     }
     /// Adds up the splits of a product, in order, and applies the epilogue.
-    pub static FINISH: finish::Params = gemm_finish<T in [f16, bf16, f32]> {
-        body: finish::run::<T>, targets: Both, threads: finish::THREADS, blocks_per_sm: 5, shared_bytes: 0,
+    pub static SPLIT_K_REDUCE: split_k::Params = gemm_split_k_reduce<T in [f16, bf16, f32]> {
+        body: split_k::run::<T>, targets: Both, threads: split_k::THREADS, blocks_per_sm: 5, shared_bytes: 0,
     }
     /// Stores the sums as `f32`, with a thread for each.
-    pub static NAIVE_SUMS: naive::Params = gemm_naive_sums<T in [f16, bf16, f32]> {
-        body: naive::sums::<T>, targets: Portable, threads: NAIVE_THREADS, blocks_per_sm: 1, shared_bytes: 0,
+    pub static NAIVE_PRODUCT: naive::Params = gemm_naive_product<T in [f16, bf16, f32]> {
+        body: naive::product::<T>, targets: Portable, threads: NAIVE_THREADS, blocks_per_sm: 1, shared_bytes: 0,
     }
     /// Applies the epilogue to stored sums, with a thread for each element of the output.
     pub static NAIVE_EPILOGUE: naive::Params = gemm_naive_epilogue<T in [f16, bf16, f32]> {

@@ -3,7 +3,7 @@
 use ferrokern_simt::math::fma;
 use ferrokern_simt::{Address, Float};
 
-use super::epilogue::Corner;
+use super::epilogue::TileOrigin;
 use super::{Matrix, Problem};
 use crate::parts::divisor::Divisor;
 use crate::parts::schedule::thread_items;
@@ -15,7 +15,7 @@ pub struct Params {
     /// What to compute.
     pub problem: Problem,
     /// `f32`, packed.
-    pub sums: Address,
+    pub product: Address,
     /// The size of the batch's inner axis.
     pub inner_batches: Divisor<usize>,
     /// M.
@@ -25,27 +25,27 @@ pub struct Params {
 }
 
 impl Params {
-    pub(super) fn elements(&self) -> impl Iterator<Item = Corner> {
+    pub(super) fn elements(&self) -> impl Iterator<Item = TileOrigin> {
         thread_items(self.problem.matrices() * self.rows.value() * self.columns.value()).map(|item| {
-            let (rest, column) = self.columns.split(item);
-            let (matrix, row) = self.rows.split(rest);
-            Corner { batch: self.inner_batches.split(matrix).into(), row, column }
+            let (rest, column) = self.columns.div_rem(item);
+            let (matrix, row) = self.rows.div_rem(rest);
+            TileOrigin { batch: self.inner_batches.div_rem(matrix).into(), row, column }
         })
     }
 
-    pub(super) fn sum_index(&self, Corner { batch, row, column }: Corner) -> usize {
+    pub(super) fn product_index(&self, TileOrigin { batch, row, column }: TileOrigin) -> usize {
         let matrix = batch[0] * self.inner_batches.value() + batch[1];
         (matrix * self.rows.value() + row) * self.problem.b.rows + column
     }
 }
 
-pub(super) fn sums<T: Float>(params: &Params) {
-    let Problem { a, b, depth, .. } = &params.problem;
-    for element @ Corner { batch, row, column } in params.elements() {
+pub(super) fn product<T: Float>(params: &Params) {
+    let Problem { a, b, k, .. } = &params.problem;
+    for element @ TileOrigin { batch, row, column } in params.elements() {
         let add = |sum, k| {
             fma(a.at::<T>(batch, row, k).load().to_f32(), b.at::<T>(batch, column, k).load().to_f32(), sum)
         };
-        params.sums.of().at(params.sum_index(element)).store((0..*depth).fold(0.0, add));
+        params.product.of().at(params.product_index(element)).store((0..*k).fold(0.0, add));
     }
 }
 
@@ -55,12 +55,12 @@ pub(super) fn epilogue<T: Float>(params: &Params) {
         let affine = |offset: usize| {
             let bias = epilogue.bias.of::<T>().at(element.column + offset);
             let bias = if epilogue.bias.is_some() { bias.load().to_f32() } else { 0.0 };
-            fma(params.sums.of().at(params.sum_index(element) + offset).load(), epilogue.alpha, bias)
+            fma(params.product.of().at(params.product_index(element) + offset).load(), epilogue.alpha, bias)
         };
         let places = |matrix: &Matrix| {
             (
-                epilogue.window::<f32>(matrix, element, 1).corner,
-                epilogue.window::<T>(matrix, element, 1).corner,
+                epilogue.window::<f32>(matrix, element, 1).origin,
+                epilogue.window::<T>(matrix, element, 1).origin,
             )
         };
         let mut value = [affine(0)];

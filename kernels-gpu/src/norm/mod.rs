@@ -1,17 +1,17 @@
 //! LayerNorm and RMSNorm of each row, after an optional residual add.
 
-pub mod codes;
 mod moments;
 mod naive;
+pub mod quantized;
 mod tuned;
 
 use ferrokern_simt::{bf16, f16, kernels};
-pub use layer::BUILDS as LAYER;
+pub use layer::KERNELS as LAYER;
 pub(crate) use layer::TABLE as LAYER_TABLE;
 pub use moments::Prescale;
-pub use rms::BUILDS as RMS;
+pub use rms::KERNELS as RMS;
 pub(crate) use rms::TABLE as RMS_TABLE;
-pub use tuned::PACKETS;
+pub use tuned::VECTORS;
 
 use crate::parts::row_op::RowParams;
 use crate::parts::rows::Rows;
@@ -39,13 +39,13 @@ mod layer {
     use super::{
         Params,
         moments::Moments,
-        tuned::{Norm, PACKETS},
+        tuned::{Norm, VECTORS},
     };
 
     crate::parts::row_op::row_kernels! {
-        Params, Norm<Moments>, PACKETS,
-        layer_norm, layer_norm_rimmed, layer_norm_flat,
-        layer_norm_short, layer_norm_long, layer_norm_clustered, layer_norm_clustered_wide
+        Params, Norm<Moments>, VECTORS,
+        layer_norm, layer_norm_peeled, layer_norm_flat,
+        layer_norm_short, layer_norm_long, layer_norm_clustered, layer_norm_clustered_vectorized
     }
 }
 
@@ -53,13 +53,13 @@ mod rms {
     use super::{
         Params,
         moments::Squares,
-        tuned::{Norm, PACKETS},
+        tuned::{Norm, VECTORS},
     };
 
     crate::parts::row_op::row_kernels! {
-        Params, Norm<Squares>, PACKETS,
-        rms_norm, rms_norm_rimmed, rms_norm_flat,
-        rms_norm_short, rms_norm_long, rms_norm_clustered, rms_norm_clustered_wide
+        Params, Norm<Squares>, VECTORS,
+        rms_norm, rms_norm_peeled, rms_norm_flat,
+        rms_norm_short, rms_norm_long, rms_norm_clustered, rms_norm_clustered_vectorized
     }
 }
 

@@ -43,7 +43,7 @@ pub struct Moments {
 pub struct Squares(pub f32);
 
 /// What a norm divides by.
-pub trait Spread: Statistic + Into<Moments> {
+pub trait NormStatistic: Statistic + Into<Moments> {
     /// Whether the mean is taken away.
     const CENTRED: bool;
 
@@ -73,7 +73,7 @@ impl Statistic for Moments {
 
     fn across_lanes(self, lanes: u32) -> Self {
         let pivot =
-            f32::from_bits(warp::broadcast(self.mean().to_bits(), fragment::late_lane() & !(lanes - 1)));
+            f32::from_bits(warp::broadcast(self.mean().to_bits(), fragment::opaque_lane() & !(lanes - 1)));
         let Self { mut count, mut sum, mut squares, .. } = self.about(pivot);
         // One loop, so that the three chains of shuffles overlap.
         for step in 0..5 {
@@ -93,7 +93,7 @@ impl Statistic for Moments {
     }
 }
 
-impl Spread for Moments {
+impl NormStatistic for Moments {
     const CENTRED: bool = true;
 
     fn keep(moments: Moments) -> Self {
@@ -121,7 +121,7 @@ impl Statistic for Squares {
     }
 }
 
-impl Spread for Squares {
+impl NormStatistic for Squares {
     const CENTRED: bool = false;
 
     fn keep(moments: Moments) -> Self {

@@ -46,7 +46,7 @@ impl<'a> Row<'a> {
     }
 
     pub fn result<T: Float>(&self, column: usize) -> T {
-        let [weight, bias] = self.params.rows.vectors;
+        let [weight, bias] = self.params.rows.affine;
         let weight = weight.of::<T>().at(column).load().to_f32() + self.params.weight_offset;
         let scaled = self.deviation::<T>(column) * self.scale * weight;
         T::from_f32(if bias.is_some() { scaled + bias.of::<T>().at(column).load().to_f32() } else { scaled })

@@ -2,16 +2,16 @@ use core::marker::PhantomData;
 
 use ferrokern_simt::math::{fma, max_or_nan, reciprocal_sqrt};
 use ferrokern_simt::thread::keep_branch;
-use ferrokern_simt::{Float, Packet};
+use ferrokern_simt::{Float, Vector};
 
 use super::Params;
-use super::moments::{Moments, Prescale, Spread};
-use crate::parts::packets::widen;
+use super::moments::{Moments, NormStatistic, Prescale};
 use crate::parts::row_op::{RowOp, Span, Statistic, Weights};
 use crate::parts::rows::RowIndex;
+use crate::parts::vectors::widen;
 
 /// A thread's share of a row in the plain kernel. With the weight and the bias, it takes 48 registers.
-pub const PACKETS: usize = 4;
+pub const VECTORS: usize = 4;
 
 pub struct Norm<'a, S>(&'a Params, PhantomData<S>);
 
@@ -21,20 +21,20 @@ impl<'a, S> From<&'a Params> for Norm<'a, S> {
     }
 }
 
-impl<T: Float, S: Spread> RowOp<T> for Norm<'_, S> {
-    type Part = Packet<T>;
+impl<T: Float, S: NormStatistic> RowOp<T> for Norm<'_, S> {
+    type Part = Vector<T>;
     type Statistic = S;
-    const VECTORS: usize = if S::CENTRED { 2 } else { 1 };
+    const AFFINE_COUNT: usize = if S::CENTRED { 2 } else { 1 };
 
-    fn hold(&self, input: Packet<T>) -> Packet<T> {
+    fn hold(&self, input: Vector<T>) -> Vector<T> {
         input
     }
 
-    fn add(&self, input: Packet<T>, residual: Option<Packet<T>>) -> Packet<T> {
-        residual.map_or(input, |residual| Packet::from_fn(|j| input.get(j) + residual.get(j)))
+    fn add(&self, input: Vector<T>, residual: Option<Vector<T>>) -> Vector<T> {
+        residual.map_or(input, |residual| Vector::from_fn(|j| input.get(j) + residual.get(j)))
     }
 
-    fn measure<const N: usize>(&self, span: Span<T, N>, parts: &mut [Packet<T>; N]) -> S {
+    fn measure<const N: usize>(&self, span: Span<T, N>, parts: &mut [Vector<T>; N]) -> S {
         let Prescale { factor, inverse, .. } = self.0.prescale;
         let about = |pivot: f32| {
             let (mut moments, mut count) = (Moments { pivot: pivot * factor, ..Moments::EMPTY }, 0);
@@ -59,7 +59,7 @@ impl<T: Float, S: Spread> RowOp<T> for Norm<'_, S> {
         &self,
         span: Span<T, N>,
         index: RowIndex,
-        parts: &[Packet<T>; N],
+        parts: &[Vector<T>; N],
         weights: impl Fn(usize) -> Weights<T>,
         [_, row]: [S; 2],
     ) {
@@ -68,16 +68,16 @@ impl<T: Float, S: Spread> RowOp<T> for Norm<'_, S> {
     }
 }
 
-impl<S: Spread> Norm<'_, S> {
-    /// Stores the sum if there is one, and returns what makes each packet of the output.
+impl<S: NormStatistic> Norm<'_, S> {
+    /// Stores the sum if there is one, and returns what makes each vector of the output.
     pub fn results<T: Float, const N: usize>(
         &self,
         span: Span<T, N>,
         index: RowIndex,
-        parts: &[Packet<T>; N],
+        parts: &[Vector<T>; N],
         weights: impl Fn(usize) -> Weights<T>,
         row: S,
-    ) -> impl Fn(usize) -> Packet<T> {
+    ) -> impl Fn(usize) -> Vector<T> {
         let (params, Moments { pivot, sum, squares, .. }) = (self.0, row.into());
         let Prescale { inverse, to_means, .. } = params.prescale;
         let (pivot, offset) = (pivot * inverse, sum * to_means[0]);
@@ -96,10 +96,10 @@ impl<S: Spread> Norm<'_, S> {
             let (x, [weight, bias]) = (parts[i].opaque(), weights(i));
             let weight = weight.opaque();
             if !S::CENTRED {
-                return Packet::from_fn(|j| x.get(j) * scale * (weight.get(j) + params.weight_offset));
+                return Vector::from_fn(|j| x.get(j) * scale * (weight.get(j) + params.weight_offset));
             }
             let bias = bias.opaque();
-            Packet::from_fn(|j| fma(fma(x.get(j) - pivot, scale, shift), weight.get(j), bias.get(j)))
+            Vector::from_fn(|j| fma(fma(x.get(j) - pivot, scale, shift), weight.get(j), bias.get(j)))
         }
     }
 }

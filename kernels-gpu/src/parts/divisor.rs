@@ -26,7 +26,7 @@ macro_rules! divisors {
             }
 
             /// The quotient and the remainder.
-            pub fn split(self, number: $unsigned) -> ($unsigned, $unsigned) {
+            pub fn div_rem(self, number: $unsigned) -> ($unsigned, $unsigned) {
                 let high = ((number as $double * self.multiplier as $double) >> <$unsigned>::BITS) as $unsigned;
                 let quotient = (high + number) >> self.shift;
                 (quotient, number - quotient * self.value)
@@ -54,13 +54,13 @@ mod tests {
         for divisor in numbers().filter(|&divisor| divisor > 0) {
             for number in numbers() {
                 assert_eq!(
-                    Divisor::<usize>::new(divisor).split(number),
+                    Divisor::<usize>::new(divisor).div_rem(number),
                     (number / divisor, number % divisor)
                 );
                 if number.max(divisor) < 1 << 31 {
                     let (number, divisor) = (number as u32, divisor as u32);
                     assert_eq!(
-                        Divisor::<u32>::new(divisor).split(number),
+                        Divisor::<u32>::new(divisor).div_rem(number),
                         (number / divisor, number % divisor)
                     );
                 }

@@ -1,80 +1,80 @@
 //! Matrices spread over a warp's registers, as the tensor cores hold them.
 //!
-//! A strip is 16 rows of [`Sums`] tiles side by side. `mma` and `wgmma` agree on its layout.
+//! A warp tile is 16 rows of [`AccFragment`] tiles side by side. `mma` and `wgmma` agree on its layout.
 
 use core::array;
 
-use ferrokern_simt::mma::{self, Sums};
+use ferrokern_simt::mma::{self, AccFragment};
 use ferrokern_simt::{Float, Global, thread, warp};
 
-use super::packets;
 use super::tile::{SharedTile, Window};
+use super::vectors;
 
 /// This lane. The compiler would hoist all that follows from it out of every loop, whatever the registers; this
 /// leaves that to the assembler, which counts them.
-pub fn late_lane() -> u32 {
+pub fn opaque_lane() -> u32 {
     thread::opaque(thread::index()) % warp::LANES
 }
 
-/// The row of a strip that this lane's sums 0 and 1 (`half` 0) or 2 and 3 (`half` 1) belong to.
+/// The row of a warp tile that this lane's sums 0 and 1 (`half` 0) or 2 and 3 (`half` 1) belong to.
 pub fn row(half: usize) -> u32 {
-    late_lane() / 4 + 8 * half as u32
+    opaque_lane() / 4 + 8 * half as u32
 }
 
 /// The column of this lane's even sums in tile `tile`; its odd sums are in the next.
 pub fn column(tile: usize) -> u32 {
-    late_lane() % 4 * 2 + 8 * tile as u32
+    opaque_lane() % 4 * 2 + 8 * tile as u32
 }
 
-/// Rounds the strip's `step`th 16 columns into a left operand, of a 16-bit type.
-pub fn narrow<T: Float>(strip: &[Sums], step: usize) -> [u32; 4] {
+/// Rounds the warp tile's `step`th 16 columns into a left operand, of a 16-bit type.
+pub fn narrow<T: Float>(warp_tile: &[AccFragment], step: usize) -> [u32; 4] {
     array::from_fn(|i| {
-        let sums = strip[2 * step + i / 2];
-        T::to_word(|j| sums[i % 2 * 2 + j])
+        let acc = warp_tile[2 * step + i / 2];
+        T::to_word(|j| acc[i % 2 * 2 + j])
     })
 }
 
-/// The left operand at the 16 rows from `row`, and their `step`th 32 bytes of depth.
+/// The left operand at the 16 rows from `row`, and their `step`th 32 bytes of K.
 pub fn load_left<T: Float>(tile: impl SharedTile<T>, row: u32, step: u32) -> [u32; 4] {
-    let lane = late_lane();
-    mma::load_matrices::<T, false>(tile.packet(row + lane % 16, 2 * step + lane / 16))
+    let lane = opaque_lane();
+    mma::load_matrices::<T, false>(tile.vector(row + lane % 16, 2 * step + lane / 16))
 }
 
-/// The left operand at the 16 columns from `column`, and the `step`th 16 rows of depth.
+/// The left operand at the 16 columns from `column`, and the `step`th 16 rows of K.
 pub fn load_left_transposed<T: Float>(tile: impl SharedTile<T>, column: u32, step: u32) -> [u32; 4] {
-    let lane = late_lane();
+    let lane = opaque_lane();
     mma::load_matrices::<T, true>(
-        tile.packet(16 * step + lane / 16 * 8 + lane % 8, column / 8 + lane / 8 % 2),
+        tile.vector(16 * step + lane / 16 * 8 + lane % 8, column / 8 + lane / 8 % 2),
     )
 }
 
-/// Two right operands: the 16 rows from `row`, at their `step`th 32 bytes of depth.
+/// Two right operands: the 16 rows from `row`, at their `step`th 32 bytes of K.
 pub fn load_right<T: Float>(tile: impl SharedTile<T>, row: u32, step: u32) -> [[u32; 2]; 2] {
-    let lane = late_lane();
+    let lane = opaque_lane();
     let m =
-        mma::load_matrices::<T, false>(tile.packet(row + lane / 16 * 8 + lane % 8, 2 * step + lane / 8 % 2));
+        mma::load_matrices::<T, false>(tile.vector(row + lane / 16 * 8 + lane % 8, 2 * step + lane / 8 % 2));
     [[m[0], m[1]], [m[2], m[3]]]
 }
 
-/// Two right operands: the 16 columns from `column`, at the `step`th 16 rows of depth.
+/// Two right operands: the 16 columns from `column`, at the `step`th 16 rows of K.
 pub fn load_right_transposed<T: Float>(tile: impl SharedTile<T>, column: u32, step: u32) -> [[u32; 2]; 2] {
-    let lane = late_lane();
-    let m = mma::load_matrices::<T, true>(tile.packet(16 * step + lane % 16, column / 8 + lane / 16));
+    let lane = opaque_lane();
+    let m = mma::load_matrices::<T, true>(tile.vector(16 * step + lane % 16, column / 8 + lane / 16));
     [[m[0], m[1]], [m[2], m[3]]]
 }
 
-/// Hopper: rounds a strip into the 16 rows of a 16-bit `tile` from `row`.
-pub fn stage<T: Float>(strip: &[Sums], tile: impl SharedTile<T>, row: u32) {
-    let lane = late_lane();
-    for step in 0..strip.len() / 2 {
-        let place = tile.packet(row + lane % 16, 2 * step as u32 + lane / 16);
-        mma::store_matrices(place, narrow::<T>(strip, step));
+/// Hopper: rounds a warp tile into the 16 rows of a 16-bit `tile` from `row`.
+pub fn stage<T: Float>(warp_tile: &[AccFragment], tile: impl SharedTile<T>, row: u32) {
+    let lane = opaque_lane();
+    for step in 0..warp_tile.len() / 2 {
+        let place = tile.vector(row + lane % 16, 2 * step as u32 + lane / 16);
+        mma::store_matrices(place, narrow::<T>(warp_tile, step));
     }
 }
 
-/// This lane's first element in the upper or lower `half` of a strip, and the columns that exist from it on.
+/// This lane's first element in the upper or lower `half` of a warp tile, and the columns that exist from it on.
 fn own_row<T>(window: Window<T>, half: usize) -> (Global<T>, u32) {
-    let start = window.corner.at(row(half) as usize * window.row_stride + column(0) as usize);
+    let start = window.origin.at(row(half) as usize * window.row_stride + column(0) as usize);
     (start, if row(half) < window.rows { window.columns.saturating_sub(column(0)) } else { 0 })
 }
 
@@ -83,13 +83,13 @@ fn is_paired<T>(window: Window<T>) -> bool {
     window.aligned && window.columns.is_multiple_of(2)
 }
 
-/// Rounds a strip straight into global memory. An aligned window need only have its pairs aligned.
-pub fn store<T: Float>(strip: &[Sums], window: Window<T>) {
+/// Rounds a warp tile straight into global memory. An aligned window need only have its pairs aligned.
+pub fn store<T: Float>(warp_tile: &[AccFragment], window: Window<T>) {
     let for_each_pair = |visit: &dyn Fn(Global<T>, u32, [f32; 2])| {
         for half in 0..2 {
             let (start, columns) = own_row(window, half);
-            for tile in 0..strip.len() {
-                let pair = [0, 1].map(|i| strip[tile][2 * half + i]);
+            for tile in 0..warp_tile.len() {
+                let pair = [0, 1].map(|i| warp_tile[tile][2 * half + i]);
                 visit(start.at(8 * tile), columns.saturating_sub(8 * tile as u32), pair);
             }
         }
@@ -111,15 +111,15 @@ pub fn store<T: Float>(strip: &[Sums], window: Window<T>) {
     }
 }
 
-/// A strip from global memory, with zeros where the window ends. See [`store`].
-pub fn load<T: Float, const TILES: usize>(window: Window<T>) -> [Sums; TILES] {
+/// A warp tile from global memory, with zeros where the window ends. See [`store`].
+pub fn load<T: Float, const TILES: usize>(window: Window<T>) -> [AccFragment; TILES] {
     let rows = [0, 1].map(|half| own_row(window, half));
     let read = |tile: usize, i: usize| {
         (rows[i / 2].0.at(8 * tile + i % 2), ((8 * tile + i % 2) as u32) < rows[i / 2].1)
     };
     // Bits stay raw until every load is in flight.
     if is_paired(window) && size_of::<T>() == 2 {
-        let word = |(place, exists): (Global<T>, bool)| packets::load_bits::<u32>(place.cast(), exists);
+        let word = |(place, exists): (Global<T>, bool)| vectors::load_bits::<u32>(place.cast(), exists);
         let [upper, lower]: [[u32; TILES]; 2] = [0, 2].map(|i| array::from_fn(|tile| word(read(tile, i))));
         return array::from_fn(|tile| {
             array::from_fn(|i| T::from_word(if i < 2 { upper[tile] } else { lower[tile] }, i % 2))
@@ -131,7 +131,7 @@ pub fn load<T: Float, const TILES: usize>(window: Window<T>) -> [Sums; TILES] {
         return pairs.map(|pairs| array::from_fn(|i| pairs[i / 2][i % 2]));
     }
     let words: [[u32; 4]; TILES] = array::from_fn(|tile| {
-        array::from_fn(|i| read(tile, i)).map(|(place, exists)| packets::load_bits(place, exists))
+        array::from_fn(|i| read(tile, i)).map(|(place, exists)| vectors::load_bits(place, exists))
     });
     words.map(|words| words.map(|word| T::from_word(word, 0)))
 }
@@ -139,8 +139,8 @@ pub fn load<T: Float, const TILES: usize>(window: Window<T>) -> [Sums; TILES] {
 /// `parts[index]`, where `index` is known only at run time.
 ///
 /// An epilogue that loops over parts is compiled once, not once for each, and stays in the cache.
-pub fn select<const TILES: usize>(parts: &[[Sums; TILES]], index: u32) -> [Sums; TILES] {
-    let copy = |part: [Sums; TILES]| part.map(|sums| sums.map(thread::opaque));
+pub fn select<const TILES: usize>(parts: &[[AccFragment; TILES]], index: u32) -> [AccFragment; TILES] {
+    let copy = |part: [AccFragment; TILES]| part.map(|acc| acc.map(thread::opaque));
     // From a plain comparison the compiler would conclude that it can index by `index`, through the stack.
     let (mut chosen, bit) = (copy(parts[0]), thread::opaque(1u32 << index));
     for part in 1..parts.len() {

@@ -2,14 +2,14 @@
 
 pub mod activation;
 pub mod divisor;
+pub mod elementwise;
 pub mod faults;
 pub(crate) mod fragment;
 pub(crate) mod functions;
-pub(crate) mod packets;
 pub(crate) mod pipeline;
 pub(crate) mod reduce;
 pub mod row_op;
 pub mod rows;
 pub mod schedule;
-pub mod sweep;
 pub(crate) mod tile;
+pub(crate) mod vectors;

@@ -1,18 +1,18 @@
-//! Hopper: a ring of stages in shared memory, which a producer fills by TMA while consumers compute.
+//! Hopper: a pipeline of stages in shared memory, which a producer fills by TMA while consumers compute.
 
 use ferrokern_simt::{Mbarrier, Shared, field, thread, warp, wgmma};
 
 /// The barriers of a stage.
 #[repr(C)]
-pub struct Gate {
+pub struct StageBarriers {
     full: Mbarrier,
     empty: Mbarrier,
 }
 
-/// One thread's position in a ring. The producer and every consumer go through the stages in the same order.
-pub struct Ring<Stage> {
+/// One thread's position in a pipeline. The producer and every consumer go through the stages in the same order.
+pub struct Pipeline<Stage> {
     first: Shared<Stage>,
-    gates: Shared<Gate>,
+    barriers: Shared<StageBarriers>,
     stages: u32,
     stage_bytes: u32,
     stage: u32,
@@ -25,14 +25,22 @@ pub struct Slot<Stage> {
     empty: Shared<Mbarrier>,
 }
 
-impl<Stage> Ring<Stage> {
-    pub fn new<const STAGES: usize>(stages: Shared<[Stage; STAGES]>, gates: Shared<[Gate; STAGES]>) -> Self {
-        Self::sized(stages.get(0), gates.get(0), STAGES as u32, size_of::<Stage>() as u32)
+impl<Stage> Pipeline<Stage> {
+    pub fn new<const STAGES: usize>(
+        stages: Shared<[Stage; STAGES]>,
+        barriers: Shared<[StageBarriers; STAGES]>,
+    ) -> Self {
+        Self::sized(stages.get(0), barriers.get(0), STAGES as u32, size_of::<Stage>() as u32)
     }
 
-    /// A ring whose size the host chose.
-    pub fn sized(first: Shared<Stage>, gates: Shared<Gate>, stages: u32, stage_bytes: u32) -> Self {
-        Self { first, gates, stages, stage_bytes, stage: 0, parity: 0 }
+    /// A pipeline whose size the host chose.
+    pub fn sized(
+        first: Shared<Stage>,
+        barriers: Shared<StageBarriers>,
+        stages: u32,
+        stage_bytes: u32,
+    ) -> Self {
+        Self { first, barriers, stages, stage_bytes, stage: 0, parity: 0 }
     }
 
     /// One thread sets up every `stride`th stage from `first`, for `producers` threads, and for `consumers`
@@ -40,11 +48,11 @@ impl<Stage> Ring<Stage> {
     pub fn init(&self, [first, stride]: [u32; 2], producers: u32, consumers: u32) {
         let mut stage = first;
         while stage < self.stages {
-            field!(self.gates.at(stage) => Gate, full).init(producers);
-            field!(self.gates.at(stage) => Gate, empty).init(consumers);
+            field!(self.barriers.at(stage) => StageBarriers, full).init(producers);
+            field!(self.barriers.at(stage) => StageBarriers, empty).init(consumers);
             stage += stride;
         }
-        Mbarrier::publish();
+        Mbarrier::fence_init();
     }
 
     /// The next stage with its two barriers, and the parity of this lap.
@@ -52,8 +60,12 @@ impl<Stage> Ring<Stage> {
         let (stage, parity) = (self.stage, self.parity);
         let wraps = stage + 1 == self.stages;
         (self.stage, self.parity) = (if wraps { 0 } else { stage + 1 }, parity ^ u32::from(wraps));
-        let (data, gate) = (self.first.bytes_on(stage * self.stage_bytes), self.gates.at(stage));
-        (Slot { data, empty: field!(gate => Gate, empty) }, field!(gate => Gate, full), parity)
+        let (data, pair) = (self.first.bytes_on(stage * self.stage_bytes), self.barriers.at(stage));
+        (
+            Slot { data, empty: field!(pair => StageBarriers, empty) },
+            field!(pair => StageBarriers, full),
+            parity,
+        )
     }
 
     /// The producer waits for the next stage to be free. It must then load all of it, onto the barrier.
@@ -130,7 +142,7 @@ pub fn in_warpgroup() -> u32 {
 }
 
 /// The first of the 16 rows that this warp holds of its warpgroup's sums.
-pub fn strip_row() -> u32 {
+pub fn warp_tile_row() -> u32 {
     in_warpgroup() / warp::LANES * 16
 }
 

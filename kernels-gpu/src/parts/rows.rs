@@ -49,7 +49,7 @@ impl RowSpace {
 
     /// [`index`](Self::index) in a small space, with no branch and a tenth of the instructions.
     pub(crate) fn small_index(&self, row: u32) -> RowIndex {
-        let (middle, inner) = self.innermost.split(row);
+        let (middle, inner) = self.innermost.div_rem(row);
         RowIndex { inner: inner as usize, outer: Some([middle as usize, 0]) }
     }
 
@@ -63,8 +63,8 @@ impl RowSpace {
             return RowIndex::flat(row);
         }
         keep_branch();
-        let (rest, inner) = self.inner_sizes[0].split(row);
-        let (outer, middle) = self.inner_sizes[1].split(rest);
+        let (rest, inner) = self.inner_sizes[0].div_rem(row);
+        let (outer, middle) = self.inner_sizes[1].div_rem(rest);
         RowIndex { inner, outer: Some([middle, outer]) }
     }
 }

@@ -48,14 +48,14 @@ pub(crate) fn remaining(start: usize, end: usize, wanted: u32) -> u32 {
 /// at the same time then share both their operands in L2.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
-pub struct BandOrder<U> {
+pub struct Rasterization<U> {
     /// Tiles in all.
     pub count: U,
     per_matrix: Divisor<U>,
-    per_band: Divisor<U>,
-    band_rows: Divisor<U>,
-    last_band_rows: Divisor<U>,
-    full_bands: U,
+    per_group: Divisor<U>,
+    group_rows: Divisor<U>,
+    last_group_rows: Divisor<U>,
+    full_groups: U,
 }
 
 /// A tile's place, in tiles.
@@ -66,42 +66,42 @@ pub(crate) struct TilePlace<U> {
     pub column: U,
 }
 
-macro_rules! band_orders {
+macro_rules! rasterizations {
     ($($unsigned:ty),+) => {$(
-        impl BandOrder<$unsigned> {
-            /// The order of `batches` matrices of `rows` by `columns` tiles, in bands of `band_rows`.
-            pub fn new(batches: $unsigned, rows: $unsigned, columns: $unsigned, band_rows: $unsigned) -> Self {
+        impl Rasterization<$unsigned> {
+            /// The order of `batches` matrices of `rows` by `columns` tiles, in bands of `group_rows`.
+            pub fn new(batches: $unsigned, rows: $unsigned, columns: $unsigned, group_rows: $unsigned) -> Self {
                 let divisor = Divisor::<$unsigned>::new;
                 Self {
                     count: batches * rows * columns,
                     per_matrix: divisor(rows * columns),
-                    per_band: divisor(band_rows.min(rows) * columns),
-                    band_rows: divisor(band_rows),
-                    last_band_rows: divisor(rows % band_rows),
-                    full_bands: rows / band_rows,
+                    per_group: divisor(group_rows.min(rows) * columns),
+                    group_rows: divisor(group_rows),
+                    last_group_rows: divisor(rows % group_rows),
+                    full_groups: rows / group_rows,
                 }
             }
 
             pub(crate) fn place(&self, index: $unsigned) -> TilePlace<$unsigned> {
-                let (batch, index) = self.per_matrix.split(index);
-                let (band, index) = self.per_band.split(index);
-                let (full, last) = (self.band_rows.split(index), self.last_band_rows.split(index));
-                let (column, row) = if band < self.full_bands { full } else { last };
-                TilePlace { batch, row: band * self.band_rows.value() + row, column }
+                let (batch, index) = self.per_matrix.div_rem(index);
+                let (group, index) = self.per_group.div_rem(index);
+                let (full, last) = (self.group_rows.div_rem(index), self.last_group_rows.div_rem(index));
+                let (column, row) = if group < self.full_groups { full } else { last };
+                TilePlace { batch, row: group * self.group_rows.value() + row, column }
             }
         }
     )+};
 }
-band_orders!(u32, usize);
+rasterizations!(u32, usize);
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
     #[test]
-    fn bands_visit_every_tile_once() {
-        for (rows, band_rows) in [(1, 8), (7, 3), (8, 4), (5, 1)] {
-            let (order, mut seen) = (BandOrder::<usize>::new(2, rows, 3, band_rows), 0u64);
+    fn a_rasterization_visits_every_tile_once() {
+        for (rows, group_rows) in [(1, 8), (7, 3), (8, 4), (5, 1)] {
+            let (order, mut seen) = (Rasterization::<usize>::new(2, rows, 3, group_rows), 0u64);
             for index in 0..order.count {
                 let TilePlace { batch, row, column } = order.place(index);
                 assert!(batch < 2 && row < rows && column < 3);

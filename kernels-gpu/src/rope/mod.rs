@@ -44,17 +44,17 @@ pub struct Move {
     pub source: Heads,
     pub target: Heads,
     pub heads: usize,
-    /// The first of a token's [`Params::bundles`] that is this move's.
-    pub first_bundle: usize,
+    /// The first of a token's [`Params::head_groups`] that is this move's.
+    pub first_group: usize,
     pub rotates: bool,
     /// Whether a token goes to its slot, and not to its own index.
     pub appends: bool,
 }
 
 impl Move {
-    /// `next`, if `bundle` has reached it. Choosing whole structs would copy the parameters to the stack.
-    fn unless(&self, bundle: usize, next: &Self) -> Self {
-        let reached = bundle >= next.first_bundle;
+    /// `next`, if `head_group` has reached it. Choosing whole structs would copy the parameters to the stack.
+    fn unless(&self, head_group: usize, next: &Self) -> Self {
+        let reached = head_group >= next.first_group;
         let heads = |ours: &Heads, next: &Heads| Heads {
             address: select_unpredictable(reached, next.address, ours.address),
             page_stride: select_unpredictable(reached, next.page_stride, ours.page_stride),
@@ -65,7 +65,7 @@ impl Move {
             source: heads(&self.source, &next.source),
             target: heads(&self.target, &next.target),
             heads: select_unpredictable(reached, next.heads, self.heads),
-            first_bundle: select_unpredictable(reached, next.first_bundle, self.first_bundle),
+            first_group: select_unpredictable(reached, next.first_group, self.first_group),
             rotates: select_unpredictable(reached, next.rotates, self.rotates),
             appends: select_unpredictable(reached, next.appends, self.appends),
         }
@@ -91,13 +91,13 @@ pub struct Params {
     /// Slots in a cache.
     pub room: usize,
     pub page_size: Divisor<usize>,
-    /// A thread takes one piece of each head in one bundle of a token's heads.
-    pub bundles: Divisor<usize>,
+    /// A thread takes one piece of each head in one head group of a token's heads.
+    pub head_groups: Divisor<usize>,
     pub pieces: Divisor<usize>,
     pub faults: Faults,
     pub interleaved: bool,
-    /// Whether every piece is whole, aligned packets.
-    pub wide: bool,
+    /// Whether every piece is whole, aligned vectors.
+    pub vectorized: bool,
 }
 
 /// A thread's job.
@@ -105,21 +105,21 @@ struct Item {
     token: usize,
     piece: usize,
     /// Counted from the move's first.
-    bundle: usize,
+    head_group: usize,
     of: Move,
 }
 
 impl Params {
     /// Jobs in all.
     pub fn items(&self) -> usize {
-        self.tokens * self.bundles.value() * self.pieces.value()
+        self.tokens * self.head_groups.value() * self.pieces.value()
     }
 
     fn item(&self, index: usize) -> Item {
-        let (rest, piece) = self.pieces.split(index);
-        let (token, bundle) = self.bundles.split(rest);
-        let of = self.moves[0].unless(bundle, &self.moves[1]).unless(bundle, &self.moves[2]);
-        Item { token, piece, bundle: bundle - of.first_bundle, of }
+        let (rest, piece) = self.pieces.div_rem(index);
+        let (token, head_group) = self.head_groups.div_rem(rest);
+        let of = self.moves[0].unless(head_group, &self.moves[1]).unless(head_group, &self.moves[2]);
+        Item { token, piece, head_group: head_group - of.first_group, of }
     }
 
     fn slot(&self, item: &Item) -> i32 {
@@ -132,12 +132,12 @@ impl Params {
             return Some((0, item.token));
         }
         if slot >= 0 && (slot as usize) < self.room {
-            return Some(self.page_size.split(slot as usize));
+            return Some(self.page_size.div_rem(slot as usize));
         }
-        // One of a token's threads reports. Its last bundle is of a move that appends.
+        // One of a token's threads reports. Its last head group is of a move that appends.
         if slot != PADDING
             && item.piece == 0
-            && item.of.first_bundle + item.bundle + 1 == self.bundles.value()
+            && item.of.first_group + item.head_group + 1 == self.head_groups.value()
         {
             self.faults.report(Culprit::Slots, item.token, slot as u32);
         }
@@ -146,7 +146,7 @@ impl Params {
 }
 
 kernels! {
-    /// A piece is two packets of a head, and a bundle is [`THREAD_HEADS`] heads.
+    /// A piece is two vectors of a head, and a head group is [`THREAD_HEADS`] heads.
     pub static TUNED: Params = rope<T in [f16, bf16, f32]> {
         body: |params| tuned::run::<T>(params, true), targets: Both, threads: THREADS, blocks_per_sm: 4,
         shared_bytes: 0,
@@ -156,7 +156,7 @@ kernels! {
         body: |params| tuned::run::<T>(params, false), targets: Both, threads: THREADS, blocks_per_sm: 2,
         shared_bytes: 0,
     }
-    /// A piece is a pair or an element that does not rotate, and a bundle is one head.
+    /// A piece is a pair or an element that does not rotate, and a head group is one head.
     pub static NAIVE: Params = rope_naive<T in [f16, bf16, f32]> {
         body: naive::run::<T>, targets: Portable, threads: NAIVE_THREADS, blocks_per_sm: 1, shared_bytes: 0,
     }

@@ -8,8 +8,8 @@ pub fn run<T: Float>(params: &Params) {
     for index in thread_items(params.items()) {
         let item = params.item(index);
         let Some(destination) = params.destination(&item, params.slot(&item)) else { continue };
-        let source = item.of.source.head::<T>((0, item.token), item.bundle);
-        let (target, pair) = (item.of.target.head::<T>(destination, item.bundle), item.piece);
+        let source = item.of.source.head::<T>((0, item.token), item.head_group);
+        let (target, pair) = (item.of.target.head::<T>(destination, item.head_group), item.piece);
         if pair >= params.pairs {
             target.at(params.pairs + pair).store(source.at(params.pairs + pair).load());
             continue;

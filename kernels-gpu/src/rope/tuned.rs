@@ -1,14 +1,14 @@
-//! A head has a span that rotates and a span that does not. A thread takes one packet from each half of a
+//! A head has a span that rotates and a span that does not. A thread takes one vector from each half of a
 //! span, so that it has both elements of its pairs in either layout, and does so in several heads.
 
 use core::array;
 
-use ferrokern_simt::{Float, Global, Packet, thread};
+use ferrokern_simt::{Float, Global, Vector, thread};
 
 use super::angle::{Angle, Position};
 use super::{Item, Params};
-use crate::parts::packets;
 use crate::parts::schedule::{block_items, remaining};
+use crate::parts::vectors;
 
 /// Threads in a block.
 pub const THREADS: u32 = 128;
@@ -16,7 +16,7 @@ pub const THREADS: u32 = 128;
 pub const THREAD_HEADS: usize = 4;
 const MAX_PAIRS: usize = 8;
 
-/// Where a thread's two packets lie in a head.
+/// Where a thread's two vectors lie in a head.
 struct Piece {
     columns: [u32; 2],
     counts: [u32; 2],
@@ -25,7 +25,7 @@ struct Piece {
 
 impl Piece {
     fn new<T: Float>(params: &Params, index: u32) -> Self {
-        let (width, pairs) = (T::PER_PACKET as u32, params.pairs as u32);
+        let (width, pairs) = (T::PER_VECTOR as u32, params.pairs as u32);
         let rotating = pairs.div_ceil(width);
         let rotates = index < rotating;
         let (first, half, end) = match rotates {
@@ -41,25 +41,25 @@ impl Piece {
     }
 
     fn angles<T: Float>(&self, params: &Params, token: usize) -> [Angle; MAX_PAIRS] {
-        let (position, per_side) = (params.positions.of().at(token).load(), T::PER_PACKET / 2);
-        let frequencies: [Packet<f32>; 2] = array::from_fn(|side| {
+        let (position, per_side) = (params.positions.of().at(token).load(), T::PER_VECTOR / 2);
+        let frequencies: [Vector<f32>; 2] = array::from_fn(|side| {
             let halved = self.columns[0] + (side * per_side) as u32;
             let pair = if params.interleaved { self.columns[side] / 2 } else { halved };
             let count = (params.pairs as u32).saturating_sub(pair).min(per_side as u32);
-            packets::gather(params.frequencies.of().at(pair as usize), 1, count)
+            vectors::gather(params.frequencies.of().at(pair as usize), 1, count)
         });
         let position = Position::new(position);
         array::from_fn(|i| position.times(frequencies[i / per_side % 2].get(i % per_side)))
     }
 }
 
-pub fn run<T: Float>(params: &Params, wide: bool) {
+pub fn run<T: Float>(params: &Params, vectorized: bool) {
     thread::admit_next_kernel();
     prefetch_indices(params);
     for block in block_items(params.items().div_ceil(THREADS as usize)) {
         let index = block * THREADS as usize + thread::index() as usize;
         if index < params.items() {
-            move_piece::<T>(params, &params.item(index), wide);
+            move_piece::<T>(params, &params.item(index), vectorized);
         }
     }
     // Even with nothing to do, this kernel must not end before the previous one.
@@ -69,30 +69,30 @@ pub fn run<T: Float>(params: &Params, wide: bool) {
 /// When decoding, a layer's weights have pushed these out of L2 since the last layer read them.
 fn prefetch_indices(params: &Params) {
     let index = thread::index() as usize;
-    let vectors = [
+    let arrays = [
         (params.frequencies, params.pairs),
         (params.positions, params.tokens),
         (params.slots, params.tokens),
     ];
-    for i in 0..vectors.len() {
-        let (address, len) = vectors[i];
+    for i in 0..arrays.len() {
+        let (address, len) = arrays[i];
         if thread::block() == 0 && address.is_some() && index < len {
             address.of::<u32>().at(index).prefetch();
         }
     }
 }
 
-fn move_piece<T: Float>(params: &Params, item: &Item, wide: bool) {
-    let (piece, first_head) = (Piece::new::<T>(params, item.piece as u32), item.bundle * THREAD_HEADS);
+fn move_piece<T: Float>(params: &Params, item: &Item, vectorized: bool) {
+    let (piece, first_head) = (Piece::new::<T>(params, item.piece as u32), item.head_group * THREAD_HEADS);
     let head_count = remaining(first_head, item.of.heads, THREAD_HEADS as u32);
     let count = |head: usize, side: usize| if (head as u32) < head_count { piece.counts[side] } else { 0 };
     let sides = |head: Global<T>| piece.columns.map(|column| head.at(column as usize));
     let sources = sides(item.of.source.head((0, item.token), first_head));
     // When decoding, finding the piece is a good part of the work, and the previous kernel hides it.
     thread::await_previous_kernel();
-    let mut heads: [[Packet<T>; 2]; THREAD_HEADS] = array::from_fn(|head| {
+    let mut heads: [[Vector<T>; 2]; THREAD_HEADS] = array::from_fn(|head| {
         let offset = head * item.of.source.head_stride;
-        array::from_fn(|side| packets::load(sources[side].at(offset), count(head, side), wide))
+        array::from_fn(|side| vectors::load(sources[side].at(offset), count(head, side), vectorized))
     });
     let slot = params.slot(item);
     if piece.rotates && item.of.rotates {
@@ -107,20 +107,20 @@ fn move_piece<T: Float>(params: &Params, item: &Item, wide: bool) {
     for head in 0..THREAD_HEADS {
         for side in 0..2 {
             let target = targets[side].at(head * item.of.target.head_stride);
-            packets::store(target, heads[head][side], count(head, side), wide);
+            vectors::store(target, heads[head][side], count(head, side), vectorized);
         }
     }
 }
 
-fn rotate_halves<T: Float>([x, y]: [Packet<T>; 2], angles: &[Angle; MAX_PAIRS]) -> [Packet<T>; 2] {
+fn rotate_halves<T: Float>([x, y]: [Vector<T>; 2], angles: &[Angle; MAX_PAIRS]) -> [Vector<T>; 2] {
     let rotated: [[f32; 2]; MAX_PAIRS] =
-        array::from_fn(|i| angles[i].rotate(x.get(i % T::PER_PACKET), y.get(i % T::PER_PACKET)));
-    array::from_fn(|side| Packet::from_fn(|i| rotated[i][side]))
+        array::from_fn(|i| angles[i].rotate(x.get(i % T::PER_VECTOR), y.get(i % T::PER_VECTOR)));
+    array::from_fn(|side| Vector::from_fn(|i| rotated[i][side]))
 }
 
-fn rotate_neighbours<T: Float>(packets: [Packet<T>; 2], angles: &[Angle; MAX_PAIRS]) -> [Packet<T>; 2] {
+fn rotate_neighbours<T: Float>(vectors: [Vector<T>; 2], angles: &[Angle; MAX_PAIRS]) -> [Vector<T>; 2] {
     array::from_fn(|side| {
-        let (packet, first) = (packets[side], side * T::PER_PACKET / 2);
-        Packet::from_fn(|i| angles[first + i / 2].rotate(packet.get(i & !1), packet.get(i | 1))[i % 2])
+        let (vector, first) = (vectors[side], side * T::PER_VECTOR / 2);
+        Vector::from_fn(|i| angles[first + i / 2].rotate(vector.get(i & !1), vector.get(i | 1))[i % 2])
     })
 }

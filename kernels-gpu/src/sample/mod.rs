@@ -2,20 +2,20 @@
 //!
 //! A draw is a race: each token's score is its logit over the temperature plus Gumbel noise, and the best
 //! score wins. The noise depends only on the token, so the race can be run in parts and in any order. Each
-//! filter is a floor on the logits of those that take part.
+//! filter is a threshold on the logits of those that take part.
 
 mod naive;
 mod pick;
 pub mod random;
+mod reduce;
 mod row;
 mod scan;
 mod settings;
-mod team;
 
 use ferrokern_simt::warp::LANES;
 use ferrokern_simt::{Address, bf16, f16, kernels};
 pub use scan::{SCAN_WARPS, Summary};
-pub use settings::{HOTTEST, Setting, Settings};
+pub use settings::{MAX_TEMPERATURE, Setting, Settings};
 
 use crate::parts::divisor::Divisor;
 use crate::parts::schedule::NAIVE_THREADS;
@@ -35,7 +35,7 @@ pub struct Params {
     pub first_row: usize,
     pub rows: usize,
     pub columns: u32,
-    /// A multiple of a packet for each lane.
+    /// A multiple of a vector for each lane.
     pub segment_columns: u32,
     pub segments: Divisor<usize>,
     /// A [`Summary`] for each segment of this launch's rows.
@@ -53,7 +53,7 @@ kernels! {
     /// A block for each row, which picks its token from the summaries.
     pub static PICK: Params = sample_pick<T in [f16, bf16, f32]> {
         body: pick::run::<T, { MAX_SEGMENTS / LANES }>, targets: Both, threads: MAX_SEGMENTS, blocks_per_sm: 1,
-        shared_bytes: size_of::<team::Partials>(),
+        shared_bytes: size_of::<reduce::Partials>(),
     }
     /// [`PICK`] with one warp, for rows of a few segments.
     pub static PICK_SHORT: Params = sample_pick_short<T in [f16, bf16, f32]> {

@@ -4,7 +4,7 @@ use ferrokern_simt::Float;
 
 use super::Params;
 use super::random::gumbel;
-use super::row::{Leader, Row, highest_floor};
+use super::row::{Candidate, Row, highest_threshold};
 use crate::parts::faults::Culprit;
 use crate::parts::schedule::thread_items;
 
@@ -22,31 +22,32 @@ pub fn run<T: Float>(params: &Params) {
             let value = if has_nan { f32::NAN } else { top };
             params.settings.faults.report(Culprit::Logits, index, value.to_bits());
         }
-        let mass = |floor: f32| -> f64 {
-            logits().map(|logit| if logit >= floor { rule.weight(logit, top).into() } else { 0.0 }).sum()
+        let mass = |threshold: f32| -> f64 {
+            logits().map(|logit| if logit >= threshold { rule.weight(logit, top).into() } else { 0.0 }).sum()
         };
-        let mut floor = f32::NEG_INFINITY;
+        let mut threshold = f32::NEG_INFINITY;
         if rule.top_k > 0 {
-            let count = |floor: f32| logits().map(|logit| u32::from(logit >= floor)).sum::<u32>();
-            floor = highest_floor::<T>(top, |floor| count(floor).cmp(&rule.top_k));
+            let count = |threshold: f32| logits().map(|logit| u32::from(logit >= threshold)).sum::<u32>();
+            threshold = highest_threshold::<T>(top, |threshold| count(threshold).cmp(&rule.top_k));
         }
         if rule.top_p < 1.0 {
-            let nucleus = f64::from(rule.top_p) * mass(floor);
-            let judge = |floor| if mass(floor) < nucleus { Ordering::Less } else { Ordering::Greater };
-            floor = floor.max(highest_floor::<T>(top, judge));
+            let nucleus = f64::from(rule.top_p) * mass(threshold);
+            let judge =
+                |threshold| if mass(threshold) < nucleus { Ordering::Less } else { Ordering::Greater };
+            threshold = threshold.max(highest_threshold::<T>(top, judge));
         }
-        floor = floor.max(rule.min_p_floor(top));
+        threshold = threshold.max(rule.min_p_threshold(top));
 
-        let mut leader = Leader::NONE;
+        let mut best = Candidate::NONE;
         for (id, logit) in (0..).zip(logits()) {
-            if logit >= floor {
+            if logit >= threshold {
                 let [a, b, c, d] = rule.draw.words(id / 4);
                 let [even, odd] = if id & 2 == 0 { [a, b] } else { [c, d] };
                 let noise = if rule.is_greedy() { 0.0 } else { gumbel(if id & 1 == 0 { even } else { odd }) };
-                leader = leader.or(Leader { score: rule.log_weight(logit, top) + noise, id });
+                best = best.or(Candidate { score: rule.log_weight(logit, top) + noise, id });
             }
         }
-        params.ids.of().at(index).store(leader.id);
+        params.ids.of().at(index).store(best.id);
         params.settings.advance(index, &rule);
     }
 }

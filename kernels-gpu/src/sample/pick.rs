@@ -1,14 +1,14 @@
 //! Each thread holds the summary of one segment, and its warp reads that segment again only if it reaches
-//! the floor in question. Under top-k that is some k segments, however long the row.
+//! the threshold in question. Under top-k that is some k segments, however long the row.
 
 use core::cmp::Ordering;
 
 use ferrokern_simt::{Float, thread, warp};
 
 use super::Params;
-use super::row::{Leader, Row, highest_floor};
+use super::reduce::{Reduce, for_flagged_lanes};
+use super::row::{Candidate, Row, highest_threshold};
 use super::scan::Summary;
-use super::team::{Team, for_flagged_lanes};
 use crate::parts::faults::Culprit;
 
 /// The grid has a block for each row: a loop over rows would not fit the registers of so large a block.
@@ -29,11 +29,11 @@ pub fn run<T: Float, const WARPS: u32>(params: &Params) {
     let logits = Row::new(params, row, is_first);
     // The reduction carries any segment's NaN too, so that a good row pays for no other.
     let top =
-        Team::<WARPS>::max_or_nan(if mine.has_nan() { f32::NAN } else { mine.top.max(f32::NEG_INFINITY) });
+        Reduce::<WARPS>::max_or_nan(if mine.has_nan() { f32::NAN } else { mine.top.max(f32::NEG_INFINITY) });
     let mut picker = Picker::<T, WARPS> { row: logits, top, mine };
     if !top.is_finite() {
         thread::keep_branch();
-        picker.top = Team::<WARPS>::max(mine.top);
+        picker.top = Reduce::<WARPS>::max(mine.top);
         if (top != f32::INFINITY || !picker.has_a_finite_logit()) && is_first {
             params.settings.faults.report(Culprit::Logits, row, top.to_bits());
         }
@@ -64,7 +64,7 @@ impl<T: Float, const WARPS: u32> Picker<T, WARPS> {
 
     fn pick(&mut self) -> u32 {
         let rule = self.row.rule;
-        let mut floor = if rule.top_k > 0 { self.top_k_floor() } else { f32::NEG_INFINITY };
+        let mut threshold = if rule.top_k > 0 { self.top_k_threshold() } else { f32::NEG_INFINITY };
         let mut nucleus = 0.0;
         if rule.top_p < 1.0 {
             let share = if self.mine.mass() > 0.0 {
@@ -72,66 +72,70 @@ impl<T: Float, const WARPS: u32> Picker<T, WARPS> {
             } else {
                 0.0
             };
-            nucleus = rule.top_p * if rule.top_k > 0 { self.mass(floor) } else { Team::<WARPS>::sum(share) };
+            nucleus =
+                rule.top_p * if rule.top_k > 0 { self.mass(threshold) } else { Reduce::<WARPS>::sum(share) };
         }
-        floor = floor.max(rule.min_p_floor(self.top));
-        // Top-p's floor is never searched for. A winner outside the nucleus rules out all that are no likelier,
+        threshold = threshold.max(rule.min_p_threshold(self.top));
+        // Top-p's threshold is never searched for. A winner outside the nucleus rules out all that are no likelier,
         // and the race is run again without them: 1 + ln(1 / p) times on average.
         loop {
-            let winner = self.race(floor);
+            let winner = self.gumbel_argmax(threshold);
             if rule.top_p == 1.0 {
                 return winner;
             }
             let logit = self.row.logit(winner);
-            floor = logit.next_up();
-            if logit == self.top || self.mass(floor) < nucleus {
+            threshold = logit.next_up();
+            if logit == self.top || self.mass(threshold) < nucleus {
                 return winner;
             }
         }
     }
 
-    /// Folds this thread's share of the row's logits that reach `floor`.
-    fn fold<V: Copy>(&self, floor: f32, mut total: V, add: impl Fn(V, f32) -> V) -> V {
-        for_flagged_lanes(self.mine.top >= floor, |lane| {
-            total = self.row.fold(Self::segment_of(lane), floor, total, &add);
+    /// Folds this thread's share of the row's logits that reach `threshold`.
+    fn fold<V: Copy>(&self, threshold: f32, mut total: V, add: impl Fn(V, f32) -> V) -> V {
+        for_flagged_lanes(self.mine.top >= threshold, |lane| {
+            total = self.row.fold(Self::segment_of(lane), threshold, total, &add);
         });
         total
     }
 
     fn has_a_finite_logit(&self) -> bool {
-        Team::<WARPS>::count(self.fold(f32::MIN, 0, |any, logit| any | u32::from(logit < f32::INFINITY))) > 0
+        Reduce::<WARPS>::count(self.fold(f32::MIN, 0, |any, logit| any | u32::from(logit < f32::INFINITY)))
+            > 0
     }
 
-    fn mass(&self, floor: f32) -> f32 {
-        Team::<WARPS>::sum(self.fold(floor, 0.0, |sum, logit| sum + self.row.rule.weight(logit, self.top)))
+    fn mass(&self, threshold: f32) -> f32 {
+        Reduce::<WARPS>::sum(
+            self.fold(threshold, 0.0, |sum, logit| sum + self.row.rule.weight(logit, self.top)),
+        )
     }
 
-    fn top_k_floor(&self) -> f32 {
+    fn top_k_threshold(&self) -> f32 {
         let k = self.row.rule.top_k;
-        highest_floor::<T>(self.top, |floor| {
-            if Team::<WARPS>::count(u32::from(self.mine.top >= floor)) > k {
+        highest_threshold::<T>(self.top, |threshold| {
+            if Reduce::<WARPS>::count(u32::from(self.mine.top >= threshold)) > k {
                 return Ordering::Greater;
             }
-            Team::<WARPS>::count(self.fold(floor, 0, |count, _| count + 1)).cmp(&k)
+            Reduce::<WARPS>::count(self.fold(threshold, 0, |count, _| count + 1)).cmp(&k)
         })
     }
 
-    /// The winner among the logits that reach `floor`, which is no lower than in the last race.
-    fn race(&mut self, floor: f32) -> u32 {
-        let Summary { top, leader, .. } = self.mine;
-        if self.row.rule.top_k > 0 || floor > f32::NEG_INFINITY {
+    /// The winner among the logits that reach `threshold`, which is no lower than in the last race.
+    fn gumbel_argmax(&mut self, threshold: f32) -> u32 {
+        let Summary { top, best, .. } = self.mine;
+        if self.row.rule.top_k > 0 || threshold > f32::NEG_INFINITY {
             let is_stale =
-                top >= floor && (leader.id == Leader::NONE.id || self.row.logit(leader.id) < floor);
+                top >= threshold && (best.id == Candidate::NONE.id || self.row.logit(best.id) < threshold);
             for_flagged_lanes(is_stale, |lane| {
                 let top = f32::from_bits(warp::broadcast(top.to_bits(), lane));
-                let leader = self.row.race(Self::segment_of(lane), top, floor);
+                let best = self.row.gumbel_argmax(Self::segment_of(lane), top, threshold);
                 if lane == warp::lane() {
-                    self.mine.leader = leader;
+                    self.mine.best = best;
                 }
             });
         }
-        let Leader { score, id } = self.mine.leader;
-        let entrant = Leader { score: score + self.row.rule.log_weight(top, self.top), id };
-        Team::<WARPS>::best(if top >= floor { entrant } else { Leader::NONE }).id
+        let Candidate { score, id } = self.mine.best;
+        let candidate = Candidate { score: score + self.row.rule.log_weight(top, self.top), id };
+        Reduce::<WARPS>::best(if top >= threshold { candidate } else { Candidate::NONE }).id
     }
 }

@@ -5,24 +5,24 @@ use core::cmp::Ordering;
 
 use ferrokern_simt::math::max_or_nan;
 use ferrokern_simt::warp::{self, LANES};
-use ferrokern_simt::{Float, Global, Packet, ScalarKind, thread};
+use ferrokern_simt::{Float, Global, ScalarKind, Vector, thread};
 
 use super::Params;
 use super::random::{Draw, gumbel};
+use super::reduce::WarpReduce;
 use super::settings::Rule;
-use super::team::Warp;
-use crate::parts::packets;
+use crate::parts::vectors;
 
 /// The best token so far in a race.
 #[derive(Clone, Copy)]
 #[repr(C)]
-pub struct Leader {
+pub struct Candidate {
     /// Never NaN.
     pub score: f32,
     pub id: u32,
 }
 
-impl Leader {
+impl Candidate {
     pub const NONE: Self = Self { score: f32::NEG_INFINITY, id: u32::MAX };
 
     /// The better of the two, or on a tie the first token.
@@ -62,15 +62,15 @@ impl<T: Float> Row<T> {
         self.stored_logit(id).max(f32::NEG_INFINITY)
     }
 
-    /// Visits this lane's packets of the segment, each with its first id and the number of its logits.
+    /// Visits this lane's vectors of the segment, each with its first id and the number of its logits.
     #[inline(always)]
-    fn for_each(&self, segment: u32, mut visit: impl FnMut(u32, u32, Packet<T>)) {
-        let (width, start) = (T::PER_PACKET as u32, segment * self.segment_columns);
+    fn for_each(&self, segment: u32, mut visit: impl FnMut(u32, u32, Vector<T>)) {
+        let (width, start) = (T::PER_VECTOR as u32, segment * self.segment_columns);
         let (end, mut first) = (self.columns.min(start + self.segment_columns), start + warp::lane() * width);
         while first < end {
             let count = (end - first).min(width);
-            let wide = count == width && self.logits.address().is_multiple_of(16);
-            visit(first, count, packets::load(self.logits.at(first as usize), count, wide));
+            let vectorized = count == width && self.logits.address().is_multiple_of(16);
+            visit(first, count, vectors::load(self.logits.at(first as usize), count, vectorized));
             first += LANES * width;
         }
     }
@@ -78,23 +78,23 @@ impl<T: Float> Row<T> {
     /// The largest of this lane's logits of the segment, or NaN if any is.
     pub fn largest(&self, segment: u32) -> f32 {
         let mut top = f32::NEG_INFINITY;
-        self.for_each(segment, |_, count, packet| {
-            for i in 0..T::PER_PACKET {
+        self.for_each(segment, |_, count, vector| {
+            for i in 0..T::PER_VECTOR {
                 if (i as u32) < count {
-                    top = max_or_nan(top, packet.get(i));
+                    top = max_or_nan(top, vector.get(i));
                 }
             }
         });
         top
     }
 
-    /// Folds this lane's logits of the segment that reach `floor` into `total`.
+    /// Folds this lane's logits of the segment that reach `threshold` into `total`.
     #[inline(always)]
-    pub fn fold<V: Copy>(&self, segment: u32, floor: f32, mut total: V, add: impl Fn(V, f32) -> V) -> V {
-        self.for_each(segment, |_, count, packet| {
-            for i in 0..T::PER_PACKET {
-                let logit = packet.get(i).max(f32::NEG_INFINITY);
-                if (i as u32) < count && logit >= floor {
+    pub fn fold<V: Copy>(&self, segment: u32, threshold: f32, mut total: V, add: impl Fn(V, f32) -> V) -> V {
+        self.for_each(segment, |_, count, vector| {
+            for i in 0..T::PER_VECTOR {
+                let logit = vector.get(i).max(f32::NEG_INFINITY);
+                if (i as u32) < count && logit >= threshold {
                     total = add(total, logit);
                 }
             }
@@ -102,16 +102,18 @@ impl<T: Float> Row<T> {
         total
     }
 
-    /// The winner among the segment's logits that reach `floor`, scored against `top`, the largest of them.
-    pub fn race(&self, segment: u32, top: f32, floor: f32) -> Leader {
-        let mut leader = Leader::NONE;
-        self.for_each(segment, |first, count, mut packet| {
+    /// The winner among the segment's logits that reach `threshold`, scored against `top`, the largest of them.
+    pub fn gumbel_argmax(&self, segment: u32, top: f32, threshold: f32) -> Candidate {
+        let mut best = Candidate::NONE;
+        self.for_each(segment, |first, count, mut vector| {
             // One call of the generator serves four logits. Two side by side would not fit the registers.
             for quad in 0..count.div_ceil(4) {
                 thread::keep_rolled();
-                let logits: [f32; 4] = array::from_fn(|i| packet.get(i).max(f32::NEG_INFINITY));
+                let logits: [f32; 4] = array::from_fn(|i| vector.get(i).max(f32::NEG_INFINITY));
                 let mut noise = [0.0; 4];
-                if !self.rule.is_greedy() && logits[0].max(logits[1]).max(logits[2].max(logits[3])) >= floor {
+                if !self.rule.is_greedy()
+                    && logits[0].max(logits[1]).max(logits[2].max(logits[3])) >= threshold
+                {
                     thread::keep_branch();
                     // No id has its top bit set. The assembler cannot know, so it derives the twenty round
                     // keys here, where holding them outside the loop would spill.
@@ -120,23 +122,23 @@ impl<T: Float> Row<T> {
                 }
                 for i in 0..4 {
                     let index = 4 * quad + i as u32;
-                    if index < count && logits[i] >= floor {
+                    if index < count && logits[i] >= threshold {
                         let score = self.rule.log_weight(logits[i], top) + noise[i];
-                        leader = leader.or(Leader { score, id: first + index });
+                        best = best.or(Candidate { score, id: first + index });
                     }
                 }
-                packet = Packet::from_words([packet.words[2], packet.words[3], 0, 0]);
+                vector = Vector::from_words([vector.words[2], vector.words[3], 0, 0]);
             }
         });
-        Warp::best(leader)
+        WarpReduce::best(best)
     }
 }
 
-/// Searches the values of `T`, a bit at a time, for the highest floor that is low enough.
+/// Searches the values of `T`, a bit at a time, for the highest threshold that is low enough.
 ///
-/// `judge` compares what a floor keeps with what is wanted: `Less` rules it out, and `Equal` ends the search.
-/// It is asked about no floor above `top`.
-pub fn highest_floor<T: Float>(top: f32, mut judge: impl FnMut(f32) -> Ordering) -> f32 {
+/// `judge` compares what a threshold keeps with what is wanted: `Less` rules it out, and `Equal` ends the search.
+/// It is asked about no threshold above `top`.
+pub fn highest_threshold<T: Float>(top: f32, mut judge: impl FnMut(f32) -> Ordering) -> f32 {
     // Keys are in the order of their numbers. Those below that of -∞ would be NaN.
     let number =
         |key: u32| f32::from_bits(if key >> 31 == 1 { key << 1 >> 1 } else { !key.max(0x007f_ffff) });

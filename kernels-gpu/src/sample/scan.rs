@@ -3,8 +3,8 @@
 use ferrokern_simt::{Float, thread, warp};
 
 use super::Params;
-use super::row::{Leader, Row};
-use super::team::Warp;
+use super::reduce::WarpReduce;
+use super::row::{Candidate, Row};
 use crate::parts::schedule::block_items;
 
 /// Warps in a block. Small blocks give one row of 128,256 logits to nearly every SM.
@@ -19,12 +19,12 @@ pub struct Summary {
     /// Its sign bit says that the segment has a NaN.
     mass: f32,
     /// None under top-k, which would rule out nearly every one.
-    pub(super) leader: Leader,
+    pub(super) best: Candidate,
 }
 
 impl Summary {
-    /// A segment past the last, which reaches no floor.
-    pub(super) const ABSENT: Self = Self { top: f32::NAN, mass: 0.0, leader: Leader::NONE };
+    /// A segment past the last, which reaches no threshold.
+    pub(super) const ABSENT: Self = Self { top: f32::NAN, mass: 0.0, best: Candidate::NONE };
 
     pub(super) fn mass(&self) -> f32 {
         self.mass.abs()
@@ -41,7 +41,7 @@ pub(super) fn run<T: Float>(params: &Params) {
     for block in block_items(items.div_ceil(SCAN_WARPS as usize)) {
         let item = block * SCAN_WARPS as usize + warp::index() as usize;
         if item < items {
-            let (row, segment) = params.segments.split(item);
+            let (row, segment) = params.segments.div_rem(item);
             if params.settings.is_idle(params.first_row + row) {
                 continue;
             }
@@ -55,17 +55,18 @@ pub(super) fn run<T: Float>(params: &Params) {
 
 fn summarize<T: Float>(row: &Row<T>, segment: u32) -> Summary {
     const ALL: f32 = f32::NEG_INFINITY;
-    let mut top = Warp::max_or_nan(row.largest(segment));
+    let mut top = WarpReduce::max_or_nan(row.largest(segment));
     let has_nan = top.is_nan();
     if has_nan {
         thread::keep_branch();
-        top = Warp::max(row.fold(segment, ALL, ALL, f32::max));
+        top = WarpReduce::max(row.fold(segment, ALL, ALL, f32::max));
     }
     let mut summary = Summary { top, ..Summary::ABSENT };
     if row.rule.top_k == 0 {
-        summary.leader = row.race(segment, top, ALL);
+        summary.best = row.gumbel_argmax(segment, top, ALL);
         if row.rule.top_p < 1.0 {
-            summary.mass = Warp::sum(row.fold(segment, ALL, 0.0, |sum, x| sum + row.rule.weight(x, top)));
+            summary.mass =
+                WarpReduce::sum(row.fold(segment, ALL, 0.0, |sum, x| sum + row.rule.weight(x, top)));
         }
     }
     Summary { mass: summary.mass.copysign(if has_nan { -1.0 } else { 1.0 }), ..summary }

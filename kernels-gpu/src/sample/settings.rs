@@ -10,7 +10,7 @@ use crate::parts::faults::{Culprit, Faults};
 use crate::parts::functions::ln;
 
 /// What any higher temperature counts as, since its reciprocal could round to zero.
-pub const HOTTEST: f32 = 1e30;
+pub const MAX_TEMPERATURE: f32 = 1e30;
 
 /// One value for all rows, or one for each.
 #[derive(Clone, Copy)]
@@ -83,7 +83,7 @@ impl Settings {
             refuse(culprit, value);
         } else if temperature > 0.0 && self.offsets.is_some() {
             let top_k = if (top_k as u32) < columns { top_k as u32 } else { 0 };
-            let temperature = temperature.min(HOTTEST);
+            let temperature = temperature.min(MAX_TEMPERATURE);
             return Rule { temperature, scale: reciprocal(temperature), top_k, top_p, min_p, draw };
         }
         Rule { temperature: 0.0, scale: f32::INFINITY, top_k: 0, top_p: 1.0, min_p: 0.0, draw }
@@ -113,7 +113,7 @@ impl Rule {
     }
 
     /// The least logit that min-p keeps, if the largest is `top`.
-    pub fn min_p_floor(&self, top: f32) -> f32 {
+    pub fn min_p_threshold(&self, top: f32) -> f32 {
         if self.min_p > 0.0 { (top + self.temperature * ln(self.min_p)).min(top) } else { f32::NEG_INFINITY }
     }
 }

@@ -5,7 +5,7 @@ mod tuned;
 
 use ferrokern_simt::{bf16, f16, kernels};
 pub(crate) use tuned::TABLE as TUNED_TABLE;
-pub use tuned::{BUILDS, packets};
+pub use tuned::{KERNELS, vectors};
 
 use crate::parts::row_op::RowParams;
 use crate::parts::schedule::NAIVE_THREADS;

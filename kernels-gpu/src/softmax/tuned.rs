@@ -4,24 +4,24 @@ use core::array;
 
 use ferrokern_simt::math::{fma, reciprocal};
 use ferrokern_simt::thread::keep_branch;
-use ferrokern_simt::{Float, Packet};
+use ferrokern_simt::{Float, Vector};
 
 use super::Params;
 use crate::parts::functions::{exp, ln};
-use crate::parts::packets::{Widened, widen};
 use crate::parts::reduce::across_lanes;
 use crate::parts::row_op::{RowOp, Span, Statistic, Weights};
 use crate::parts::rows::RowIndex;
+use crate::parts::vectors::{Widened, widen};
 
 /// A thread's share of a row in the plain kernel, which it holds as `f32`: 32 registers.
-pub const fn packets<T>() -> usize {
+pub const fn vectors<T>() -> usize {
     32 * size_of::<T>() / 16
 }
 
 crate::parts::row_op::row_kernels! {
-    Params, Softmax, { packets::<T>() },
-    softmax, softmax_rimmed, softmax_flat,
-    softmax_short, softmax_long, softmax_clustered, softmax_clustered_wide
+    Params, Softmax, { vectors::<T>() },
+    softmax, softmax_peeled, softmax_flat,
+    softmax_short, softmax_long, softmax_clustered, softmax_clustered_vectorized
 }
 
 /// The largest score, and the sum of the exponentials of the scores less it.
@@ -71,13 +71,13 @@ impl<'a> From<&'a Params> for Softmax<'a> {
 impl<T: Float> RowOp<T> for Softmax<'_> {
     type Part = Widened;
     type Statistic = Total;
-    const VECTORS: usize = 0;
+    const AFFINE_COUNT: usize = 0;
 
-    fn hold(&self, input: Packet<T>) -> Widened {
+    fn hold(&self, input: Vector<T>) -> Widened {
         widen(input)
     }
 
-    fn add(&self, input: Widened, mask: Option<Packet<T>>) -> Widened {
+    fn add(&self, input: Widened, mask: Option<Vector<T>>) -> Widened {
         match mask.map(widen) {
             Some(mask) => array::from_fn(|j| fma(input[j], self.0.scale, mask[j])),
             None => array::from_fn(|j| input[j] * self.0.scale),
@@ -118,6 +118,6 @@ impl<T: Float> RowOp<T> for Softmax<'_> {
         } else {
             (exp(gap) * reciprocal(row.sum), 0.0)
         };
-        span.store(self.0.rows.output.row(index), |i| Packet::from_fn(|j| fma(parts[i][j], factor, term)));
+        span.store(self.0.rows.output.row(index), |i| Vector::from_fn(|j| fma(parts[i][j], factor, term)));
     }
 }

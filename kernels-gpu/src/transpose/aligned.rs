@@ -1,22 +1,22 @@
-//! The kernel for aligned rows of 2- and 4-byte elements. A block reads a tile in packets along its rows, scatters it to shared memory already transposed, and
-//! writes it in packets along the output's rows.
+//! The kernel for aligned rows of 2- and 4-byte elements. A block reads a tile in vectors along its rows, scatters it to shared memory already transposed, and
+//! writes it in vectors along the output's rows.
 //!
 //! Shared memory is accessed in words. A word holds one column of a *band*: one row of 4-byte elements, or
 //! two rows of 2-byte elements, paired up in registers.
 
 use core::array;
 
-use ferrokern_simt::{Global, Packet, Scalar, Shared, thread};
+use ferrokern_simt::{Global, Scalar, Shared, Vector, thread};
 
 use super::Params;
-use crate::parts::packets;
 use crate::parts::schedule::{block_items, remaining};
+use crate::parts::vectors;
 
 pub const THREADS: u32 = 256;
 /// Bytes in a row of a tile, on both sides.
 const SIDE_BYTES: u32 = 256;
-const BANDS: u32 = SIDE_BYTES / 4;
-/// A warp's access is 4 lines of 8 packets, and the block's is 32 lines. This many cover a row of a tile.
+const WORD_ROWS: u32 = SIDE_BYTES / 4;
+/// A warp's access is 4 lines of 8 vectors, and the block's is 32 lines. This many cover a row of a tile.
 const SECTORS: u32 = SIDE_BYTES / 128;
 const LINES: u32 = THREADS / 8;
 
@@ -27,8 +27,8 @@ pub const fn side<T>() -> u32 {
 
 /// The padding is a word for each column, and four more for each 32 columns. With it, the 32 words that a
 /// warp touches at once lie in 32 banks, on the way in and on the way out.
-const fn word_index(column: u32, band: u32) -> u32 {
-    column * (BANDS + 1) + column / 32 * 4 + band
+const fn word_index(column: u32, word_row: u32) -> u32 {
+    column * (WORD_ROWS + 1) + column / 32 * 4 + word_row
 }
 
 pub const fn shared_bytes<T>() -> u32 {
@@ -38,17 +38,17 @@ pub const fn shared_bytes<T>() -> u32 {
 /// A tile's place in one of the two matrices.
 #[derive(Clone, Copy)]
 struct Side<T> {
-    corner: Global<T>,
+    origin: Global<T>,
     row_stride: usize,
     rows: u32,
     columns: u32,
 }
 
 impl<T: Scalar> Side<T> {
-    /// The packet at `row` and `column` of the tile, and how many of its elements exist.
-    fn packet(self, row: u32, column: u32) -> (Global<T>, u32) {
+    /// The vector at `row` and `column` of the tile, and how many of its elements exist.
+    fn vector(self, row: u32, column: u32) -> (Global<T>, u32) {
         let count = if row < self.rows { self.columns.saturating_sub(column) } else { 0 };
-        (self.corner.at(row as usize * self.row_stride + column as usize), count)
+        (self.origin.at(row as usize * self.row_stride + column as usize), count)
     }
 }
 
@@ -62,37 +62,37 @@ pub fn run<T: Scalar>(params: &Params) {
         let (rows, columns) =
             (remaining(row, params.rows, side::<T>()), remaining(column, params.columns, side::<T>()));
 
-        let corner = input.starts.row::<T>(batch).at(row * input.row_stride + column);
-        read(Side { corner, row_stride: input.row_stride, rows, columns });
+        let origin = input.starts.row::<T>(batch).at(row * input.row_stride + column);
+        read(Side { origin, row_stride: input.row_stride, rows, columns });
         thread::sync_block();
 
-        let corner = output.starts.row::<T>(batch).at(column * output.row_stride + row);
-        write(Side { corner, row_stride: output.row_stride, rows: columns, columns: rows });
+        let origin = output.starts.row::<T>(batch).at(column * output.row_stride + row);
+        write(Side { origin, row_stride: output.row_stride, rows: columns, columns: rows });
         thread::sync_block();
     }
 }
 
-/// The line and the packet that this thread takes in its `step`th access.
+/// The line and the vector that this thread takes in its `step`th access.
 fn assignment(step: u32) -> (u32, u32) {
     let thread = thread::opaque(thread::index());
     (step / SECTORS * LINES + thread / 8, step % SECTORS * 8 + thread % 8)
 }
 
 fn read<T: Scalar>(source: Side<T>) {
-    const STEPS: usize = (BANDS / LINES * SECTORS) as usize;
-    let (band_rows, per_packet) = (T::PER_PACKET as u32 / 4, T::PER_PACKET as u32);
+    const STEPS: usize = (WORD_ROWS / LINES * SECTORS) as usize;
+    let (rows_per_word, per_vector) = (T::PER_VECTOR as u32 / 4, T::PER_VECTOR as u32);
     let fetch = |step: usize| {
-        let (band, packet) = assignment(step as u32);
+        let (word_row, vector) = assignment(step as u32);
         [0, 1].map(|i| {
-            let (place, count) = source.packet(band * band_rows + i, packet * per_packet);
-            packets::load(place, if i < band_rows { count } else { 0 }, true).words
+            let (place, count) = source.vector(word_row * rows_per_word + i, vector * per_vector);
+            vectors::load(place, if i < rows_per_word { count } else { 0 }, true).words
         })
     };
     let scatter = |step: usize, [upper, lower]: [[u32; 4]; 2]| {
-        let (band, packet) = assignment(step as u32);
-        let first = Shared::<u32>::base().at(word_index(packet * per_packet, band));
-        for i in 0..T::PER_PACKET {
-            let word = match (band_rows, i % 2) {
+        let (word_row, vector) = assignment(step as u32);
+        let first = Shared::<u32>::base().at(word_index(vector * per_vector, word_row));
+        for i in 0..T::PER_VECTOR {
+            let word = match (rows_per_word, i % 2) {
                 (1, _) => upper[i],
                 (_, 0) => upper[i / 2] & 0xffff | lower[i / 2] << 16,
                 _ => upper[i / 2] >> 16 | lower[i / 2] & 0xffff_0000,
@@ -107,10 +107,10 @@ fn read<T: Scalar>(source: Side<T>) {
 
 fn write<T: Scalar>(target: Side<T>) {
     for step in 0..side::<T>() / LINES * SECTORS {
-        let (row, packet) = assignment(step);
+        let (row, vector) = assignment(step);
         let words =
-            array::from_fn(|i| Shared::<u32>::base().at(word_index(row, 4 * packet + i as u32)).load());
-        let (place, count) = target.packet(row, packet * T::PER_PACKET as u32);
-        packets::store(place, Packet::from_words(words), count, true);
+            array::from_fn(|i| Shared::<u32>::base().at(word_index(row, 4 * vector + i as u32)).load());
+        let (place, count) = target.vector(row, vector * T::PER_VECTOR as u32);
+        vectors::store(place, Vector::from_words(words), count, true);
     }
 }

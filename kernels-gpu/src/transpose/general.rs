@@ -1,18 +1,18 @@
-//! The kernel for any rows. A block copies a tile to shared memory as it lies, in aligned packets. Each thread
-//! then gathers aligned packets of the output from the tile's columns.
+//! The kernel for any rows. A block copies a tile to shared memory as it lies, in aligned vectors. Each thread
+//! then gathers aligned vectors of the output from the tile's columns.
 
 use ferrokern_simt::thread::{self, keep_branch};
-use ferrokern_simt::{Global, Packet, Scalar, Shared, copy};
+use ferrokern_simt::{Global, Scalar, Shared, Vector, copy};
 
 use super::{Lines, Params};
 use crate::parts::divisor::Divisor;
-use crate::parts::packets;
 use crate::parts::schedule::{admit_and_await, block_items, remaining};
+use crate::parts::vectors;
 
 pub const THREADS: u32 = 256;
-/// Neighbouring lanes write this many packets of one line: 128 bytes.
+/// Neighbouring lanes write this many vectors of one line: 128 bytes.
 const RUN: u32 = 8;
-/// Room on both sides of the tile, where the unused elements of a packet at its edge are gathered from.
+/// Room on both sides of the tile, where the unused elements of a vector at its edge are gathered from.
 const MARGIN: u32 = 128;
 
 /// The shape of a tile, and its place in shared memory.
@@ -27,11 +27,11 @@ pub struct Tiling {
     pub halo: u32,
     /// Bytes from row to row. It leaves each row aligned as it is in global memory.
     pitch: u32,
-    /// The padding after each group of as many rows as a packet has elements. Lanes gather from neighbouring
+    /// The padding after each group of as many rows as a vector has elements. Lanes gather from neighbouring
     /// groups, and this puts those in different banks.
     skew: u32,
-    /// The aligned packets that a line of the input may touch.
-    line_packets: Divisor<u32>,
+    /// The aligned vectors that a line of the input may touch.
+    line_vectors: Divisor<u32>,
     output_lines: Divisor<u32>,
     /// Of all the output's lines.
     output_runs: u32,
@@ -49,7 +49,7 @@ impl Tiling {
 
     /// Tiles of `rows` by `columns` `T`s, from matrices with `row_stride`, that lie in lines as `sides` say.
     pub fn new<T: Scalar>([rows, columns]: [u32; 2], row_stride: usize, sides: [Lines; 2]) -> Self {
-        let (size, whole) = (size_of::<T>() as u32, T::PER_PACKET as u32);
+        let (size, whole) = (size_of::<T>() as u32, T::PER_VECTOR as u32);
         let (halo, row_bytes) =
             (if sides[1] == Lines::Ragged { Self::halo::<T>() } else { 0 }, columns * size);
         let (pitch, line_bytes) = match sides[0] {
@@ -73,7 +73,7 @@ impl Tiling {
             halo,
             pitch,
             skew,
-            line_packets: Divisor::<u32>::new(line_bytes.div_ceil(16)),
+            line_vectors: Divisor::<u32>::new(line_bytes.div_ceil(16)),
             output_lines: Divisor::<u32>::new(lines),
             output_runs: lines * line_elements.div_ceil(RUN * whole),
             period: Divisor::<u32>::new(period),
@@ -114,7 +114,7 @@ pub fn run<T: Scalar>(params: &Params) {
         };
         let rows_before =
             if input.row_stride == params.columns { row.saturating_sub(tiling.halo as usize) } else { 0 };
-        tile.read(input.row_stride, input.lines, rows_before * params.columns + column >= T::PER_PACKET);
+        tile.read(input.row_stride, input.lines, rows_before * params.columns + column >= T::PER_VECTOR);
         copy::commit();
         copy::wait::<0>();
         thread::sync_block();
@@ -139,14 +139,14 @@ fn share(count: u32) -> impl Iterator<Item = u32> {
 }
 
 impl<T: Scalar> Tile<'_, T> {
-    const WHOLE: u32 = T::PER_PACKET as u32;
+    const WHOLE: u32 = T::PER_VECTOR as u32;
     const SIZE: u32 = size_of::<T>() as u32;
 
     fn row(&self, row: u32) -> Shared<u8> {
         self.origin.at(row * self.tiling.pitch + row / Self::WHOLE * self.tiling.skew)
     }
 
-    /// If `may_overreach`, the packet that a line starts in lies inside the input.
+    /// If `may_overreach`, the vector that a line starts in lies inside the input.
     fn read(&self, row_stride: usize, kind: Lines, may_overreach: bool) {
         let rows = self.end_row - self.first_row;
         let (lines, len) =
@@ -155,38 +155,39 @@ impl<T: Scalar> Tile<'_, T> {
             let row = self.first_row + line;
             (self.source.at(row as usize * row_stride), self.row(row).cast::<T>())
         };
-        for item in share(lines * self.tiling.line_packets.value()) {
-            let (number, packet) = self.tiling.line_packets.split(item);
+        for item in share(lines * self.tiling.line_vectors.value()) {
+            let (number, vector) = self.tiling.line_vectors.div_rem(item);
             let (source, target) = line(number);
-            let lead = packets::lead(source);
-            let count = (lead + len).saturating_sub(packet * Self::WHOLE).min(Self::WHOLE);
-            if count > 0 && (may_overreach || packet > 0 || lead == 0) {
-                let target = target.aligned_down().cast::<Packet<T>>().at(packet);
-                copy::start(target, source.aligned_down().cast().at(packet as usize), count * Self::SIZE);
+            let misalignment = vectors::misalignment(source);
+            let count = (misalignment + len).saturating_sub(vector * Self::WHOLE).min(Self::WHOLE);
+            if count > 0 && (may_overreach || vector > 0 || misalignment == 0) {
+                let target = target.aligned_down().cast::<Vector<T>>().at(vector);
+                copy::start(target, source.aligned_down().cast().at(vector as usize), count * Self::SIZE);
             }
         }
         if kind != Lines::Aligned && !may_overreach {
             for item in share(lines * Self::WHOLE) {
                 let ((source, target), element) = (line(item / Self::WHOLE), item % Self::WHOLE);
-                if element < packets::head(source).min(len) {
+                if element < vectors::head(source).min(len) {
                     target.at(element).store(source.at(element as usize).load());
                 }
             }
         }
     }
 
-    fn write(&self, corner: Global<T>, row_stride: usize, kind: Lines) {
+    fn write(&self, origin: Global<T>, row_stride: usize, kind: Lines) {
         let tiling = self.tiling;
         for item in share(tiling.output_runs * RUN) {
-            let (run, line) = tiling.output_lines.split(item / RUN);
-            let (packet, start) = (run * RUN + item % RUN, corner.at(line as usize * row_stride));
+            let (run, line) = tiling.output_lines.div_rem(item / RUN);
+            let (vector, start) = (run * RUN + item % RUN, origin.at(line as usize * row_stride));
             let unit = if kind == Lines::Ragged { Tiling::halo::<T>() } else { Self::WHOLE };
-            let lead = if kind == Lines::Aligned { 0 } else { start.address() as u32 / Self::SIZE % unit };
+            let misalignment =
+                if kind == Lines::Aligned { 0 } else { start.address() as u32 / Self::SIZE % unit };
             // Elements are counted from a unit before the line's start, so that none is negative.
-            let first = packet * Self::WHOLE + unit - lead;
+            let first = vector * Self::WHOLE + unit - misalignment;
             let (begin, end) = match kind {
                 Lines::Aligned => (Self::WHOLE, Self::WHOLE + self.end_row),
-                Lines::Ragged if packet * Self::WHOLE >= tiling.rows => continue,
+                Lines::Ragged if vector * Self::WHOLE >= tiling.rows => continue,
                 Lines::Ragged => (self.first_row, self.end_row),
                 Lines::Merged => (Self::WHOLE, Self::WHOLE + self.columns * tiling.rows),
             };
@@ -195,31 +196,31 @@ impl<T: Scalar> Tile<'_, T> {
             }
             let (gathered, target) = (
                 self.gather(first, line, kind),
-                start.at((packet * Self::WHOLE).wrapping_sub(lead) as i32 as usize),
+                start.at((vector * Self::WHOLE).wrapping_sub(misalignment) as i32 as usize),
             );
             if kind == Lines::Aligned || first >= begin && first + Self::WHOLE <= end {
                 target.cast().store(gathered);
             } else {
                 keep_branch();
-                packets::store_part(target, gathered, begin.saturating_sub(first)..end - first);
+                vectors::store_part(target, gathered, begin.saturating_sub(first)..end - first);
             }
         }
     }
 
-    /// The packet of an output line whose first element is `first`, as [`write`](Self::write) counts.
-    fn gather(&self, first: u32, line: u32, kind: Lines) -> Packet<T> {
+    /// The vector of an output line whose first element is `first`, as [`write`](Self::write) counts.
+    fn gather(&self, first: u32, line: u32, kind: Lines) -> Vector<T> {
         let Tiling { pitch, skew, period, .. } = *self.tiling;
         let in_column = |row: u32| self.row(row).at(line * Self::SIZE);
         let (mut place, mut left, jump) = match kind {
             Lines::Aligned => (in_column(first - Self::WHOLE), Self::WHOLE, 0),
             Lines::Ragged => (in_column(first), Self::WHOLE - first % Self::WHOLE, pitch + skew),
             Lines::Merged => {
-                let (column, row) = period.split(first + Self::WHOLE * (period.value() - 1));
+                let (column, row) = period.div_rem(first + Self::WHOLE * (period.value() - 1));
                 let place = self.row(row).at(column * Self::SIZE).at(16u32.wrapping_neg());
                 (place, period.value() - row, Self::SIZE.wrapping_sub((period.value() - 1) * pitch))
             }
         };
-        packets::assemble(|_| {
+        vectors::assemble(|_| {
             let bits = match Self::SIZE {
                 1 => place.load().into(),
                 2 => place.cast::<u16>().load().into(),

@@ -28,7 +28,7 @@ pub struct Matrices {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u32)]
 pub enum Lines {
-    /// One in each row, of whole, aligned packets.
+    /// One in each row, of whole, aligned vectors.
     Aligned,
     /// One in each row, aligned anyhow.
     Ragged,
@@ -62,8 +62,8 @@ impl Params {
 
     /// An item's matrix, row and column. They go along the output's rows, which on an H200 is 4% faster.
     fn place(&self, item: usize) -> (usize, usize, usize) {
-        let (rest, row) = self.items_down.split(item);
-        let (batch, column) = self.items_across.split(rest);
+        let (rest, row) = self.items_down.div_rem(item);
+        let (batch, column) = self.items_across.div_rem(rest);
         (batch, row, column)
     }
 }

@@ -135,7 +135,7 @@ impl Backend for Gpu {
         const TF32: u32 = 11;
         // Other copies move bits, so the unsigned type of the right size serves: 1 is 16 bits, 2 is 32.
         let data_type = if spec.tf32 { TF32 } else { spec.element_bytes.ilog2() };
-        let box_sizes = [ROW_BYTES / spec.element_bytes, spec.box_rows, spec.box_slabs, 1];
+        let box_sizes = [ROW_BYTES / spec.element_bytes, spec.box_rows, spec.box_atoms, 1];
         // Each array has the length that a rank of 4 asks for.
         let (mut map, steps) = (AlignedMap([0; 16]), [1; 4]);
         driver!(

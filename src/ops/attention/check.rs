@@ -116,12 +116,8 @@ fn per_row_tensors<T: Float>(op: &Attention<T>) -> Result<()> {
         argument("slopes").require_shape(&slopes.shape(), &[heads], ("query", &query))?;
         require_rows(argument("slopes"), slopes)?;
     }
-    if let Some(log_sums) = op.log_sums {
-        argument("log_sum_exp").require_shape(
-            &log_sums.shape(),
-            &[batch, queries, heads],
-            ("query", &query),
-        )?;
+    if let Some(lse) = op.lse {
+        argument("log_sum_exp").require_shape(&lse.shape(), &[batch, queries, heads], ("query", &query))?;
     }
     let Some(bias) = op.bias else { return Ok(()) };
     if op.query_starts.is_some() || matches!(op.keys, Keys::Packed(_)) {

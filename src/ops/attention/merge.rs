@@ -35,8 +35,8 @@ use crate::{Float, Op, Reference, Result, Stream, View, ViewMut};
 #[must_use = "an op does nothing until it is launched"]
 pub struct MergeAttention<'a, T: Float> {
     parts: [View<'a, T, 4>; 2],
-    part_log_sums: [View<'a, f32, 3>; 2],
-    log_sums: Option<View<'a, f32, 3>>,
+    part_lse: [View<'a, f32, 3>; 2],
+    lse: Option<View<'a, f32, 3>>,
 }
 
 impl<'a, T: Float> MergeAttention<'a, T> {
@@ -49,29 +49,26 @@ impl<'a, T: Float> MergeAttention<'a, T> {
     ) -> Self {
         Self {
             parts: [first.into(), second.into()],
-            part_log_sums: [first_log_sum_exp.into(), second_log_sum_exp.into()],
-            log_sums: None,
+            part_lse: [first_log_sum_exp.into(), second_log_sum_exp.into()],
+            lse: None,
         }
     }
 
     /// Also writes the joint log-sum-exp, with which the output can be merged again.
     pub fn log_sum_exp(self, log_sum_exp: impl Into<ViewMut<'a, f32, 3>>) -> Self {
-        Self { log_sums: Some(log_sum_exp.into().into_written()), ..self }
+        Self { lse: Some(log_sum_exp.into().into_written()), ..self }
     }
 
     /// The parameters for threads that each take `width` elements, and the number of threads.
     fn params(&self, output: View<T, 4>, width: usize) -> (merge::Params, usize) {
         let values = |view| axes::placed(Some(view));
-        let log_sums = |view: Option<View<f32, 3>>| -> (Address, [usize; 4]) {
+        let lse = |view: Option<View<f32, 3>>| -> (Address, [usize; 4]) {
             let (address, [batch, query, head]) = axes::placed(view);
             (address, [batch, query, head, 0])
         };
-        let ([a, b], [a_sums, b_sums]) = (self.parts.map(values), self.part_log_sums.map(Some).map(log_sums));
-        let leading = Leading::new(
-            &output.shape()[..3],
-            [a, b, values(output), a_sums, b_sums, log_sums(self.log_sums)],
-        );
-        let part = |i: usize| merge::Part { values: leading.tensors[i], log_sums: leading.tensors[3 + i] };
+        let ([a, b], [a_lse, b_lse]) = (self.parts.map(values), self.part_lse.map(Some).map(lse));
+        let leading = Leading::new(&output.shape()[..3], [a, b, values(output), a_lse, b_lse, lse(self.lse)]);
+        let part = |i: usize| merge::Part { values: leading.tensors[i], lse: leading.tensors[3 + i] };
         let (columns, space) = (output.shape()[3], leading.space());
         let params = merge::Params {
             inputs: [part(0), part(1)],
@@ -79,14 +76,14 @@ impl<'a, T: Float> MergeAttention<'a, T> {
             space,
             columns,
             pieces: Divisor::<usize>::new(columns.div_ceil(width)),
-            wide: columns.is_multiple_of(width) && (0..3).all(|i| part(i).values.is_aligned::<T>()),
+            vectorized: columns.is_multiple_of(width) && (0..3).all(|i| part(i).values.is_aligned::<T>()),
         };
         (params, space.count * params.pieces.value())
     }
 }
 
 const PARTS: [&str; 2] = ["first", "second"];
-const PART_LOG_SUMS: [&str; 2] = ["first_log_sum_exp", "second_log_sum_exp"];
+const PART_LSE: [&str; 2] = ["first_log_sum_exp", "second_log_sum_exp"];
 
 impl<T: Float> Op<T, 4> for MergeAttention<'_, T> {}
 
@@ -94,9 +91,8 @@ impl<T: Float> Steps<T, 4> for MergeAttention<'_, T> {
     const NAME: &'static str = "MergeAttention";
 
     fn inputs(&self) -> Operands<'_> {
-        let part =
-            |i: usize| [self.parts[i].operand(PARTS[i]), self.part_log_sums[i].operand(PART_LOG_SUMS[i])];
-        (0..2).flat_map(part).chain(self.log_sums.map(|view| view.written_operand("log_sum_exp"))).collect()
+        let part = |i: usize| [self.parts[i].operand(PARTS[i]), self.part_lse[i].operand(PART_LSE[i])];
+        (0..2).flat_map(part).chain(self.lse.map(|view| view.written_operand("log_sum_exp"))).collect()
     }
 
     fn check(&self, output: View<T, 4>) -> Result<()> {
@@ -108,14 +104,14 @@ impl<T: Float> Steps<T, 4> for MergeAttention<'_, T> {
             argument(name).require_shape(&view.shape(), &shape, (PARTS[0], &shape))?;
             axes::require_rows(argument(name), view)?;
         }
-        let joint = self.log_sums.map(|view| ("log_sum_exp", view));
-        (PART_LOG_SUMS.into_iter().zip(self.part_log_sums).chain(joint)).try_for_each(|(name, view)| {
+        let joint = self.lse.map(|view| ("log_sum_exp", view));
+        (PART_LSE.into_iter().zip(self.part_lse).chain(joint)).try_for_each(|(name, view)| {
             argument(name).require_shape(&view.shape(), &shape[..3], (PARTS[0], &shape))
         })
     }
 
     fn tuned(&self, launcher: &mut Launcher, output: View<T, 4>) -> Result<()> {
-        let (params, threads) = self.params(output, T::PER_PACKET);
+        let (params, threads) = self.params(output, T::PER_VECTOR);
         // SAFETY: the parameters describe the checked views.
         unsafe { launcher.launch(launcher.threads::<T, _>(&MERGE, threads), &params) }
     }
@@ -128,11 +124,11 @@ impl<T: Float> Steps<T, 4> for MergeAttention<'_, T> {
 
     fn specify(&self, stream: &Stream, output: View<T, 4>) -> Result<Reference> {
         let parts = [fetch(stream, self.parts[0])?, fetch(stream, self.parts[1])?];
-        let log_sums = [fetch(stream, self.part_log_sums[0])?, fetch(stream, self.part_log_sums[1])?];
+        let lse = [fetch(stream, self.part_lse[0])?, fetch(stream, self.part_lse[1])?];
         let dim = output.shape()[3];
         Ok(Reference::new(&output.shape(), move |row| {
-            let log_sums = [0, 1].map(|part| f64::from(log_sums[part][row]));
-            let gaps = log_sums.map(|log_sum| log_sums[0].max(log_sums[1]).max(f64::MIN) - log_sum);
+            let lse = [0, 1].map(|part| f64::from(lse[part][row]));
+            let gaps = lse.map(|log_sum_exp| lse[0].max(lse[1]).max(f64::MIN) - log_sum_exp);
             let shares = gaps.map(|gap| (-gap).exp());
             let element = |index: usize| {
                 let mut sum = Expected { value: 0.0, slack: 0.0 };

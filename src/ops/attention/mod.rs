@@ -60,7 +60,7 @@ pub struct Attention<'a, T: Float> {
     soft_cap: Option<f32>,
     slopes: Option<View<'a, f32, 1>>,
     bias: Option<View<'a, T, 4>>,
-    log_sums: Option<View<'a, f32, 3>>,
+    lse: Option<View<'a, f32, 3>>,
     query_starts: Option<View<'a, i32, 1>>,
     keys: Keys<'a>,
     /// The method of another kind of keys that was called before, which is an error.
@@ -119,7 +119,7 @@ impl<'a, T: Float> Attention<'a, T> {
             soft_cap: None,
             slopes: None,
             bias: None,
-            log_sums: None,
+            lse: None,
             query_starts: None,
             keys: Keys::Whole,
             displaced: None,
@@ -166,7 +166,7 @@ impl<'a, T: Float> Attention<'a, T> {
     /// Also writes `ln Σ exp(score)` for each query into `[batch, queries, heads]`, as [`MergeAttention`] takes
     /// it. It is -∞ for a query that sees no key.
     pub fn log_sum_exp(self, log_sum_exp: impl Into<ViewMut<'a, f32, 3>>) -> Self {
-        Self { log_sums: Some(log_sum_exp.into().into_written()), ..self }
+        Self { lse: Some(log_sum_exp.into().into_written()), ..self }
     }
 
     /// Takes the query and the output as `[1, tokens, heads, head_dim]`, in which sequence `s` has the tokens
@@ -246,7 +246,7 @@ impl<T: Float> Steps<T, 4> for Attention<'_, T> {
         let optional = [
             self.slopes.map(|view| view.operand("slopes")),
             self.bias.map(|view| view.operand("bias")),
-            self.log_sums.map(|view| self.output(view.operand("log_sum_exp"))),
+            self.lse.map(|view| self.output(view.operand("log_sum_exp"))),
             self.query_starts.map(|view| view.operand("query_starts")),
             self.keys.starts().map(|view| view.operand("key_starts")),
             self.keys.lengths().map(|view| view.operand("key_lengths")),

@@ -78,7 +78,7 @@ fn boxes<T: Float>(view: View<T, 4>, box_rows: u32) -> TensorSpec {
         strides: [1, 2, 0].map(|axis| (stride_of(view, axis) * size_of::<T>()) as u64),
         element_bytes: size_of::<T>() as u32,
         box_rows,
-        box_slabs: 1,
+        box_atoms: 1,
         tf32: false,
     }
 }
@@ -120,8 +120,7 @@ fn hopper<T: Float>(
         problem,
     };
     let kernels =
-        if sequences.are_ragged() || problem.scoring.adjusted || op.window.is_some() || op.log_sums.is_some()
-        {
+        if sequences.are_ragged() || problem.scoring.adjusted || op.window.is_some() || op.lse.is_some() {
             [&kernels::SM90_GENERAL_64, &kernels::SM90_GENERAL_128, &kernels::SM90_GENERAL_256]
         } else {
             [&kernels::SM90_64, &kernels::SM90_128, &kernels::SM90_256]
@@ -162,10 +161,10 @@ fn decode<T: Float>(problem: Problem, launcher: &mut Launcher) -> Result<()> {
         unsafe { launcher.launch(launch, &decode::Params { first_item, ..params }) }?;
     }
     if splits > 1 {
-        let finish = decode::FinishParams::new(&params);
+        let combine = decode::CombineParams::new(&params);
         // SAFETY: as above.
         unsafe {
-            launcher.launch(launcher.threads::<T, _>(&kernels::DECODE_FINISH, finish.threads()), &finish)
+            launcher.launch(launcher.threads::<T, _>(&kernels::DECODE_COMBINE, combine.threads()), &combine)
         }?;
     }
     Ok(())
@@ -188,6 +187,6 @@ pub fn naive<T: Float>(op: &Attention<T>, launcher: &mut Launcher, output: View<
     unsafe {
         launcher.launch(launcher.threads::<T, _>(&kernels::NAIVE_SCORES, rows * keys), &params)?;
         launcher.launch(launcher.threads::<f32, _>(&kernels::NAIVE_SOFTMAX, rows), &params)?;
-        launcher.launch(launcher.threads::<T, _>(&kernels::NAIVE_MIX, output.len()), &params)
+        launcher.launch(launcher.threads::<T, _>(&kernels::NAIVE_PV, output.len()), &params)
     }
 }

@@ -19,7 +19,7 @@ pub fn describe<T: Float>(op: &Attention<T>, launcher: &mut Launcher, output: Vi
         key,
         value,
         output,
-        log_sums: op.log_sums.map(|view| heads(view, [0, 1, 2])).unwrap_or_default(),
+        lse: op.lse.map(|view| heads(view, [0, 1, 2])).unwrap_or_default(),
         sequences: sequences(op, launcher),
         scoring: scoring(op),
         heads: Divisor::<usize>::new(head_count),

@@ -19,8 +19,8 @@ const SPLIT_RATE: f64 = 16.6e3;
 struct Load {
     sms: f64,
     blocks: f64,
-    /// Slabs of depth in a block's tile.
-    slabs: f64,
+    /// Atoms of K in a block's tile.
+    atoms: f64,
     /// Rows of A in a tile that exist.
     rows: f64,
     width: f64,
@@ -34,13 +34,13 @@ pub fn microseconds(shape: &Shape, tiling: &Tiling) -> f64 {
             * down as f64
             * across as f64
             * f64::from(tiling.splits * tiling.cluster.blocks()),
-        slabs: tiling.steps(shape).div_ceil(tiling.splits as usize) as f64 * f64::from(tiling.slabs),
+        atoms: tiling.steps(shape).div_ceil(tiling.splits as usize) as f64 * f64::from(tiling.atoms),
         rows: shape.rows.min(tiling.rows as usize) as f64,
         width: f64::from(tiling.width),
     };
     let operand_bytes = shape.matrices() as f64
         * (shape.rows + shape.columns) as f64
-        * shape.depth as f64
+        * shape.k as f64
         * f64::from(shape.element_bytes);
     let busy_sms = load.blocks / (load.blocks / load.sms).ceil();
     let memory = operand_bytes / (MEMORY_RATE * load.sms).min(LONE_MEMORY_RATE * busy_sms);
@@ -66,9 +66,9 @@ fn hopper(shape: &Shape, tiling: &Tiling, load: &Load, memory: f64) -> f64 {
     const POWERED_CYCLES_A_MICROSECOND: f64 = 2938.0;
     /// Cycles of shared memory for each row that is loaded into it, or that a product reads from it.
     const ROW_CYCLES: f64 = 0.7;
-    /// The least cycles of a step, and of a lap of the ring.
+    /// The least cycles of a step, and of a lap of the pipeline.
     const STEP_CYCLES: f64 = 287.0;
-    const LAP_CYCLES: f64 = 1833.0;
+    const PIPELINE_CYCLES: f64 = 1833.0;
     /// An epilogue's microseconds: to begin with, for a whole tile of 128 × 256, and for a ragged last part.
     const EPILOGUE: [f64; 3] = [0.38, 2.74, 0.124];
     /// Bytes a microsecond from L2.
@@ -79,33 +79,33 @@ fn hopper(shape: &Shape, tiling: &Tiling, load: &Load, memory: f64) -> f64 {
     /// What a single wave loses if its clusters share the smaller operand, and so part those that read the other.
     const WRONG_OPERAND_LOSS: f64 = 0.081;
 
-    let Load { sms, blocks, slabs, rows, width } = *load;
+    let Load { sms, blocks, atoms, rows, width } = *load;
     let (m, n, consumers) = (shape.rows as f64, shape.columns as f64, f64::from(tiling.rows) / 64.0);
     let (unshared, l2_shares) = match tiling.cluster {
         Cluster::Single => (0.0, [1.0, 1.0]),
         Cluster::SharingA => (n / (m + n), [MULTICAST_SHARE, 1.0]),
         Cluster::SharingB => (m / (m + n), [1.0, MULTICAST_SHARE]),
     };
-    let slab_cycles = slowest(
+    let atom_cycles = slowest(
         8,
         [
             consumers * 2.0 * width,
             ROW_CYCLES * (rows + width + consumers * (64.0 + width)),
-            STEP_CYCLES / f64::from(tiling.slabs),
-            LAP_CYCLES / f64::from(tiling.slabs * Memory::new(shape, tiling).stages),
+            STEP_CYCLES / f64::from(tiling.atoms),
+            PIPELINE_CYCLES / f64::from(tiling.atoms * Memory::new(shape, tiling).stages),
         ],
     );
     let waves = (blocks / sms).ceil();
-    let main_loop = slabs * slab_cycles / CYCLES_A_MICROSECOND
+    let main_loop = atoms * atom_cycles / CYCLES_A_MICROSECOND
         * if waves == 1.0 { 1.0 + WRONG_OPERAND_LOSS * unshared } else { 1.0 };
     let is_ragged = tiling.splits == 1 && !tiling.width.is_multiple_of(64);
     let epilogue =
         EPILOGUE[0] + EPILOGUE[1] * rows * width / 32768.0 + if is_ragged { EPILOGUE[2] } else { 0.0 };
 
     let (down, across) = ((m / f64::from(tiling.rows)).ceil(), (n / width).ceil());
-    let slabs_per_sm = shape.matrices() as f64 * shape.slabs() as f64 / sms;
-    let l2 = slabs_per_sm * 128.0 * (m * across * l2_shares[0] + n * down * l2_shares[1]) / L2_RATE;
-    let power = slabs_per_sm * (m / 64.0).ceil() * across * 2.0 * width / POWERED_CYCLES_A_MICROSECOND;
+    let atoms_per_sm = shape.matrices() as f64 * shape.atoms() as f64 / sms;
+    let l2 = atoms_per_sm * 128.0 * (m * across * l2_shares[0] + n * down * l2_shares[1]) / L2_RATE;
+    let power = atoms_per_sm * (m / 64.0).ceil() * across * 2.0 * width / POWERED_CYCLES_A_MICROSECOND;
     slowest(2, [waves * (main_loop + epilogue), l2, memory, power])
         + CLUSTER_MICROSECONDS * f64::from(tiling.cluster.blocks())
 }
@@ -125,5 +125,5 @@ fn portable(shape: &Shape, tiling: &Tiling, load: &Load, memory: f64) -> f64 {
         (shape.shared_bytes / tiling.portable_kernel(shape).variants()[0].shared_bytes).clamp(1, most);
     let per_sm = (load.blocks / load.sms).ceil();
     let rounds = (per_sm / f64::from(resident)).ceil();
-    slowest(4, [load.slabs * (per_sm * own + rounds * common) + rounds * ends, memory])
+    slowest(4, [load.atoms * (per_sm * own + rounds * common) + rounds * ends, memory])
 }

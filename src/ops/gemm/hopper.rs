@@ -1,18 +1,18 @@
 //! The parameters of the Hopper kernels: tensor maps, and the layout of shared memory.
 
 use ferrokern_kernels::gemm::sm90::{
-    self, Axes, BUFFER_BYTES, CONSUMER_ROWS, Feed, GATE_BYTES, MAX_STAGES, PART_COLUMNS,
+    self, Axes, BARRIER_BYTES, BUFFER_BYTES, BoxLayout, CONSUMER_ROWS, MAX_STAGES, PART_COLUMNS,
 };
-use ferrokern_kernels::gemm::{Access, Factor, Problem, SM90_64, SM90_128, Schedule, scaled};
+use ferrokern_kernels::gemm::{Access, Operand, Problem, SM90_64, SM90_128, Schedule, scaled};
 use ferrokern_kernels::parts::divisor::Divisor;
 use ferrokern_simt::tma::{ROW_BYTES, TensorMap, TensorSpec};
 
-use super::plan::{FEW_ROWS, Typed};
+use super::plan::{FEW_ROWS, KernelTypes};
 use super::tiling::{Cluster, Shape, Tiling};
 use crate::Result;
 use crate::ops::{Launcher, slow_path};
 
-/// An operand that lies across the depth comes in square boxes of this side.
+/// An operand that lies across K comes in square boxes of this side.
 const SQUARE: u32 = 64;
 
 /// What a tiling puts where in shared memory.
@@ -28,42 +28,42 @@ impl Memory {
     pub fn new(shape: &Shape, tiling: &Tiling) -> Self {
         let whole_boxes = if tiling.cluster == Cluster::SharingA { 16 } else { 8 };
         let needed =
-            if shape.across[0] { tiling.rows as usize } else { shape.rows.next_multiple_of(whole_boxes) };
+            if shape.mn_major[0] { tiling.rows as usize } else { shape.rows.next_multiple_of(whole_boxes) };
         let a_rows = needed.min(tiling.rows as usize) as u32;
-        // The tensor cores read a whole tile's rows from each slab of A, and must stay inside the stage.
+        // The tensor cores read a whole tile's rows from each atom of A, and must stay inside the stage.
         let stage_rows =
-            (tiling.slabs * (a_rows + tiling.width)).max((tiling.slabs - 1) * a_rows + tiling.rows);
+            (tiling.atoms * (a_rows + tiling.width)).max((tiling.atoms - 1) * a_rows + tiling.rows);
         let buffers = if shape.output_bytes == 2 && tiling.splits == 1 { tiling.buffers } else { 0 };
         let (fixed, stage_bytes) =
-            (GATE_BYTES + tiling.rows / 16 * buffers * BUFFER_BYTES, stage_rows * ROW_BYTES);
+            (BARRIER_BYTES + tiling.rows / 16 * buffers * BUFFER_BYTES, stage_rows * ROW_BYTES);
         let stages = (tiling.shared_bytes.saturating_sub(fixed) / stage_bytes).min(MAX_STAGES);
         Self { a_rows, stages, stage_bytes, bytes: fixed + stages * stage_bytes }
     }
 }
 
-/// An operand for TMA, with boxes of `box_rows` by `box_slabs`.
+/// An operand for TMA, with boxes of `box_rows` by `box_atoms`.
 fn boxes(
     problem: &Problem,
-    factor: &Factor,
+    operand: &Operand,
     element_bytes: u32,
     axes: Axes,
-    [box_rows, box_slabs]: [u32; 2],
+    [box_rows, box_atoms]: [u32; 2],
 ) -> TensorSpec {
-    let (depth, slab) = (problem.depth, (ROW_BYTES / element_bytes) as usize);
-    let ([outer, inner], [outer_stride, inner_stride]) = (problem.batches, factor.batch_strides);
+    let (k, atom) = (problem.k, (ROW_BYTES / element_bytes) as usize);
+    let ([outer, inner], [outer_stride, inner_stride]) = (problem.batches, operand.batch_strides);
     let (sizes, strides) = match axes {
-        Axes::AlongDepth => ([depth, factor.rows, inner], [factor.row_stride, inner_stride]),
-        Axes::AcrossDepth => ([factor.rows, depth, inner], [factor.depth_stride, inner_stride]),
-        Axes::Slabs => ([slab, factor.rows, depth / slab], [factor.row_stride, slab]),
+        Axes::KMajor => ([k, operand.rows, inner], [operand.row_stride, inner_stride]),
+        Axes::MnMajor => ([operand.rows, k, inner], [operand.k_stride, inner_stride]),
+        Axes::Atoms => ([atom, operand.rows, k / atom], [operand.row_stride, atom]),
     };
     TensorSpec {
-        address: factor.address.0,
+        address: operand.address.0,
         sizes: [sizes[0], sizes[1], sizes[2], outer].map(|size| size as u64),
         strides: [strides[0], strides[1], outer_stride]
             .map(|stride| stride as u64 * u64::from(element_bytes)),
         element_bytes,
         box_rows,
-        box_slabs,
+        box_atoms,
         tf32: element_bytes == 4,
     }
 }
@@ -74,17 +74,16 @@ pub fn can_address(problem: &Problem, element_bytes: u32) -> bool {
         * problem.a.rows.div_ceil(CONSUMER_ROWS as usize)
         * problem.b.rows.div_ceil(sm90::WIDTH_STEP as usize);
     smallest_tiles < 1 << 30
-        && [&problem.a, &problem.b].into_iter().all(|factor| {
-            let axes =
-                if factor.access == Access::AcrossDepth { Axes::AcrossDepth } else { Axes::AlongDepth };
-            factor.access != Access::Gathered
-                && boxes(problem, factor, element_bytes, axes, [1, 1]).is_addressable()
+        && [&problem.a, &problem.b].into_iter().all(|operand| {
+            let axes = if operand.access == Access::MnMajor { Axes::MnMajor } else { Axes::KMajor };
+            operand.access != Access::Gathered
+                && boxes(problem, operand, element_bytes, axes, [1, 1]).is_addressable()
         })
 }
 
 /// One operand's part of a stage.
 struct Part<'a> {
-    factor: &'a Factor,
+    operand: &'a Operand,
     offset: u32,
     rows: u32,
     multicast: bool,
@@ -94,45 +93,45 @@ struct Part<'a> {
 }
 
 impl Part<'_> {
-    fn feed(
+    fn layout(
         &self,
         problem: &Problem,
         element_bytes: u32,
-        slabs: u32,
+        atoms: u32,
         launcher: &Launcher,
-    ) -> Result<(Feed, [TensorMap; 2])> {
-        let Self { factor, offset, rows, multicast, paired, streamed } = *self;
+    ) -> Result<(BoxLayout, [TensorMap; 2])> {
+        let Self { operand, offset, rows, multicast, paired, streamed } = *self;
         let halves = 1 + u32::from(multicast);
-        let (axes, [box_rows, box_slabs]) = match factor.access {
-            Access::AcrossDepth => (Axes::AcrossDepth, [SQUARE, 1]),
-            _ if paired => (Axes::AlongDepth, [PART_COLUMNS, 1]),
-            _ if slabs > 1 => (Axes::Slabs, [rows, slabs / halves]),
-            _ => (Axes::AlongDepth, [rows / halves, 1]),
+        let (axes, [box_rows, box_atoms]) = match operand.access {
+            Access::MnMajor => (Axes::MnMajor, [SQUARE, 1]),
+            _ if paired => (Axes::KMajor, [PART_COLUMNS, 1]),
+            _ if atoms > 1 => (Axes::Atoms, [rows, atoms / halves]),
+            _ => (Axes::KMajor, [rows / halves, 1]),
         };
-        let feed = Feed {
+        let layout = BoxLayout {
             offset,
-            rows: factor.rows as u32 >> u32::from(paired),
-            boxes: rows * slabs / (box_rows * box_slabs),
+            rows: operand.rows as u32 >> u32::from(paired),
+            boxes: rows * atoms / (box_rows * box_atoms),
             box_rows,
-            box_slabs,
-            step_depth: if axes == Axes::Slabs { slabs } else { ROW_BYTES / element_bytes },
+            box_atoms,
+            step_k: if axes == Axes::Atoms { atoms } else { ROW_BYTES / element_bytes },
             axes,
             paired: paired.into(),
             multicast: multicast.into(),
             streamed: streamed.into(),
         };
         let map =
-            |rows: u32| launcher.tensor_map(&boxes(problem, factor, element_bytes, axes, [rows, box_slabs]));
-        let maps = match feed.rows % box_rows {
-            edge if edge == 0 || axes == Axes::AcrossDepth => [map(box_rows)?; 2],
-            edge if edge == feed.rows => [map(edge)?; 2],
+            |rows: u32| launcher.tensor_map(&boxes(problem, operand, element_bytes, axes, [rows, box_atoms]));
+        let maps = match layout.rows % box_rows {
+            edge if edge == 0 || axes == Axes::MnMajor => [map(box_rows)?; 2],
+            edge if edge == layout.rows => [map(edge)?; 2],
             edge => [map(box_rows)?, map(edge)?],
         };
-        Ok((feed, maps))
+        Ok((layout, maps))
     }
 }
 
-/// The output for TMA, which stores only whole packets.
+/// The output for TMA, which stores only whole vectors.
 fn output_boxes(problem: &Problem) -> Option<TensorSpec> {
     let (epilogue, output) = (&problem.epilogue, &problem.epilogue.output);
     let ([outer, inner], [outer_stride, inner_stride]) = (problem.batches, output.batch_strides);
@@ -142,14 +141,14 @@ fn output_boxes(problem: &Problem) -> Option<TensorSpec> {
         strides: [output.row_stride, inner_stride, outer_stride].map(|stride| 2 * stride as u64),
         element_bytes: 2,
         box_rows: BUFFER_BYTES / ROW_BYTES,
-        box_slabs: 1,
+        box_atoms: 1,
         tf32: false,
     };
     (!output.is_f32 && epilogue.columns.is_multiple_of(8) && spec.is_addressable()).then_some(spec)
 }
 
 pub fn launch(
-    typed: Typed,
+    types: KernelTypes,
     problem: &Problem,
     shape: &Shape,
     tiling: &Tiling,
@@ -158,7 +157,7 @@ pub fn launch(
     let (Memory { a_rows, stages, stage_bytes, bytes }, epilogue) =
         (Memory::new(shape, tiling), problem.epilogue);
     let a = Part {
-        factor: &problem.a,
+        operand: &problem.a,
         offset: 0,
         rows: a_rows,
         multicast: tiling.cluster == Cluster::SharingA,
@@ -166,16 +165,16 @@ pub fn launch(
         streamed: false,
     };
     let b = Part {
-        factor: &problem.b,
-        offset: tiling.slabs * a_rows * ROW_BYTES,
+        operand: &problem.b,
+        offset: tiling.atoms * a_rows * ROW_BYTES,
         rows: tiling.width,
         multicast: tiling.cluster == Cluster::SharingB,
         paired: epilogue.gated,
         // Tiles of one column run together, so a few rows of tiles still read B only once.
         streamed: shape.rows <= 2 * tiling.rows as usize && shape.matrices() == 1,
     };
-    let (a, a_maps) = a.feed(problem, shape.element_bytes, tiling.slabs, launcher)?;
-    let (b, b_maps) = b.feed(problem, shape.element_bytes, tiling.slabs, launcher)?;
+    let (a, a_maps) = a.layout(problem, shape.element_bytes, tiling.atoms, launcher)?;
+    let (b, b_maps) = b.layout(problem, shape.element_bytes, tiling.atoms, launcher)?;
     let output = output_boxes(problem);
     let is_unaligned = output.is_none() && !epilogue.output.is_f32;
     launcher.slow_if(is_unaligned && shape.rows > FEW_ROWS, &slow_path::UNALIGNED_PRODUCT);
@@ -189,14 +188,14 @@ pub fn launch(
         b,
         stages,
         stage_bytes,
-        slabs: tiling.slabs,
+        atoms: tiling.atoms,
         width: tiling.width,
         buffers: tiling.buffers,
         prefetched_steps: tiling.prefetched_bytes / stage_bytes,
         stores_boxes: output.is_some(),
         inner_batches: Divisor::<u32>::new(problem.batches[1] as u32),
     };
-    let twins = match (tiling.rows == CONSUMER_ROWS, typed.format() == Some(scaled::Format::E4m3)) {
+    let kernels = match (tiling.rows == CONSUMER_ROWS, types.format() == Some(scaled::Format::E4m3)) {
         (true, false) => (&SM90_64, &scaled::SM90_64),
         (true, true) => (&SM90_64, &scaled::PROMOTING_64),
         (false, false) => (&SM90_128, &scaled::SM90_128),
@@ -207,5 +206,5 @@ pub fn launch(
     let tiles = params.schedule.tiles.count;
     let clusters = tiles.div_ceil(tiles.div_ceil(shape.sm_count / cluster));
     // SAFETY: the epilogue and the maps describe the checked views, or scratch memory that the sums fit.
-    unsafe { typed.launch(twins, (clusters * cluster) as usize, Some([cluster, bytes]), params, launcher) }
+    unsafe { types.launch(kernels, (clusters * cluster) as usize, Some([cluster, bytes]), params, launcher) }
 }

@@ -2,6 +2,7 @@
 //! [`QuantizedLinear`] and [`Int4Linear`] share their options, their plans and their references.
 
 mod cost;
+mod gemv;
 mod hopper;
 mod int4;
 mod linear;
@@ -12,7 +13,6 @@ mod problem;
 mod quantized;
 mod reference;
 pub(crate) mod tiling;
-mod vector;
 
 pub use int4::{Int4Linear, Int4Weight};
 pub use linear::Linear;

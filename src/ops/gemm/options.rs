@@ -67,15 +67,15 @@ impl<'a, T: Float, const R: usize> Options<'a, T, R> {
         Ok(Options { bias: self.bias, residual: residual.transpose()?, settings: self.settings })
     }
 
-    /// Checks all but the shapes of the two `factors` against each other. `expected` is the shape of the sums.
+    /// Checks all but the shapes of the two `operands` against each other. `expected` is the shape of the sums.
     pub fn check<O: Float>(
         &self,
         op: &'static str,
-        factors: [(&'static str, &[usize]); 2],
+        operands: [(&'static str, &[usize]); 2],
         mut expected: [usize; R],
         output: View<O, R>,
     ) -> Result<()> {
-        let (argument, [(a, a_shape), right @ (b, b_shape)]) = (|name| Argument(op, name), factors);
+        let (argument, [(a, a_shape), right @ (b, b_shape)]) = (|name| Argument(op, name), operands);
         let columns = expected[R - 1];
         if self.settings.gated {
             if !columns.is_multiple_of(2) {

@@ -1,15 +1,15 @@
 //! Launches a call's kernels.
 
 use ferrokern_kernels::gemm::{
-    self, Access, Epilogue, Matrix, Problem, Schedule, finish, naive, portable, scaled,
+    self, Access, Epilogue, Matrix, Problem, Schedule, naive, portable, scaled, split_k,
 };
 use ferrokern_kernels::parts::divisor::Divisor;
-use ferrokern_kernels::parts::schedule::BandOrder;
+use ferrokern_kernels::parts::schedule::Rasterization;
 use ferrokern_simt::{Address, Kernel, ScalarKind};
 
 use super::problem::Call;
 use super::tiling::{self, Family, Shape, Tiling};
-use super::{hopper, vector};
+use super::{gemv, hopper};
 use crate::ops::launcher::Launch;
 use crate::ops::{Launcher, slow_path};
 use crate::{Arch, Float, Properties, Result};
@@ -23,8 +23,8 @@ pub fn tuned(call: &Call, launcher: &mut Launcher) -> Result<()> {
 
 /// The call's problem or a part of it, whose splits may take `scratch_bytes`.
 pub fn product(call: &Call, problem: Problem, scratch_bytes: usize, launcher: &mut Launcher) -> Result<()> {
-    if vector::suits(call, &problem, launcher.properties()) {
-        return vector::launch(call, problem, launcher);
+    if gemv::suits(call, &problem, launcher.properties()) {
+        return gemv::launch(call, problem, launcher);
     }
     let shape = shape(call, &problem, scratch_bytes, launcher.properties());
     let (tiling, is_exact) = (tiling::choose(&shape), shape.family == Family::Exact);
@@ -34,7 +34,7 @@ pub fn product(call: &Call, problem: Problem, scratch_bytes: usize, launcher: &m
     in_splits(call, problem, tiling.splits as usize, launcher, |problem, launcher| {
         let scaling =
             call.scaling.map(|scaling| if tiling.splits > 1 { scaling.deferred() } else { scaling });
-        multiply(Typed { kind: call.kind, scaling }, problem, &shape, &tiling, launcher)
+        multiply(KernelTypes { kind: call.kind, scaling }, problem, &shape, &tiling, launcher)
     })
 }
 
@@ -50,10 +50,10 @@ fn shape(call: &Call, problem: &Problem, scratch_bytes: usize, device: &Properti
         batches: problem.batches,
         rows: a.rows,
         columns: b.rows,
-        depth: problem.depth,
+        k: problem.k,
         element_bytes,
         output_bytes: if epilogue.output.is_f32 { 4 } else { 2 },
-        across: [a, b].map(|factor| factor.access == Access::AcrossDepth),
+        mn_major: [a, b].map(|operand| operand.access == Access::MnMajor),
         gated: epilogue.gated,
         format: call.scaling.map(|scaling| scaling.format),
         sm_count: device.sm_count,
@@ -63,17 +63,17 @@ fn shape(call: &Call, problem: &Problem, scratch_bytes: usize, device: &Properti
     }
 }
 
-/// What picks a kernel out of those for one job: the epilogue's type, and whether the operands are codes.
+/// What picks a kernel out of those for one job: the epilogue's type, and whether the operands are quantized values.
 #[derive(Clone, Copy)]
-pub struct Typed {
+pub struct KernelTypes {
     kind: ScalarKind,
     scaling: Option<scaled::Scaling>,
 }
 
-/// The kernels for one job: of floats, and of 8-bit codes.
-pub type Twins<P> = (&'static Kernel<P>, &'static Kernel<scaled::Params<P>>);
+/// The kernels for one job: of floats, and of 8-bit quantized values.
+pub type KernelPair<P> = (&'static Kernel<P>, &'static Kernel<scaled::Params<P>>);
 
-impl Typed {
+impl KernelTypes {
     pub fn format(&self) -> Option<scaled::Format> {
         self.scaling.map(|scaling| scaling.format)
     }
@@ -84,7 +84,7 @@ impl Typed {
     /// As for [`Launcher::launch`], and the scaling must describe checked views.
     pub unsafe fn launch<P: Copy + Send + Sync + 'static>(
         self,
-        (plain, of_codes): Twins<P>,
+        (plain, quantized): KernelPair<P>,
         blocks: usize,
         clusters: Option<[u32; 2]>,
         params: P,
@@ -102,7 +102,7 @@ impl Typed {
         };
         // Both variants take an `f32` epilogue.
         let kind = if self.kind == ScalarKind::F32 { ScalarKind::Bf16 } else { self.kind };
-        let launch = arranged(launcher.blocks_of(of_codes, kind, blocks), clusters);
+        let launch = arranged(launcher.blocks_of(quantized, kind, blocks), clusters);
         // SAFETY: the caller vouches for the parameters.
         unsafe { launcher.launch(launch, &scaled::Params { plain: params, scaling }) }
     }
@@ -114,7 +114,7 @@ pub fn scratch_row(columns: usize) -> usize {
 }
 
 /// Has `multiply` run the problem. With several `splits`, whose sums must fit the scratch memory, the parts of
-/// the depth are a batch of plain products into it, which a second kernel adds up.
+/// K are a batch of plain products into it, which a second kernel adds up.
 pub fn in_splits(
     call: &Call,
     problem: Problem,
@@ -132,7 +132,7 @@ pub fn in_splits(
     }
     let (rows, columns) = (problem.a.rows, problem.b.rows);
     let matrix = rows * scratch_row(columns);
-    let sums = Matrix {
+    let partials = Matrix {
         address: launcher.scratch(),
         row_stride: scratch_row(columns),
         batch_strides: [problem.batches[1] * matrix, matrix],
@@ -140,42 +140,42 @@ pub fn in_splits(
         is_f32: true,
     };
     multiply(
-        Problem { epilogue: Epilogue::plain(sums, rows, columns.next_multiple_of(2)), ..problem },
+        Problem { epilogue: Epilogue::plain(partials, rows, columns.next_multiple_of(2)), ..problem },
         launcher,
     )?;
 
-    let strips = BandOrder::<u32>::new(
+    let warp_tiles = Rasterization::<u32>::new(
         problem.matrices() as u32,
         epilogue.rows.div_ceil(16) as u32,
-        epilogue.columns.div_ceil(finish::COLUMNS) as u32,
+        epilogue.columns.div_ceil(split_k::COLUMNS) as u32,
         1,
     );
     let inner_batches = Divisor::<u32>::new(problem.batches[1] as u32);
-    let params = finish::Params { sums, splits, strips, inner_batches, epilogue };
-    let blocks = (strips.count as usize).div_ceil(finish::WARPS);
-    let typed = Typed { kind: call.kind, scaling: call.scaling };
+    let params = split_k::Params { partials, splits, warp_tiles, inner_batches, epilogue };
+    let blocks = (warp_tiles.count as usize).div_ceil(split_k::WARPS);
+    let types = KernelTypes { kind: call.kind, scaling: call.scaling };
     // SAFETY: the epilogue describes the checked views, and the sums fit the scratch memory.
-    unsafe { typed.launch((&gemm::FINISH, &scaled::FINISH), blocks, None, params, launcher) }
+    unsafe { types.launch((&gemm::SPLIT_K_REDUCE, &scaled::SPLIT_K_REDUCE), blocks, None, params, launcher) }
 }
 
 fn multiply(
-    typed: Typed,
+    types: KernelTypes,
     mut problem: Problem,
     shape: &Shape,
     tiling: &Tiling,
     launcher: &mut Launcher,
 ) -> Result<()> {
     if shape.family == Family::Hopper {
-        return hopper::launch(typed, &problem, shape, tiling, launcher);
+        return hopper::launch(types, &problem, shape, tiling, launcher);
     }
-    let of_codes = match (typed.format() == Some(scaled::Format::I8), tiling.rows) {
+    let quantized = match (types.format() == Some(scaled::Format::I8), tiling.rows) {
         (true, 128) => &scaled::I8_SM80_128,
         (true, 64) => &scaled::I8_SM80_64,
         (true, _) => &scaled::I8_SM80_16,
         (false, 64) => &scaled::E4M3_SM80_64,
         (false, _) => &scaled::E4M3_SM80_16,
     };
-    if tiling.rows < 64 && problem.a.access == Access::AcrossDepth {
+    if tiling.rows < 64 && problem.a.access == Access::MnMajor {
         problem.a.access = Access::Gathered;
     }
     let params = portable::Params {
@@ -183,42 +183,42 @@ fn multiply(
         schedule: Schedule::<usize>::new(tiling.counts(shape)),
         inner_batches: Divisor::<usize>::new(problem.batches[1]),
     };
-    let (twins, blocks) = ((tiling.portable_kernel(shape), of_codes), params.schedule.tiles.count);
+    let (kernels, blocks) = ((tiling.portable_kernel(shape), quantized), params.schedule.tiles.count);
     // SAFETY: the problem describes the checked views, or scratch memory that its sums fit.
-    unsafe { typed.launch(twins, blocks, None, params, launcher) }
+    unsafe { types.launch(kernels, blocks, None, params, launcher) }
 }
 
 pub fn naive<T: Float>(call: &Call, launcher: &mut Launcher) -> Result<()> {
     // SAFETY: the parameters describe the checked views, and a temporary that holds every sum.
-    naive_with::<T>(call, launcher, |plain, sums, launcher| unsafe {
+    naive_with::<T>(call, launcher, |plain, elements, launcher| unsafe {
         match call.scaling {
-            None => launcher.launch(launcher.threads::<T, _>(&gemm::NAIVE_SUMS, sums), &plain),
+            None => launcher.launch(launcher.threads::<T, _>(&gemm::NAIVE_PRODUCT, elements), &plain),
             Some(scaling) => launcher.launch(
-                launcher.threads::<f32, _>(&scaled::NAIVE_SUMS, sums),
+                launcher.threads::<f32, _>(&scaled::NAIVE_PRODUCT, elements),
                 &scaled::Params { plain, scaling },
             ),
         }
     })
 }
 
-/// `store_sums` launches one kernel, given its parameters and the number of sums. Another applies the epilogue.
+/// `store_product` launches one kernel, given its parameters and the number of sums. Another applies the epilogue.
 pub fn naive_with<T: Float>(
     call: &Call,
     launcher: &mut Launcher,
-    store_sums: impl Fn(naive::Params, usize, &mut Launcher) -> Result<()>,
+    store_product: impl Fn(naive::Params, usize, &mut Launcher) -> Result<()>,
 ) -> Result<()> {
     let problem = call.problem();
     let (rows, columns, divisor) =
         (problem.matrices() * problem.a.rows, problem.epilogue.columns, Divisor::<usize>::new);
-    let sums = launcher.temporary(&[rows, problem.b.rows])?;
+    let product = launcher.temporary(&[rows, problem.b.rows])?;
     let params = |columns| naive::Params {
         problem,
-        sums,
+        product,
         inner_batches: divisor(problem.batches[1]),
         rows: divisor(problem.a.rows),
         columns: divisor(columns),
     };
-    store_sums(params(problem.b.rows), rows * problem.b.rows, launcher)?;
+    store_product(params(problem.b.rows), rows * problem.b.rows, launcher)?;
     // SAFETY: the problem describes the checked views, and the temporary holds every sum.
     unsafe {
         launcher.launch(launcher.threads::<T, _>(&gemm::NAIVE_EPILOGUE, rows * columns), &params(columns))

@@ -1,7 +1,7 @@
 //! From a checked call to the problem that the kernels take, with as few batch axes and as many rows as possible.
 
 use ferrokern_kernels::gemm::scaled::Scaling;
-use ferrokern_kernels::gemm::{Access, Addend, Epilogue, Factor, Matrix, Problem};
+use ferrokern_kernels::gemm::{Access, Addend, Epilogue, Matrix, Operand, Problem};
 use ferrokern_simt::{Address, ScalarKind};
 
 use super::options::{Options, Settings, with_residual};
@@ -33,27 +33,20 @@ impl Strided {
             && strides.iter().all(|stride| (stride * self.element_bytes).is_multiple_of(bytes))
     }
 
-    /// As an operand of `rows` by `depth`, whose second half starts at row `second_half`.
-    fn factor(self, rows: usize, depth: usize, second_half: usize) -> Factor {
-        let [outer, inner, row_stride, depth_stride] = self.strides;
-        let depth_stride = if depth > 1 { depth_stride } else { 1 };
-        let is_across = self.element_bytes == 2 && (row_stride == 1 || rows == 1);
-        let access = match depth_stride {
-            1 if self.is_aligned(&[outer, inner, row_stride], 16) => Access::AlongDepth,
-            _ if is_across && self.is_aligned(&[outer, inner, depth_stride, second_half], 16) => {
-                Access::AcrossDepth
+    /// As an operand of `rows` by `k`, whose second half starts at row `second_half`.
+    fn operand(self, rows: usize, k: usize, second_half: usize) -> Operand {
+        let [outer, inner, row_stride, k_stride] = self.strides;
+        let k_stride = if k > 1 { k_stride } else { 1 };
+        let is_mn_major = self.element_bytes == 2 && (row_stride == 1 || rows == 1);
+        let access = match k_stride {
+            1 if self.is_aligned(&[outer, inner, row_stride], 16) => Access::KMajor,
+            _ if is_mn_major && self.is_aligned(&[outer, inner, k_stride, second_half], 16) => {
+                Access::MnMajor
             }
             _ => Access::Gathered,
         };
-        let row_stride = if access == Access::AcrossDepth { 1 } else { row_stride };
-        Factor {
-            address: self.address,
-            rows,
-            row_stride,
-            depth_stride,
-            batch_strides: [outer, inner],
-            access,
-        }
+        let row_stride = if access == Access::MnMajor { 1 } else { row_stride };
+        Operand { address: self.address, rows, row_stride, k_stride, batch_strides: [outer, inner], access }
     }
 
     fn matrix(self) -> Matrix {
@@ -66,14 +59,14 @@ impl Strided {
 
 /// A call without its types and ranks. Its output is not empty.
 pub struct Call {
-    /// Of the bias, and of the operands unless they are codes.
+    /// Of the bias, and of the operands unless they are quantized values.
     pub kind: ScalarKind,
-    /// For 8-bit codes.
+    /// For 8-bit quantized values.
     pub scaling: Option<Scaling>,
     pub settings: Settings,
     /// Of the output.
     sizes: [usize; 4],
-    depth: usize,
+    k: usize,
     bias: Address,
     /// `a`, `b`, the output and the residual.
     tensors: [Strided; 4],
@@ -115,7 +108,7 @@ impl Call {
             scaling: None,
             settings: options.settings,
             sizes: four_axes(output.shape(), 1),
-            depth: a.shape()[R - 1],
+            k: a.shape()[R - 1],
             bias: optional(options.bias),
             tensors: [Strided::of(a), b, Strided::of(output), residual],
         }
@@ -132,7 +125,7 @@ impl Call {
         }
         for axis in [1, 0] {
             let (rows, [a, b, output, residual]) = (self.sizes[2], &mut self.tensors);
-            let can_stack = b.strides[axis] == 0 && (a.strides[3] == 1 || self.depth <= 1);
+            let can_stack = b.strides[axis] == 0 && (a.strides[3] == 1 || self.k <= 1);
             let tall = [a, output, residual];
             if can_stack
                 && tall.iter().all(|tensor| rows == 1 || tensor.strides[axis] == rows * tensor.strides[2])
@@ -152,7 +145,7 @@ impl Call {
     }
 
     pub fn problem(&self) -> Problem {
-        let ([outer, inner, rows, columns], depth) = (self.sizes, self.depth);
+        let ([outer, inner, rows, columns], k) = (self.sizes, self.k);
         let Settings { alpha, beta, activation, gated, .. } = self.settings;
         let second_half = if gated { columns } else { 0 };
         let [a, b, output, residual] = self.tensors;
@@ -168,7 +161,7 @@ impl Call {
             gated,
             ..Epilogue::plain(output.matrix(), rows, columns)
         };
-        let (a, b) = (a.factor(rows, depth, 0), b.factor(columns + second_half, depth, second_half));
-        Problem { a, b, depth, batches: [outer, inner], epilogue }
+        let (a, b) = (a.operand(rows, k, 0), b.operand(columns + second_half, k, second_half));
+        Problem { a, b, k, batches: [outer, inner], epilogue }
     }
 }

@@ -7,9 +7,9 @@ use crate::{Element, Float, Reference, Result, Stream, View};
 const TF32_ERROR: f64 = 1.001 / 1024.0;
 
 /// An operand, packed, as four axes.
-pub struct Factor(Vec<f32>, [usize; 4]);
+pub struct Operand(Vec<f32>, [usize; 4]);
 
-impl Factor {
+impl Operand {
     pub fn new<const R: usize>(values: Vec<f32>, shape: [usize; R]) -> Self {
         Self(values, four_axes(shape, 1))
     }
@@ -21,9 +21,9 @@ impl Factor {
 
 /// A call's tensors, packed. Each shape has four axes.
 struct Product<S> {
-    a: Factor,
+    a: Operand,
     /// `[..., N, K]`.
-    b: Factor,
+    b: Operand,
     sum: S,
     output_shape: [usize; 4],
     bias: Option<Vec<f32>>,
@@ -42,13 +42,13 @@ pub fn specify<T: Float, O: Float, const R: usize, const S: usize>(
 ) -> Result<Reference> {
     let operand_error = if options.settings.tf32 { TF32_ERROR } else { 0.0 };
     let sum = move |a: &[f32], b: &[f32], _| sum_within(a, b, operand_error);
-    specify_with(stream, [Factor::fetch(stream, a)?, Factor::fetch(stream, b)?], sum, options, output)
+    specify_with(stream, [Operand::fetch(stream, a)?, Operand::fetch(stream, b)?], sum, options, output)
 }
 
 /// `sum` multiplies a row of each factor. It also gets their indices: in all of the output, and in `b`.
 pub fn specify_with<T: Float, O: Float, const R: usize>(
     stream: &Stream,
-    [a, b]: [Factor; 2],
+    [a, b]: [Operand; 2],
     sum: impl Fn(&[f32], &[f32], [usize; 2]) -> Expected + Send + Sync + 'static,
     options: &Options<T, R>,
     output: View<O, R>,
@@ -85,9 +85,9 @@ impl<S: Fn(&[f32], &[f32], [usize; 2]) -> Expected> Product<S> {
         let columns = self.output_shape[3];
         let mut result = self.settings.activation.specify(self.affine(index, column));
         if self.settings.gated {
-            let (gate, factor) = (result, self.affine(index, columns + column));
-            let carried = gate.slack * (factor.value.abs() + factor.slack) + factor.slack * gate.value.abs();
-            result = rounded(gate.value * factor.value, carried);
+            let (gate, up) = (result, self.affine(index, columns + column));
+            let carried = gate.slack * (up.value.abs() + up.slack) + up.slack * gate.value.abs();
+            result = rounded(gate.value * up.value, carried);
         }
         self.addends.iter().fold(result, |Expected { value, slack }, (tensor, scale)| {
             rounded(value + f64::from(*scale) * f64::from(tensor[index * columns + column]), slack)
@@ -122,7 +122,7 @@ fn rounded(value: f64, slack: f64) -> Expected {
 }
 
 /// A batch axis of size 1 is shared.
-fn operand_row(Factor(elements, shape): &Factor, batch: [usize; 2], row: usize) -> &[f32] {
+fn operand_row(Operand(elements, shape): &Operand, batch: [usize; 2], row: usize) -> &[f32] {
     let matrix = batch[0] % shape[0] * shape[1] + batch[1] % shape[1];
     &elements[(matrix * shape[2] + row) * shape[3]..][..shape[3]]
 }

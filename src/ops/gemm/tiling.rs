@@ -20,9 +20,9 @@ pub(super) const HALF_AN_SM: u32 = 113 << 10;
 /// A block that loads no more rows of 128 bytes than this is done in some 3 µs.
 pub(super) const BRIEF_ROWS: usize = 2400;
 
-/// A shorter ring cannot cover the latency of memory: three stages of the largest tile cost 1%.
+/// A shorter pipeline cannot cover the latency of memory: three stages of the largest tile cost 1%.
 const MIN_STAGES: u32 = 4;
-/// Each step costs some 200 cycles, so thin tiles take several slabs a step. Larger stages refill too coarsely.
+/// Each step costs some 200 cycles, so thin tiles take several atoms a step. Larger stages refill too coarsely.
 const LARGEST_DEEP_STAGE: u32 = 36 << 10;
 
 /// The kernels that can take a product.
@@ -46,11 +46,11 @@ pub struct Shape {
     pub rows: usize,
     /// Of the sums, which in a gated product is twice the output's.
     pub columns: usize,
-    pub depth: usize,
+    pub k: usize,
     pub element_bytes: u32,
     pub output_bytes: u32,
-    /// Whether A and B come in packets across the depth.
-    pub across: [bool; 2],
+    /// Whether A and B come in vectors across K.
+    pub mn_major: [bool; 2],
     pub gated: bool,
     /// Of 8-bit operands.
     pub format: Option<Format>,
@@ -66,9 +66,9 @@ impl Shape {
         self.batches[0] * self.batches[1]
     }
 
-    /// Slabs of 128 bytes in the depth.
-    pub(super) fn slabs(&self) -> usize {
-        self.depth.div_ceil((ROW_BYTES / self.element_bytes) as usize)
+    /// Atoms of 128 bytes in K.
+    pub(super) fn atoms(&self) -> usize {
+        self.k.div_ceil((ROW_BYTES / self.element_bytes) as usize)
     }
 
     /// The bytes of one split's sums.
@@ -99,14 +99,14 @@ pub struct Tiling {
     pub rows: u32,
     /// Columns of a block's sums.
     pub width: u32,
-    /// Parts of the depth, each with tiles of its own.
+    /// Parts of K, each with tiles of its own.
     pub splits: u32,
     /// Rows of tiles in a band that runs before the next.
-    pub band_rows: u32,
+    pub group_rows: u32,
     /// See [`Cluster`].
     pub cluster: Cluster,
-    /// Slabs of depth in a stage.
-    pub slabs: u32,
+    /// Atoms of K in a stage.
+    pub atoms: u32,
     /// Output buffers of a warp.
     pub buffers: u32,
     /// The most shared memory that a block takes.
@@ -121,15 +121,15 @@ impl Tiling {
         let loaded_rows = shape.rows.min(rows as usize) + width as usize;
         // A block that leaves room for the next kernel's hides that one's start, but has less in flight.
         let is_brief =
-            rows == sm90::CONSUMER_ROWS && shape.slabs() * loaded_rows <= BRIEF_ROWS * splits as usize;
+            rows == sm90::CONSUMER_ROWS && shape.atoms() * loaded_rows <= BRIEF_ROWS * splits as usize;
         let plain = Self {
             rows,
             width,
             splits,
             // A wave of tiles is then about square, which needs the least of L2.
-            band_rows: 8,
+            group_rows: 8,
             cluster,
-            slabs: 1,
+            atoms: 1,
             buffers: if is_brief { 1 } else { 2 },
             shared_bytes: if is_brief { HALF_AN_SM } else { Variant::HOPPER_SHARED_BYTES },
             // Where memory is the limit it should never idle, but on an H200 twice as much costs up to 18%.
@@ -139,11 +139,13 @@ impl Tiling {
         if shape.family != Family::Hopper {
             return plain;
         }
-        let keeps_ring = |other: &Self| other.fits(shape) && Memory::new(shape, other).stages >= MIN_STAGES;
-        let deeper = [4, 2].map(|slabs| Self { slabs, ..plain }).into_iter();
+        let keeps_stages = |other: &Self| other.fits(shape) && Memory::new(shape, other).stages >= MIN_STAGES;
+        let deeper = [4, 2].map(|atoms| Self { atoms, ..plain }).into_iter();
         let mut deeper = deeper.filter(|other| Memory::new(shape, other).stage_bytes <= LARGEST_DEEP_STAGE);
-        let tiling = deeper.find(keeps_ring).unwrap_or(plain);
-        Some(Self { buffers: 4, ..tiling }).filter(|other| width > 128 && keeps_ring(other)).unwrap_or(tiling)
+        let tiling = deeper.find(keeps_stages).unwrap_or(plain);
+        Some(Self { buffers: 4, ..tiling })
+            .filter(|other| width > 128 && keeps_stages(other))
+            .unwrap_or(tiling)
     }
 
     /// Whether the kernels can run `shape` this way.
@@ -157,23 +159,23 @@ impl Tiling {
             return false;
         }
         if shape.family != Family::Hopper {
-            let is_plain = self.cluster == Cluster::Single && self.slabs == 1;
+            let is_plain = self.cluster == Cluster::Single && self.atoms == 1;
             return is_plain
                 && (self.rows < 128 || matches!(shape.format, None | Some(Format::I8)))
                 && [16, 64, 128].contains(&self.rows)
                 && self.width as usize == portable::COLUMNS;
         }
-        let (across, gated) = (shape.across.contains(&true), shape.gated && splits == 1);
+        let (mn_major, gated) = (shape.mn_major.contains(&true), shape.gated && splits == 1);
         let has_whole_steps =
-            (shape.depth * shape.element_bytes as usize).is_multiple_of((self.slabs * ROW_BYTES) as usize);
+            (shape.k * shape.element_bytes as usize).is_multiple_of((self.atoms * ROW_BYTES) as usize);
         [64, 128].contains(&self.rows)
             && (1..=2 * self.rows).contains(&self.width)
-            && sm90::takes_width(self.width, across)
+            && sm90::takes_width(self.width, mn_major)
             && (shape.format != Some(Format::E4m3) || self.width.is_multiple_of(self.rows / 2))
             && (!gated || self.width.is_multiple_of(2 * sm90::PART_COLUMNS))
-            && (self.slabs == 1 || self.slabs.is_multiple_of(2) && has_whole_steps && !across && !gated)
-            // A tensor map has one axis for either the slabs or the batch's inner axis.
-            && (self.slabs == 1 || shape.batches[1] == 1)
+            && (self.atoms == 1 || self.atoms.is_multiple_of(2) && has_whole_steps && !mn_major && !gated)
+            // A tensor map has one axis for either the atoms or the batch's inner axis.
+            && (self.atoms == 1 || shape.batches[1] == 1)
             && [1, 2, 4].contains(&self.buffers)
             && self.cluster.blocks() <= shape.blocks_per_cluster
             && self.shared_bytes <= shape.shared_bytes
@@ -192,9 +194,9 @@ impl Tiling {
         }
     }
 
-    /// Steps of the main loop in the whole depth.
+    /// Steps of the main loop in all of K.
     pub(super) fn steps(&self, shape: &Shape) -> usize {
-        shape.slabs().div_ceil(self.slabs as usize)
+        shape.atoms().div_ceil(self.atoms as usize)
     }
 
     /// Rows and columns of clusters' tiles in a matrix.
@@ -207,12 +209,12 @@ impl Tiling {
     }
 
     pub(super) fn counts(&self, shape: &Shape) -> Counts {
-        let (splits, band_rows) = (self.splits as usize, self.band_rows.max(1) as usize);
+        let (splits, group_rows) = (self.splits as usize, self.group_rows.max(1) as usize);
         Counts {
             batches: shape.matrices(),
             splits,
             grid: self.grid(shape),
-            band_rows,
+            group_rows,
             steps: self.steps(shape),
         }
     }

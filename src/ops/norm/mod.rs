@@ -120,12 +120,12 @@ macro_rules! norms {
                 Self(Norm { epsilon, ..self.0 })
             }
 
-            /// Writes 8-bit codes, under calibrated `scales`, as [`Quantize::new`](crate::Quantize::new) does.
+            /// Writes 8-bit quantized values, under calibrated `scales`, as [`Quantize::new`](crate::Quantize::new) does.
             pub fn quantize(self, scales: impl Into<View<'a, f32, 1>>) -> QuantizedNorm<'a, T, R> {
                 QuantizedNorm { norm: self.0, scales: scales.into(), is_dynamic: false }
             }
 
-            /// Writes 8-bit codes and each row's scale, as [`Quantize::dynamic`](crate::Quantize::dynamic) does.
+            /// Writes 8-bit quantized values and each row's scale, as [`Quantize::dynamic`](crate::Quantize::dynamic) does.
             pub fn quantize_dynamic(self, scales: impl Into<ViewMut<'a, f32, 1>>) -> QuantizedNorm<'a, T, R> {
                 QuantizedNorm { norm: self.0, scales: scales.into().into_written(), is_dynamic: true }
             }
@@ -195,9 +195,9 @@ impl<'a, T: Float, const R: usize> Norm<'a, T, R> {
         let views =
             [("input", self.input), ("residual", self.residual), ("sum", self.sum), ("output", Some(output))];
         axes::require_alike(op, ("input", &shape), &views)?;
-        for (name, vector) in [("weight", Some(self.weight)), ("bias", self.bias)] {
-            if let Some(vector) = vector {
-                axes::require_vector(Argument(op, name), vector, shape[R - 1], ("input", &shape))?;
+        for (name, param) in [("weight", Some(self.weight)), ("bias", self.bias)] {
+            if let Some(param) = param {
+                axes::require_vector(Argument(op, name), param, shape[R - 1], ("input", &shape))?;
             }
         }
         if !(0.0..f32::INFINITY).contains(&self.epsilon) {

@@ -1,4 +1,4 @@
-use ferrokern_kernels::norm::{LAYER, NAIVE, PACKETS, Params, Prescale, RMS, codes};
+use ferrokern_kernels::norm::{LAYER, NAIVE, Params, Prescale, RMS, VECTORS, quantized};
 use ferrokern_kernels::parts::row_op::RowParams;
 use ferrokern_kernels::parts::rows::Rows;
 use ferrokern_simt::ScalarKind;
@@ -15,8 +15,8 @@ fn call<T: Float, const R: usize>(op: &Norm<T, R>, input: View<T, R>, output: Pl
     RowCall {
         leading: Leading::new(&shape[..R - 1], tensors),
         columns: shape[R - 1],
-        vectors: [op.weight.address(), optional(op.bias)],
-        plain_packets: PACKETS,
+        affine: [op.weight.address(), optional(op.bias)],
+        plain_vectors: VECTORS,
     }
 }
 
@@ -38,7 +38,7 @@ pub fn tuned<T: Float, const R: usize>(
     output: View<T, R>,
 ) -> Result<()> {
     let call = call(op, op.input.unwrap_or(output), placed(Some(output)));
-    let (launch, rows) = call.deal::<T, _>(launcher, if op.centred { &LAYER } else { &RMS })?;
+    let (launch, rows) = call.plan::<T, _>(launcher, if op.centred { &LAYER } else { &RMS })?;
     // SAFETY: the parameters describe the checked views, or copies of the vectors in scratch memory.
     unsafe { launcher.launch(launch, &params(op, &call, rows)) }
 }
@@ -54,7 +54,7 @@ pub fn naive<T: Float, const R: usize>(
     unsafe { launcher.launch(launcher.threads::<T, _>(&NAIVE, params.rows.space.count), &params) }
 }
 
-pub fn into_codes<T: Float, Q: Quantized, const R: usize>(
+pub fn quantized<T: Float, Q: Quantized, const R: usize>(
     op: &QuantizedNorm<T, R>,
     launcher: &mut Launcher,
     output: View<Q, R>,
@@ -62,18 +62,21 @@ pub fn into_codes<T: Float, Q: Quantized, const R: usize>(
 ) -> Result<()> {
     let (norm, call) = (&op.norm, call(&op.norm, op.input()?, placed(Some(output))));
     let rows = call.rows::<T>();
-    let (launch, rows) = match call.plain_deal::<T>().filter(|_| !naive && rows.wide && rows.space.is_small())
-    {
-        Some(deal) => {
-            in_one_step::<T, _>(launcher, if norm.centred { &codes::LAYER } else { &codes::RMS }, deal, rows)
-        }
-        None => {
-            launcher.slow_if(!naive, &slow_path::REREAD_ROWS);
-            (launcher.blocks::<T, _>(&codes::NAIVE, rows.space.count), rows)
-        }
-    };
+    let (launch, rows) =
+        match call.plain_mapping::<T>().filter(|_| !naive && rows.vectorized && rows.space.is_small()) {
+            Some(mapping) => in_one_step::<T, _>(
+                launcher,
+                if norm.centred { &quantized::LAYER } else { &quantized::RMS },
+                mapping,
+                rows,
+            ),
+            None => {
+                launcher.slow_if(!naive, &slow_path::REREAD_ROWS);
+                (launcher.blocks::<T, _>(&quantized::NAIVE, rows.space.count), rows)
+            }
+        };
     let ([inner, middle, _], stride) = (call.leading.sizes, stride_of(op.scales, 0));
-    let params = codes::Params {
+    let params = quantized::Params {
         norm: params(norm, &call, rows),
         scales: Rows {
             address: op.scales.address(),

@@ -1,4 +1,4 @@
-//! A norm that writes 8-bit codes.
+//! A norm that writes 8-bit quantized values.
 
 use super::{Norm, plan, reference};
 use crate::device::Operands;
@@ -19,10 +19,10 @@ use crate::{Float, Op, Quantized, Reference, Result, Stream, View};
 /// # let stream = ferrokern::Device::simulated(ferrokern::Arch::Sm90).stream()?;
 /// let x = stream.upload(&[2.0f32, -2.0, 2.0, 2.0], [1, 4])?;
 /// let weight = stream.upload(&[254.0, 20.0, 0.0, 8.0], [4])?;
-/// let (mut codes, mut scales) = (stream.zeros::<i8, 2>([1, 4])?, stream.zeros([1])?);
+/// let (mut quantized, mut scales) = (stream.zeros::<i8, 2>([1, 4])?, stream.zeros([1])?);
 ///
-/// RmsNorm::new(&x, &weight).epsilon(0.0).quantize_dynamic(&mut scales).launch(&stream, &mut codes)?;
-/// assert_eq!((stream.download(&codes)?, stream.download(&scales)?), (vec![127, -10, 0, 4], vec![2.0]));
+/// RmsNorm::new(&x, &weight).epsilon(0.0).quantize_dynamic(&mut scales).launch(&stream, &mut quantized)?;
+/// assert_eq!((stream.download(&quantized)?, stream.download(&scales)?), (vec![127, -10, 0, 4], vec![2.0]));
 /// # Ok::<(), ferrokern::Error>(())
 /// ```
 #[derive(Clone, Copy, Debug)]
@@ -64,14 +64,14 @@ impl<T: Float, Q: Quantized, const R: usize> Steps<Q, R> for QuantizedNorm<'_, T
     }
 
     fn tuned(&self, launcher: &mut Launcher, output: View<Q, R>) -> Result<()> {
-        plan::into_codes(self, launcher, output, false)
+        plan::quantized(self, launcher, output, false)
     }
 
     fn naive(&self, launcher: &mut Launcher, output: View<Q, R>) -> Result<()> {
-        plan::into_codes(self, launcher, output, true)
+        plan::quantized(self, launcher, output, true)
     }
 
     fn specify(&self, stream: &Stream, _: View<Q, R>) -> Result<Reference> {
-        reference::of_codes::<T, Q, R>(self, stream)
+        reference::specify_quantized::<T, Q, R>(self, stream)
     }
 }

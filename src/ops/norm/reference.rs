@@ -34,7 +34,7 @@ pub fn specify<T: Float, const R: usize>(
     }))
 }
 
-pub fn of_codes<T: Float, Q: Quantized, const R: usize>(
+pub fn specify_quantized<T: Float, Q: Quantized, const R: usize>(
     op: &QuantizedNorm<T, R>,
     stream: &Stream,
 ) -> Result<Reference> {
@@ -55,11 +55,11 @@ pub fn of_codes<T: Float, Q: Quantized, const R: usize>(
             }
         };
         let factor = f64::recip(scale).clamp(f32::MIN.into(), f32::MAX.into());
-        let code = |result: &Expected| {
+        let q = |result: &Expected| {
             let steps = (result.value * factor).clamp(-most - f64::from(is_integer), most);
             let value = if is_integer && steps.is_nan() { 0.0 } else { steps };
             Expected { value, slack: error(result) * factor.abs() + relative_error * value.abs() }
         };
-        results.iter().map(code).collect()
+        results.iter().map(q).collect()
     }))
 }

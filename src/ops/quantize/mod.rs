@@ -1,4 +1,4 @@
-//! From floats to 8-bit codes, and back.
+//! From floats to 8-bit quantized values, and back.
 
 mod plan;
 mod reference;
@@ -20,11 +20,11 @@ use crate::{Element, Float, Op, Quantized, Reference, Result, Stream, View, View
 ///
 /// # let stream = ferrokern::Device::simulated(ferrokern::Arch::Sm90).stream()?;
 /// let x = stream.upload(&[254.0f32, -20.0, 0.5, 127.0], [2, 2])?;
-/// let (mut codes, mut scales) = (stream.zeros::<i8, 2>([2, 2])?, stream.zeros([2])?);
+/// let (mut quantized, mut scales) = (stream.zeros::<i8, 2>([2, 2])?, stream.zeros([2])?);
 ///
-/// Quantize::dynamic(&x, &mut scales).launch(&stream, &mut codes)?;
+/// Quantize::dynamic(&x, &mut scales).launch(&stream, &mut quantized)?;
 /// assert_eq!(stream.download(&scales)?, [2.0, 1.0]);
-/// assert_eq!(stream.download(&codes)?, [127, -10, 0, 127]);
+/// assert_eq!(stream.download(&quantized)?, [127, -10, 0, 127]);
 /// # Ok::<(), ferrokern::Error>(())
 /// ```
 #[derive(Clone, Copy, Debug)]
@@ -78,7 +78,7 @@ impl<T: Float, Q: Quantized, const R: usize> Steps<Q, R> for Quantize<'_, T, R> 
     }
 }
 
-/// `codes · scale`, with a scale for each row or one for all, into an output of any [`Float`] type.
+/// `quantized · scale`, with a scale for each row or one for all, into an output of any [`Float`] type.
 ///
 /// It takes up to four axes, and the last must be contiguous. The product is rounded to `f32`, and then to the
 /// output's type.
@@ -87,10 +87,10 @@ impl<T: Float, Q: Quantized, const R: usize> Steps<Q, R> for Quantize<'_, T, R> 
 /// use ferrokern::{Dequantize, Op};
 ///
 /// # let stream = ferrokern::Device::simulated(ferrokern::Arch::Sm90).stream()?;
-/// let (codes, scales) = (stream.upload(&[4i8, -10, 0, 127], [2, 2])?, stream.upload(&[0.5, 2.0], [2])?);
+/// let (quantized, scales) = (stream.upload(&[4i8, -10, 0, 127], [2, 2])?, stream.upload(&[0.5, 2.0], [2])?);
 /// let mut y = stream.zeros::<f32, 2>([2, 2])?;
 ///
-/// Dequantize::new(&codes, &scales).launch(&stream, &mut y)?;
+/// Dequantize::new(&quantized, &scales).launch(&stream, &mut y)?;
 /// assert_eq!(stream.download(&y)?, [2.0, -5.0, 0.0, 254.0]);
 /// # Ok::<(), ferrokern::Error>(())
 /// ```

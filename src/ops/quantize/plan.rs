@@ -1,11 +1,11 @@
-use ferrokern_kernels::quantize::{self as kernels, Params, SEARCH_PACKETS, SEARCH_THREADS, SearchParams};
+use ferrokern_kernels::quantize::{self as kernels, Params, SEARCH_THREADS, SEARCH_VECTORS, SearchParams};
 use ferrokern_simt::warp::LANES;
 use ferrokern_simt::{Kernel, ScalarKind};
 
 use super::{Dequantize, Quantize};
 use crate::ops::Launcher;
 use crate::ops::axes::{self, Leading, placed};
-use crate::ops::sweep::{Pace, Swept};
+use crate::ops::elementwise::{ElementwiseCall, PerThread};
 use crate::{Element, Float, Quantized, Result, View};
 
 pub fn quantize<T: Float, Q: Quantized, const R: usize>(
@@ -21,8 +21,8 @@ pub fn quantize<T: Float, Q: Quantized, const R: usize>(
         ScalarKind::I8 => [&kernels::TO_I8, &kernels::NAIVE_TO_I8],
         _ => [&kernels::TO_E4M3, &kernels::NAIVE_TO_E4M3],
     };
-    let pace = if naive { Pace::Naive } else { Pace::Packets(kernels::QUANTIZE_PIECES) };
-    convert((kernels[usize::from(naive)], T::KIND), pace, op.input, op.scales, launcher, output)
+    let per_thread = if naive { PerThread::Element } else { PerThread::Vectors(kernels::QUANTIZE_PIECES) };
+    convert((kernels[usize::from(naive)], T::KIND), per_thread, op.input, op.scales, launcher, output)
 }
 
 pub fn dequantize<Q: Quantized, T: Float, const R: usize>(
@@ -35,47 +35,49 @@ pub fn dequantize<Q: Quantized, T: Float, const R: usize>(
         ScalarKind::I8 => [&kernels::FROM_I8, &kernels::NAIVE_FROM_I8],
         _ => [&kernels::FROM_E4M3, &kernels::NAIVE_FROM_E4M3],
     };
-    let pace = if naive { Pace::Naive } else { Pace::Packets(kernels::DEQUANTIZE_PIECES) };
-    convert((kernels[usize::from(naive)], T::KIND), pace, op.input, op.scales, launcher, output)
+    let per_thread = if naive { PerThread::Element } else { PerThread::Vectors(kernels::DEQUANTIZE_PIECES) };
+    convert((kernels[usize::from(naive)], T::KIND), per_thread, op.input, op.scales, launcher, output)
 }
 
 fn convert<In: Element, Out: Element, const R: usize>(
     (kernel, kind): (&Kernel<Params>, ScalarKind),
-    pace: Pace,
+    per_thread: PerThread,
     input: View<In, R>,
     scales: View<f32, 1>,
     launcher: &mut Launcher,
     output: View<Out, R>,
 ) -> Result<()> {
-    let (swept, scales) =
-        (Swept::new(output.shape(), [placed(Some(output)), placed(Some(input))]), axes::scales(scales));
-    let swept = if scales.stride == 0 { swept.joined() } else { swept };
-    let [output, input] = swept.tensors();
+    let (call, scales) = (
+        ElementwiseCall::new(output.shape(), [placed(Some(output)), placed(Some(input))]),
+        axes::scales(scales),
+    );
+    let call = if scales.stride == 0 { call.joined() } else { call };
+    let [output, input] = call.tensors();
     // The kernels that write `f32` have no plain sweep.
     let aligned = size_of::<Out>() < 4 && input.is_aligned::<In>() && output.is_aligned::<Out>();
-    let sweep = swept.sweep::<Out>(pace, aligned);
-    let launch = pace.launch(launcher, kernel, kind, &sweep);
+    let elementwise = call.elementwise::<Out>(per_thread, aligned);
+    let launch = per_thread.launch(launcher, kernel, kind, &elementwise);
     // SAFETY: the parameters describe the checked views.
-    unsafe { launcher.launch(launch, &Params { sweep, input, scales }) }
+    unsafe { launcher.launch(launch, &Params { elementwise, input, scales }) }
 }
 
 fn search<T: Float, const R: usize>(
     op: &Quantize<T, R>,
-    largest_code: f32,
+    largest_quantized: f32,
     launcher: &mut Launcher,
     naive: bool,
 ) -> Result<()> {
     let shape = op.input.shape();
     let (leading, columns) = (Leading::new(&shape[..R - 1], [placed(Some(op.input))]), shape[R - 1]);
-    let wanted = columns.div_ceil(SEARCH_PACKETS * T::PER_PACKET).min(SEARCH_THREADS as usize) as u32;
+    let wanted = columns.div_ceil(SEARCH_VECTORS * T::PER_VECTOR).min(SEARCH_THREADS as usize) as u32;
     let params = SearchParams {
         input: leading.tensors[0],
         space: leading.space(),
         columns,
         scales: axes::scales(op.scales),
-        largest_code,
+        largest_quantized,
         threads: wanted.next_multiple_of(LANES),
-        wide: leading.is_wide::<T>(columns, &[]),
+        vectorized: leading.is_vectorized::<T>(columns, &[]),
     };
     let launch = if naive {
         launcher.threads::<T, _>(&kernels::NAIVE_SEARCH, params.space.count)

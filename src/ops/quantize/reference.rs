@@ -35,7 +35,7 @@ pub fn dequantize<Q: Quantized, T: Float, const R: usize>(
     stream: &Stream,
 ) -> Result<Reference> {
     let (input, scales) = (fetch(stream, op.input)?, fetch(stream, op.scales)?);
-    Ok(exactly(input, scales, &op.input.shape(), |code, scale| T::from_f32(code * scale).to_f32()))
+    Ok(exactly(input, scales, &op.input.shape(), |q, scale| T::from_f32(q * scale).to_f32()))
 }
 
 /// `convert` takes an element and the scale of its row.

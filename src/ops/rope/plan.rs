@@ -32,7 +32,7 @@ fn moving<T: Float, const R: usize>(source: View<T, 3>, target: View<T, R>, rota
         source: heads(source),
         target: heads(target),
         heads: count,
-        first_bundle: 0,
+        first_group: 0,
         rotates,
         appends: R == 4,
     }
@@ -52,8 +52,8 @@ impl<'a, T: Float> Call<'a, T> {
         self.rotation.map_or(0, |rotation| rotation.frequencies.len())
     }
 
-    /// For threads that each take one of a head's `pieces`, in `bundle_heads` heads.
-    fn params(&self, launcher: &mut Launcher, pieces: usize, bundle_heads: usize) -> Params {
+    /// For threads that each take one of a head's `pieces`, in `group_heads` heads.
+    fn params(&self, launcher: &mut Launcher, pieces: usize, group_heads: usize) -> Params {
         let (rotation, append, [tokens, _, head_dim]) = (self.rotation, self.append, self.shape);
         let mut moves = [
             self.queries.map(|[input, output]| moving(input, output, true)),
@@ -61,14 +61,14 @@ impl<'a, T: Float> Call<'a, T> {
             append.and_then(|append| append.op.values).map(|(value, cache)| moving(value, cache, false)),
         ]
         .map(Option::unwrap_or_default);
-        let mut bundles = 0;
+        let mut head_groups = 0;
         for next in &mut moves {
-            next.first_bundle = bundles;
-            bundles += next.heads.div_ceil(bundle_heads);
+            next.first_group = head_groups;
+            head_groups += next.heads.div_ceil(group_heads);
         }
         let [pages, page_size, ..] = append.map_or([0; 4], |append| append.key_cache.shape());
         let interleaved = rotation.is_some_and(|rotation| rotation.interleaved);
-        let is_wide = |side: Heads| {
+        let is_vectorized = |side: Heads| {
             is_aligned::<T>(side.address, [side.page_stride, side.token_stride, side.head_stride])
         };
         let unbroken = if interleaved { 2 * self.pairs() } else { self.pairs() };
@@ -82,20 +82,20 @@ impl<'a, T: Float> Call<'a, T> {
             slots: optional(append.map(|append| append.op.slots)),
             room: pages * page_size,
             page_size: Divisor::<usize>::new(page_size),
-            bundles: Divisor::<usize>::new(bundles),
+            head_groups: Divisor::<usize>::new(head_groups),
             pieces: Divisor::<usize>::new(pieces),
             faults: append.map_or_else(Faults::default, |_| launcher.faults()),
             interleaved,
-            wide: [unbroken, head_dim].iter().all(|len| len.is_multiple_of(T::PER_PACKET))
-                && moves.iter().all(|next| is_wide(next.source) && is_wide(next.target)),
+            vectorized: [unbroken, head_dim].iter().all(|len| len.is_multiple_of(T::PER_VECTOR))
+                && moves.iter().all(|next| is_vectorized(next.source) && is_vectorized(next.target)),
         }
     }
 
     pub fn tuned(&self, launcher: &mut Launcher) -> Result<()> {
-        let (pairs, width) = (self.pairs(), T::PER_PACKET);
+        let (pairs, width) = (self.pairs(), T::PER_VECTOR);
         let pieces = pairs.div_ceil(width) + (self.shape[2] - 2 * pairs).div_ceil(2 * width);
         let params = self.params(launcher, pieces, THREAD_HEADS);
-        let kernel = if params.wide { &TUNED } else { &RAGGED };
+        let kernel = if params.vectorized { &TUNED } else { &RAGGED };
         let launch = launcher.blocks::<T, _>(kernel, params.items().div_ceil(THREADS as usize));
         // SAFETY: the parameters describe the checked views, and the kernel checks the slots.
         unsafe { launcher.launch(launch, &params) }

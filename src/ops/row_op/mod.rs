@@ -1,12 +1,12 @@
 //! Plans a norm or a softmax: which kernel takes its rows, and in what grid.
 
-mod deal;
+mod mapping;
 mod shift;
 
-use deal::{Ring, is_short, spread};
-use ferrokern_kernels::parts::row_op::{Builds, Deal, RowParams, flat, ring};
+use ferrokern_kernels::parts::row_op::{RowKernels, RowParams, ThreadMapping, flat, persistent};
 use ferrokern_kernels::parts::rows::Rows;
 use ferrokern_simt::{Address, Kernel};
+use mapping::{Persistent, is_short, map_row};
 
 use super::axes::Leading;
 use super::launcher::Launch;
@@ -24,96 +24,109 @@ pub struct RowCall<const N: usize> {
     /// It starts with the input, the addend and the output.
     pub leading: Leading<N>,
     pub columns: usize,
-    pub vectors: [Address; 2],
+    pub affine: [Address; 2],
     /// The most that a thread holds in the plain kernels.
-    pub plain_packets: usize,
+    pub plain_vectors: usize,
 }
 
 impl<const N: usize> RowCall<N> {
     /// The rows, not yet dealt out.
     pub fn rows<T>(&self) -> RowParams {
-        let Self { leading, columns, vectors, .. } = *self;
+        let Self { leading, columns, affine, .. } = *self;
         let [input, addend, output] = [0, 1, 2].map(|i| leading.tensors[i]);
-        let (space, wide) = (leading.space(), leading.is_wide::<T>(columns, &vectors));
+        let (space, vectorized) = (leading.space(), leading.is_vectorized::<T>(columns, &affine));
         let packed = [input, addend].map(|rows| self.is_packed(&rows) && columns * size_of::<T>() >= 16);
-        let deal = Deal::default();
-        RowParams { input, addend, output, vectors, vector_stride: 0, space, columns, deal, wide, packed }
+        let mapping = ThreadMapping::default();
+        RowParams {
+            input,
+            addend,
+            output,
+            affine,
+            affine_stride: 0,
+            space,
+            columns,
+            mapping,
+            vectorized,
+            packed,
+        }
     }
 
     /// Deals the rows out, and returns the launch that goes with that. It may launch a kernel that prepares for it.
-    pub fn deal<T: Float, P>(
+    pub fn plan<T: Float, P>(
         &self,
         launcher: &mut Launcher,
-        kernels: &Builds<P>,
+        kernels: &RowKernels<P>,
     ) -> Result<(Launch<P>, RowParams)> {
         let (device, mut rows) = (launcher.properties(), self.rows::<T>());
-        let (row_packets, mut ring) =
-            (self.columns.div_ceil(T::PER_PACKET), Ring::new(device, kernels.vectors, rows));
-        let plain = self.plain_deal::<T>();
-        let deal = if self.columns.is_multiple_of(T::PER_PACKET) {
+        let (row_vectors, mut persistent) =
+            (self.columns.div_ceil(T::PER_VECTOR), Persistent::new(device, kernels.affine, rows));
+        let plain = self.plain_mapping::<T>();
+        let mapping = if self.columns.is_multiple_of(T::PER_VECTOR) {
             // One deal serves any alignment, which so cannot change the order of the sums.
-            let plain = plain.filter(|deal| ring.fits(*deal));
-            if let Some(deal) = plain.filter(|_| rows.wide && rows.space.is_small()) {
-                return Ok(in_one_step::<T, P>(launcher, kernels.plain, deal, rows));
+            let plain = plain.filter(|mapping| persistent.fits(*mapping));
+            if let Some(mapping) = plain.filter(|_| rows.vectorized && rows.space.is_small()) {
+                return Ok(in_one_step::<T, P>(launcher, kernels.plain, mapping, rows));
             }
-            plain.unwrap_or_else(|| ring.best_deal(row_packets))
+            plain.unwrap_or_else(|| persistent.best_mapping(row_vectors))
         } else {
-            if let Some(deal) = self.flat_deal::<T>() {
-                return Ok(in_one_step::<T, P>(launcher, kernels.flat, deal, rows));
+            if let Some(mapping) = self.flat_mapping::<T>() {
+                return Ok(in_one_step::<T, P>(launcher, kernels.flat, mapping, rows));
             }
-            // Each thread with a share of the rim must have a packet too.
-            let is_long_enough = self.columns / T::PER_PACKET > T::PER_PACKET;
+            // Each thread with a share of the rim must have a vector too.
+            let is_long_enough = self.columns / T::PER_VECTOR > T::PER_VECTOR;
             let has_kernel = if plain.is_some() {
                 rows.space.is_small() && is_long_enough
             } else {
                 device.arch == Arch::Sm90
             };
-            if has_kernel && self.can_have_rims::<T>(kernels.vectors, device) {
-                rows.wide = true;
-                shift::vectors::<T>(launcher, &mut rows)?;
-                if let Some(deal) = plain {
-                    return Ok(in_one_step::<T, P>(launcher, kernels.rimmed, deal, rows));
+            if has_kernel && self.can_peel::<T>(kernels.affine, device) {
+                rows.vectorized = true;
+                shift::affine::<T>(launcher, &mut rows)?;
+                if let Some(mapping) = plain {
+                    return Ok(in_one_step::<T, P>(launcher, kernels.peeled, mapping, rows));
                 }
                 // Rows so far apart have the same head, and so the same copy of the vectors.
-                ring.period = if kernels.vectors > 0 { T::PER_PACKET } else { 1 };
+                persistent.period = if kernels.affine > 0 { T::PER_VECTOR } else { 1 };
             }
-            ring.best_deal(row_packets)
+            persistent.best_mapping(row_vectors)
         };
-        launcher.slow_if(!rows.wide && rows.space.count > 1, &slow_path::UNALIGNED_ROWS);
+        launcher.slow_if(!rows.vectorized && rows.space.count > 1, &slow_path::UNALIGNED_ROWS);
 
         let kernel = match device.arch {
-            _ if is_short(deal) => kernels.short,
+            _ if is_short(mapping) => kernels.short,
             Arch::Sm80 => kernels.long,
-            Arch::Sm90 if rows.wide && self.columns < 1 << 30 => kernels.clustered_wide,
+            Arch::Sm90 if rows.vectorized && self.columns < 1 << 30 => kernels.clustered_vectorized,
             Arch::Sm90 => kernels.clustered,
         };
         // The other kernels lay any rows out as ragged ones.
-        rows.wide &= std::ptr::eq(kernel, kernels.clustered_wide);
-        let clusters = ring.clusters(deal);
-        rows.deal = Deal { rows_ahead: clusters as u32 * deal.block_rows(), ..deal };
-        let launch = (launcher.blocks::<T, P>(kernel, clusters * deal.cluster as usize))
-            .in_clusters_of(deal.cluster)
-            .with_threads(deal.threads())
-            .with_shared_bytes(rows.ring_shared_bytes(kernels.vectors, ring.is_clustered(deal)));
+        rows.vectorized &= std::ptr::eq(kernel, kernels.clustered_vectorized);
+        let clusters = persistent.clusters(mapping);
+        rows.mapping = ThreadMapping { rows_ahead: clusters as u32 * mapping.block_rows(), ..mapping };
+        let launch = (launcher.blocks::<T, P>(kernel, clusters * mapping.cluster as usize))
+            .in_clusters_of(mapping.cluster)
+            .with_threads(mapping.threads())
+            .with_shared_bytes(
+                rows.persistent_shared_bytes(kernels.affine, persistent.is_clustered(mapping)),
+            );
         Ok((launch, rows))
     }
 
-    /// The deal of a plain kernel, if one block holds a row. A rim takes a thread for each element of a packet.
-    pub fn plain_deal<T: Float>(&self) -> Option<Deal> {
+    /// The deal of a plain kernel, if one block holds a row. A rim takes a thread for each element of a vector.
+    pub fn plain_mapping<T: Float>(&self) -> Option<ThreadMapping> {
         let least =
-            if self.columns.is_multiple_of(T::PER_PACKET) { 1 } else { T::PER_PACKET * self.plain_packets };
-        let deal = spread((self.columns / T::PER_PACKET).max(least), self.plain_packets, 1);
-        (deal.stretches == 1).then_some(deal)
+            if self.columns.is_multiple_of(T::PER_VECTOR) { 1 } else { T::PER_VECTOR * self.plain_vectors };
+        let mapping = map_row((self.columns / T::PER_VECTOR).max(least), self.plain_vectors, 1);
+        (mapping.chunks == 1).then_some(mapping)
     }
 
-    fn flat_deal<T: Float>(&self) -> Option<Deal> {
-        let deal = spread(self.columns.div_ceil(T::PER_PACKET), ring::PACKETS, 1);
+    fn flat_mapping<T: Float>(&self) -> Option<ThreadMapping> {
+        let mapping = map_row(self.columns.div_ceil(T::PER_VECTOR), persistent::VECTORS, 1);
         let is_one_run = |rows: &Rows| self.is_packed(rows) && rows.address.0.is_multiple_of(16);
-        let suits = 1 << deal.row_threads_log2 == flat::ROW_THREADS
+        let suits = 1 << mapping.row_threads_log2 == flat::ROW_THREADS
             && self.leading.space().is_small()
             && self.operands().all(is_one_run)
-            && self.vectors.iter().all(|vector| vector.0.is_multiple_of(16));
-        suits.then_some(deal)
+            && self.affine.iter().all(|param| param.0.is_multiple_of(16));
+        suits.then_some(mapping)
     }
 
     fn operands(&self) -> impl Iterator<Item = &Rows> {
@@ -124,13 +137,13 @@ impl<const N: usize> RowCall<N> {
         self.leading.space().is_flat() && rows.strides[0] == self.columns
     }
 
-    /// Whether each row is aligned alike in every operand, and copies of so many `vectors` fit the scratch memory.
-    fn can_have_rims<T: Float>(&self, vectors: usize, device: &Properties) -> bool {
+    /// Whether each row is aligned alike in every operand, and copies of so many `affine` fit the scratch memory.
+    fn can_peel<T: Float>(&self, affine: usize, device: &Properties) -> bool {
         let alignment =
-            |rows: &Rows| (rows.address.0 % 16, rows.strides.map(|stride| stride % T::PER_PACKET));
+            |rows: &Rows| (rows.address.0 % 16, rows.strides.map(|stride| stride % T::PER_VECTOR));
         self.operands().all(|rows| alignment(rows) == alignment(&self.leading.tensors[0]))
             && self.columns < 1 << 30
-            && vectors * shift::bytes::<T>(self.columns) <= device.scratch_bytes()
+            && affine * shift::bytes::<T>(self.columns) <= device.scratch_bytes()
     }
 }
 
@@ -138,14 +151,14 @@ impl<const N: usize> RowCall<N> {
 pub fn in_one_step<T: Float, P>(
     launcher: &Launcher,
     kernel: &Kernel<P>,
-    deal: Deal,
+    mapping: ThreadMapping,
     rows: RowParams,
 ) -> (Launch<P>, RowParams) {
     let row_bytes = (rows.columns * size_of::<T>()) << u32::from(rows.addend.address.is_some());
-    let looks_ahead = !rows.wide || 1 << deal.row_threads_log2 >= LEAST_THREADS_AHEAD;
+    let looks_ahead = !rows.vectorized || 1 << mapping.row_threads_log2 >= LEAST_THREADS_AHEAD;
     let rows_ahead =
         if looks_ahead { AHEAD_BYTES * launcher.properties().sm_count as usize / row_bytes } else { 0 };
-    let blocks = rows.space.count.div_ceil(deal.block_rows() as usize) as u32;
-    let launch = launcher.blocks::<T, P>(kernel, 1).with_blocks(blocks).with_threads(deal.threads());
-    (launch, RowParams { deal: Deal { rows_ahead: rows_ahead as u32, ..deal }, ..rows })
+    let blocks = rows.space.count.div_ceil(mapping.block_rows() as usize) as u32;
+    let launch = launcher.blocks::<T, P>(kernel, 1).with_blocks(blocks).with_threads(mapping.threads());
+    (launch, RowParams { mapping: ThreadMapping { rows_ahead: rows_ahead as u32, ..mapping }, ..rows })
 }

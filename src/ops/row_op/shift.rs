@@ -9,9 +9,9 @@ use crate::ops::Launcher;
 use crate::ops::launcher::bits_of;
 use crate::{Float, Result};
 
-/// Each copy starts an element earlier in its packet than the one before.
+/// Each copy starts an element earlier in its vector than the one before.
 fn stride<T: Float>(len: usize) -> usize {
-    (len + 1).next_multiple_of(T::PER_PACKET) - 1
+    (len + 1).next_multiple_of(T::PER_VECTOR) - 1
 }
 
 /// The scratch memory for one vector's copies.
@@ -20,16 +20,16 @@ pub fn bytes<T: Float>(len: usize) -> usize {
 }
 
 /// Queues the copies, which must fit the scratch memory, and has `rows` read those.
-pub fn vectors<T: Float>(launcher: &mut Launcher, rows: &mut RowParams) -> Result<()> {
-    let (sources, len, stride) = (rows.vectors, rows.columns, stride::<T>(rows.columns));
+pub fn affine<T: Float>(launcher: &mut Launcher, rows: &mut RowParams) -> Result<()> {
+    let (sources, len, stride) = (rows.affine, rows.columns, stride::<T>(rows.columns));
     if !sources[0].is_some() {
         return Ok(());
     }
     let scratch = launcher.scratch().0;
     let target =
         |i: usize| Address(if sources[i].is_some() { scratch + (i * bytes::<T>(len)) as u64 } else { 0 });
-    (rows.vectors, rows.vector_stride) = ([0, 1].map(target), stride as u32);
+    (rows.affine, rows.affine_stride) = ([0, 1].map(target), stride as u32);
     let launch = launcher.blocks_of(&SHIFT, bits_of::<T>(), len.div_ceil(NAIVE_THREADS as usize));
     // SAFETY: the sources are checked views of `len` elements, and the copies fit the scratch memory.
-    unsafe { launcher.launch(launch, &Params { sources, targets: rows.vectors, len, stride }) }
+    unsafe { launcher.launch(launch, &Params { sources, targets: rows.affine, len, stride }) }
 }

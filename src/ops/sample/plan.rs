@@ -23,7 +23,7 @@ fn params<T: Float>(op: &Sample<T>, launcher: &mut Launcher, output: View<i32, 1
     let ([rows, columns], top_k) = (op.logits.shape(), setting(op.top_k));
     // The other rows have no say, so a row gives the same token in any batch.
     let segment_columns =
-        columns.div_ceil(MAX_SEGMENTS as usize).next_multiple_of(LANES as usize * T::PER_PACKET);
+        columns.div_ceil(MAX_SEGMENTS as usize).next_multiple_of(LANES as usize * T::PER_VECTOR);
     Params {
         logits: op.logits.address(),
         row_stride: stride_of(op.logits, 0),

@@ -1,4 +1,4 @@
-use ferrokern_kernels::sample::HOTTEST;
+use ferrokern_kernels::sample::MAX_TEMPERATURE;
 use ferrokern_kernels::sample::random::Draw;
 
 use super::{Sample, Setting};
@@ -39,7 +39,7 @@ pub fn specify<T: Float>(op: &Sample<T>, stream: &Stream) -> Result<Reference> {
                 let draw = Draw { seed, row: row as u64, offset: offsets[row] as u32 };
                 sample(
                     &logits,
-                    &Rule { temperature: temperature.min(HOTTEST.into()), top_k, top_p, min_p },
+                    &Rule { temperature: temperature.min(MAX_TEMPERATURE.into()), top_k, top_p, min_p },
                     draw,
                 )
             }
@@ -74,9 +74,9 @@ fn sample(logits: &[f64], rule: &Rule, draw: Draw) -> usize {
     }
     kept.retain(|&logit| log_weight(logit).exp() >= rule.min_p);
 
-    let floor = kept[kept.len() - 1];
+    let threshold = kept[kept.len() - 1];
     argmax(logits.iter().enumerate().map(|(id, &logit)| {
         let uniform = (f64::from(draw.words(id as u32 / 4)[id % 4]) + 0.5) / 2f64.powi(32);
-        if logit >= floor { log_weight(logit) - (-(-uniform).ln_1p()).ln() } else { f64::NEG_INFINITY }
+        if logit >= threshold { log_weight(logit) - (-(-uniform).ln_1p()).ln() } else { f64::NEG_INFINITY }
     }))
 }

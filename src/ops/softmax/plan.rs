@@ -1,5 +1,5 @@
 use ferrokern_kernels::parts::row_op::RowParams;
-use ferrokern_kernels::softmax::{BUILDS, NAIVE, Params, packets};
+use ferrokern_kernels::softmax::{KERNELS, NAIVE, Params, vectors};
 
 use super::Softmax;
 use crate::ops::Launcher;
@@ -10,7 +10,7 @@ use crate::{Float, Result, View};
 fn call<T: Float, const R: usize>(op: &Softmax<T, R>, output: View<T, R>) -> RowCall<3> {
     let (shape, views) = (output.shape(), [op.input.or(Some(output)), op.mask, Some(output)]);
     let (leading, columns) = (Leading::new(&shape[..R - 1], views.map(placed)), shape[R - 1]);
-    RowCall { plain_packets: packets::<T>(), leading, columns, vectors: Default::default() }
+    RowCall { plain_vectors: vectors::<T>(), leading, columns, affine: Default::default() }
 }
 
 fn params<T: Float, const R: usize>(op: &Softmax<T, R>, rows: RowParams) -> Params {
@@ -22,7 +22,7 @@ pub fn tuned<T: Float, const R: usize>(
     launcher: &mut Launcher,
     output: View<T, R>,
 ) -> Result<()> {
-    let (launch, rows) = call(op, output).deal::<T, _>(launcher, &BUILDS)?;
+    let (launch, rows) = call(op, output).plan::<T, _>(launcher, &KERNELS)?;
     // SAFETY: the parameters describe the checked views.
     unsafe { launcher.launch(launch, &params(op, rows)) }
 }

@@ -105,7 +105,7 @@ fn params<T: Element>(
         let (starts, row_stride, line_bytes) =
             (leading.tensors[side], across.strides[side], along.size * size_of::<T>());
         let aligned = starts.is_aligned::<T>()
-            && [row_stride, along.size].iter().all(|n| n.is_multiple_of(T::PER_PACKET));
+            && [row_stride, along.size].iter().all(|n| n.is_multiple_of(T::PER_VECTOR));
         let packed = row_stride == along.size || across.size == 1;
         // Merged lines have no padding, which an aligned input needs more than it needs long lines.
         let lines = match side {
@@ -140,7 +140,7 @@ fn params<T: Element>(
 
 /// The rows and columns of a tile: square in a large matrix, and otherwise long the way that the matrix is.
 fn tile_shape<T: Element>([rows, columns]: [usize; 2], [input, output]: [Lines; 2]) -> [u32; 2] {
-    let (size, whole, run) = (size_of::<T>(), T::PER_PACKET, RUN_BYTES / size_of::<T>());
+    let (size, whole, run) = (size_of::<T>(), T::PER_VECTOR, RUN_BYTES / size_of::<T>());
     let halo = if output == Lines::Ragged { Tiling::halo::<T>() as usize } else { 0 };
     let all_rows =
         if output == Lines::Merged { rows } else { (rows + halo.saturating_sub(1)).next_multiple_of(run) };

@@ -32,7 +32,7 @@ fn scoring<T: Float>(rig: &Rig, [keys, dim]: [usize; 2], score: impl Fn(usize) -
 /// Kernels start at either end of the keys, where the scores are 5 below the rest: too little to move the maximum.
 fn a_lagging_maximum_costs_no_range<T: Float>(rig: &Rig) -> Outcome {
     const KEYS: usize = 4096;
-    let log_sum = (256.0 + (KEYS - 256) as f32 * 5f32.exp()).ln();
+    let log_sum_exp = (256.0 + (KEYS - 256) as f32 * 5f32.exp()).ln();
     // The second is near the most whose sum over the keys fits an `f32`, so even a split's share overflows.
     let values = if T::NAME == "f16" { [1e3, 6e4] } else { [1e33, 8e34] };
     let cases = [(20, 64, 0), (20, 128, 1), (2, 64, 1)];
@@ -41,13 +41,13 @@ fn a_lagging_maximum_costs_no_range<T: Float>(rig: &Rig) -> Outcome {
         let k =
             scoring::<T>(rig, [KEYS, dim], |key| if (128..KEYS - 128).contains(&key) { 5.0 } else { 0.0 });
         let (q, v) = (rig.constant(shape, 1.0), rig.constant([1, KEYS, 1, dim], value));
-        let (op, mut log_sums) = (Attention::new(&q, &k, &v).scale(1.0), rig.blank([1, queries, 1], PACKED));
-        let mut with_log_sums = rig.blank(shape, PACKED);
-        op.log_sum_exp(log_sums.view_mut()).launch(&rig.stream, with_log_sums.view_mut())?;
-        for output in [rig.check(&op, shape, PACKED)?, with_log_sums.download(rig)?] {
+        let (op, mut lse) = (Attention::new(&q, &k, &v).scale(1.0), rig.blank([1, queries, 1], PACKED));
+        let mut with_lse = rig.blank(shape, PACKED);
+        op.log_sum_exp(lse.view_mut()).launch(&rig.stream, with_lse.view_mut())?;
+        for output in [rig.check(&op, shape, PACKED)?, with_lse.download(rig)?] {
             assert_close(&floats(&output), &vec![value; queries * dim], value / 128.0);
         }
-        assert_close(&log_sums.download(rig)?, &vec![log_sum; queries], 1e-4);
+        assert_close(&lse.download(rig)?, &vec![log_sum_exp; queries], 1e-4);
     }
     Ok(())
 }
@@ -55,7 +55,7 @@ fn a_lagging_maximum_costs_no_range<T: Float>(rig: &Rig) -> Outcome {
 fn merges_take_the_largest_values<T: Float>(rig: &Rig) -> Outcome {
     let (shape, value) = ([1, 1, 2, 64], T::from_f32(if T::NAME == "f16" { 6e4 } else { 3e38 }).to_f32());
     let part = rig.constant::<T, 4>(shape, value);
-    let [first, second] = [[0.0, 80.0], [0.0, 85.0]].map(|log_sums| rig.values([1, 1, 2], &log_sums));
+    let [first, second] = [[0.0, 80.0], [0.0, 85.0]].map(|lse| rig.values([1, 1, 2], &lse));
     let merged = rig.check(&MergeAttention::new(&part, &first, &part, &second), shape, PACKED)?;
     assert_close(&floats(&merged), &[value; 128], value * 1e-6);
     Ok(())

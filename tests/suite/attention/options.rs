@@ -65,13 +65,13 @@ fn adjustments_give_known_weights<T: Float>(rig: &Rig) -> Outcome {
 /// Every score is 2, and the causal mask leaves the first query no key.
 fn log_sums_of_equal_scores<T: Float>(rig: &Rig) -> Outcome {
     for queries in [5, 140] {
-        let (shape, mut log_sums) = ([1, queries, 1, 64], rig.blank([1, queries, 1], PACKED));
+        let (shape, mut lse) = ([1, queries, 1, 64], rig.blank([1, queries, 1], PACKED));
         let x = rig.constant::<T, 4>(shape, 0.5);
         let kv = x.view().slice(1, 1..)?;
-        let op = Attention::new(&x, kv, kv).causal().log_sum_exp(log_sums.view_mut());
+        let op = Attention::new(&x, kv, kv).causal().log_sum_exp(lse.view_mut());
         op.launch(&rig.stream, &mut rig.stream.zeros(shape)?)?;
         let expected = Vec::from_iter((0..queries).map(|keys| 2.0 + (keys as f32).ln()));
-        assert_close(&log_sums.download(rig)?, &expected, 1e-5);
+        assert_close(&lse.download(rig)?, &expected, 1e-5);
     }
     Ok(())
 }
@@ -82,12 +82,10 @@ fn merged_parts_are_the_whole<T: Float>(rig: &Rig) -> Outcome {
         let (shape, rows) = ([1, queries, 2, 64], [1, queries, 2]);
         let q = rig.random(shape, PACKED);
         let attend = |keys: std::ops::Range<usize>| -> Outcome<_> {
-            let (mut output, mut log_sums) = (rig.blank(shape, PACKED), rig.blank(rows, Placement::RAGGED));
+            let (mut output, mut lse) = (rig.blank(shape, PACKED), rig.blank(rows, Placement::RAGGED));
             let kv = kv.view().slice(1, keys)?;
-            Attention::new(&q, kv, kv)
-                .log_sum_exp(log_sums.view_mut())
-                .launch(&rig.stream, output.view_mut())?;
-            Ok((output, log_sums))
+            Attention::new(&q, kv, kv).log_sum_exp(lse.view_mut()).launch(&rig.stream, output.view_mut())?;
+            Ok((output, lse))
         };
         let (first, second, whole) = (attend(0..cut)?, attend(cut..300)?, attend(0..300)?);
         let mut joint = rig.blank(rows, PACKED);
@@ -143,6 +141,6 @@ fn bad_options(rig: &Rig) -> Outcome {
     rig.refuses(&op.alibi(&three), shape, "Shape", &["`slopes`", "[3]", "[4]"])?;
     rig.refuses(&op.bias(&bias), shape, "Shape", &["`bias`", "[2, 4, 3, 3]"])?;
     rig.refuses(&op.bias(bias.view().broadcast([2, 1, 1, 3])?), shape, "Layout", &["`bias`"])?;
-    let mut log_sums = rig.blank([2, 4, 3], PACKED);
-    rig.refuses(&op.log_sum_exp(log_sums.view_mut()), shape, "Shape", &["`log_sum_exp`", "[2, 3, 4]"])
+    let mut lse = rig.blank([2, 4, 3], PACKED);
+    rig.refuses(&op.log_sum_exp(lse.view_mut()), shape, "Shape", &["`log_sum_exp`", "[2, 3, 4]"])
 }

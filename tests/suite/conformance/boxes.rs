@@ -9,7 +9,7 @@ use ferrokern_simt::tma::{TensorMap, TensorSpec};
 use super::{BELOW_TF32, UNTOUCHED, canonical, nearest_tf32, random_words, require_words, swizzled};
 use crate::support::{Outcome, Place, Rig, Suite};
 
-type Corners = [[u32; 4]; 2];
+type Origins = [[u32; 4]; 2];
 
 /// Rows end at a multiple of 16 bytes, before their stride does.
 const PADDED: Layout = Layout {
@@ -17,11 +17,11 @@ const PADDED: Layout = Layout {
     strides: [256, 8192, 32768],
     element_bytes: 2,
     box_rows: ROWS,
-    box_slabs: 1,
+    box_atoms: 1,
     tf32: false,
 };
 const WORDS: Layout = Layout { sizes: [52, 21, 3, 2], element_bytes: 4, ..PADDED };
-/// Rows end in the middle of a packet.
+/// Rows end in the middle of a vector.
 const RAGGED: Layout = Layout { sizes: [101, 21, 3, 2], ..PADDED };
 const RAGGED_WORDS: Layout = Layout { sizes: [49, 21, 3, 2], ..WORDS };
 /// Heads interleaved within a row, so that the strides do not ascend.
@@ -29,15 +29,15 @@ const INTERLEAVED: Layout = Layout { sizes: [64, 21, 3, 2], strides: [384, 128, 
 /// Smaller than a box, with the stride of zero that the ops give an axis of one element.
 const ONE_ROW: Layout = Layout { sizes: [24, 1, 1, 1], strides: [0; 3], ..PADDED };
 const FEW_ROWS: Layout = Layout { box_rows: 11, ..PADDED };
-/// The second and third slab start out of step with the swizzle.
-const SLABS: Layout = Layout { box_rows: 5, box_slabs: 3, ..PADDED };
-/// Rows cut into slabs, as a product takes its depth.
-const SLABS_OF_A_ROW: Layout = Layout { box_rows: 6, box_slabs: 2, ..INTERLEAVED };
+/// The second and third atom start out of step with the swizzle.
+const ATOMS: Layout = Layout { box_rows: 5, box_atoms: 3, ..PADDED };
+/// Rows cut into atoms, as a product takes its depth.
+const ATOMS_OF_A_ROW: Layout = Layout { box_rows: 6, box_atoms: 2, ..INTERLEAVED };
 
-const INSIDE: Corners = [[0, 0, 0, 0], [8, 3, 2, 1]];
-const OVER_THE_EDGES: Corners = [[64, 0, 1, 0], [0, 16, 2, 1]];
-const WORDS_OVER_THE_EDGES: Corners = [[32, 0, 1, 0], [4, 16, 2, 1]];
-const SLABS_OVER_THE_EDGES: Corners = [[64, 0, 0, 0], [0, 18, 1, 1]];
+const INSIDE: Origins = [[0, 0, 0, 0], [8, 3, 2, 1]];
+const OVER_THE_EDGES: Origins = [[64, 0, 1, 0], [0, 16, 2, 1]];
+const WORDS_OVER_THE_EDGES: Origins = [[32, 0, 1, 0], [4, 16, 2, 1]];
+const ATOMS_OVER_THE_EDGES: Origins = [[64, 0, 0, 0], [0, 18, 1, 1]];
 
 pub fn register(suite: &mut Suite) {
     let loads = [
@@ -52,17 +52,17 @@ pub fn register(suite: &mut Suite) {
         ("broadcast_batches", Layout { strides: [256, 0, 0], ..PADDED }, INSIDE),
         ("broadcast_rows", Layout { strides: [0, 256, 0], ..PADDED }, OVER_THE_EDGES),
         ("few_rows", FEW_ROWS, OVER_THE_EDGES),
-        ("slabs", SLABS, SLABS_OVER_THE_EDGES),
+        ("atoms", ATOMS, ATOMS_OVER_THE_EDGES),
         ("rounds_to_tf32", Layout { tf32: true, ..WORDS }, [[0; 4], [32, 16, 2, 1]]),
     ];
     let shifted = [
         ("shifted", FEW_ROWS, INSIDE, [1, 5]),
-        ("shifted_slabs", SLABS_OF_A_ROW, [[0; 4], [0, 18, 2, 1]], [4, 3]),
+        ("shifted_atoms", ATOMS_OF_A_ROW, [[0; 4], [0, 18, 2, 1]], [4, 3]),
     ];
-    let aligned = loads.map(|(name, layout, corners)| (name, layout, corners, [0; 2]));
-    for (name, layout, corners, first_rows) in aligned.into_iter().chain(shifted) {
-        let trial = move |rig: &Rig| load(rig, layout, corners, first_rows);
-        suite.add_where(&format!("tma_load_{name}"), Place::hopper, trial);
+    let aligned = loads.map(|(name, layout, origins)| (name, layout, origins, [0; 2]));
+    for (name, layout, origins, first_rows) in aligned.into_iter().chain(shifted) {
+        let case = move |rig: &Rig| load(rig, layout, origins, first_rows);
+        suite.add_where(&format!("tma_load_{name}"), Place::hopper, case);
     }
     suite.add_where("tma_multicast", Place::hopper, multicast);
     let stores = [
@@ -71,13 +71,13 @@ pub fn register(suite: &mut Suite) {
         ("words", WORDS, WORDS_OVER_THE_EDGES),
         ("interleaved", INTERLEAVED, INSIDE),
         ("one_row", ONE_ROW, [[0; 4], [0, 16, 0, 0]]),
-        ("ragged_rows_end_at_a_packet", RAGGED, OVER_THE_EDGES),
-        ("ragged_words_end_at_a_packet", RAGGED_WORDS, WORDS_OVER_THE_EDGES),
+        ("ragged_rows_end_at_a_vector", RAGGED, OVER_THE_EDGES),
+        ("ragged_words_end_at_a_vector", RAGGED_WORDS, WORDS_OVER_THE_EDGES),
         ("few_rows", FEW_ROWS, OVER_THE_EDGES),
-        ("slabs", SLABS, SLABS_OVER_THE_EDGES),
+        ("atoms", ATOMS, ATOMS_OVER_THE_EDGES),
     ];
-    for (name, layout, corners) in stores {
-        suite.add_where(&format!("tma_store_{name}"), Place::hopper, move |rig| store(rig, layout, corners));
+    for (name, layout, origins) in stores {
+        suite.add_where(&format!("tma_store_{name}"), Place::hopper, move |rig| store(rig, layout, origins));
     }
 }
 
@@ -91,41 +91,41 @@ struct Layout {
     strides: [u64; 3],
     element_bytes: u32,
     box_rows: u32,
-    box_slabs: u32,
+    box_atoms: u32,
     tf32: bool,
 }
 
 impl Layout {
     fn box_bytes(self) -> u32 {
-        128 * self.box_rows * self.box_slabs
+        128 * self.box_rows * self.box_atoms
     }
 
-    fn params(self, rig: &Rig, tensor: &Words, corners: Corners, images: &Words) -> Outcome<Params> {
-        let Self { sizes, strides, element_bytes, box_rows, box_slabs, tf32 } = self;
+    fn params(self, rig: &Rig, tensor: &Words, origins: Origins, images: &Words) -> Outcome<Params> {
+        let Self { sizes, strides, element_bytes, box_rows, box_atoms, tf32 } = self;
         let spec = TensorSpec {
             address: tensor.address().0,
             sizes,
             strides,
             element_bytes,
             box_rows,
-            box_slabs,
+            box_atoms,
             tf32,
         };
         let tensor = conformance::tensor_map(&rig.device, &spec)?;
         Ok(Params {
             padding: TensorMap::default(),
             tensor,
-            corners,
+            origins,
             images: images.address(),
             box_bytes: self.box_bytes(),
             first_rows: [0; 2],
         })
     }
 
-    /// Each byte of the box at `corner` that lies inside the tensor: its place in a slot where the box starts
+    /// Each byte of the box at `origin` that lies inside the tensor: its place in a slot where the box starts
     /// at `first_row`, and in the tensor.
-    fn bytes_inside(self, corner: [u32; 4], first_row: usize) -> impl Iterator<Item = (usize, usize)> {
-        let (element, [x, y, z, w]) = (u64::from(self.element_bytes), corner.map(u64::from));
+    fn bytes_inside(self, origin: [u32; 4], first_row: usize) -> impl Iterator<Item = (usize, usize)> {
+        let (element, [x, y, z, w]) = (u64::from(self.element_bytes), origin.map(u64::from));
         let rows = u64::from(self.box_rows);
         (0..self.box_bytes() as usize).filter_map(move |index| {
             let (row, byte) = (index / 128, index % 128);
@@ -136,10 +136,10 @@ impl Layout {
         })
     }
 
-    fn loaded(self, tensor: &[u32], corner: [u32; 4], first_row: usize) -> Vec<u32> {
+    fn loaded(self, tensor: &[u32], origin: [u32; 4], first_row: usize) -> Vec<u32> {
         let mut image = vec![MARKER; BOX_WORDS];
         image[32 * first_row..][..self.box_bytes() as usize / 4].fill(0);
-        for (in_box, in_tensor) in self.bytes_inside(corner, first_row) {
+        for (in_box, in_tensor) in self.bytes_inside(origin, first_row) {
             cast_slice_mut::<_, u8>(&mut image)[in_box] = cast_slice(tensor)[in_tensor];
         }
         image
@@ -155,13 +155,13 @@ fn tf32_contents(rig: &Rig) -> Vec<u32> {
     special.flat_map(|x| [x, -x]).chain(normal).map(f32::to_bits).take(TENSOR_WORDS).collect()
 }
 
-fn load(rig: &Rig, layout: Layout, corners: Corners, first_rows: [u32; 2]) -> Outcome {
+fn load(rig: &Rig, layout: Layout, origins: Origins, first_rows: [u32; 2]) -> Outcome {
     let contents = if layout.tf32 { tf32_contents(rig) } else { random_words(rig, TENSOR_WORDS) };
     let mut expected =
-        [0, 1].map(|slot| layout.loaded(&contents, corners[slot], first_rows[slot] as usize)).concat();
+        [0, 1].map(|slot| layout.loaded(&contents, origins[slot], first_rows[slot] as usize)).concat();
     let tensor = Words::upload(&rig.stream, &contents)?;
     let images = Words::upload(&rig.stream, &vec![UNTOUCHED; expected.len()])?;
-    let params = Params { first_rows, ..layout.params(rig, &tensor, corners, &images)? };
+    let params = Params { first_rows, ..layout.params(rig, &tensor, origins, &images)? };
     // SAFETY: the layout lies inside the tensor, each box inside its slot, and there is room for one image.
     unsafe { conformance::launch::<u32, _>(&rig.stream, &LOAD_BOXES, 1, &params, &[&tensor], &images) }?;
     let mut got = images.download(&rig.stream)?;
@@ -176,11 +176,11 @@ fn load(rig: &Rig, layout: Layout, corners: Corners, first_rows: [u32; 2]) -> Ou
 
 fn multicast(rig: &Rig) -> Outcome {
     const BLOCKS: u32 = 4;
-    let (layout, corners) =
+    let (layout, origins) =
         (Layout { sizes: [104, 40, 2, 1], strides: [256, 16384, 0], ..PADDED }, [[0; 4], [64, 2, 1, 0]]);
     let (contents, mut expected) = (random_words(rig, TENSOR_WORDS), Vec::new());
     for (block, round) in (0..BLOCKS).flat_map(|block| (0..ROUNDS).map(move |round| (block, round))) {
-        for (sender, [x, y, z, w]) in (0..).zip(corners) {
+        for (sender, [x, y, z, w]) in (0..).zip(origins) {
             // The last round's mask leaves the sender out, so it keeps the box that it had.
             let latest = if sender == block % 2 { round.min(ROUNDS - 2) } else { round };
             expected.extend(layout.loaded(&contents, [x, y + latest * ROWS, z, w], 0));
@@ -188,25 +188,25 @@ fn multicast(rig: &Rig) -> Outcome {
     }
     let tensor = Words::upload(&rig.stream, &contents)?;
     let images = Words::upload(&rig.stream, &vec![UNTOUCHED; expected.len()])?;
-    let params = layout.params(rig, &tensor, corners, &images)?;
+    let params = layout.params(rig, &tensor, origins, &images)?;
     // SAFETY: the layout lies inside the tensor, and there is room for an image of each block and round.
     unsafe { conformance::launch::<u32, _>(&rig.stream, &MULTICAST, BLOCKS, &params, &[&tensor], &images) }?;
     require_words("boxes", &images.download(&rig.stream)?, &expected, BOX_WORDS)
 }
 
-fn store(rig: &Rig, layout: Layout, corners: Corners) -> Outcome {
+fn store(rig: &Rig, layout: Layout, origins: Origins) -> Outcome {
     let (contents, mut expected) = (random_words(rig, 2 * BOX_WORDS), vec![UNTOUCHED; TENSOR_WORDS]);
-    // The manual clips a store at the tensor's edge, but Hopper writes all of a row's last packet.
+    // The manual clips a store at the tensor's edge, but Hopper writes all of a row's last vector.
     let mut written = layout;
     written.sizes[0] = layout.sizes[0].next_multiple_of(16 / u64::from(layout.element_bytes));
-    for (image, corner) in contents.chunks(BOX_WORDS).zip(corners) {
-        for (in_box, in_tensor) in written.bytes_inside(corner, 0) {
+    for (image, origin) in contents.chunks(BOX_WORDS).zip(origins) {
+        for (in_box, in_tensor) in written.bytes_inside(origin, 0) {
             cast_slice_mut::<_, u8>(&mut expected)[in_tensor] = cast_slice(image)[in_box];
         }
     }
     let tensor = Words::upload(&rig.stream, &vec![UNTOUCHED; TENSOR_WORDS])?;
     let images = Words::upload(&rig.stream, &contents)?;
-    let params = layout.params(rig, &tensor, corners, &images)?;
+    let params = layout.params(rig, &tensor, origins, &images)?;
     // SAFETY: the layout lies inside the tensor, and there is one image.
     unsafe { conformance::launch::<u32, _>(&rig.stream, &STORE_BOXES, 1, &params, &[&images], &tensor) }?;
     require_words("256-byte rows of the tensor", &tensor.download(&rig.stream)?, &expected, 64)

@@ -6,7 +6,7 @@ use ferrokern::conformance::{self, Words};
 use ferrokern::{bf16, f16};
 use ferrokern_kernels::conformance::matrices::named_row;
 use ferrokern_kernels::conformance::products::{
-    COLUMNS, DEPTH, FORMS, Params, ROWS, SHIFTED_ROWS, SHIFTS, TF32_FORMS,
+    COLUMNS, FORMS, K, Params, ROWS, SHIFTED_ROWS, SHIFTS, TF32_FORMS,
 };
 use ferrokern_kernels::conformance::{LOAD_MATRICES, MMA, STORE_MATRICES, WGMMA, WGMMA_TF32};
 use ferrokern_simt::{Scalar, ScalarKind};
@@ -137,23 +137,22 @@ fn mma<T: Scalar>(rig: &Rig) -> Outcome {
             let (group, member) = group(lane);
             if T::KIND == ScalarKind::F32 {
                 let quarters = [(0, 0), (8, 0), (0, 4), (8, 4)];
-                input.extend(encode::<T>(rig, quarters.map(|(row, depth)| a[group + row][member + depth])));
-                input.extend(encode::<T>(rig, [0, 4].map(|depth| b[group][member + depth])));
+                input.extend(encode::<T>(rig, quarters.map(|(row, k)| a[group + row][member + k])));
+                input.extend(encode::<T>(rig, [0, 4].map(|k| b[group][member + k])));
             } else {
                 input.extend(encode::<T>(rig, left_fragment(a, lane, 0)));
-                input.extend(encode::<T>(rig, [0, 1, 8, 9].map(|depth| b[group][2 * member + depth])));
+                input.extend(encode::<T>(rig, [0, 1, 8, 9].map(|k| b[group][2 * member + k])));
             }
             input.extend((0..4).map(|index| sum_place(lane, index)).map(|(i, j)| product.c[i][j].to_bits()));
         }
-        let sums = run::<T>(rig, &MMA, 1, &input, 4 * 32)?.into_iter().enumerate();
-        let faults =
-            sums.filter_map(|(index, got)| product.judge(sum_place(index / 4, index % 4), true, got));
+        let acc = run::<T>(rig, &MMA, 1, &input, 4 * 32)?.into_iter().enumerate();
+        let faults = acc.filter_map(|(index, got)| product.judge(sum_place(index / 4, index % 4), true, got));
         require_none("sums", faults.collect())?;
     }
     Ok(())
 }
 
-/// `matrix` in shared memory: slabs of 128-byte rows under the swizzle.
+/// `matrix` in shared memory: atoms of 128-byte rows under the swizzle.
 fn tile<T: Scalar>(rig: &Rig, matrix: &Matrix) -> Vec<u32> {
     let (rows, size) = (matrix.len(), size_of::<T>());
     let mut image = vec![0.0; rows * matrix[0].len()];
@@ -172,7 +171,7 @@ fn operands<T: Scalar>(rig: &Rig, Product { a, b, .. }: &Product) -> Vec<u32> {
         if T::KIND == ScalarKind::F32 {
             return unread(matrix.len());
         }
-        (0..DEPTH).map(|column| matrix.iter().map(|row| row[column]).collect()).collect()
+        (0..K).map(|column| matrix.iter().map(|row| row[column]).collect()).collect()
     };
     let mut shifted = unread(SHIFTED_ROWS);
     for (first_row, matrix) in SHIFTS.into_iter().zip([a, b]) {
@@ -183,27 +182,27 @@ fn operands<T: Scalar>(rig: &Rig, Product { a, b, .. }: &Product) -> Vec<u32> {
 
 fn wgmma<T: Scalar>(rig: &Rig) -> Outcome {
     const SUMS: usize = COLUMNS / 2;
-    let (stream, depth) = (&rig.stream, DEPTH * 2 / size_of::<T>());
+    let (stream, k) = (&rig.stream, K * 2 / size_of::<T>());
     let (probe, forms) =
         if T::KIND == ScalarKind::F32 { (&WGMMA_TF32, &TF32_FORMS[..]) } else { (&WGMMA, &FORMS[..]) };
     let places = || (0..128 * SUMS).map(|index| sum_place(index / SUMS, index % SUMS));
-    for product in Product::cases::<T>(rig, [ROWS, COLUMNS, depth]) {
+    for product in Product::cases::<T>(rig, [ROWS, COLUMNS, k]) {
         let image = Words::upload(stream, &operands::<T>(rig, &product))?;
-        let steps = (0..128).flat_map(|thread| (0..depth).step_by(16).map(move |first| (thread, first)));
+        let steps = (0..128).flat_map(|thread| (0..k).step_by(16).map(move |first| (thread, first)));
         let fragments = steps.flat_map(|(thread, first)| left_fragment(&product.a, thread, first));
         let fragments = Words::upload(stream, &encode::<T>(rig, fragments))?;
         let initial: Vec<u32> = places().map(|(row, column)| product.c[row][column].to_bits()).collect();
         for accumulate in [false, true] {
-            let sums = Words::upload(stream, &initial.repeat(forms.len()))?;
+            let acc = Words::upload(stream, &initial.repeat(forms.len()))?;
             let params = Params {
                 image: image.address(),
                 fragments: fragments.address(),
-                sums: sums.address(),
+                acc: acc.address(),
                 accumulate,
             };
             // SAFETY: the three buffers have the sizes that `Params` documents.
-            unsafe { conformance::launch::<T, _>(stream, probe, 1, &params, &[&image, &fragments], &sums) }?;
-            for (&(form, columns), got) in forms.iter().zip(sums.download(stream)?.chunks(initial.len())) {
+            unsafe { conformance::launch::<T, _>(stream, probe, 1, &params, &[&image, &fragments], &acc) }?;
+            for (&(form, columns), got) in forms.iter().zip(acc.download(stream)?.chunks(initial.len())) {
                 let faults = places().zip(got).zip(&initial).filter_map(|((place, &got), &before)| {
                     if place.1 < columns {
                         return product.judge(place, accumulate, got);

@@ -40,8 +40,8 @@ fn cp_async_copies_zeroes_or_skips(rig: &Rig) -> Outcome {
     let input = random_words(rig, COPIED_ROWS * ROW_WORDS);
     let mut expected = input.clone();
     let (partial, flagged) = expected.split_at_mut(GROUPS * ROW_WORDS);
-    for (index, packet) in cast_slice_mut::<_, u8>(partial).chunks_mut(16).enumerate() {
-        packet[index % 17..].fill(0);
+    for (index, vector) in cast_slice_mut::<_, u8>(partial).chunks_mut(16).enumerate() {
+        vector[index % 17..].fill(0);
     }
     // Where the flag is false, `start_word` writes zero and `start_if` nothing.
     for (row, (words, left)) in flagged.chunks_mut(ROW_WORDS).zip([(1, 0), (1, MARKER), (4, MARKER)]) {

@@ -3,10 +3,10 @@
 //! The expected values come from neither the simulator nor a GPU, so passing on both shows that they agree.
 
 mod boxes;
-mod codes;
 mod matrices;
 mod memory;
 mod numbers;
+mod quantized;
 mod threads;
 
 use ferrokern::conformance::{self, Words};
@@ -21,7 +21,7 @@ pub fn register(suite: &mut Suite) {
     numbers::register(suite);
     matrices::register(suite);
     boxes::register(suite);
-    codes::register(suite);
+    quantized::register(suite);
 }
 
 /// What an output holds wherever its probe does not write.
@@ -42,7 +42,7 @@ fn run<T: Scalar>(
     let input = Words::upload(&rig.stream, input)?;
     let output = Words::upload(&rig.stream, &vec![UNTOUCHED; output_words])?;
     let params = Buffers { input: input.address(), output: output.address() };
-    // SAFETY: each trial sizes the buffers for its probe, which its run on the simulator confirms.
+    // SAFETY: each test sizes the buffers for its probe, which its run on the simulator confirms.
     unsafe { conformance::launch::<T, _>(&rig.stream, probe, blocks, &params, &[&input], &output) }?;
     Ok(output.download(&rig.stream)?)
 }

@@ -42,7 +42,7 @@ fn collectives_between_branches(rig: &Rig) -> Outcome {
     let record = |thread: usize| {
         let (warp, lane) = (thread / 32, thread % 32);
         let flag = if lane == 0 { 1 } else { UNTOUCHED };
-        // The rows of the first matrix are eight packets in a row, so lane `l` gets the `l`th of their words.
+        // The rows of the first matrix are eight vectors in a row, so lane `l` gets the `l`th of their words.
         [input[4 * (32 * warp + 5)], input[128 * (warp ^ 1) + lane], flag, flag, flag, flag]
     };
     let expected: Vec<u32> = (0..128).flat_map(record).collect();

@@ -13,7 +13,7 @@ pub fn register(suite: &mut Suite) {
     for_floats!(suite, placements);
     for_floats!(suite, activations);
     for_floats!(suite, one_row_takes_every_option);
-    for_floats!(suite, no_depth_gives_the_bias);
+    for_floats!(suite, an_empty_k_gives_the_bias);
     for_floats!(suite, relu_keeps_nan);
     for_floats!(suite, the_old_output_is_not_read);
     for_floats!(suite, repeats_bit_for_bit);
@@ -73,7 +73,7 @@ fn one_row_takes_every_option<T: Float>(rig: &Rig) -> Outcome {
         let (x, weight) = (rig.random::<T, 2>([1, k], PACKED), rig.random([n, k], Placement::STRIDED));
         let [bias, residual] = [(); 2].map(|()| rig.random([n], Placement::SHIFTED));
         let op = Linear::new(&x, &weight).alpha(0.1).bias(&bias).activation(Activation::Silu);
-        assert!(op.plan(&rig.blank([1, n], PACKED))?.launches[0].kernel.starts_with("gemm_vector"));
+        assert!(op.plan(&rig.blank([1, n], PACKED))?.launches[0].kernel.starts_with("gemv"));
         let twos = || rig.tensor([1, n], Placement::SHIFTED, |_| 2.0);
         rig.check_over(&op.residual(residual.view().reshape([1, n])?).beta(-0.5), twos)?;
         rig.check(&op.gated(), [1, n / 2], PACKED)?;
@@ -132,7 +132,7 @@ fn tf32_keeps_every_nan(rig: &Rig) -> Outcome {
     Ok(())
 }
 
-fn no_depth_gives_the_bias<T: Float>(rig: &Rig) -> Outcome {
+fn an_empty_k_gives_the_bias<T: Float>(rig: &Rig) -> Outcome {
     let (empty, bias) = (rig.constant::<T, 2>([4, 0], 0.0), rig.constant([4], 3.0));
     assert_all(&rig.check(&Linear::new(&empty, &empty).bias(&bias), [4, 4], PACKED)?, 3.0);
     Ok(())

@@ -103,9 +103,9 @@ pub fn any_tiling(seed: u64, shape: &Shape, candidates: &[Tiling]) -> Tiling {
     let chosen = *pool[random.usize(..pool.len())];
     let varied = Tiling {
         buffers: 1 << random.u32(..3),
-        band_rows: random.u32(1..4),
+        group_rows: random.u32(1..4),
         shared_bytes: chosen.shared_bytes >> random.u32(..2),
-        slabs: if random.bool() { 1 } else { chosen.slabs },
+        atoms: if random.bool() { 1 } else { chosen.atoms },
         ..chosen
     };
     if varied.fits(shape) { varied } else { chosen }

@@ -21,7 +21,7 @@ pub fn register(suite: &mut Suite) {
     raw::register(suite);
 }
 
-/// For a trial that makes a context, which is slow, and does not depend on the target.
+/// For a test that makes a context, which is slow, and does not depend on the target.
 fn on_gpu_once(place: Place) -> bool {
     place.gpu() && !place.hopper()
 }
@@ -42,7 +42,7 @@ fn delay(rig: &Rig, stream: &Stream) -> Outcome {
     (0..4).try_for_each(|_| stall(rig, stream))
 }
 
-/// cudarc's `new_stream` synchronises the context, which would spoil the captures of other trials.
+/// cudarc's `new_stream` synchronises the context, which would spoil the captures of other tests.
 fn new_stream(context: &Arc<CudaContext>) -> Outcome<Arc<CudaStream>> {
     Ok(context.default_stream().fork()?)
 }

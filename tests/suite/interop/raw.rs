@@ -18,7 +18,7 @@ pub fn register(suite: &mut Suite) {
     suite.add_where("raw_replays_of_the_owners_graph_report", Place::gpu, replays_of_the_owners_graph_report);
 }
 
-/// Floats that ferrokern did not allocate. Every trial waits for its work before it drops them.
+/// Floats that ferrokern did not allocate. Every test waits for its work before it drops them.
 enum Memory {
     Host(Vec<Cell<f32>>),
     Gpu(CudaSlice<f32>),

@@ -2,7 +2,7 @@
 
 use ferrokern::{Dequantize, Float, Linear, Op, Quantize, QuantizedLinear, bf16, e4m3, f16};
 
-use super::{Code, PACKED, scales};
+use super::{PACKED, QuantizedElement, scales};
 use crate::support::{Outcome, Placement, Rig, Suite, assert_refused, floats};
 
 pub fn register(suite: &mut Suite) {
@@ -11,11 +11,11 @@ pub fn register(suite: &mut Suite) {
     for_floats!(suite, vanishing_rows_keep_finite_scales; i8 e4m3);
     for_floats!(suite, a_row_that_is_not_finite_stays_so; i8 e4m3);
     for_floats!(suite, a_quantized_layer_is_near_the_float_one; i8 e4m3);
-    suite.add("calibrated_codes_saturate", calibrated_codes_saturate);
+    suite.add("calibrated_quantization_saturates", calibrated_quantization_saturates);
     suite.add("bad_conversion_arguments", bad_arguments);
 }
 
-fn any_layout_converts<Q: Code>(rig: &Rig) -> Outcome {
+fn any_layout_converts<Q: QuantizedElement>(rig: &Rig) -> Outcome {
     let small = [[0, 2, 128], [2, 2, 0], [1, 1, 1], [2, 3, 48], [3, 2, 77], [1, 2, 1040]];
     for shape in rig.cases(&small, &[[2, 100, 4096], [1, 9, 50257]]) {
         for placements in [[PACKED; 2]].into_iter().chain(Placement::one_odd()) {
@@ -27,32 +27,37 @@ fn any_layout_converts<Q: Code>(rig: &Rig) -> Outcome {
     Ok(())
 }
 
-fn converts<T: Float, Q: Code>(
+fn converts<T: Float, Q: QuantizedElement>(
     rig: &Rig,
     shape: [usize; 3],
     [of_floats, of_codes]: [Placement; 2],
 ) -> Outcome {
     let (x, rows) = (rig.random::<T, 3>(shape, of_floats), shape[0] * shape[1]);
     let mut found = rig.blank([rows], PACKED);
-    let codes = rig.check::<Q, 3>(&Quantize::dynamic(&x, found.view_mut()), shape, of_codes)?;
+    let quantized = rig.check::<Q, 3>(&Quantize::dynamic(&x, found.view_mut()), shape, of_codes)?;
     found.download(rig)?;
-    let codes = rig.tensor::<Q, 3>(shape, of_codes, |index| codes[index].into());
+    let quantized = rig.tensor::<Q, 3>(shape, of_codes, |index| quantized[index].into());
     for scales in [1, rows].map(|count| scales::<Q>(rig, count)) {
         rig.check::<Q, 3>(&Quantize::new(&x, &scales), shape, of_codes)?;
-        rig.check::<T, 3>(&Dequantize::new(&codes, &scales), shape, of_floats)?;
+        rig.check::<T, 3>(&Dequantize::new(&quantized, &scales), shape, of_floats)?;
     }
     Ok(())
 }
 
-/// The scales of `x`, and what its codes stand for.
-fn round_trip<Q: Code>(rig: &Rig, shape: [usize; 2], x: impl FnMut(usize) -> f32) -> Outcome<[Vec<f32>; 2]> {
+/// The scales of `x`, and what its quantized values stand for.
+fn round_trip<Q: QuantizedElement>(
+    rig: &Rig,
+    shape: [usize; 2],
+    x: impl FnMut(usize) -> f32,
+) -> Outcome<[Vec<f32>; 2]> {
     let (x, mut scales) = (rig.tensor::<f32, 2>(shape, PACKED, x), rig.blank([shape[0]], PACKED));
-    let codes = rig.check::<Q, 2>(&Quantize::dynamic(&x, scales.view_mut()), shape, PACKED)?;
-    let restored = rig.check(&Dequantize::new(&rig.stream.upload(&codes, shape)?, &scales), shape, PACKED)?;
+    let quantized = rig.check::<Q, 2>(&Quantize::dynamic(&x, scales.view_mut()), shape, PACKED)?;
+    let restored =
+        rig.check(&Dequantize::new(&rig.stream.upload(&quantized, shape)?, &scales), shape, PACKED)?;
     Ok([scales.download(rig)?, restored])
 }
 
-fn the_largest_value_is_found_anywhere<Q: Code>(rig: &Rig) -> Outcome {
+fn the_largest_value_is_found_anywhere<Q: QuantizedElement>(rig: &Rig) -> Outcome {
     for width in [33, 516, 9001] {
         let places = [0, width / 3, width / 2, width - 1];
         let x = |i: usize| {
@@ -65,7 +70,7 @@ fn the_largest_value_is_found_anywhere<Q: Code>(rig: &Rig) -> Outcome {
     Ok(())
 }
 
-fn vanishing_rows_keep_finite_scales<Q: Code>(rig: &Rig) -> Outcome {
+fn vanishing_rows_keep_finite_scales<Q: QuantizedElement>(rig: &Rig) -> Outcome {
     let [scales, mut restored] =
         round_trip::<Q>(rig, [2, 40], |index| if index == 47 { 6e-38 } else { 0.0 })?;
     assert!(scales.iter().all(|scale| scale.is_normal()), "{scales:?}");
@@ -74,7 +79,7 @@ fn vanishing_rows_keep_finite_scales<Q: Code>(rig: &Rig) -> Outcome {
     Ok(())
 }
 
-fn a_row_that_is_not_finite_stays_so<Q: Code>(rig: &Rig) -> Outcome {
+fn a_row_that_is_not_finite_stays_so<Q: QuantizedElement>(rig: &Rig) -> Outcome {
     let x = [1.0, f32::NAN, f32::NEG_INFINITY, 1.0, Q::MAX_VALUE, 1.0];
     let [_, restored] = round_trip::<Q>(rig, [3, 2], |index| x[index])?;
     assert!(restored[..4].iter().all(|value| value.is_nan()), "{restored:?}");
@@ -82,14 +87,17 @@ fn a_row_that_is_not_finite_stays_so<Q: Code>(rig: &Rig) -> Outcome {
     Ok(())
 }
 
-fn a_quantized_layer_is_near_the_float_one<Q: Code>(rig: &Rig) -> Outcome {
+fn a_quantized_layer_is_near_the_float_one<Q: QuantizedElement>(rig: &Rig) -> Outcome {
     let [x, weight] = [5, 24].map(|rows| rig.random::<bf16, 2>([rows, 256], PACKED));
-    let (mut x_codes, mut x_scales) = (rig.stream.zeros::<Q, 2>([5, 256])?, rig.stream.zeros([5])?);
-    let (mut codes, mut scales) = (rig.stream.zeros::<Q, 2>([24, 256])?, rig.stream.zeros([24])?);
-    Quantize::dynamic(&x, &mut x_scales).launch(&rig.stream, &mut x_codes)?;
-    Quantize::dynamic(&weight, &mut scales).launch(&rig.stream, &mut codes)?;
-    let got =
-        rig.check::<f32, 2>(&QuantizedLinear::new(&x_codes, &x_scales, &codes, &scales), [5, 24], PACKED)?;
+    let (mut x_quantized, mut x_scales) = (rig.stream.zeros::<Q, 2>([5, 256])?, rig.stream.zeros([5])?);
+    let (mut quantized, mut scales) = (rig.stream.zeros::<Q, 2>([24, 256])?, rig.stream.zeros([24])?);
+    Quantize::dynamic(&x, &mut x_scales).launch(&rig.stream, &mut x_quantized)?;
+    Quantize::dynamic(&weight, &mut scales).launch(&rig.stream, &mut quantized)?;
+    let got = rig.check::<f32, 2>(
+        &QuantizedLinear::new(&x_quantized, &x_scales, &quantized, &scales),
+        [5, 24],
+        PACKED,
+    )?;
     let exact = floats(&rig.check(&Linear::new(&x, &weight), [5, 24], PACKED)?);
     let error: f32 = got.iter().zip(&exact).map(|(got, exact)| (got - exact).powi(2)).sum();
     let share = (error / exact.iter().map(|exact| exact * exact).sum::<f32>()).sqrt();
@@ -97,7 +105,7 @@ fn a_quantized_layer_is_near_the_float_one<Q: Code>(rig: &Rig) -> Outcome {
     Ok(())
 }
 
-fn calibrated_codes_saturate(rig: &Rig) -> Outcome {
+fn calibrated_quantization_saturates(rig: &Rig) -> Outcome {
     let x = rig.values::<f32, 1>([6], &[1e9, f32::NEG_INFINITY, 0.0, 5.0, 7.0, 38.0]);
     let [two, zero] = [2.0, 0.0].map(|scale| rig.constant([1], scale));
     assert_eq!(rig.check::<i8, 1>(&Quantize::new(&x, &two), [6], PACKED)?, [127, -128, 0, 2, 4, 19]);
@@ -108,12 +116,22 @@ fn calibrated_codes_saturate(rig: &Rig) -> Outcome {
 }
 
 fn bad_arguments(rig: &Rig) -> Outcome {
-    let (x, mut codes) = (rig.constant::<f16, 2>([4, 6], 1.0), rig.stream.zeros::<i8, 2>([4, 6])?);
+    let (x, mut quantized) = (rig.constant::<f16, 2>([4, 6], 1.0), rig.stream.zeros::<i8, 2>([4, 6])?);
     let [mut one, three] = [1, 3].map(|count| scales::<i8>(rig, count));
-    let mut launch = |op: Quantize<f16, 2>| op.launch(&rig.stream, &mut codes);
+    let mut launch = |op: Quantize<f16, 2>| op.launch(&rig.stream, &mut quantized);
     assert_refused(launch(Quantize::new(&x, &three)), "Shape", &["Quantize", "`scales`", "[3]", "[4]"]);
     assert_refused(launch(Quantize::dynamic(&x, &mut one)), "Shape", &["`scales`", "[1]", "[4]"]);
     assert_refused(launch(Quantize::new(x.view().slice(0, ..3)?, &three)), "Shape", &["`output`", "[3, 6]"]);
-    rig.refuses::<f16, 2>(&Dequantize::new(&codes, &three), [4, 6], "Shape", &["Dequantize", "`scales`"])?;
-    rig.refuses::<f16, 2>(&Dequantize::new(codes.view().transpose(), &one), [6, 4], "Layout", &["`input`"])
+    rig.refuses::<f16, 2>(
+        &Dequantize::new(&quantized, &three),
+        [4, 6],
+        "Shape",
+        &["Dequantize", "`scales`"],
+    )?;
+    rig.refuses::<f16, 2>(
+        &Dequantize::new(quantized.view().transpose(), &one),
+        [6, 4],
+        "Layout",
+        &["`input`"],
+    )
 }

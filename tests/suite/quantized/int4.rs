@@ -9,18 +9,18 @@ use crate::support::{Outcome, Placement, Rig, Suite, assert_all, assert_refused,
 
 pub fn register(suite: &mut Suite) {
     for_floats!(suite, int4_shapes; f16 bf16);
-    for_floats!(suite, each_code_stands_for_its_value; f16 bf16);
+    for_floats!(suite, each_quantized_value_decodes; f16 bf16);
     for_floats!(suite, quantizing_keeps_within_half_a_step; f16 bf16);
     suite.add("a_wide_weight_is_expanded_in_parts", a_wide_weight_is_expanded_in_parts);
     suite.add("int4_repeats_bit_for_bit", repeats_bit_for_bit);
-    suite.add("int4_without_depth_gives_the_bias", no_depth_gives_the_bias);
+    suite.add("int4_with_an_empty_k_gives_the_bias", an_empty_k_gives_the_bias);
     suite.add("one_row_of_int4_keeps_the_sms_busy", one_row_keeps_the_sms_busy);
     suite.add("bad_int4_arguments", bad_arguments);
 }
 
 /// A weight as a checkpoint holds it.
 pub struct Plain<T> {
-    codes: Vec<u8>,
+    quantized: Vec<u8>,
     scales: Vec<T>,
     zeros: Vec<u8>,
     shape: [usize; 2],
@@ -31,7 +31,7 @@ impl<T: Float> Plain<T> {
     pub fn random(rig: &Rig, shape @ [n, k]: [usize; 2], group: usize) -> Self {
         let mut random = rig.random.borrow_mut();
         Self {
-            codes: (0..n * k).map(|_| random.u8(..16)).collect(),
+            quantized: (0..n * k).map(|_| random.u8(..16)).collect(),
             scales: (0..n * k / group).map(|_| T::from_f32((random.f32() - 0.3) / 4.0)).collect(),
             zeros: (0..n * k / group).map(|_| random.u8(..=16)).collect(),
             shape,
@@ -40,11 +40,11 @@ impl<T: Float> Plain<T> {
     }
 
     pub fn pack(&self, rig: &Rig) -> ferrokern::Result<Int4Weight<T>> {
-        Int4Weight::pack(&rig.stream, &self.codes, &self.scales, &self.zeros, self.shape, self.group)
+        Int4Weight::pack(&rig.stream, &self.quantized, &self.scales, &self.zeros, self.shape, self.group)
     }
 
     fn value(&self, index: usize) -> T {
-        let steps = f32::from(self.codes[index]) - f32::from(self.zeros[index / self.group]);
+        let steps = f32::from(self.quantized[index]) - f32::from(self.zeros[index / self.group]);
         T::from_f32(steps * self.scales[index / self.group].to_f32())
     }
 }
@@ -69,8 +69,8 @@ fn int4_shapes<T: Float>(rig: &Rig) -> Outcome {
     Ok(())
 }
 
-/// Rows of the identity pick out single weights, which are held against the plain codes and not the packed ones.
-fn each_code_stands_for_its_value<T: Float>(rig: &Rig) -> Outcome {
+/// Rows of the identity pick out single weights, which are held against the plain quantized values and not the packed ones.
+fn each_quantized_value_decodes<T: Float>(rig: &Rig) -> Outcome {
     const N: usize = 5;
     const K: usize = 512;
     let identity = rig.tensor::<T, 2>([K, K], PACKED, |index| f32::from(index % (K + 1) == 0));
@@ -85,8 +85,7 @@ fn each_code_stands_for_its_value<T: Float>(rig: &Rig) -> Outcome {
             let mut output = rig.blank([rows.len(), N], PACKED);
             Int4Linear::new(identity.view().slice(0, rows.clone())?, &weight)
                 .launch(&rig.stream, output.view_mut())?;
-            let expected =
-                rows.flat_map(|depth| (0..N).map(move |row| row * K + depth)).map(|i| plain.value(i));
+            let expected = rows.flat_map(|k| (0..N).map(move |row| row * K + k)).map(|i| plain.value(i));
             assert_eq!(output.download(rig)?, expected.collect::<Vec<_>>(), "groups of {group}");
         }
     }
@@ -132,7 +131,7 @@ fn repeats_bit_for_bit(rig: &Rig) -> Outcome {
     rig.repeats(&Int4Linear::new(&x, &weight), [3, n], rig.runs(3, 200))
 }
 
-fn no_depth_gives_the_bias(rig: &Rig) -> Outcome {
+fn an_empty_k_gives_the_bias(rig: &Rig) -> Outcome {
     let (weight, bias) = (Plain::<f16>::random(rig, [4, 0], 32).pack(rig)?, rig.constant([4], 3.0));
     for m in [4, 400] {
         assert_all(
@@ -162,9 +161,9 @@ fn bad_arguments(rig: &Rig) -> Outcome {
     assert_refused(changed(|plain| plain.group = 0), "Value", &["`group`", "32, 64 or 128"]);
     assert_refused(changed(|plain| plain.scales.truncate(8)), "Shape", &["`scales`", "[8]", "[9]"]);
     assert_refused(changed(|plain| plain.zeros.push(0)), "Shape", &["`zeros`", "[10]", "[9]"]);
-    assert_refused(changed(|plain| plain.codes.truncate(96)), "Shape", &["`codes`", "[96]", "[288]"]);
+    assert_refused(changed(|plain| plain.quantized.truncate(96)), "Shape", &["`codes`", "[96]", "[288]"]);
     assert_refused(changed(|plain| plain.shape[0] = usize::MAX), "Shape", &["`shape`"]);
-    assert_refused(changed(|plain| plain.codes[7] = 16), "Value", &["`codes`", "16 at index 7"]);
+    assert_refused(changed(|plain| plain.quantized[7] = 16), "Value", &["`codes`", "16 at index 7"]);
     assert_refused(changed(|plain| plain.zeros[2] = 17), "Value", &["`zeros`", "17 at index 2"]);
     assert_refused(Plain::<f32>::random(rig, [1, 32], 32).pack(rig), "Value", &["f32", "f16 or bf16"]);
     assert_refused(

@@ -1,4 +1,4 @@
-//! The quantized ops, and what their trials share.
+//! The quantized ops, and what their tests share.
 
 mod convert;
 pub mod int4;
@@ -22,31 +22,31 @@ pub fn register(suite: &mut Suite) {
     pytorch::register(suite);
 }
 
-pub trait Code: Quantized + Into<f32> {
+pub trait QuantizedElement: Quantized + Into<f32> {
     fn of(value: f32) -> Self;
 }
 
-impl Code for i8 {
+impl QuantizedElement for i8 {
     fn of(value: f32) -> Self {
         value.round_ties_even() as i8
     }
 }
 
-impl Code for e4m3 {
+impl QuantizedElement for e4m3 {
     fn of(value: f32) -> Self {
         Self::from_f32(value)
     }
 }
 
-/// A matrix of codes among bytes of 0x7f, which is NaN or the largest value.
-pub struct Codes<Q> {
+/// A matrix of quantized values among bytes of 0x7f, which is NaN or the largest value.
+pub struct QuantizedTensor<Q> {
     buffer: Tensor<Q, 1>,
     shape: [usize; 2],
     shift: usize,
     row_stride: usize,
 }
 
-impl<Q: Code> Codes<Q> {
+impl<Q: QuantizedElement> QuantizedTensor<Q> {
     pub fn new(
         rig: &Rig,
         shape: [usize; 2],
@@ -75,13 +75,13 @@ impl<Q: Code> Codes<Q> {
     }
 }
 
-/// Rows of `columns` codes that all start at a multiple of 16 bytes.
+/// Rows of `columns` quantized values that all start at a multiple of 16 bytes.
 fn aligned(columns: usize) -> Placement {
     Placement { shift: 0, gap: columns.next_multiple_of(16) - columns }
 }
 
-/// Seeded scales that bring random codes to about 1.
-pub fn scales<Q: Code>(rig: &Rig, count: usize) -> Tensor<f32, 1> {
+/// Seeded scales that bring random quantized values to about 1.
+pub fn scales<Q: QuantizedElement>(rig: &Rig, count: usize) -> Tensor<f32, 1> {
     let values: Vec<_> = (0..count).map(|_| (0.5 + rig.random.borrow_mut().f32()) / Q::MAX_VALUE).collect();
     rig.stream.upload(&values, [count]).unwrap()
 }

@@ -1,18 +1,18 @@
-//! The norms that write codes.
+//! The norms that write quantized values.
 
 use ferrokern::{Float, LayerNorm, Op, Quantize, RmsNorm, bf16, e4m3, f16};
 
-use super::{Code, PACKED, scales};
+use super::{PACKED, QuantizedElement, scales};
 use crate::support::{Outcome, Placement, Rig, Suite, assert_refused, bits};
 
 pub fn register(suite: &mut Suite) {
     for_floats!(suite, a_fused_norm_gives_the_bits_of_two_ops; i8 e4m3);
-    for_floats!(suite, any_rows_are_normed_into_codes; i8 e4m3);
-    for_floats!(suite, zero_and_nan_rows_are_normed_into_codes; i8 e4m3);
+    for_floats!(suite, any_rows_are_normed_and_quantized; i8 e4m3);
+    for_floats!(suite, zero_and_nan_rows_are_normed_and_quantized; i8 e4m3);
     suite.add("bad_norm_arguments", bad_arguments);
 }
 
-fn a_fused_norm_gives_the_bits_of_two_ops<Q: Code>(rig: &Rig) -> Outcome {
+fn a_fused_norm_gives_the_bits_of_two_ops<Q: QuantizedElement>(rig: &Rig) -> Outcome {
     for shape in rig.cases(&[[70, 16], [5, 576], [3, 2048], [2, 5120]], &[[3000, 4096]]) {
         equals_two_ops::<f16, Q>(rig, shape)?;
         equals_two_ops::<bf16, Q>(rig, shape)?;
@@ -21,7 +21,7 @@ fn a_fused_norm_gives_the_bits_of_two_ops<Q: Code>(rig: &Rig) -> Outcome {
     Ok(())
 }
 
-fn equals_two_ops<T: Float, Q: Code>(rig: &Rig, shape @ [rows, columns]: [usize; 2]) -> Outcome {
+fn equals_two_ops<T: Float, Q: QuantizedElement>(rig: &Rig, shape @ [rows, columns]: [usize; 2]) -> Outcome {
     let [x, residual] = [(); 2].map(|()| rig.random::<T, 2>(shape, PACKED));
     let [weight, bias] = [(); 2].map(|()| rig.random([columns], PACKED));
     let ([mut apart, mut fused], calibrated) =
@@ -45,7 +45,7 @@ fn equals_two_ops<T: Float, Q: Code>(rig: &Rig, shape @ [rows, columns]: [usize;
     Ok(())
 }
 
-fn any_rows_are_normed_into_codes<Q: Code>(rig: &Rig) -> Outcome {
+fn any_rows_are_normed_and_quantized<Q: QuantizedElement>(rig: &Rig) -> Outcome {
     let gaps = Placement { shift: 0, gap: 16 };
     for shape in [[0, 2, 128], [2, 2, 0], [1, 1, 1], [2, 3, 48], [3, 2, 77], [1, 2, 17_000]] {
         for placement in [PACKED, gaps, Placement::RAGGED] {
@@ -54,7 +54,7 @@ fn any_rows_are_normed_into_codes<Q: Code>(rig: &Rig) -> Outcome {
             let ([mut sum, mut apart], mut found) =
                 ([(); 2].map(|()| rig.blank(shape, placement)), rig.blank([rows], PACKED));
             let norm = LayerNorm::new(&x, &weight).residual(&running);
-            let codes = rig.check::<Q, 3>(
+            let quantized = rig.check::<Q, 3>(
                 &norm.sum(sum.view_mut()).quantize_dynamic(found.view_mut()),
                 shape,
                 placement,
@@ -62,29 +62,29 @@ fn any_rows_are_normed_into_codes<Q: Code>(rig: &Rig) -> Outcome {
             rig.check(&norm.sum(apart.view_mut()), shape, placement)?;
             assert!(bits(&sum.download(rig)?) == bits(&apart.download(rig)?));
             rig.check::<Q, 3>(&RmsNorm::new(&x, &weight).quantize(&scales::<Q>(rig, 1)), shape, placement)?;
-            if codes.is_empty() {
+            if quantized.is_empty() {
                 continue;
             }
 
-            // Read back as calibrated ones, the scales give the same codes.
+            // Read back as calibrated ones, the scales give the same quantized values.
             let mut again = rig.blank::<Q, 3>(shape, placement);
             let in_place = LayerNorm::new(&x, &weight).residual_in_place(running.view_mut());
             in_place.quantize(&found).launch(&rig.stream, again.view_mut())?;
-            assert!(bits(&again.download(rig)?) == bits(&codes));
+            assert!(bits(&again.download(rig)?) == bits(&quantized));
             assert!(bits(&running.download(rig)?) == bits(&sum.download(rig)?));
         }
     }
     Ok(())
 }
 
-fn zero_and_nan_rows_are_normed_into_codes<Q: Code>(rig: &Rig) -> Outcome {
+fn zero_and_nan_rows_are_normed_and_quantized<Q: QuantizedElement>(rig: &Rig) -> Outcome {
     for columns in [64, 67] {
         let x = rig.tensor::<f32, 2>([3, columns], PACKED, |index| [0.0, f32::NAN, 3.0][index / columns]);
         let (weight, mut scales) = (rig.constant([columns], Q::MAX_VALUE), rig.blank([3], PACKED));
         let op = RmsNorm::new(&x, &weight).quantize_dynamic(scales.view_mut());
-        let (codes, scales) = (rig.check::<Q, 2>(&op, [3, columns], PACKED)?, scales.download(rig)?);
+        let (quantized, scales) = (rig.check::<Q, 2>(&op, [3, columns], PACKED)?, scales.download(rig)?);
         assert_eq!(
-            [codes[0].into(), codes[2 * columns].into(), scales[0]],
+            [quantized[0].into(), quantized[2 * columns].into(), scales[0]],
             [0.0, Q::MAX_VALUE, f32::MIN_POSITIVE]
         );
         assert!(scales[1].is_nan() && (scales[2] - 1.0).abs() < 1e-5, "{scales:?}");
@@ -94,22 +94,22 @@ fn zero_and_nan_rows_are_normed_into_codes<Q: Code>(rig: &Rig) -> Outcome {
 
 fn bad_arguments(rig: &Rig) -> Outcome {
     let (x, weight) = (rig.constant::<bf16, 2>([4, 8], 1.0), rig.constant([8], 1.0));
-    let (stream, op, mut codes) =
+    let (stream, op, mut quantized) =
         (&rig.stream, RmsNorm::new(&x, &weight), rig.stream.zeros::<i8, 2>([4, 8])?);
     let (mut one, three) = (stream.zeros([1])?, stream.zeros([3])?);
-    assert_refused(op.quantize(&three).launch(stream, &mut codes), "Shape", &["`scales`", "[3]", "[4]"]);
+    assert_refused(op.quantize(&three).launch(stream, &mut quantized), "Shape", &["`scales`", "[3]", "[4]"]);
     assert_refused(
-        op.quantize_dynamic(&mut one).launch(stream, &mut codes),
+        op.quantize_dynamic(&mut one).launch(stream, &mut quantized),
         "Shape",
         &["`scales`", "[1]", "[4]"],
     );
     assert_refused(
-        op.quantize(&one).launch(stream, codes.view_mut().slice(0, ..3)?),
+        op.quantize(&one).launch(stream, quantized.view_mut().slice(0, ..3)?),
         "Shape",
         &["`output`", "[3, 8]"],
     );
     assert_refused(
-        RmsNorm::in_place(&weight).quantize(&one).launch(stream, &mut codes),
+        RmsNorm::in_place(&weight).quantize(&one).launch(stream, &mut quantized),
         "Value",
         &["`in_place`"],
     );

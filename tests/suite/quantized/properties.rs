@@ -6,17 +6,18 @@ use proptest::prelude::*;
 use proptest::sample::select;
 
 use super::int4::Plain;
-use super::{Code, Codes, PACKED, aligned, scales};
+use super::{PACKED, QuantizedElement, QuantizedTensor, aligned, scales};
 use crate::bias_activation::ACTIVATIONS;
 use crate::gemm::properties::any_tiling;
 use crate::support::{Outcome, Placement, Rig, Suite};
 
 pub fn register(suite: &mut Suite) {
-    suite.add("any_product_i8_to_bf16", |rig| run(rig, 1, |case| codes::<i8, bf16>(rig, case, |op| op)));
-    suite.add("any_product_i8_to_f32", |rig| run(rig, 2, |case| codes::<i8, f32>(rig, case, |op| op)));
-    suite.add("any_product_e4m3_to_f16", |rig| run(rig, 3, |case| codes::<e4m3, f16>(rig, case, |op| op)));
-    suite.add("any_coarse_product_e4m3_to_bf16", |rig| {
-        run(rig, 4, |case| codes::<e4m3, bf16>(rig, case, |op| op.coarse_sums()))
+    suite.add("any_product_i8_to_bf16", |rig| run(rig, 1, |case| quantized::<i8, bf16>(rig, case, |op| op)));
+    suite.add("any_product_i8_to_f32", |rig| run(rig, 2, |case| quantized::<i8, f32>(rig, case, |op| op)));
+    suite
+        .add("any_product_e4m3_to_f16", |rig| run(rig, 3, |case| quantized::<e4m3, f16>(rig, case, |op| op)));
+    suite.add("any_fast_accumulation_e4m3_to_bf16", |rig| {
+        run(rig, 4, |case| quantized::<e4m3, bf16>(rig, case, |op| op.coarse_sums()))
     });
     suite.add("any_product_int4_f16", |rig| run(rig, 5, |case| int4::<f16>(rig, case)));
     suite.add("any_product_int4_bf16", |rig| run(rig, 6, |case| int4::<bf16>(rig, case)));
@@ -91,14 +92,14 @@ macro_rules! check_with_epilogue {
     }};
 }
 
-fn codes<Q: Code, T: Float>(
+fn quantized<Q: QuantizedElement, T: Float>(
     rig: &Rig,
     case: &Case,
     mode: impl Fn(QuantizedLinear<Q, T, 2>) -> QuantizedLinear<Q, T, 2>,
 ) -> Outcome {
     let (rows, k) = ([case.sizes[0], case.weight_rows()], case.sizes[2]);
     let [x, weight] =
-        [0, 1].map(|i| Codes::random(rig, [rows[i], k], case.placements[i].unwrap_or(aligned(k))));
+        [0, 1].map(|i| QuantizedTensor::random(rig, [rows[i], k], case.placements[i].unwrap_or(aligned(k))));
     let [x_scales, weight_scales] =
         [0, 1].map(|i| scales::<Q>(rig, if case.options[3 + i] { 1 } else { rows[i] }));
     check_with_epilogue!(

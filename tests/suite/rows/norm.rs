@@ -152,10 +152,10 @@ fn a_huge_outlier_anywhere<T: Float>(rig: &Rig) -> Outcome {
         assert_peaks(floats(&rig.check(&layer, shape, PACKED)?), (width - 1.0).sqrt());
         assert_peaks(floats(&rig.check(&RmsNorm::new(&x, &weight), shape, PACKED)?), width.sqrt());
         if columns < 100_000 {
-            let codes = rig.check::<i8, 2>(&layer.quantize_dynamic(scales.view_mut()), shape, PACKED)?;
+            let quantized = rig.check::<i8, 2>(&layer.quantize_dynamic(scales.view_mut()), shape, PACKED)?;
             let scales = scales.download(rig)?;
             let values =
-                codes.iter().enumerate().map(|(index, &code)| f32::from(code) * scales[index / columns]);
+                quantized.iter().enumerate().map(|(index, &q)| f32::from(q) * scales[index / columns]);
             assert_peaks(values.collect(), (width - 1.0).sqrt());
         }
     }

@@ -1,4 +1,4 @@
-//! What the trials share.
+//! What the tests share.
 
 mod checks;
 mod guarded;

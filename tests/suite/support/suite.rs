@@ -1,4 +1,4 @@
-//! Turns each test into a trial for every place that it runs.
+//! Registers each test once for every place that it runs.
 
 use std::cell::RefCell;
 use std::process::ExitCode;
@@ -13,7 +13,7 @@ fn is_set(variable: &str) -> bool {
     std::env::var(variable).is_ok_and(|value| value == "1")
 }
 
-/// Where a trial runs.
+/// Where a test runs.
 #[derive(Clone, Copy)]
 pub struct Place {
     pub arch: Arch,
@@ -37,7 +37,7 @@ impl Place {
         if self.on_gpu { Device::open_as(0, self.arch) } else { Ok(Device::simulated(self.arch)) }
     }
 
-    /// Trials share a GPU's `Device`, so that each kernel is loaded once.
+    /// Tests share a GPU's `Device`, so that each kernel is loaded once.
     fn device(self) -> ferrokern::Result<Device> {
         static GPUS: [OnceLock<ferrokern::Result<Device>>; 2] = [OnceLock::new(), OnceLock::new()];
         if self.on_gpu {
@@ -55,7 +55,7 @@ impl Place {
     }
 }
 
-/// What a trial runs on.
+/// What a test runs on.
 pub struct Rig {
     pub device: Device,
     pub stream: Stream,
@@ -98,7 +98,7 @@ impl Rig {
 #[derive(Default)]
 pub struct Suite {
     module: &'static str,
-    trials: Vec<Trial>,
+    tests: Vec<Trial>,
 }
 
 impl Suite {
@@ -123,31 +123,31 @@ impl Suite {
                 let (place, test) = (Place { arch, on_gpu }, test.clone());
                 if only(place) {
                     let name = format!("{runner}_{target}::{}::{name}", self.module);
-                    let trial = Trial::test(name, move || test(&Rig::new(place)?));
-                    self.trials.push(trial.with_ignored_flag(!required && place.is_absent()));
+                    let case = Trial::test(name, move || test(&Rig::new(place)?));
+                    self.tests.push(case.with_ignored_flag(!required && place.is_absent()));
                 }
             }
         }
     }
 
-    /// For a trial that would break those beside it. It runs only under `--ignored`.
+    /// For a test that would break those beside it. It runs only under `--ignored`.
     pub fn add_alone(&mut self, name: &str, only: impl Fn(Place) -> bool, test: fn(&Rig) -> Outcome) {
-        let first = self.trials.len();
+        let first = self.tests.len();
         self.add_where(&format!("alone::{name}"), only, test);
-        let added = self.trials.split_off(first);
-        self.trials.extend(added.into_iter().map(|trial| trial.with_ignored_flag(true)));
+        let added = self.tests.split_off(first);
+        self.tests.extend(added.into_iter().map(|case| case.with_ignored_flag(true)));
     }
 
-    /// Under `FERROKERN_SHARD=I/N`, of the chosen trials only every Nth runs, from number I on.
+    /// Under `FERROKERN_SHARD=I/N`, of the chosen tests only every Nth runs, from number I on.
     pub fn run(mut self) -> ExitCode {
         let arguments = Arguments::from_args();
         if let Ok(shard) = std::env::var("FERROKERN_SHARD") {
             let numbers = shard.split_once('/').and_then(|(i, n)| i.parse().ok().zip(n.parse().ok()));
             let (index, count) =
                 numbers.filter(|(i, n)| i < n).expect("FERROKERN_SHARD is not I/N with I below N");
-            let chosen = self.trials.into_iter().filter(|trial| !arguments.is_filtered_out(trial));
-            self.trials = chosen.skip(index).step_by(count).collect();
+            let chosen = self.tests.into_iter().filter(|case| !arguments.is_filtered_out(case));
+            self.tests = chosen.skip(index).step_by(count).collect();
         }
-        libtest_mimic::run(&arguments, self.trials).exit_code()
+        libtest_mimic::run(&arguments, self.tests).exit_code()
     }
 }

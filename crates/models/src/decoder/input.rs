@@ -2,9 +2,9 @@
 
 use ferrokern::{Float, LayerNorm, Op, QuantizedNorm, Result, RmsNorm, Stream, Tensor};
 
-use super::quantization::{Bytes, Codes, Quantization};
+use super::quantization::{Bytes, Quantization, QuantizedTensor};
 
-/// What a [`Projection`](super::Projection) reads: a row for each token, and for 8-bit weights those rows as codes too.
+/// What a [`Projection`](super::Projection) reads: a row for each token, and for 8-bit weights those rows as quantized values too.
 pub struct Input<T> {
     pub(super) floats: Tensor<T, 2>,
     pub(super) bytes: Option<Bytes>,
@@ -17,7 +17,7 @@ impl<T: Float> Input<T> {
         Ok(Self { floats: stream.zeros(shape)?, bytes: bytes.transpose()?.flatten() })
     }
 
-    /// Has `write` queue the rows, and then queues their codes.
+    /// Has `write` queue the rows, and then queues their quantized values.
     pub fn fill(
         &mut self,
         stream: &Stream,
@@ -27,19 +27,23 @@ impl<T: Float> Input<T> {
         self.bytes.as_mut().map_or(Ok(()), |bytes| bytes.quantize(stream, &self.floats))
     }
 
-    /// Fills it with the output of `norm`, which for 8-bit weights writes only the codes.
+    /// Fills it with the output of `norm`, which for 8-bit weights writes only the quantized values.
     pub fn normalize<'a>(&'a mut self, stream: &Stream, norm: impl Norm<'a, T>) -> Result<()> {
         match &mut self.bytes {
             None => norm.launch(stream, &mut self.floats),
-            Some(Bytes::Int8(Codes { codes, scales })) => norm.with_scales(scales).launch(stream, codes),
-            Some(Bytes::Fp8(Codes { codes, scales })) => norm.with_scales(scales).launch(stream, codes),
+            Some(Bytes::Int8(QuantizedTensor { values, scales })) => {
+                norm.with_scales(scales).launch(stream, values)
+            }
+            Some(Bytes::Fp8(QuantizedTensor { values, scales })) => {
+                norm.with_scales(scales).launch(stream, values)
+            }
         }
     }
 }
 
 /// [`LayerNorm`] or [`RmsNorm`].
 pub trait Norm<'a, T: Float>: Op<T, 2> {
-    /// The same norm, into codes and their `scales`.
+    /// The same norm, into quantized values and their `scales`.
     fn with_scales(self, scales: &'a mut Tensor<f32, 1>) -> QuantizedNorm<'a, T, 2>;
 }
 

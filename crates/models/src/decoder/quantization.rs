@@ -25,40 +25,44 @@ impl fmt::Display for Quantization {
 
 /// A matrix in one of the 8-bit forms.
 pub(super) enum Bytes {
-    Int8(Codes<i8>),
-    Fp8(Codes<e4m3>),
+    Int8(QuantizedTensor<i8>),
+    Fp8(QuantizedTensor<e4m3>),
 }
 
 impl Bytes {
     /// None, unless `quantization` is of 8 bits.
     pub fn zeros(stream: &Stream, shape: [usize; 2], quantization: Quantization) -> Result<Option<Self>> {
         Ok(match quantization {
-            Quantization::Int8 => Some(Self::Int8(Codes::zeros(stream, shape)?)),
-            Quantization::Fp8 => Some(Self::Fp8(Codes::zeros(stream, shape)?)),
+            Quantization::Int8 => Some(Self::Int8(QuantizedTensor::zeros(stream, shape)?)),
+            Quantization::Fp8 => Some(Self::Fp8(QuantizedTensor::zeros(stream, shape)?)),
             Quantization::Int4 => None,
         })
     }
 
     pub fn quantize<T: Float>(&mut self, stream: &Stream, floats: &Tensor<T, 2>) -> Result<()> {
         match self {
-            Self::Int8(Codes { codes, scales }) => Quantize::dynamic(floats, scales).launch(stream, codes),
-            Self::Fp8(Codes { codes, scales }) => Quantize::dynamic(floats, scales).launch(stream, codes),
+            Self::Int8(QuantizedTensor { values, scales }) => {
+                Quantize::dynamic(floats, scales).launch(stream, values)
+            }
+            Self::Fp8(QuantizedTensor { values, scales }) => {
+                Quantize::dynamic(floats, scales).launch(stream, values)
+            }
         }
     }
 }
 
 /// A matrix with a scale for each row.
-pub(super) struct Codes<Q> {
-    pub codes: Tensor<Q, 2>,
+pub(super) struct QuantizedTensor<Q> {
+    pub values: Tensor<Q, 2>,
     pub scales: Tensor<f32, 1>,
 }
 
-impl<Q: Quantized> Codes<Q> {
+impl<Q: Quantized> QuantizedTensor<Q> {
     pub fn zeros(stream: &Stream, shape: [usize; 2]) -> Result<Self> {
-        Ok(Self { codes: stream.zeros(shape)?, scales: stream.zeros([shape[0]])? })
+        Ok(Self { values: stream.zeros(shape)?, scales: stream.zeros([shape[0]])? })
     }
 
     pub fn times<'a, T: Float>(&'a self, weight: &'a Self) -> QuantizedLinear<'a, Q, T, 2> {
-        QuantizedLinear::new(&self.codes, &self.scales, &weight.codes, &weight.scales)
+        QuantizedLinear::new(&self.values, &self.scales, &weight.values, &weight.scales)
     }
 }

@@ -1,10 +1,10 @@
 //! Products of 8-bit operands on the tensor cores.
 
-use super::meeting::meet;
-use crate::mma::Sums;
+use super::rendezvous::rendezvous;
+use crate::mma::AccFragment;
 use crate::{Float, ScalarKind, e4m3};
 
-/// A row of either operand, at the depth of one instruction.
+/// A row of either operand, at K of one instruction.
 pub(super) type Row = [f32; 32];
 
 /// Hopper's FP8 products keep this many bits below the leading one of their largest term.
@@ -16,7 +16,7 @@ pub(super) fn widen(kind: ScalarKind, byte: u8) -> f32 {
 
 /// `sum + a · b`. For `i8`, a sum is the bits of an `i32`, which wraps.
 pub(super) fn add_products(kind: ScalarKind, sum: f32, a: &Row, b: &Row) -> f32 {
-    let terms: Row = std::array::from_fn(|depth| a[depth] * b[depth]);
+    let terms: Row = std::array::from_fn(|k| a[k] * b[k]);
     if kind == ScalarKind::I8 {
         return f32::from_bits(sum.to_bits().wrapping_add_signed(total(terms) as i32));
     }
@@ -44,15 +44,15 @@ pub(super) fn place(thread: usize, index: usize) -> (usize, usize) {
 }
 
 struct Product {
-    sums: Sums,
+    acc: AccFragment,
     a: [u32; 4],
     b: [u32; 2],
 }
 
 /// A warp's `mma` of `i8`.
-pub(crate) fn multiply(sums: &mut Sums, a: [u32; 4], b: [u32; 2]) {
-    let mut mine = Product { sums: *sums, a, b };
-    meet::<_, 32>("mma", &mut mine, |_, lanes| {
+pub(crate) fn multiply(acc: &mut AccFragment, a: [u32; 4], b: [u32; 2]) {
+    let mut mine = Product { acc: *acc, a, b };
+    rendezvous::<_, 32>("mma", &mut mine, |_, lanes| {
         let (mut left, mut right) = ([[0.0; 32]; 16], [[0.0; 32]; 8]);
         for (l, lane) in lanes.iter().enumerate() {
             let spread = |row: &mut Row, half: usize, word: u32| {
@@ -63,12 +63,12 @@ pub(crate) fn multiply(sums: &mut Sums, a: [u32; 4], b: [u32; 2]) {
             (0..2).for_each(|half| spread(&mut right[l / 4], half, lane.b[half]));
         }
         for (l, lane) in lanes.into_iter().enumerate() {
-            for (index, sum) in lane.sums.iter_mut().enumerate() {
+            for (index, sum) in lane.acc.iter_mut().enumerate() {
                 let (row, column) = place(l, index);
                 *sum = add_products(ScalarKind::I8, *sum, &left[row], &right[column]);
             }
         }
         Ok(())
     });
-    *sums = mine.sums;
+    *acc = mine.acc;
 }

@@ -7,19 +7,19 @@ use super::shared::POISON;
 pub(super) struct Copy {
     target: u32,
     size: usize,
-    packet: [u8; 16],
+    vector: [u8; 16],
 }
 
 pub(crate) fn start(target: u32, source: u64, size: usize, bytes: u32) {
     machine::with(|machine| {
         require(bytes as usize <= size, "cp.async copies more bytes than its target has")?;
         require_aligned(source, size)?;
-        let mut packet = [0; 16];
+        let mut vector = [0; 16];
         if bytes > 0 {
-            machine.read_global(source, &mut packet[..bytes as usize])?;
+            machine.read_global(source, &mut vector[..bytes as usize])?;
         }
         machine.write_shared(machine.current, target, size)?.fill(POISON);
-        machine.thread().copies.push(Copy { target, size, packet });
+        machine.thread().copies.push(Copy { target, size, vector });
         Ok(())
     });
 }
@@ -33,8 +33,8 @@ pub(crate) fn commit() {
 
 pub(crate) fn wait(allowed: usize) {
     machine::with(|machine| {
-        while let Some(Copy { target, size, packet }) = machine.thread().copies.pop_due(allowed) {
-            machine.write_shared(machine.current, target, size)?.copy_from_slice(&packet[..size]);
+        while let Some(Copy { target, size, vector }) = machine.thread().copies.pop_due(allowed) {
+            machine.write_shared(machine.current, target, size)?.copy_from_slice(&vector[..size]);
         }
         Ok(())
     });

@@ -8,7 +8,7 @@ use corosensei::Yielder;
 
 use super::fault::{Cause, Checked, require};
 use super::global::Region;
-use super::meeting::Meeting;
+use super::rendezvous::Rendezvous;
 use super::scheduler::Launch;
 use super::shared::SharedMemory;
 use super::{barrier, copy, mbarrier, tma, wgmma};
@@ -82,8 +82,8 @@ pub(super) struct Machine {
     pub blocks: Vec<Block>,
     /// For each warp, a bit for each lane that can run.
     pub ready: Vec<u32>,
-    pub warp_meetings: Vec<Meeting>,
-    pub warpgroup_meetings: Vec<Meeting>,
+    pub warp_rendezvous: Vec<Rendezvous>,
+    pub warpgroup_rendezvous: Vec<Rendezvous>,
     pub products: Vec<wgmma::InFlight>,
     pub cluster_barrier: barrier::Barrier,
     /// The proxy fences so far, which order ordinary accesses to shared memory with the asynchronous units'.
@@ -114,8 +114,8 @@ impl Machine {
             threads: defaults(threads),
             blocks: (0..launch.cluster).map(|_| block()).collect(),
             ready: vec![u32::MAX; threads / 32],
-            warp_meetings: defaults(threads / 32),
-            warpgroup_meetings: defaults(warpgroups),
+            warp_rendezvous: defaults(threads / 32),
+            warpgroup_rendezvous: defaults(warpgroups),
             products: defaults(warpgroups),
             cluster_barrier: Default::default(),
             fences: 0,

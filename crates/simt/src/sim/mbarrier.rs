@@ -16,7 +16,7 @@ pub(super) struct State {
     missing_bytes: i64,
     parity: u32,
     loads: Vec<Transfer>,
-    /// Packets from other threads, and where each goes.
+    /// Vectors from other threads, and where each goes.
     messages: Vec<(u32, [u32; 4])>,
     /// Whether another block has arrived, and nothing has yet shown this one that the arrival landed.
     has_unawaited_arrival: bool,

@@ -11,7 +11,7 @@ mod fault;
 pub(crate) mod global;
 mod machine;
 pub(crate) mod mbarrier;
-mod meeting;
+mod rendezvous;
 mod scheduler;
 pub(crate) mod shared;
 pub(crate) mod tma;

@@ -1,4 +1,4 @@
-//! Shared memory, with a record of who may still be reading or writing each packet of it.
+//! Shared memory, with a record of who may still be reading or writing each vector of it.
 
 use std::ops::Range;
 
@@ -31,12 +31,12 @@ struct History {
 
 pub(super) struct SharedMemory {
     bytes: Vec<u8>,
-    packets: Vec<History>,
+    vectors: Vec<History>,
 }
 
 impl SharedMemory {
     pub fn new(size: usize) -> Self {
-        Self { bytes: vec![POISON; size], packets: vec![History::default(); size.div_ceil(16)] }
+        Self { bytes: vec![POISON; size], vectors: vec![History::default(); size.div_ceil(16)] }
     }
 
     fn range(&self, address: u32, bytes: usize) -> Checked<Range<usize>> {
@@ -48,7 +48,7 @@ impl SharedMemory {
         Ok(start..start + bytes)
     }
 
-    /// An access is a power of two of bytes, up to a packet.
+    /// An access is a power of two of bytes, up to a vector.
     pub fn read(&self, address: u32, bytes: usize) -> Checked<&[u8]> {
         Ok(&self.bytes[self.range(address, bytes)?])
     }
@@ -56,37 +56,37 @@ impl SharedMemory {
     /// Without a `writer`, the write comes from a bulk copy.
     pub fn write(&mut self, address: u32, bytes: usize, writer: Option<Access>) -> Checked<&mut [u8]> {
         let range = self.range(address, bytes)?;
-        let history = &mut self.packets[range.start / 16];
+        let history = &mut self.vectors[range.start / 16];
         require(history.products_reading == 0, "writes an operand of a wgmma that has not been waited for")?;
         history.writer = writer;
         Ok(&mut self.bytes[range])
     }
 
-    /// A packet, as a bulk store or a `wgmma` reads it.
-    pub fn read_published(&self, address: u32, threads: &[Thread]) -> Checked<&[u8]> {
+    /// A vector, as a bulk store or a `wgmma` reads it.
+    pub fn read_async_proxy(&self, address: u32, threads: &[Thread]) -> Checked<&[u8]> {
         let range = self.range(address, 16)?;
-        let published = |writer: Access| writer.is_fenced_by(&threads[writer.thread as usize]);
+        let is_fenced = |writer: Access| writer.is_fenced_by(&threads[writer.thread as usize]);
         require(
-            self.packets[range.start / 16].writer.is_none_or(published),
+            self.vectors[range.start / 16].writer.is_none_or(is_fenced),
             "a bulk store or wgmma reads a write that its thread has not published",
         )?;
         Ok(&self.bytes[range])
     }
 
-    /// Requires that the packet's last reader, or else the `loader` of a bulk copy, has fenced since that read.
+    /// Requires that the vector's last reader, or else the `loader` of a bulk copy, has fenced since that read.
     pub fn require_fenced_reads(&mut self, address: u32, loader: &Thread, threads: &[Thread]) -> Checked {
-        let packet = self.range(address, 16)?.start / 16;
+        let vector = self.range(address, 16)?.start / 16;
         let fenced =
             |read: Access| read.is_fenced_by(loader) || read.is_fenced_by(&threads[read.thread as usize]);
         require(
-            self.packets[packet].reader.take().is_none_or(fenced),
+            self.vectors[vector].reader.take().is_none_or(fenced),
             "a bulk load overwrites an ordinary read with no proxy fence between them",
         )
     }
 
-    /// Counts a `wgmma` as starting (1) or ceasing (-1) to read the packet.
+    /// Counts a `wgmma` as starting (1) or ceasing (-1) to read the vector.
     pub fn count_product(&mut self, address: u32, change: i32) {
-        let readers = &mut self.packets[address as usize / 16].products_reading;
+        let readers = &mut self.vectors[address as usize / 16].products_reading;
         *readers = readers.wrapping_add_signed(change);
     }
 }
@@ -108,7 +108,7 @@ impl Machine {
         let reader = Access { thread: self.current as u32, fences_before: self.fences };
         let shared = &mut self.block().shared;
         let range = shared.range(address, bytes)?;
-        shared.packets[range.start / 16].reader = Some(reader);
+        shared.vectors[range.start / 16].reader = Some(reader);
         Ok(&shared.bytes[range])
     }
 }

@@ -4,18 +4,18 @@ use super::fault::{Checked, require, require_aligned};
 use super::machine::{self, Machine};
 use super::shared::{POISON, swizzle};
 use crate::math::round_to_tf32;
-use crate::tma::{ROW_BYTES, Retention, TensorMap, TensorSpec};
+use crate::tma::{CachePolicy, ROW_BYTES, TensorMap, TensorSpec};
 
 /// The simulator's own encoding of a tensor map.
 pub fn encode_tensor_map(spec: &TensorSpec) -> TensorMap {
-    let TensorSpec { address, sizes, strides, element_bytes, box_rows, box_slabs, tf32 } = *spec;
-    let rest = [element_bytes, box_rows, box_slabs, tf32.into()].map(u64::from);
+    let TensorSpec { address, sizes, strides, element_bytes, box_rows, box_atoms, tf32 } = *spec;
+    let rest = [element_bytes, box_rows, box_atoms, tf32.into()].map(u64::from);
     let mut words = [address].into_iter().chain(sizes).chain(strides).chain(rest);
     TensorMap(std::array::from_fn(|_| words.next().unwrap_or(0)))
 }
 
-/// The spec of the map whose handle is `map`, given that a box starts at `corner`.
-fn decode(machine: &Machine, map: u64, corner: [u32; 4]) -> Checked<TensorSpec> {
+/// The spec of the map whose handle is `map`, given that a box starts at `origin`.
+fn decode(machine: &Machine, map: u64, origin: [u32; 4]) -> Checked<TensorSpec> {
     // SAFETY: a handle is the address of a `TensorMap` in the parameters.
     let TensorMap(words) = unsafe { machine.params.with_addr(map as usize).cast::<TensorMap>().read() };
     let spec = TensorSpec {
@@ -24,11 +24,11 @@ fn decode(machine: &Machine, map: u64, corner: [u32; 4]) -> Checked<TensorSpec> 
         strides: std::array::from_fn(|axis| words[5 + axis]),
         element_bytes: words[8] as u32,
         box_rows: words[9] as u32,
-        box_slabs: words[10] as u32,
+        box_atoms: words[10] as u32,
         tf32: words[11] != 0,
     };
     require(spec.is_addressable(), "uses a tensor map that the driver would refuse")?;
-    require_aligned(u64::from(corner[0]) * u64::from(spec.element_bytes), 16)?;
+    require_aligned(u64::from(origin[0]) * u64::from(spec.element_bytes), 16)?;
     Ok(spec)
 }
 
@@ -37,23 +37,23 @@ fn decode(machine: &Machine, map: u64, corner: [u32; 4]) -> Checked<TensorSpec> 
 pub(super) struct Transfer {
     spec: TensorSpec,
     shared: u32,
-    corner: [u32; 4],
+    origin: [u32; 4],
 }
 
 impl Transfer {
-    fn new(machine: &mut Machine, map: u64, shared: u32, corner: [u32; 4]) -> Checked<Self> {
-        let spec = decode(machine, map, corner)?;
+    fn new(machine: &mut Machine, map: u64, shared: u32, origin: [u32; 4]) -> Checked<Self> {
+        let spec = decode(machine, map, origin)?;
         require(
             !machine.dependent || machine.thread().has_inputs,
             "starts a bulk copy before `await_inputs`",
         )?;
         require_aligned(shared.into(), ROW_BYTES as usize)?;
-        Ok(Self { spec, shared, corner })
+        Ok(Self { spec, shared, origin })
     }
 
-    /// Rows in all the box's slabs.
+    /// Rows in all the box's atoms.
     fn rows(&self) -> u32 {
-        self.spec.box_rows * self.spec.box_slabs
+        self.spec.box_rows * self.spec.box_atoms
     }
 
     pub fn bytes(&self) -> u32 {
@@ -63,7 +63,7 @@ impl Transfer {
     /// The global address of the box's `row`, and how many of its bytes lie inside the tensor.
     fn global_row(&self, row: u32) -> (u64, usize) {
         let TensorSpec { address, sizes, strides, element_bytes, box_rows, .. } = self.spec;
-        let [column, y, z, w] = self.corner.map(u64::from);
+        let [column, y, z, w] = self.origin.map(u64::from);
         let outer = [y + u64::from(row % box_rows), z + u64::from(row / box_rows), w];
         if column >= sizes[0] || outer.iter().zip(&sizes[1..]).any(|(index, size)| index >= size) {
             return (0, 0);
@@ -73,7 +73,7 @@ impl Transfer {
         (address + offset + column * u64::from(element_bytes), inside as usize)
     }
 
-    /// The shared addresses of the packets of the box's `row`.
+    /// The shared addresses of the vectors of the box's `row`.
     fn shared_row(&self, row: u32) -> impl Iterator<Item = u32> + use<> {
         let start = self.shared + row * ROW_BYTES;
         (start..start + ROW_BYTES).step_by(16).map(swizzle)
@@ -95,8 +95,8 @@ impl Machine {
                     .iter_mut()
                     .for_each(|word| *word = round_to_tf32(f32::from_le_bytes(*word)).to_le_bytes());
             }
-            for (address, packet) in load.shared_row(row).zip(bytes.chunks(16)) {
-                self.block().shared.write(address, 16, None)?.copy_from_slice(packet);
+            for (address, vector) in load.shared_row(row).zip(bytes.chunks(16)) {
+                self.block().shared.write(address, 16, None)?.copy_from_slice(vector);
             }
         }
         self.thread().has_inputs = had_inputs;
@@ -105,8 +105,8 @@ impl Machine {
 
     fn read_box_row(&self, store: &Transfer, row: u32) -> Checked<[u8; ROW_BYTES as usize]> {
         let mut bytes = [0; ROW_BYTES as usize];
-        for (address, packet) in store.shared_row(row).zip(bytes.chunks_mut(16)) {
-            packet.copy_from_slice(self.blocks[self.rank].shared.read_published(address, &self.threads)?);
+        for (address, vector) in store.shared_row(row).zip(bytes.chunks_mut(16)) {
+            vector.copy_from_slice(self.blocks[self.rank].shared.read_async_proxy(address, &self.threads)?);
         }
         Ok(bytes)
     }
@@ -117,13 +117,20 @@ pub(crate) fn params_at(offset: u64) -> u64 {
     machine::with(|machine| require_aligned(offset, 64).map(|()| machine.params.addr() as u64))
 }
 
-pub(crate) fn prefetch(map: u64, corner: [u32; 4]) {
-    machine::with(|machine| decode(machine, map, corner).map(drop));
+pub(crate) fn prefetch(map: u64, origin: [u32; 4]) {
+    machine::with(|machine| decode(machine, map, origin).map(drop));
 }
 
-pub(crate) fn load(map: u64, target: u32, corner: [u32; 4], barrier: u32, ranks: Option<u16>, _: Retention) {
+pub(crate) fn load(
+    map: u64,
+    target: u32,
+    origin: [u32; 4],
+    barrier: u32,
+    ranks: Option<u16>,
+    _: CachePolicy,
+) {
     machine::with(|machine| {
-        let load = Transfer::new(machine, map, target, corner)?;
+        let load = Transfer::new(machine, map, target, origin)?;
         let ranks = ranks.unwrap_or(1 << machine.rank);
         for rank in (0..16).filter(|rank| ranks >> rank & 1 == 1) {
             machine.peer(rank)?;
@@ -138,16 +145,16 @@ pub(crate) fn load(map: u64, target: u32, corner: [u32; 4], barrier: u32, ranks:
     });
 }
 
-pub(crate) fn store(map: u64, source: u32, corner: [u32; 4]) {
+pub(crate) fn store(map: u64, source: u32, origin: [u32; 4]) {
     machine::with(|machine| {
-        let store = Transfer::new(machine, map, source, corner)?;
+        let store = Transfer::new(machine, map, source, origin)?;
         (0..store.rows()).try_for_each(|row| machine.read_box_row(&store, row).map(drop))?;
         machine.thread().stores.push(store);
         Ok(())
     });
 }
 
-pub(crate) fn publish_writes() {
+pub(crate) fn fence_proxy_async() {
     machine::with(|machine| {
         machine.fences += 1;
         machine.thread().last_fence = machine.fences;
@@ -167,8 +174,8 @@ pub(crate) fn wait(allowed: usize) {
         while let Some(store) = machine.thread().stores.pop_due(allowed) {
             for row in 0..store.rows() {
                 if let (address, inside @ 1..) = store.global_row(row) {
-                    let whole_packets = inside.next_multiple_of(16);
-                    machine.write_global(address, &machine.read_box_row(&store, row)?[..whole_packets])?;
+                    let whole_vectors = inside.next_multiple_of(16);
+                    machine.write_global(address, &machine.read_box_row(&store, row)?[..whole_vectors])?;
                 }
             }
         }

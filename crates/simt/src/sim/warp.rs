@@ -2,12 +2,12 @@
 
 use half::f16;
 
-use super::meeting::meet;
+use super::rendezvous::rendezvous;
 use crate::ScalarKind;
-use crate::mma::Sums;
+use crate::mma::AccFragment;
 
 pub(crate) fn sync() {
-    meet::<(), 32>("a warp barrier", &mut (), |_, _| Ok(()));
+    rendezvous::<(), 32>("a warp barrier", &mut (), |_, _| Ok(()));
 }
 
 struct Shuffle {
@@ -17,7 +17,7 @@ struct Shuffle {
 
 pub(crate) fn shuffle(value: u32, source: u32) -> u32 {
     let mut mine = Shuffle { value, source };
-    meet::<_, 32>("a shuffle", &mut mine, |_, lanes| {
+    rendezvous::<_, 32>("a shuffle", &mut mine, |_, lanes| {
         let values: [u32; 32] = std::array::from_fn(|lane| lanes[lane].value);
         lanes.into_iter().for_each(|lane| lane.value = values[lane.source as usize]);
         Ok(())
@@ -33,7 +33,7 @@ struct Matrices<const STORE: bool> {
 
 pub(crate) fn load_matrices(row: u32, transpose: bool) -> [u32; 4] {
     let mut mine = Matrices::<false> { row, words: [0; 4] };
-    meet::<_, 32>("ldmatrix", &mut mine, |machine, mut lanes| {
+    rendezvous::<_, 32>("ldmatrix", &mut mine, |machine, mut lanes| {
         for index in 0..4 {
             let mut matrix = [[0u32; 8]; 8];
             for (row, lane) in matrix.iter_mut().zip(&lanes[8 * index..]) {
@@ -52,7 +52,7 @@ pub(crate) fn load_matrices(row: u32, transpose: bool) -> [u32; 4] {
 }
 
 pub(crate) fn store_matrices(row: u32, words: [u32; 4]) {
-    meet::<_, 32>("stmatrix", &mut Matrices::<true> { row, words }, |machine, lanes| {
+    rendezvous::<_, 32>("stmatrix", &mut Matrices::<true> { row, words }, |machine, lanes| {
         let first = machine.current / 32 * 32;
         for (l, lane) in lanes.iter().enumerate() {
             let (row, _) = machine.write_shared(first + l, lane.row, 16)?.as_chunks_mut();
@@ -79,8 +79,8 @@ pub(super) fn left_operand(kind: ScalarKind, words_of: impl Fn(usize) -> [u32; 4
     let mut matrix = [[0.0; 16]; 16];
     for lane in 0..32 {
         for (quarter, word) in words_of(lane).into_iter().enumerate() {
-            let (row, depth) = (lane / 4 + quarter % 2 * 8, lane % 4 * 2 + quarter / 2 * 8);
-            [matrix[row][depth], matrix[row][depth + 1]] = widen(kind, word);
+            let (row, k) = (lane / 4 + quarter % 2 * 8, lane % 4 * 2 + quarter / 2 * 8);
+            [matrix[row][k], matrix[row][k + 1]] = widen(kind, word);
         }
     }
     matrix
@@ -90,41 +90,41 @@ pub(super) fn left_operand(kind: ScalarKind, words_of: impl Fn(usize) -> [u32; 4
 #[inline]
 pub(super) fn tile_product(a: &[[f32; 16]; 16], b: &[[f32; 8]; 16]) -> [[f32; 8]; 16] {
     let mut product = [[0.0; 8]; 16];
-    for (sums, a_row) in product.iter_mut().zip(a) {
+    for (acc, a_row) in product.iter_mut().zip(a) {
         for (a_value, b_row) in a_row.iter().zip(b) {
-            sums.iter_mut().zip(b_row).for_each(|(sum, b_value)| *sum += a_value * b_value);
+            acc.iter_mut().zip(b_row).for_each(|(sum, b_value)| *sum += a_value * b_value);
         }
     }
     product
 }
 
-/// Adds to `sums` the part of a 16×8 tile that `lane` holds.
+/// Adds to `acc` the part of a 16×8 tile that `lane` holds.
 #[inline]
-pub(super) fn add_share(sums: &mut [f32], tile: &[[f32; 8]; 16], lane: usize) {
-    for (index, sum) in sums[..4].iter_mut().enumerate() {
+pub(super) fn add_share(acc: &mut [f32], tile: &[[f32; 8]; 16], lane: usize) {
+    for (index, sum) in acc[..4].iter_mut().enumerate() {
         *sum += tile[lane / 4 + index / 2 * 8][lane % 4 * 2 + index % 2];
     }
 }
 
 struct Product {
-    sums: Sums,
+    acc: AccFragment,
     a: [u32; 4],
     b: [u32; 2],
 }
 
-pub(crate) fn multiply(kind: ScalarKind, sums: &mut Sums, a: [u32; 4], b: [u32; 2]) {
-    let mut mine = Product { sums: *sums, a, b };
-    meet::<_, 32>("mma", &mut mine, |_, lanes| {
+pub(crate) fn multiply(kind: ScalarKind, acc: &mut AccFragment, a: [u32; 4], b: [u32; 2]) {
+    let mut mine = Product { acc: *acc, a, b };
+    rendezvous::<_, 32>("mma", &mut mine, |_, lanes| {
         let mut right = [[0.0; 8]; 16];
         for (l, lane) in lanes.iter().enumerate() {
             for (half, word) in lane.b.into_iter().enumerate() {
-                let depth = l % 4 * 2 + half * 8;
-                [right[depth][l / 4], right[depth + 1][l / 4]] = widen(kind, word);
+                let k = l % 4 * 2 + half * 8;
+                [right[k][l / 4], right[k + 1][l / 4]] = widen(kind, word);
             }
         }
         let tile = tile_product(&left_operand(kind, |lane| lanes[lane].a), &right);
-        lanes.into_iter().enumerate().for_each(|(l, lane)| add_share(&mut lane.sums, &tile, l));
+        lanes.into_iter().enumerate().for_each(|(l, lane)| add_share(&mut lane.acc, &tile, l));
         Ok(())
     });
-    *sums = mine.sums;
+    *acc = mine.acc;
 }

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use super::bytes;
 use super::fault::{Checked, require};
 use super::machine::{self, Machine};
-use super::meeting::meet;
+use super::rendezvous::rendezvous;
 use super::shared::swizzle;
 use super::warp::{add_share, left_operand, tile_product, widen};
 use crate::ScalarKind;
@@ -17,7 +17,7 @@ pub(super) struct Batches {
     finished: u32,
 }
 
-/// A warpgroup's unfinished products: each one's batch, and the packets of shared memory that it reads.
+/// A warpgroup's unfinished products: each one's batch, and the vectors of shared memory that it reads.
 pub(super) type InFlight = VecDeque<(u32, Vec<u32>)>;
 
 #[derive(Clone, Copy)]
@@ -27,51 +27,51 @@ pub(crate) enum Left {
 }
 
 struct Product {
-    sums: *mut [f32],
+    acc: *mut [f32],
     a: Left,
     b: u64,
 }
 
-/// Eight rows (of M or N) by 16 elements of depth, stored depth by depth.
-type Strip = [[f32; 8]; 16];
+/// Eight rows (of M or N) by 16 elements of K, stored depth by depth.
+type Subtile = [[f32; 8]; 16];
 
-/// Reads an operand from shared memory, noting each packet in `packets`.
+/// Reads an operand from shared memory, noting each vector in `vectors`.
 struct Reader<'a> {
     machine: &'a Machine,
     kind: ScalarKind,
-    packets: Vec<u32>,
+    vectors: Vec<u32>,
 }
 
 impl Reader<'_> {
     fn bytes(&mut self, address: u32) -> Checked<&[u8]> {
         let address = swizzle(address);
-        self.packets.push(address);
-        self.machine.blocks[self.machine.rank].shared.read_published(address, &self.machine.threads)
+        self.vectors.push(address);
+        self.machine.blocks[self.machine.rank].shared.read_async_proxy(address, &self.machine.threads)
     }
 
-    fn packet(&mut self, address: u32) -> Checked<[f32; 8]> {
+    fn vector(&mut self, address: u32) -> Checked<[f32; 8]> {
         let (kind, (words, _)) = (self.kind, self.bytes(address)?.as_chunks());
         let pairs: [_; 4] = std::array::from_fn(|index| widen(kind, u32::from_le_bytes(words[index])));
         Ok(std::array::from_fn(|index| pairs[index / 2][index % 2]))
     }
 
-    fn strip(&mut self, descriptor: u64, transposed: bool, index: u32) -> Checked<Strip> {
-        let [start, slab_bytes, eight_rows] = fields(descriptor);
-        let mut strip = [[0.0; 8]; 16];
+    fn subtile(&mut self, descriptor: u64, transposed: bool, index: u32) -> Checked<Subtile> {
+        let [start, atom_bytes, eight_rows] = fields(descriptor);
+        let mut subtile = [[0.0; 8]; 16];
         if transposed {
-            let start = start + index / 8 * slab_bytes + index % 8 * 16;
-            for (depth, values) in (0..).zip(&mut strip) {
-                *values = self.packet(start + depth / 8 * eight_rows + depth % 8 * 128)?;
+            let start = start + index / 8 * atom_bytes + index % 8 * 16;
+            for (k, values) in (0..).zip(&mut subtile) {
+                *values = self.vector(start + k / 8 * eight_rows + k % 8 * 128)?;
             }
         } else {
             for (row, half) in (0..8).flat_map(|row| [(row, 0), (row, 1)]) {
-                let values = self.packet(start + index * eight_rows + row * 128 + half * 16)?;
-                for (depth, value) in strip[half as usize * 8..].iter_mut().zip(values) {
-                    depth[row as usize] = value;
+                let values = self.vector(start + index * eight_rows + row * 128 + half * 16)?;
+                for (k, value) in subtile[half as usize * 8..].iter_mut().zip(values) {
+                    k[row as usize] = value;
                 }
             }
         }
-        Ok(strip)
+        Ok(subtile)
     }
 
     /// The 16 rows of the left operand that belong to `warp`, whose lanes are `lanes`.
@@ -81,11 +81,11 @@ impl Reader<'_> {
                 |lane: usize| if let Left::Registers(words) = lanes[lane].a { words } else { [0; 4] };
             return Ok(left_operand(self.kind, words_of));
         };
-        let strips = [
-            self.strip(descriptor, transposed, 2 * warp)?,
-            self.strip(descriptor, transposed, 2 * warp + 1)?,
+        let subtiles = [
+            self.subtile(descriptor, transposed, 2 * warp)?,
+            self.subtile(descriptor, transposed, 2 * warp + 1)?,
         ];
-        Ok(std::array::from_fn(|row| std::array::from_fn(|depth| strips[row / 8][depth][row % 8])))
+        Ok(std::array::from_fn(|row| std::array::from_fn(|k| subtiles[row / 8][k][row % 8])))
     }
 
     /// The first `count` rows of an 8-bit operand.
@@ -94,8 +94,8 @@ impl Reader<'_> {
         let mut rows = vec![[0.0; 32]; count];
         for (row, values) in (0..).zip(&mut rows) {
             for (half, values) in (0..).zip(values.chunks_mut(16)) {
-                let packet = self.bytes(start + row / 8 * eight_rows + row % 8 * 128 + half * 16)?;
-                values.iter_mut().zip(packet).for_each(|(value, &byte)| *value = bytes::widen(kind, byte));
+                let vector = self.bytes(start + row / 8 * eight_rows + row % 8 * 128 + half * 16)?;
+                values.iter_mut().zip(vector).for_each(|(value, &byte)| *value = bytes::widen(kind, byte));
             }
         }
         Ok(rows)
@@ -106,10 +106,10 @@ impl Reader<'_> {
             return require(false, "an 8-bit operand of a wgmma is transposed or in registers");
         };
         let left = self.byte_rows(descriptor, 64)?;
-        let right = self.byte_rows(threads[0].b, 2 * threads[0].sums.len())?;
+        let right = self.byte_rows(threads[0].b, 2 * threads[0].acc.len())?;
         for (thread, product) in threads.iter().enumerate() {
             // SAFETY: the sums are borrowed by their thread, which sleeps or is this one.
-            for (index, sum) in unsafe { &mut *product.sums }.iter_mut().enumerate() {
+            for (index, sum) in unsafe { &mut *product.acc }.iter_mut().enumerate() {
                 let (row, column) = bytes::place(thread, index);
                 *sum = bytes::add_products(self.kind, *sum, &left[row], &right[column]);
             }
@@ -118,15 +118,16 @@ impl Reader<'_> {
     }
 
     fn multiply_floats(&mut self, threads: &[&mut Product], transposed: bool) -> Checked {
-        let (b, tiles) = (threads[0].b, threads[0].sums.len() as u32 / 4);
-        let right = (0..tiles).map(|index| self.strip(b, transposed, index)).collect::<Checked<Vec<_>>>()?;
+        let (b, tiles) = (threads[0].b, threads[0].acc.len() as u32 / 4);
+        let right =
+            (0..tiles).map(|index| self.subtile(b, transposed, index)).collect::<Checked<Vec<_>>>()?;
         for (warp, lanes) in (0..).zip(threads.chunks(32)) {
             let left = self.left(warp, lanes)?;
-            for (index, strip) in right.iter().enumerate() {
-                let tile = tile_product(&left, strip);
+            for (index, subtile) in right.iter().enumerate() {
+                let tile = tile_product(&left, subtile);
                 for (l, lane) in lanes.iter().enumerate() {
                     // SAFETY: the sums are borrowed by their thread, which sleeps or is this one.
-                    add_share(&mut unsafe { &mut *lane.sums }[4 * index..], &tile, l);
+                    add_share(&mut unsafe { &mut *lane.acc }[4 * index..], &tile, l);
                 }
             }
         }
@@ -134,36 +135,36 @@ impl Reader<'_> {
     }
 }
 
-/// In bytes: an operand's start, and the distances between its slabs and between its groups of eight rows.
+/// In bytes: an operand's start, and the distances between its atoms and between its groups of eight rows.
 fn fields(descriptor: u64) -> [u32; 3] {
     [0, 16, 32].map(|shift| (descriptor >> shift & 0x3fff) as u32 * 16)
 }
 
-/// Returns how many batches must have finished before `sums` may be touched.
+/// Returns how many batches must have finished before `acc` may be touched.
 pub(crate) fn multiply(
     kind: ScalarKind,
-    sums: &mut [f32],
+    acc: &mut [f32],
     a: Left,
     b: u64,
     transposed: bool,
     accumulate: bool,
 ) -> u32 {
     if !accumulate {
-        sums.fill(0.0);
+        acc.fill(0.0);
     }
-    let tiles = sums.len() / 4;
-    meet::<_, 128>("wgmma", &mut Product { sums, a, b }, |machine, threads| {
-        let agree = threads.iter().all(|thread| thread.b == b && thread.sums.len() == tiles * 4);
+    let tiles = acc.len() / 4;
+    rendezvous::<_, 128>("wgmma", &mut Product { acc, a, b }, |machine, threads| {
+        let agree = threads.iter().all(|thread| thread.b == b && thread.acc.len() == tiles * 4);
         require(agree, "the threads of a warpgroup issue different products")?;
-        let mut reader = Reader { machine, kind, packets: Vec::with_capacity(16 * (tiles + 8)) };
+        let mut reader = Reader { machine, kind, vectors: Vec::with_capacity(16 * (tiles + 8)) };
         match kind {
             ScalarKind::I8 | ScalarKind::E4m3 => reader.multiply_bytes(&threads)?,
             _ => reader.multiply_floats(&threads, transposed)?,
         }
-        let packets = reader.packets;
-        packets.iter().for_each(|&packet| machine.block().shared.count_product(packet, 1));
+        let vectors = reader.vectors;
+        vectors.iter().for_each(|&vector| machine.block().shared.count_product(vector, 1));
         let (warpgroup, batch) = (machine.warpgroup(), machine.thread().batches.committed);
-        machine.products[warpgroup].push_back((batch, packets));
+        machine.products[warpgroup].push_back((batch, vectors));
         Ok(())
     });
     machine::with(|machine| Ok(machine.thread().batches.committed + 1))
@@ -181,10 +182,10 @@ pub(crate) fn wait(allowed: u32) {
         let batches = &mut machine.thread().batches;
         batches.finished = batches.finished.max(batches.committed.saturating_sub(allowed));
         let (finished, warpgroup) = (batches.finished, machine.warpgroup());
-        while let Some((_, packets)) =
+        while let Some((_, vectors)) =
             machine.products[warpgroup].pop_front_if(|(batch, _)| *batch < finished)
         {
-            packets.into_iter().for_each(|packet| machine.block().shared.count_product(packet, -1));
+            vectors.into_iter().for_each(|vector| machine.block().shared.count_product(vector, -1));
         }
         Ok(())
     });

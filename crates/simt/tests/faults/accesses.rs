@@ -3,7 +3,7 @@
 use ferrokern_simt::sim::Cause;
 use ferrokern_simt::{Address, Shared, thread};
 
-use crate::{BLOCKS, CULPRIT, Params, THREADS, Trial, faulty_kernels, input};
+use crate::{BLOCKS, CULPRIT, Params, THREADS, TestCase, faulty_kernels, input};
 
 faulty_kernels! {
     READ_PAST_THE_END = read_past_the_end, Portable, 0;
@@ -25,8 +25,8 @@ fn read_past_the_end(params: &Params) {
 
 #[test]
 fn a_global_read_out_of_bounds() {
-    Trial::correct(&READ_PAST_THE_END).assert_gives(input);
-    let cause = Trial::faulty(&READ_PAST_THE_END).cause_at(LAST_THREAD);
+    TestCase::correct(&READ_PAST_THE_END).assert_gives(input);
+    let cause = TestCase::faulty(&READ_PAST_THE_END).cause_at(LAST_THREAD);
     assert!(matches!(cause, Cause::OutsideViews { access: "read", bytes: 4, .. }), "{cause}");
 }
 
@@ -36,8 +36,8 @@ fn write_past_the_end(params: &Params) {
 
 #[test]
 fn a_global_write_out_of_bounds() {
-    Trial::correct(&WRITE_PAST_THE_END).assert_gives(input);
-    let cause = Trial::faulty(&WRITE_PAST_THE_END).cause_at(LAST_THREAD);
+    TestCase::correct(&WRITE_PAST_THE_END).assert_gives(input);
+    let cause = TestCase::faulty(&WRITE_PAST_THE_END).cause_at(LAST_THREAD);
     assert!(matches!(cause, Cause::OutsideViews { access: "write", bytes: 4, .. }), "{cause}");
 }
 
@@ -48,8 +48,8 @@ fn write_to_the_input(params: &Params) {
 
 #[test]
 fn a_write_to_a_view_that_is_only_read() {
-    Trial::correct(&WRITE_TO_THE_INPUT).assert_gives(input);
-    let cause = Trial::faulty(&WRITE_TO_THE_INPUT).cause_at(CULPRIT);
+    TestCase::correct(&WRITE_TO_THE_INPUT).assert_gives(input);
+    let cause = TestCase::faulty(&WRITE_TO_THE_INPUT).cause_at(CULPRIT);
     assert!(matches!(cause, Cause::OutsideViews { access: "write", .. }), "{cause}");
 }
 
@@ -64,9 +64,10 @@ fn write_between_rows(params: &Params) {
 
 #[test]
 fn a_write_between_the_rows_of_a_strided_view() {
-    Trial { output_columns: COLUMNS, ..Trial::correct(&WRITE_BETWEEN_ROWS) }
+    TestCase { output_columns: COLUMNS, ..TestCase::correct(&WRITE_BETWEEN_ROWS) }
         .assert_gives(|index| if index % 32 < COLUMNS { input(index) } else { 0 });
-    let cause = Trial { output_columns: COLUMNS, ..Trial::faulty(&WRITE_BETWEEN_ROWS) }.cause_at(CULPRIT);
+    let cause =
+        TestCase { output_columns: COLUMNS, ..TestCase::faulty(&WRITE_BETWEEN_ROWS) }.cause_at(CULPRIT);
     assert!(matches!(cause, Cause::OutsideViews { access: "write", .. }), "{cause}");
 }
 
@@ -93,8 +94,8 @@ fn write_past_shared(params: &Params) {
 #[test]
 fn a_shared_access_out_of_bounds() {
     for kernel in [&READ_PAST_SHARED, &WRITE_PAST_SHARED] {
-        Trial::correct(kernel).assert_gives(input);
-        let cause = Trial::faulty(kernel).cause_at(CULPRIT);
+        TestCase::correct(kernel).assert_gives(input);
+        let cause = TestCase::faulty(kernel).cause_at(CULPRIT);
         assert_eq!(cause, Cause::OutsideShared { address: 512, bytes: 4, size: 512 });
     }
 }
@@ -111,8 +112,8 @@ fn misalign_shared(params: &Params) {
 #[test]
 fn a_misaligned_access() {
     for kernel in [&MISALIGN_GLOBAL, &MISALIGN_SHARED] {
-        Trial::correct(kernel).assert_gives(input);
-        let cause = Trial::faulty(kernel).cause_at(CULPRIT);
+        TestCase::correct(kernel).assert_gives(input);
+        let cause = TestCase::faulty(kernel).cause_at(CULPRIT);
         assert!(matches!(cause, Cause::Misaligned { address, alignment: 4 } if address % 4 == 2), "{cause}");
     }
 }
@@ -126,7 +127,7 @@ fn skip_await_inputs(params: &Params) {
 
 #[test]
 fn a_read_before_the_previous_kernel_has_ended() {
-    Trial::correct(&SKIP_AWAIT_INPUTS).assert_gives(input);
-    let cause = Trial::faulty(&SKIP_AWAIT_INPUTS).cause_at(CULPRIT);
+    TestCase::correct(&SKIP_AWAIT_INPUTS).assert_gives(input);
+    let cause = TestCase::faulty(&SKIP_AWAIT_INPUTS).cause_at(CULPRIT);
     assert_eq!(cause, Cause::Misuse("touches global memory before `await_inputs`"));
 }

@@ -1,9 +1,9 @@
 //! Mistakes between the two blocks of a cluster.
 
 use ferrokern_simt::sim::Cause;
-use ferrokern_simt::{Kernel, Mbarrier, Packet, Shared, cluster, kernels, thread};
+use ferrokern_simt::{Kernel, Mbarrier, Shared, Vector, cluster, kernels, thread};
 
-use crate::{Params, THREADS, Trial};
+use crate::{Params, THREADS, TestCase};
 
 kernels! {
     pub static EXIT_BEFORE_AN_ARRIVAL: Params = exit_before_an_arrival<T in [u32]> {
@@ -19,9 +19,9 @@ fn set_up() -> Shared<Mbarrier> {
     let barrier = Shared::<Mbarrier>::base();
     if thread::index() == 0 {
         barrier.init(1);
-        Mbarrier::publish();
+        Mbarrier::fence_init();
     }
-    cluster::meet();
+    cluster::sync_relaxed();
     thread::await_inputs();
     barrier
 }
@@ -29,16 +29,17 @@ fn set_up() -> Shared<Mbarrier> {
 /// Requires that the correct kernel has each of two blocks write its partner's rank plus one, and returns the
 /// faulty one's cause.
 fn cause(kernel: &Kernel<Params>) -> Cause {
-    let paired = |trial: Trial| Trial { change: |launch| (launch.blocks, launch.cluster) = (2, 2), ..trial };
-    paired(Trial::correct(kernel)).assert_gives(|index| [2, 1, 0][index / THREADS as usize]);
-    paired(Trial::faulty(kernel)).run().expect_err("the mistake went unnoticed").cause
+    let paired =
+        |case: TestCase| TestCase { change: |launch| (launch.blocks, launch.cluster) = (2, 2), ..case };
+    paired(TestCase::correct(kernel)).assert_gives(|index| [2, 1, 0][index / THREADS as usize]);
+    paired(TestCase::faulty(kernel)).run().expect_err("the mistake went unnoticed").cause
 }
 
 fn exit_before_an_arrival(params: &Params) {
     let barrier = set_up();
     barrier.arrive_at_if(cluster::rank() ^ 1, thread::index() == 0);
     if params.faulty {
-        cluster::meet()
+        cluster::sync_relaxed()
     } else {
         barrier.wait(0)
     }
@@ -52,17 +53,17 @@ fn an_exit_that_only_a_relaxed_barrier_guards() {
 }
 
 fn receive_at_block_scope(params: &Params) {
-    let (barrier, letter) = (set_up(), Shared::<Packet<u32>>::base().at(1));
+    let (barrier, message) = (set_up(), Shared::<Vector<u32>>::base().at(1));
     if thread::index() == 0 {
         barrier.arrive_expecting(16);
-        cluster::send(cluster::rank() ^ 1, letter, Packet::from_words([1 + cluster::rank(); 4]), barrier);
+        cluster::send(cluster::rank() ^ 1, message, Vector::from_words([1 + cluster::rank(); 4]), barrier);
     }
     if params.faulty {
         barrier.wait(0)
     } else {
         barrier.wait_for_cluster(0)
     }
-    params.own_output().store(letter.load().words[0]);
+    params.own_output().store(message.load().words[0]);
 }
 
 #[test]

@@ -2,9 +2,9 @@
 
 use ferrokern_simt::sim::Cause;
 use ferrokern_simt::wgmma::{self, Accumulator, Descriptor};
-use ferrokern_simt::{Half, Mbarrier, Packet, Shared, f16, thread, tma};
+use ferrokern_simt::{Half, Mbarrier, Shared, Vector, f16, thread, tma};
 
-use crate::{BOX_ROWS, CULPRIT, Params, THREADS, Trial, faulty_kernels, input};
+use crate::{BOX_ROWS, CULPRIT, Params, THREADS, TestCase, faulty_kernels, input};
 
 const BOX_BYTES: u32 = 4 * THREADS;
 /// 64 rows, which serve as both operands.
@@ -18,9 +18,9 @@ faulty_kernels! {
     EXPECT_TOO_MANY_ARRIVALS = expect_too_many_arrivals, Hopper, BOX_BYTES + 8;
     RELOAD_WITHOUT_A_FENCE = reload_without_a_fence, Hopper, BOX_BYTES + 8;
     SKIP_STORE_WAIT = skip_store_wait, Hopper, BOX_BYTES;
-    SKIP_PUBLISHING = skip_publishing, Hopper, BOX_BYTES;
+    SKIP_PROXY_FENCE = skip_proxy_fence, Hopper, BOX_BYTES;
     OVERWRITE_AN_OPERAND = overwrite_an_operand, Hopper, OPERAND_BYTES;
-    READ_SUMS_EARLY = read_sums_early, Hopper, OPERAND_BYTES;
+    READ_ACCUMULATOR_EARLY = read_accumulator_early, Hopper, OPERAND_BYTES;
 }
 
 /// Where the thread's word lies in its block's box.
@@ -28,7 +28,7 @@ fn own_word() -> Shared<u32> {
     Shared::base().at(thread::index() ^ (thread::index() / 32 * 4))
 }
 
-fn own_corner() -> [u32; 4] {
+fn own_origin() -> [u32; 4] {
     [0, thread::block() * BOX_ROWS, 0, 0]
 }
 
@@ -43,9 +43,9 @@ fn load(
     thread::await_inputs();
     if thread::index() == 0 {
         full.init(arrivals);
-        Mbarrier::publish();
+        Mbarrier::fence_init();
         full.arrive_expecting(announced_bytes);
-        params.input_boxes.within(params).load(target, own_corner(), full, tma::Retention::Normal);
+        params.input_boxes.within(params).load(target, own_origin(), full, tma::CachePolicy::Normal);
     }
     thread::sync_block();
     wait(full);
@@ -65,8 +65,8 @@ fn exit_during_a_load(params: &Params) {
 
 #[test]
 fn an_exit_during_a_tma_load() {
-    Trial::correct(&EXIT_DURING_A_LOAD).assert_gives(input);
-    let cause = Trial::faulty(&EXIT_DURING_A_LOAD).run().unwrap_err().cause;
+    TestCase::correct(&EXIT_DURING_A_LOAD).assert_gives(input);
+    let cause = TestCase::faulty(&EXIT_DURING_A_LOAD).run().unwrap_err().cause;
     assert_eq!(cause, Cause::Misuse("is the last to exit while a copy is on its way to its block"));
 }
 
@@ -88,8 +88,8 @@ fn wait_on_the_wrong_parity(params: &Params) {
 #[test]
 fn a_missing_wait_for_a_tma_load() {
     for kernel in [&SKIP_LOAD_WAIT, &WAIT_ON_THE_WRONG_PARITY] {
-        Trial::correct(kernel).assert_gives(input);
-        Trial::faulty(kernel).assert_reads_poison();
+        TestCase::correct(kernel).assert_gives(input);
+        TestCase::faulty(kernel).assert_reads_poison();
     }
 }
 
@@ -109,8 +109,8 @@ fn expect_too_many_arrivals(params: &Params) {
 #[test]
 fn a_deadlock_at_an_mbarrier() {
     for kernel in [&EXPECT_TOO_MANY_BYTES, &EXPECT_TOO_MANY_ARRIVALS] {
-        Trial::correct(kernel).assert_gives(input);
-        assert_eq!(Trial::faulty(kernel).cause_at((CULPRIT.0, 0)), Cause::Deadlock("an mbarrier"));
+        TestCase::correct(kernel).assert_gives(input);
+        assert_eq!(TestCase::faulty(kernel).cause_at((CULPRIT.0, 0)), Cause::Deadlock("an mbarrier"));
     }
 }
 
@@ -124,15 +124,15 @@ fn reload_without_a_fence(params: &Params) {
         }
         full.arrive_expecting(BOX_BYTES);
         let (boxes, target) = (params.input_boxes.within(params), Shared::<u32>::base());
-        boxes.load(target, own_corner(), full, tma::Retention::Normal);
+        boxes.load(target, own_origin(), full, tma::CachePolicy::Normal);
         full.wait(1);
     }
 }
 
 #[test]
 fn a_tma_load_over_unfenced_reads() {
-    Trial::correct(&RELOAD_WITHOUT_A_FENCE).assert_gives(input);
-    let cause = Trial::faulty(&RELOAD_WITHOUT_A_FENCE).cause_at(CULPRIT);
+    TestCase::correct(&RELOAD_WITHOUT_A_FENCE).assert_gives(input);
+    let cause = TestCase::faulty(&RELOAD_WITHOUT_A_FENCE).cause_at(CULPRIT);
     assert_eq!(
         cause,
         Cause::Misuse("a bulk load overwrites an ordinary read with no proxy fence between them")
@@ -140,15 +140,15 @@ fn a_tma_load_over_unfenced_reads() {
 }
 
 /// Copies the block's words by way of a TMA store, which the culprit's namesake in each block starts.
-fn store(params: &Params, publishes: bool, waits: bool) {
+fn store(params: &Params, fences: bool, waits: bool) {
     thread::await_inputs();
     own_word().store(params.own_input().load());
-    if publishes {
-        tma::publish_writes();
+    if fences {
+        tma::fence_proxy_async();
     }
     thread::sync_block();
     if thread::index() == CULPRIT.1 {
-        params.output_boxes.within(params).store(Shared::<u32>::base(), own_corner());
+        params.output_boxes.within(params).store(Shared::<u32>::base(), own_origin());
         tma::commit_stores();
         if waits {
             tma::wait_stores::<0>();
@@ -162,28 +162,31 @@ fn skip_store_wait(params: &Params) {
 
 #[test]
 fn an_exit_during_a_tma_store() {
-    Trial::correct(&SKIP_STORE_WAIT).assert_gives(input);
-    let cause = Trial::faulty(&SKIP_STORE_WAIT).cause_at(CULPRIT);
+    TestCase::correct(&SKIP_STORE_WAIT).assert_gives(input);
+    let cause = TestCase::faulty(&SKIP_STORE_WAIT).cause_at(CULPRIT);
     assert_eq!(cause, Cause::Misuse("exits while a bulk store reads shared memory"));
 }
 
-fn skip_publishing(params: &Params) {
+fn skip_proxy_fence(params: &Params) {
     store(params, excess(params) == 0, true);
 }
 
 #[test]
 fn a_tma_store_of_unpublished_writes() {
-    Trial::correct(&SKIP_PUBLISHING).assert_gives(input);
-    let cause = Trial::faulty(&SKIP_PUBLISHING).cause_at(CULPRIT);
+    TestCase::correct(&SKIP_PROXY_FENCE).assert_gives(input);
+    let cause = TestCase::faulty(&SKIP_PROXY_FENCE).cause_at(CULPRIT);
     assert_eq!(cause, Cause::Misuse("a bulk store or wgmma reads a write that its thread has not published"));
 }
 
 #[test]
-fn a_tma_store_to_rows_that_end_within_a_packet() {
-    Trial { output_columns: 28, ..Trial::correct(&SKIP_STORE_WAIT) }
+fn a_tma_store_to_rows_that_end_within_a_vector() {
+    TestCase { output_columns: 28, ..TestCase::correct(&SKIP_STORE_WAIT) }
         .assert_gives(|index| if index % 32 < 28 { input(index) } else { 0 });
-    let ragged =
-        Trial { output_columns: 27, change: |launch| launch.blocks = 1, ..Trial::correct(&SKIP_STORE_WAIT) };
+    let ragged = TestCase {
+        output_columns: 27,
+        change: |launch| launch.blocks = 1,
+        ..TestCase::correct(&SKIP_STORE_WAIT)
+    };
     let cause = ragged.cause_at((0, CULPRIT.1));
     assert!(matches!(cause, Cause::OutsideViews { access: "write", bytes: 112, .. }), "{cause}");
 }
@@ -191,13 +194,13 @@ fn a_tma_store_to_rows_that_end_within_a_packet() {
 /// Multiplies matrices of ones. `touch` runs after the wait, except that the culprit runs it before.
 fn multiply(params: &Params, touch: fn(&mut Accumulator<8>)) {
     thread::await_inputs();
-    let packets = Shared::<Packet<f16>>::base();
+    let vectors = Shared::<Vector<f16>>::base();
     for index in (thread::index()..OPERAND_BYTES / 16).step_by(THREADS as usize) {
-        packets.at(index).store(Packet::from_words([f16::pack(1.0, 1.0); 4]));
+        vectors.at(index).store(Vector::from_words([f16::pack(1.0, 1.0); 4]));
     }
-    tma::publish_writes();
+    tma::fence_proxy_async();
     thread::sync_block();
-    let (mut accumulator, operand) = (Accumulator::ZERO, Descriptor::new(packets, 0));
+    let (mut accumulator, operand) = (Accumulator::ZERO, Descriptor::new(vectors, 0));
     wgmma::fence();
     accumulator.multiply::<f16, false, false>(operand, operand, false);
     wgmma::commit();
@@ -208,7 +211,7 @@ fn multiply(params: &Params, touch: fn(&mut Accumulator<8>)) {
     wgmma::wait::<0>();
     thread::sync_block();
     touch(&mut accumulator);
-    params.own_output().store(accumulator.sums()[7][3] as u32);
+    params.own_output().store(accumulator.fragments()[7][3] as u32);
 }
 
 fn overwrite_an_operand(params: &Params) {
@@ -217,18 +220,18 @@ fn overwrite_an_operand(params: &Params) {
 
 #[test]
 fn a_write_to_a_wgmma_operand_before_its_wait() {
-    Trial::correct(&OVERWRITE_AN_OPERAND).assert_gives(|_| 16);
-    let cause = Trial::faulty(&OVERWRITE_AN_OPERAND).cause_at(CULPRIT);
+    TestCase::correct(&OVERWRITE_AN_OPERAND).assert_gives(|_| 16);
+    let cause = TestCase::faulty(&OVERWRITE_AN_OPERAND).cause_at(CULPRIT);
     assert_eq!(cause, Cause::Misuse("writes an operand of a wgmma that has not been waited for"));
 }
 
-fn read_sums_early(params: &Params) {
-    multiply(params, |accumulator| accumulator.sums()[7][3] += 1.0);
+fn read_accumulator_early(params: &Params) {
+    multiply(params, |accumulator| accumulator.fragments()[7][3] += 1.0);
 }
 
 #[test]
-fn a_use_of_wgmma_sums_before_their_wait() {
-    Trial::correct(&READ_SUMS_EARLY).assert_gives(|_| 17);
-    let cause = Trial::faulty(&READ_SUMS_EARLY).cause_at(CULPRIT);
+fn a_use_of_a_wgmma_accumulator_before_its_wait() {
+    TestCase::correct(&READ_ACCUMULATOR_EARLY).assert_gives(|_| 17);
+    let cause = TestCase::faulty(&READ_ACCUMULATOR_EARLY).cause_at(CULPRIT);
     assert_eq!(cause, Cause::Misuse("touches the sums of a wgmma before its wait"));
 }

@@ -3,7 +3,7 @@
 use ferrokern_simt::sim::{Cause, Launch};
 use ferrokern_simt::{Variant, kernels, thread};
 
-use crate::{BLOCKS, Params, THREADS, Trial, input};
+use crate::{BLOCKS, Params, THREADS, TestCase, input};
 
 kernels! {
     pub static LARGEST: Params = largest<T in [u32]> {
@@ -19,12 +19,12 @@ fn copy(params: &Params) {
 
 #[track_caller]
 fn refusal(change: fn(&mut Launch)) -> Cause {
-    Trial { change, ..Trial::correct(&LARGEST) }.cause_at((0, 0))
+    TestCase { change, ..TestCase::correct(&LARGEST) }.cause_at((0, 0))
 }
 
 #[test]
 fn a_launch_at_the_limits_runs() {
-    Trial { change: |launch| launch.cluster = BLOCKS, ..Trial::correct(&LARGEST) }.assert_gives(input);
+    TestCase { change: |launch| launch.cluster = BLOCKS, ..TestCase::correct(&LARGEST) }.assert_gives(input);
 }
 
 #[test]

@@ -5,7 +5,7 @@ mod accesses;
 mod clusters;
 mod hopper;
 mod limits;
-mod meetings;
+mod synchronization;
 
 use std::ptr;
 
@@ -63,7 +63,7 @@ fn input(index: usize) -> u32 {
 }
 
 /// A launch in the making.
-struct Trial {
+struct TestCase {
     variant: &'static Variant,
     faulty: bool,
     /// Words in each row of the output's view and tensor map. The rows start 32 words apart.
@@ -72,7 +72,7 @@ struct Trial {
     seed: u64,
 }
 
-impl Trial {
+impl TestCase {
     fn correct(kernel: &Kernel<Params>) -> Self {
         Self { variant: &kernel.variants()[0], faulty: false, output_columns: 32, change: |_| (), seed: 0 }
     }
@@ -93,7 +93,7 @@ impl Trial {
                 strides: [ROW_BYTES.into(), 0, 0],
                 element_bytes: 4,
                 box_rows: BOX_ROWS,
-                box_slabs: 1,
+                box_atoms: 1,
                 tf32: false,
             })
         };

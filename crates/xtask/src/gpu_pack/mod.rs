@@ -33,7 +33,7 @@ enum Part {
     Tour,
     /// The example on cudarc, for `run with_cudarc`.
     WithCudarc,
-    /// The example on cust, for `run with_cust`; a suite beside it gets cust's trials. Set CUDA_LIBRARY_PATH.
+    /// The example on cust, for `run with_cust`; a suite beside it gets cust's tests. Set CUDA_LIBRARY_PATH.
     WithCust,
     /// The example on raw handles, for `run with_raw_handles`.
     WithRawHandles,

@@ -1,19 +1,19 @@
 //! Decoding: a few queries over a long cache, at the speed of memory.
 //!
 //! A block takes one split of one KV head's keys, for up to 16 rows: the queries times the heads that share it.
-//! Each warp streams 16 keys at a time through a ring of its own, so the loop has no barrier, and no step
+//! Each warp streams 16 keys at a time through a pipeline of its own, so the loop has no barrier, and no step
 //! crosses a page.
 
 mod partial;
 
 use core::array;
 
-use ferrokern_simt::mma::Sums;
+use ferrokern_simt::mma::AccFragment;
 use ferrokern_simt::{Address, Global, Half, Shared, copy, thread, warp};
-pub(super) use partial::finish;
-pub use partial::{FinishParams, partial_len};
+pub(super) use partial::combine;
+pub use partial::{CombineParams, partial_len};
 
-use super::problem::settled;
+use super::problem::opaque_pointer;
 use super::products::{Products, accumulate};
 use super::scoring::Row;
 use super::sequences::{SMALLEST_PAGE, Sequence};
@@ -21,12 +21,12 @@ use super::softmax::{self, Softmax};
 use super::{Heads, Problem};
 use crate::parts::divisor::Divisor;
 use crate::parts::tile::{SharedTile, Tile};
-use crate::parts::{fragment, packets};
+use crate::parts::{fragment, vectors};
 use partial::Partial;
 
 /// Rows that share one read of the keys and values.
 pub const ROWS: usize = 16;
-/// All of it is rings. Two blocks then keep nearly 200 KB in flight on a Hopper SM, which streaming takes.
+/// All of it is pipelines. Two blocks then keep nearly 200 KB in flight on a Hopper SM, which streaming takes.
 pub const SHARED_BYTES: u32 = 96 * 1024;
 const STEP: u32 = SMALLEST_PAGE;
 
@@ -55,7 +55,7 @@ struct Item {
 }
 
 /// The keys and the values of a step.
-type Stage<T, const SLABS: usize> = [Tile<T, { STEP as usize }, SLABS>; 2];
+type Stage<T, const ATOMS: usize> = [Tile<T, { STEP as usize }, ATOMS>; 2];
 
 impl Params {
     /// Jobs in all.
@@ -66,9 +66,9 @@ impl Params {
     /// This block's sequence, split, KV head and tile of rows. Its neighbours read the same keys, or other heads
     /// of the same pages.
     fn own_place(&self) -> [usize; 4] {
-        let (rest, row_tile) = self.row_tiles.split(self.first_item + thread::block() as usize);
-        let (rest, kv_head) = self.kv_heads.split(rest);
-        let (batch, split) = self.splits.split(rest);
+        let (rest, row_tile) = self.row_tiles.div_rem(self.first_item + thread::block() as usize);
+        let (rest, kv_head) = self.kv_heads.div_rem(rest);
+        let (batch, split) = self.splits.div_rem(rest);
         [batch, split, kv_head, row_tile]
     }
 
@@ -96,7 +96,7 @@ impl Params {
 
     /// A row past the last has a query past the last.
     fn row(&self, item: &Item, row: u32) -> Row {
-        let (query, member) = self.problem.group.split(item.first_row + row as usize);
+        let (query, member) = self.problem.group.div_rem(item.first_row + row as usize);
         Row { query: query as u32, head: item.kv_head * self.problem.group.value() + member }
     }
 
@@ -104,16 +104,16 @@ impl Params {
     fn keys(&self, Item { sequence, split, .. }: &Item) -> [u32; 2] {
         let first = self.problem.scoring.visible(sequence, 0)[0] / STEP;
         let steps = (sequence.keys.div_ceil(STEP) - first) as usize;
-        [0, 1].map(|side| (first + self.splits.split(steps * (split + side) as usize).0 as u32) * STEP)
+        [0, 1].map(|side| (first + self.splits.div_rem(steps * (split + side) as usize).0 as u32) * STEP)
     }
 }
 
-/// A head has up to 64 × `SLABS` = 8 × `DIM_TILES` elements. Every tensor is aligned.
+/// A head has up to 64 × `ATOMS` = 8 × `DIM_TILES` elements. Every tensor is aligned.
 ///
 /// While a warp works on one of its `STAGES`, the `LATER` others are in flight.
 pub(super) fn run<
     T: Half + Products,
-    const SLABS: usize,
+    const ATOMS: usize,
     const DIM_TILES: usize,
     const WARPS: u32,
     const STAGES: usize,
@@ -122,10 +122,10 @@ pub(super) fn run<
     params: &Params,
 ) {
     const { assert!(STAGES == LATER + 1) };
-    const { assert!(DIM_TILES == 8 * SLABS) };
-    const { assert!(WARPS as usize * size_of::<[Stage<T, SLABS>; STAGES]>() == SHARED_BYTES as usize) };
+    const { assert!(DIM_TILES == 8 * ATOMS) };
+    const { assert!(WARPS as usize * size_of::<[Stage<T, ATOMS>; STAGES]>() == SHARED_BYTES as usize) };
     let (problem, own_warp, stride) = (&params.problem, warp::index(), WARPS * STEP);
-    let ring = |warp: u32| Shared::<[Stage<T, SLABS>; STAGES]>::base().at(warp);
+    let pipeline = |warp: u32| Shared::<[Stage<T, ATOMS>; STAGES]>::base().at(warp);
     params.prefetch_indices();
     thread::await_inputs();
 
@@ -134,7 +134,7 @@ pub(super) fn run<
     let row = |half| params.row(&item, fragment::row(half));
     let refill = |stage: u32, page: u32, key: u32| {
         if key < end {
-            fetch(problem, &item, ring(own_warp).get(stage), page, key);
+            fetch(problem, &item, pipeline(own_warp).get(stage), page, key);
         }
         copy::commit();
     };
@@ -147,7 +147,7 @@ pub(super) fn run<
     }
     let (mut output, mut softmax) = ([[0.0; 4]; DIM_TILES], Softmax::NEW);
     while key < end {
-        let (next_page, tiles) = (problem.page_of(sequence, key + lap), ring(own_warp).get(stage));
+        let (next_page, tiles) = (problem.page_of(sequence, key + lap), pipeline(own_warp).get(stage));
         copy::wait::<LATER>();
         warp::sync();
         let mut scores = [[0.0; 4]; 2];
@@ -164,18 +164,18 @@ pub(super) fn run<
             let row = |half: usize| params.row(&item, upper + 8 * half as u32);
             problem.scoring.apply::<T>(&mut scores, sequence, key, [0, sequence.queries - 1], row);
         }
-        let decay = softmax.weigh::<T, 2>(&mut scores, problem.scoring.scale_log2);
-        softmax::rescale(&mut output, decay);
-        T::mix(array::from_mut(&mut output), array::from_ref(&scores), tiles.get(1));
+        let correction = softmax.update::<T, 2>(&mut scores, problem.scoring.scale_log2);
+        softmax::rescale(&mut output, correction);
+        T::pv_product(array::from_mut(&mut output), array::from_ref(&scores), tiles.get(1));
         warp::sync();
         refill(stage, next_page, key + lap);
         (key, stage) = (key + stride, if stage + 1 == STAGES as u32 { 0 } else { stage + 1 });
     }
 
-    share(ring(warp::index()).cast(), &output, &softmax);
+    share(pipeline(warp::index()).cast(), &output, &softmax);
     thread::sync_block();
-    join_warps::<T, DIM_TILES, WARPS>(params, &item, |warp| ring(warp).cast());
-    problem.sequences.audit(thread::index(), WARPS * warp::LANES);
+    join_warps::<T, DIM_TILES, WARPS>(params, &item, |warp| pipeline(warp).cast());
+    problem.sequences.validate(thread::index(), WARPS * warp::LANES);
 }
 
 /// For each 8 columns, this lane's pair of the upper and of the lower row, as `mma` takes them.
@@ -184,60 +184,61 @@ fn load_queries<T, const DIM_TILES: usize>(
     sequence: &Sequence,
     rows: [Row; 2],
 ) -> [[u32; 2]; DIM_TILES] {
-    let starts =
-        rows.map(|row| problem.query.row::<T>(sequence, row).at(fragment::column(0) as usize)).map(settled);
+    let starts = rows
+        .map(|row| problem.query.row::<T>(sequence, row).at(fragment::column(0) as usize))
+        .map(opaque_pointer);
     let columns = rows.map(|row| if row.query < sequence.queries { problem.head_dim } else { 0 });
     array::from_fn(|tile| {
         [0, 1].map(|half| {
-            packets::load_bits::<u32>(starts[half].at(8 * tile).cast(), 8 * (tile as u32) < columns[half])
+            vectors::load_bits::<u32>(starts[half].at(8 * tile).cast(), 8 * (tile as u32) < columns[half])
         })
     })
 }
 
 /// Has the warp start copying the step from `key`, which is on `page`, with zeros for what does not exist.
-fn fetch<T: Half, const SLABS: usize>(
+fn fetch<T: Half, const ATOMS: usize>(
     problem: &Problem,
     item: &Item,
-    stage: Shared<Stage<T, SLABS>>,
+    stage: Shared<Stage<T, ATOMS>>,
     page: u32,
     key: u32,
 ) {
     let run = problem.key_run_on(page, &item.sequence, key, STEP);
-    let (first_row, first_packet) = (fragment::late_lane() / 8, fragment::late_lane() % 8);
-    let for_each_packet = |tile: u32, tensor: &Heads, whole: bool| {
-        let first: Global<T> = settled(
-            tensor.token(run.batch, item.kv_head, run.token + first_row).at(8 * first_packet as usize),
+    let (first_row, first_vector) = (fragment::opaque_lane() / 8, fragment::opaque_lane() % 8);
+    let for_each_vector = |tile: u32, tensor: &Heads, whole: bool| {
+        let first: Global<T> = opaque_pointer(
+            tensor.token(run.batch, item.kv_head, run.token + first_row).at(8 * first_vector as usize),
         );
         // Unrolled, the widest heads' addresses would not fit beside their sums.
-        for pass in 0..if whole && SLABS < 4 { STEP / 4 } else { thread::opaque(STEP / 4) } {
+        for pass in 0..if whole && ATOMS < 4 { STEP / 4 } else { thread::opaque(STEP / 4) } {
             thread::keep_rolled();
-            for slab in 0..SLABS as u32 {
-                let (row, packet) = (first_row + 4 * pass, first_packet + 8 * slab);
-                let source = first.at(4 * pass as usize * tensor.token_stride + 64 * slab as usize).cast();
-                let target = stage.get(tile).packet(row, packet);
+            for atom in 0..ATOMS as u32 {
+                let (row, vector) = (first_row + 4 * pass, first_vector + 8 * atom);
+                let source = first.at(4 * pass as usize * tensor.token_stride + 64 * atom as usize).cast();
+                let target = stage.get(tile).vector(row, vector);
                 if whole {
                     copy::start_if(target, source, true);
                 } else {
                     copy::start(
                         target,
                         source,
-                        if row < run.keys && 8 * packet < problem.head_dim { 16 } else { 0 },
+                        if row < run.keys && 8 * vector < problem.head_dim { 16 } else { 0 },
                     );
                 }
             }
         }
     };
-    if run.keys == STEP && problem.head_dim == 64 * SLABS as u32 {
-        for_each_packet(0, &problem.key, true);
-        for_each_packet(1, &problem.value, true);
+    if run.keys == STEP && problem.head_dim == 64 * ATOMS as u32 {
+        for_each_vector(0, &problem.key, true);
+        for_each_vector(1, &problem.value, true);
     } else {
-        for_each_packet(0, &problem.key, false);
-        for_each_packet(1, &problem.value, false);
+        for_each_vector(0, &problem.key, false);
+        for_each_vector(1, &problem.value, false);
     }
 }
 
-/// Leaves a warp's partial result for each row where its ring was.
-fn share(rows: Shared<f32>, output: &[Sums], softmax: &Softmax) {
+/// Leaves a warp's partial result for each row where its pipeline was.
+fn share(rows: Shared<f32>, output: &[AccFragment], softmax: &Softmax) {
     let (dim, totals) = (8 * output.len() as u32, softmax.totals());
     for half in 0..2 {
         let row = rows.at(fragment::row(half) * partial_len(dim));
@@ -264,7 +265,7 @@ fn join_warps<T: Half, const DIM_TILES: usize, const WARPS: u32>(
         if row.query < item.sequence.queries && column < problem.head_dim {
             let joined = (0..WARPS).fold(Partial::EMPTY, |joined, warp| {
                 let row = shared(warp).at(index * partial_len(dim));
-                let part = Partial { sums: row.at(column).cast().load(), totals: row.at(dim).cast().load() };
+                let part = Partial { acc: row.at(column).cast().load(), totals: row.at(dim).cast().load() };
                 joined.join(part, problem.scoring.scale_log2)
             });
             if params.partials.is_some() {
@@ -274,7 +275,7 @@ fn join_warps<T: Half, const DIM_TILES: usize, const WARPS: u32>(
                     problem.head_dim,
                 );
             } else {
-                joined.conclude::<T>(problem, &item.sequence, row, column);
+                joined.store_output::<T>(problem, &item.sequence, row, column);
             }
         }
     }

@@ -8,15 +8,15 @@ use ferrokern_simt::{Global, Half, thread, warp};
 
 use super::Params;
 use crate::attention::Problem;
-use crate::attention::problem::settled;
+use crate::attention::problem::opaque_pointer;
 use crate::attention::scoring::Row;
 use crate::attention::sequences::Sequence;
-use crate::attention::softmax::{log_sum, normalizer};
+use crate::attention::softmax::{log_sum_exp, normalizer};
 use crate::parts::divisor::Divisor;
 use crate::parts::reduce::across_lanes;
 use crate::parts::schedule::thread_items;
 
-/// The `f32`s in a row's partial result: its sums, then its totals, padded to a packet.
+/// The `f32`s in a row's partial result: its sums, then its totals, padded to a vector.
 pub const fn partial_len(head_dim: u32) -> u32 {
     head_dim + 4
 }
@@ -24,59 +24,59 @@ pub const fn partial_len(head_dim: u32) -> u32 {
 /// Four columns of a row, not yet normalised.
 #[derive(Clone, Copy)]
 pub struct Partial {
-    pub sums: [f32; 4],
+    pub acc: [f32; 4],
     /// The largest score, and the sum of the weights. A log-sum-exp would lose the second beside a huge first.
     pub totals: [f32; 2],
 }
 
 impl Partial {
-    pub const EMPTY: Self = Self { sums: [0.0; 4], totals: [f32::MIN, 0.0] };
+    pub const EMPTY: Self = Self { acc: [0.0; 4], totals: [f32::MIN, 0.0] };
 
     /// What brings the sums to be relative to `max`.
-    fn decay(&self, max: f32, scale_log2: f32) -> f32 {
+    fn correction(&self, max: f32, scale_log2: f32) -> f32 {
         exp2((self.totals[0] - max) * scale_log2)
     }
 
     pub fn join(self, other: Self, scale_log2: f32) -> Self {
         let max = self.totals[0].max(other.totals[0]);
-        let decays = [self.decay(max, scale_log2), other.decay(max, scale_log2)];
-        let add = |a: f32, b: f32| fma(a, decays[0], b * decays[1]);
+        let corrections = [self.correction(max, scale_log2), other.correction(max, scale_log2)];
+        let add = |a: f32, b: f32| fma(a, corrections[0], b * corrections[1]);
         Self {
-            sums: array::from_fn(|i| add(self.sums[i], other.sums[i])),
+            acc: array::from_fn(|i| add(self.acc[i], other.acc[i])),
             totals: [max, add(self.totals[1], other.totals[1])],
         }
     }
 
     fn join_lanes(self, lanes: u32, scale_log2: f32) -> Self {
         let max = across_lanes(self.totals[0], lanes, f32::max);
-        let decay = self.decay(max, scale_log2);
-        let add = |sum: f32| across_lanes(sum * decay, lanes, |a, b| a + b);
-        Self { sums: self.sums.map(add), totals: [max, add(self.totals[1])] }
+        let correction = self.correction(max, scale_log2);
+        let add = |sum: f32| across_lanes(sum * correction, lanes, |a, b| a + b);
+        Self { acc: self.acc.map(add), totals: [max, add(self.totals[1])] }
     }
 
     fn load(row: Global<f32>, column: u32, head_dim: u32) -> Self {
-        Self { sums: row.at(column as usize).cast().load(), totals: row.at(head_dim as usize).cast().load() }
+        Self { acc: row.at(column as usize).cast().load(), totals: row.at(head_dim as usize).cast().load() }
     }
 
     pub fn store(self, row: Global<f32>, column: u32, head_dim: u32) {
-        row.at(column as usize).cast().store(self.sums);
+        row.at(column as usize).cast().store(self.acc);
         if column == 0 {
             row.at(head_dim as usize).cast().store(self.totals);
         }
     }
 
     /// Stores a result over all the keys into the output.
-    pub(super) fn conclude<T: Half>(self, problem: &Problem, sequence: &Sequence, row: Row, column: u32) {
+    pub(super) fn store_output<T: Half>(self, problem: &Problem, sequence: &Sequence, row: Row, column: u32) {
         let factor = normalizer(self.totals[1]);
-        let [a, b, c, d] = self.sums.map(|sum| if factor == 0.0 { 0.0 } else { sum * factor });
+        let [a, b, c, d] = self.acc.map(|sum| if factor == 0.0 { 0.0 } else { sum * factor });
         problem
             .output
             .row::<T>(sequence, row)
             .at(column as usize)
             .cast()
             .store([T::pack(a, b), T::pack(c, d)]);
-        if column == 0 && problem.log_sums.address.is_some() {
-            problem.log_sums.row(sequence, row).store(log_sum::<T>(self.totals, problem.scoring.scale_log2));
+        if column == 0 && problem.lse.address.is_some() {
+            problem.lse.row(sequence, row).store(log_sum_exp::<T>(self.totals, problem.scoring.scale_log2));
         }
     }
 }
@@ -92,7 +92,7 @@ impl Params {
 /// The parameters of the kernel that joins the splits.
 #[derive(Clone, Copy)]
 #[repr(C)]
-pub struct FinishParams {
+pub struct CombineParams {
     decode: Params,
     queries: Divisor<usize>,
     /// Runs of four columns in a row.
@@ -102,7 +102,7 @@ pub struct FinishParams {
     lanes: u32,
 }
 
-impl FinishParams {
+impl CombineParams {
     /// For the partial results that `decode` leaves.
     pub fn new(decode: &Params) -> Self {
         let problem = &decode.problem;
@@ -122,20 +122,20 @@ impl FinishParams {
     }
 }
 
-pub(in crate::attention) fn finish<T: Half>(params: &FinishParams) {
+pub(in crate::attention) fn combine<T: Half>(params: &CombineParams) {
     let (decode, problem, lanes) = (&params.decode, &params.decode.problem, params.lanes as usize);
     let scale_log2 = problem.scoring.scale_log2;
     thread::admit_next_kernel();
     for item in thread_items(params.threads()) {
         let (quad, first_split) = (item >> lanes.trailing_zeros(), item & (lanes - 1));
-        let (rest, column) = params.quads.split(quad.min(params.quads_in_all - 1));
-        let (token, head) = problem.heads.split(rest);
-        let (index, query) = params.queries.split(token);
+        let (rest, column) = params.quads.div_rem(quad.min(params.quads_in_all - 1));
+        let (token, head) = problem.heads.div_rem(rest);
+        let (index, query) = params.queries.div_rem(token);
         let sequence = Sequence { index, queries: problem.sequences.queries, ..Sequence::default() };
         let (row, column) = (Row { query: query as u32, head }, 4 * column as u32);
 
         let (mut joined, mut round, first) =
-            (Partial::EMPTY, 0, settled(decode.partial(&sequence, row, first_split)));
+            (Partial::EMPTY, 0, opaque_pointer(decode.partial(&sequence, row, first_split)));
         thread::await_previous_kernel();
         while round < decode.splits.value() {
             if round + first_split < decode.splits.value() {
@@ -146,7 +146,7 @@ pub(in crate::attention) fn finish<T: Half>(params: &FinishParams) {
         }
         joined = joined.join_lanes(params.lanes, scale_log2);
         if first_split == 0 && quad < params.quads_in_all {
-            joined.conclude::<T>(problem, &sequence, row, column);
+            joined.store_output::<T>(problem, &sequence, row, column);
         }
     }
 }

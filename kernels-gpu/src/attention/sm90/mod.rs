@@ -7,17 +7,17 @@
 //!
 //! It is built twice. The plain kernel knows only the causal mask, and the general one every option.
 
-mod consume;
-mod feed;
+mod consumer;
+mod producer;
 mod work;
 
-use feed::Share;
 use ferrokern_simt::tma::{Tensor, TensorMap};
 use ferrokern_simt::{Half, Shared, field, thread, warp};
+use producer::Role;
 
 use super::Problem;
 use crate::parts::divisor::Divisor;
-use crate::parts::pipeline::{Gate, Registers, Ring, warpgroup};
+use crate::parts::pipeline::{Pipeline, Registers, StageBarriers, warpgroup};
 use crate::parts::tile::Tile;
 
 /// Queries in a block's tile, and tokens in a box of Q.
@@ -63,25 +63,25 @@ pub struct Params {
     pub problem: Problem,
 }
 
-type Queries<T, const SLABS: usize> = Tile<T, { QUERIES as usize }, SLABS>;
+type Queries<T, const ATOMS: usize> = Tile<T, { QUERIES as usize }, ATOMS>;
 /// The widest heads leave room for only half of their output, which then goes out in two rounds.
 type OutputTile<T> = Tile<T, { OUTPUT_TOKENS as usize }, 2>;
 
 #[repr(C)]
-pub(super) struct Storage<T, const KEYS: usize, const SLABS: usize> {
-    q: [Queries<T, SLABS>; 1],
-    k: [Tile<T, KEYS, SLABS>; STAGES],
-    v: [Tile<T, KEYS, SLABS>; STAGES],
+pub(super) struct Storage<T, const KEYS: usize, const ATOMS: usize> {
+    q: [Queries<T, ATOMS>; 1],
+    k: [Tile<T, KEYS, ATOMS>; STAGES],
+    v: [Tile<T, KEYS, ATOMS>; STAGES],
     output: [OutputTile<T>; CONSUMERS as usize],
-    q_gates: [Gate; 1],
-    k_gates: [Gate; STAGES],
-    v_gates: [Gate; STAGES],
+    q_barriers: [StageBarriers; 1],
+    k_barriers: [StageBarriers; STAGES],
+    v_barriers: [StageBarriers; STAGES],
 }
 
-struct Rings<T, const KEYS: usize, const SLABS: usize> {
-    q: Ring<Queries<T, SLABS>>,
-    k: Ring<Tile<T, KEYS, SLABS>>,
-    v: Ring<Tile<T, KEYS, SLABS>>,
+struct Pipelines<T, const KEYS: usize, const ATOMS: usize> {
+    q: Pipeline<Queries<T, ATOMS>>,
+    k: Pipeline<Tile<T, KEYS, ATOMS>>,
+    v: Pipeline<Tile<T, KEYS, ATOMS>>,
 }
 
 impl Params {
@@ -90,35 +90,35 @@ impl Params {
     }
 }
 
-/// A step takes `KEYS` = 8 × `KEY_TILES` keys. A head has up to 64 × `SLABS` = 8 × `DIM_TILES` elements.
+/// A step takes `KEYS` = 8 × `KEY_TILES` keys. A head has up to 64 × `ATOMS` = 8 × `DIM_TILES` elements.
 pub(super) fn run<
     T: Half,
     const KEYS: usize,
     const KEY_TILES: usize,
-    const SLABS: usize,
+    const ATOMS: usize,
     const DIM_TILES: usize,
     const GENERAL: bool,
 >(
     params: &Params,
 ) {
-    const { assert!(DIM_TILES == 8 * SLABS && KEYS == 8 * KEY_TILES) };
-    const { assert!(KEYS as u32 == step_keys(64 * SLABS as u32)) };
+    const { assert!(DIM_TILES == 8 * ATOMS && KEYS == 8 * KEY_TILES) };
+    const { assert!(KEYS as u32 == step_keys(64 * ATOMS as u32)) };
     macro_rules! stored {
         ($name:ident) => {
-            field!(Shared::base() => Storage<T, KEYS, SLABS>, $name)
+            field!(Shared::base() => Storage<T, KEYS, ATOMS>, $name)
         };
     }
-    let rings = Rings {
-        q: Ring::new(stored!(q), stored!(q_gates)),
-        k: Ring::new(stored!(k), stored!(k_gates)),
-        v: Ring::new(stored!(v), stored!(v_gates)),
+    let pipelines = Pipelines {
+        q: Pipeline::new(stored!(q), stored!(q_barriers)),
+        k: Pipeline::new(stored!(k), stored!(k_barriers)),
+        v: Pipeline::new(stored!(v), stored!(v_barriers)),
     };
     let role = warpgroup();
     if thread::index() == 0 {
-        params.inputs().into_iter().for_each(Tensor::prepare);
-        rings.q.init([0, 1], 1, CONSUMERS);
-        rings.k.init([0, 1], 1, CONSUMERS);
-        rings.v.init([0, 1], 1, CONSUMERS);
+        params.inputs().into_iter().for_each(Tensor::prefetch_descriptor);
+        pipelines.q.init([0, 1], 1, CONSUMERS);
+        pipelines.k.init([0, 1], 1, CONSUMERS);
+        pipelines.v.init([0, 1], 1, CONSUMERS);
     }
     thread::sync_block();
     thread::await_inputs();
@@ -129,24 +129,24 @@ pub(super) fn run<
             PlainBudget::become_consumer()
         }
         let (index, buffers) = (role - 1, stored!(output));
-        consume::run::<T, KEYS, KEY_TILES, SLABS, DIM_TILES, GENERAL>(
+        consumer::run::<T, KEYS, KEY_TILES, ATOMS, DIM_TILES, GENERAL>(
             params,
-            rings,
+            pipelines,
             index,
             buffers.get(index),
         );
     } else if GENERAL {
         GeneralBudget::become_producer();
         match warp::index() {
-            0 => feed::produce::<T, KEYS, SLABS, true>(params, rings, Share::QueriesAndKeys),
-            1 => feed::produce::<T, KEYS, SLABS, true>(params, rings, Share::Values),
-            2 => params.problem.sequences.audit(warp::lane(), warp::LANES),
+            0 => producer::produce::<T, KEYS, ATOMS, true>(params, pipelines, Role::QueriesAndKeys),
+            1 => producer::produce::<T, KEYS, ATOMS, true>(params, pipelines, Role::Values),
+            2 => params.problem.sequences.validate(warp::lane(), warp::LANES),
             _ => {}
         }
     } else {
         PlainBudget::become_producer();
         if thread::index() == 0 {
-            feed::produce::<T, KEYS, SLABS, false>(params, rings, Share::All);
+            producer::produce::<T, KEYS, ATOMS, false>(params, pipelines, Role::All);
         }
     }
 }

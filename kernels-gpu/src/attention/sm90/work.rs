@@ -19,7 +19,7 @@ pub struct Work {
 
 impl Work {
     /// Whether the tile lies past the end of its sequence.
-    pub fn is_spare(&self) -> bool {
+    pub fn is_padding(&self) -> bool {
         self.query >= self.sequence.queries
     }
 
@@ -40,7 +40,7 @@ impl Params {
         (query.wrapping_add_signed(self.diagonal) as i32).max(0).min(self.keys as i32) as u32
     }
 
-    /// In the general kernel, whole warps walk this together, and skip the tiles that are [spare](Work::is_spare).
+    /// In the general kernel, whole warps walk this together, and skip the tiles that are [spare](Work::is_padding).
     pub(super) fn own_work<const KEYS: usize, const GENERAL: bool>(&self) -> impl Iterator<Item = Work> {
         let (mut job, mut second, step) = (thread::block(), false, KEYS as u32);
         core::iter::from_fn(move || {
@@ -50,13 +50,13 @@ impl Params {
             let sequences = &self.problem.sequences;
             if GENERAL && sequences.query_starts.is_some() {
                 // The heads of a tile cost the same, so each round of jobs is about even. Late tiles go first.
-                let (slot, head) = self.heads.split(self.jobs - 1 - job);
+                let (slot, head) = self.heads.div_rem(self.jobs - 1 - job);
                 let (sequence, query) = sequences.in_slot(slot as usize, QUERIES);
                 job += thread::blocks();
                 return Some(self.general_work(sequence, head, query, step));
             }
-            let (rest, early) = self.jobs_per_head.split(job);
-            let (batch, head) = self.heads.split(rest);
+            let (rest, early) = self.jobs_per_head.div_rem(job);
+            let (batch, head) = self.heads.div_rem(rest);
             let late = self.query_tiles - 1 - early;
             let query = if second { early } else { late } * QUERIES;
             second = self.paired && !second && early != late;

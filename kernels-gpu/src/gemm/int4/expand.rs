@@ -3,7 +3,7 @@
 use core::array;
 
 use ferrokern_simt::quantized::decode_nibbles;
-use ferrokern_simt::{Address, Half, Packet, thread, warp};
+use ferrokern_simt::{Address, Half, Vector, thread, warp};
 
 use super::{UNIT, Weight};
 use crate::parts::divisor::Divisor;
@@ -14,9 +14,9 @@ pub const WARPS: usize = 8;
 /// Units in a run.
 pub const RUN_UNITS: usize = PASSES * PASS_UNITS;
 pub(super) const THREADS: u32 = WARPS as u32 * warp::LANES;
-/// Packets that a unit becomes.
-const UNIT_PACKETS: usize = UNIT / 8;
-const PASS_UNITS: usize = warp::LANES as usize / UNIT_PACKETS;
+/// Vectors that a unit becomes.
+const UNIT_VECTORS: usize = UNIT / 8;
+const PASS_UNITS: usize = warp::LANES as usize / UNIT_VECTORS;
 /// Loads that a lane has in flight.
 const PASSES: usize = 4;
 
@@ -47,22 +47,22 @@ pub(super) fn run<T: Half>(params: &Params) {
     let first = thread::block() as usize * WARPS + warp::index() as usize;
     thread::await_inputs();
     for item in every(first, thread::blocks() as usize * WARPS, params.runs as usize) {
-        let (row, run) = params.row_runs.split(item as u32);
+        let (row, run) = params.row_runs.div_rem(item as u32);
         let source_row = match row.checked_sub(params.half_rows) {
             None => params.first_rows[0] + row as usize,
             Some(later) => params.first_rows[1] + later as usize,
         };
-        let unit = |pass: usize| run as usize * RUN_UNITS + pass * PASS_UNITS + lane / UNIT_PACKETS;
+        let unit = |pass: usize| run as usize * RUN_UNITS + pass * PASS_UNITS + lane / UNIT_VECTORS;
         let loaded: [_; PASSES] = array::from_fn(|pass| {
             let unit = unit(pass).min(weight.units - 1);
-            (weight.codes(source_row, unit).load(), weight.terms(source_row, unit).load())
+            (weight.quantized(source_row, unit).load(), weight.scale_zero(source_row, unit).load())
         });
-        let target = params.matrix.of::<Packet<T>>().at(row as usize * weight.units * UNIT_PACKETS);
+        let target = params.matrix.of::<Vector<T>>().at(row as usize * weight.units * UNIT_VECTORS);
         for pass in 0..PASSES {
-            let ((codes, terms), packet) = (loaded[pass], lane % UNIT_PACKETS);
-            let words = codes.words.map(|word| decode_nibbles::<T>(word >> (4 * packet), terms));
+            let ((quantized, scale_zero), vector) = (loaded[pass], lane % UNIT_VECTORS);
+            let words = quantized.words.map(|word| decode_nibbles::<T>(word >> (4 * vector), scale_zero));
             if unit(pass) < weight.units {
-                target.at(unit(pass) * UNIT_PACKETS + packet).store(Packet::from_words(words));
+                target.at(unit(pass) * UNIT_VECTORS + vector).store(Vector::from_words(words));
             }
         }
         if params.bias.is_some() && run == 0 && lane == 0 {

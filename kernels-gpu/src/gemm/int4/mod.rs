@@ -1,4 +1,4 @@
-//! Products of 16-bit inputs with 4-bit weights, which stand for `(code - zero) · scale`, rounded to that type.
+//! Products of 16-bit inputs with 4-bit weights, which stand for `(q - zero) · scale`, rounded to that type.
 //!
 //! The kernels decode the weights in registers, for each tile of the input's rows anew. Where there are many
 //! tiles, [`EXPAND`] decodes the weights once for the 16-bit kernels.
@@ -9,27 +9,27 @@ pub mod sm90;
 
 use ferrokern_simt::math::fma;
 use ferrokern_simt::quantized::decode_nibbles;
-use ferrokern_simt::{Address, Global, Half, Packet, bf16, f16, kernels};
+use ferrokern_simt::{Address, Global, Half, Vector, bf16, f16, kernels};
 
-use super::epilogue::Corner;
+use super::epilogue::TileOrigin;
 use super::{Problem, naive};
 use crate::parts::schedule::NAIVE_THREADS;
 
-/// Codes in a packet. No group is smaller.
+/// Quantized values in a vector. No group is smaller.
 pub const UNIT: usize = 32;
-/// The depth of a step of the main loops: 128 bytes of codes.
+/// The depth of a step of the main loops: 128 bytes of quantized values.
 pub const STEP_UNITS: u32 = 8;
 
 /// A packed weight.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
 pub struct Weight {
-    /// For each row, a packet for each unit of its depth, in the order of [`nibble_place`].
-    pub codes: Address,
-    /// For each group, a word of [`nibble_terms`](ferrokern_simt::quantized::nibble_terms) for each row.
-    pub terms: Address,
-    /// Words from one group's terms to the next's: whole packets.
-    pub terms_stride: usize,
+    /// For each row, a vector for each unit of its depth, in the order of [`nibble_place`].
+    pub quantized: Address,
+    /// For each group, a word of [`pack_scale_zero`](ferrokern_simt::quantized::pack_scale_zero) for each row.
+    pub scale_zero: Address,
+    /// Words from one group's terms to the next's: whole vectors.
+    pub scale_zero_stride: usize,
     /// N.
     pub rows: usize,
     /// Units in a row.
@@ -38,24 +38,24 @@ pub struct Weight {
     pub group_shift: u32,
 }
 
-/// The word of its packet that holds the code at `depth`, and its first bit there.
+/// The word of its vector that holds the code at `k`, and its first bit there.
 ///
 /// Word `w` has what `mma` wants of the lanes `4 * row + w`, so that each shift by four bits gives an operand.
-pub const fn nibble_place(depth: usize) -> (usize, usize) {
-    (depth % 8 / 2, depth % UNIT / 8 * 4 + depth % 2 * 16)
+pub const fn nibble_place(k: usize) -> (usize, usize) {
+    (k % 8 / 2, k % UNIT / 8 * 4 + k % 2 * 16)
 }
 
 impl Weight {
-    fn codes(&self, row: usize, unit: usize) -> Global<Packet<u32>> {
-        self.codes.of().at(row * self.units + unit)
+    fn quantized(&self, row: usize, unit: usize) -> Global<Vector<u32>> {
+        self.quantized.of().at(row * self.units + unit)
     }
 
-    fn terms(&self, row: usize, unit: usize) -> Global<u32> {
-        self.terms.of().at((unit >> self.group_shift) * self.terms_stride + row)
+    fn scale_zero(&self, row: usize, unit: usize) -> Global<u32> {
+        self.scale_zero.of().at((unit >> self.group_shift) * self.scale_zero_stride + row)
     }
 }
 
-/// The parameters of [`NAIVE_SUMS`], which takes the weight in place of the problem's `b`.
+/// The parameters of [`NAIVE_PRODUCT`], which takes the weight in place of the problem's `b`.
 #[derive(Clone, Copy)]
 #[repr(C)]
 #[allow(missing_docs)]
@@ -64,16 +64,16 @@ pub struct NaiveParams {
     pub weight: Weight,
 }
 
-fn naive_sums<T: Half>(NaiveParams { plain, weight }: &NaiveParams) {
-    let Problem { a, depth, .. } = &plain.problem;
-    for element @ Corner { row, column, .. } in plain.elements() {
+fn naive_product<T: Half>(NaiveParams { plain, weight }: &NaiveParams) {
+    let Problem { a, k, .. } = &plain.problem;
+    for element @ TileOrigin { row, column, .. } in plain.elements() {
         let add = |sum, k: usize| {
             let (word, bit) = nibble_place(k);
-            let codes: u32 = weight.codes(column, k / UNIT).cast().at(word).load();
-            let pair = decode_nibbles::<T>(codes >> bit, weight.terms(column, k / UNIT).load());
+            let quantized: u32 = weight.quantized(column, k / UNIT).cast().at(word).load();
+            let pair = decode_nibbles::<T>(quantized >> bit, weight.scale_zero(column, k / UNIT).load());
             fma(a.at::<T>([0; 2], row, k).load().to_f32(), T::from_word(pair, 0), sum)
         };
-        plain.sums.of().at(plain.sum_index(element)).store((0..*depth).fold(0.0, add));
+        plain.product.of().at(plain.product_index(element)).store((0..*k).fold(0.0, add));
     }
 }
 
@@ -103,7 +103,7 @@ kernels! {
         body: expand::run::<T>, targets: Both, threads: expand::THREADS, blocks_per_sm: 6, shared_bytes: 0,
     }
     /// Stores the sums as `f32`, with a thread for each.
-    pub static NAIVE_SUMS: NaiveParams = int4_gemm_naive_sums<T in [f16, bf16]> {
-        body: naive_sums::<T>, targets: Portable, threads: NAIVE_THREADS, blocks_per_sm: 1, shared_bytes: 0,
+    pub static NAIVE_PRODUCT: NaiveParams = int4_gemm_naive_product<T in [f16, bf16]> {
+        body: naive_product::<T>, targets: Portable, threads: NAIVE_THREADS, blocks_per_sm: 1, shared_bytes: 0,
     }
 }

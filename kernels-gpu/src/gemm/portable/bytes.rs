@@ -1,12 +1,12 @@
-//! Products of 8-bit codes by `mma`. Panels are those of [`TensorCores`], and always run along the depth.
+//! Products of 8-bit quantized values by `mma`. Panels are those of [`TensorCores`], and always run along K.
 
 use core::array;
 use core::marker::PhantomData;
 
-use ferrokern_simt::{Code, ScalarKind, Shared, e4m3, f16, mma, thread};
+use ferrokern_simt::{Quantized, ScalarKind, Shared, e4m3, f16, mma, thread};
 
-use super::{Cursor, Engine, PANEL_ROWS, STEP_BYTES, Share, Side, Source, THREADS, TensorCores, WarpSums};
-use crate::gemm::{Access, Factor};
+use super::{Cursor, Engine, PANEL_ROWS, STEP_BYTES, Side, Source, THREADS, TensorCores, WarpAcc, WarpPanel};
+use crate::gemm::{Access, Operand};
 use crate::parts::fragment;
 use crate::parts::tile::{SharedTile, Tile};
 
@@ -15,7 +15,7 @@ type Panel<T> = Shared<Tile<T, { PANEL_ROWS as usize }>>;
 /// FP8 goes as `f16`, which leaves its sums short of two [`e4m3::HALF_FACTOR`]s.
 pub struct Bytes<T>(PhantomData<T>);
 
-impl<T: Code> Engine for Bytes<T> {
+impl<T: Quantized> Engine for Bytes<T> {
     type Element = T;
 
     fn panel_bytes(rows: u32) -> u32 {
@@ -23,41 +23,43 @@ impl<T: Code> Engine for Bytes<T> {
     }
 
     fn fill(side: Side, panel: Shared<u8>, source: Source<T>) {
-        if side.factor.access == Access::AlongDepth {
+        if side.operand.access == Access::KMajor {
             TensorCores::fill(side, panel, source)
         } else {
             gather(side, panel.cast(), source)
         }
     }
 
-    fn has_cursors(factor: &Factor) -> bool {
-        factor.access == Access::AlongDepth
+    fn has_cursors(operand: &Operand) -> bool {
+        operand.access == Access::KMajor
     }
 
     fn cursor(side: Side, source: Source<T>) -> Cursor<T> {
         TensorCores::cursor(side, source)
     }
 
-    fn follow(side: Side, panel: Shared<u8>, cursor: Cursor<T>) {
-        TensorCores::follow(side, panel, cursor);
+    fn fill_from_cursor(side: Side, panel: Shared<u8>, cursor: Cursor<T>) {
+        TensorCores::fill_from_cursor(side, panel, cursor);
     }
 
-    fn multiply<const STRIPS: usize, const PIECE: usize>(
-        sums: &mut WarpSums<STRIPS, PIECE>,
-        a: Share,
-        b: [Share; 2],
+    fn multiply<const WARP_TILES: usize, const PIECE: usize>(
+        acc: &mut WarpAcc<WARP_TILES, PIECE>,
+        a: WarpPanel,
+        b: [WarpPanel; 2],
         _: [Access; 2],
     ) {
-        let rows_on = |share: Share, later: usize| -> Panel<T> {
-            share.panel.bytes_on((share.row + later as u32) * STEP_BYTES as u32)
+        let rows_on = |own: WarpPanel, later: usize| -> Panel<T> {
+            own.panel.bytes_on((own.row + later as u32) * STEP_BYTES as u32)
         };
         let mut multiply_step = |step: u32| {
-            let left: [_; STRIPS] =
-                array::from_fn(|strip| fragment::load_left(rows_on(a, 16 * strip), 0, step));
+            let left: [_; WARP_TILES] =
+                array::from_fn(|warp_tile| fragment::load_left(rows_on(a, 16 * warp_tile), 0, step));
             for (side, pair) in (0..PIECE).map(|index| (index / (PIECE / 2), index % (PIECE / 2))) {
                 let right = fragment::load_right(rows_on(b[side], 16 * pair), 0, step);
-                for (i, strip) in (0..2 * STRIPS).map(|index| (index / STRIPS, index % STRIPS)) {
-                    product::<T>(&mut sums[strip][side][2 * pair + i], left[strip], right[i]);
+                for (i, warp_tile) in
+                    (0..2 * WARP_TILES).map(|index| (index / WARP_TILES, index % WARP_TILES))
+                {
+                    product::<T>(&mut acc[warp_tile][side][2 * pair + i], left[warp_tile], right[i]);
                 }
             }
         };
@@ -74,34 +76,34 @@ impl<T: Code> Engine for Bytes<T> {
     }
 }
 
-fn product<T: Code>(sums: &mut mma::Sums, a: [u32; 4], b: [u32; 2]) {
+fn product<T: Quantized>(acc: &mut mma::AccFragment, a: [u32; 4], b: [u32; 2]) {
     if T::KIND == ScalarKind::I8 {
-        return mma::multiply::<T>(sums, a, b);
+        return mma::multiply::<T>(acc, a, b);
     }
     // The even depths, then the odd.
     for first in 0..2 {
         let widen = |word| e4m3::as_halves(word, first);
-        mma::multiply::<f16>(sums, a.map(widen), b.map(widen));
+        mma::multiply::<f16>(acc, a.map(widen), b.map(widen));
     }
 }
 
 /// A warp takes a row at a time, and each lane a word of it.
-fn gather<T: Code>(Side { factor, rows, .. }: Side, panel: Panel<T>, source: Source<T>) {
+fn gather<T: Quantized>(Side { operand, rows, .. }: Side, panel: Panel<T>, source: Source<T>) {
     const BURST: usize = 2;
     const PASS_ROWS: u32 = THREADS / (STEP_BYTES as u32 / 4);
     for first in 0..thread::opaque(rows / PASS_ROWS / BURST as u32) {
         thread::keep_rolled();
         let thread = thread::opaque(thread::index());
-        let (row, depth) =
+        let (row, k) =
             (|i: usize| (first * BURST as u32 + i as u32) * PASS_ROWS + thread / 32, thread % 32 * 4);
         let bytes: [[u8; 4]; BURST] = array::from_fn(|i| {
-            let start = source.corner.at(row(i) as usize * factor.row_stride + depth as usize).cast::<u8>();
+            let start = source.origin.at(row(i) as usize * operand.row_stride + k as usize).cast::<u8>();
             array::from_fn(|j| {
-                if row(i) < source.rows && depth + (j as u32) < source.depth { start.at(j).load() } else { 0 }
+                if row(i) < source.rows && k + (j as u32) < source.k { start.at(j).load() } else { 0 }
             })
         });
         for i in 0..BURST {
-            panel.packet(row(i), depth / 16).bytes_on(depth % 16).store(u32::from_le_bytes(bytes[i]));
+            panel.vector(row(i), k / 16).bytes_on(k % 16).store(u32::from_le_bytes(bytes[i]));
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Exact `f32` products. Each thread adds an outer product to its sums for every element of depth.
+//! Exact `f32` products. Each thread adds an outer product to its sums for every element of K.
 //!
 //! A thread keeps the sums that the tensor cores would give it, so that the epilogue is the same. A panel is
 //! stored depth by depth, with its rows in an order that makes those of one thread neighbours.
@@ -6,12 +6,12 @@
 use core::array;
 
 use ferrokern_simt::math::fma;
-use ferrokern_simt::{Packet, Shared, copy, thread, warp};
+use ferrokern_simt::{Shared, Vector, copy, thread, warp};
 
-use super::{Cursor, Engine, PANEL_ROWS, STEP_BYTES, Share, Side, Source, THREADS, WarpSums};
-use crate::gemm::{Access, Factor};
+use super::{Cursor, Engine, PANEL_ROWS, STEP_BYTES, Side, Source, THREADS, WarpAcc, WarpPanel};
+use crate::gemm::{Access, Operand};
 
-const DEPTH: u32 = STEP_BYTES as u32 / 4;
+const STEP_K: u32 = STEP_BYTES as u32 / 4;
 const WARPS: u32 = THREADS / warp::LANES;
 /// Depths in the loop's body. More would overflow the instruction cache.
 const UNROLLED: u32 = 8;
@@ -20,7 +20,7 @@ pub struct Fma;
 
 impl Fma {
     pub const fn stage_bytes(tile_rows: u32) -> u32 {
-        (tile_rows + 2 * PANEL_ROWS + tile_rows.div_ceil(PANEL_ROWS) + 2) * DEPTH * 4
+        (tile_rows + 2 * PANEL_ROWS + tile_rows.div_ceil(PANEL_ROWS) + 2) * STEP_K * 4
     }
 }
 
@@ -37,151 +37,140 @@ impl Engine for Fma {
     type Element = f32;
 
     fn panel_bytes(rows: u32) -> u32 {
-        line_start(rows, DEPTH) * 4
+        line_start(rows, STEP_K) * 4
     }
 
-    fn fill(side @ Side { factor, rows, is_a }: Side, panel: Shared<u8>, source: Source<f32>) {
-        for pass in 0..thread::opaque(rows * DEPTH / THREADS) {
+    fn fill(side @ Side { operand, rows, is_a }: Side, panel: Shared<u8>, source: Source<f32>) {
+        for pass in 0..thread::opaque(rows * STEP_K / THREADS) {
             thread::keep_rolled();
             let item = pass * THREADS + thread::opaque(thread::index());
-            let (position, depth) = if factor.depth_stride == 1 {
-                (item / DEPTH, item % DEPTH)
+            let (position, k) = if operand.k_stride == 1 {
+                (item / STEP_K, item % STEP_K)
             } else {
                 (item % rows, item / rows)
             };
             let row = row_at(position, rows, is_a);
-            let place =
-                source.corner.at(row as usize * factor.row_stride + depth as usize * factor.depth_stride);
-            copy::start_word(
-                element(side, panel, position, depth),
-                place,
-                row < source.rows && depth < source.depth,
-            );
+            let place = source.origin.at(row as usize * operand.row_stride + k as usize * operand.k_stride);
+            copy::start_word(element(side, panel, position, k), place, row < source.rows && k < source.k);
         }
     }
 
-    fn has_cursors(_: &Factor) -> bool {
+    fn has_cursors(_: &Operand) -> bool {
         true
     }
 
-    fn cursor(Side { factor, rows, is_a }: Side, source: Source<f32>) -> Cursor<f32> {
-        let (position, depth) = first_element(rows, factor.depth_stride == 1);
+    fn cursor(Side { operand, rows, is_a }: Side, source: Source<f32>) -> Cursor<f32> {
+        let (position, k) = first_element(rows, operand.k_stride == 1);
         let (row, mut passes) = (row_at(position, rows, is_a), 0);
         for pass in 0..rows / WARPS {
             passes |= u32::from(row + row_at(pass * WARPS, rows, is_a) < source.rows) << pass;
         }
         Cursor {
-            first: source.corner.at(row as usize * factor.row_stride + depth as usize * factor.depth_stride),
+            first: source.origin.at(row as usize * operand.row_stride + k as usize * operand.k_stride),
             passes,
         }
     }
 
-    fn follow(
-        side @ Side { factor, rows, is_a }: Side,
+    fn fill_from_cursor(
+        side @ Side { operand, rows, is_a }: Side,
         panel: Shared<u8>,
         Cursor { mut first, passes }: Cursor<f32>,
     ) {
-        if factor.depth_stride == 1 {
-            let (position, depth) = first_element(rows, true);
-            let target = element(side, panel, position, depth);
+        if operand.k_stride == 1 {
+            let (position, k) = first_element(rows, true);
+            let target = element(side, panel, position, k);
             let mut copy = |passes: u32| {
                 for pass in 0..rows / WARPS {
                     copy::start_if(target.at(pass * WARPS), first, passes & 1 << pass != 0);
                     let [row, next] = [pass, pass + 1].map(|pass| row_at(pass * WARPS, rows, is_a) as usize);
-                    first = first.at(next.wrapping_sub(row).wrapping_mul(factor.row_stride));
+                    first = first.at(next.wrapping_sub(row).wrapping_mul(operand.row_stride));
                 }
             };
             // Every instruction here takes a product's turn, so whole panels do without the tests.
             if passes == (1 << (rows / WARPS)) - 1 { copy(u32::MAX) } else { copy(thread::opaque(passes)) }
         } else if passes & 1 == 1 {
-            let ((position, depth), depths) = (first_element(rows, false), THREADS / rows);
-            for later in (0..DEPTH / depths).map(|index| index * depths) {
-                copy::start_if(element(side, panel, position, depth + later), first, true);
-                first = first.at(depths as usize * factor.depth_stride);
+            let ((position, k), k_per_pass) = (first_element(rows, false), THREADS / rows);
+            for later in (0..STEP_K / k_per_pass).map(|index| index * k_per_pass) {
+                copy::start_if(element(side, panel, position, k + later), first, true);
+                first = first.at(k_per_pass as usize * operand.k_stride);
             }
         }
     }
 
-    fn multiply<const STRIPS: usize, const PIECE: usize>(
-        sums: &mut WarpSums<STRIPS, PIECE>,
-        a: Share,
-        b: [Share; 2],
+    fn multiply<const WARP_TILES: usize, const PIECE: usize>(
+        acc: &mut WarpAcc<WARP_TILES, PIECE>,
+        a: WarpPanel,
+        b: [WarpPanel; 2],
         _: [Access; 2],
     ) {
-        let (a_rows, lane) = (if STRIPS == 1 { 16 } else { PANEL_ROWS }, warp::lane());
+        let (a_rows, lane) = (if WARP_TILES == 1 { 16 } else { PANEL_ROWS }, warp::lane());
         let own_a = a.row + lane / 4 * (a_rows.min(32) / 8);
-        let load = |first: u32, depth: u32| {
-            let line = |share: Share, rows: u32| {
-                share.panel.cast::<f32>().at(line_start(rows, first) + line_start(rows, depth))
+        let load = |first: u32, k: u32| {
+            let line = |own: WarpPanel, rows: u32| {
+                own.panel.cast::<f32>().at(line_start(rows, first) + line_start(rows, k))
             };
-            Operands::<STRIPS, PIECE> {
-                a: load_pairs(line(a, a_rows), own_a, 32, depth),
-                b: b.map(|b| load_pairs(line(b, PANEL_ROWS), b.row + lane % 4 * 4, 16, depth)),
+            Operands::<WARP_TILES, PIECE> {
+                a: load_pairs(line(a, a_rows), own_a, 32, k),
+                b: b.map(|b| load_pairs(line(b, PANEL_ROWS), b.row + lane % 4 * 4, 16, k)),
             }
         };
         let mut next = load(0, 0);
-        for first in (0..thread::opaque(DEPTH / UNROLLED)).map(|round| round * UNROLLED) {
-            for depth in 1..UNROLLED + 1 {
-                let ahead =
-                    if depth < UNROLLED { load(first, depth) } else { load((first + UNROLLED) % DEPTH, 0) };
-                core::mem::replace(&mut next, ahead).add_to(sums);
+        for first in (0..thread::opaque(STEP_K / UNROLLED)).map(|round| round * UNROLLED) {
+            for k in 1..UNROLLED + 1 {
+                let ahead = if k < UNROLLED { load(first, k) } else { load((first + UNROLLED) % STEP_K, 0) };
+                core::mem::replace(&mut next, ahead).add_to(acc);
             }
         }
     }
 }
 
 /// The position and depth of a thread's first element. Neighbouring lanes go along the contiguous axis.
-fn first_element(rows: u32, along_depth: bool) -> (u32, u32) {
+fn first_element(rows: u32, k_major: bool) -> (u32, u32) {
     let thread = thread::opaque(thread::index()) % THREADS;
-    if along_depth { (thread / DEPTH, thread % DEPTH) } else { (thread % rows, thread / rows) }
+    if k_major { (thread / STEP_K, thread % STEP_K) } else { (thread % rows, thread / rows) }
 }
 
 /// A warp copies a whole line of one row, so it writes every depth at once. To spread those over the banks,
-/// a packet of padding follows every four depths, and in two of the four the pairs of each packet swap places.
+/// a vector of padding follows every four depths, and in two of the four the pairs of each vector swap places.
 /// Swapping single elements would spread them further, but put operands in the other register bank.
-fn line_start(rows: u32, depth: u32) -> u32 {
-    depth * rows + depth / 4 * 4
+fn line_start(rows: u32, k: u32) -> u32 {
+    k * rows + k / 4 * 4
 }
 
-fn element(side: Side, panel: Shared<u8>, position: u32, depth: u32) -> Shared<f32> {
-    panel.cast::<f32>().at(line_start(side.rows, depth) + (position ^ depth & 2))
+fn element(side: Side, panel: Shared<u8>, position: u32, k: u32) -> Shared<f32> {
+    panel.cast::<f32>().at(line_start(side.rows, k) + (position ^ k & 2))
 }
 
 /// A thread's elements of A and B at one depth.
-struct Operands<const STRIPS: usize, const PIECE: usize> {
-    a: [[f32; 2]; STRIPS],
+struct Operands<const WARP_TILES: usize, const PIECE: usize> {
+    a: [[f32; 2]; WARP_TILES],
     b: [[[f32; 2]; PIECE]; 2],
 }
 
-impl<const STRIPS: usize, const PIECE: usize> Operands<STRIPS, PIECE> {
-    fn add_to(self, sums: &mut WarpSums<STRIPS, PIECE>) {
+impl<const WARP_TILES: usize, const PIECE: usize> Operands<WARP_TILES, PIECE> {
+    fn add_to(self, acc: &mut WarpAcc<WARP_TILES, PIECE>) {
         for column in 0..4 * PIECE {
-            for index in 0..2 * STRIPS {
+            for index in 0..2 * WARP_TILES {
                 // Back and forth, so that each product shares an operand with the previous one.
-                let row = if column % 2 == 0 { index } else { 2 * STRIPS - 1 - index };
+                let row = if column % 2 == 0 { index } else { 2 * WARP_TILES - 1 - index };
                 let (side, tile) = (column / (2 * PIECE), column / 2 % PIECE);
-                let sum = &mut sums[row / 2][side][tile][row % 2 * 2 + column % 2];
+                let sum = &mut acc[row / 2][side][tile][row % 2 * 2 + column % 2];
                 *sum = fma(self.a[row / 2][row % 2], self.b[side][tile][column % 2], *sum);
             }
         }
     }
 }
 
-/// From `position` on. Two pairs make a packet, and packets lie `gap` elements apart.
-fn load_pairs<const PAIRS: usize>(
-    line: Shared<f32>,
-    position: u32,
-    gap: u32,
-    depth: u32,
-) -> [[f32; 2]; PAIRS] {
+/// From `position` on. Two pairs make a vector, and vectors lie `gap` elements apart.
+fn load_pairs<const PAIRS: usize>(line: Shared<f32>, position: u32, gap: u32, k: u32) -> [[f32; 2]; PAIRS] {
     let mut pairs = [[0.0; 2]; PAIRS];
     if PAIRS == 1 {
-        pairs[0] = line.at(position ^ depth & 2).cast().load();
+        pairs[0] = line.at(position ^ k & 2).cast().load();
     }
     for index in 0..PAIRS / 2 {
-        let packet: Packet<f32> = line.at(position).at(index as u32 * gap).cast().load();
+        let vector: Vector<f32> = line.at(position).at(index as u32 * gap).cast().load();
         for half in 0..2 {
-            pairs[2 * index + half] = array::from_fn(|i| packet.get((2 * half + i) ^ depth as usize & 2));
+            pairs[2 * index + half] = array::from_fn(|i| vector.get((2 * half + i) ^ k as usize & 2));
         }
     }
     pairs

@@ -1,15 +1,15 @@
-//! Products of 8-bit codes. They run in the 16-bit kernels' skeletons, and scale their sums before the epilogue.
+//! Products of 8-bit quantized values. They run in the 16-bit kernels' skeletons, and scale their sums before the epilogue.
 //!
 //! A kernel's type is that of the bias, the addends and the output, unless they are `f32`: then either variant does.
 
-mod finish;
 mod scaling;
+mod split_k;
 
 use ferrokern_simt::math::fma;
 use ferrokern_simt::{Float, Variant, bf16, e4m3, f16, kernels};
 pub use scaling::{Format, Scaling};
 
-use super::epilogue::Corner;
+use super::epilogue::TileOrigin;
 use super::portable::TensorCores;
 use super::{Problem, naive, portable, sm90};
 use crate::parts::schedule::NAIVE_THREADS;
@@ -24,18 +24,18 @@ pub struct Params<P> {
     pub scaling: Scaling,
 }
 
-fn naive_sums(Params { plain, scaling }: &Params<naive::Params>) {
-    let Problem { a, b, depth, .. } = &plain.problem;
-    for element @ Corner { row, column, .. } in plain.elements() {
-        let codes =
-            (0..*depth).map(|k| [a.at::<u8>([0; 2], row, k).load(), b.at::<u8>([0; 2], column, k).load()]);
+fn naive_product(Params { plain, scaling }: &Params<naive::Params>) {
+    let Problem { a, b, k, .. } = &plain.problem;
+    for element @ TileOrigin { row, column, .. } in plain.elements() {
+        let quantized =
+            (0..*k).map(|k| [a.at::<u8>([0; 2], row, k).load(), b.at::<u8>([0; 2], column, k).load()]);
         let sum = if scaling.format == Format::I8 {
-            codes.map(|[a, b]| i32::from(a as i8) * i32::from(b as i8)).sum::<i32>() as f32
+            quantized.map(|[a, b]| i32::from(a as i8) * i32::from(b as i8)).sum::<i32>() as f32
         } else {
-            codes.fold(0.0, |sum, [a, b]| fma(e4m3(a).to_f32(), e4m3(b).to_f32(), sum))
+            quantized.fold(0.0, |sum, [a, b]| fma(e4m3(a).to_f32(), e4m3(b).to_f32(), sum))
         };
         let scaled = sum * scaling.rows.at(row).load() * scaling.columns.at(column).load();
-        plain.sums.of().at(plain.sum_index(element)).store(scaled);
+        plain.product.of().at(plain.product_index(element)).store(scaled);
     }
 }
 
@@ -86,12 +86,12 @@ kernels! {
         blocks_per_sm: 3, shared_bytes: 4 * TensorCores::<i8>::stage_bytes(16),
     }
     /// Adds up the splits of a product, scales the total, and applies the epilogue.
-    pub static FINISH: Params<super::finish::Params> = scaled_gemm_finish<T in [f16, bf16]> {
-        body: finish::run::<T>, targets: Both, threads: super::finish::THREADS, blocks_per_sm: 5,
+    pub static SPLIT_K_REDUCE: Params<super::split_k::Params> = scaled_gemm_split_k_reduce<T in [f16, bf16]> {
+        body: split_k::run::<T>, targets: Both, threads: super::split_k::THREADS, blocks_per_sm: 5,
         shared_bytes: 0,
     }
     /// Stores the sums times both scales, with a thread for each. The alpha and the bias are left to the epilogue.
-    pub static NAIVE_SUMS: Params<naive::Params> = scaled_gemm_naive_sums<T in [f32]> {
-        body: naive_sums, targets: Portable, threads: NAIVE_THREADS, blocks_per_sm: 1, shared_bytes: 0,
+    pub static NAIVE_PRODUCT: Params<naive::Params> = scaled_gemm_naive_product<T in [f32]> {
+        body: naive_product, targets: Portable, threads: NAIVE_THREADS, blocks_per_sm: 1, shared_bytes: 0,
     }
 }

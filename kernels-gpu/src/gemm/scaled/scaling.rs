@@ -1,15 +1,15 @@
-//! From the sums of codes to what the epilogue takes.
+//! From the sums of quantized values to what the epilogue takes.
 
 use core::array;
 
 use ferrokern_simt::math::fma;
-use ferrokern_simt::mma::Sums;
+use ferrokern_simt::mma::AccFragment;
 use ferrokern_simt::{Address, Float, thread};
 
 use crate::gemm::Epilogue;
 use crate::gemm::epilogue::Biases;
 use crate::parts::rows::Scales;
-use crate::parts::{fragment, packets};
+use crate::parts::{fragment, vectors};
 
 /// The operands' type, and how their products are summed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -17,13 +17,13 @@ use crate::parts::{fragment, packets};
 pub enum Format {
     /// Exactly, in `i32`.
     I8,
-    /// In `f32`. Hopper sums each slab of the depth in fewer bits first.
+    /// In `f32`. Hopper sums each atom of K in fewer bits first.
     E4m3,
-    /// Hopper sums the whole depth in those fewer bits.
-    E4m3Coarse,
+    /// Hopper sums all of K in those fewer bits.
+    E4m3FastAccumulation,
 }
 
-/// `alpha · row scale · column scale · sums + bias`.
+/// `alpha · row scale · column scale · acc + bias`.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
 #[allow(missing_docs)]
@@ -41,7 +41,7 @@ pub struct Scaling {
 
 /// The scales and biases of 32 columns, one of each in each lane.
 #[derive(Clone, Copy)]
-pub(in crate::gemm) struct ColumnTerms {
+pub(in crate::gemm) struct ScaleAndBias {
     scale: u32,
     bias: u32,
 }
@@ -56,35 +56,35 @@ impl Scaling {
         self.columns.stride > 0 || self.bias.is_some()
     }
 
-    /// Starts loading the scales of this lane's two rows, in the strip from `row`.
+    /// Starts loading the scales of this lane's two rows, in the warp tile from `row`.
     pub(in crate::gemm) fn row_scales(&self, epilogue: &Epilogue, row: usize) -> [f32; 2] {
         // Lanes past the edge repeat it, which spares a branch.
         [0, 1].map(|half| self.rows.at((row + fragment::row(half) as usize).min(epilogue.rows - 1)).load())
     }
 
     /// Starts loading the terms from the output's `column`; those of the `second` half, for a gated product.
-    pub(in crate::gemm) fn column_terms<T: Float>(
+    pub(in crate::gemm) fn scale_and_bias<T: Float>(
         &self,
         epilogue: &Epilogue,
         column: usize,
         second: bool,
-    ) -> ColumnTerms {
-        let column = (column + fragment::late_lane() as usize).min(epilogue.columns - 1);
+    ) -> ScaleAndBias {
+        let column = (column + fragment::opaque_lane() as usize).min(epilogue.columns - 1);
         let column = column + if second { epilogue.columns } else { 0 };
         let bias = if self.has_f32_bias {
-            packets::load_bits(self.bias.of::<f32>().at(column), self.bias.is_some())
+            vectors::load_bits(self.bias.of::<f32>().at(column), self.bias.is_some())
         } else {
-            packets::load_bits(self.bias.of::<T>().at(column), self.bias.is_some())
+            vectors::load_bits(self.bias.of::<T>().at(column), self.bias.is_some())
         };
-        ColumnTerms { scale: self.columns.at(column).cast().load(), bias }
+        ScaleAndBias { scale: self.columns.at(column).cast().load(), bias }
     }
 
-    /// Scales a strip of up to four tiles.
+    /// Scales a warp tile of up to four tiles.
     pub(in crate::gemm) fn apply<T: Float, const TILES: usize>(
         &self,
-        strip: &mut [Sums; TILES],
+        warp_tile: &mut [AccFragment; TILES],
         rows: [f32; 2],
-        ColumnTerms { scale, bias }: ColumnTerms,
+        ScaleAndBias { scale, bias }: ScaleAndBias,
     ) {
         let spread = |varies: bool, bits: u32| {
             if varies { Biases(bits).spread::<f32, TILES>() } else { [[f32::from_bits(bits); 2]; TILES] }
@@ -93,11 +93,13 @@ impl Scaling {
         let (scales, biases) = (spread(self.columns.stride > 0, scale), spread(self.bias.is_some(), bias));
         if self.format == Format::I8 {
             thread::keep_branch();
-            *strip = strip.map(|sums| sums.map(|bits| bits.to_bits() as i32 as f32));
+            *warp_tile = warp_tile.map(|acc| acc.map(|bits| bits.to_bits() as i32 as f32));
         }
         let rows = rows.map(|scale| scale * self.alpha);
-        *strip = array::from_fn(|tile| {
-            array::from_fn(|i| fma(strip[tile][i] * rows[i / 2], scales[tile][i % 2], biases[tile][i % 2]))
+        *warp_tile = array::from_fn(|tile| {
+            array::from_fn(|i| {
+                fma(warp_tile[tile][i] * rows[i / 2], scales[tile][i % 2], biases[tile][i % 2])
+            })
         });
     }
 }

@@ -6,50 +6,50 @@ use ferrokern_simt::wgmma::{self, Accumulator, Descriptor};
 use ferrokern_simt::{Float, thread};
 
 use super::{Axes, CONSUMER_ROWS, Params, Work};
-use crate::parts::pipeline::Ring;
+use crate::parts::pipeline::Pipeline;
 
 /// Widths are multiples of this.
 pub const WIDTH_STEP: u32 = 16;
 
-/// A box of 64 rows; or of 64 depths, if the operand lies across the depth.
+/// A box of 64 rows; or of 64 depths, if the operand lies across K.
 const SQUARE_BYTES: u32 = CONSUMER_ROWS * ROW_BYTES;
 
-/// Whether there is a main loop of `width`, up to the kernel's limit, if either operand lies `across` the depth.
-pub const fn takes_width(width: u32, across: bool) -> bool {
-    width.is_multiple_of(if across { 64 } else { WIDTH_STEP })
+/// Whether there is a main loop of `width`, up to the kernel's limit, if either operand lies `mn_major` K.
+pub const fn takes_width(width: u32, mn_major: bool) -> bool {
+    width.is_multiple_of(if mn_major { 64 } else { WIDTH_STEP })
 }
 
 /// A consumer, with room for `TILES` × 8 columns of sums.
 pub struct Consumer<'a, const TILES: usize> {
     pub params: &'a Params,
-    pub ring: Ring<u8>,
+    pub pipeline: Pipeline<u8>,
     pub index: u32,
     pub accumulator: Accumulator<TILES>,
 }
 
 impl<const TILES: usize> Consumer<'_, TILES> {
     /// Sums a tile's steps. The accumulator past the tile's width is left as it was.
-    pub fn multiply<T: Float>(&mut self, Work { corner, steps, .. }: Work) {
-        if corner.row + (self.index * CONSUMER_ROWS) as usize >= self.params.epilogue.rows {
+    pub fn multiply<T: Float>(&mut self, Work { origin, steps, .. }: Work) {
+        if origin.row + (self.index * CONSUMER_ROWS) as usize >= self.params.epilogue.rows {
             // Products of stale rows would take the power, and the turns, of those that count.
             for _ in 0..steps {
                 thread::keep_rolled();
-                let slot = self.ring.wait();
+                let slot = self.pipeline.wait();
                 // With no product to hold them together, a warp could fall a lap behind the one that releases.
                 NamedBarrier { id: 1 + self.index, threads: wgmma::THREADS }.sync();
                 slot.release_to_cluster(self.params.cluster());
             }
             return;
         }
-        let slab_bytes =
-            [self.params.a.slab_bytes(corner.row as u32), self.params.b.slab_bytes(corner.column as u32)];
-        let across = [self.params.a.axes, self.params.b.axes].map(|axes| axes == Axes::AcrossDepth);
+        let atom_bytes =
+            [self.params.a.atom_bytes(origin.row as u32), self.params.b.atom_bytes(origin.column as u32)];
+        let mn_major = [self.params.a.axes, self.params.b.axes].map(|axes| axes == Axes::MnMajor);
         // No panic ends this list: with a trap in it, ptxas keeps a kernel to the registers of its launch.
         macro_rules! widths {
             ($a:literal, $b:literal: $($tiles:literal)+) => {
-                if const { size_of::<T>() == 2 || !($a || $b) } && across == [$a, $b] {
+                if const { size_of::<T>() == 2 || !($a || $b) } && mn_major == [$a, $b] {
                     $(if const { $tiles <= TILES } && self.params.width == 8 * $tiles {
-                        return self.main_loop::<T, $tiles, $a, $b>(steps, slab_bytes);
+                        return self.main_loop::<T, $tiles, $a, $b>(steps, atom_bytes);
                     })+
                 }
             };
@@ -60,33 +60,37 @@ impl<const TILES: usize> Consumer<'_, TILES> {
         widths!(true, true: 8 16 24 32);
     }
 
-    fn main_loop<T: Float, const WIDTH: usize, const A_ACROSS: bool, const B_ACROSS: bool>(
+    fn main_loop<T: Float, const WIDTH: usize, const A_MN_MAJOR: bool, const B_MN_MAJOR: bool>(
         &mut self,
         mut steps: u32,
-        slab_bytes: [u32; 2],
+        atom_bytes: [u32; 2],
     ) {
-        let Self { params, ring, index, accumulator } = self;
-        let advance = |across: bool| if across { 16 * ROW_BYTES } else { 32 };
+        let Self { params, pipeline, index, accumulator } = self;
+        let advance = |mn_major: bool| if mn_major { 16 * ROW_BYTES } else { 32 };
         // The opaque values keep the compiler from giving the first round a copy of the loop.
-        let (mut previous, mut waiting_blocks, mut accumulate) = (ring.peek(), 0, 0);
+        let (mut previous, mut waiting_blocks, mut accumulate) = (pipeline.peek(), 0, 0);
         loop {
-            let (slot, mut slabs) = (ring.wait(), params.slabs);
+            let (slot, mut atoms) = (pipeline.wait(), params.atoms);
             let mut a = Descriptor::new(slot.data.at(params.a.offset + *index * SQUARE_BYTES), SQUARE_BYTES);
             let mut b = Descriptor::new(slot.data.at(params.b.offset), SQUARE_BYTES);
             loop {
                 thread::keep_rolled();
                 wgmma::fence();
                 for k in 0..4 {
-                    let (a, b) = (a.bytes_on(k * advance(A_ACROSS)), b.bytes_on(k * advance(B_ACROSS)));
-                    accumulator.multiply_first::<T, WIDTH, A_ACROSS, B_ACROSS>(a, b, k > 0 || accumulate > 0);
+                    let (a, b) = (a.bytes_on(k * advance(A_MN_MAJOR)), b.bytes_on(k * advance(B_MN_MAJOR)));
+                    accumulator.multiply_first::<T, WIDTH, A_MN_MAJOR, B_MN_MAJOR>(
+                        a,
+                        b,
+                        k > 0 || accumulate > 0,
+                    );
                 }
                 wgmma::commit();
                 // One batch always stays in flight, so the tensor cores never wait for this warpgroup.
                 wgmma::wait::<1>();
                 previous.release_to_cluster(waiting_blocks);
-                (a, b) = (a.bytes_on(slab_bytes[0]), b.bytes_on(slab_bytes[1]));
-                [waiting_blocks, accumulate, slabs] = [0, 1, slabs - 1].map(thread::opaque);
-                if slabs == 0 {
+                (a, b) = (a.bytes_on(atom_bytes[0]), b.bytes_on(atom_bytes[1]));
+                [waiting_blocks, accumulate, atoms] = [0, 1, atoms - 1].map(thread::opaque);
+                if atoms == 0 {
                     break;
                 }
             }

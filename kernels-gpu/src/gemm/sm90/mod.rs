@@ -1,33 +1,33 @@
-//! The Hopper kernels. Each block stays on its SM and takes tile after tile. Two warps feed a ring of
+//! The Hopper kernels. Each block stays on its SM and takes tile after tile. Two warps feed a pipeline of
 //! stages by TMA, and one or two warpgroups multiply 64 rows each with `wgmma`.
 //!
-//! The host chooses the tile's width, the ring's size and the cluster. Only the few instructions of the main
+//! The host chooses the tile's width, the pipeline's size and the cluster. Only the few instructions of the main
 //! loop are compiled for each width and layout.
 
-mod feed;
 mod main_loop;
+mod producer;
 mod scaled;
 mod store;
 
-pub use feed::{Axes, Feed};
 use ferrokern_simt::tma::TensorMap;
 use ferrokern_simt::wgmma::Accumulator;
 use ferrokern_simt::{Float, Shared, cluster, thread, warp, wgmma};
 use main_loop::Consumer;
 pub use main_loop::{WIDTH_STEP, takes_width};
+pub use producer::{Axes, BoxLayout};
 pub use store::{BUFFER_BYTES, PART_COLUMNS};
 
-use super::epilogue::Corner;
+use super::epilogue::TileOrigin;
 use super::{Epilogue, Schedule};
 use crate::parts::divisor::Divisor;
-use crate::parts::pipeline::{Gate, Registers, Ring};
+use crate::parts::pipeline::{Pipeline, Registers, StageBarriers};
 
 /// Rows of a tile for each consumer.
 pub const CONSUMER_ROWS: u32 = 64;
 /// Shared memory before the stages, for the barriers.
-pub const GATE_BYTES: u32 = 1024;
+pub const BARRIER_BYTES: u32 = 1024;
 /// The most stages that have barriers.
-pub const MAX_STAGES: u32 = GATE_BYTES / size_of::<Gate>() as u32;
+pub const MAX_STAGES: u32 = BARRIER_BYTES / size_of::<StageBarriers>() as u32;
 
 /// One consumer has registers enough as it is.
 type Budget = Registers<40, 232, 2>;
@@ -37,7 +37,7 @@ pub(super) const fn threads(consumers: u32) -> u32 {
     if consumers == 1 { wgmma::THREADS + 2 * warp::LANES } else { Budget::THREADS }
 }
 
-/// The kernels' parameters. Shared memory holds the barriers, the ring, then each warp's output buffers.
+/// The kernels' parameters. Shared memory holds the barriers, the pipeline, then each warp's output buffers.
 #[derive(Clone, Copy)]
 #[repr(C)]
 #[allow(missing_docs)]
@@ -50,12 +50,12 @@ pub struct Params {
     pub epilogue: Epilogue,
     /// A tile here is a whole cluster's.
     pub schedule: Schedule<u32>,
-    pub a: Feed,
-    pub b: Feed,
+    pub a: BoxLayout,
+    pub b: BoxLayout,
     pub stages: u32,
     pub stage_bytes: u32,
-    /// Slabs of 128 bytes of depth in a step.
-    pub slabs: u32,
+    /// Atoms of 128 bytes of K in a step.
+    pub atoms: u32,
     /// Columns of a block's sums.
     pub width: u32,
     /// Output buffers of a warp: 1, 2 or 4.
@@ -70,7 +70,7 @@ pub struct Params {
 /// A block's tile.
 #[derive(Clone, Copy)]
 struct Work {
-    corner: Corner,
+    origin: TileOrigin,
     /// Of the operands, along the batch's outer axis.
     outer_batch: u32,
     first_step: u32,
@@ -106,47 +106,47 @@ impl Params {
         let row = own(place.row, self.b.multicast) * tile_rows;
         let column = own(place.column, self.a.multicast) * self.tile_columns();
         let (outer, inner) =
-            if has_inner_axis { self.inner_batches.split(place.batch) } else { (place.batch, 0) };
+            if has_inner_axis { self.inner_batches.div_rem(place.batch) } else { (place.batch, 0) };
         let (outer_batch, first_step, steps) = self.schedule.split(outer);
         let batch = [outer as usize, inner as usize];
-        let corner = Corner { batch, row: row as usize, column: column as usize };
-        Work { corner, outer_batch, first_step, steps }
+        let origin = TileOrigin { batch, row: row as usize, column: column as usize };
+        Work { origin, outer_batch, first_step, steps }
     }
 
-    /// Every warp calls this once, before it uses the ring.
-    fn await_gates(&self) {
-        if self.cluster() > 1 { cluster::meet() } else { thread::sync_roles() }
+    /// Every warp calls this once, before it uses the pipeline.
+    fn await_barrier_init(&self) {
+        if self.cluster() > 1 { cluster::sync_relaxed() } else { thread::sync_roles() }
     }
 }
 
-/// Runs the producers, and in each other warp `$consume`, which also gets the ring, the warp's index and the rows
+/// Runs the producers, and in each other warp `$consume`, which also gets the pipeline, the warp's index and the rows
 /// of a tile. As a function with a closure, it would be optimised in another order, and give other code.
 ///
 /// The start of a short product is a good part of its time. So the consumers, who must wait for data anyway,
-/// set up the ring while the producers work out their first boxes.
+/// set up the pipeline while the producers work out their first boxes.
 macro_rules! take_roles {
     ($params:ident, $consumers:ident, $consume:expr, $($argument:expr),+) => {
-        let gates = Shared::<Gate>::base();
-        let ring = Ring::<u8>::sized(gates.bytes_on(GATE_BYTES), gates, $params.stages, $params.stage_bytes);
+        let barriers = Shared::<StageBarriers>::base();
+        let pipeline = Pipeline::<u8>::sized(barriers.bytes_on(BARRIER_BYTES), barriers, $params.stages, $params.stage_bytes);
         let (warp, tile_rows) = (warp::index(), $consumers * CONSUMER_ROWS);
         if warp / 4 == $consumers {
             if $consumers > 1 {
                 Budget::become_producer();
             }
             match warp % 4 {
-                0 => feed::produce($params, ring, tile_rows, true),
-                1 => feed::produce($params, ring, tile_rows, false),
-                _ => $params.await_gates(),
+                0 => producer::produce($params, pipeline, tile_rows, true),
+                1 => producer::produce($params, pipeline, tile_rows, false),
+                _ => $params.await_barrier_init(),
             }
         } else {
             if warp::elect() {
-                ring.init([warp, 4 * $consumers], 2, $consumers * $params.cluster());
+                pipeline.init([warp, 4 * $consumers], 2, $consumers * $params.cluster());
             }
-            $params.await_gates();
+            $params.await_barrier_init();
             if $consumers > 1 {
                 Budget::become_consumer();
             }
-            $consume($($argument,)+ ring, warp, tile_rows);
+            $consume($($argument,)+ pipeline, warp, tile_rows);
         }
     };
 }
@@ -156,23 +156,24 @@ pub(super) fn run<T: Float, const CONSUMERS: u32, const TILES: usize>(params: &P
     take_roles!(params, CONSUMERS, consume::<T, TILES>, params);
 }
 
-/// [`run`] for 8-bit codes.
+/// [`run`] for 8-bit quantized values.
 pub(super) fn run_scaled<T: Float, const CONSUMERS: u32, const TILES: usize, const PROMOTES: bool>(
     super::scaled::Params { plain, scaling }: &super::scaled::Params<Params>,
 ) {
     take_roles!(plain, CONSUMERS, scaled::consume::<T, TILES, PROMOTES>, plain, scaling);
 }
 
-fn consume<T: Float, const TILES: usize>(params: &Params, ring: Ring<u8>, warp: u32, tile_rows: u32) {
-    let mut consumer = Consumer { params, ring, index: warp / 4, accumulator: Accumulator::<TILES>::ZERO };
+fn consume<T: Float, const TILES: usize>(params: &Params, pipeline: Pipeline<u8>, warp: u32, tile_rows: u32) {
+    let mut consumer =
+        Consumer { params, pipeline, index: warp / 4, accumulator: Accumulator::<TILES>::ZERO };
     let mut output = store::Output::<T>::new(params, warp);
     for work in params.own_work(tile_rows, true) {
         // Asked again, since the uniform registers have no room to keep it.
-        let corner = work.corner.moved(16 * warp::index(), 0);
+        let origin = work.origin.moved(16 * warp::index(), 0);
         thread::await_inputs();
-        let biases = output.prepare(corner, TILES);
+        let biases = output.prepare(origin, TILES);
         consumer.multiply::<T>(work);
-        output.finish(consumer.accumulator.sums(), biases, corner);
+        output.finish(consumer.accumulator.fragments(), biases, origin);
     }
     output.drain();
 }

@@ -1,4 +1,4 @@
-//! The consumers of a product of 8-bit codes.
+//! The consumers of a product of 8-bit quantized values.
 
 use ferrokern_simt::tma::ROW_BYTES;
 use ferrokern_simt::wgmma::{self, Accumulator, Descriptor};
@@ -8,7 +8,7 @@ use super::main_loop::Consumer;
 use super::store::Output;
 use super::{CONSUMER_ROWS, PART_COLUMNS, Params, Work};
 use crate::gemm::scaled::{Format, Scaling};
-use crate::parts::pipeline::Ring;
+use crate::parts::pipeline::Pipeline;
 
 /// Tiles whose column terms a warp holds in one register each.
 const RUN_TILES: usize = 4;
@@ -19,24 +19,25 @@ const MAX_RUNS: usize = 8;
 pub fn consume<T: Float, const TILES: usize, const PROMOTES: bool>(
     params: &Params,
     scaling: &Scaling,
-    ring: Ring<u8>,
+    pipeline: Pipeline<u8>,
     warp: u32,
     tile_rows: u32,
 ) {
     let epilogue = &params.epilogue;
-    let mut consumer = Consumer { params, ring, index: warp / 4, accumulator: Accumulator::<TILES>::ZERO };
+    let mut consumer =
+        Consumer { params, pipeline, index: warp / 4, accumulator: Accumulator::<TILES>::ZERO };
     let mut output = Output::<T>::new(params, warp);
-    // Codes come in no batch, and there is no register to spare for its inner axis.
+    // Quantized values come in no batch, and there is no register to spare for its inner axis.
     for work in params.own_work(tile_rows, false) {
-        let corner = work.corner.moved(16 * warp::index(), 0);
+        let origin = work.origin.moved(16 * warp::index(), 0);
         thread::await_inputs();
-        epilogue.prefetch_addends::<T>(corner, params.tile_columns());
-        let column_terms = |run: usize| {
+        epilogue.prefetch_addends::<T>(origin, params.tile_columns());
+        let scale_and_bias = |run: usize| {
             let (part, gated) = (run / 2, epilogue.gated);
             let column = (part >> u32::from(gated)) * PART_COLUMNS as usize + run % 2 * 8 * RUN_TILES;
-            scaling.column_terms::<T>(epilogue, corner.column + column, gated && part % 2 == 1)
+            scaling.scale_and_bias::<T>(epilogue, origin.column + column, gated && part % 2 == 1)
         };
-        let (rows, first_columns) = (scaling.row_scales(epilogue, corner.row), column_terms(0));
+        let (rows, first_columns) = (scaling.row_scales(epilogue, origin.row), scale_and_bias(0));
         if PROMOTES {
             consumer.multiply_promoting(work);
         } else if scaling.format == Format::I8 {
@@ -45,20 +46,20 @@ pub fn consume<T: Float, const TILES: usize, const PROMOTES: bool>(
             consumer.multiply::<e4m3>(work);
         }
 
-        let sums = consumer.accumulator.sums();
-        let (runs, _) = sums.as_chunks_mut::<RUN_TILES>();
+        let acc = consumer.accumulator.fragments();
+        let (runs, _) = acc.as_chunks_mut::<RUN_TILES>();
         let starts = (0..TILES / RUN_TILES).map(|run| (run, (8 * RUN_TILES * run) as u32));
         if scaling.is_deferred {
             for (run, start) in starts {
                 let width = params.width.saturating_sub(start).min(8 * RUN_TILES as u32);
-                epilogue.store::<f32>(&runs[run], corner.moved(0, start), width);
+                epilogue.store::<f32>(&runs[run], origin.moved(0, start), width);
             }
         } else {
             // FP8's two sets of sums leave no registers for these during the products.
             let mut columns = [first_columns; MAX_RUNS];
             if scaling.varies_by_column() {
                 for run in 1..TILES / RUN_TILES {
-                    columns[run] = column_terms(run);
+                    columns[run] = scale_and_bias(run);
                 }
             }
             for (run, start) in starts {
@@ -66,17 +67,17 @@ pub fn consume<T: Float, const TILES: usize, const PROMOTES: bool>(
                     scaling.apply::<T, _>(&mut runs[run], rows, columns[run]);
                 }
             }
-            output.finish_scaled(sums, corner);
+            output.finish_scaled(acc, origin);
         }
     }
     output.drain();
 }
 
 impl<const TILES: usize> Consumer<'_, TILES> {
-    /// [`multiply`](Self::multiply) for FP8, whose products keep few bits. So each slab is summed on its own,
+    /// [`multiply`](Self::multiply) for FP8, whose products keep few bits. So each atom is summed on its own,
     /// then added to `f32` totals. Two sets of a wide tile's sums would not fit, so it goes in two pieces.
     fn multiply_promoting(&mut self, work: Work) {
-        if work.corner.row + (self.index * CONSUMER_ROWS) as usize >= self.params.epilogue.rows {
+        if work.origin.row + (self.index * CONSUMER_ROWS) as usize >= self.params.epilogue.rows {
             // Without rows, this only hands the stages back.
             return self.multiply::<e4m3>(work);
         }
@@ -98,37 +99,37 @@ impl<const TILES: usize> Consumer<'_, TILES> {
     /// While one consumer adds, the other's products run. On an H200, making them take strict turns gains nothing,
     /// and holding A in registers loses 6%.
     fn promoting_loop<const WIDTH: usize, const FIRST: usize, const LAST: usize>(&mut self, work: Work) {
-        let Self { params, ring, index, accumulator } = self;
-        let slab_bytes =
-            [params.a.slab_bytes(work.corner.row as u32), params.b.slab_bytes(work.corner.column as u32)];
-        let (totals, mut piece) = (accumulator.sums(), Accumulator::<FIRST>::ZERO);
+        let Self { params, pipeline, index, accumulator } = self;
+        let atom_bytes =
+            [params.a.atom_bytes(work.origin.row as u32), params.b.atom_bytes(work.origin.column as u32)];
+        let (totals, mut piece) = (accumulator.fragments(), Accumulator::<FIRST>::ZERO);
         for tile in 0..WIDTH {
             totals[tile] = [0.0; 4];
         }
         let mut promote = |piece: &mut Accumulator<FIRST>, first: usize, tiles: usize| {
-            let sums = piece.sums();
+            let acc = piece.fragments();
             for (tile, i) in (0..4 * tiles).map(|index| (index / 4, index % 4)) {
-                totals[first + tile][i] += sums[tile][i];
+                totals[first + tile][i] += acc[tile][i];
             }
         };
         let mut steps = work.steps;
         loop {
-            let (slot, mut slabs) = (ring.wait(), params.slabs);
+            let (slot, mut atoms) = (pipeline.wait(), params.atoms);
             let mut a =
                 Descriptor::new(slot.data.at(params.a.offset + *index * CONSUMER_ROWS * ROW_BYTES), 0);
             let mut b = Descriptor::new(slot.data.at(params.b.offset), 0);
             loop {
                 thread::keep_rolled();
-                slabs = thread::opaque(slabs - 1);
+                atoms = thread::opaque(atoms - 1);
                 if LAST < WIDTH {
-                    sum_slab::<FIRST, FIRST>(&mut piece, a, b);
+                    sum_atom::<FIRST, FIRST>(&mut piece, a, b);
                     promote(&mut piece, 0, FIRST);
                 }
-                sum_slab::<FIRST, LAST>(&mut piece, a, b.bytes_on(8 * (WIDTH - LAST) as u32 * ROW_BYTES));
-                slot.release_to_cluster(if slabs == 0 { params.cluster() } else { 0 });
+                sum_atom::<FIRST, LAST>(&mut piece, a, b.bytes_on(8 * (WIDTH - LAST) as u32 * ROW_BYTES));
+                slot.release_to_cluster(if atoms == 0 { params.cluster() } else { 0 });
                 promote(&mut piece, WIDTH - LAST, LAST);
-                (a, b) = (a.bytes_on(slab_bytes[0]), b.bytes_on(slab_bytes[1]));
-                if slabs == 0 {
+                (a, b) = (a.bytes_on(atom_bytes[0]), b.bytes_on(atom_bytes[1]));
+                if atoms == 0 {
                     break;
                 }
             }
@@ -140,16 +141,16 @@ impl<const TILES: usize> Consumer<'_, TILES> {
     }
 }
 
-/// Sets the first `WIDTH` tiles to the products over one slab.
-fn sum_slab<const TILES: usize, const WIDTH: usize>(
-    sums: &mut Accumulator<TILES>,
+/// Sets the first `WIDTH` tiles to the products over one atom.
+fn sum_atom<const TILES: usize, const WIDTH: usize>(
+    acc: &mut Accumulator<TILES>,
     a: Descriptor,
     b: Descriptor,
 ) {
-    sums.pin();
+    acc.pin();
     wgmma::fence();
     for k in 0..4 {
-        sums.multiply_first::<e4m3, WIDTH, false, false>(a.bytes_on(32 * k), b.bytes_on(32 * k), k > 0);
+        acc.multiply_first::<e4m3, WIDTH, false, false>(a.bytes_on(32 * k), b.bytes_on(32 * k), k > 0);
     }
     wgmma::commit();
     wgmma::wait::<0>();

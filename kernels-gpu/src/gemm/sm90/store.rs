@@ -6,11 +6,11 @@
 use core::array;
 use core::hint::select_unpredictable;
 
-use ferrokern_simt::mma::Sums;
+use ferrokern_simt::mma::AccFragment;
 use ferrokern_simt::{Float, Shared, thread, tma, warp};
 
-use super::{GATE_BYTES, Params};
-use crate::gemm::epilogue::{Biases, Corner, affine, combine};
+use super::{BARRIER_BYTES, Params};
+use crate::gemm::epilogue::{Biases, TileOrigin, affine, combine};
 use crate::parts::activation::Activation;
 use crate::parts::fragment;
 use crate::parts::schedule::remaining;
@@ -24,7 +24,7 @@ const PART_TILES: usize = PART_COLUMNS as usize / 8;
 const MAX_PARTS: usize = 4;
 
 type Buffer<T> = Tile<T, 16>;
-type Part = [Sums; PART_TILES];
+type Part = [AccFragment; PART_TILES];
 
 pub struct Output<'a, T> {
     params: &'a Params,
@@ -36,21 +36,21 @@ pub struct Output<'a, T> {
 impl<'a, T: Float> Output<'a, T> {
     pub fn new(params: &'a Params, warp: u32) -> Self {
         let start = Shared::<Buffer<T>>::base()
-            .bytes_on::<Buffer<T>>(GATE_BYTES + params.stages * params.stage_bytes);
+            .bytes_on::<Buffer<T>>(BARRIER_BYTES + params.stages * params.stage_bytes);
         if params.stores_boxes && warp == 0 && warp::elect() {
-            params.output_map.within(params).prepare();
+            params.output_map.within(params).prefetch_descriptor();
         }
         Self { params, buffers: start.at(warp * params.buffers), filled: 0 }
     }
 
-    /// Starts fetching what the strip at `corner`, of up to `tiles`, will need after its products.
-    pub fn prepare(&self, corner: Corner, tiles: usize) -> [[Biases; 2]; MAX_PARTS] {
+    /// Starts fetching what the warp tile at `origin`, of up to `tiles`, will need after its products.
+    pub fn prepare(&self, origin: TileOrigin, tiles: usize) -> [[Biases; 2]; MAX_PARTS] {
         let (epilogue, gated) = (&self.params.epilogue, self.params.epilogue.gated);
-        epilogue.prefetch_addends::<T>(corner, self.params.tile_columns());
+        epilogue.prefetch_addends::<T>(origin, self.params.tile_columns());
         let mut biases = [[Biases::ZERO; 2]; MAX_PARTS];
         if epilogue.bias.is_some() {
             for part in 0..tiles / PART_TILES {
-                let column = corner.column + (part >> u32::from(gated)) * PART_COLUMNS as usize;
+                let column = origin.column + (part >> u32::from(gated)) * PART_COLUMNS as usize;
                 biases[part] =
                     array::from_fn(|half| epilogue.biases::<T>(column + 32 * half, gated && part % 2 == 1));
             }
@@ -60,14 +60,14 @@ impl<'a, T: Float> Output<'a, T> {
 
     pub fn finish<const TILES: usize>(
         &mut self,
-        sums: &mut [Sums; TILES],
+        acc: &mut [AccFragment; TILES],
         biases: [[Biases; 2]; MAX_PARTS],
-        corner: Corner,
+        origin: TileOrigin,
     ) {
         let (params, epilogue) = (self.params, &self.params.epilogue);
-        let (parts, _) = sums.as_chunks_mut::<PART_TILES>();
-        let columns = if corner.row < epilogue.rows {
-            remaining(corner.column, epilogue.columns, params.tile_columns())
+        let (parts, _) = acc.as_chunks_mut::<PART_TILES>();
+        let columns = if origin.row < epilogue.rows {
+            remaining(origin.column, epilogue.columns, params.tile_columns())
         } else {
             0
         };
@@ -79,7 +79,7 @@ impl<'a, T: Float> Output<'a, T> {
                     if epilogue.is_affine() {
                         parts[part] = affine(epilogue.alpha, parts[part], spread::<T>(biases[part]));
                     }
-                    self.store_packets(&parts[part], corner.moved(0, done), columns - done);
+                    self.store_vectors(&parts[part], origin.moved(0, done), columns - done);
                 }
             }
             return;
@@ -87,7 +87,7 @@ impl<'a, T: Float> Output<'a, T> {
 
         let is_bare = !epilogue.gated && !epilogue.addends[0].matrix.address.is_some();
         if size_of::<T>() == 2 && params.stores_boxes && is_bare && columns.is_multiple_of(PART_COLUMNS) {
-            let mut each_part = |activation| self.activate_parts(activation, parts, biases, corner, columns);
+            let mut each_part = |activation| self.activate_parts(activation, parts, biases, origin, columns);
             match epilogue.activation {
                 Activation::Relu => return each_part(Activation::Relu),
                 Activation::Gelu => return each_part(Activation::Gelu),
@@ -109,47 +109,47 @@ impl<'a, T: Float> Output<'a, T> {
         for index in 0..thread::opaque(columns.div_ceil(PART_COLUMNS)) {
             thread::keep_rolled();
             let (done, first) = (index * PART_COLUMNS, index << u32::from(epilogue.gated));
-            let (corner, width) = (corner.moved(0, done), PART_COLUMNS.min(columns - done));
+            let (origin, width) = (origin.moved(0, done), PART_COLUMNS.min(columns - done));
             let mut part = scaled(first);
             epilogue.activation.apply_in_pairs(part.as_flattened_mut());
             if epilogue.gated {
                 thread::keep_branch();
                 combine(&mut part, scaled(first | 1), |gate, value| gate * value);
             }
-            epilogue.add::<T, PART_TILES>(&mut part, corner, width);
+            epilogue.add::<T, PART_TILES>(&mut part, origin, width);
             if size_of::<T>() == 4 || epilogue.output.is_f32 {
-                fragment::store(&part, epilogue.window::<f32>(&epilogue.output, corner, width));
+                fragment::store(&part, epilogue.window::<f32>(&epilogue.output, origin, width));
             } else if params.stores_boxes {
-                self.store_packets(&part, corner, width);
+                self.store_vectors(&part, origin, width);
             } else {
-                self.store_elements(&part, epilogue.window(&epilogue.output, corner, width));
+                self.store_elements(&part, epilogue.window(&epilogue.output, origin, width));
             }
         }
     }
 
     /// [`finish`](Self::finish) for sums that have their scale and bias already.
-    pub fn finish_scaled<const TILES: usize>(&mut self, sums: &[Sums; TILES], corner: Corner) {
+    pub fn finish_scaled<const TILES: usize>(&mut self, acc: &[AccFragment; TILES], origin: TileOrigin) {
         let (params, epilogue, (parts, _)) =
-            (self.params, &self.params.epilogue, sums.as_chunks::<PART_TILES>());
-        let room = if corner.row < epilogue.rows { params.tile_columns() } else { 0 };
-        let columns = remaining(corner.column, epilogue.columns, room);
+            (self.params, &self.params.epilogue, acc.as_chunks::<PART_TILES>());
+        let room = if origin.row < epilogue.rows { params.tile_columns() } else { 0 };
+        let columns = remaining(origin.column, epilogue.columns, room);
         if params.stores_boxes && !epilogue.has_tail() {
             for part in 0..TILES / PART_TILES {
                 let done = part as u32 * PART_COLUMNS;
                 if done < columns {
-                    self.store_packets(&parts[part], corner.moved(0, done), columns - done);
+                    self.store_vectors(&parts[part], origin.moved(0, done), columns - done);
                 }
             }
             return;
         }
 
         // Plain copies would become an index into the stack.
-        let opaque = |sums: Sums| sums.map(|sum| f32::from_bits(thread::opaque(sum.to_bits())));
+        let opaque = |acc: AccFragment| acc.map(|sum| f32::from_bits(thread::opaque(sum.to_bits())));
         let chosen = |index: u32| choose(index, |part| parts[part % (TILES / PART_TILES)].map(opaque));
         for index in 0..thread::opaque(columns.div_ceil(PART_COLUMNS)) {
             thread::keep_rolled();
             let (done, first) = (index * PART_COLUMNS, index << u32::from(epilogue.gated));
-            let (corner, width) = (corner.moved(0, done), PART_COLUMNS.min(columns - done));
+            let (origin, width) = (origin.moved(0, done), PART_COLUMNS.min(columns - done));
             let mut part = chosen(first);
             epilogue.activation.apply_in_pairs(part.as_flattened_mut());
             if epilogue.gated {
@@ -157,20 +157,20 @@ impl<'a, T: Float> Output<'a, T> {
                 combine(&mut part, chosen(first | 1), |gate, value| gate * value);
             }
             // Half a part at a time, so that the addends fit the registers.
-            for (half, strip) in (0..2).zip(part.as_chunks_mut::<{ PART_TILES / 2 }>().0) {
+            for (half, warp_tile) in (0..2).zip(part.as_chunks_mut::<{ PART_TILES / 2 }>().0) {
                 let done = half * PART_COLUMNS / 2;
                 epilogue.add::<T, _>(
-                    strip,
-                    corner.moved(0, done),
+                    warp_tile,
+                    origin.moved(0, done),
                     width.saturating_sub(done).min(PART_COLUMNS / 2),
                 );
             }
             if epilogue.output.is_f32 {
-                fragment::store(&part, epilogue.window::<f32>(&epilogue.output, corner, width));
+                fragment::store(&part, epilogue.window::<f32>(&epilogue.output, origin, width));
             } else if params.stores_boxes {
-                self.store_packets(&part, corner, width);
+                self.store_vectors(&part, origin, width);
             } else {
-                self.store_elements(&part, epilogue.window(&epilogue.output, corner, width));
+                self.store_elements(&part, epilogue.window(&epilogue.output, origin, width));
             }
         }
     }
@@ -182,7 +182,7 @@ impl<'a, T: Float> Output<'a, T> {
         activation: Activation,
         parts: &[Part],
         biases: [[Biases; 2]; MAX_PARTS],
-        corner: Corner,
+        origin: TileOrigin,
         columns: u32,
     ) {
         let params = self.params;
@@ -203,7 +203,7 @@ impl<'a, T: Float> Output<'a, T> {
                 tma::wait_stores::<1>()
             }
             let buffer = self.fill(&part);
-            self.store_box(buffer, corner.moved(0, index * PART_COLUMNS));
+            self.store_box(buffer, origin.moved(0, index * PART_COLUMNS));
             tma::commit_stores();
         }
     }
@@ -227,8 +227,8 @@ impl<'a, T: Float> Output<'a, T> {
         buffer
     }
 
-    fn store_box(&self, buffer: Shared<Buffer<T>>, Corner { batch, row, column }: Corner) {
-        tma::publish_writes();
+    fn store_box(&self, buffer: Shared<Buffer<T>>, TileOrigin { batch, row, column }: TileOrigin) {
+        tma::fence_proxy_async();
         warp::sync();
         if warp::lane() == 0 {
             self.params
@@ -239,21 +239,21 @@ impl<'a, T: Float> Output<'a, T> {
     }
 
     /// Stores up to `columns` of a part, in an output that TMA can address.
-    fn store_packets(&mut self, part: &Part, corner: Corner, columns: u32) {
+    fn store_vectors(&mut self, part: &Part, origin: TileOrigin, columns: u32) {
         let (params, buffer) = (self.params, self.stage(part));
         if columns >= PART_COLUMNS {
-            self.store_box(buffer, corner);
+            self.store_box(buffer, origin);
         } else {
             warp::sync();
             let (lane, window) = (
-                fragment::late_lane(),
-                params.epilogue.window::<T>(&params.epilogue.output, corner, columns),
+                fragment::opaque_lane(),
+                params.epilogue.window::<T>(&params.epilogue.output, origin, columns),
             );
-            let mut place = window.corner.at((lane / 8) as usize * window.row_stride + lane as usize % 8 * 8);
+            let mut place = window.origin.at((lane / 8) as usize * window.row_stride + lane as usize % 8 * 8);
             for row in (0..4).map(|pass| 4 * pass + lane / 8) {
-                let packet = buffer.packet(row, lane % 8).load();
+                let vector = buffer.vector(row, lane % 8).load();
                 if row < window.rows && lane % 8 * 8 < columns {
-                    place.cast().store(packet);
+                    place.cast().store(vector);
                 }
                 place = place.at(4 * window.row_stride);
             }
@@ -262,15 +262,15 @@ impl<'a, T: Float> Output<'a, T> {
     }
 
     fn store_elements(&mut self, part: &Part, window: Window<T>) {
-        let (buffer, lane) = (self.stage(part), fragment::late_lane());
+        let (buffer, lane) = (self.stage(part), fragment::opaque_lane());
         warp::sync();
         for first in (0..window.rows.div_ceil(4)).map(|pass| 4 * pass) {
             thread::keep_rolled();
-            let start = window.corner.at(thread::opaque(first) as usize * window.row_stride + lane as usize);
+            let start = window.origin.at(thread::opaque(first) as usize * window.row_stride + lane as usize);
             let place = |i: usize| (first + i as u32 / 2, i as u32 % 2 * 32 + lane);
             let elements: [T; 8] = array::from_fn(|i| {
                 let (row, column) = place(i);
-                buffer.packet(row, column / 8).bytes_on(column % 8 * 2).load()
+                buffer.vector(row, column / 8).bytes_on(column % 8 * 2).load()
             });
             for i in 0..8 {
                 if place(i).0 < window.rows && place(i).1 < window.columns {

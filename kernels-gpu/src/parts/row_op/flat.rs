@@ -1,27 +1,27 @@
-//! The kernel for short rows that are no whole number of packets, and that follow each other without a gap.
+//! The kernel for short rows that are no whole number of vectors, and that follow each other without a gap.
 //!
-//! A block's rows together are whole, aligned packets. So they move as one run, through shared memory.
+//! A block's rows together are whole, aligned vectors. So they move as one run, through shared memory.
 
 use core::array;
 
 use ferrokern_simt::thread::{self, keep_branch};
 use ferrokern_simt::warp::{self, LANES};
-use ferrokern_simt::{Float, Global, Packet, Shared, copy};
+use ferrokern_simt::{Float, Global, Shared, Vector, copy};
 
-use super::ring::PACKETS;
-use super::{Deal, MIN_ROW_THREADS, RowOp, RowParams, SHORT_THREADS, Span, Statistic};
-use crate::parts::packets;
+use super::persistent::VECTORS;
+use super::{MIN_ROW_THREADS, RowOp, RowParams, SHORT_THREADS, Span, Statistic, ThreadMapping};
 use crate::parts::rows::{RowIndex, Rows};
 use crate::parts::schedule::admit_and_await;
+use crate::parts::vectors;
 
 /// Threads that share a row. On an H200, rows that take more are faster with rims.
 pub const ROW_THREADS: u32 = MIN_ROW_THREADS;
 const BLOCK_ROWS: u32 = SHORT_THREADS / ROW_THREADS;
-const ROW_PACKETS: u32 = ROW_THREADS * PACKETS as u32;
-/// Packets for one operand. A thread that has run out of columns reads a little past the last row.
-const SLOT: u32 = BLOCK_ROWS * ROW_PACKETS + 8;
+const ROW_VECTORS: u32 = ROW_THREADS * VECTORS as u32;
+/// Vectors for one operand. A thread that has run out of columns reads a little past the last row.
+const SLOT: u32 = BLOCK_ROWS * ROW_VECTORS + 8;
 /// The input, the addend, and the vectors.
-pub const SHARED_BYTES: u32 = 16 * 2 * (SLOT + ROW_PACKETS);
+pub const SHARED_BYTES: u32 = 16 * 2 * (SLOT + ROW_VECTORS);
 
 /// A block's rows, as one run of elements in shared memory.
 #[derive(Clone, Copy)]
@@ -33,12 +33,12 @@ pub(super) struct Run<T> {
 }
 
 impl<T: Float> Run<T> {
-    const WHOLE: u32 = T::PER_PACKET as u32;
+    const WHOLE: u32 = T::PER_VECTOR as u32;
 
-    fn for_own_packets<const N: usize>(
+    fn for_own_vectors<const N: usize>(
         self,
         memory: Global<T>,
-        visit: impl Fn(Shared<Packet<T>>, Global<Packet<T>>),
+        visit: impl Fn(Shared<Vector<T>>, Global<Vector<T>>),
     ) {
         let (own, memory) =
             (self.slot.cast().at(thread::index()), memory.cast().at(thread::index() as usize));
@@ -51,48 +51,52 @@ impl<T: Float> Run<T> {
     }
 
     fn start_load<const N: usize>(self, source: Global<T>) {
-        self.for_own_packets::<N>(source, |own, source| copy::start_if(own, source, true));
+        self.for_own_vectors::<N>(source, |own, source| copy::start_if(own, source, true));
         let (last, rest) = (self.len / Self::WHOLE, self.len % Self::WHOLE);
         if rest > 0 && thread::index() == 0 {
             keep_branch();
             copy::start(
                 self.slot.cast().at(last),
-                source.cast::<Packet<T>>().at(last as usize),
+                source.cast::<Vector<T>>().at(last as usize),
                 rest * size_of::<T>() as u32,
             );
         }
     }
 
-    fn own_packet<const N: usize>(self, span: Span<T, N>, i: usize) -> Shared<T> {
+    fn own_vector<const N: usize>(self, span: Span<T, N>, i: usize) -> Shared<T> {
         thread::opaque(self.slot.at(self.own_start + span.lane * Self::WHOLE))
             .at(i as u32 * ROW_THREADS * Self::WHOLE)
     }
 
-    /// This thread's packets. Those that do not exist may hold anything.
-    fn take<const N: usize>(self, span: Span<T, N>) -> [Packet<T>; N] {
-        let lead = self.own_start % (Self::WHOLE / 4);
-        let words = Self { own_start: self.own_start - lead, ..self };
+    /// This thread's vectors. Those that do not exist may hold anything.
+    fn take<const N: usize>(self, span: Span<T, N>) -> [Vector<T>; N] {
+        let misalignment = self.own_start % (Self::WHOLE / 4);
+        let words = Self { own_start: self.own_start - misalignment, ..self };
         span.collect(|i| {
-            let word = |j: usize| words.own_packet(span, i).cast::<u32>().at(j as u32).load();
+            let word = |j: usize| words.own_vector(span, i).cast::<u32>().at(j as u32).load();
             let last = if size_of::<T>() == 2 { word(4) } else { 0 };
-            packets::realign(Packet::from_words(array::from_fn(word)), Packet::from_words([last; 4]), lead)
+            vectors::realign(
+                Vector::from_words(array::from_fn(word)),
+                Vector::from_words([last; 4]),
+                misalignment,
+            )
         })
     }
 
-    /// Writes the whole block's `packets`, those of this thread to `row`.
-    pub fn store<const N: usize>(self, span: Span<T, N>, row: Global<T>, packets: &[Packet<T>; N]) {
+    /// Writes the whole block's `vectors`, those of this thread to `row`.
+    pub fn store<const N: usize>(self, span: Span<T, N>, row: Global<T>, vectors: &[Vector<T>; N]) {
         thread::sync_block();
         span.for_each(|i| {
-            let own = self.own_packet(span, i);
+            let own = self.own_vector(span, i);
             let store = |j: usize| match size_of::<T>() {
-                2 => own.at(j as u32).cast().store((packets[i].words[j / 2] >> (j % 2 * 16)) as u16),
-                _ => own.at(j as u32).cast().store(packets[i].words[j]),
+                2 => own.at(j as u32).cast().store((vectors[i].words[j / 2] >> (j % 2 * 16)) as u16),
+                _ => own.at(j as u32).cast().store(vectors[i].words[j]),
             };
             if span.exceeds(i, Self::WHOLE - 1) {
-                return (0..T::PER_PACKET).for_each(store);
+                return (0..T::PER_VECTOR).for_each(store);
             }
             keep_branch();
-            for j in 0..T::PER_PACKET - 1 {
+            for j in 0..T::PER_VECTOR - 1 {
                 if j == 0 || span.exceeds(i, j as u32) {
                     store(j);
                 }
@@ -100,7 +104,7 @@ impl<T: Float> Run<T> {
         });
         thread::sync_block();
         let target = row.at((self.own_start as usize).wrapping_neg());
-        self.for_own_packets::<N>(target, |own, target| target.store(own.load()));
+        self.for_own_vectors::<N>(target, |own, target| target.store(own.load()));
         let element = (self.len & !(Self::WHOLE - 1)) + thread::index();
         if element < self.len {
             keep_branch();
@@ -121,19 +125,19 @@ fn own_row<T>(columns: u32) -> u32 {
 }
 
 pub(crate) fn run<T: Float, O: RowOp<T>>(rows: &RowParams, op: &O) {
-    // The kernel is bound by its instructions, and room for a packet takes some even if it stays empty.
-    if rows.deal.packets <= 5 { holding::<T, O, 5>(rows, op) } else { holding::<T, O, PACKETS>(rows, op) }
+    // The kernel is bound by its instructions, and room for a vector takes some even if it stays empty.
+    if rows.mapping.vectors <= 5 { holding::<T, O, 5>(rows, op) } else { holding::<T, O, VECTORS>(rows, op) }
 }
 
 fn holding<T: Float, O: RowOp<T>, const N: usize>(rows: &RowParams, op: &O) {
-    let (Deal { packets, rows_ahead, .. }, whole) = (rows.deal, Run::<T>::WHOLE);
+    let (ThreadMapping { vectors, rows_ahead, .. }, whole) = (rows.mapping, Run::<T>::WHOLE);
     let (count, columns, first_row) =
         (rows.space.count as u32, rows.columns as u32, thread::block() * BLOCK_ROWS);
     let len_from = |row: u32| count.saturating_sub(row).min(BLOCK_ROWS) * columns;
     let start_of = |operand: &Rows, row: u32| operand.row::<T>(RowIndex::flat(row as usize));
-    let (room, own_row) = (Shared::<Packet<T>>::base(), own_row::<T>(columns));
+    let (room, own_row) = (Shared::<Vector<T>>::base(), own_row::<T>(columns));
     let input = Run { slot: room.cast::<T>(), len: len_from(first_row), own_start: own_row * columns };
-    let (addend, vectors) = (Run { slot: room.at(SLOT).cast(), ..input }, room.at(2 * SLOT));
+    let (addend, affine) = (Run { slot: room.at(SLOT).cast(), ..input }, room.at(2 * SLOT));
     admit_and_await();
 
     input.start_load::<N>(start_of(&rows.input, first_row));
@@ -141,12 +145,12 @@ fn holding<T: Float, O: RowOp<T>, const N: usize>(rows: &RowParams, op: &O) {
         keep_branch();
         addend.start_load::<N>(start_of(&rows.addend, first_row));
     }
-    if thread::index() < O::VECTORS as u32 * ROW_PACKETS {
-        let ([weight, bias], column) = (rows.vectors, thread::index() % ROW_PACKETS * whole);
-        let vector = if thread::index() < ROW_PACKETS { weight } else { bias };
-        let count = if vector.is_some() { columns.saturating_sub(column).min(whole) } else { 0 };
-        let source = if count > 0 { vector.of::<T>().at(column as usize) } else { weight.of() };
-        copy::start(vectors.at(thread::index()), source.cast(), count * size_of::<T>() as u32);
+    if thread::index() < O::AFFINE_COUNT as u32 * ROW_VECTORS {
+        let ([weight, bias], column) = (rows.affine, thread::index() % ROW_VECTORS * whole);
+        let param = if thread::index() < ROW_VECTORS { weight } else { bias };
+        let count = if param.is_some() { columns.saturating_sub(column).min(whole) } else { 0 };
+        let source = if count > 0 { param.of::<T>().at(column as usize) } else { weight.of() };
+        copy::start(affine.at(thread::index()), source.cast(), count * size_of::<T>() as u32);
     }
     copy::commit();
     let ahead = thread::index() * 128 / size_of::<T>() as u32;
@@ -158,12 +162,12 @@ fn holding<T: Float, O: RowOp<T>, const N: usize>(rows: &RowParams, op: &O) {
 
     let row = first_row + own_row;
     let span =
-        Span::<T, N>::new(0, ROW_THREADS, packets, rows.columns, false).only_if(row < count).in_run(input);
+        Span::<T, N>::new(0, ROW_THREADS, vectors, rows.columns, false).only_if(row < count).in_run(input);
     let mut parts = op.add_all(input.take(span), rows.addend.address.is_some(), || addend.take(span));
     let own = op.measure(span, &mut parts);
     let weights = |i: usize| {
-        let load = |vector: usize| span.own_packet(vectors.at(vector as u32 * ROW_PACKETS), i).load();
-        array::from_fn(|vector| if vector < O::VECTORS { load(vector) } else { Packet::ZERO })
+        let load = |param: usize| span.own_vector(affine.at(param as u32 * ROW_VECTORS), i).load();
+        array::from_fn(|param| if param < O::AFFINE_COUNT { load(param) } else { Vector::ZERO })
     };
     op.write(span, RowIndex::flat(row as usize), &parts, weights, [own, own.across_lanes(ROW_THREADS)]);
 }

@@ -2,25 +2,25 @@
 //!
 //! Part of a warp, a few warps, a block or a cluster takes each row, and holds it in registers.
 //!
-//! Rows that are no whole number of packets are each aligned differently. If a row is aligned alike in every
-//! operand, it is taken as its aligned packets and a *rim* of single elements. Otherwise which thread takes which
+//! Rows that are no whole number of vectors are each aligned differently. If a row is aligned alike in every
+//! operand, it is taken as its aligned vectors and a *rim* of single elements. Otherwise which thread takes which
 //! column depends on the width alone, so alignment changes no bit of a result.
 
-mod builds;
-mod exchange;
 pub mod flat;
+mod kernels;
+pub mod persistent;
 pub(crate) mod plain;
-pub mod ring;
+mod reducer;
 pub mod shift;
 mod span;
 mod staging;
 
 use ferrokern_simt::warp::LANES;
-use ferrokern_simt::{Address, Float, Packet, thread};
+use ferrokern_simt::{Address, Float, Vector, thread};
 
-pub use builds::Builds;
-pub(crate) use builds::row_kernels;
-pub(crate) use exchange::{Exchange, Statistic};
+pub use kernels::RowKernels;
+pub(crate) use kernels::row_kernels;
+pub(crate) use reducer::{Reducer, Statistic};
 pub(crate) use span::Span;
 
 use super::rows::{RowIndex, RowSpace, Rows};
@@ -37,22 +37,22 @@ pub const MAX_CLUSTER: u32 = 8;
 /// How the rows are dealt out.
 #[derive(Clone, Copy, Debug, Default)]
 #[repr(C)]
-pub struct Deal {
+pub struct ThreadMapping {
     /// The base-2 logarithm, rounded up, of the threads of one block that share a row.
     pub row_threads_log2: u32,
     /// The warps that those lie in.
     pub warps: u32,
-    /// Packets that a thread holds.
-    pub packets: u32,
+    /// Vectors that a thread holds.
+    pub vectors: u32,
     /// Blocks that share a row.
     pub cluster: u32,
     /// The parts that a row is read in.
-    pub stretches: u32,
+    pub chunks: u32,
     /// How far on the rows are that a block fetches while it works: for its next step, or else into L2.
     pub rows_ahead: u32,
 }
 
-impl Deal {
+impl ThreadMapping {
     /// Rows that a block takes at once.
     pub fn block_rows(&self) -> u32 {
         (SHORT_THREADS >> self.row_threads_log2).max(1)
@@ -75,79 +75,80 @@ pub struct RowParams {
     /// May be the input.
     pub output: Rows,
     /// A weight and a bias for each column. A bias that is null reads as zeros.
-    pub vectors: [Address; 2],
+    pub affine: [Address; 2],
     /// If rows have rims, the vectors are [copies](shift), one for each length of a head, so many elements apart.
-    pub vector_stride: u32,
+    pub affine_stride: u32,
     pub space: RowSpace,
     pub columns: usize,
-    pub deal: Deal,
-    /// Whether every row of every operand is whole, aligned packets, apart from any rim.
-    pub wide: bool,
-    /// For the input and the addend: whether a packet's worth of the row before adjoins each row.
+    pub mapping: ThreadMapping,
+    /// Whether every row of every operand is whole, aligned vectors, apart from any rim.
+    pub vectorized: bool,
+    /// For the input and the addend: whether a vector's worth of the row before adjoins each row.
     pub packed: [bool; 2],
 }
 
 impl RowParams {
     /// The shared memory of a block of the plain kernel.
-    pub const PLAIN_SHARED_BYTES: u32 = Exchange::bytes(false);
+    pub const PLAIN_SHARED_BYTES: u32 = Reducer::bytes(false);
 
-    /// The same in a [ring] kernel, for an op with so many `vectors`.
-    pub fn ring_shared_bytes(&self, vectors: usize, clustered: bool) -> u32 {
-        Exchange::bytes(clustered)
-            + 16 * (self.deal.threads() >> self.lanes_log2()) * self.span_packets(vectors)
+    /// The same in a [persistent] kernel, for an op with so many `affine`.
+    pub fn persistent_shared_bytes(&self, affine: usize, clustered: bool) -> u32 {
+        Reducer::bytes(clustered)
+            + 16 * (self.mapping.threads() >> self.lanes_log2()) * self.span_vectors(affine)
     }
 
-    /// A span that is off alignment touches one packet more.
-    fn slot_packets(&self) -> u32 {
-        (self.deal.packets << self.lanes_log2()) + u32::from(!self.wide)
+    /// A span that is off alignment touches one vector more.
+    fn slot_vectors(&self) -> u32 {
+        (self.mapping.vectors << self.lanes_log2()) + u32::from(!self.vectorized)
     }
 
-    fn operand_packets(&self) -> u32 {
-        self.slot_packets() << u32::from(self.addend.address.is_some())
+    fn operand_vectors(&self) -> u32 {
+        self.slot_vectors() << u32::from(self.addend.address.is_some())
     }
 
-    fn span_packets(&self, vectors: usize) -> u32 {
-        self.operand_packets() + vectors as u32 * (self.deal.packets << self.lanes_log2())
+    fn span_vectors(&self, affine: usize) -> u32 {
+        self.operand_vectors() + affine as u32 * (self.mapping.vectors << self.lanes_log2())
     }
 
     fn lanes_log2(&self) -> u32 {
-        self.deal.row_threads_log2.min(LANES.ilog2())
+        self.mapping.row_threads_log2.min(LANES.ilog2())
     }
 
     /// Asks L2 for all that a span will read.
     fn prefetch<T: Float, O: RowOp<T>, const N: usize>(&self, span: Span<T, N>, index: RowIndex) {
         span.prefetch(self.input.row(index));
         span.only_if(self.addend.address.is_some()).prefetch(self.addend.row(index));
-        (0..O::VECTORS).for_each(|i| span.only_if(self.vectors[i].is_some()).prefetch(self.vectors[i].of()));
+        (0..O::AFFINE_COUNT)
+            .for_each(|i| span.only_if(self.affine[i].is_some()).prefetch(self.affine[i].of()));
     }
 
-    fn weights<T: Float, O: RowOp<T>, const N: usize>(&self, span: Span<T, N>, packet: usize) -> Weights<T> {
-        let copy = (span.head() * self.vector_stride) as usize;
-        let exists = |i: usize| i < O::VECTORS && (i == 0 || self.vectors[i].is_some());
-        core::array::from_fn(|i| span.only_if(exists(i)).load(self.vectors[i].of().at(copy), packet))
+    fn weights<T: Float, O: RowOp<T>, const N: usize>(&self, span: Span<T, N>, vector: usize) -> Weights<T> {
+        let copy = (span.head() * self.affine_stride) as usize;
+        let exists = |i: usize| i < O::AFFINE_COUNT && (i == 0 || self.affine[i].is_some());
+        core::array::from_fn(|i| span.only_if(exists(i)).load(self.affine[i].of().at(copy), vector))
     }
 }
 
-/// The weights and the biases of a packet's columns.
-pub(crate) type Weights<T> = [Packet<T>; 2];
+/// The weights and the biases of a vector's columns.
+pub(crate) type Weights<T> = [Vector<T>; 2];
 
-/// What differs between the ops. A thread holds up to `N` packets of a row.
+/// What differs between the ops. A thread holds up to `N` vectors of a row.
 pub(crate) trait RowOp<T: Float> {
-    /// A packet of the row, in the form that is held.
+    /// A vector of the row, in the form that is held.
     type Part: Copy;
     type Statistic: Statistic;
-    /// How many of [`RowParams::vectors`] it reads.
-    const VECTORS: usize;
+    /// How many of [`RowParams::affine`] it reads.
+    const AFFINE_COUNT: usize;
 
-    fn hold(&self, input: Packet<T>) -> Self::Part;
-    fn add(&self, input: Self::Part, addend: Option<Packet<T>>) -> Self::Part;
+    fn hold(&self, input: Vector<T>) -> Self::Part;
+    fn add(&self, input: Self::Part, addend: Option<Vector<T>>) -> Self::Part;
 
     /// A thread's parts, with its `addends` if the call `has_addend`.
     fn add_all<const N: usize>(
         &self,
-        inputs: [Packet<T>; N],
+        inputs: [Vector<T>; N],
         has_addend: bool,
-        addends: impl FnOnce() -> [Packet<T>; N],
+        addends: impl FnOnce() -> [Vector<T>; N],
     ) -> [Self::Part; N] {
         if !has_addend {
             return core::array::from_fn(|i| self.add(self.hold(inputs[i]), None));
@@ -171,6 +172,6 @@ pub(crate) trait RowOp<T: Float> {
 }
 
 /// The thread's index, read anew. Whatever follows from it would otherwise stay in registers from row to row.
-fn late_index() -> u32 {
+fn opaque_index() -> u32 {
     thread::opaque(thread::index())
 }

@@ -1,35 +1,35 @@
-//! The kernels for wide rows that one block holds, in a small space. They take each row once, straight into registers.
+//! The kernels for vectorized rows that one block holds, in a small space. They take each row once, straight into registers.
 //!
 //! Short-lived blocks go through memory in order, and need few enough instructions that memory stays the limit.
 
 use core::array;
 
 use ferrokern_simt::warp::LANES;
-use ferrokern_simt::{Float, Packet, thread};
+use ferrokern_simt::{Float, Vector, thread};
 
-use super::{Deal, Exchange, RowOp, RowParams, Span};
-use crate::parts::packets;
+use super::{Reducer, RowOp, RowParams, Span, ThreadMapping};
 use crate::parts::schedule::admit_and_await;
+use crate::parts::vectors;
 
 /// Only about so many blocks start while the previous kernel runs. If all the others asked for the weights too,
 /// they would queue at one slice of L2.
 const EARLY_BLOCKS: u32 = 256;
-/// Packets of an addend that are in flight together. More do not fit the registers beside softmax's row.
+/// Vectors of an addend that are in flight together. More do not fit the registers beside softmax's row.
 const BATCH: usize = 2;
 
-/// The elements of a rim that a thread takes. So a row needs as many threads as a packet has elements.
-pub const RIM_SLOTS: usize = 2;
+/// The elements of a rim that a thread takes. So a row needs as many threads as a vector has elements.
+pub const PEEL_SLOTS: usize = 2;
 
-/// `N` counts the `rim_slots`.
-pub(crate) fn run<T: Float, O: RowOp<T>, const N: usize>(rows: &RowParams, op: &O, rim_slots: usize) {
-    let Deal { row_threads_log2, packets, rows_ahead, .. } = rows.deal;
+/// `N` counts the `peel_slots`.
+pub(crate) fn run<T: Float, O: RowOp<T>, const N: usize>(rows: &RowParams, op: &O, peel_slots: usize) {
+    let ThreadMapping { row_threads_log2, vectors, rows_ahead, .. } = rows.mapping;
     let (row_threads, count, columns) = (1 << row_threads_log2, rows.space.count as u32, rows.columns as u32);
-    let row = thread::block() * rows.deal.block_rows() + (thread::index() >> row_threads_log2);
+    let row = thread::block() * rows.mapping.block_rows() + (thread::index() >> row_threads_log2);
     let (index, lanes) = (rows.space.small_index(row), LANES.min(row_threads));
     let (input, first_thread) = (rows.input.row::<T>(index), thread::index() & (row_threads - lanes));
-    let span = match rim_slots {
-        0 => Span::<T, N>::in_short_row(first_thread, lanes, packets, columns),
-        slots => Span::with_rim(first_thread, lanes, packets, columns, packets::head(input), slots),
+    let span = match peel_slots {
+        0 => Span::<T, N>::in_short_row(first_thread, lanes, vectors, columns),
+        slots => Span::with_peel(first_thread, lanes, vectors, columns, vectors::head(input), slots),
     }
     .only_if(row < count);
     if thread::block() < EARLY_BLOCKS {
@@ -40,8 +40,8 @@ pub(crate) fn run<T: Float, O: RowOp<T>, const N: usize>(rows: &RowParams, op: &
 
     let loaded: [_; N] = array::from_fn(|i| span.load(input, i));
     // One vector fits the registers from the start, which hides its latency.
-    let early: Option<[_; N]> =
-        (O::VECTORS < 2 && rim_slots == 0).then(|| array::from_fn(|i| rows.weights::<T, O, N>(span, i)));
+    let early: Option<[_; N]> = (O::AFFINE_COUNT < 2 && peel_slots == 0)
+        .then(|| array::from_fn(|i| rows.weights::<T, O, N>(span, i)));
     if rows_ahead > 0 {
         // The registers hold too few bytes to cover the latency of memory, but enough for that of L2.
         let (span, index) =
@@ -54,8 +54,8 @@ pub(crate) fn run<T: Float, O: RowOp<T>, const N: usize>(rows: &RowParams, op: &
     let mut parts: [_; N] = if rows.addend.address.is_some() {
         thread::keep_branch();
         let (span, batch) =
-            (span.anew(), if size_of::<O::Part>() > size_of::<Packet<T>>() { BATCH } else { N });
-        let (addend, mut parts) = (rows.addend.row(index), loaded.map(|packet| op.hold(packet)));
+            (span.recomputed(), if size_of::<O::Part>() > size_of::<Vector<T>>() { BATCH } else { N });
+        let (addend, mut parts) = (rows.addend.row(index), loaded.map(|vector| op.hold(vector)));
         for first in (0..N / batch).map(|index| index * batch) {
             if first == 0 || span.has(first) {
                 thread::keep_branch();
@@ -68,9 +68,9 @@ pub(crate) fn run<T: Float, O: RowOp<T>, const N: usize>(rows: &RowParams, op: &
     } else {
         array::from_fn(|i| op.add(op.hold(loaded[i]), None))
     };
-    let span = span.anew();
+    let span = span.recomputed();
     let own = op.measure(span, &mut parts);
-    let whole = Exchange::new(&rows.deal, false).reduce(own, lanes);
+    let whole = Reducer::new(&rows.mapping, false).reduce(own, lanes);
     op.write(
         span,
         rows.space.small_index(thread::opaque(row)),

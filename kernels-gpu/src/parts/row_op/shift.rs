@@ -22,7 +22,7 @@ fn run<T: Scalar>(Params { sources, targets, len, stride }: &Params) {
     admit_and_await();
     for column in thread_items(*len) {
         let values = sources.map(|source| source.is_some().then(|| source.of::<T>().at(column).load()));
-        for i in 0..2 * T::PER_PACKET {
+        for i in 0..2 * T::PER_VECTOR {
             if let Some(value) = values[i % 2] {
                 targets[i % 2].of().at(i / 2 * stride + column).store(value);
             }

@@ -4,32 +4,32 @@ use core::array;
 use core::marker::PhantomData;
 
 use ferrokern_simt::thread::{keep_branch, opaque};
-use ferrokern_simt::{Float, Global, Packet, warp};
+use ferrokern_simt::{Float, Global, Vector, warp};
 
 use super::flat::Run;
-use super::late_index;
-use crate::parts::packets::{self, Widened};
+use super::opaque_index;
 use crate::parts::schedule::remaining;
+use crate::parts::vectors::{self, Widened};
 
-/// Columns that a group of lanes takes in turn, a packet each, up to `N` times. Every method is for the whole warp.
+/// Columns that a group of lanes takes in turn, a vector each, up to `N` times. Every method is for the whole warp.
 #[derive(Clone, Copy)]
 pub struct Span<T, const N: usize> {
     pub(super) column: usize,
     pub(super) len: u32,
     pub(crate) lanes: u32,
     pub(super) lane: u32,
-    /// Whether it is whole, aligned packets.
-    pub(super) wide: bool,
-    rim: Rim,
+    /// Whether it is whole, aligned vectors.
+    pub(super) vectorized: bool,
+    peel: Peel,
     /// What it is stored through, in the flat kernel.
     run: Option<Run<T>>,
     element: PhantomData<T>,
 }
 
-/// The elements before a row's first aligned packet and after its last. The row's first span takes them one by
-/// one, as its last few packets.
+/// The elements before a row's first aligned vector and after its last. The row's first span takes them one by
+/// one, as its last few vectors.
 #[derive(Clone, Copy, Default)]
-struct Rim {
+struct Peel {
     /// How many of the `N` those are: a constant.
     slots: usize,
     head: u32,
@@ -40,45 +40,45 @@ struct Rim {
 }
 
 impl<T: Float, const N: usize> Span<T, N> {
-    pub(super) const WHOLE: u32 = T::PER_PACKET as u32;
+    pub(super) const WHOLE: u32 = T::PER_VECTOR as u32;
 
-    /// `first_thread` threads of the row, each with as many `packets`, come before these `lanes`.
-    pub fn new(first_thread: usize, lanes: u32, packets: u32, columns: usize, wide: bool) -> Self {
-        let column = first_thread * (packets * Self::WHOLE) as usize;
+    /// `first_thread` threads of the row, each with as many `vectors`, come before these `lanes`.
+    pub fn new(first_thread: usize, lanes: u32, vectors: u32, columns: usize, vectorized: bool) -> Self {
+        let column = first_thread * (vectors * Self::WHOLE) as usize;
         let (len, lane) =
-            (remaining(column, columns, lanes * packets * Self::WHOLE), late_index() & (lanes - 1));
+            (remaining(column, columns, lanes * vectors * Self::WHOLE), opaque_index() & (lanes - 1));
         Self {
             column,
             len,
             lanes,
             lane: opaque(lane),
-            wide,
-            rim: Rim::default(),
+            vectorized,
+            peel: Peel::default(),
             run: None,
             element: PhantomData,
         }
     }
 
-    /// [`new`](Self::new) for a wide row that is counted in 32 bits.
-    pub fn in_short_row(first_thread: u32, lanes: u32, packets: u32, columns: u32) -> Self {
-        let column = first_thread * packets * Self::WHOLE;
-        let len = columns.saturating_sub(column).min(lanes * packets * Self::WHOLE);
-        Self { column: column as usize, len, ..Self::new(0, lanes, packets, 0, true) }
+    /// [`new`](Self::new) for a vectorized row that is counted in 32 bits.
+    pub fn in_short_row(first_thread: u32, lanes: u32, vectors: u32, columns: u32) -> Self {
+        let column = first_thread * vectors * Self::WHOLE;
+        let len = columns.saturating_sub(column).min(lanes * vectors * Self::WHOLE);
+        Self { column: column as usize, len, ..Self::new(0, lanes, vectors, 0, true) }
     }
 
-    /// The same for a row whose aligned packets follow a `head`, with `slots` for its rim.
-    pub fn with_rim(
+    /// The same for a row whose aligned vectors follow a `head`, with `slots` for its rim.
+    pub fn with_peel(
         first_thread: u32,
         lanes: u32,
-        packets: u32,
+        vectors: u32,
         columns: u32,
         head: u32,
         slots: usize,
     ) -> Self {
         let body = (columns - head) & !(Self::WHOLE - 1);
-        let rim = Rim { slots, head, len: if first_thread == 0 { columns - body } else { 0 }, body };
-        let span = Self::in_short_row(first_thread, lanes, packets, body);
-        Self { column: (span.column as u32 + head) as usize, rim, ..span }
+        let peel = Peel { slots, head, len: if first_thread == 0 { columns - body } else { 0 }, body };
+        let span = Self::in_short_row(first_thread, lanes, vectors, body);
+        Self { column: (span.column as u32 + head) as usize, peel, ..span }
     }
 
     pub(super) fn in_run(self, run: Run<T>) -> Self {
@@ -86,53 +86,53 @@ impl<T: Float, const N: usize> Span<T, N> {
     }
 
     /// The same span, of which nothing stays in registers from before. The assembler sees through all but a shuffle.
-    pub fn anew(self) -> Self {
+    pub fn recomputed(self) -> Self {
         Self { lane: warp::broadcast(self.lane, warp::lane()), ..self }
     }
 
     pub fn only_if(self, exists: bool) -> Self {
-        let [len, rim_len] = [self.len, self.rim.len].map(|len| if exists { len } else { 0 });
-        Self { len, rim: Rim { len: rim_len, ..self.rim }, ..self }
+        let [len, peel_len] = [self.len, self.peel.len].map(|len| if exists { len } else { 0 });
+        Self { len, peel: Peel { len: peel_len, ..self.peel }, ..self }
     }
 
-    /// Elements before the row's first aligned packet, if it has a rim.
+    /// Elements before the row's first aligned vector, if it has a rim.
     pub fn head(self) -> u32 {
-        self.rim.head
+        self.peel.head
     }
 
-    /// The number, in the span, of this thread's packet `i`.
+    /// The number, in the span, of this thread's vector `i`.
     pub(super) fn number(self, i: usize) -> u32 {
         i as u32 * self.lanes + self.lane
     }
 
-    /// If packet `i` is an element of the rim, its number there.
-    fn in_rim(self, i: usize) -> Option<u32> {
-        i.checked_sub(N - self.rim.slots).map(|slot| self.number(slot))
+    /// If vector `i` is an element of the rim, its number there.
+    fn in_peel(self, i: usize) -> Option<u32> {
+        i.checked_sub(N - self.peel.slots).map(|slot| self.number(slot))
     }
 
-    fn rim_place(self, row: Global<T>, number: u32) -> Global<T> {
-        row.at((number + if number < self.rim.head { 0 } else { self.rim.body }) as usize)
+    fn peel_place(self, row: Global<T>, number: u32) -> Global<T> {
+        row.at((number + if number < self.peel.head { 0 } else { self.peel.body }) as usize)
     }
 
-    /// The most elements that packet `i` has.
+    /// The most elements that vector `i` has.
     pub fn room(self, i: usize) -> usize {
-        if self.in_rim(i).is_some() { 1 } else { T::PER_PACKET }
+        if self.in_peel(i).is_some() { 1 } else { T::PER_VECTOR }
     }
 
-    /// Whether packet `i` has more than `count` elements. In this form each test is one instruction.
+    /// Whether vector `i` has more than `count` elements. In this form each test is one instruction.
     pub(super) fn exceeds(self, i: usize, count: u32) -> bool {
         self.len as i32 - (self.lane * Self::WHOLE) as i32
             > (i as u32 * self.lanes * Self::WHOLE + count) as i32
     }
 
-    /// Whether packet `i` has any element.
+    /// Whether vector `i` has any element.
     pub fn has(self, i: usize) -> bool {
-        self.in_rim(i).map_or(self.exceeds(i, 0), |number| number < self.rim.len)
+        self.in_peel(i).map_or(self.exceeds(i, 0), |number| number < self.peel.len)
     }
 
-    /// The elements of packet `i`, which has some, and how many. The rest of its room gets `filler`.
+    /// The elements of vector `i`, which has some, and how many. The rest of its room gets `filler`.
     pub fn filled(self, i: usize, values: Widened, filler: f32) -> (Widened, u32) {
-        if self.wide || self.exceeds(i, Self::WHOLE - 1) {
+        if self.vectorized || self.exceeds(i, Self::WHOLE - 1) {
             return (values, self.room(i) as u32);
         }
         keep_branch();
@@ -147,35 +147,39 @@ impl<T: Float, const N: usize> Span<T, N> {
         }
     }
 
-    /// Reads packet `i` of `row` directly. Elements that do not exist are zero.
-    pub fn load(self, row: Global<T>, i: usize) -> Packet<T> {
+    /// Reads vector `i` of `row` directly. Elements that do not exist are zero.
+    pub fn load(self, row: Global<T>, i: usize) -> Vector<T> {
         let offset = self.number(i) * Self::WHOLE;
         let place = row.at(self.column).at(offset as usize);
-        if let Some(number) = self.in_rim(i) {
-            Packet::from_words([packets::load_bits(self.rim_place(row, number), self.has(i)), 0, 0, 0])
+        if let Some(number) = self.in_peel(i) {
+            Vector::from_words([vectors::load_bits(self.peel_place(row, number), self.has(i)), 0, 0, 0])
         } else if !self.has(i) {
-            Packet::ZERO
-        } else if self.wide || packets::lead(row) == 0 && offset + Self::WHOLE <= self.len {
+            Vector::ZERO
+        } else if self.vectorized || vectors::misalignment(row) == 0 && offset + Self::WHOLE <= self.len {
             place.cast().load()
         } else {
             keep_branch();
-            packets::gather(place, 1, self.len - offset)
+            vectors::gather(place, 1, self.len - offset)
         }
     }
 
-    /// Writes `packet(i)` for each of this thread's packets.
-    pub fn store(self, row: Global<T>, packet: impl Fn(usize) -> Packet<T>) {
-        if self.wide { self.store_wide(row, packet) } else { self.store_held(row, &self.collect(packet)) }
+    /// Writes `vector(i)` for each of this thread's vectors.
+    pub fn store(self, row: Global<T>, vector: impl Fn(usize) -> Vector<T>) {
+        if self.vectorized {
+            self.store_vectorized(row, vector)
+        } else {
+            self.store_held(row, &self.collect(vector))
+        }
     }
 
-    /// `packet(i)` for each of this thread's packets, and zeros for those that do not exist.
-    pub fn collect(self, packet: impl Fn(usize) -> Packet<T>) -> [Packet<T>; N] {
-        let mut all = [Packet::ZERO; N];
-        self.for_each(|i| all[i] = packet(i));
+    /// `vector(i)` for each of this thread's vectors, and zeros for those that do not exist.
+    pub fn collect(self, vector: impl Fn(usize) -> Vector<T>) -> [Vector<T>; N] {
+        let mut all = [Vector::ZERO; N];
+        self.for_each(|i| all[i] = vector(i));
         all
     }
 
-    /// Calls `visit` for each packet that this thread has, in a branch of its own.
+    /// Calls `visit` for each vector that this thread has, in a branch of its own.
     pub fn for_each(self, mut visit: impl FnMut(usize)) {
         for i in 0..N {
             if self.has(i) {
@@ -185,25 +189,25 @@ impl<T: Float, const N: usize> Span<T, N> {
         }
     }
 
-    /// The first column of packet `i`, which is not of the rim.
+    /// The first column of vector `i`, which is not of the rim.
     pub fn column_of(self, i: usize) -> usize {
         self.column + (self.number(i) * Self::WHOLE) as usize
     }
 
-    fn store_wide(self, row: Global<T>, packet: impl Fn(usize) -> Packet<T>) {
+    fn store_vectorized(self, row: Global<T>, vector: impl Fn(usize) -> Vector<T>) {
         let own = row.at(self.column).cast().at(self.lane as usize);
-        self.for_each(|i| match self.in_rim(i) {
-            Some(number) => packets::store_part(self.rim_place(row, number), packet(i), 0..1),
-            None => own.at(i * self.lanes as usize).store(packet(i)),
+        self.for_each(|i| match self.in_peel(i) {
+            Some(number) => vectors::store_part(self.peel_place(row, number), vector(i), 0..1),
+            None => own.at(i * self.lanes as usize).store(vector(i)),
         });
     }
 
-    /// [`store`](Self::store) for packets that are at hand.
-    pub fn store_held(self, row: Global<T>, packets: &[Packet<T>; N]) {
+    /// [`store`](Self::store) for vectors that are at hand.
+    pub fn store_held(self, row: Global<T>, vectors: &[Vector<T>; N]) {
         match self.run {
-            Some(run) => run.store(self, row, packets),
-            None if self.wide => self.store_wide(row, |i| packets[i]),
-            None => self.store_shifted(row, packets),
+            Some(run) => run.store(self, row, vectors),
+            None if self.vectorized => self.store_vectorized(row, |i| vectors[i]),
+            None => self.store_shifted(row, vectors),
         }
     }
 }

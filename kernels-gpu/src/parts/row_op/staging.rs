@@ -1,15 +1,15 @@
-//! A span's moves in the ring kernels. Off alignment, all but its ends still move in aligned packets, which are
+//! A span's moves in the persistent kernels. Off alignment, all but its ends still move in aligned vectors, which are
 //! shifted in registers.
 
 use core::array;
 
 use ferrokern_simt::thread::{keep_branch, keep_rolled, opaque};
 use ferrokern_simt::warp::{self, LANES};
-use ferrokern_simt::{Float, Global, Packet, Shared, copy};
+use ferrokern_simt::{Float, Global, Shared, Vector, copy};
 
-use super::ring::PACKETS;
-use super::{Span, late_index};
-use crate::parts::packets;
+use super::persistent::VECTORS;
+use super::{Span, opaque_index};
+use crate::parts::vectors;
 
 impl<T: Float, const N: usize> Span<T, N> {
     fn cut_to(mut self, len: u32) -> Self {
@@ -17,26 +17,26 @@ impl<T: Float, const N: usize> Span<T, N> {
         self
     }
 
-    /// Where this thread keeps its packet `i`, in shared memory of the span's own.
-    pub fn own_packet(self, room: Shared<Packet<T>>, i: usize) -> Shared<Packet<T>> {
+    /// Where this thread keeps its vector `i`, in shared memory of the span's own.
+    pub fn own_vector(self, room: Shared<Vector<T>>, i: usize) -> Shared<Vector<T>> {
         opaque(room.at(self.lane)).at(i as u32 * self.lanes)
     }
 
-    /// Starts to copy the aligned packets that the span touches to `slot`, and returns the elements before it in
+    /// Starts to copy the aligned vectors that the span touches to `slot`, and returns the elements before it in
     /// the first. Those are read only if they are the row's, or if another row `adjoins` it.
-    pub fn start_load(self, row: Global<T>, slot: Shared<Packet<T>>, adjoins: bool) -> u32 {
+    pub fn start_load(self, row: Global<T>, slot: Shared<Vector<T>>, adjoins: bool) -> u32 {
         let start = row.at(self.column);
-        let lead = if self.wide { 0 } else { packets::lead(start) };
-        let source = if self.wide { start } else { start.aligned_down() }.cast::<Packet<T>>();
+        let misalignment = if self.vectorized { 0 } else { vectors::misalignment(start) };
+        let source = if self.vectorized { start } else { start.aligned_down() }.cast::<Vector<T>>();
         let own = source.at(self.lane as usize);
-        let skips_first = lead > 0 && self.column == 0 && !adjoins;
-        let end = if self.len > 0 { lead + self.len } else { 0 };
-        let whole = self.cut_to(if self.wide { self.len } else { end & !(Self::WHOLE - 1) });
-        for i in 0..PACKETS {
+        let skips_first = misalignment > 0 && self.column == 0 && !adjoins;
+        let end = if self.len > 0 { misalignment + self.len } else { 0 };
+        let whole = self.cut_to(if self.vectorized { self.len } else { end & !(Self::WHOLE - 1) });
+        for i in 0..VECTORS {
             let chosen = whole.has(i) && !(i == 0 && self.lane == 0 && skips_first);
-            copy::start_if(self.own_packet(slot, i), own.at(i * self.lanes as usize), chosen);
+            copy::start_if(self.own_vector(slot, i), own.at(i * self.lanes as usize), chosen);
         }
-        if self.wide {
+        if self.vectorized {
             return 0;
         }
         let (last, rest) = (end / Self::WHOLE, end % Self::WHOLE);
@@ -46,32 +46,32 @@ impl<T: Float, const N: usize> Span<T, N> {
         if skips_first {
             // These are too small for `cp.async`, so the warp waits for them.
             keep_branch();
-            let mut element = lead + self.lane;
+            let mut element = misalignment + self.lane;
             while element < end.min(Self::WHOLE) {
                 keep_rolled();
                 slot.cast().at(element).store(source.cast::<T>().at(element as usize).load());
                 element += self.lanes;
             }
         }
-        lead
+        misalignment
     }
 
-    /// This thread's packets, once its copies to `slot`, which has room for so many `packets`, have landed. One
+    /// This thread's vectors, once its copies to `slot`, which has room for so many `vectors`, have landed. One
     /// that does not exist may hold anything. The slot is free afterwards.
-    pub fn take(self, slot: Shared<Packet<T>>, packets: u32, lead: u32) -> [Packet<T>; PACKETS] {
-        let own = |slot, i: usize| self.own_packet(slot, i.min(packets as usize - 1));
-        if self.wide {
+    pub fn take(self, slot: Shared<Vector<T>>, vectors: u32, misalignment: u32) -> [Vector<T>; VECTORS] {
+        let own = |slot, i: usize| self.own_vector(slot, i.min(vectors as usize - 1));
+        if self.vectorized {
             return array::from_fn(|i| own(slot, i).load());
         }
-        // Halves of packets, as a mean between the selects of whole ones and the bank conflicts of words.
-        let bytes = lead * size_of::<T>() as u32;
+        // Halves of vectors, as a mean between the selects of whole ones and the bank conflicts of words.
+        let bytes = misalignment * size_of::<T>() as u32;
         let read = |i: usize| {
             let first = own(slot.bytes_on(bytes & 8), i).cast::<[u32; 2]>();
             let [[a, b], [c, d], [e, f]] = [0, 1, 2].map(|half| first.at(half).load());
-            packets::realign(
-                Packet::from_words([a, b, c, d]),
-                Packet::from_words([e, f, 0, 0]),
-                lead % (Self::WHOLE / 2),
+            vectors::realign(
+                Vector::from_words([a, b, c, d]),
+                Vector::from_words([e, f, 0, 0]),
+                misalignment % (Self::WHOLE / 2),
             )
         };
         warp::sync();
@@ -80,22 +80,22 @@ impl<T: Float, const N: usize> Span<T, N> {
         taken
     }
 
-    pub(super) fn store_shifted(self, row: Global<T>, results: &[Packet<T>; N]) {
+    pub(super) fn store_shifted(self, row: Global<T>, results: &[Vector<T>; N]) {
         let start = row.at(self.column);
-        let (head, is_first) = (packets::head(start), self.lane == 0);
+        let (head, is_first) = (vectors::head(start), self.lane == 0);
         if is_first {
-            packets::store_part(start, results[0], 0..head.min(self.len));
+            vectors::store_part(start, results[0], 0..head.min(self.len));
         }
         let (body, len) = (start.at(head as usize), self.len.saturating_sub(head));
         let (whole, last) = (self.cut_to(len & !(Self::WHOLE - 1)), len / Self::WHOLE);
-        // The packet after the last lane's is the first lane's next one.
-        let neighbour = (late_index() % LANES) & !(self.lanes - 1) | (self.lane + 1) & (self.lanes - 1);
-        let (own, mut tail) = (body.cast().at(self.lane as usize), Packet::ZERO);
+        // The vector after the last lane's is the first lane's next one.
+        let neighbour = (opaque_index() % LANES) & !(self.lanes - 1) | (self.lane + 1) & (self.lanes - 1);
+        let (own, mut tail) = (body.cast().at(self.lane as usize), Vector::ZERO);
         for i in 0..N {
             let offered =
                 |j: usize| if is_first { results[(i + 1) % N].words[j] } else { results[i].words[j] };
-            let next = Packet::from_words(array::from_fn(|j| warp::broadcast(offered(j), neighbour)));
-            let aligned = packets::realign(results[i], next, head);
+            let next = Vector::from_words(array::from_fn(|j| warp::broadcast(offered(j), neighbour)));
+            let aligned = vectors::realign(results[i], next, head);
             if whole.has(i) {
                 own.at(i * self.lanes as usize).store(aligned);
             }
@@ -105,7 +105,7 @@ impl<T: Float, const N: usize> Span<T, N> {
             }
         }
         if last & (self.lanes - 1) == self.lane {
-            packets::store_part(body.at((last * Self::WHOLE) as usize), tail, 0..len % Self::WHOLE);
+            vectors::store_part(body.at((last * Self::WHOLE) as usize), tail, 0..len % Self::WHOLE);
         }
     }
 }

@@ -1,8 +1,8 @@
-//! The parameters of the Hopper kernel: tensor maps, and the size of its ring.
+//! The parameters of the Hopper kernel: tensor maps, and the size of its pipeline.
 
 use ferrokern_kernels::gemm::int4::sm90::{self, COLUMNS, HALF_COLUMNS, TILE_ROWS};
 use ferrokern_kernels::gemm::int4::{SM90_16, SM90_64, STEP_UNITS, Weight};
-use ferrokern_kernels::gemm::sm90::GATE_BYTES;
+use ferrokern_kernels::gemm::sm90::BARRIER_BYTES;
 use ferrokern_kernels::gemm::{Access, Problem, Schedule};
 use ferrokern_simt::tma::TensorSpec;
 use ferrokern_simt::{Address, Variant};
@@ -28,24 +28,24 @@ fn boxes(
         strides: [row_stride as u64 * u64::from(element_bytes), 0, 0],
         element_bytes,
         box_rows,
-        box_slabs: 1,
+        box_atoms: 1,
         tf32: false,
     }
 }
 
-fn input_boxes(Problem { a, depth, .. }: &Problem, box_rows: u32) -> TensorSpec {
-    boxes(a.address, [a.rows, *depth], a.row_stride, 2, box_rows)
+fn input_boxes(Problem { a, k, .. }: &Problem, box_rows: u32) -> TensorSpec {
+    boxes(a.address, [a.rows, *k], a.row_stride, 2, box_rows)
 }
 
-/// The codes and the terms.
+/// The quantized values and the terms.
 fn weight_boxes(weight: &Weight) -> [TensorSpec; 2] {
     let (words, shift) = (4 * weight.units, weight.group_shift);
     [
-        boxes(weight.codes, [weight.rows, words], words, 4, HALF_COLUMNS),
+        boxes(weight.quantized, [weight.rows, words], words, 4, HALF_COLUMNS),
         boxes(
-            weight.terms,
-            [weight.units >> shift, weight.terms_stride],
-            weight.terms_stride,
+            weight.scale_zero,
+            [weight.units >> shift, weight.scale_zero_stride],
+            weight.scale_zero_stride,
             4,
             STEP_UNITS >> shift,
         ),
@@ -53,9 +53,9 @@ fn weight_boxes(weight: &Weight) -> [TensorSpec; 2] {
 }
 
 pub fn can_address(problem: &Problem, weight: &Weight) -> bool {
-    // A box of terms starts at a whole packet, that of a gated product's values too.
+    // A box of terms starts at a whole vector, that of a gated product's values too.
     (!problem.epilogue.gated || problem.epilogue.columns.is_multiple_of(4))
-        && problem.a.access == Access::AlongDepth
+        && problem.a.access == Access::KMajor
         && input_boxes(problem, 1).is_addressable()
         && weight_boxes(weight).iter().all(TensorSpec::is_addressable)
 }
@@ -73,18 +73,18 @@ pub fn launch(call: &Call, problem: &Problem, weight: &Weight, launcher: &mut La
         tile_rows == shortest && (loaded_rows <= BRIEF_ROWS || schedule.tiles.count > device.sm_count);
     let (shared_bytes, stage_bytes) =
         (if shares_sm { HALF_AN_SM } else { Variant::HOPPER_SHARED_BYTES }, sm90::stage_bytes(tile_rows));
-    let stages = (shared_bytes - GATE_BYTES) / stage_bytes;
+    let stages = (shared_bytes - BARRIER_BYTES) / stage_bytes;
     let blocks = schedule.tiles.count.min(device.sm_count << u32::from(shares_sm));
 
-    let [codes, terms] = weight_boxes(weight).map(|spec| launcher.tensor_map(&spec));
+    let [quantized, scale_zero] = weight_boxes(weight).map(|spec| launcher.tensor_map(&spec));
     let edge_rows = (rows - 1) as u32 % tile_rows + 1;
     let edge = launcher.tensor_map(&input_boxes(problem, edge_rows))?;
     let whole =
         if counts.grid[0] > 1 { launcher.tensor_map(&input_boxes(problem, tile_rows))? } else { edge };
     in_splits(call, *problem, counts.splits, launcher, |Problem { epilogue, .. }, launcher| {
         let params = sm90::Params {
-            codes: codes?,
-            terms: terms?,
+            quantized: quantized?,
+            scale_zero: scale_zero?,
             input: [whole, edge],
             epilogue,
             schedule,
@@ -97,6 +97,6 @@ pub fn launch(call: &Call, problem: &Problem, weight: &Weight, launcher: &mut La
         let kernel = if tile_rows == shortest { &SM90_16 } else { &SM90_64 };
         let launch = launcher.blocks_of(kernel, call.kind, blocks as usize);
         // SAFETY: the epilogue and the maps describe the checked views, or scratch memory that the sums fit.
-        unsafe { launcher.launch(launch.with_shared_bytes(GATE_BYTES + stages * stage_bytes), &params) }
+        unsafe { launcher.launch(launch.with_shared_bytes(BARRIER_BYTES + stages * stage_bytes), &params) }
     })
 }

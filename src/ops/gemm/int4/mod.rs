@@ -8,7 +8,7 @@ pub use weight::Int4Weight;
 
 use super::options::{Options, as_matrix, epilogue_methods};
 use super::problem::Call;
-use super::reference::{Factor, float_sum, specify_with};
+use super::reference::{Operand, float_sum, specify_with};
 use crate::device::Operands;
 use crate::error::Argument;
 use crate::ops::sealed::Steps;
@@ -100,7 +100,7 @@ impl<T: Float, const R: usize> Steps<T, R> for Int4Linear<'_, T, R> {
 
     fn specify(&self, stream: &Stream, output: View<T, R>) -> Result<Reference> {
         let values = self.weight.dequantize(stream)?.into_iter().map(T::to_f32).collect();
-        let factors = [Factor::fetch(stream, self.input)?, Factor::new(values, self.weight.shape())];
-        specify_with(stream, factors, |a, b, _| float_sum(a, b), &self.options, output)
+        let operands = [Operand::fetch(stream, self.input)?, Operand::new(values, self.weight.shape())];
+        specify_with(stream, operands, |a, b, _| float_sum(a, b), &self.options, output)
     }
 }

@@ -1,7 +1,7 @@
 //! Chooses between decoding the weights in registers and expanding them once, and launches either.
 
 use ferrokern_kernels::gemm::int4::{self, STEP_UNITS, UNIT, Weight, expand, portable};
-use ferrokern_kernels::gemm::{Access, Counts, Factor, Matrix, Problem, Schedule};
+use ferrokern_kernels::gemm::{Access, Counts, Matrix, Operand, Problem, Schedule};
 use ferrokern_kernels::parts::divisor::Divisor;
 use ferrokern_simt::Address;
 
@@ -60,11 +60,11 @@ pub fn counts(
     device: &Properties,
 ) -> Counts {
     let grid = [problem.a.rows.div_ceil(rows as usize), problem.b.rows.div_ceil(columns as usize)];
-    let steps = problem.depth.div_ceil(STEP_UNITS as usize * UNIT);
+    let steps = problem.k.div_ceil(STEP_UNITS as usize * UNIT);
     let splits =
         splits(problem, blocks_per_sm * device.sm_count as usize / (grid[0] * grid[1]), steps, device);
     // The tiles of a column run together, and share its weights in L2.
-    Counts { batches: 1, splits, grid, band_rows: grid[0], steps }
+    Counts { batches: 1, splits, grid, group_rows: grid[0], steps }
 }
 
 /// Up to `most`, with none of them empty.
@@ -79,11 +79,10 @@ fn splits(problem: &Problem, most: usize, steps: usize, device: &Properties) -> 
 
 /// The columns of the output whose weights to expand at a time, if any fit the scratch memory.
 fn part_columns(problem: &Problem, device: &Properties) -> Option<usize> {
-    let column_bytes = (2 * (problem.depth + 1)) << u32::from(problem.epilogue.gated);
+    let column_bytes = (2 * (problem.k + 1)) << u32::from(problem.epilogue.gated);
     let (most, columns) =
         (device.scratch_bytes() / column_bytes / PART_STEP * PART_STEP, problem.epilogue.columns);
-    (problem.depth > 0 && most > 0)
-        .then(|| columns.div_ceil(columns.div_ceil(most)).next_multiple_of(PART_STEP))
+    (problem.k > 0 && most > 0).then(|| columns.div_ceil(columns.div_ceil(most)).next_multiple_of(PART_STEP))
 }
 
 /// For each part of the columns, one kernel writes its weights and biases to scratch memory, and the 16-bit
@@ -95,7 +94,7 @@ fn expanded(
     width: usize,
     launcher: &mut Launcher,
 ) -> Result<()> {
-    let (whole, depth, matrix) = (problem.epilogue, problem.depth, launcher.scratch());
+    let (whole, k, matrix) = (problem.epilogue, problem.k, launcher.scratch());
     for first in (0..whole.columns).step_by(width) {
         let columns = width.min(whole.columns - first);
         let (rows, row_runs) = (columns << u32::from(whole.gated), weight.units.div_ceil(expand::RUN_UNITS));
@@ -118,15 +117,8 @@ fn expanded(
         epilogue.bias = if whole.bias.is_some() { params.matrix_bias } else { Address::NULL };
         epilogue.output = from_column(whole.output, first);
         epilogue.addends.iter_mut().for_each(|addend| addend.matrix = from_column(addend.matrix, first));
-        let access = Access::AlongDepth;
-        let b = Factor {
-            address: matrix,
-            rows,
-            row_stride: depth,
-            depth_stride: 1,
-            batch_strides: [0; 2],
-            access,
-        };
+        let access = Access::KMajor;
+        let b = Operand { address: matrix, rows, row_stride: k, k_stride: 1, batch_strides: [0; 2], access };
         // The weights hold the scratch memory, so there is none for a split.
         plan::product(call, Problem { b, epilogue, ..*problem }, 0, launcher)?;
     }
@@ -139,11 +131,11 @@ fn from_column(matrix: Matrix, column: usize) -> Matrix {
 }
 
 pub fn naive<T: Float>(call: &Call, weight: Weight, launcher: &mut Launcher) -> Result<()> {
-    plan::naive_with::<T>(call, launcher, |plain, sums, launcher| {
+    plan::naive_with::<T>(call, launcher, |plain, elements, launcher| {
         // SAFETY: the parameters describe the checked views, and a temporary that holds every sum.
         unsafe {
             launcher.launch(
-                launcher.threads::<T, _>(&int4::NAIVE_SUMS, sums),
+                launcher.threads::<T, _>(&int4::NAIVE_PRODUCT, elements),
                 &int4::NaiveParams { plain, weight },
             )
         }

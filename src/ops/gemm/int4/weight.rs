@@ -4,7 +4,7 @@ use std::fmt;
 use std::marker::PhantomData;
 
 use ferrokern_kernels::gemm::int4::{UNIT, Weight, nibble_place};
-use ferrokern_simt::quantized::{nibble_terms, split_nibble_terms};
+use ferrokern_simt::quantized::{pack_scale_zero, unpack_scale_zero};
 
 use crate::device::Operand;
 use crate::error::Argument;
@@ -16,14 +16,14 @@ const LARGEST_CODE: u8 = 15;
 const LARGEST_ZERO: u8 = 16;
 const UNIT_WORDS: usize = UNIT / 8;
 
-/// A weight of `[N, K]` 4-bit codes on a device, for [`Int4Linear`](crate::Int4Linear).
+/// A weight of `[N, K]` 4-bit quantized values on a device, for [`Int4Linear`](crate::Int4Linear).
 ///
-/// Each row is cut into groups of 32, 64 or 128 codes, with a scale and a zero each. A code stands for
+/// Each row is cut into groups of 32, 64 or 128 quantized values, with a scale and a zero each. A code stands for
 /// `(code - zero) · scale`, rounded to `T`, which is `f16` or `bf16`. The layout may change between releases,
 /// so it cannot be read or stored: pack a weight when it is loaded.
 pub struct Int4Weight<T> {
-    codes: Tensor<i32, 2>,
-    terms: Tensor<i32, 2>,
+    quantized: Tensor<i32, 2>,
+    scale_zero: Tensor<i32, 2>,
     group: usize,
     element: PhantomData<T>,
 }
@@ -42,8 +42,7 @@ impl<T: Float> Int4Weight<T> {
         group: usize,
     ) -> Result<Self> {
         const CALL: &str = "Int4Weight::pack";
-        let ([rows, depth], groups) =
-            (shape, Self::checked_groups(CALL, ("codes", codes.len()), shape, group)?);
+        let ([rows, k], groups) = (shape, Self::checked_groups(CALL, ("codes", codes.len()), shape, group)?);
         for (name, len) in [("scales", scales.len()), ("zeros", zeros.len())] {
             if len != rows * groups {
                 let expected =
@@ -59,23 +58,23 @@ impl<T: Float> Int4Weight<T> {
         }
 
         let (units, _) = codes.as_chunks::<UNIT>();
-        let packets: Vec<_> = units.iter().map(pack_unit).collect();
-        let terms_stride = rows.next_multiple_of(UNIT_WORDS);
-        let mut terms = vec![0; groups * terms_stride];
+        let vectors: Vec<_> = units.iter().map(pack_unit).collect();
+        let scale_zero_stride = rows.next_multiple_of(UNIT_WORDS);
+        let mut scale_zero = vec![0; groups * scale_zero_stride];
         for (index, (&zero, &scale)) in zeros.iter().zip(scales).enumerate() {
-            terms[index % groups * terms_stride + index / groups] =
-                nibble_terms(T::KIND, zero, bytemuck::cast(scale));
+            scale_zero[index % groups * scale_zero_stride + index / groups] =
+                pack_scale_zero(T::KIND, zero, bytemuck::cast(scale));
         }
         Ok(Self {
-            codes: stream.upload(bytemuck::cast_slice(&packets), [rows, depth / UNIT * UNIT_WORDS])?,
-            terms: stream.upload(bytemuck::cast_slice(&terms), [groups, terms_stride])?,
+            quantized: stream.upload(bytemuck::cast_slice(&vectors), [rows, k / UNIT * UNIT_WORDS])?,
+            scale_zero: stream.upload(bytemuck::cast_slice(&scale_zero), [groups, scale_zero_stride])?,
             group,
             element: PhantomData,
         })
     }
 
     /// Rounds `values`, which are finite, to the nearest of 16 even steps over the range of each group, and packs
-    /// them. Zero stays exact. Calibrated methods such as GPTQ choose better codes.
+    /// them. Zero stays exact. Calibrated methods such as GPTQ choose better quantized values.
     pub fn quantize(stream: &Stream, values: &[T], shape: [usize; 2], group: usize) -> Result<Self> {
         const CALL: &str = "Int4Weight::quantize";
         Self::checked_groups(CALL, ("values", values.len()), shape, group)?;
@@ -100,22 +99,23 @@ impl<T: Float> Int4Weight<T> {
 
     /// `[N, K]`.
     pub fn shape(&self) -> [usize; 2] {
-        [self.codes.shape()[0], self.terms.shape()[0] * self.group]
+        [self.quantized.shape()[0], self.scale_zero.shape()[0] * self.group]
     }
 
-    /// Downloads the values that the codes stand for, row-major.
+    /// Downloads the values that the quantized values stand for, row-major.
     pub fn dequantize(&self, stream: &Stream) -> Result<Vec<T>> {
-        let (codes, terms) = (stream.download(&self.codes)?, stream.download(&self.terms)?);
-        let [groups, stride] = self.terms.shape();
+        let (codes, scale_zero) = (stream.download(&self.quantized)?, stream.download(&self.scale_zero)?);
+        let [groups, stride] = self.scale_zero.shape();
         let mut values = Vec::with_capacity(8 * codes.len());
         for (index, words) in codes.chunks(self.group / 8).enumerate() {
-            let (zero, scale) = split_nibble_terms(terms[index % groups * stride + index / groups] as u32);
+            let (zero, scale) =
+                unpack_scale_zero(scale_zero[index % groups * stride + index / groups] as u32);
             let scale = bytemuck::cast::<_, T>(scale).to_f32();
             let steps: [T; 16] =
                 std::array::from_fn(|code| T::from_f32((code as f32 - f32::from(zero)) * scale));
-            values.extend((0..self.group).map(|depth| {
-                let (word, bit) = nibble_place(depth);
-                steps[(words[depth / UNIT * UNIT_WORDS + word] >> bit & 0xf) as usize]
+            values.extend((0..self.group).map(|k| {
+                let (word, bit) = nibble_place(k);
+                steps[(words[k / UNIT * UNIT_WORDS + word] >> bit & 0xf) as usize]
             }));
         }
         Ok(values)
@@ -146,18 +146,19 @@ impl<T: Float> Int4Weight<T> {
     }
 
     pub(super) fn operands(&self) -> [Operand<'_>; 2] {
-        [&self.codes, &self.terms].map(|tensor| tensor.view().operand("weight"))
+        [&self.quantized, &self.scale_zero].map(|tensor| tensor.view().operand("weight"))
     }
 
     pub(super) fn on_device(&self) -> Weight {
-        let [rows, depth] = self.shape();
-        let [codes, terms] = [&self.codes, &self.terms].map(|tensor| tensor.view().address());
+        let [rows, k] = self.shape();
+        let [quantized, scale_zero] =
+            [&self.quantized, &self.scale_zero].map(|tensor| tensor.view().address());
         Weight {
-            codes,
-            terms,
-            terms_stride: self.terms.shape()[1],
+            quantized,
+            scale_zero,
+            scale_zero_stride: self.scale_zero.shape()[1],
             rows,
-            units: depth / UNIT,
+            units: k / UNIT,
             group_shift: (self.group / UNIT).ilog2(),
         }
     }
@@ -171,8 +172,8 @@ impl<T: Float> fmt::Debug for Int4Weight<T> {
 
 fn pack_unit(codes: &[u8; UNIT]) -> [u32; UNIT_WORDS] {
     let mut words = [0; UNIT_WORDS];
-    for (depth, &code) in codes.iter().enumerate() {
-        let (word, bit) = nibble_place(depth);
+    for (k, &code) in codes.iter().enumerate() {
+        let (word, bit) = nibble_place(k);
         words[word] |= u32::from(code) << bit;
     }
     words

@@ -1,4 +1,4 @@
-//! The layer of 8-bit codes.
+//! The layer of 8-bit quantized values.
 
 mod reference;
 
@@ -15,9 +15,9 @@ use crate::ops::{Launcher, axes};
 use crate::{Float, Op, Quantized, Reference, Result, Stream, View, e4m3};
 
 /// One more product of -128 and -128 would overflow an `i32`.
-const LARGEST_I8_DEPTH: usize = (1 << 17) - 1;
+const LARGEST_I8_K: usize = (1 << 17) - 1;
 
-/// [`Linear`](crate::Linear) for an input and a weight of 8-bit codes, on the tensor cores.
+/// [`Linear`](crate::Linear) for an input and a weight of 8-bit quantized values, on the tensor cores.
 ///
 /// A code stands for its value times the scale of its row. [`Quantize`](crate::Quantize) makes both. The input
 /// is `[..., K]` with up to four axes, and the weight `[N, K]`. The bias, the residual and the output are `T`.
@@ -92,7 +92,7 @@ impl<T: Float, const R: usize> QuantizedLinear<'_, e4m3, T, R> {
     /// Lets Hopper keep its 14-bit sums through all of K. That is faster, and loses more the longer K is: next
     /// to a sum of 65,536, terms below 8 vanish.
     pub fn coarse_sums(self) -> Self {
-        Self { format: Format::E4m3Coarse, ..self }
+        Self { format: Format::E4m3FastAccumulation, ..self }
     }
 }
 
@@ -103,8 +103,8 @@ impl<Q: Quantized, T: Float, const R: usize> Steps<T, R> for QuantizedLinear<'_,
 
     fn inputs(&self) -> Operands<'_> {
         let scales = [self.input_scales.operand("input_scales"), self.weight_scales.operand("weight_scales")];
-        let codes = [self.input.operand("input"), self.weight.operand("weight")];
-        codes.into_iter().chain(scales).chain(self.options.inputs()).collect()
+        let quantized = [self.input.operand("input"), self.weight.operand("weight")];
+        quantized.into_iter().chain(scales).chain(self.options.inputs()).collect()
     }
 
     fn updates_output(&self) -> bool {
@@ -115,8 +115,8 @@ impl<Q: Quantized, T: Float, const R: usize> Steps<T, R> for QuantizedLinear<'_,
         let (input, weight, argument) =
             (self.input.shape(), self.weight.shape(), |name| Argument(Self::NAME, name));
         argument("weight").require_shape(&weight, &[weight[0], input[R - 1]], ("input", &input))?;
-        if self.format == Format::I8 && weight[1] > LARGEST_I8_DEPTH {
-            let expected = format!("a K of at most {LARGEST_I8_DEPTH}, so that no sum overflows an i32");
+        if self.format == Format::I8 && weight[1] > LARGEST_I8_K {
+            let expected = format!("a K of at most {LARGEST_I8_K}, so that no sum overflows an i32");
             return Err(argument("input").bad_shape(&input, expected));
         }
         axes::require_rows(argument("input"), self.input)?;

@@ -1,16 +1,16 @@
 use ferrokern_kernels::gemm::scaled::Format;
 
 use super::QuantizedLinear;
-use crate::ops::gemm::reference::{Factor, dot, float_sum, specify_with};
+use crate::ops::gemm::reference::{Operand, dot, float_sum, specify_with};
 use crate::reference::{Expected, F32_ROUNDING, fetch};
 use crate::{Arch, Float, Quantized, Reference, Result, Stream, View};
 
 /// Terms that one of Hopper's FP8 instructions adds to a sum.
-const INSTRUCTION_DEPTH: usize = 32;
+const INSTRUCTION_K: usize = 32;
 /// It cuts each of them, the sum and the result off at this share of the largest.
 const FP8_CUT: f64 = 1.0 / 8192.0;
 /// Terms that it adds before their sum is promoted to `f32`.
-const PROMOTED_DEPTH: usize = 128;
+const PROMOTED_K: usize = 128;
 
 pub fn specify<Q: Quantized, T: Float, const R: usize>(
     op: &QuantizedLinear<Q, T, R>,
@@ -27,10 +27,10 @@ pub fn specify<Q: Quantized, T: Float, const R: usize>(
         let cut = match (format, arch) {
             (Format::I8, _) | (_, Arch::Sm80) => 0.0,
             (Format::E4m3, _) => {
-                a.chunks(PROMOTED_DEPTH).zip(b.chunks(PROMOTED_DEPTH)).map(|(a, b)| fp8_error(a, b)).sum()
+                a.chunks(PROMOTED_K).zip(b.chunks(PROMOTED_K)).map(|(a, b)| fp8_error(a, b)).sum()
             }
             // A split's own sum is the difference of two of the whole's.
-            (Format::E4m3Coarse, _) => 2.0 * fp8_error(a, b),
+            (Format::E4m3FastAccumulation, _) => 2.0 * fp8_error(a, b),
         };
         let scale: f64 = (0..2).map(|i| f64::from(scales[i][rows[i] % scales[i].len()])).product();
         // The sum becomes an `f32`, and so does its product with each factor.
@@ -41,7 +41,7 @@ pub fn specify<Q: Quantized, T: Float, const R: usize>(
     };
     specify_with(
         stream,
-        [Factor::fetch(stream, op.input)?, Factor::fetch(stream, op.weight)?],
+        [Operand::fetch(stream, op.input)?, Operand::fetch(stream, op.weight)?],
         sum,
         &op.options,
         output,
@@ -51,7 +51,7 @@ pub fn specify<Q: Quantized, T: Float, const R: usize>(
 /// The most that Hopper's tensor cores lose in one running sum of FP8 products.
 fn fp8_error(a: &[f32], b: &[f32]) -> f64 {
     let (mut sum, mut largest, mut error) = (0f32, 0f32, 0.0);
-    for (a, b) in a.chunks(INSTRUCTION_DEPTH).zip(b.chunks(INSTRUCTION_DEPTH)) {
+    for (a, b) in a.chunks(INSTRUCTION_K).zip(b.chunks(INSTRUCTION_K)) {
         for term in a.iter().zip(b).map(|(a, b)| a * b) {
             (sum, largest) = (sum + term, if term.abs() > largest { term.abs() } else { largest });
         }

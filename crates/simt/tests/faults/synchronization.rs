@@ -1,9 +1,9 @@
 //! Barriers and waits that are missing, or that not everyone reaches.
 
 use ferrokern_simt::sim::Cause;
-use ferrokern_simt::{Packet, Shared, copy, thread, warp};
+use ferrokern_simt::{Shared, Vector, copy, thread, warp};
 
-use crate::{CULPRIT, POISON, Params, SEEDS, THREADS, Trial, faulty_kernels, input};
+use crate::{CULPRIT, POISON, Params, SEEDS, THREADS, TestCase, faulty_kernels, input};
 
 faulty_kernels! {
     SKIP_BLOCK_BARRIER = skip_block_barrier, Portable, 4 * THREADS;
@@ -29,8 +29,8 @@ fn skip_block_barrier(params: &Params) {
 
 #[test]
 fn a_missing_block_barrier() {
-    Trial::correct(&SKIP_BLOCK_BARRIER).assert_gives(|index| input(index ^ 32));
-    Trial::faulty(&SKIP_BLOCK_BARRIER).assert_reads_poison();
+    TestCase::correct(&SKIP_BLOCK_BARRIER).assert_gives(|index| input(index ^ 32));
+    TestCase::faulty(&SKIP_BLOCK_BARRIER).assert_reads_poison();
 }
 
 /// The last warp writes a word at once, and the others read it after many barriers of their own.
@@ -49,9 +49,9 @@ fn count_on_a_head_start(params: &Params) {
 
 #[test]
 fn a_warp_that_falls_far_behind() {
-    Trial::correct(&COUNT_ON_A_HEAD_START).assert_gives(|_| 7);
+    TestCase::correct(&COUNT_ON_A_HEAD_START).assert_gives(|_| 7);
     let mut outputs =
-        SEEDS.map(|seed| Trial { seed, ..Trial::faulty(&COUNT_ON_A_HEAD_START) }.run().unwrap());
+        SEEDS.map(|seed| TestCase { seed, ..TestCase::faulty(&COUNT_ON_A_HEAD_START) }.run().unwrap());
     assert!(outputs.any(|output| output.contains(&POISON)));
 }
 
@@ -61,15 +61,15 @@ fn skip_warp_barrier(params: &Params) {
 
 #[test]
 fn a_missing_warp_barrier() {
-    Trial::correct(&SKIP_WARP_BARRIER).assert_gives(|index| input(index ^ 1));
-    Trial::faulty(&SKIP_WARP_BARRIER).assert_reads_poison();
+    TestCase::correct(&SKIP_WARP_BARRIER).assert_gives(|index| input(index ^ 1));
+    TestCase::faulty(&SKIP_WARP_BARRIER).assert_reads_poison();
 }
 
 /// Copies the block's words asynchronously, in one group.
 fn copy_through_shared(params: &Params, wait: fn()) {
     let word = Shared::<u32>::base().at(thread::index());
     if thread::index().is_multiple_of(4) {
-        copy::start(word.cast::<Packet<u32>>(), params.own_input().cast(), 16);
+        copy::start(word.cast::<Vector<u32>>(), params.own_input().cast(), 16);
     }
     copy::commit();
     wait();
@@ -88,8 +88,8 @@ fn wait_for_too_few_copies(params: &Params) {
 #[test]
 fn a_missing_cp_async_wait() {
     for kernel in [&SKIP_COPY_WAIT, &WAIT_FOR_TOO_FEW_COPIES] {
-        Trial::correct(kernel).assert_gives(input);
-        Trial::faulty(kernel).assert_reads_poison();
+        TestCase::correct(kernel).assert_gives(input);
+        TestCase::faulty(kernel).assert_reads_poison();
     }
 }
 
@@ -103,8 +103,8 @@ fn miscount_barrier(params: &Params) {
 
 #[test]
 fn a_deadlock_at_a_barrier() {
-    Trial::correct(&MISCOUNT_BARRIER).assert_gives(|index| input(index ^ 32));
-    assert_eq!(Trial::faulty(&MISCOUNT_BARRIER).cause_at((1, 64)), Cause::Deadlock("a block barrier"));
+    TestCase::correct(&MISCOUNT_BARRIER).assert_gives(|index| input(index ^ 32));
+    assert_eq!(TestCase::faulty(&MISCOUNT_BARRIER).cause_at((1, 64)), Cause::Deadlock("a block barrier"));
 }
 
 fn leave_the_warp(params: &Params) {
@@ -116,7 +116,7 @@ fn leave_the_warp(params: &Params) {
 
 #[test]
 fn lanes_at_different_instructions() {
-    Trial::correct(&LEAVE_THE_WARP).assert_gives(|index| input(index ^ 1));
-    let cause = Trial::faulty(&LEAVE_THE_WARP).cause_at(CULPRIT);
+    TestCase::correct(&LEAVE_THE_WARP).assert_gives(|index| input(index ^ 1));
+    let cause = TestCase::faulty(&LEAVE_THE_WARP).cause_at(CULPRIT);
     assert_eq!(cause, Cause::Diverged { reached: "a warp barrier", expected: "a shuffle" });
 }

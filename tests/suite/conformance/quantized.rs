@@ -1,12 +1,12 @@
-//! The conversions and products of quantized codes.
+//! The conversions and products of quantized values.
 
 use std::array;
 
 use bytemuck::pod_collect_to_vec;
 use ferrokern::{bf16, e4m3, f16};
-use ferrokern_kernels::conformance::codes::{COLUMNS, IMAGE_BYTES, ROWS};
-use ferrokern_kernels::conformance::{CODES, MMA, NIBBLES, WGMMA_CODES};
-use ferrokern_simt::quantized::nibble_terms;
+use ferrokern_kernels::conformance::quantized::{COLUMNS, IMAGE_BYTES, ROWS};
+use ferrokern_kernels::conformance::{MMA, NIBBLES, QUANTIZED, WGMMA_QUANTIZED};
+use ferrokern_simt::quantized::pack_scale_zero;
 use ferrokern_simt::{Scalar, ScalarKind};
 
 use super::matrices::{group, sum_place};
@@ -23,22 +23,21 @@ pub fn register(suite: &mut Suite) {
 }
 
 /// What a code stands for. FP8's is from its definition: a bias of 7, subnormals, and all ones for NaN.
-fn value<T: Scalar>(code: u8) -> f32 {
+fn value<T: Scalar>(q: u8) -> f32 {
     if T::KIND == ScalarKind::I8 {
-        return (code as i8).into();
+        return (q as i8).into();
     }
-    let magnitude = match (code >> 3 & 0xf, f32::from(code & 7) / 8.0) {
-        _ if code & 0x7f == 0x7f => f32::NAN,
+    let magnitude = match (q >> 3 & 0xf, f32::from(q & 7) / 8.0) {
+        _ if q & 0x7f == 0x7f => f32::NAN,
         (0, fraction) => fraction * 2f32.powi(-6),
         (exponent, fraction) => (1.0 + fraction) * 2f32.powi(i32::from(exponent) - 7),
     };
-    if code >> 7 == 1 { -magnitude } else { magnitude }
+    if q >> 7 == 1 { -magnitude } else { magnitude }
 }
 
 /// The code of the nearest value, or on a tie the even one, by a search among them all.
 fn rounding<T: Scalar>() -> impl Fn(f32) -> u8 {
-    let mut table: Vec<_> =
-        (0..=255).map(|code| (value::<T>(code), code)).filter(|(x, _)| !x.is_nan()).collect();
+    let mut table: Vec<_> = (0..=255).map(|q| (value::<T>(q), q)).filter(|(x, _)| !x.is_nan()).collect();
     table.sort_by(|a, b| a.0.total_cmp(&b.0));
     move |x| {
         if x.is_nan() {
@@ -55,7 +54,7 @@ fn rounding<T: Scalar>() -> impl Fn(f32) -> u8 {
 
 /// Every `f16`, the `f32`s on both sides of every tie, and random bits.
 fn arguments<T: Scalar>(rig: &Rig) -> Vec<f32> {
-    let ties = (0..255).map(|code| value::<T>(code).midpoint(value::<T>(code + 1)));
+    let ties = (0..255).map(|q| value::<T>(q).midpoint(value::<T>(q + 1)));
     let mut values: Vec<f32> = (0..=u16::MAX).map(|bits| Format::of::<f16>().widen(bits)).collect();
     values.extend(ties.flat_map(|tie| [tie.next_down(), tie.next_up()]));
     values.extend([1, 0x7f80_0001].into_iter().chain(random_words(rig, 1536)).map(f32::from_bits));
@@ -66,14 +65,14 @@ fn conversions<T: Scalar>(rig: &Rig) -> Outcome {
     let (values, round) = (arguments::<T>(rig), rounding::<T>());
     let (mut input, mut expected) = (Vec::new(), Vec::new());
     for (thread, &four) in values.as_chunks::<4>().0.iter().enumerate() {
-        let codes: [u8; 4] = array::from_fn(|i| (thread + 77 * i) as u8);
-        input.extend(four.map(f32::to_bits).into_iter().chain([u32::from_le_bytes(codes)]));
+        let quantized: [u8; 4] = array::from_fn(|i| (thread + 77 * i) as u8);
+        input.extend(four.map(f32::to_bits).into_iter().chain([u32::from_le_bytes(quantized)]));
         expected.extend([u32::from_le_bytes(four.map(&round)), canonical(value::<T>(round(four[0])))]);
-        expected.extend(codes.map(|code| canonical(value::<T>(code))));
+        expected.extend(quantized.map(|q| canonical(value::<T>(q))));
     }
-    let mut got = run::<T>(rig, &CODES, values.len() as u32 / 4 / 32, &input, expected.len())?;
+    let mut got = run::<T>(rig, &QUANTIZED, values.len() as u32 / 4 / 32, &input, expected.len())?;
     for record in got.chunks_mut(6) {
-        let unsigned_nan = |code: u8| if value::<T>(code).is_nan() { 0x7f } else { code };
+        let unsigned_nan = |q: u8| if value::<T>(q).is_nan() { 0x7f } else { q };
         record[0] = u32::from_le_bytes(record[0].to_le_bytes().map(unsigned_nan));
         record[1..].iter_mut().for_each(|bits| *bits = canonical(f32::from_bits(*bits)));
     }
@@ -85,8 +84,8 @@ fn the_host_converts_e4m3_alike(rig: &Rig) -> Outcome {
     for x in arguments::<e4m3>(rig) {
         assert_eq!(e4m3::from_f32(x).to_bits(), round(x), "{x:e}");
     }
-    for code in 0..=255 {
-        assert_eq!(canonical(e4m3::from_bits(code).to_f32()), canonical(value::<e4m3>(code)), "{code:#x}");
+    for q in 0..=255 {
+        assert_eq!(canonical(e4m3::from_bits(q).to_f32()), canonical(value::<e4m3>(q)), "{q:#x}");
     }
     Ok(())
 }
@@ -96,15 +95,14 @@ fn nibbles<T: Scalar>(rig: &Rig) -> Outcome {
     let (format, mut input, mut expected) = (Format::of::<T>(), Vec::new(), Vec::new());
     let scales = (1..format.infinity()).step_by(1021).flat_map(|bits| [bits, bits | 0x8000]);
     for (scale, zero) in scales.flat_map(|scale| (0..=16).map(move |zero| (scale, zero))) {
-        for (code, noise) in (0..16).zip(random_words(rig, 16)) {
-            let codes = [code, 15 - code];
+        for (q, noise) in (0..16).zip(random_words(rig, 16)) {
+            let quantized = [q, 15 - q];
             input.extend([
-                noise & 0xfff0_fff0 | codes[0] | codes[1] << 16,
-                nibble_terms(T::KIND, zero, scale),
+                noise & 0xfff0_fff0 | quantized[0] | quantized[1] << 16,
+                pack_scale_zero(T::KIND, zero, scale),
             ]);
-            expected.extend(
-                codes.map(|code| format.round((code as f32 - f32::from(zero)) * format.widen(scale))),
-            );
+            expected
+                .extend(quantized.map(|q| format.round((q as f32 - f32::from(zero)) * format.widen(scale))));
         }
     }
     let got = run::<T>(rig, &NIBBLES, input.len() as u32 / 64, &input, input.len() / 2)?;
@@ -120,11 +118,9 @@ fn mma_i8(rig: &Rig) -> Outcome {
     let (mut input, mut expected) = (Vec::new(), Vec::new());
     for lane in 0..32 {
         let (group, member) = group(lane);
-        let word = |row: &[u8; 32], depth: usize| {
-            u32::from_le_bytes(array::from_fn(|i| row[depth + 4 * member + i]))
-        };
-        input.extend([(0, 0), (8, 0), (0, 16), (8, 16)].map(|(row, depth)| word(&a[group + row], depth)));
-        input.extend([0, 16].map(|depth| word(&b[group], depth)));
+        let word = |row: &[u8; 32], k: usize| u32::from_le_bytes(array::from_fn(|i| row[k + 4 * member + i]));
+        input.extend([(0, 0), (8, 0), (0, 16), (8, 16)].map(|(row, k)| word(&a[group + row], k)));
+        input.extend([0, 16].map(|k| word(&b[group], k)));
         for (index, before) in random_words(rig, 4).into_iter().enumerate() {
             let (row, column) = sum_place(lane, index);
             input.push(before);
@@ -140,17 +136,17 @@ type Position = (usize, usize);
 /// The bits of each sum, with its position. `rows` are those of `a`, and then those of `b`.
 fn products<T: Scalar>(rig: &Rig, rows: &[[u8; 128]]) -> Outcome<(Vec<u32>, Vec<Position>)> {
     let mut image = vec![0u8; IMAGE_BYTES];
-    for (index, &code) in rows.as_flattened().iter().enumerate() {
-        image[swizzled(index / 128, index % 128)] = code;
+    for (index, &q) in rows.as_flattened().iter().enumerate() {
+        image[swizzled(index / 128, index % 128)] = q;
     }
     let places = (0..ROWS * COLUMNS).map(|index| sum_place(index / (COLUMNS / 2), index % (COLUMNS / 2)));
-    Ok((run::<T>(rig, &WGMMA_CODES, 1, &pod_collect_to_vec(&image), ROWS * COLUMNS)?, places.collect()))
+    Ok((run::<T>(rig, &WGMMA_QUANTIZED, 1, &pod_collect_to_vec(&image), ROWS * COLUMNS)?, places.collect()))
 }
 
 /// FP8's operands are so small that every sum is exact, subnormals among them.
 fn wgmma<T: Scalar>(rig: &Rig) -> Outcome {
     let (is_integer, round) = (T::KIND == ScalarKind::I8, rounding::<T>());
-    let code = |row: usize| {
+    let q = |row: usize| {
         let mut random = rig.random.borrow_mut();
         if is_integer {
             random.u8(..)
@@ -158,13 +154,13 @@ fn wgmma<T: Scalar>(rig: &Rig) -> Outcome {
             round(f32::from(random.i8(-9..=9)) / if row < ROWS { 512.0 } else { 0.5 })
         }
     };
-    let mut rows: Vec<[u8; 128]> = (0..ROWS + COLUMNS).map(|row| array::from_fn(|_| code(row))).collect();
+    let mut rows: Vec<[u8; 128]> = (0..ROWS + COLUMNS).map(|row| array::from_fn(|_| q(row))).collect();
     rows[5][77] = 0x7f;
     let (got, places) = products::<T>(rig, &rows)?;
     let sum = |(row, column): (usize, usize)| {
         let (a, b) = (&rows[row], &rows[ROWS + column]);
-        let terms = a.iter().zip(b).map(|(&a, &b)| value::<T>(a) * value::<T>(b));
-        if is_integer { integer_sum(a, b) as u32 } else { canonical(terms.sum::<f32>() + 0.0) }
+        let scale_zero = a.iter().zip(b).map(|(&a, &b)| value::<T>(a) * value::<T>(b));
+        if is_integer { integer_sum(a, b) as u32 } else { canonical(scale_zero.sum::<f32>() + 0.0) }
     };
     let got: Vec<_> = got
         .into_iter()
@@ -177,8 +173,7 @@ fn wgmma<T: Scalar>(rig: &Rig) -> Outcome {
 fn wgmma_e4m3_keeps_14_bits(rig: &Rig) -> Outcome {
     let round = rounding::<e4m3>();
     // Each sum is 2¹⁶, and 127 terms of 8 in the even rows or of 1 in the odd.
-    let row =
-        |small: f32| -> [u8; 128] { array::from_fn(|depth| round(if depth == 0 { 256.0 } else { small })) };
+    let row = |small: f32| -> [u8; 128] { array::from_fn(|k| round(if k == 0 { 256.0 } else { small })) };
     let rows: Vec<_> =
         (0..ROWS + COLUMNS).map(|i| row(if i < ROWS && i % 2 == 0 { 8.0 } else { 1.0 })).collect();
     let (got, places) = products::<e4m3>(rig, &rows)?;

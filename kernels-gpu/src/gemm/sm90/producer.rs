@@ -2,22 +2,22 @@
 
 use core::ops::Range;
 
-use ferrokern_simt::tma::{ROW_BYTES, Retention, Tensor};
+use ferrokern_simt::tma::{CachePolicy, ROW_BYTES, Tensor};
 use ferrokern_simt::{cluster, thread, warp};
 
 use super::{Params, Work};
-use crate::parts::pipeline::Ring;
+use crate::parts::pipeline::Pipeline;
 
 /// The first three axes of an operand's tensor map. The fourth is the batch's outer axis.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u32)]
 pub enum Axes {
     /// The depth, the rows, then the batch's inner axis.
-    AlongDepth,
-    /// The rows, the depth, then the batch's inner axis.
-    AcrossDepth,
-    /// A slab's depth, the rows, then the slabs, so that one box can hold several. The batch has one axis.
-    Slabs,
+    KMajor,
+    /// The rows, K, then the batch's inner axis.
+    MnMajor,
+    /// An atom's depth, the rows, then the atoms, so that one box can hold several. The batch has one axis.
+    Atoms,
 }
 
 /// How an operand's part of a stage is cut into boxes.
@@ -27,7 +27,7 @@ pub enum Axes {
 /// cores then read stale rows, into sums that are never stored.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
-pub struct Feed {
+pub struct BoxLayout {
     /// Where the part starts in its stage.
     pub offset: u32,
     /// Of the operand; of each half, if boxes come in pairs.
@@ -36,10 +36,10 @@ pub struct Feed {
     pub boxes: u32,
     /// Rows in a whole box.
     pub box_rows: u32,
-    /// Slabs in a box. With [`Axes::Slabs`], each box has all the tile's rows.
-    pub box_slabs: u32,
-    /// From one step to the next, along the map's axis of depth or of slabs.
-    pub step_depth: u32,
+    /// Atoms in a box. With [`Axes::Atoms`], each box has all the tile's rows.
+    pub box_atoms: u32,
+    /// From one step to the next, along the map's axis of K or of atoms.
+    pub step_k: u32,
     /// What the map's axes are.
     pub axes: Axes,
     /// 1 if boxes come in pairs, one from each half of the operand; else 0.
@@ -50,68 +50,71 @@ pub struct Feed {
     pub streamed: u32,
 }
 
-impl Feed {
+impl BoxLayout {
     /// The rows that a box from `row` brings.
     fn rows_from(&self, row: u32) -> u32 {
         let inside = self.rows.saturating_sub(row).min(self.box_rows);
-        if self.axes == Axes::AcrossDepth && inside > 0 { self.box_rows } else { inside }
+        if self.axes == Axes::MnMajor && inside > 0 { self.box_rows } else { inside }
     }
 
-    /// From one slab to the next, in the tile that starts at `row`.
-    pub(super) fn slab_bytes(&self, row: u32) -> u32 {
+    /// From one atom to the next, in the tile that starts at `row`.
+    pub(super) fn atom_bytes(&self, row: u32) -> u32 {
         self.rows_from(row) * ROW_BYTES
     }
 
-    /// A move by `rows` and `depth`, along the map's axes.
-    fn arrange(&self, rows: u32, depth: u32) -> [u32; 3] {
+    /// A move by `rows` and `k`, along the map's axes.
+    fn arrange(&self, rows: u32, k: u32) -> [u32; 3] {
         match self.axes {
-            Axes::AlongDepth => [depth, rows, 0],
-            Axes::AcrossDepth => [rows, depth, 0],
-            Axes::Slabs => [0, rows, depth],
+            Axes::KMajor => [k, rows, 0],
+            Axes::MnMajor => [rows, k, 0],
+            Axes::Atoms => [0, rows, k],
         }
     }
 
     /// Rows from the first box to box `index`, within a half.
     fn row_of(&self, index: u32) -> u32 {
-        if self.axes == Axes::Slabs { 0 } else { (index >> self.paired) * self.box_rows }
+        if self.axes == Axes::Atoms { 0 } else { (index >> self.paired) * self.box_rows }
     }
 }
 
 /// This block's boxes of one operand in one tile. A step can be as short as 200 cycles, so all is worked out
 /// ahead for the first box, which is most often the only one.
 struct Walk<'a> {
-    feed: &'a Feed,
+    layout: &'a BoxLayout,
     /// What both blocks of a cluster bring to a stage.
     bytes: u32,
     /// A bit for each box, from this block's first on, that is loaded; and for each that is at the edge.
     loaded: u32,
     edges: u32,
-    corner: [u32; 4],
+    origin: [u32; 4],
     offset: u32,
 }
 
 impl<'a> Walk<'a> {
-    fn new(feed: &'a Feed, work: Work, row: u32) -> Self {
+    fn new(layout: &'a BoxLayout, work: Work, row: u32) -> Self {
         let (mut bytes, mut loaded, mut edges) = (0, 0, 0);
-        for index in 0..feed.boxes {
+        for index in 0..layout.boxes {
             thread::keep_rolled();
-            let rows = feed.rows_from(row + feed.row_of(index));
-            bytes += rows * feed.box_slabs * ROW_BYTES;
+            let rows = layout.rows_from(row + layout.row_of(index));
+            bytes += rows * layout.box_atoms * ROW_BYTES;
             (loaded, edges) =
-                (loaded | u32::from(rows > 0) << index, edges | u32::from(rows < feed.box_rows) << index);
+                (loaded | u32::from(rows > 0) << index, edges | u32::from(rows < layout.box_rows) << index);
         }
-        let first = cluster::rank() & feed.multicast;
-        let (slabs, rows) =
-            if feed.axes == Axes::Slabs { (feed.box_slabs, feed.rows_from(row)) } else { (0, feed.box_rows) };
-        let row = row + feed.row_of(first) + (first & feed.paired) * feed.rows;
-        let [x, y, z] = feed.arrange(row, work.first_step * feed.step_depth + first * slabs);
-        let offset = feed.offset + first * rows * feed.box_slabs * ROW_BYTES;
+        let first = cluster::rank() & layout.multicast;
+        let (atoms, rows) = if layout.axes == Axes::Atoms {
+            (layout.box_atoms, layout.rows_from(row))
+        } else {
+            (0, layout.box_rows)
+        };
+        let row = row + layout.row_of(first) + (first & layout.paired) * layout.rows;
+        let [x, y, z] = layout.arrange(row, work.first_step * layout.step_k + first * atoms);
+        let offset = layout.offset + first * rows * layout.box_atoms * ROW_BYTES;
         Self {
-            feed,
+            layout,
             bytes,
             loaded: loaded >> first,
             edges: edges >> first,
-            corner: [x, y, z + work.corner.batch[1] as u32, work.outer_batch],
+            origin: [x, y, z + work.origin.batch[1] as u32, work.outer_batch],
             offset,
         }
     }
@@ -126,56 +129,58 @@ impl<'a> Walk<'a> {
     ) {
         let moved = |[x, y, z, batch]: [u32; 4], [dx, dy, dz]: [u32; 3]| [x + dx, y + dy, z + dz, batch];
         let tensor = |index: u32| if self.edges >> index & 1 == 1 { edge } else { whole };
-        let feed = self.feed;
+        let layout = self.layout;
         for step in steps {
             thread::keep_rolled();
-            let (stage, corner) = (start(), moved(self.corner, feed.arrange(0, step * feed.step_depth)));
+            let (stage, origin) = (start(), moved(self.origin, layout.arrange(0, step * layout.step_k)));
             if self.loaded > 0 && warp::elect() {
-                visit(stage, tensor(0), corner, self.offset);
+                visit(stage, tensor(0), origin, self.offset);
             }
-            let mut index = 1 + feed.multicast;
+            let mut index = 1 + layout.multicast;
             while self.loaded >> index > 0 {
                 thread::keep_rolled();
-                let later =
-                    moved(corner, feed.arrange(feed.row_of(index) + (index & feed.paired) * feed.rows, 0));
+                let later = moved(
+                    origin,
+                    layout.arrange(layout.row_of(index) + (index & layout.paired) * layout.rows, 0),
+                );
                 if warp::elect() {
-                    visit(stage, tensor(index), later, self.offset + index * feed.box_rows * ROW_BYTES);
+                    visit(stage, tensor(index), later, self.offset + index * layout.box_rows * ROW_BYTES);
                 }
-                index += 1 + feed.multicast;
+                index += 1 + layout.multicast;
             }
         }
     }
 }
 
 /// A warp loads B if `is_b`, and else A. All its lanes keep count, which puts that in uniform registers.
-pub fn produce(params: &Params, mut ring: Ring<u8>, tile_rows: u32, is_b: bool) {
-    let (feed, maps) = if is_b { (&params.b, &params.b_maps) } else { (&params.a, &params.a_maps) };
+pub fn produce(params: &Params, mut pipeline: Pipeline<u8>, tile_rows: u32, is_b: bool) {
+    let (layout, maps) = if is_b { (&params.b, &params.b_maps) } else { (&params.a, &params.a_maps) };
     let tensors = [maps[0].within(params), maps[1].within(params)];
-    let retention = if is_b && feed.streamed == 1 { Retention::Streamed } else { Retention::Normal };
+    let policy = if is_b && layout.streamed == 1 { CachePolicy::EvictFirst } else { CachePolicy::Normal };
     let mut has_started = 0;
     for work in params.own_work(tile_rows, true) {
-        let walk = Walk::new(feed, work, if is_b { work.corner.column } else { work.corner.row } as u32);
+        let walk = Walk::new(layout, work, if is_b { work.origin.column } else { work.origin.row } as u32);
         if core::mem::replace(&mut has_started, thread::opaque(1)) == 0 {
             let prefetch = |steps: Range<u32>| {
-                walk.run(tensors, steps, || (), |(), tensor, corner, _| tensor.prefetch(corner))
+                walk.run(tensors, steps, || (), |(), tensor, origin, _| tensor.prefetch(origin))
             };
             // The first also fetches the tensor map. The consumers wait at the gates, so the rest come after.
             prefetch(0..1);
-            params.await_gates();
+            params.await_barrier_init();
             prefetch(1..work.steps.min(params.prefetched_steps));
             thread::await_inputs();
         }
-        let acquire = || ring.acquire_part(walk.bytes, warp::elect);
-        walk.run(tensors, 0..work.steps, acquire, |(stage, full), tensor, corner, offset| {
-            if feed.multicast == 1 {
-                tensor.multicast(stage.at(offset), corner, full, 0b11, retention)
+        let acquire = || pipeline.acquire_part(walk.bytes, warp::elect);
+        walk.run(tensors, 0..work.steps, acquire, |(stage, full), tensor, origin, offset| {
+            if layout.multicast == 1 {
+                tensor.multicast(stage.at(offset), origin, full, 0b11, policy)
             } else {
-                tensor.load(stage.at(offset), corner, full, retention)
+                tensor.load(stage.at(offset), origin, full, policy)
             }
         });
     }
-    if feed.multicast == 1 {
+    if layout.multicast == 1 {
         // A block must outlive its partner's last arrival at its barriers.
-        ring.drain();
+        pipeline.drain();
     }
 }

@@ -2,17 +2,17 @@
 
 use core::array;
 
-use ferrokern_simt::mma::Sums;
+use ferrokern_simt::mma::AccFragment;
 use ferrokern_simt::thread::NamedBarrier;
 use ferrokern_simt::wgmma::{self, Accumulator};
-use ferrokern_simt::{Half, Packet, Shared, thread, tma, warp};
+use ferrokern_simt::{Half, Shared, Vector, thread, tma, warp};
 
 use super::work::Work;
-use super::{CONSUMERS, OUTPUT_TOKENS, OutputTile, Params, Queries, Rings};
+use super::{CONSUMERS, OUTPUT_TOKENS, OutputTile, Params, Pipelines, Queries};
 use crate::attention::scoring::Row;
 use crate::attention::softmax::{self, Softmax};
 use crate::parts::fragment;
-use crate::parts::pipeline::{Slot, in_warpgroup, strip_row};
+use crate::parts::pipeline::{Slot, in_warpgroup, warp_tile_row};
 use crate::parts::tile::{SharedTile, Tile, Window};
 
 /// The weights of the longest step, as the left operands of the second product.
@@ -21,9 +21,9 @@ type Weights = [[u32; 4]; 8];
 const BOTH_CONSUMERS: NamedBarrier =
     NamedBarrier { id: 1 + 2 * CONSUMERS, threads: CONSUMERS * wgmma::THREADS };
 
-struct Consumer<'a, T, const KEYS: usize, const KEY_TILES: usize, const SLABS: usize, const GENERAL: bool> {
+struct Consumer<'a, T, const KEYS: usize, const KEY_TILES: usize, const ATOMS: usize, const GENERAL: bool> {
     params: &'a Params,
-    rings: Rings<T, KEYS, SLABS>,
+    pipelines: Pipelines<T, KEYS, ATOMS>,
     index: u32,
     buffer: Shared<OutputTile<T>>,
     scores: Accumulator<KEY_TILES>,
@@ -38,18 +38,18 @@ pub fn run<
     T: Half,
     const KEYS: usize,
     const KEY_TILES: usize,
-    const SLABS: usize,
+    const ATOMS: usize,
     const DIM_TILES: usize,
     const GENERAL: bool,
 >(
     params: &Params,
-    rings: Rings<T, KEYS, SLABS>,
+    pipelines: Pipelines<T, KEYS, ATOMS>,
     index: u32,
     buffer: Shared<OutputTile<T>>,
 ) {
-    Consumer::<T, KEYS, KEY_TILES, SLABS, GENERAL> {
+    Consumer::<T, KEYS, KEY_TILES, ATOMS, GENERAL> {
         params,
-        rings,
+        pipelines,
         index,
         buffer,
         scores: Accumulator::ZERO,
@@ -57,7 +57,7 @@ pub fn run<
     .run::<DIM_TILES>();
 }
 
-fn narrow<T: Half>(weights: &[Sums]) -> Weights {
+fn narrow<T: Half>(weights: &[AccFragment]) -> Weights {
     array::from_fn(
         |step| if step < weights.len() / 2 { fragment::narrow::<T>(weights, step) } else { [0; 4] },
     )
@@ -65,20 +65,20 @@ fn narrow<T: Half>(weights: &[Sums]) -> Weights {
 
 /// This lane's upper or lower row, of the consumer's from `query`.
 fn own_row(work: &Work, query: u32, half: usize) -> Row {
-    Row { query: query + strip_row() + fragment::row(half), head: work.head as usize }
+    Row { query: query + warp_tile_row() + fragment::row(half), head: work.head as usize }
 }
 
-impl<T: Half, const KEYS: usize, const KEY_TILES: usize, const SLABS: usize, const GENERAL: bool>
-    Consumer<'_, T, KEYS, KEY_TILES, SLABS, GENERAL>
+impl<T: Half, const KEYS: usize, const KEY_TILES: usize, const ATOMS: usize, const GENERAL: bool>
+    Consumer<'_, T, KEYS, KEY_TILES, ATOMS, GENERAL>
 {
-    const SHORT_OF_REGISTERS: bool = GENERAL || SLABS != 2;
+    const SHORT_OF_REGISTERS: bool = GENERAL || ATOMS != 2;
 
     fn run<const DIM_TILES: usize>(mut self) {
-        if SLABS > 1 && self.index == 1 {
+        if ATOMS > 1 && self.index == 1 {
             turn(0).arrive();
         }
         for work in self.params.own_work::<KEYS, GENERAL>() {
-            if !(GENERAL && work.is_spare()) {
+            if !(GENERAL && work.is_padding()) {
                 self.attend::<DIM_TILES>(work);
             }
             if Self::SHORT_OF_REGISTERS {
@@ -92,91 +92,90 @@ impl<T: Half, const KEYS: usize, const KEY_TILES: usize, const SLABS: usize, con
     fn attend<const DIM_TILES: usize>(&mut self, work: Work) {
         let (mut output, mut softmax) = (Accumulator::<DIM_TILES>::ZERO, Softmax::NEW);
         let query = work.query + self.index * OUTPUT_TOKENS;
-        let (q, k) = (self.rings.q.wait(), self.rings.k.wait());
-        self.start_scores(&q, &k);
+        let (q, k) = (self.pipelines.q.wait(), self.pipelines.k.wait());
+        self.start_qk(&q, &k);
         wgmma::wait::<0>();
         k.release();
-        let (decay, weights) = if SLABS == 1 {
-            self.sweep_ahead(&work, q, &mut output, &mut softmax)
+        let (correction, weights) = if ATOMS == 1 {
+            self.main_loop_pipelined(&work, q, &mut output, &mut softmax)
         } else {
-            self.sweep_in_turns(&work, q, &mut output, &mut softmax)
+            self.main_loop_pingpong(&work, q, &mut output, &mut softmax)
         };
-        let v = self.start_mixing(&mut output, decay, &weights);
+        let v = self.start_pv(&mut output, correction, &weights);
         let normalizers = softmax.normalizers();
         wgmma::wait::<0>();
         v.release();
-        let sums = output.sums();
-        softmax::normalize(sums, normalizers);
+        let acc = output.fragments();
+        softmax::normalize(acc, normalizers);
         if GENERAL {
-            self.params
-                .problem
-                .store_log_sums::<T>(&softmax, &work.sequence, |half| own_row(&work, query, half));
+            self.params.problem.store_lse::<T>(&softmax, &work.sequence, |half| own_row(&work, query, half));
         }
-        self.store(sums, &work, query);
+        self.store(acc, &work, query);
     }
 
     /// Goes from the first step's scores to the last step's weights and decay, and releases `q`.
-    fn sweep_in_turns<const DIM_TILES: usize>(
+    fn main_loop_pingpong<const DIM_TILES: usize>(
         &mut self,
         work: &Work,
-        q: Slot<Queries<T, SLABS>>,
+        q: Slot<Queries<T, ATOMS>>,
         output: &mut Accumulator<DIM_TILES>,
         softmax: &mut Softmax,
     ) -> ([f32; 2], Weights) {
         let mut key = work.last_key;
-        self.weigh(softmax, work, key);
-        let (mut weights, mut decay) = (narrow::<T>(self.scores.sums()), [1.0; 2]);
+        self.update(softmax, work, key);
+        let (mut weights, mut correction) = (narrow::<T>(self.scores.fragments()), [1.0; 2]);
         self.clear_stale_values(work);
         while key > work.first_key {
             key -= KEYS as u32;
-            let k = self.rings.k.wait();
+            let k = self.pipelines.k.wait();
             turn(self.index).sync();
-            self.start_scores(&q, &k);
+            self.start_qk(&q, &k);
             // Here the rescaling runs under the first product: 3% faster than after the softmax.
-            let v = self.start_mixing(output, decay, &weights);
+            let v = self.start_pv(output, correction, &weights);
             turn(self.index ^ 1).arrive();
             wgmma::wait::<1>();
             k.release();
-            decay = self.weigh(softmax, work, key);
+            correction = self.update(softmax, work, key);
             self.scores.pin();
             wgmma::wait::<0>();
             output.pin();
             v.release();
-            weights = narrow::<T>(self.scores.sums());
+            weights = narrow::<T>(self.scores.fragments());
         }
 
         q.release();
-        (decay, weights)
+        (correction, weights)
     }
 
-    /// [`sweep_in_turns`](Self::sweep_in_turns), with the exponents in registers of their own. The next scores are
+    /// [`main_loop_pingpong`](Self::main_loop_pingpong), with the exponents in registers of their own. The next scores are
     /// made while those are raised, and the values are mixed while the next maximum is found.
-    fn sweep_ahead<const DIM_TILES: usize>(
+    fn main_loop_pipelined<const DIM_TILES: usize>(
         &mut self,
         work: &Work,
-        q: Slot<Queries<T, SLABS>>,
+        q: Slot<Queries<T, ATOMS>>,
         output: &mut Accumulator<DIM_TILES>,
         softmax: &mut Softmax,
     ) -> ([f32; 2], Weights) {
         self.clear_stale_values(work);
-        let (mut key, mut mixing) = (work.last_key, self.rings.v.peek());
+        let (mut key, mut v_in_use) = (work.last_key, self.pipelines.v.peek());
         loop {
             q.release_if(key <= work.first_key);
-            let decay = self.follow(softmax, work, key);
-            let mut exponents = softmax.lower::<T, KEY_TILES>(self.scores.sums(), self.params.scale_log2);
+            let correction = self.update_max(softmax, work, key);
+            let mut exponents =
+                softmax.exponents::<T, KEY_TILES>(self.scores.fragments(), self.params.scale_log2);
             wgmma::wait::<0>();
             output.pin();
             // Opaque, or the first step would get a copy of the loop.
-            mixing.release_if(thread::opaque(key) < work.last_key);
+            v_in_use.release_if(thread::opaque(key) < work.last_key);
             if key <= work.first_key {
-                softmax.raise(&mut exponents);
-                return (decay, narrow::<T>(&exponents));
+                softmax.exp2_and_sum(&mut exponents);
+                return (correction, narrow::<T>(&exponents));
             }
             key -= KEYS as u32;
-            let k = self.rings.k.wait();
-            self.start_scores(&q, &k);
-            softmax.raise(&mut exponents);
-            mixing = self.start_mixing(output, decay, &narrow::<T>(&exponents));
+            let k = self.pipelines.k.wait();
+            self.start_qk(&q, &k);
+            softmax.exp2_and_sum(&mut exponents);
+            v_in_use = self.start_pv(output, correction, &narrow::<T>(&exponents));
             wgmma::wait::<1>();
             k.release();
         }
@@ -189,95 +188,100 @@ impl<T: Half, const KEYS: usize, const KEY_TILES: usize, const SLABS: usize, con
             return;
         }
         let first_row = work.sequence.keys - work.last_key;
-        let (tile, thread) = (self.rings.v.wait_ahead(), self.index * wgmma::THREADS + in_warpgroup());
+        let (tile, thread) = (self.pipelines.v.wait_ahead(), self.index * wgmma::THREADS + in_warpgroup());
         let rows_a_pass = BOTH_CONSUMERS.threads / 8;
         for pass in 0..KEYS as u32 / rows_a_pass {
             let row = pass * rows_a_pass + thread::opaque(thread) / 8;
             if row >= first_row {
-                (0..SLABS as u32)
-                    .for_each(|slab| tile.packet(row, 8 * slab + thread % 8).store(Packet::ZERO));
+                (0..ATOMS as u32)
+                    .for_each(|atom| tile.vector(row, 8 * atom + thread % 8).store(Vector::ZERO));
             }
         }
-        tma::publish_writes();
+        tma::fence_proxy_async();
         BOTH_CONSUMERS.sync();
     }
 
-    fn start_scores(&mut self, q: &Slot<Queries<T, SLABS>>, k: &Slot<Tile<T, KEYS, SLABS>>) {
+    fn start_qk(&mut self, q: &Slot<Queries<T, ATOMS>>, k: &Slot<Tile<T, KEYS, ATOMS>>) {
         // The shuffle keeps Q's descriptors from being held across the loop.
         let q = if Self::SHORT_OF_REGISTERS { q.data.bytes_on(warp::broadcast(0, 0)) } else { q.data };
         wgmma::fence();
-        for step in 0..4 * SLABS as u32 {
+        for step in 0..4 * ATOMS as u32 {
             let (q, k) =
-                (q.depth_along_rows(self.index * OUTPUT_TOKENS, step), k.data.depth_along_rows(0, step));
+                (q.k_major_descriptor(self.index * OUTPUT_TOKENS, step), k.data.k_major_descriptor(0, step));
             self.scores.multiply::<T, false, false>(q, k, step > 0);
         }
         wgmma::commit();
     }
 
-    fn start_mixing<const DIM_TILES: usize>(
+    fn start_pv<const DIM_TILES: usize>(
         &mut self,
         output: &mut Accumulator<DIM_TILES>,
-        decay: [f32; 2],
+        correction: [f32; 2],
         weights: &Weights,
-    ) -> Slot<Tile<T, KEYS, SLABS>> {
-        softmax::rescale(output.sums(), decay);
+    ) -> Slot<Tile<T, KEYS, ATOMS>> {
+        softmax::rescale(output.fragments(), correction);
         // The shuffle shows the assembler that the lanes agree, so it works the descriptors out just once.
-        let offset = warp::broadcast(self.rings.v.peek().data.address() - Shared::<u8>::base().address(), 0);
+        let offset =
+            warp::broadcast(self.pipelines.v.peek().data.address() - Shared::<u8>::base().address(), 0);
         let (v, values) =
-            (self.rings.v.wait(), Shared::<u8>::base().bytes_on::<Tile<T, KEYS, SLABS>>(offset));
+            (self.pipelines.v.wait(), Shared::<u8>::base().bytes_on::<Tile<T, KEYS, ATOMS>>(offset));
         output.pin();
         wgmma::fence();
         for step in 0..KEY_TILES / 2 {
-            output.multiply_registers::<T, true>(weights[step], values.depth_down_columns(step as u32), true);
+            output.multiply_registers::<T, true>(
+                weights[step],
+                values.mn_major_descriptor(step as u32),
+                true,
+            );
         }
         wgmma::commit();
         v
     }
 
     /// Makes scores of the products of the step from `key`, and has the softmax follow them.
-    fn follow(&mut self, softmax: &mut Softmax, work: &Work, key: u32) -> [f32; 2] {
+    fn update_max(&mut self, softmax: &mut Softmax, work: &Work, key: u32) -> [f32; 2] {
         let query = work.query + self.index * OUTPUT_TOKENS;
-        let (params, scores) = (self.params, self.scores.sums());
+        let (params, scores) = (self.params, self.scores.fragments());
         if GENERAL {
             let (queries, row) = ([query, query + OUTPUT_TOKENS - 1], |half| own_row(work, query, half));
             params.problem.scoring.apply::<T>(scores, &work.sequence, key, queries, row);
         } else if params.visible_keys(query) < key + KEYS as u32 {
             let visible =
-                |half| params.visible_keys(query + strip_row() + fragment::row(half)).saturating_sub(key);
+                |half| params.visible_keys(query + warp_tile_row() + fragment::row(half)).saturating_sub(key);
             softmax::mask(scores, [visible(0), visible(1)]);
         }
-        softmax.follow::<T>(scores, params.scale_log2)
+        softmax.update_max::<T>(scores, params.scale_log2)
     }
 
-    fn weigh(&mut self, softmax: &mut Softmax, work: &Work, key: u32) -> [f32; 2] {
-        let (decay, scores) = (self.follow(softmax, work, key), self.scores.sums());
-        *scores = softmax.lower::<T, KEY_TILES>(scores, self.params.scale_log2);
-        softmax.raise(scores);
-        decay
+    fn update(&mut self, softmax: &mut Softmax, work: &Work, key: u32) -> [f32; 2] {
+        let (correction, scores) = (self.update_max(softmax, work, key), self.scores.fragments());
+        *scores = softmax.exponents::<T, KEY_TILES>(scores, self.params.scale_log2);
+        softmax.exp2_and_sum(scores);
+        correction
     }
 
-    fn store(&self, sums: &[Sums], work: &Work, query: u32) {
+    fn store(&self, acc: &[AccFragment], work: &Work, query: u32) {
         let (problem, sequence) = (&self.params.problem, &work.sequence);
         let packed = GENERAL && problem.sequences.query_starts.is_some();
         if packed && query + OUTPUT_TOKENS > sequence.queries {
             // A whole box would run into the next sequence.
-            let first = Row { query: query + strip_row(), head: work.head as usize };
+            let first = Row { query: query + warp_tile_row(), head: work.head as usize };
             let window = Window { aligned: true, ..problem.rows(&problem.output, sequence, first, 16) };
-            return fragment::store::<T>(sums, window);
+            return fragment::store::<T>(acc, window);
         }
         let warpgroup = NamedBarrier { id: 1 + self.index, threads: wgmma::THREADS };
-        let (output, slabs) = (self.params.output.within(self.params), SLABS.min(2));
-        for round in 0..SLABS / slabs {
+        let (output, atoms) = (self.params.output.within(self.params), ATOMS.min(2));
+        for round in 0..ATOMS / atoms {
             tma::wait_stores::<0>();
             warpgroup.sync();
-            fragment::stage(&sums[8 * slabs * round..][..8 * slabs], self.buffer, strip_row());
-            tma::publish_writes();
+            fragment::stage(&acc[8 * atoms * round..][..8 * atoms], self.buffer, warp_tile_row());
+            tma::fence_proxy_async();
             warpgroup.sync();
             if in_warpgroup() == 0 {
-                for slab in 0..slabs {
-                    let column = 64 * (slabs * round + slab) as u32;
-                    let corner = [column, sequence.first_query + query, work.head, work.batch(packed)];
-                    output.store(self.buffer.slab_row(slab as u32, 0), corner);
+                for atom in 0..atoms {
+                    let column = 64 * (atoms * round + atom) as u32;
+                    let origin = [column, sequence.first_query + query, work.head, work.batch(packed)];
+                    output.store(self.buffer.atom_row(atom as u32, 0), origin);
                 }
                 tma::commit_stores();
             }

@@ -1,15 +1,15 @@
-//! The skeleton of the element-wise ops. A thread takes *pieces* of the output's rows: aligned packets, or
+//! The skeleton of the element-wise ops. A thread takes *pieces* of the output's rows: aligned vectors, or
 //! what lies before the first of them or after the last. An input may be aligned otherwise.
 
 use core::array;
 
 use ferrokern_simt::thread::{self, keep_branch};
-use ferrokern_simt::{Global, Packet, Scalar};
+use ferrokern_simt::{Global, Scalar, Vector};
 
 use super::divisor::Divisor;
-use super::packets;
 use super::rows::{RowIndex, RowSpace, Rows};
 use super::schedule::{admit_and_await, block_items, remaining, thread_items};
+use super::vectors;
 
 /// Threads in a block.
 pub const THREADS: u32 = 128;
@@ -19,7 +19,7 @@ pub const PLAIN_ELEMENTS: usize = 1 << 31;
 /// The output of an element-wise op.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
-pub struct Sweep {
+pub struct Elementwise {
     output: Rows,
     space: RowSpace,
     columns: usize,
@@ -32,7 +32,7 @@ pub struct Sweep {
     pub plain: bool,
 }
 
-/// Up to a packet of one row of the output.
+/// Up to a vector of one row of the output.
 #[derive(Clone, Copy)]
 pub(crate) struct Piece {
     pub index: RowIndex,
@@ -49,13 +49,13 @@ pub(crate) struct Piece {
 /// A piece of an input, on its way from memory.
 #[derive(Clone, Copy)]
 pub(crate) struct Fetch<T> {
-    packets: [Packet<T>; 2],
-    /// Elements of the first packet before the piece.
-    lead: u32,
+    vectors: [Vector<T>; 2],
+    /// Elements of the first vector before the piece.
+    misalignment: u32,
 }
 
-impl Sweep {
-    /// For pieces of up to `per_piece` elements: a packet of the output, or for a naive kernel 1.
+impl Elementwise {
+    /// For pieces of up to `per_piece` elements: a vector of the output, or for a naive kernel 1.
     pub fn new(output: Rows, space: RowSpace, columns: usize, per_piece: usize, aligned: bool) -> Self {
         let plain = aligned && space.is_flat() && space.count * columns < PLAIN_ELEMENTS;
         let per_row = columns.div_ceil(per_piece) + usize::from(per_piece > 1 && !plain);
@@ -65,7 +65,7 @@ impl Sweep {
     }
 
     fn plain_piece<T: Scalar>(&self, item: u32) -> Piece {
-        let ((row, number), whole) = (self.per_row_short.split(item), T::PER_PACKET as u32);
+        let ((row, number), whole) = (self.per_row_short.div_rem(item), T::PER_VECTOR as u32);
         let (row, column) = (row as usize, number * whole);
         let count = if item < self.pieces as u32 { (self.columns as u32 - column).min(whole) } else { 0 };
         let index = RowIndex::flat(row);
@@ -74,16 +74,16 @@ impl Sweep {
 
     fn piece<T: Scalar>(&self, item: usize) -> Piece {
         let (row, number) = if self.pieces < 1 << 30 {
-            let (row, number) = self.per_row_short.split(item as u32);
+            let (row, number) = self.per_row_short.div_rem(item as u32);
             (row as usize, number as usize)
         } else {
             keep_branch();
-            self.per_row.split(item)
+            self.per_row.div_rem(item)
         };
-        let (index, whole) = (self.space.index(row), T::PER_PACKET as u32);
-        let head = packets::head(self.output.row::<T>(index));
+        let (index, whole) = (self.space.index(row), T::PER_VECTOR as u32);
+        let head = vectors::head(self.output.row::<T>(index));
         let (column, room) =
-            if number == 0 { (0, head) } else { (head as usize + (number - 1) * T::PER_PACKET, whole) };
+            if number == 0 { (0, head) } else { (head as usize + (number - 1) * T::PER_VECTOR, whole) };
         let left = if item < self.pieces { remaining(column, self.columns, 32) } else { 0 };
         Piece { index, row, column, count: left.min(room), whole, left, plain: false }
     }
@@ -94,7 +94,7 @@ impl Sweep {
         &self,
         plain: bool,
         start: impl Fn(Piece) -> S,
-        finish: impl Fn(Piece, S) -> Packet<T>,
+        finish: impl Fn(Piece, S) -> Vector<T>,
     ) {
         admit_and_await();
         let take = |piece: &dyn Fn(u32) -> Piece| {
@@ -104,12 +104,12 @@ impl Sweep {
             });
             for i in 0..PIECES {
                 let (piece, target, loads) = started[i];
-                let packet = finish(piece, loads);
+                let vector = finish(piece, loads);
                 if piece.count == piece.whole {
-                    target.cast().store(packet);
+                    target.cast().store(vector);
                 } else if piece.count > 0 {
                     keep_branch();
-                    packets::store_part(target, packet, 0..piece.count);
+                    vectors::store_part(target, vector, 0..piece.count);
                 }
             }
         };
@@ -126,7 +126,7 @@ impl Sweep {
     pub(crate) fn run_any<T: Scalar, S: Copy, const PIECES: usize>(
         &self,
         start: impl Fn(Piece) -> S,
-        finish: impl Fn(Piece, S) -> Packet<T>,
+        finish: impl Fn(Piece, S) -> Vector<T>,
     ) {
         if self.plain {
             self.run::<T, S, PIECES>(true, start, finish);
@@ -138,7 +138,7 @@ impl Sweep {
     /// For a naive kernel: writes `element(row, index, column)` everywhere, a thread to an element.
     pub(crate) fn run_naive<T: Scalar>(&self, element: impl Fn(usize, RowIndex, usize) -> T) {
         for item in thread_items(self.pieces) {
-            let (row, column) = self.per_row.split(item);
+            let (row, column) = self.per_row.div_rem(item);
             let index = self.space.index(row);
             self.output.row(index).at(column).store(element(row, index, column));
         }
@@ -157,37 +157,37 @@ impl Piece {
         Self { count: if wanted { self.count } else { 0 }, ..self }
     }
 
-    /// Starts to read up to a packet of the piece's columns from `row`.
+    /// Starts to read up to a vector of the piece's columns from `row`.
     pub fn fetch<T: Scalar>(self, row: Global<T>) -> Fetch<T> {
-        let (place, whole) = (row.at(self.column), self.whole.min(T::PER_PACKET as u32));
+        let (place, whole) = (row.at(self.column), self.whole.min(T::PER_VECTOR as u32));
         if !self.plain {
             return Fetch::within(place, self.count.min(whole), self.column, self.left);
         }
-        let mut packet = Packet::ZERO;
+        let mut vector = Vector::ZERO;
         if self.count >= whole {
-            packet =
-                if whole == T::PER_PACKET as u32 { place.cast().load() } else { packets::load_half(place) };
+            vector =
+                if whole == T::PER_VECTOR as u32 { place.cast().load() } else { vectors::load_half(place) };
         } else if self.count > 0 {
             keep_branch();
-            packet = packets::gather(place, 1, self.count);
+            vector = vectors::gather(place, 1, self.count);
         }
-        Fetch::of(packet)
+        Fetch::of(vector)
     }
 
-    /// [`fetch_repeating`](Self::fetch_repeating) for a `vector` of whole, aligned packets.
-    pub fn load_repeating<T: Scalar>(self, vector: Global<T>, period: Divisor<u32>) -> Packet<T> {
-        packets::load(vector.at(period.split(self.column as u32).1 as usize), self.count, true)
+    /// [`fetch_repeating`](Self::fetch_repeating) for a `pattern` of whole, aligned vectors.
+    pub fn load_repeating<T: Scalar>(self, pattern: Global<T>, period: Divisor<u32>) -> Vector<T> {
+        vectors::load(pattern.at(period.div_rem(self.column as u32).1 as usize), self.count, true)
     }
 
-    /// [`fetch`](Self::fetch) from a row that is `vector` over and over, for a plain sweep.
-    pub fn fetch_repeating<T: Scalar>(self, vector: Global<T>, period: Divisor<u32>) -> Fetch<T> {
-        let ((_, mut column), period) = (period.split(self.column as u32), period.value());
+    /// [`fetch`](Self::fetch) from a row that is `pattern` over and over, for a plain sweep.
+    pub fn fetch_repeating<T: Scalar>(self, pattern: Global<T>, period: Divisor<u32>) -> Fetch<T> {
+        let ((_, mut column), period) = (period.div_rem(self.column as u32), period.value());
         if column + self.count <= period {
-            return Fetch::within(vector.at(column as usize), self.count, column as usize, period - column);
+            return Fetch::within(pattern.at(column as usize), self.count, column as usize, period - column);
         }
         keep_branch();
-        Fetch::of(packets::assemble(|_| {
-            let bits = packets::load_bits(vector.at(column as usize), true);
+        Fetch::of(vectors::assemble(|_| {
+            let bits = vectors::load_bits(pattern.at(column as usize), true);
             column = if column + 1 < period { column + 1 } else { 0 };
             bits
         }))
@@ -195,33 +195,33 @@ impl Piece {
 }
 
 impl<T: Scalar> Fetch<T> {
-    fn of(packet: Packet<T>) -> Self {
-        Self { packets: [packet, Packet::ZERO], lead: 0 }
+    fn of(vector: Vector<T>) -> Self {
+        Self { vectors: [vector, Vector::ZERO], misalignment: 0 }
     }
 
     /// `count` elements from `place`, in a row that has `before` elements before it and `left` from it on.
     fn within(place: Global<T>, count: u32, before: usize, left: u32) -> Self {
-        let (lead, whole) = (packets::lead(place), T::PER_PACKET as u32);
-        let needs_two = lead + count > whole;
+        let (misalignment, whole) = (vectors::misalignment(place), T::PER_VECTOR as u32);
+        let needs_two = misalignment + count > whole;
         if count == 0 {
-            return Self::of(Packet::ZERO);
+            return Self::of(Vector::ZERO);
         }
-        if before < lead as usize || left + lead < whole << u32::from(needs_two) {
+        if before < misalignment as usize || left + misalignment < whole << u32::from(needs_two) {
             keep_branch();
-            return Self::of(packets::gather(place, 1, count));
+            return Self::of(vectors::gather(place, 1, count));
         }
         let aligned = place.aligned_down();
-        let packets =
-            [aligned.cast().load(), packets::load(aligned.at(T::PER_PACKET), needs_two.into(), true)];
-        Self { packets, lead }
+        let vectors =
+            [aligned.cast().load(), vectors::load(aligned.at(T::PER_VECTOR), needs_two.into(), true)];
+        Self { vectors, misalignment }
     }
 
     /// Elements past the piece's are unspecified.
-    pub fn packet(self) -> Packet<T> {
-        if self.lead == 0 {
-            return self.packets[0];
+    pub fn vector(self) -> Vector<T> {
+        if self.misalignment == 0 {
+            return self.vectors[0];
         }
         keep_branch();
-        packets::realign(self.packets[0], self.packets[1], self.lead)
+        vectors::realign(self.vectors[0], self.vectors[1], self.misalignment)
     }
 }

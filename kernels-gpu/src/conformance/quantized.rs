@@ -1,4 +1,4 @@
-//! The conversions and products of quantized codes.
+//! The conversions and products of quantized values.
 
 use core::array;
 
@@ -6,7 +6,7 @@ use ferrokern_simt::quantized::decode_nibbles;
 use ferrokern_simt::tma::{self, ROW_BYTES};
 use ferrokern_simt::warp::LANES;
 use ferrokern_simt::wgmma::{self, Accumulator, Descriptor};
-use ferrokern_simt::{Code, Half, Shared, thread};
+use ferrokern_simt::{Half, Quantized, Shared, thread};
 
 use super::{Buffers, fill_shared, in_grid, read, write};
 
@@ -20,7 +20,7 @@ const TILES: usize = COLUMNS / 8;
 
 /// From four `f32` and a word of four `T`: the four rounded into a word, the first rounded alone and widened
 /// again, and the word's four widened.
-pub(super) fn conversions<T: Code>(buffers: &Buffers) {
+pub(super) fn conversions<T: Quantized>(buffers: &Buffers) {
     thread::await_inputs();
     let [values @ .., word] = read::<5>(buffers.input, in_grid(LANES));
     let values = values.map(f32::from_bits);
@@ -29,23 +29,23 @@ pub(super) fn conversions<T: Code>(buffers: &Buffers) {
     write(buffers.output, in_grid(LANES), record);
 }
 
-/// From a word of codes and its terms, the pair of weights.
+/// From a word of quantized values and its terms, the pair of weights.
 pub(super) fn nibbles<T: Half>(buffers: &Buffers) {
     thread::await_inputs();
-    let [word, terms] = read(buffers.input, in_grid(LANES));
-    write(buffers.output, in_grid(LANES), [decode_nibbles::<T>(word, terms)]);
+    let [word, scale_zero] = read(buffers.input, in_grid(LANES));
+    write(buffers.output, in_grid(LANES), [decode_nibbles::<T>(word, scale_zero)]);
 }
 
-/// The input is an image of shared memory. A record is a thread's sums of `a · bᵀ`, over 128 bytes of depth.
-pub(super) fn product<T: Code>(buffers: &Buffers) {
+/// The input is an image of shared memory. A record is a thread's sums of `a · bᵀ`, over 128 bytes of K.
+pub(super) fn product<T: Quantized>(buffers: &Buffers) {
     thread::await_inputs();
     fill_shared(IMAGE_BYTES, wgmma::THREADS, |index| buffers.input.of().at(index).load());
-    tma::publish_writes();
+    tma::fence_proxy_async();
     thread::sync_block();
     let [a, b] = [0, ROWS as u32].map(|row| Descriptor::new(Shared::<u8>::base().at(row * ROW_BYTES), 0));
     let mut accumulator = Accumulator::<TILES>::ZERO;
     // The first product must replace these.
-    *accumulator.sums() = [[1.0; 4]; TILES];
+    *accumulator.fragments() = [[1.0; 4]; TILES];
     accumulator.pin();
     wgmma::fence();
     for k in 0..4 {
@@ -53,6 +53,6 @@ pub(super) fn product<T: Code>(buffers: &Buffers) {
     }
     wgmma::commit();
     wgmma::wait::<0>();
-    let sums = accumulator.sums().as_flattened();
-    write::<{ 4 * TILES }>(buffers.output, thread::index() as usize, array::from_fn(|i| sums[i].to_bits()));
+    let acc = accumulator.fragments().as_flattened();
+    write::<{ 4 * TILES }>(buffers.output, thread::index() as usize, array::from_fn(|i| acc[i].to_bits()));
 }

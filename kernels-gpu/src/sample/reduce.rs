@@ -6,17 +6,17 @@ use ferrokern_simt::math::max_or_nan;
 use ferrokern_simt::warp::{self, LANES};
 use ferrokern_simt::{Shared, thread};
 
-use super::row::Leader;
+use super::row::Candidate;
 
 /// Room in shared memory for two words from each warp.
 pub type Partials = [[u32; LANES as usize]; 2];
 
 /// A warp, or a whole block of 32 warps.
-pub struct Team<const WARPS: u32>;
+pub struct Reduce<const WARPS: u32>;
 
-pub type Warp = Team<1>;
+pub type WarpReduce = Reduce<1>;
 
-impl<const WARPS: u32> Team<WARPS> {
+impl<const WARPS: u32> Reduce<WARPS> {
     /// `combine` must give the same for its arguments in either order.
     fn reduce<const N: usize>(words: [u32; N], combine: impl Fn([u32; N], [u32; N]) -> [u32; N]) -> [u32; N] {
         const { assert!(WARPS == 1 || WARPS == LANES) };
@@ -64,16 +64,16 @@ impl<const WARPS: u32> Team<WARPS> {
         Self::reduce([value], |[a], [b]| [a + b])[0]
     }
 
-    pub fn best(leader: Leader) -> Leader {
-        let words = |leader: Leader| [leader.score.to_bits(), leader.id];
-        let from_words = |[score, id]: [u32; 2]| Leader { score: f32::from_bits(score), id };
-        from_words(Self::reduce(words(leader), |a, b| words(from_words(a).or(from_words(b)))))
+    pub fn best(best: Candidate) -> Candidate {
+        let words = |best: Candidate| [best.score.to_bits(), best.id];
+        let from_words = |[score, id]: [u32; 2]| Candidate { score: f32::from_bits(score), id };
+        from_words(Self::reduce(words(best), |a, b| words(from_words(a).or(from_words(b)))))
     }
 }
 
 /// Has the whole warp visit each lane whose `flag` is set, in order.
 pub fn for_flagged_lanes(flag: bool, mut visit: impl FnMut(u32)) {
-    let mut lanes = Warp::count(u32::from(flag) << warp::lane());
+    let mut lanes = WarpReduce::count(u32::from(flag) << warp::lane());
     while lanes != 0 {
         visit(lanes.trailing_zeros());
         lanes &= lanes - 1;

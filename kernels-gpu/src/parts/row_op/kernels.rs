@@ -2,12 +2,12 @@
 
 use ferrokern_simt::Kernel;
 
-/// One op's tuned kernels. The last four are [ring](super::ring) kernels.
-pub struct Builds<P: 'static> {
-    /// For wide rows that one block holds.
+/// One op's tuned kernels. The last four are [persistent](super::ring) kernels.
+pub struct RowKernels<P: 'static> {
+    /// For vectorized rows that one block holds.
     pub plain: &'static Kernel<P>,
     /// The same, with rims.
-    pub rimmed: &'static Kernel<P>,
+    pub peeled: &'static Kernel<P>,
     /// For short rows that are ragged but packed.
     pub flat: &'static Kernel<P>,
     /// For any rows that part of a warp holds.
@@ -16,43 +16,43 @@ pub struct Builds<P: 'static> {
     pub long: &'static Kernel<P>,
     /// The same on Hopper, where a cluster can share a row.
     pub clustered: &'static Kernel<P>,
-    /// The same for wide rows of under 2³⁰ columns, with rims or not.
-    pub clustered_wide: &'static Kernel<P>,
+    /// The same for vectorized rows of under 2³⁰ columns, with rims or not.
+    pub clustered_vectorized: &'static Kernel<P>,
     /// The vectors that the op reads.
-    pub vectors: usize,
+    pub affine: usize,
 }
 
-/// Declares `BUILDS` and `TABLE`. `$op` makes the [`RowOp`](super::RowOp) of `$params`, which have `rows`.
+/// Declares `KERNELS` and `TABLE`. `$op` makes the [`RowOp`](super::RowOp) of `$params`, which have `rows`.
 macro_rules! row_kernels {
-    ($params:ty, $op:ty, $packets:tt,
-     $plain:ident, $rimmed:ident, $flat:ident, $short:ident, $long:ident, $clustered:ident, $clustered_wide:ident) => {
+    ($params:ty, $op:ty, $vectors:tt,
+     $plain:ident, $peeled:ident, $flat:ident, $short:ident, $long:ident, $clustered:ident, $clustered_vectorized:ident) => {
         use ferrokern_simt::{Variant, bf16, f16};
-        use $crate::parts::row_op::{self, LONG_THREADS, MAX_CLUSTER, SHORT_THREADS, flat, plain, ring};
+        use $crate::parts::row_op::{self, LONG_THREADS, MAX_CLUSTER, SHORT_THREADS, flat, plain, persistent};
 
         /// The op's tuned kernels.
-        pub static BUILDS: row_op::Builds<$params> = row_op::Builds {
+        pub static KERNELS: row_op::RowKernels<$params> = row_op::RowKernels {
             plain: &PLAIN,
-            rimmed: &RIMMED,
+            peeled: &PEELED,
             flat: &FLAT,
             short: &SHORT,
             long: &LONG,
             clustered: &CLUSTERED,
-            clustered_wide: &CLUSTERED_WIDE,
-            vectors: <$op as row_op::RowOp<f32>>::VECTORS,
+            clustered_vectorized: &CLUSTERED_VECTORIZED,
+            affine: <$op as row_op::RowOp<f32>>::AFFINE_COUNT,
         };
 
-        fn in_ring<T: ferrokern_simt::Float, const N: usize>(params: &$params, whole_warps: bool, clustered: bool) {
-            ring::run::<T, _, N>(&params.rows, &<$op>::from(params), ring::Build { whole_warps, clustered })
+        fn run_persistent<T: ferrokern_simt::Float, const N: usize>(params: &$params, whole_warps: bool, clustered: bool) {
+            persistent::run::<T, _, N>(&params.rows, &<$op>::from(params), persistent::Build { whole_warps, clustered })
         }
 
         ferrokern_simt::kernels! {
             pub static PLAIN: $params = $plain<T in [f16, bf16, f32]> {
-                body: |params| plain::run::<T, _, $packets>(&params.rows, &<$op>::from(params), 0), targets: Both,
+                body: |params| plain::run::<T, _, $vectors>(&params.rows, &<$op>::from(params), 0), targets: Both,
                 threads: LONG_THREADS, blocks_per_sm: 2, shared_bytes: row_op::RowParams::PLAIN_SHARED_BYTES,
             }
-            pub static RIMMED: $params = $rimmed<T in [f16, bf16, f32]> {
+            pub static PEELED: $params = $peeled<T in [f16, bf16, f32]> {
                 body: |params| {
-                    plain::run::<T, _, { plain::RIM_SLOTS + $packets }>(&params.rows, &<$op>::from(params), plain::RIM_SLOTS)
+                    plain::run::<T, _, { plain::PEEL_SLOTS + $vectors }>(&params.rows, &<$op>::from(params), plain::PEEL_SLOTS)
                 },
                 targets: Both, threads: LONG_THREADS, blocks_per_sm: 2,
                 shared_bytes: row_op::RowParams::PLAIN_SHARED_BYTES,
@@ -62,21 +62,21 @@ macro_rules! row_kernels {
                 targets: Both, threads: SHORT_THREADS, blocks_per_sm: 4, shared_bytes: flat::SHARED_BYTES,
             }
             pub static SHORT: $params = $short<T in [f16, bf16, f32]> {
-                body: |params| in_ring::<T, { ring::PACKETS }>(params, false, false),
+                body: |params| run_persistent::<T, { persistent::VECTORS }>(params, false, false),
                 targets: Both, threads: SHORT_THREADS, blocks_per_sm: 4, shared_bytes: Variant::PORTABLE_SHARED_BYTES,
             }
             pub static LONG: $params = $long<T in [f16, bf16, f32]> {
-                body: |params| in_ring::<T, { ring::PACKETS }>(params, true, false),
+                body: |params| run_persistent::<T, { persistent::VECTORS }>(params, true, false),
                 targets: Portable, threads: LONG_THREADS, blocks_per_sm: 1,
                 shared_bytes: Variant::PORTABLE_SHARED_BYTES,
             }
             pub static CLUSTERED: $params = $clustered<T in [f16, bf16, f32]> {
-                body: |params| in_ring::<T, { ring::PACKETS }>(params, true, true),
+                body: |params| run_persistent::<T, { persistent::VECTORS }>(params, true, true),
                 targets: Hopper, threads: LONG_THREADS, blocks_per_sm: 1, cluster: MAX_CLUSTER,
                 shared_bytes: Variant::HOPPER_SHARED_BYTES,
             }
-            pub static CLUSTERED_WIDE: $params = $clustered_wide<T in [f16, bf16, f32]> {
-                body: |params| in_ring::<T, { ring::PACKETS + 1 }>(params, true, true),
+            pub static CLUSTERED_VECTORIZED: $params = $clustered_vectorized<T in [f16, bf16, f32]> {
+                body: |params| run_persistent::<T, { persistent::VECTORS + 1 }>(params, true, true),
                 targets: Hopper, threads: LONG_THREADS, blocks_per_sm: 1, cluster: MAX_CLUSTER,
                 shared_bytes: Variant::HOPPER_SHARED_BYTES,
             }

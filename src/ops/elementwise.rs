@@ -1,8 +1,8 @@
 //! Plans an element-wise op.
 
+use ferrokern_kernels::parts::elementwise::{Elementwise, THREADS};
 use ferrokern_kernels::parts::rows::Rows;
 use ferrokern_kernels::parts::schedule::NAIVE_THREADS;
-use ferrokern_kernels::parts::sweep::{Sweep, THREADS};
 use ferrokern_simt::{Kernel, ScalarKind};
 
 use super::Launcher;
@@ -11,21 +11,21 @@ use super::launcher::Launch;
 
 /// How a kernel takes its output.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Pace {
+pub enum PerThread {
     /// An element for each thread.
-    Naive,
-    /// This many packets for each thread.
-    Packets(usize),
+    Element,
+    /// This many vectors for each thread.
+    Vectors(usize),
 }
 
 /// The output and the inputs of an element-wise op, which all have one shape.
 #[derive(Clone, Copy)]
-pub struct Swept<const N: usize> {
+pub struct ElementwiseCall<const N: usize> {
     leading: Leading<N>,
     columns: usize,
 }
 
-impl<const N: usize> Swept<N> {
+impl<const N: usize> ElementwiseCall<N> {
     /// The output is the first of `tensors`.
     pub fn new<const R: usize>(shape: [usize; R], tensors: [Placed<R>; N]) -> Self {
         Self { leading: Leading::new(&shape[..R - 1], tensors), columns: shape[R - 1] }
@@ -52,27 +52,27 @@ impl<const N: usize> Swept<N> {
     }
 
     /// The sweep over an output of `T`. If `aligned`, so are the rows of all its operands.
-    pub fn sweep<T>(&self, pace: Pace, aligned: bool) -> Sweep {
-        let per_piece = if pace == Pace::Naive { 1 } else { 16 / size_of::<T>() };
-        Sweep::new(self.leading.tensors[0], self.leading.space(), self.columns, per_piece, aligned)
+    pub fn elementwise<T>(&self, per_thread: PerThread, aligned: bool) -> Elementwise {
+        let per_piece = if per_thread == PerThread::Element { 1 } else { 16 / size_of::<T>() };
+        Elementwise::new(self.leading.tensors[0], self.leading.space(), self.columns, per_piece, aligned)
     }
 }
 
-impl Pace {
-    /// The launch of `kernel`, which goes over `sweep` at this pace.
+impl PerThread {
+    /// The launch of `kernel`, which goes over `elementwise` at this pace.
     pub fn launch<P>(
         self,
         launcher: &Launcher,
         kernel: &Kernel<P>,
         kind: ScalarKind,
-        sweep: &Sweep,
+        elementwise: &Elementwise,
     ) -> Launch<P> {
-        let Self::Packets(packets) = self else {
-            return launcher.blocks_of(kernel, kind, sweep.pieces.div_ceil(NAIVE_THREADS as usize));
+        let Self::Vectors(vectors) = self else {
+            return launcher.blocks_of(kernel, kind, elementwise.pieces.div_ceil(NAIVE_THREADS as usize));
         };
-        let blocks = sweep.pieces.div_ceil(packets * THREADS as usize);
+        let blocks = elementwise.pieces.div_ceil(vectors * THREADS as usize);
         let launch = launcher.blocks_of(kernel, kind, blocks);
         // A plain sweep has no loop.
-        if sweep.plain { launch.with_blocks(blocks as u32) } else { launch }
+        if elementwise.plain { launch.with_blocks(blocks as u32) } else { launch }
     }
 }
