@@ -1,8 +1,12 @@
 //! An op's result in `f64`, and how far from it a kernel may be.
 
+mod comparison;
+mod parallel;
+
 use std::collections::BTreeSet;
-use std::sync::LazyLock;
-use std::{fmt, thread};
+use std::fmt;
+
+pub use comparison::Comparison;
 
 use crate::error::Argument;
 use crate::{Element, Result, Stream, View};
@@ -18,14 +22,6 @@ pub(crate) fn sum_error(terms: usize) -> f64 {
 /// Above this many operations, a comparison checks a sample of the rows.
 const LARGEST_CHECKED_WHOLE: f64 = 1e9;
 const SEEDED_ROWS: u64 = 128;
-/// Some milliseconds of work, beside which starting a thread does not show.
-const OPERATIONS_PER_THREAD: usize = 1 << 20;
-
-/// Rows that are computed together, so that a product reads its second operand once for them all.
-const GROUP_ROWS: usize = 8;
-
-/// Asking reads files, so it is done once.
-static CORES: LazyLock<usize> = LazyLock::new(|| thread::available_parallelism().map_or(1, usize::from));
 
 /// One element of a result.
 #[derive(Clone, Copy)]
@@ -138,20 +134,8 @@ impl Reference {
     /// Computes `rows` on all cores.
     fn map_rows<U: Send>(&self, rows: &[usize], map: impl Fn(usize, Vec<Expected>) -> U + Sync) -> Vec<U> {
         let operations = rows.len().saturating_mul(self.columns).saturating_mul(self.work);
-        let cores = (*CORES).min(rows.len()).min(operations / OPERATIONS_PER_THREAD).max(1);
-        let groups = rows.chunks((rows.len() / cores).clamp(1, GROUP_ROWS));
-        // Dealt out in turn, since neighbouring rows cost about the same and distant ones may not.
-        let hand = |core: usize| -> Vec<Vec<U>> {
-            let finish = |group: &[usize]| {
-                group.iter().zip((self.compute)(group)).map(|(&row, expected)| map(row, expected)).collect()
-            };
-            groups.clone().skip(core).step_by(cores).map(finish).collect()
-        };
-        thread::scope(|scope| {
-            let helpers: Vec<_> = (1..cores).map(|core| scope.spawn(move || hand(core))).collect();
-            let others = helpers.into_iter().map(|helper| helper.join().expect("a reference does not panic"));
-            let mut hands: Vec<_> = [hand(0)].into_iter().chain(others).map(Vec::into_iter).collect();
-            (0..groups.len()).filter_map(|index| hands[index % cores].next()).flatten().collect()
+        parallel::map_groups(rows, operations, |group| {
+            group.iter().zip((self.compute)(group)).map(|(&row, expected)| map(row, expected)).collect()
         })
     }
 }
@@ -172,77 +156,6 @@ fn finite_or_zero(slack: f64) -> f64 {
 /// An input's elements, row-major. `f32` holds every float and code exactly.
 pub(crate) fn fetch<T: Element, const R: usize>(stream: &Stream, view: View<T, R>) -> Result<Vec<f32>> {
     Ok(stream.download(view)?.into_iter().map(|element| element.widen() as f32).collect())
-}
-
-/// How an output compares with its [`Reference`]. Its `Display` names the worst element.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Comparison {
-    checked: usize,
-    failures: usize,
-    max_error: f64,
-    worst: Verdict,
-}
-
-#[derive(Clone, Copy, Debug, Default)]
-struct Verdict {
-    index: usize,
-    actual: f64,
-    expected: f64,
-    /// The error, as a share of what is allowed.
-    share: f64,
-}
-
-impl Comparison {
-    fn of_one<T: Element>(index: usize, actual: f64, expected: f64, allowed: f64) -> Self {
-        let overflowed = actual.is_infinite()
-            && expected * actual.signum() + allowed >= T::LARGEST + T::last_place(T::LARGEST);
-        let error = match (actual - expected).abs() {
-            _ if actual == expected || overflowed || actual.is_nan() && expected.is_nan() => 0.0,
-            error if error.is_nan() => f64::INFINITY,
-            error => error,
-        };
-        let worst =
-            Verdict { index, actual, expected, share: if error == 0.0 { 0.0 } else { error / allowed } };
-        Self { checked: 1, failures: usize::from(error > allowed), max_error: error, worst }
-    }
-
-    fn merge(self, other: Self) -> Self {
-        Self {
-            checked: self.checked + other.checked,
-            failures: self.failures + other.failures,
-            max_error: self.max_error.max(other.max_error),
-            worst: if other.worst.share > self.worst.share { other.worst } else { self.worst },
-        }
-    }
-
-    /// Whether every element compared is within its tolerance.
-    pub fn passed(&self) -> bool {
-        self.failures == 0
-    }
-
-    /// The largest absolute error.
-    pub fn max_error(&self) -> f64 {
-        self.max_error
-    }
-
-    /// The largest error as a share of its element's tolerance: at most 1 if the comparison passed.
-    pub fn tolerance_used(&self) -> f64 {
-        self.worst.share
-    }
-}
-
-impl fmt::Display for Comparison {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let Self { checked, failures, worst: Verdict { index, actual, expected, share }, .. } = self;
-        write!(f, "{failures} of {checked} elements are out of tolerance")?;
-        if *share > 0.0 {
-            write!(
-                f,
-                "; the worst, at index {index}, is {actual} for {expected}, {share:.2} of what is allowed"
-            )?;
-        }
-        Ok(())
-    }
 }
 
 #[cfg(test)]
