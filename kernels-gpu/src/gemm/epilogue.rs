@@ -6,7 +6,6 @@ use ferrokern_simt::math::fma;
 use ferrokern_simt::mma::AccFragment;
 use ferrokern_simt::{Address, Float, thread, warp};
 
-use super::batch_offset;
 use crate::parts::activation::Activation;
 use crate::parts::schedule::remaining;
 use crate::parts::tile::Window;
@@ -25,6 +24,10 @@ pub struct Matrix {
     pub paired: bool,
     /// Whether it holds `f32`, whatever the operands' type.
     pub is_f32: bool,
+}
+
+pub(super) fn batch_offset(batch: [usize; 2], strides: [usize; 2]) -> usize {
+    batch[0] * strides[0] + batch[1] * strides[1]
 }
 
 /// A multiple of a matrix.

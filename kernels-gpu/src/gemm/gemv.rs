@@ -9,8 +9,8 @@ use ferrokern_simt::math::fma;
 use ferrokern_simt::warp::{self, LANES};
 use ferrokern_simt::{Float, Global, Shared, Vector, thread};
 
-use super::Problem;
 use super::epilogue::TileOrigin;
+use super::problem::Problem;
 use crate::parts::fragment;
 use crate::parts::schedule::remaining;
 use crate::parts::vectors::widen;

@@ -9,123 +9,21 @@ pub mod gemv;
 pub mod int4;
 pub mod naive;
 pub mod portable;
+mod problem;
 pub mod scaled;
+mod scaling;
+mod schedule;
 pub mod sm90;
 pub mod split_k;
 
 pub use epilogue::{Addend, Epilogue, Matrix};
-use ferrokern_simt::{Address, Global, bf16, f16, kernels};
+use ferrokern_simt::{bf16, f16, kernels};
 use portable::{Fma, TensorCores};
+pub use problem::{Access, Operand, Problem};
+pub use scaling::{Format, Scaled, Scaling};
+pub use schedule::{Counts, Schedule};
 
-use crate::parts::divisor::Divisor;
-use crate::parts::schedule::{NAIVE_THREADS, Rasterization};
-
-/// How a portable kernel brings an operand into shared memory.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[repr(u32)]
-pub enum Access {
-    /// In aligned vectors that run along K.
-    KMajor,
-    /// In aligned vectors of 16-bit elements that run across it.
-    MnMajor,
-    /// Element by element.
-    Gathered,
-}
-
-/// A batch of operands, each of `rows` by K. Strides are in elements.
-#[derive(Clone, Copy, Debug)]
-#[repr(C)]
-#[allow(missing_docs)]
-pub struct Operand {
-    pub address: Address,
-    pub rows: usize,
-    pub row_stride: usize,
-    pub k_stride: usize,
-    pub batch_strides: [usize; 2],
-    pub access: Access,
-}
-
-impl Operand {
-    fn at<T>(&self, batch: [usize; 2], row: usize, k: usize) -> Global<T> {
-        let matrix = batch_offset(batch, self.batch_strides);
-        self.address.of().at(matrix + row * self.row_stride + k * self.k_stride)
-    }
-}
-
-fn batch_offset(batch: [usize; 2], strides: [usize; 2]) -> usize {
-    batch[0] * strides[0] + batch[1] * strides[1]
-}
-
-/// What to compute.
-#[derive(Clone, Copy, Debug)]
-#[repr(C)]
-pub struct Problem {
-    /// M × K.
-    pub a: Operand,
-    /// N × K; 2N × K if the epilogue is gated.
-    pub b: Operand,
-    /// K.
-    pub k: usize,
-    /// The sizes of the batch's axes.
-    pub batches: [usize; 2],
-    /// What becomes of the sums.
-    pub epilogue: Epilogue,
-}
-
-impl Problem {
-    /// Matrices in the batch.
-    pub fn matrices(&self) -> usize {
-        self.batches[0] * self.batches[1]
-    }
-}
-
-/// The tiles of a launch, counted in `U`s.
-#[derive(Clone, Copy, Debug)]
-#[repr(C)]
-pub struct Schedule<U> {
-    /// Its matrices are the output's: one for each split of each product. Splits lengthen the batch's outer axis.
-    pub tiles: Rasterization<U>,
-    splits: Divisor<U>,
-    /// Steps of a kernel's main loop in all of K.
-    steps: U,
-    /// Steps in each split but the last.
-    split_steps: U,
-}
-
-/// What a [`Schedule`] is made from.
-#[derive(Clone, Copy, Debug)]
-#[allow(missing_docs)]
-pub struct Counts {
-    pub batches: usize,
-    /// Parts that K is split into, each of at least one step.
-    pub splits: usize,
-    /// Rows and columns of tiles in a matrix.
-    pub grid: [usize; 2],
-    pub group_rows: usize,
-    pub steps: usize,
-}
-
-macro_rules! schedules {
-    ($($unsigned:ty),+) => {$(
-        impl Schedule<$unsigned> {
-            /// The number of tiles in all must leave the type's top bit clear.
-            pub fn new(Counts { batches, splits, grid: [rows, columns], group_rows, steps }: Counts) -> Self {
-                let [batches, splits, rows, columns, group_rows, steps] =
-                    [batches, splits, rows, columns, group_rows, steps].map(|count| count as $unsigned);
-                let tiles = Rasterization::<$unsigned>::new(batches * splits, rows, columns, group_rows);
-                Self { tiles, splits: Divisor::<$unsigned>::new(splits), steps, split_steps: steps.div_ceil(splits) }
-            }
-
-            /// For the output's `index` along the outer axis: that of the operands, the first step, and the number of steps.
-            fn split(&self, index: $unsigned) -> ($unsigned, $unsigned, $unsigned) {
-                let (batch, split) = self.splits.div_rem(index);
-                let first = split * self.split_steps;
-                (batch, first, self.split_steps.min(self.steps - first))
-            }
-        }
-    )+};
-}
-schedules!(u32, usize);
+use crate::parts::schedule::NAIVE_THREADS;
 
 kernels! {
     /// TMA and `wgmma`, in tiles of 128 rows. For `f32` the products are in TF32.

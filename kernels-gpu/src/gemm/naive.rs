@@ -3,8 +3,8 @@
 use ferrokern_simt::math::fma;
 use ferrokern_simt::{Address, Float};
 
-use super::epilogue::TileOrigin;
-use super::{Matrix, Problem};
+use super::epilogue::{Matrix, TileOrigin};
+use super::problem::Problem;
 use crate::parts::divisor::Divisor;
 use crate::parts::schedule::thread_items;
 

@@ -6,8 +6,7 @@ use core::ops::Add;
 use ferrokern_simt::mma::AccFragment;
 use ferrokern_simt::{Float, thread, warp};
 
-use super::epilogue::{TileOrigin, combine};
-use super::{Epilogue, Matrix};
+use super::epilogue::{Epilogue, Matrix, TileOrigin, combine};
 use crate::parts::divisor::Divisor;
 use crate::parts::fragment;
 use crate::parts::schedule::{Rasterization, every};

@@ -1,45 +1,17 @@
-//! The parameters of the Hopper kernels: tensor maps, and the layout of shared memory.
+//! The parameters of the Hopper kernels: tensor maps, and the boxes that fill a stage.
 
-use ferrokern_kernels::gemm::sm90::{
-    self, Axes, BARRIER_BYTES, BUFFER_BYTES, BoxLayout, CONSUMER_ROWS, MAX_STAGES, PART_COLUMNS,
-};
-use ferrokern_kernels::gemm::{Access, Operand, Problem, SM90_64, SM90_128, Schedule, scaled};
+use ferrokern_kernels::gemm::sm90::{self, Axes, BUFFER_BYTES, BoxLayout, CONSUMER_ROWS, PART_COLUMNS};
+use ferrokern_kernels::gemm::{Access, Format, Operand, Problem, SM90_64, SM90_128, Schedule, scaled};
 use ferrokern_kernels::parts::divisor::Divisor;
 use ferrokern_simt::tma::{ROW_BYTES, TensorMap, TensorSpec};
 
-use super::plan::{FEW_ROWS, KernelTypes};
-use super::tiling::{Cluster, Shape, Tiling};
+use super::kernel_types::KernelTypes;
+use super::tiling::{Cluster, FEW_ROWS, Memory, Shape, Tiling};
 use crate::Result;
 use crate::ops::{Launcher, slow_path};
 
 /// An operand that lies across K comes in square boxes of this side.
 const SQUARE: u32 = 64;
-
-/// What a tiling puts where in shared memory.
-pub struct Memory {
-    /// Rows of A that a stage has room for.
-    pub a_rows: u32,
-    pub stages: u32,
-    pub stage_bytes: u32,
-    pub bytes: u32,
-}
-
-impl Memory {
-    pub fn new(shape: &Shape, tiling: &Tiling) -> Self {
-        let whole_boxes = if tiling.cluster == Cluster::SharingA { 16 } else { 8 };
-        let needed =
-            if shape.mn_major[0] { tiling.rows as usize } else { shape.rows.next_multiple_of(whole_boxes) };
-        let a_rows = needed.min(tiling.rows as usize) as u32;
-        // The tensor cores read a whole tile's rows from each atom of A, and must stay inside the stage.
-        let stage_rows =
-            (tiling.atoms * (a_rows + tiling.width)).max((tiling.atoms - 1) * a_rows + tiling.rows);
-        let buffers = if shape.output_bytes == 2 && tiling.splits == 1 { tiling.buffers } else { 0 };
-        let (fixed, stage_bytes) =
-            (BARRIER_BYTES + tiling.rows / 16 * buffers * BUFFER_BYTES, stage_rows * ROW_BYTES);
-        let stages = (tiling.shared_bytes.saturating_sub(fixed) / stage_bytes).min(MAX_STAGES);
-        Self { a_rows, stages, stage_bytes, bytes: fixed + stages * stage_bytes }
-    }
-}
 
 /// An operand for TMA, with boxes of `box_rows` by `box_atoms`.
 fn boxes(
@@ -195,7 +167,7 @@ pub fn launch(
         stores_boxes: output.is_some(),
         inner_batches: Divisor::<u32>::new(problem.batches[1] as u32),
     };
-    let kernels = match (tiling.rows == CONSUMER_ROWS, types.format() == Some(scaled::Format::E4m3)) {
+    let kernels = match (tiling.rows == CONSUMER_ROWS, types.format() == Some(Format::E4m3)) {
         (true, false) => (&SM90_64, &scaled::SM90_64),
         (true, true) => (&SM90_64, &scaled::PROMOTING_64),
         (false, false) => (&SM90_128, &scaled::SM90_128),

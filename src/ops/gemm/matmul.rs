@@ -2,7 +2,7 @@ use std::marker::PhantomData;
 
 use super::options::{Options, option_methods, require_matrices};
 use super::problem::Call;
-use super::{plan, reference};
+use super::{naive, plan, reference};
 use crate::device::Operands;
 use crate::error::Argument;
 use crate::ops::Launcher;
@@ -87,7 +87,7 @@ impl<T: Float, const R: usize, O: Float> Steps<O, R> for MatMul<'_, T, R, O> {
     }
 
     fn naive(&self, launcher: &mut Launcher, output: View<O, R>) -> Result<()> {
-        plan::naive::<T>(&Call::new(self.a, self.b.transpose(), &self.options, output), launcher)
+        naive::launch::<T>(&Call::new(self.a, self.b.transpose(), &self.options, output), launcher)
     }
 
     fn specify(&self, stream: &Stream, output: View<O, R>) -> Result<Reference> {

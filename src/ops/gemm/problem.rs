@@ -1,7 +1,6 @@
 //! From a checked call to the problem that the kernels take, with as few batch axes and as many rows as possible.
 
-use ferrokern_kernels::gemm::scaled::Scaling;
-use ferrokern_kernels::gemm::{Access, Addend, Epilogue, Matrix, Operand, Problem};
+use ferrokern_kernels::gemm::{Access, Addend, Epilogue, Matrix, Operand, Problem, Scaling};
 use ferrokern_simt::{Address, ScalarKind};
 
 use super::options::{Options, Settings, with_residual};

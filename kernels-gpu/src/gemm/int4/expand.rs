@@ -5,7 +5,7 @@ use core::array;
 use ferrokern_simt::quantized::decode_nibbles;
 use ferrokern_simt::{Address, Half, Vector, thread, warp};
 
-use super::{UNIT, Weight};
+use super::weight::{UNIT, Weight};
 use crate::parts::divisor::Divisor;
 use crate::parts::schedule::every;
 

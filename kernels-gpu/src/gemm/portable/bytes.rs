@@ -5,8 +5,9 @@ use core::marker::PhantomData;
 
 use ferrokern_simt::{Quantized, ScalarKind, Shared, e4m3, f16, mma, thread};
 
-use super::{Cursor, Engine, PANEL_ROWS, STEP_BYTES, Side, Source, THREADS, TensorCores, WarpAcc, WarpPanel};
-use crate::gemm::{Access, Operand};
+use super::engine::{Cursor, Engine, PANEL_ROWS, STEP_BYTES, Side, Source, THREADS, WarpAcc, WarpPanel};
+use super::tensor_cores::TensorCores;
+use crate::gemm::problem::{Access, Operand};
 use crate::parts::fragment;
 use crate::parts::tile::{SharedTile, Tile};
 

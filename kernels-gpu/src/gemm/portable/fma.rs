@@ -8,8 +8,8 @@ use core::array;
 use ferrokern_simt::math::fma;
 use ferrokern_simt::{Shared, Vector, copy, thread, warp};
 
-use super::{Cursor, Engine, PANEL_ROWS, STEP_BYTES, Side, Source, THREADS, WarpAcc, WarpPanel};
-use crate::gemm::{Access, Operand};
+use super::engine::{Cursor, Engine, PANEL_ROWS, STEP_BYTES, Side, Source, THREADS, WarpAcc, WarpPanel};
+use crate::gemm::problem::{Access, Operand};
 
 const STEP_K: u32 = STEP_BYTES as u32 / 4;
 const WARPS: u32 = THREADS / warp::LANES;

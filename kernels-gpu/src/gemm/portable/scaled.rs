@@ -3,11 +3,12 @@
 use ferrokern_simt::{Float, Quantized, ScalarKind, e4m3};
 
 use super::bytes::Bytes;
-use super::{PANEL_ROWS, Warps, for_each_tile, multiply};
-use crate::gemm::scaled;
+use super::engine::PANEL_ROWS;
+use super::main_loop::{Params, Warps, for_each_tile, multiply};
+use crate::gemm::scaling::Scaled;
 
 pub fn run<Q: Quantized, T: Float, const WARP_TILES: usize, const PIECE: usize, const STAGES: u32>(
-    params: &scaled::Params<super::Params>,
+    params: &Scaled<Params>,
 ) {
     let (scaling, params, epilogue) = (&params.scaling, &params.plain, &params.plain.problem.epilogue);
     for_each_tile::<T, WARP_TILES, PIECE>(params, |tile| {

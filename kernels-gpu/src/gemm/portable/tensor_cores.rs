@@ -7,8 +7,8 @@ use core::marker::PhantomData;
 use ferrokern_simt::math::round_to_tf32;
 use ferrokern_simt::{Float, Shared, copy, mma, thread};
 
-use super::{Cursor, Engine, PANEL_ROWS, STEP_BYTES, Side, Source, THREADS, WarpAcc, WarpPanel};
-use crate::gemm::{Access, Operand};
+use super::engine::{Cursor, Engine, PANEL_ROWS, STEP_BYTES, Side, Source, THREADS, WarpAcc, WarpPanel};
+use crate::gemm::problem::{Access, Operand};
 use crate::parts::tile::{SharedTile, Tile};
 use crate::parts::{fragment, vectors};
 

@@ -2,12 +2,12 @@
 
 use ferrokern_simt::{Float, thread, warp};
 
-use super::Format;
 use crate::gemm::epilogue::{Biases, TileOrigin};
+use crate::gemm::scaling::{Format, Scaled};
 use crate::gemm::split_k::{COLUMNS, Params, TILES, WARPS, total};
 use crate::parts::schedule::every;
 
-pub(super) fn run<T: Float>(super::Params { plain: params, scaling }: &super::Params<Params>) {
+pub(super) fn run<T: Float>(Scaled { plain: params, scaling }: &Scaled<Params>) {
     thread::admit_next_kernel();
     let epilogue = &params.epilogue;
     let add = |sum: f32, term: f32| match scaling.format {

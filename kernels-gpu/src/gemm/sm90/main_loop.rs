@@ -5,7 +5,8 @@ use ferrokern_simt::tma::ROW_BYTES;
 use ferrokern_simt::wgmma::{self, Accumulator, Descriptor};
 use ferrokern_simt::{Float, thread};
 
-use super::{Axes, CONSUMER_ROWS, Params, Work};
+use super::boxes::Axes;
+use super::params::{CONSUMER_ROWS, Params, Work};
 use crate::parts::pipeline::Pipeline;
 
 /// Widths are multiples of this.

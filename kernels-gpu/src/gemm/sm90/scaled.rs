@@ -5,9 +5,9 @@ use ferrokern_simt::wgmma::{self, Accumulator, Descriptor};
 use ferrokern_simt::{Float, e4m3, thread, warp};
 
 use super::main_loop::Consumer;
-use super::store::Output;
-use super::{CONSUMER_ROWS, PART_COLUMNS, Params, Work};
-use crate::gemm::scaled::{Format, Scaling};
+use super::params::{CONSUMER_ROWS, Params, Work};
+use super::store::{Output, PART_COLUMNS};
+use crate::gemm::scaling::{Format, Scaling};
 use crate::parts::pipeline::Pipeline;
 
 /// Tiles whose column terms a warp holds in one register each.

@@ -9,7 +9,7 @@ use core::hint::select_unpredictable;
 use ferrokern_simt::mma::AccFragment;
 use ferrokern_simt::{Float, Shared, thread, tma, warp};
 
-use super::{BARRIER_BYTES, Params};
+use super::params::{BARRIER_BYTES, Params};
 use crate::gemm::epilogue::{Biases, TileOrigin, affine, combine};
 use crate::parts::activation::Activation;
 use crate::parts::fragment;

@@ -7,11 +7,11 @@ use ferrokern_kernels::gemm::{Access, Problem, Schedule};
 use ferrokern_simt::tma::TensorSpec;
 use ferrokern_simt::{Address, Variant};
 
-use super::plan::counts;
+use super::tiling::counts;
 use crate::Result;
 use crate::ops::Launcher;
-use crate::ops::gemm::plan::in_splits;
 use crate::ops::gemm::problem::Call;
+use crate::ops::gemm::split_k::in_splits;
 use crate::ops::gemm::tiling::{BRIEF_ROWS, HALF_AN_SM};
 
 /// A matrix of `[rows, columns]` for TMA.

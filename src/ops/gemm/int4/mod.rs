@@ -2,6 +2,7 @@
 
 mod hopper;
 mod plan;
+mod tiling;
 mod weight;
 
 pub use weight::Int4Weight;

@@ -1,13 +1,15 @@
 //! Chooses between decoding the weights in registers and expanding them once, and launches either.
 
-use ferrokern_kernels::gemm::int4::{self, STEP_UNITS, UNIT, Weight, expand, portable};
-use ferrokern_kernels::gemm::{Access, Counts, Matrix, Operand, Problem, Schedule};
+use ferrokern_kernels::gemm::int4::{self, UNIT, Weight, expand, portable};
+use ferrokern_kernels::gemm::{Access, Matrix, Operand, Problem, Schedule};
 use ferrokern_kernels::parts::divisor::Divisor;
 use ferrokern_simt::Address;
 
 use super::hopper;
-use crate::ops::gemm::plan;
+use super::tiling::counts;
 use crate::ops::gemm::problem::Call;
+use crate::ops::gemm::split_k::in_splits;
+use crate::ops::gemm::{naive, plan};
 use crate::ops::{Launcher, slow_path};
 use crate::{Arch, Float, Properties, Result};
 
@@ -16,8 +18,6 @@ use crate::{Arch, Float, Properties, Result};
 const MOST_ROWS_IN_REGISTERS: [usize; 2] = [128, 512];
 /// An expanded part is whole tiles of this many columns.
 const PART_STEP: usize = 128;
-/// A shorter split would spend more on its start and on the second kernel than it gains.
-const LEAST_SPLIT_STEPS: usize = 4;
 
 pub fn tuned(call: &Call, weight: Weight, launcher: &mut Launcher) -> Result<()> {
     let problem = call.problem();
@@ -37,44 +37,13 @@ fn portable(call: &Call, problem: &Problem, weight: Weight, launcher: &mut Launc
     let (kernel, tile_rows) = if problem.a.rows <= 16 { (&int4::SM80_16, 16) } else { (&int4::SM80_32, 32) };
     let counts = counts(problem, [tile_rows, portable::COLUMNS], 2, launcher.properties());
     let schedule = Schedule::<u32>::new(counts);
-    plan::in_splits(
-        call,
-        *problem,
-        counts.splits,
-        launcher,
-        |Problem { a: input, epilogue, .. }, launcher| {
-            let params = portable::Params { input, weight, epilogue, schedule };
-            // SAFETY: the parameters describe the checked views, or scratch memory that the sums fit.
-            unsafe {
-                launcher.launch(launcher.blocks_of(kernel, call.kind, schedule.tiles.count as usize), &params)
-            }
-        },
-    )
-}
-
-/// The product in tiles of `rows` by `columns`, split so as to give each SM up to `blocks_per_sm`.
-pub fn counts(
-    problem: &Problem,
-    [rows, columns]: [u32; 2],
-    blocks_per_sm: usize,
-    device: &Properties,
-) -> Counts {
-    let grid = [problem.a.rows.div_ceil(rows as usize), problem.b.rows.div_ceil(columns as usize)];
-    let steps = problem.k.div_ceil(STEP_UNITS as usize * UNIT);
-    let splits =
-        splits(problem, blocks_per_sm * device.sm_count as usize / (grid[0] * grid[1]), steps, device);
-    // The tiles of a column run together, and share its weights in L2.
-    Counts { batches: 1, splits, grid, group_rows: grid[0], steps }
-}
-
-/// Up to `most`, with none of them empty.
-fn splits(problem: &Problem, most: usize, steps: usize, device: &Properties) -> usize {
-    let (epilogue, columns) = (&problem.epilogue, problem.b.rows);
-    let with_room = device.scratch_bytes() / (4 * epilogue.rows * plan::scratch_row(columns));
-    let wanted = most.min(steps / LEAST_SPLIT_STEPS).min(with_room);
-    // The second kernel reads each half of a row in pairs.
-    let halves_are_pairs = !epilogue.gated || epilogue.columns.is_multiple_of(2);
-    if wanted > 1 && halves_are_pairs { steps.div_ceil(steps.div_ceil(wanted)) } else { 1 }
+    in_splits(call, *problem, counts.splits, launcher, |Problem { a: input, epilogue, .. }, launcher| {
+        let params = portable::Params { input, weight, epilogue, schedule };
+        // SAFETY: the parameters describe the checked views, or scratch memory that the sums fit.
+        unsafe {
+            launcher.launch(launcher.blocks_of(kernel, call.kind, schedule.tiles.count as usize), &params)
+        }
+    })
 }
 
 /// The columns of the output whose weights to expand at a time, if any fit the scratch memory.
@@ -131,7 +100,7 @@ fn from_column(matrix: Matrix, column: usize) -> Matrix {
 }
 
 pub fn naive<T: Float>(call: &Call, weight: Weight, launcher: &mut Launcher) -> Result<()> {
-    plan::naive_with::<T>(call, launcher, |plain, elements, launcher| {
+    naive::launch_with::<T>(call, launcher, |plain, elements, launcher| {
         // SAFETY: the parameters describe the checked views, and a temporary that holds every sum.
         unsafe {
             launcher.launch(

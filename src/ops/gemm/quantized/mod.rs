@@ -2,12 +2,12 @@
 
 mod reference;
 
-use ferrokern_kernels::gemm::scaled::{Format, Scaling};
+use ferrokern_kernels::gemm::{Format, Scaling};
 use ferrokern_simt::ScalarKind;
 
 use super::options::{Options, as_matrix, epilogue_methods};
-use super::plan;
 use super::problem::Call;
+use super::{naive, plan};
 use crate::device::Operands;
 use crate::error::Argument;
 use crate::ops::sealed::Steps;
@@ -134,7 +134,7 @@ impl<Q: Quantized, T: Float, const R: usize> Steps<T, R> for QuantizedLinear<'_,
     }
 
     fn naive(&self, launcher: &mut Launcher, output: View<T, R>) -> Result<()> {
-        plan::naive::<T>(&self.call(output)?, launcher)
+        naive::launch::<T>(&self.call(output)?, launcher)
     }
 
     fn specify(&self, stream: &Stream, output: View<T, R>) -> Result<Reference> {

@@ -1,4 +1,4 @@
-use ferrokern_kernels::gemm::scaled::Format;
+use ferrokern_kernels::gemm::Format;
 
 use super::QuantizedLinear;
 use crate::ops::gemm::reference::{Operand, dot, float_sum, specify_with};

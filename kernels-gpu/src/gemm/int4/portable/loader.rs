@@ -2,10 +2,10 @@
 
 use ferrokern_simt::{Global, Half, Shared, Vector, copy, field, thread};
 
-use super::{COLUMNS, HALF_COLUMNS, Params, THREADS};
-use crate::gemm::Access;
+use super::params::{COLUMNS, HALF_COLUMNS, Params, THREADS};
 use crate::gemm::epilogue::TileOrigin;
-use crate::gemm::int4::{STEP_UNITS, UNIT};
+use crate::gemm::int4::weight::{STEP_UNITS, UNIT};
+use crate::gemm::problem::Access;
 use crate::parts::schedule::remaining;
 use crate::parts::tile::{SharedTile, Tile, Window};
 

@@ -5,6 +5,7 @@
 //! SM work without a split.
 
 mod loader;
+mod params;
 
 use core::array;
 
@@ -15,32 +16,16 @@ use ferrokern_simt::{Half, Shared, Vector, copy, field, thread, warp};
 
 use self::loader::Loader;
 pub(super) use self::loader::Stage;
-use super::{STEP_UNITS, Weight};
-use crate::gemm::epilogue::{TileOrigin, combine};
-use crate::gemm::{Epilogue, Operand, Schedule};
+pub(super) use self::params::THREADS;
+pub use self::params::{COLUMNS, Params};
+use self::params::{HALF_COLUMNS, QUARTERS, TILES};
+use super::weight::STEP_UNITS;
+use crate::gemm::epilogue::{Epilogue, TileOrigin, combine};
 use crate::parts::fragment;
 use crate::parts::schedule::{block_items, remaining};
 use crate::parts::tile::SharedTile;
 
-/// Columns of a block's tile of sums.
-pub const COLUMNS: u32 = 2 * HALF_COLUMNS;
-const HALF_COLUMNS: u32 = 8 * TILES as u32;
-pub(super) const THREADS: u32 = 2 * QUARTERS * warp::LANES;
-const QUARTERS: u32 = 4;
 const WARP_UNITS: u32 = STEP_UNITS / QUARTERS;
-const TILES: usize = 4;
-
-/// The kernels' parameters.
-#[derive(Clone, Copy)]
-#[repr(C)]
-#[allow(missing_docs)]
-pub struct Params {
-    /// One matrix, contiguous along K.
-    pub input: Operand,
-    pub weight: Weight,
-    pub epilogue: Epilogue,
-    pub schedule: Schedule<u32>,
-}
 
 /// Every warp's sums, on their way to being added up. They take the place of the stages.
 type Exchange<const WARP_TILES: usize> = [[[[Vector<f32>; 32]; TILES]; WARP_TILES]; 2 * QUARTERS as usize];

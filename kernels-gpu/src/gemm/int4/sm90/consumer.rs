@@ -10,9 +10,10 @@ use ferrokern_simt::tma::ROW_BYTES;
 use ferrokern_simt::wgmma::{self, Accumulator, Descriptor};
 use ferrokern_simt::{Half, Shared, thread, warp};
 
-use super::{
-    ATOMS, COLUMNS, HALF_COLUMNS, INPUT_OFFSET, Params, SCALE_ZERO_BOX_COLUMNS, SCALE_ZERO_OFFSET, STEP_UNITS,
+use super::params::{
+    ATOMS, COLUMNS, HALF_COLUMNS, INPUT_OFFSET, Params, SCALE_ZERO_BOX_COLUMNS, SCALE_ZERO_OFFSET,
 };
+use crate::gemm::int4::weight::STEP_UNITS;
 use crate::parts::fragment;
 use crate::parts::pipeline::Pipeline;
 use crate::parts::schedule::remaining;

@@ -3,10 +3,11 @@
 use ferrokern_simt::tma::{self, CachePolicy, ROW_BYTES, Tensor};
 use ferrokern_simt::{thread, warp};
 
-use super::{
+use super::params::{
     ATOMS, HALF_COLUMNS, INPUT_OFFSET, Params, SCALE_ZERO_BOX_BYTES, SCALE_ZERO_BOX_COLUMNS,
-    SCALE_ZERO_OFFSET, STEP_UNITS, Work,
+    SCALE_ZERO_OFFSET, Work,
 };
+use crate::gemm::int4::weight::STEP_UNITS;
 use crate::parts::pipeline::Pipeline;
 
 const HALF_SCALE_ZERO_BOXES: u32 = HALF_COLUMNS / SCALE_ZERO_BOX_COLUMNS;

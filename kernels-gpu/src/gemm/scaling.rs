@@ -6,8 +6,7 @@ use ferrokern_simt::math::fma;
 use ferrokern_simt::mma::AccFragment;
 use ferrokern_simt::{Address, Float, thread};
 
-use crate::gemm::Epilogue;
-use crate::gemm::epilogue::Biases;
+use super::epilogue::{Biases, Epilogue};
 use crate::parts::rows::Scales;
 use crate::parts::{fragment, vectors};
 
@@ -39,9 +38,19 @@ pub struct Scaling {
     pub format: Format,
 }
 
+/// A 16-bit kernel's parameters, with an epilogue that has no bias and no alpha, and what takes their place.
+#[derive(Clone, Copy)]
+#[repr(C)]
+#[allow(missing_docs)]
+pub struct Scaled<P> {
+    /// First, since tensor maps are found by their offset in it.
+    pub plain: P,
+    pub scaling: Scaling,
+}
+
 /// The scales and biases of 32 columns, one of each in each lane.
 #[derive(Clone, Copy)]
-pub(in crate::gemm) struct ScaleAndBias {
+pub(super) struct ScaleAndBias {
     scale: u32,
     bias: u32,
 }
@@ -52,18 +61,18 @@ impl Scaling {
         Self { columns: Scales { stride: 0, ..self.columns }, bias: Address::NULL, is_deferred: true, ..self }
     }
 
-    pub(in crate::gemm) fn varies_by_column(&self) -> bool {
+    pub(super) fn varies_by_column(&self) -> bool {
         self.columns.stride > 0 || self.bias.is_some()
     }
 
     /// Starts loading the scales of this lane's two rows, in the warp tile from `row`.
-    pub(in crate::gemm) fn row_scales(&self, epilogue: &Epilogue, row: usize) -> [f32; 2] {
+    pub(super) fn row_scales(&self, epilogue: &Epilogue, row: usize) -> [f32; 2] {
         // Lanes past the edge repeat it, which spares a branch.
         [0, 1].map(|half| self.rows.at((row + fragment::row(half) as usize).min(epilogue.rows - 1)).load())
     }
 
     /// Starts loading the terms from the output's `column`; those of the `second` half, for a gated product.
-    pub(in crate::gemm) fn scale_and_bias<T: Float>(
+    pub(super) fn scale_and_bias<T: Float>(
         &self,
         epilogue: &Epilogue,
         column: usize,
@@ -80,7 +89,7 @@ impl Scaling {
     }
 
     /// Scales a warp tile of up to four tiles.
-    pub(in crate::gemm) fn apply<T: Float, const TILES: usize>(
+    pub(super) fn apply<T: Float, const TILES: usize>(
         &self,
         warp_tile: &mut [AccFragment; TILES],
         rows: [f32; 2],

@@ -1,81 +1,22 @@
-//! The ways to cut a product into tiles, and the choice among them. It is a pure function of a [`Shape`].
+//! One way to cut a product into tiles, and the shared memory that it takes on Hopper.
 
-use std::cell::{Cell, RefCell};
-use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
-
-use ferrokern_kernels::gemm::scaled::Format;
-use ferrokern_kernels::gemm::{self, Counts, portable, sm90};
+use ferrokern_kernels::gemm::sm90::{self, BARRIER_BYTES, BUFFER_BYTES, MAX_STAGES};
+use ferrokern_kernels::gemm::{self, Counts, Format, portable};
 use ferrokern_simt::tma::ROW_BYTES;
 use ferrokern_simt::{Kernel, Variant};
 
-use super::cost;
-use super::hopper::Memory;
-use super::plan::scratch_row;
+use super::shape::{Family, Shape};
 
-/// Past this, adding up the parts costs more than the SMs that they fill gain.
-const MAX_SPLITS: u32 = 16;
 /// Two blocks of this much shared memory fit a Hopper SM.
-pub(super) const HALF_AN_SM: u32 = 113 << 10;
+pub(crate) const HALF_AN_SM: u32 = 113 << 10;
 
 /// A block that loads no more rows of 128 bytes than this is done in some 3 µs.
-pub(super) const BRIEF_ROWS: usize = 2400;
+pub(crate) const BRIEF_ROWS: usize = 2400;
 
 /// A shorter pipeline cannot cover the latency of memory: three stages of the largest tile cost 1%.
 const MIN_STAGES: u32 = 4;
 /// Each step costs some 200 cycles, so thin tiles take several atoms a step. Larger stages refill too coarsely.
 const LARGEST_DEEP_STAGE: u32 = 36 << 10;
-
-/// The kernels that can take a product.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Family {
-    /// TMA and `wgmma`.
-    Hopper,
-    /// `cp.async` and `mma`.
-    Portable,
-    /// `f32` without the tensor cores.
-    Exact,
-}
-
-/// All that the choice depends on.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[allow(missing_docs)]
-pub struct Shape {
-    pub family: Family,
-    /// The sizes of the batch's outer and inner axes.
-    pub batches: [usize; 2],
-    pub rows: usize,
-    /// Of the sums, which in a gated product is twice the output's.
-    pub columns: usize,
-    pub k: usize,
-    pub element_bytes: u32,
-    pub output_bytes: u32,
-    /// Whether A and B come in vectors across K.
-    pub mn_major: [bool; 2],
-    pub gated: bool,
-    /// Of 8-bit operands.
-    pub format: Option<Format>,
-    pub sm_count: u32,
-    pub blocks_per_cluster: u32,
-    pub shared_bytes: u32,
-    pub scratch_bytes: usize,
-}
-
-impl Shape {
-    /// Matrices in the batch.
-    pub(super) fn matrices(&self) -> usize {
-        self.batches[0] * self.batches[1]
-    }
-
-    /// Atoms of 128 bytes in K.
-    pub(super) fn atoms(&self) -> usize {
-        self.k.div_ceil((ROW_BYTES / self.element_bytes) as usize)
-    }
-
-    /// The bytes of one split's sums.
-    pub(super) fn partial_bytes(&self) -> usize {
-        (self.matrices() * self.rows).saturating_mul(4 * scratch_row(self.columns))
-    }
-}
 
 /// Which operand, if any, two blocks fetch together.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -87,7 +28,7 @@ pub enum Cluster {
 }
 
 impl Cluster {
-    pub(super) fn blocks(self) -> u32 {
+    pub(crate) fn blocks(self) -> u32 {
         if self == Self::Single { 1 } else { 2 }
     }
 }
@@ -183,7 +124,7 @@ impl Tiling {
     }
 
     /// The kernel, unless the family is [`Family::Hopper`].
-    pub(super) fn portable_kernel(&self, shape: &Shape) -> &'static Kernel<portable::Params> {
+    pub(crate) fn portable_kernel(&self, shape: &Shape) -> &'static Kernel<portable::Params> {
         match (shape.family == Family::Exact, self.rows) {
             (false, 128) => &gemm::SM80_128,
             (false, 64) => &gemm::SM80_64,
@@ -195,12 +136,12 @@ impl Tiling {
     }
 
     /// Steps of the main loop in all of K.
-    pub(super) fn steps(&self, shape: &Shape) -> usize {
+    pub(crate) fn steps(&self, shape: &Shape) -> usize {
         shape.atoms().div_ceil(self.atoms as usize)
     }
 
     /// Rows and columns of clusters' tiles in a matrix.
-    pub(super) fn grid(&self, shape: &Shape) -> [usize; 2] {
+    pub(crate) fn grid(&self, shape: &Shape) -> [usize; 2] {
         let paired = |cluster: Cluster| 1 + usize::from(self.cluster == cluster);
         [
             shape.rows.div_ceil(self.rows as usize * paired(Cluster::SharingB)),
@@ -208,7 +149,7 @@ impl Tiling {
         ]
     }
 
-    pub(super) fn counts(&self, shape: &Shape) -> Counts {
+    pub(crate) fn counts(&self, shape: &Shape) -> Counts {
         let (splits, group_rows) = (self.splits as usize, self.group_rows.max(1) as usize);
         Counts {
             batches: shape.matrices(),
@@ -218,76 +159,30 @@ impl Tiling {
             steps: self.steps(shape),
         }
     }
+}
 
-    /// The time that the cost model expects, in microseconds.
-    pub fn cost(&self, shape: &Shape) -> f64 {
-        cost::microseconds(shape, self)
+/// What a tiling puts where in shared memory.
+pub struct Memory {
+    /// Rows of A that a stage has room for.
+    pub a_rows: u32,
+    pub stages: u32,
+    pub stage_bytes: u32,
+    pub bytes: u32,
+}
+
+impl Memory {
+    pub fn new(shape: &Shape, tiling: &Tiling) -> Self {
+        let whole_boxes = if tiling.cluster == Cluster::SharingA { 16 } else { 8 };
+        let needed =
+            if shape.mn_major[0] { tiling.rows as usize } else { shape.rows.next_multiple_of(whole_boxes) };
+        let a_rows = needed.min(tiling.rows as usize) as u32;
+        // The tensor cores read a whole tile's rows from each atom of A, and must stay inside the stage.
+        let stage_rows =
+            (tiling.atoms * (a_rows + tiling.width)).max((tiling.atoms - 1) * a_rows + tiling.rows);
+        let buffers = if shape.output_bytes == 2 && tiling.splits == 1 { tiling.buffers } else { 0 };
+        let (fixed, stage_bytes) =
+            (BARRIER_BYTES + tiling.rows / 16 * buffers * BUFFER_BYTES, stage_rows * ROW_BYTES);
+        let stages = (tiling.shared_bytes.saturating_sub(fixed) / stage_bytes).min(MAX_STAGES);
+        Self { a_rows, stages, stage_bytes, bytes: fixed + stages * stage_bytes }
     }
-}
-
-/// Every tiling worth costing. There is always one.
-fn candidates(shape: &Shape) -> impl Iterator<Item = Tiling> {
-    let tiles =
-        [16, 64, 128].into_iter().flat_map(|rows| (1..=16).map(move |i| [rows, i * sm90::WIDTH_STEP]));
-    let clusters = [Cluster::Single, Cluster::SharingB, Cluster::SharingA];
-    let unsplit = tiles.flat_map(move |tile| clusters.map(|cluster| (tile, cluster)));
-    let all = unsplit.flat_map(move |(tile @ [rows, width], cluster)| {
-        let blocks =
-            shape.matrices() * shape.rows.div_ceil(rows as usize) * shape.columns.div_ceil(width as usize);
-        // Splitting pays only while it fills idle SMs or evens out the first few waves.
-        let most = (4 * shape.sm_count as usize / blocks).clamp(1, MAX_SPLITS as usize) as u32;
-        (1..=most).map(move |splits| Tiling::new(shape, tile, splits, cluster))
-    });
-    all.filter(|tiling| tiling.fits(shape))
-}
-
-/// Costing every candidate takes longer than a launch, so each thread remembers its recent choices.
-struct Memo([[Choice; 4]; 32]);
-
-type Choice = Cell<Option<(Shape, Tiling)>>;
-
-type Chooser = Box<dyn FnMut(&Shape, Vec<Tiling>) -> Tiling>;
-
-thread_local! {
-    static MEMO: Memo = const { Memo([const { [const { Cell::new(None) }; 4] }; 32]) };
-    static CHOOSER: RefCell<Option<Chooser>> = const { RefCell::new(None) };
-}
-
-pub(super) fn choose(shape: &Shape) -> Tiling {
-    if cfg!(feature = "conformance")
-        && let Some(tiling) =
-            CHOOSER.with_borrow_mut(|chooser| Some(chooser.as_mut()?(shape, candidates(shape).collect())))
-    {
-        assert!(tiling.fits(shape), "{tiling:?} does not fit {shape:?}");
-        return tiling;
-    }
-    MEMO.with(|Memo(sets)| {
-        let set = &sets[BuildHasherDefault::<DefaultHasher>::new().hash_one(shape) as usize % sets.len()];
-        if let Some((_, tiling)) = set.iter().filter_map(Cell::get).find(|(known, _)| known == shape) {
-            return tiling;
-        }
-        let costed = candidates(shape).map(|tiling| (tiling.cost(shape), tiling));
-        let (_, best) =
-            costed.min_by(|a, b| a.0.total_cmp(&b.0)).expect("an unsplit tile of 64 × 128 always fits");
-        // Each entry moves down, up to a free slot or out of the set.
-        let _ = set.iter().try_fold((*shape, best), |entry, slot| slot.replace(Some(entry)));
-        best
-    })
-}
-
-/// Has `chooser` pick among the candidates for each product that this thread launches or plans in `work`.
-#[cfg(feature = "conformance")]
-pub fn with_chooser<U>(
-    chooser: impl FnMut(&Shape, Vec<Tiling>) -> Tiling + 'static,
-    work: impl FnOnce() -> U,
-) -> U {
-    struct Restore(Option<Chooser>);
-    impl Drop for Restore {
-        fn drop(&mut self) {
-            CHOOSER.set(self.0.take());
-        }
-    }
-
-    let _restore = Restore(CHOOSER.replace(Some(Box::new(chooser))));
-    work()
 }

@@ -3,8 +3,8 @@
 //! Its constants were fitted to timings on an H200 from the `tilings` example of `ferrokern-bench`, so as to
 //! rank one product's tilings rightly; its pick is on average 1% slower than the best. Rates are for one SM, so other GPUs scale with their number of SMs.
 
-use super::hopper::Memory;
-use super::tiling::{Cluster, Family, Shape, Tiling};
+use super::shape::{Family, Shape};
+use super::tiles::{Cluster, Memory, Tiling};
 
 /// Bytes a microsecond from memory, with every SM loading.
 const MEMORY_RATE: f64 = 32.2e3;
@@ -26,7 +26,14 @@ struct Load {
     width: f64,
 }
 
-pub fn microseconds(shape: &Shape, tiling: &Tiling) -> f64 {
+impl Tiling {
+    /// The time that the cost model expects, in microseconds.
+    pub fn cost(&self, shape: &Shape) -> f64 {
+        microseconds(shape, self)
+    }
+}
+
+fn microseconds(shape: &Shape, tiling: &Tiling) -> f64 {
     let [down, across] = tiling.grid(shape);
     let load = Load {
         sms: f64::from(shape.sm_count),

@@ -1,0 +1,66 @@
+//! What the main loop asks of a way to multiply.
+
+use ferrokern_simt::mma::AccFragment;
+use ferrokern_simt::{Float, Global, Shared};
+
+use crate::gemm::problem::{Access, Operand};
+
+/// The depth of a step, in bytes.
+pub const STEP_BYTES: usize = 128;
+pub const THREADS: u32 = 128;
+pub const PANEL_ROWS: u32 = 64;
+
+/// A panel in global memory.
+#[derive(Clone, Copy)]
+pub struct Source<T> {
+    pub origin: Global<T>,
+    /// How much of the panel lies inside the operand.
+    pub rows: u32,
+    pub k: u32,
+}
+
+/// A thread's part in filling one panel, step after step.
+#[derive(Clone, Copy)]
+pub struct Cursor<T> {
+    pub first: Global<T>,
+    /// A bit for each of its passes over the panel's rows that lies inside the operand.
+    pub passes: u32,
+}
+
+/// Which operand a panel belongs to, and how many rows it has.
+#[derive(Clone, Copy)]
+pub struct Side<'a> {
+    pub operand: &'a Operand,
+    pub is_a: bool,
+    pub rows: u32,
+}
+
+/// A panel in shared memory, and the first of its rows that a warp takes.
+#[derive(Clone, Copy)]
+pub struct WarpPanel {
+    pub panel: Shared<u8>,
+    pub row: u32,
+}
+
+/// A warp's sums: for each warp tile of 16 rows, a piece from each panel of B.
+pub type WarpAcc<const WARP_TILES: usize, const PIECE: usize> = [[[AccFragment; PIECE]; 2]; WARP_TILES];
+
+/// A way to multiply panels, with the layout that it needs them in.
+pub trait Engine {
+    type Element: Float;
+
+    fn panel_bytes(rows: u32) -> u32;
+    /// The block starts filling any panel, with zeros where the source ends.
+    fn fill(side: Side, panel: Shared<u8>, source: Source<Self::Element>);
+    /// Whether the operand's steps of full depth can go by [`fill_from_cursor`](Self::fill_from_cursor).
+    fn has_cursors(operand: &Operand) -> bool;
+    fn cursor(side: Side, source: Source<Self::Element>) -> Cursor<Self::Element>;
+    /// A quicker `fill`. Rows outside the operand keep what they held, which spoils only sums that are not stored.
+    fn fill_from_cursor(side: Side, panel: Shared<u8>, cursor: Cursor<Self::Element>);
+    fn multiply<const WARP_TILES: usize, const PIECE: usize>(
+        acc: &mut WarpAcc<WARP_TILES, PIECE>,
+        a: WarpPanel,
+        b: [WarpPanel; 2],
+        accesses: [Access; 2],
+    );
+}

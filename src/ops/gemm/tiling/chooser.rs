@@ -1,0 +1,37 @@
+//! The hook with which tests and tuning override the cost model.
+
+use std::cell::RefCell;
+
+use super::candidates::candidates;
+use super::shape::Shape;
+use super::tiles::Tiling;
+
+type Chooser = Box<dyn FnMut(&Shape, Vec<Tiling>) -> Tiling>;
+
+thread_local! {
+    static CHOOSER: RefCell<Option<Chooser>> = const { RefCell::new(None) };
+}
+
+/// Has `chooser` pick among the candidates for each product that this thread launches or plans in `work`.
+pub fn with_chooser<U>(
+    chooser: impl FnMut(&Shape, Vec<Tiling>) -> Tiling + 'static,
+    work: impl FnOnce() -> U,
+) -> U {
+    struct Restore(Option<Chooser>);
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            CHOOSER.set(self.0.take());
+        }
+    }
+
+    let _restore = Restore(CHOOSER.replace(Some(Box::new(chooser))));
+    work()
+}
+
+/// The pick of this thread's chooser, if it has one.
+pub fn chosen(shape: &Shape) -> Option<Tiling> {
+    let tiling =
+        CHOOSER.with_borrow_mut(|chooser| Some(chooser.as_mut()?(shape, candidates(shape).collect())))?;
+    assert!(tiling.fits(shape), "{tiling:?} does not fit {shape:?}");
+    Some(tiling)
+}

@@ -1,0 +1,27 @@
+//! Chooses how to cut a product into tiles. The choice is a pure function of a [`Shape`].
+
+mod cache;
+mod candidates;
+#[cfg(feature = "conformance")]
+mod chooser;
+mod cost;
+mod shape;
+mod tiles;
+
+#[cfg(feature = "conformance")]
+pub use chooser::with_chooser;
+pub(super) use shape::FEW_ROWS;
+pub use shape::{Family, Shape};
+pub(super) use tiles::{BRIEF_ROWS, HALF_AN_SM, Memory};
+pub use tiles::{Cluster, Tiling};
+
+pub(super) fn choose(shape: &Shape) -> Tiling {
+    #[cfg(feature = "conformance")]
+    if let Some(tiling) = chooser::chosen(shape) {
+        return tiling;
+    }
+    cache::get_or_insert_with(shape, || {
+        let costed = candidates::candidates(shape).map(|tiling| (tiling.cost(shape), tiling));
+        costed.min_by(|a, b| a.0.total_cmp(&b.0)).expect("an unsplit tile of 64 × 128 always fits").1
+    })
+}

@@ -1,0 +1,61 @@
+//! The facts about a product and its device that decide its tiling.
+
+use ferrokern_kernels::gemm::Format;
+use ferrokern_simt::tma::ROW_BYTES;
+
+use crate::ops::gemm::split_k::scratch_row;
+
+/// A product of so few rows waits for its weights, however it multiplies and stores.
+pub const FEW_ROWS: usize = 16;
+
+/// The kernels that can take a product.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Family {
+    /// TMA and `wgmma`.
+    Hopper,
+    /// `cp.async` and `mma`.
+    Portable,
+    /// `f32` without the tensor cores.
+    Exact,
+}
+
+/// All that the choice depends on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[allow(missing_docs)]
+pub struct Shape {
+    pub family: Family,
+    /// The sizes of the batch's outer and inner axes.
+    pub batches: [usize; 2],
+    pub rows: usize,
+    /// Of the sums, which in a gated product is twice the output's.
+    pub columns: usize,
+    pub k: usize,
+    pub element_bytes: u32,
+    pub output_bytes: u32,
+    /// Whether A and B come in vectors across K.
+    pub mn_major: [bool; 2],
+    pub gated: bool,
+    /// Of 8-bit operands.
+    pub format: Option<Format>,
+    pub sm_count: u32,
+    pub blocks_per_cluster: u32,
+    pub shared_bytes: u32,
+    pub scratch_bytes: usize,
+}
+
+impl Shape {
+    /// Matrices in the batch.
+    pub(crate) fn matrices(&self) -> usize {
+        self.batches[0] * self.batches[1]
+    }
+
+    /// Atoms of 128 bytes in K.
+    pub(crate) fn atoms(&self) -> usize {
+        self.k.div_ceil((ROW_BYTES / self.element_bytes) as usize)
+    }
+
+    /// The bytes of one split's sums.
+    pub(crate) fn partial_bytes(&self) -> usize {
+        (self.matrices() * self.rows).saturating_mul(4 * scratch_row(self.columns))
+    }
+}
