@@ -16,12 +16,12 @@ def main() -> None:
     values = torch.arange(256, dtype=torch.uint8).view(FP8).to(torch.float32)
 
     print(f"# From yardstick/e4m3_table.py, with PyTorch {torch.__version__} on a CPU.")
-    print("# A code, its value, and the bits of the first and the last f16 in range that round to it.")
-    for code, value in enumerate(values.tolist()):
-        sources = patterns[rounded == code].tolist()
+    print("# A byte, its value, and the bits of the first and the last f16 in range that round to it.")
+    for byte, value in enumerate(values.tolist()):
+        sources = patterns[rounded == byte].tolist()
         ends = sources[:1] + sources[-1:]
-        assert not sources or sources == list(range(ends[0], ends[1] + 1)), f"the run of {code} has gaps"
-        print(f"{code:02x}", value, *(f"{bits:04x}" for bits in ends))
+        assert not sources or sources == list(range(ends[0], ends[1] + 1)), f"the run of {byte} has gaps"
+        print(f"{byte:02x}", value, *(f"{bits:04x}" for bits in ends))
 
 
 if __name__ == "__main__":

@@ -1,11 +1,11 @@
 //! The source of ferrokern's kernels. This is an implementation detail of `ferrokern`, with no stable API.
 //!
-//! `cargo xtask ptx` compiles this crate to PTX. The host compiles it too, for each kernel's parameters and
-//! launch bounds, and for the simulator.
+//! `cargo xtask ptx` compiles this crate to PTX. The host compiles it too, for each kernel's parameters and launch
+//! bounds, and for the simulator.
 //!
-//! On the GPU every function is inlined and every loop with a constant trip count is unrolled, so arrays
-//! that only such loops index live in registers. Loop over ranges: iterating over an array by value, or
-//! through `filter`, goes by the stack.
+//! On the GPU every function is inlined and every loop with a constant trip count is unrolled, so arrays that only
+//! such loops index live in registers. Loop over ranges: iterating over an array by value, or through `filter`, puts
+//! it on the stack.
 
 #![no_std]
 #![cfg_attr(target_arch = "nvptx64", feature(abi_ptx))]

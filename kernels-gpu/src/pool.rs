@@ -1,6 +1,6 @@
 //! The mean of each sequence's rows, in `f32`, and optionally scaled to length one.
 //!
-//! Only the device knows the lengths. So a first kernel sums the input in chunks of rows that take no notice of the
+//! Only the device knows the lengths. So a first kernel sums the input in fixed chunks of rows, whatever the
 //! sequences, and a second adds up each sequence's whole chunks and the rows at its two ends.
 
 use core::array;
@@ -22,7 +22,7 @@ const WARPS: u32 = THREADS / LANES;
 const ROWS: usize = 4;
 /// The rows that a block has in flight. A chunk is a multiple of this.
 pub const BLOCK_ROWS: usize = ROWS * WARPS as usize;
-/// A shorter mean is divided by this, as in PyTorch's `normalize`, so that zeros stay zeros.
+/// The least norm that a mean is divided by, as in PyTorch's `normalize`, so that zeros stay zeros.
 pub const SHORTEST_LENGTH: f32 = 1e-12;
 
 /// The parameters of every kernel here.
@@ -54,7 +54,7 @@ pub struct Params {
 
 #[repr(C)]
 struct Storage {
-    /// Each warp's sums for a column tile of columns.
+    /// Each warp's sums for a column tile.
     sums: [[f32; 8 * LANES as usize]; WARPS as usize],
     /// One number from each warp.
     totals: [f32; WARPS as usize],
@@ -109,7 +109,7 @@ fn block_sum(value: f32) -> f32 {
     sum
 }
 
-/// The sums of one column tile of columns. Each lane holds a vector's worth, and the block's warps share out the rows.
+/// The sums of one column tile. Each lane holds a vector's worth, and the block's warps share out the rows.
 struct ColumnTile {
     first_column: usize,
     sums: vectors::Widened,

@@ -1,4 +1,4 @@
-//! From floats to 8-bit quantized values and back, and the scales that fit each row into its quantized values.
+//! Quantization to 8 bits and back, and the search for each row's dynamic scale.
 
 use core::array;
 
@@ -12,9 +12,9 @@ use crate::parts::rows::{RowSpace, Rows, Scales};
 use crate::parts::schedule::{NAIVE_THREADS, admit_and_await, block_items, every, remaining, thread_items};
 use crate::parts::vectors;
 
-/// Pieces that a thread has in flight. One of quantized values takes several vectors of floats.
+/// Pieces that a thread has in flight when it quantizes. Each takes several vectors of floats.
 pub const QUANTIZE_PIECES: usize = 1;
-/// The same, from quantized values.
+/// The same when it dequantizes.
 pub const DEQUANTIZE_PIECES: usize = 2;
 /// The most threads that search a row.
 pub const SEARCH_THREADS: u32 = 256;
@@ -41,18 +41,18 @@ pub struct SearchParams {
     pub columns: usize,
     pub scales: Scales,
     pub largest_quantized: f32,
-    /// Of a block.
+    /// Threads in a block.
     pub threads: u32,
     /// Whether every row is whole, aligned vectors.
     pub vectorized: bool,
 }
 
-/// What a value is multiplied by. It is finite, so that zero stays zero under any scale.
+/// The inverse of `scale`, clamped to be finite, so that zero stays zero under any scale.
 pub(crate) fn inverse(scale: f32) -> f32 {
     (1.0 / scale).clamp(f32::MIN, f32::MAX)
 }
 
-/// The scale that makes the `largest` magnitude of a row the largest code.
+/// The scale that maps the `largest` magnitude of a row to the largest quantized value.
 pub(crate) fn fitted_scale(largest: f32, largest_quantized: f32) -> f32 {
     max_or_nan(largest / largest_quantized, f32::MIN_POSITIVE)
 }
@@ -78,7 +78,7 @@ fn quantize<T: Float, Q: Quantized>(params: &Params) {
 }
 
 fn dequantize<Q: Quantized, T: Float>(params: &Params) {
-    // A plain sweep reads at least half a vector, which is more quantized values than a vector of `f32` takes.
+    // The plain path reads at least 8 bytes, but a vector of `f32` needs only 4. So `f32` takes the ragged path.
     let start = |piece: Piece| (piece.fetch(params.input.row::<Q>(piece.index)), params.scale(piece));
     let plain = size_of::<T>() == 2 && params.elementwise.plain;
     let run = |plain| {

@@ -51,7 +51,7 @@ impl<const N: usize> ElementwiseCall<N> {
         self.leading.tensors.iter().all(Rows::is_aligned::<T>)
     }
 
-    /// The sweep over an output of `T`. If `aligned`, so are the rows of all its operands.
+    /// The pieces of an output of `T`. `aligned` says whether the rows of all the operands start aligned.
     pub fn elementwise<T>(&self, per_thread: PerThread, aligned: bool) -> Elementwise {
         let per_piece = if per_thread == PerThread::Element { 1 } else { 16 / size_of::<T>() };
         Elementwise::new(self.leading.tensors[0], self.leading.space(), self.columns, per_piece, aligned)
@@ -59,7 +59,7 @@ impl<const N: usize> ElementwiseCall<N> {
 }
 
 impl PerThread {
-    /// The launch of `kernel`, which goes over `elementwise` at this pace.
+    /// The launch of `kernel` over `elementwise`, with this much work for each thread.
     pub fn launch<P>(
         self,
         launcher: &Launcher,
@@ -72,7 +72,7 @@ impl PerThread {
         };
         let blocks = elementwise.pieces.div_ceil(vectors * THREADS as usize);
         let launch = launcher.blocks_of(kernel, kind, blocks);
-        // A plain sweep has no loop.
+        // The plain path has no loop, so it needs every block.
         if elementwise.plain { launch.with_blocks(blocks as u32) } else { launch }
     }
 }

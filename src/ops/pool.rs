@@ -14,7 +14,7 @@ use crate::error::Argument;
 use crate::reference::{Expected, fetch, sum_error};
 use crate::{Float, Op, Reference, Result, Stream, View};
 
-/// Two blocks fit an SM, and two waves of them even out its end. Their sums take 4 KiB of scratch memory for each SM.
+/// Two blocks fit an SM, and two waves of them shorten the tail. Their sums take 4 KiB of scratch memory for each SM.
 const CHUNK_BLOCKS_PER_SM: usize = 4;
 
 /// A block sums this many rows in about the time of one more launch.

@@ -119,7 +119,7 @@ impl Reference {
             return (0..self.rows).collect();
         }
         let edge = self.edge_rows.min(self.rows);
-        // Steps of the golden ratio spread evenly, and fall into step with no tile size.
+        // Steps of the golden ratio spread evenly, and line up with no tile size.
         let seeded = (1..=SEEDED_ROWS).map(|i| {
             ((u128::from(i.wrapping_mul(0x9e37_79b9_7f4a_7c15)) * self.rows as u128) >> 64) as usize
         });
@@ -153,7 +153,7 @@ fn finite_or_zero(slack: f64) -> f64 {
     if slack.is_finite() { slack } else { 0.0 }
 }
 
-/// An input's elements, row-major. `f32` holds every float and code exactly.
+/// An input's elements, row-major. `f32` holds every float and quantized value exactly.
 pub(crate) fn fetch<T: Element, const R: usize>(stream: &Stream, view: View<T, R>) -> Result<Vec<f32>> {
     Ok(stream.download(view)?.into_iter().map(|element| element.widen() as f32).collect())
 }

@@ -151,7 +151,7 @@ impl<const R: usize> Layout<R> {
         if self.len() == 0 {
             return Ok(reshaped);
         }
-        // From the inside out, deal the old axes to the new ones. `left` elements, `stride` apart, are undealt.
+        // From the inside out, divide the old axes among the new ones. `left` elements, `stride` apart, remain.
         let mut old = self.axes().rev().filter(|&(size, _)| size > 1);
         let (mut left, mut stride) = (1, 1);
         for (size, new_stride) in shape.into_iter().zip(&mut reshaped.strides).rev() {

@@ -66,8 +66,8 @@ impl fmt::Debug for e4m3 {
 }
 
 impl From<e4m3> for f32 {
-    fn from(code: e4m3) -> f32 {
-        code.to_f32()
+    fn from(value: e4m3) -> f32 {
+        value.to_f32()
     }
 }
 

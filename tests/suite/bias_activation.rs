@@ -117,10 +117,10 @@ fn every_bit_pattern<T: Float>(rig: &Rig) -> Outcome {
 }
 
 fn activations_in_f32(rig: &Rig) -> Outcome {
-    let sweep = rig.tensor::<f32, 1>([8192], Placement::PACKED, |index| (index as f32 - 4096.3) / 200.0);
+    let ramp = rig.tensor::<f32, 1>([8192], Placement::PACKED, |index| (index as f32 - 4096.3) / 200.0);
     let extremes = rig.values::<f32, 1>([6], &[f32::MIN, -1e19, -1e-30, 1e-30, 1e19, f32::MAX]);
     for activation in ACTIVATIONS {
-        rig.check(&BiasActivation::new(&sweep).activation(activation), [8192], Placement::PACKED)?;
+        rig.check(&BiasActivation::new(&ramp).activation(activation), [8192], Placement::PACKED)?;
         rig.check(&BiasActivation::new(&extremes).activation(activation), [6], Placement::PACKED)?;
     }
     Ok(())

@@ -1,6 +1,6 @@
 //! Every tuned kernel in a few small calls, for the sanitizers that are too slow for the whole suite.
 //!
-//! The shapes are just long enough for a kernel's ring of shared memory to wrap, and have ragged ends.
+//! The shapes are just long enough for a kernel's pipeline of stages to wrap, and have ragged ends.
 
 use std::cell::RefCell;
 use std::collections::BTreeSet;
@@ -20,7 +20,7 @@ use crate::quantized::{QuantizedElement, QuantizedTensor, scales};
 use crate::support::{Outcome, Placement, Rig, Suite};
 
 const PACKED: Placement = Placement::PACKED;
-/// Ten atoms of a product's depth and a vector, in bytes.
+/// A product's K in bytes: ten swizzle atoms and a vector.
 const K_BYTES: usize = 1296;
 
 type Calls = fn(&Census) -> Outcome;
@@ -177,7 +177,7 @@ fn attention<T: Float>(census: &Census) -> Outcome {
     census.run(MergeAttention::new(&part, &log_sums, &part, &log_sums), [1, 2, 3, 64])
 }
 
-/// Short, in registers, and long. Those that are aligned otherwise than their output go through a ring, and are
+/// Short, in registers, and long. Rows that are aligned unlike their output take a persistent kernel, and are
 /// more than the resident blocks take at once.
 fn rows<T: Float>(census: &Census) -> Outcome {
     let (rig, shifted) = (census.rig, Placement { shift: 1, gap: 0 });

@@ -41,7 +41,7 @@ const RULES: [Rule; 9] = [
 struct Settings(Tensor<f32, 1>, Tensor<i32, 1>, Tensor<f32, 1>, Tensor<f32, 1>);
 
 impl Settings {
-    /// Deals `rules` to the rows in turn.
+    /// Gives `rules` to the rows in turn.
     fn new(rig: &Rig, rows: usize, rules: &[Rule]) -> Outcome<Self> {
         let (stream, each) = (&rig.stream, rules.iter().copied().cycle().take(rows));
         let (a, b, c, d): (Vec<_>, Vec<_>, Vec<_>, Vec<_>) = each.collect();
@@ -181,7 +181,7 @@ fn argmax_takes_the_first_of_the_largest(rig: &Rig) -> Outcome {
     Ok(())
 }
 
-/// The probabilities come from the definitions, and owe nothing to the race that the reference runs too.
+/// The probabilities come from the definitions, and owe nothing to the Gumbel-max trick that the reference uses too.
 fn frequencies_pass_chi_squared(rig: &Rig) -> Outcome {
     const WEIGHTS: [f32; 8] = [2.0, 8.0, 1.0, 4.0, 6.0, 3.0, 10.0, 2.0];
     // The 99.9th percentile of chi-squared, by degrees of freedom.

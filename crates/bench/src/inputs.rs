@@ -84,7 +84,7 @@ impl<'a> Tensors<'a> {
         self.stream.write(&mut tensor, &scaled).map(|()| tensor)
     }
 
-    /// Uniform quantized values and zeros, and normal scales. A zero counts as a `T`, which is how the peers hold it.
+    /// Uniform 4-bit values and zero points, and normal scales. A zero point counts as a `T`, as in the peers.
     pub fn int4_weight<T: Float>(&mut self, shape: [usize; 2], group: usize) -> Result<Int4Weight<T>> {
         // As in `pooled`, the device goes first.
         let len = self.stream.zeros::<u8, 2>(shape).map(|_| shape[0] * shape[1])?;

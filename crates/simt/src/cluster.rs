@@ -7,8 +7,8 @@ pub fn rank() -> u32 {
     backend!(pure!(reg32, "mov.u32 {}, %cluster_ctarank;"), sim::place().rank)
 }
 
-/// Waits for every thread of the cluster. Of their writes, only [published](crate::Mbarrier::fence_init) barriers
-/// become visible, which spares the wait for all stores to land that [`sync`] has.
+/// Waits for every thread of the cluster, without [`sync`]'s wait for all their stores to land. Only mbarriers that
+/// were initialised before a [`fence_init`](crate::Mbarrier::fence_init) become visible.
 pub fn sync_relaxed() {
     backend!(asm!("barrier.cluster.arrive.relaxed;", "barrier.cluster.wait;"), sim::barrier::cluster())
 }
@@ -21,7 +21,8 @@ pub fn sync() {
     })
 }
 
-/// Writes `vector` to the twin of `target` in block `rank`, where its 16 bytes count towards the twin of `barrier`.
+/// `st.async`: writes `vector` at `target`'s offset in block `rank`. Its 16 bytes count towards the mbarrier at
+/// `barrier`'s offset there.
 pub fn send<T>(rank: u32, target: Shared<Vector<T>>, vector: Vector<T>, barrier: Shared<Mbarrier>) {
     let words = vector.words;
     backend!(

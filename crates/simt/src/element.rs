@@ -39,7 +39,8 @@ macro_rules! scalars {
 scalars!(f16 => F16, bf16 => Bf16, f32 => F32, u8 => U8, u16 => U16, u32 => U32, i32 => I32, i8 => I8);
 scalars!(e4m3 => E4m3);
 
-/// An element that stands for a real number: a float, or a [`Quantized`](crate::Quantized). Arithmetic is done in `f32`.
+/// An element that stands for a real number: a float, or a [`Quantized`](crate::Quantized) value. Arithmetic is done
+/// in `f32`.
 pub trait Float: Scalar {
     /// Widens exactly.
     fn to_f32(self) -> f32;
@@ -153,7 +154,8 @@ impl<T> Vector<T> {
         Self { words, element: PhantomData }
     }
 
-    /// The same vector, to be widened afresh. Keeping its widened elements would take twice the registers.
+    /// The same vector, hidden from the optimiser so that it is widened again. Keeping the widened elements would
+    /// take twice the registers.
     #[must_use]
     pub fn opaque(self) -> Self {
         Self::from_words(self.words.map(crate::thread::opaque))

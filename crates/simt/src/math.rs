@@ -36,11 +36,12 @@ pub fn max_or_nan(a: f32, b: f32) -> f32 {
     )
 }
 
-/// The bits of `x` rounded to TF32's 11 digits, ties away from zero. The tensor cores would cut it off.
+/// The bits of `x` rounded to TF32's 11 digits, ties away from zero. The tensor cores would truncate it.
 #[inline]
 pub fn round_to_tf32(x: f32) -> u32 {
     backend!(
-        // The conversion would cut a NaN with only low bits to infinity. `max.NaN` sets them all first.
+        // The conversion would turn a NaN with only low bits set into infinity, so `max.NaN` makes it canonical
+        // first.
         pure!(reg32, "{{ .reg .f32 t; max.NaN.f32 t, {1}, 0fFF800000; cvt.rna.tf32.f32 {0}, t; }}", in(reg32) x),
         if x.is_nan() { 0x7fff_e000 } else { (x.to_bits() + 0x1000) & !0x1fff },
     )

@@ -7,7 +7,7 @@ use crate::Shared;
 pub struct Mbarrier(u64);
 
 impl Mbarrier {
-    /// Publishes the barriers that this thread has set up. A block or cluster barrier must follow.
+    /// Orders this thread's [`init`](Shared::init)s before the block or cluster barrier that must follow.
     pub fn fence_init() {
         backend!(asm!("fence.mbarrier_init.release.cluster;"), ())
     }
@@ -33,7 +33,7 @@ impl Shared<Mbarrier> {
         )
     }
 
-    /// Arrives if `chosen`. A Rust `if` here could split the warp around its neighbouring instructions.
+    /// Arrives if `chosen`, by a predicate. A Rust `if` could make the warp diverge at the neighbouring instructions.
     pub fn arrive_if(self, chosen: bool) {
         backend!(
             asm!(
@@ -46,7 +46,7 @@ impl Shared<Mbarrier> {
         )
     }
 
-    /// Arrives, if `chosen`, at this barrier's twin in the cluster's block `rank`. That block must not exit
+    /// Arrives, if `chosen`, at the barrier with this offset in the cluster's block `rank`. That block must not exit
     /// until it has waited for the phase, or passed a [`sync`](crate::cluster::sync).
     pub fn arrive_at_if(self, rank: u32, chosen: bool) {
         backend!(

@@ -104,7 +104,7 @@ impl<T> Global<T> {
 }
 
 impl<T: Copy> Global<T> {
-    /// Reads the value. Never through the read-only cache, whose loads may overtake `await_inputs`.
+    /// Reads the value. It never uses `ld.global.nc`, since those loads may be moved ahead of `await_inputs`.
     pub fn load(self) -> T {
         const { assert_one_access::<T>() };
         backend!(load!(".global", reg64, self.address, T), sim::global::load(self.address))

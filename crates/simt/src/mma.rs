@@ -5,11 +5,12 @@
 
 use crate::{Float, ScalarKind, Shared, Vector};
 
-/// A lane's share of a 16×8 tile of sums: row `lane / 4` at columns `2 * (lane % 4)` and the next,
-/// then the same columns eight rows lower. Those of an `i8` product are the bits of `i32`s.
+/// A lane's fragment of a 16×8 accumulator: row `lane / 4` at columns `2 * (lane % 4)` and the next, then the same
+/// columns eight rows lower. For an `i8` product it holds the bits of `i32`s.
 pub type AccFragment = [f32; 4];
 
-/// Loads four 8×8 matrices, each transposed if `TRANSPOSE`. Lane `8 * i + r` names row `r` of matrix `i`.
+/// `ldmatrix`: loads four 8×8 matrices, each transposed if `TRANSPOSE`. Lane `8 * i + r` gives the address of row `r`
+/// of matrix `i`.
 pub fn load_matrices<T, const TRANSPOSE: bool>(row: Shared<Vector<T>>) -> [u32; 4] {
     backend!(
         {
@@ -34,7 +35,7 @@ pub fn load_matrices<T, const TRANSPOSE: bool>(row: Shared<Vector<T>>) -> [u32; 
     )
 }
 
-/// Hopper: stores four 8×8 matrices. Lane `8 * i + r` names row `r` of matrix `i`.
+/// Hopper's `stmatrix`: stores four 8×8 matrices. Lane `8 * i + r` gives the address of row `r` of matrix `i`.
 pub fn store_matrices<T>(row: Shared<Vector<T>>, m: [u32; 4]) {
     backend!(
         asm!(

@@ -1,4 +1,4 @@
-//! The quantized values of quantized tensors: `i8`, FP8, and 4-bit weights.
+//! Quantized element types: `i8`, FP8, and 4-bit weights.
 
 use half::f16;
 
@@ -48,7 +48,7 @@ impl e4m3 {
     #[inline]
     pub const fn nearest(value: f32) -> Self {
         const MIN_NORMAL: f32 = 1.0 / 64.0;
-        // Its last place is that of the subnormals, so adding it rounds them.
+        // Its ulp is that of FP8's subnormals, so adding it rounds to one of them.
         const SUBNORMAL_ANCHOR: f32 = 16384.0;
         let magnitude = value.abs().min(Self::LARGEST);
         let bits = magnitude.to_bits();
@@ -107,12 +107,12 @@ impl Float for e4m3 {
     }
 }
 
-/// The bits of the 16-bit float whose last place is 1. A small whole number in its fraction adds to it.
+/// The bits of the 16-bit float whose ulp is 1. A small integer that is ORed into its fraction is added to its value.
 const fn anchor(kind: ScalarKind) -> u32 {
     if matches!(kind, ScalarKind::F16) { 0x6400 } else { 0x4300 }
 }
 
-/// What [`decode_nibbles`] needs to know of a group: its `zero`, below 128, and its scale, as bits of `kind`.
+/// Packs a group's zero point, which is below 128, and its scale, as bits of `kind`, for [`decode_nibbles`].
 pub const fn pack_scale_zero(kind: ScalarKind, zero: u8, scale: u16) -> u32 {
     (scale as u32) << 16 | 0x8000 | anchor(kind) | zero as u32
 }
@@ -122,14 +122,14 @@ pub const fn unpack_scale_zero(scale_zero: u32) -> (u8, u16) {
     (scale_zero as u8, (scale_zero >> 16) as u16)
 }
 
-/// `(q - zero) · scale`, rounded once, for the quantized values in the low four bits of each half of `word`.
+/// `(q - zero) · scale`, rounded once, for the 4-bit value `q` at the bottom of each half of `word`.
 pub fn decode_nibbles<T: Half>(word: u32, scale_zero: u32) -> u32 {
     const NIBBLES: u32 = 0x000f_000f;
     let anchors = anchor(T::KIND) * 0x1_0001;
     backend!(
         {
             let pair;
-            // The portable target has no other arithmetic on `bf16` than `fma`.
+            // The portable target has no arithmetic on `bf16` other than `fma`.
             macro_rules! decode {
                 ($pairs:literal, $ones:literal) => {
                     asm!(

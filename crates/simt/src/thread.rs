@@ -96,18 +96,18 @@ pub fn claim_registers<const COUNT: u32>() {
     backend!(asm!("setmaxnreg.inc.sync.aligned.u32 {};", const COUNT), ())
 }
 
-/// Keeps the enclosing branch a branch. Without it the compiler may run both sides and select.
+/// Stops the compiler from if-converting the enclosing branch, that is, running both sides and selecting.
 pub fn keep_branch() {
     backend!(asm!("// branch", options(nostack)), ())
 }
 
-/// As a loop's first statement, keeps the assembler from unrolling it.
+/// As a loop's first statement, stops ptxas from unrolling it.
 pub fn keep_rolled() {
     backend!(asm!(".pragma \"nounroll\";", options(nostack)), ())
 }
 
-/// The same 32-bit `value`, which the compiler can no longer trace to its source. As a trip count it keeps
-/// a loop rolled; elsewhere it has work redone in place, where keeping the result would cost registers.
+/// Returns the 32-bit `value`, hidden from LLVM's optimiser. As a trip count, it keeps a loop rolled. Elsewhere it
+/// makes LLVM recompute what derives from it, instead of keeping that in registers.
 pub fn opaque<T: Copy>(value: T) -> T {
     const { assert!(size_of::<T>() == 4) };
     backend!(

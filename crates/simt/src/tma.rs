@@ -1,8 +1,8 @@
 //! Hopper: the tensor memory accelerator, which moves whole boxes between global and shared memory.
 //!
-//! In shared memory a box is aligned rows of 128 bytes. Vector `p` of the row at address `128 * r` lies at
-//! position `p ^ (r % 8)`. Elements outside the tensor load as zero. They are not stored,
-//! except that a store writes the whole of a row's last vector, also past the end of the row.
+//! In shared memory a box has rows of 128 bytes, in the 128-byte swizzle: the 16-byte vector `p` of the row at
+//! address `128 * r` lies at position `p ^ (r % 8)`. Elements outside the tensor load as zero. They are not stored,
+//! except that a store writes the whole of a row's last vector, even past the end of the row.
 
 use crate::{Mbarrier, Shared};
 
@@ -22,7 +22,8 @@ pub struct TensorSpec {
     pub element_bytes: u32,
     /// A box's extent along axis 1. It is [`ROW_BYTES`] along axis 0, and one along axis 3.
     pub box_rows: u32,
-    /// A box's extent along axis 2. In shared memory, each atom's rows follow the previous atom's.
+    /// A box's extent along axis 2. Each index is a column of swizzle atoms, which follows the previous one in shared
+    /// memory.
     pub box_atoms: u32,
     /// Whether the elements are `f32` that loads round to TF32.
     pub tf32: bool,
@@ -48,7 +49,8 @@ impl TensorMap {
     /// The handle that copies take, given the kernel's parameters, of which this map is a part.
     pub fn within<P>(&self, params: &P) -> Tensor {
         let offset = (core::ptr::from_ref(self).addr() - core::ptr::from_ref(params).addr()) as u64;
-        // `params` is a copy in registers; the hardware needs the original, under the name xtask gives it.
+        // `params` is a copy in registers. TMA needs the address of the original, which `cargo xtask ptx` names
+        // `params`.
         let start: u64 = backend!(pure!(reg64, "cvta.param.u64 {}, params;"), sim::tma::params_at(offset));
         Tensor(start + offset)
     }
@@ -63,8 +65,8 @@ pub enum CachePolicy {
     EvictFirst,
 }
 
-/// A load's instruction. An explicit `evict_normal` policy is not the default: under it, operands that many
-/// SMs read at once arrive a tenth slower on an H200. So a normal load has no policy at all.
+/// A load's instruction. A normal load has no cache hint at all: with an explicit `evict_normal`, operands that many
+/// SMs read at once arrive a tenth slower on an H200.
 #[cfg(target_arch = "nvptx64")]
 macro_rules! bulk_load {
     ($cache_policy:ident, $option:literal, $mask:literal, $($operands:tt)+) => {{
@@ -163,13 +165,13 @@ impl Tensor {
     }
 }
 
-/// Makes this thread's writes to shared memory visible to bulk stores and to `wgmma`.
+/// The async proxy fence. It makes this thread's writes to shared memory visible to bulk stores and to `wgmma`.
 pub fn fence_proxy_async() {
     backend!(asm!("fence.proxy.async.shared::cta;"), sim::tma::fence_proxy_async())
 }
 
-/// Keeps later bulk loads from overwriting shared memory before the ordinary reads of it have ended. Either each
-/// reader calls this before a barrier, or the thread that loads calls it after one.
+/// The same fence, for reads: it keeps later bulk loads from overwriting shared memory that ordinary loads still
+/// read. Either each reader calls this before a barrier, or the thread that loads calls it after one.
 pub fn order_after_reads() {
     fence_proxy_async();
 }

@@ -10,7 +10,7 @@ pub fn lane() -> u32 {
     thread::index() % LANES
 }
 
-/// This warp's index in its block, in a form that the assembler knows to be the same in every lane.
+/// This warp's index in its block. It goes through a shuffle, so that ptxas knows it to be warp-uniform.
 pub fn index() -> u32 {
     backend!(broadcast(thread::index() / LANES, 0), thread::index() / LANES)
 }
@@ -20,7 +20,7 @@ pub fn sync() {
     backend!(asm!("bar.warp.sync -1;"), sim::warp::sync())
 }
 
-/// Hopper: true in one lane. The assembler knows that, so it keeps that lane's values in uniform registers.
+/// Hopper's `elect.sync`: true in one lane. ptxas knows that, so it keeps that lane's values in uniform registers.
 pub fn elect() -> bool {
     backend!(
         {

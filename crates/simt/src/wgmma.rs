@@ -1,6 +1,7 @@
 //! Hopper: asynchronous matrix products by a warpgroup, four warps that start at a multiple of four.
 //!
-//! A batch is [`fence`], products, [`commit`]. Its operands stay untouched until a [`wait`] covers it.
+//! A group is a [`fence`], some products and a [`commit`]. Nothing may touch its operands or its accumulator until a
+//! [`wait`] covers it.
 
 use crate::mma::AccFragment;
 use crate::{Float, Half, Shared};
@@ -16,8 +17,8 @@ impl Descriptor {
     /// Eight rows lie 1024 bytes apart, under the 128-byte swizzle.
     const HIGH_WORD: u64 = (1024 >> 4) << 32 | 1 << 62;
 
-    /// The operand that starts at `start`. Only a transposed one, whose rows run along M or N, uses
-    /// `atom_bytes`: the distance from its first 64 columns to the next 64.
+    /// The operand that starts at `start`. Only an MN-major one uses `atom_bytes`: the distance from its first 64
+    /// elements of M or N to the next 64.
     pub fn new<T>(start: Shared<T>, atom_bytes: u32) -> Self {
         Self((start.address() & 0x3ffff) >> 4 | (atom_bytes >> 4) << 16)
     }
@@ -32,12 +33,12 @@ impl Descriptor {
     }
 }
 
-/// A thread's share of a 64 × (8 · `TILES`) matrix of sums. Warp `w` of the four holds rows from `16 * w`.
+/// A thread's share of a 64 × (8 · `TILES`) accumulator. Warp `w` of the four holds the 16 rows from `16 * w`.
 pub struct Accumulator<const TILES: usize> {
     tiles: [AccFragment; TILES],
-    /// The batches that must have finished before the sums may be touched.
+    /// The groups that must have finished before the accumulator may be touched.
     #[cfg(feature = "sim")]
-    batches: u32,
+    groups: u32,
 }
 
 impl<const TILES: usize> Accumulator<TILES> {
@@ -45,29 +46,30 @@ impl<const TILES: usize> Accumulator<TILES> {
     pub const ZERO: Self = Self {
         tiles: [[0.0; 4]; TILES],
         #[cfg(feature = "sim")]
-        batches: 0,
+        groups: 0,
     };
 
-    /// The sums, once a [`wait`] has covered every product into them.
+    /// The fragments, once a [`wait`] has covered every product into them.
     pub fn fragments(&mut self) -> &mut [AccFragment; TILES] {
         self.pin();
         &mut self.tiles
     }
 
-    /// Stops the compiler, which thinks products finish at once, from moving work on the sums past here.
+    /// Stops the compiler, which takes `wgmma` for synchronous, from moving uses of the accumulator across this
+    /// point.
     pub fn pin(&mut self) {
         backend!(
             for sum in self.tiles.as_flattened_mut() {
                 asm!("/* {} */", inout(reg32) * sum);
             },
-            sim::wgmma::require_finished(self.batches),
+            sim::wgmma::require_finished(self.groups),
         )
     }
 
-    /// Starts `acc = a · bᵀ`, plus the old sums if `accumulate`, over 32 bytes of K.
+    /// Starts `acc = a · bᵀ` over 32 bytes of K, or `acc += a · bᵀ` if `accumulate`.
     ///
-    /// An operand's rows run along K, unless it is transposed. For `f32` the product is in TF32,
-    /// and neither can be; nor can 8-bit operands. FP8 products keep only 14 bits of their sums.
+    /// An operand is K-major, or MN-major if it is transposed, which only 16-bit ones can be. For `f32` the product
+    /// is in TF32. FP8 products accumulate in only 14 bits.
     pub fn multiply<T: Float, const TRANSPOSE_A: bool, const TRANSPOSE_B: bool>(
         &mut self,
         a: Descriptor,
@@ -77,7 +79,7 @@ impl<const TILES: usize> Accumulator<TILES> {
         self.multiply_first::<T, TILES, TRANSPOSE_A, TRANSPOSE_B>(a, b, accumulate);
     }
 
-    /// Like [`multiply`](Self::multiply), into only the `FIRST` tiles.
+    /// Like [`multiply`](Self::multiply), into only the `FIRST` fragments.
     pub fn multiply_first<T: Float, const FIRST: usize, const TRANSPOSE_A: bool, const TRANSPOSE_B: bool>(
         &mut self,
         a: Descriptor,
@@ -89,7 +91,7 @@ impl<const TILES: usize> Accumulator<TILES> {
             ptx::from_shared::<T, FIRST, TRANSPOSE_A, TRANSPOSE_B>(acc, a.bits(), b.bits(), accumulate),
             {
                 let a = sim::wgmma::Left::Shared { descriptor: a.bits(), transposed: TRANSPOSE_A };
-                self.batches = sim::wgmma::multiply(T::KIND, acc, a, b.bits(), TRANSPOSE_B, accumulate);
+                self.groups = sim::wgmma::multiply(T::KIND, acc, a, b.bits(), TRANSPOSE_B, accumulate);
             },
         )
     }
@@ -104,27 +106,27 @@ impl<const TILES: usize> Accumulator<TILES> {
         let acc = self.tiles.as_flattened_mut();
         backend!(ptx::from_registers::<T, TILES, TRANSPOSE_B>(acc, a, b.bits(), accumulate), {
             let a = sim::wgmma::Left::Registers(a);
-            self.batches = sim::wgmma::multiply(T::KIND, acc, a, b.bits(), TRANSPOSE_B, accumulate);
+            self.groups = sim::wgmma::multiply(T::KIND, acc, a, b.bits(), TRANSPOSE_B, accumulate);
         })
     }
 }
 
-/// Opens a batch: orders this warp's register writes before the products that follow.
+/// Opens a group: orders this warp's register writes before the products that follow.
 pub fn fence() {
     backend!(asm!("wgmma.fence.sync.aligned;"), ())
 }
 
-/// Closes a batch.
+/// Closes a group.
 pub fn commit() {
     backend!(asm!("wgmma.commit_group.sync.aligned;"), sim::wgmma::commit())
 }
 
-/// Waits until at most `PENDING` batches are unfinished.
+/// Waits until at most `PENDING` groups are unfinished.
 pub fn wait<const PENDING: u32>() {
     backend!(asm!("wgmma.wait_group.sync.aligned {};", const PENDING), sim::wgmma::wait(PENDING))
 }
 
-/// The instruction lists every sum, so it is written out once for each width.
+/// The instruction lists every accumulator register, so it is written out once for each width.
 #[cfg(target_arch = "nvptx64")]
 mod ptx {
     use core::arch::asm;
@@ -204,7 +206,7 @@ mod ptx {
         };
     }
 
-    // Tiles: columns, sums a thread.
+    // Each entry is the fragments, the columns, and a thread's accumulator registers.
     widths! {
         2: 16, 8; 4: 32, 16; 6: 48, 24; 8: 64, 32;
         10: 80, 40; 12: 96, 48; 14: 112, 56; 16: 128, 64;

@@ -37,7 +37,7 @@ pub struct Params {
     pub vectorized: bool,
 }
 
-/// A part of no weight adds nothing, whatever it holds.
+/// Skips a part whose weight is zero, since its value may be NaN.
 fn add_weighted(sum: f32, weight: f32, value: f32) -> f32 {
     if weight == 0.0 { sum } else { fma(weight, value, sum) }
 }

@@ -1,4 +1,4 @@
-//! Attention with an online softmax: each tile of queries sweeps the keys, and never stores its scores.
+//! Attention with an online softmax: each tile of queries loops over the keys, and never stores its scores.
 
 pub mod decode;
 pub mod merge;
@@ -104,7 +104,7 @@ kernels! {
         body: decode::run::<T, 4, 32, 2, 3, 2>, targets: Both, threads: 2 * 32, blocks_per_sm: 2,
         shared_bytes: decode::SHARED_BYTES,
     }
-    /// Joins the splits of a decode.
+    /// Combines the splits of a decode.
     pub static DECODE_COMBINE: decode::CombineParams = attention_decode_combine<T in [f16, bf16]> {
         body: decode::combine::<T>, targets: Both, threads: NAIVE_THREADS, blocks_per_sm: 1, shared_bytes: 0,
     }

@@ -33,7 +33,7 @@ struct Query {
 }
 
 impl Params {
-    /// Visits row `index`, unless it is of a packed token that belongs to no sequence.
+    /// Calls `work` for output row `index`, unless that is a packed token that belongs to no sequence.
     fn visit(&self, index: usize, work: impl FnOnce(Query)) {
         let Problem { sequences, scoring, heads, .. } = &self.problem;
         let (rest, head) = heads.div_rem(index);

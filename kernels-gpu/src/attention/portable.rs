@@ -1,7 +1,7 @@
 //! The portable kernel. Each warp takes one or two warp tiles of 16 queries.
 //!
-//! With two stages, the next keys and values arrive during a step. With one, a step's values arrive while its
-//! scores are computed, and the next keys while the values are mixed.
+//! With two stages, the next K and V arrive during a step. With one, a step's V arrives during its QKᵀ, and the next
+//! K during its PV product.
 
 use core::array;
 use core::marker::PhantomData;
@@ -21,8 +21,8 @@ pub(super) const THREADS: u32 = 128;
 /// The most pages in a step.
 const STEP_PAGES: usize = 4;
 
-/// Queries in a block's tile. With two warp tiles a warp, each key that it loads serves twice the products; they
-/// would not fit the registers beside the widest heads.
+/// Queries in a block's tile. With two warp tiles to a warp, each load of K serves twice the products. The widest
+/// heads have registers for only one.
 pub const fn tile_queries<T>(head_dim: u32) -> u32 {
     if size_of::<T>() == 2 && 64 < head_dim && head_dim <= 128 { 128 } else { 64 }
 }
@@ -35,12 +35,12 @@ pub struct Params {
     pub problem: Problem,
     /// Tiles of queries in one head of a sequence, or for packed queries the slots of all.
     pub query_tiles: Divisor<usize>,
-    /// The tile of the first block. Each takes just one: a loop over them would spill.
+    /// The tile of the first block. Each block takes just one, since a loop over tiles would spill.
     pub first_tile: usize,
 }
 
 impl Params {
-    /// Tiles in all.
+    /// The number of tiles.
     pub fn tiles(&self) -> usize {
         let sequences = &self.problem.sequences;
         let batches = if sequences.query_starts.is_some() { 1 } else { sequences.count };
@@ -61,7 +61,7 @@ impl Params {
     }
 }
 
-/// The rows of a `Whole` tile that the smallest page fills.
+/// The rows of a `Whole` tile that one page of the smallest size fills.
 #[derive(Clone, Copy)]
 struct PageRows<T, Whole>(Shared<Vector<T>>, PhantomData<Whole>);
 
@@ -90,7 +90,7 @@ fn fetch<T: Scalar, Step: SharedTile<T>>(
     };
     let is_whole = key + Step::ROWS <= sequence.keys && problem.head_dim == width * T::PER_VECTOR as u32;
     if !problem.sequences.pages.table.is_some() && is_whole && source.aligned {
-        // The usual step, in a third of the instructions.
+        // A whole, aligned step of a dense cache needs no bounds, and so takes a third of the instructions.
         let token = sequence.first_key + key;
         return tile.fill(
             Window { aligned: true, ..source.window(sequence.index, kv_head, token, [u32::MAX; 2]) },
@@ -156,7 +156,7 @@ pub(super) fn run<
     }
     let (scoring, step) = (&problem.scoring, KEYS as u32);
     let kv_head = problem.group.div_rem(first.head).0;
-    // Through a shuffle, since the assembler would keep all that follows from it in registers across the loop.
+    // The shuffle makes ptxas recompute the rows at each use, where it would keep them in registers across the loop.
     let own = |warp_tile: usize| Row {
         query: warp::broadcast(first.query + own_row, 0) + 16 * warp_tile as u32,
         ..first
@@ -164,7 +164,7 @@ pub(super) fn run<
     let row = |own: Row| move |half| Row { query: own.query + fragment::row(half), ..own };
     let mut key = scoring.visible(&sequence, first.query)[0] / step * step;
     let end = scoring.visible(&sequence, first.query + QUERIES as u32 - 1)[1];
-    // Most steps have no mask and no bias, and the rest can afford to work theirs out anew.
+    // The keys before this one need no mask and no bias, so their steps skip the scoring.
     let untouched = scoring.untouched(&sequence, key, [own(0).query, own(WARP_TILES - 1).query + 15]);
     let fetch = |tile: Shared<Tile<T, KEYS, ATOMS>>, source: &Heads, key: u32| {
         if key < end {
@@ -210,7 +210,7 @@ pub(super) fn run<
                 );
             }
         }
-        // Step by step, so that the warp tiles hide each other's latencies, and the products their exponentials.
+        // Each stage runs for all the warp tiles before the next, so that they hide each other's latencies.
         let corrections: [_; WARP_TILES] = array::from_fn(|warp_tile| {
             softmax[warp_tile].update_max::<T>(&scores[warp_tile], scoring.scale_log2)
         });

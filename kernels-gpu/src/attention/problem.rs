@@ -23,8 +23,8 @@ pub struct Heads {
     pub aligned: bool,
 }
 
-/// The same pointer, untraceable. The compiler would otherwise add constant offsets to the tensor's address ahead
-/// of the main loop, and keep all those sums in registers.
+/// Returns `pointer`, hidden from the optimiser. It would otherwise add each constant offset to the tensor's address
+/// ahead of the main loop, and keep all those addresses in registers.
 pub(super) fn opaque_pointer<T>(pointer: Global<T>) -> Global<T> {
     let [low, high] = [0, 32].map(|shift| u64::from(thread::opaque((pointer.address() >> shift) as u32)));
     Address(high << 32 | low).of()
@@ -86,13 +86,14 @@ impl Problem {
         self.key_run_on(self.page_of(sequence, key), sequence, key, most)
     }
 
-    /// The first half of [`key_run`](Self::key_run): its only load, which can be started early.
+    /// The id of the page that holds `key`. This is the only load of [`key_run`](Self::key_run), so it can start
+    /// early.
     pub(super) fn page_of(&self, sequence: &Sequence, key: u32) -> u32 {
         let pages = &self.sequences.pages;
         if pages.table.is_some() && key < sequence.keys { pages.id(sequence.index, key) } else { u32::MAX }
     }
 
-    /// The second half.
+    /// [`key_run`](Self::key_run), given the `page` from [`page_of`](Self::page_of).
     pub(super) fn key_run_on(&self, page: u32, sequence: &Sequence, key: u32, most: u32) -> KeyRun {
         let (pages, keys) = (&self.sequences.pages, sequence.keys.saturating_sub(key).min(most));
         if !pages.table.is_some() {
@@ -110,7 +111,8 @@ impl Problem {
         tensor.window(sequence.index, first.head, sequence.first_query + first.query, size)
     }
 
-    /// Stores the log-sum-exp of a warp tile's rows, if it was asked for. `row` names this lane's two.
+    /// Stores the log-sum-exp of a warp tile's rows, if it was asked for. `row` gives this lane's upper and lower
+    /// row.
     pub(super) fn store_lse<T: Float>(
         &self,
         softmax: &Softmax,

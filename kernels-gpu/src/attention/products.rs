@@ -9,7 +9,7 @@ use ferrokern_simt::{Float, Half, bf16, f16, thread, warp};
 use crate::parts::fragment;
 use crate::parts::tile::SharedTile;
 
-/// `S` warp tiles of 16 queries, each of `N` tiles of 8 columns.
+/// `S` warp tiles of 16 queries, each of `N` fragments of 8 columns.
 pub type WarpTiles<const S: usize, const N: usize> = [[AccFragment; N]; S];
 
 pub trait Products: Float {
@@ -109,7 +109,8 @@ fn qk_by_fma(
         for tile in 0..scores.len() {
             let keys = [0, 1].map(|i| k.vector(fragment::column(tile) + i, vector).load());
             for i in 0..4 {
-                // Summed apart first, which keeps the rounding errors of a long head down.
+                // Four terms are summed before they join the score, which keeps the rounding error of a long head
+                // down.
                 let terms = (0..4).fold(0.0, |sum, j| fma(queries[i / 2].get(j), keys[i % 2].get(j), sum));
                 scores[tile][i] += terms;
             }
@@ -122,8 +123,8 @@ fn pv_by_fma<V: SharedTile<f32>>(output: &mut [AccFragment], weights: &[AccFragm
     for holder in 0..thread::opaque(4) {
         for (weight_tile, odd) in (0..2 * weights.len()).map(|index| (index / 2, index % 2)) {
             let key = (8 * weight_tile + odd) as u32 + 2 * holder;
-            // Never taken. In one basic block, the assembler would start more loads than the widest heads
-            // have registers for.
+            // This branch is never taken, and only ends the basic block. In a single block, ptxas would start more
+            // loads than the widest heads have registers for.
             if output.len() > 16 && thread::opaque(0) != 0 {
                 continue;
             }
@@ -134,7 +135,7 @@ fn pv_by_fma<V: SharedTile<f32>>(output: &mut [AccFragment], weights: &[AccFragm
                 ))
             });
             for tile in 0..output.len() {
-                // Spelled so that the atoms share their swizzled offsets, which would each take a register.
+                // The atom is added as a constant, so that all atoms share four swizzled offsets and their registers.
                 let in_atom = v.vector(key, 2 * (tile as u32 % 4) + column / 4);
                 let pair: [f32; 2] =
                     in_atom.bytes_on(tile as u32 / 4 * V::ATOM_BYTES + column % 4 * 4).load();

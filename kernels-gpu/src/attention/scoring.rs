@@ -13,10 +13,10 @@ use super::softmax;
 use crate::parts::functions::tanh;
 use crate::parts::{fragment, vectors};
 
-/// Tiles of a warp tile whose biases are in flight together, at four registers each.
+/// Fragments whose biases are loaded together. Each takes four registers.
 const BIAS_TILES: usize = 2;
 
-/// How scores are made of products.
+/// How QKᵀ becomes scores.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
 pub struct Scoring {
@@ -26,19 +26,19 @@ pub struct Scoring {
     pub ahead: i32,
     /// Whether there is a cap, a slope or a bias. Only then are scores scaled ahead of the softmax.
     pub adjusted: bool,
-    /// The scale of the products, over the cap if there is one.
+    /// The scale of QKᵀ, divided by the cap if there is one.
     pub scale: f32,
-    /// Zero for none.
+    /// The soft cap, or zero for none.
     pub cap: f32,
-    /// An `f32` for each head, or null.
+    /// ALiBi's slopes: an `f32` for each head, or null.
     pub slopes: Address,
     /// A row of keys for each query of each head, or null.
     pub bias: Heads,
-    /// What turns the scores that the softmax gets into exponents of two. It is positive.
+    /// The positive factor that turns a score into the argument of `exp2`.
     pub scale_log2: f32,
 }
 
-/// One query of one head. The query counts from its sequence's first.
+/// One query of one head. `query` is an index within its sequence.
 #[derive(Clone, Copy)]
 pub(super) struct Row {
     pub query: u32,
@@ -46,20 +46,20 @@ pub(super) struct Row {
 }
 
 impl Sequence {
-    /// The key that is the same token as `query`: the last query is the last key.
+    /// The position of `query` among the keys. The last query has that of the last key.
     fn position(&self, query: u32) -> i32 {
         query as i32 + (self.keys as i32 - self.queries as i32)
     }
 }
 
 impl Scoring {
-    /// The first key that `query` sees, and the one after the last. Neither falls as the query rises.
+    /// The first key that `query` sees, and the one after the last. Neither decreases for a later query.
     pub(super) fn visible(&self, sequence: &Sequence, query: u32) -> [u32; 2] {
         let position = sequence.position(query);
         [position - self.behind, position + self.ahead + 1].map(|key| (key.max(0) as u32).min(sequence.keys))
     }
 
-    /// The end of the keys from `key` whose products are already the scores of all these queries.
+    /// The end of the keys from `key` that need no mask, cap or bias for any query from `earliest` to `latest`.
     pub(super) fn untouched(&self, sequence: &Sequence, key: u32, [earliest, latest]: [u32; 2]) -> u32 {
         if self.adjusted || self.visible(sequence, latest)[0] > key {
             key
@@ -91,8 +91,8 @@ impl Scoring {
         score
     }
 
-    /// Turns a warp tile of products, for the keys from `key`, into scores. `row` names this lane's upper and lower
-    /// row, whose queries lie from `earliest` to `latest`.
+    /// Caps, biases and masks a warp tile of QKᵀ, for the keys from `key`. `row` gives this lane's upper and lower
+    /// row. The tile's queries are those from `earliest` to `latest`.
     pub(super) fn apply<T: Float>(
         &self,
         warp_tile: &mut [AccFragment],

@@ -24,7 +24,7 @@ pub struct Pages {
     pub width: Divisor<usize>,
     /// Pages in the pool.
     pub count: u32,
-    /// The logarithm of the tokens in a page.
+    /// The base-2 logarithm of the tokens in a page.
     pub shift: u32,
 }
 
@@ -45,9 +45,9 @@ impl Pages {
 #[allow(missing_docs)]
 pub struct Sequences {
     pub count: usize,
-    /// The room for each sequence, or if they are packed for all.
+    /// The most queries of a sequence, or if they are packed, the queries of the whole batch.
     pub queries: u32,
-    /// Likewise.
+    /// The same for the keys.
     pub keys: u32,
     pub query_starts: Address,
     pub key_starts: Address,
@@ -65,7 +65,7 @@ pub(super) struct Sequence {
     pub keys: u32,
 }
 
-/// A negative entry reads as one above every limit.
+/// Loads an `i32` as a `u32`, so that a negative entry fails every upper bound.
 fn entry(array: Address, index: usize) -> u32 {
     array.of().at(index).load()
 }
@@ -102,14 +102,14 @@ impl Sequences {
         sequence
     }
 
-    /// Packed queries are dealt into this many slots of `tile`, without the host knowing any length.
+    /// An upper bound on the tiles of `tile` packed queries, which the host can compute without any length.
     ///
-    /// Sequence `s` has the slots from `start / tile + s`, which are enough for it and at most one too many.
+    /// Sequence `s` owns the slots from `start / tile + s`. That is enough for its tiles, with at most one to spare.
     pub fn slots(&self, tile: u32) -> usize {
         (self.queries / tile) as usize + self.count
     }
 
-    /// The sequence that owns a slot, and the slot's first query in it. That is past the end in a spare slot.
+    /// The sequence that owns a slot, and the slot's first query in it. For a spare slot, that query is past the end.
     pub(super) fn in_slot(&self, slot: usize, tile: u32) -> (Sequence, u32) {
         let first_slot = |index| (entry(self.query_starts, index) / tile) as usize + index;
         let (mut low, mut high) = (0, self.count);
@@ -137,7 +137,7 @@ impl Sequences {
         }
     }
 
-    /// The entry to report for one page of a sequence. The first page answers for its offsets and length too.
+    /// The bad entry to report for one page of a sequence. Page 0 also checks the sequence's offsets and length.
     fn bad_entry(&self, index: usize, page: u32) -> Option<(Culprit, u32)> {
         if page == 0 {
             if let Some(offset) = bad_offset(self.query_starts, index, self.queries) {
@@ -155,7 +155,7 @@ impl Sequences {
         if !self.pages.table.is_some() || key >= length {
             return None;
         }
-        // Of bad pages in a row only the first is reported, so that one sequence cannot fill the log.
+        // Only the first of consecutive bad pages is reported, so that one sequence cannot fill the log.
         let (id, count) = (self.pages.id(index, key), self.pages.count);
         (id >= count && (page == 0 || self.pages.id(index, key - 1) < count))
             .then_some((Culprit::PageTable, id))

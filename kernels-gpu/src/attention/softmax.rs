@@ -1,4 +1,4 @@
-//! The online softmax of a warp tile of 16 queries. Each lane follows two of them.
+//! The online softmax of a warp tile of 16 queries. Each lane keeps the state of two rows.
 
 use core::array;
 use core::f32::consts::LN_2;
@@ -14,21 +14,25 @@ use crate::parts::reduce::across_lanes;
 /// The lanes that share a row of a warp tile.
 const ROW_LANES: u32 = 4;
 
-/// Folding the maximum into one FMA leaves its rounding in the exponent. Below this, that is at most 2^-14,
-/// which 16-bit weights cannot show. Always subtracting first costs 4% of the Hopper kernel.
+/// The exponent is one FMA, `score · scale - max · scale`, which keeps the rounding error of the second product.
+/// Below this bound that error is at most 2^-14, too little for 16-bit weights to show. Above it the max is
+/// subtracted first. Always doing so costs the Hopper kernel 4%.
 const LARGEST_FOLDED_EXPONENT: f32 = 1024.0;
 
-/// 16-bit weights may grow by 2 to this power before the maximum follows, so the output is seldom rescaled.
+/// With 16-bit weights, the max is updated only once a weight would pass 2 to this power. So the output is seldom
+/// rescaled.
 const LARGEST_LAG: u32 = 8;
 
-/// The power of two that weights are divided by. It keeps those of `bf16` at most 1 under any lag, since its values
-/// reach the end of the sums' range. Values of `f16` stay far from there, and smaller weights would lose digits.
+/// Weights are divided by 2 to this power. `bf16` values have the range of the `f32` accumulator, so their weights
+/// must stay at most 1 while the max lags. `f16` values cannot overflow it, and smaller `f16` weights would lose
+/// digits.
 const fn headroom<T: Float>() -> u32 {
     if matches!(T::KIND, ScalarKind::Bf16) { LARGEST_LAG } else { 0 }
 }
 
 pub struct Softmax {
-    /// The largest score so far, or a little less. It starts finite, so that a row with no key yet gives zeros, not NaN.
+    /// The largest score so far, or an earlier one within [`LARGEST_LAG`]. It starts finite, so that a row with no
+    /// key yet gives zeros, not NaN.
     max: [f32; 2],
     /// This lane's part of the weights' sum.
     sum: [f32; 2],
@@ -37,7 +41,7 @@ pub struct Softmax {
 impl Softmax {
     pub const NEW: Self = Self { max: [f32::MIN; 2], sum: [0.0; 2] };
 
-    /// Turns scores into weights, and returns what the output so far must be multiplied by.
+    /// Turns scores into weights, and returns the output's rescale factor.
     pub fn update<T: Float, const N: usize>(
         &mut self,
         scores: &mut [AccFragment; N],
@@ -49,9 +53,9 @@ impl Softmax {
         correction
     }
 
-    /// The first step of [`update`](Self::update): updates the maximum, and returns the output's factor.
+    /// Updates the row max and rescales the row sum. Returns the output's rescale factor.
     pub fn update_max<T: Float>(&mut self, scores: &[AccFragment], scale_log2: f32) -> [f32; 2] {
-        // Four chains, since two would wait for their own results.
+        // Four independent chains of `max`, since two would stall on their own results.
         let own =
             (1..scores.len()).fold(scores[0], |max, tile| array::from_fn(|i| max[i].max(scores[tile][i])));
         let max = [0, 1].map(|half| {
@@ -65,7 +69,7 @@ impl Softmax {
         correction
     }
 
-    /// The second: the exponents of two. It spoils the scores.
+    /// Returns (score − row max) · `scale_log2`, less the [`headroom`], for `exp2`. May overwrite `scores`.
     pub fn exponents<T: Float, const N: usize>(
         &self,
         scores: &mut [AccFragment; N],
@@ -82,7 +86,7 @@ impl Softmax {
         array::from_fn(|tile| array::from_fn(|i| fma(scores[tile][i], scale_log2, offset[i / 2])))
     }
 
-    /// The last: turns exponents into weights.
+    /// Turns exponents into weights in place, and adds those to the row sum.
     pub fn exp2_and_sum(&mut self, exponents: &mut [AccFragment]) {
         for_each(exponents, |exponent, half| {
             *exponent = exp2(*exponent);
@@ -90,7 +94,7 @@ impl Softmax {
         });
     }
 
-    /// Each row's largest score, and the sum of its weights relative to that, less the [`headroom`].
+    /// Each row's max, and the sum of its weights, which the [`headroom`] has scaled down.
     pub fn totals(&self) -> [[f32; 2]; 2] {
         [0, 1].map(|half| [self.max[half], across_lanes(self.sum[half], ROW_LANES, |a, b| a + b)])
     }
@@ -112,7 +116,7 @@ pub fn normalizer(total: f32) -> f32 {
     if total == 0.0 { 0.0 } else { reciprocal(total) }
 }
 
-/// Visits each sum of a warp tile with the half, upper or lower, of its row.
+/// Visits each of this lane's elements of a warp tile, with 0 for its upper row or 1 for its lower.
 pub fn for_each(warp_tile: &mut [AccFragment], mut visit: impl FnMut(&mut f32, usize)) {
     for tile in 0..warp_tile.len() {
         for i in 0..4 {

@@ -20,11 +20,11 @@ pub struct Params {
     /// Its output may be the input.
     pub elementwise: Elementwise,
     pub input: Rows,
-    /// What joins the activation's result, or null.
+    /// The residual or the factor, or null.
     pub other: Rows,
     /// One for each column, or null.
     pub bias: Address,
-    /// A plain sweep may have joined rows, in which the bias repeats.
+    /// A plain launch may have joined the rows into one, along which the bias repeats with this period.
     pub bias_len: Divisor<u32>,
     /// Whether the bias is whole, aligned vectors.
     pub vectorized_bias: bool,
@@ -34,7 +34,7 @@ pub struct Params {
 }
 
 kernels! {
-    /// One pass, in a plain sweep.
+    /// One pass over rows that are [plain](Elementwise::plain).
     pub static PLAIN: Params = bias_activation<T in [f16, bf16, f32]> {
         body: |params| tuned::run::<T, PLAIN_PIECES>(params, true), targets: Both, threads: THREADS,
         blocks_per_sm: 10, shared_bytes: 0,

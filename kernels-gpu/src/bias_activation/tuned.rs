@@ -7,16 +7,16 @@ use super::Params;
 use crate::parts::elementwise::{Piece, THREADS};
 use crate::parts::vectors::widen;
 
-/// Pieces that a thread has in flight in a plain sweep.
+/// Pieces that a thread has in flight in the plain kernel.
 pub const PLAIN_PIECES: usize = 2;
-/// The same, in any other.
+/// The same in the ragged kernel.
 pub const RAGGED_PIECES: usize = 1;
 
 pub fn run<T: Float, const PIECES: usize>(params: &Params, plain: bool) {
     if plain && params.vectorized_bias {
         elementwise::<T, PIECES>(params, true, true)
     } else {
-        // It is read only once the input has come, so it should not come from memory too.
+        // Here the bias is loaded only after the input has arrived, so prefetch it into L2.
         let column = (thread::block() * THREADS + thread::index()) as usize * (128 / size_of::<T>());
         if params.bias.is_some() && column < params.bias_len.value() as usize {
             params.bias.of::<T>().at(column).prefetch();
@@ -25,7 +25,7 @@ pub fn run<T: Float, const PIECES: usize>(params: &Params, plain: bool) {
     }
 }
 
-/// An `early_bias` is loaded beside the input, which hides its latency.
+/// With `early_bias`, the bias is loaded together with the input, which hides its latency.
 fn elementwise<T: Float, const PIECES: usize>(params: &Params, plain: bool, early_bias: bool) {
     let (has_bias, has_other) = (early_bias || params.bias.is_some(), params.other.address.is_some());
     let start = |piece: Piece| {

@@ -7,7 +7,7 @@ use super::Buffers;
 
 /// A warp that sends and a warp that receives.
 pub(super) const THREADS: u32 = 2 * LANES;
-/// Words that pass through each lane's one mailbox: enough for each parity to come round again.
+/// Words that pass through each lane's mailbox: enough for each parity to recur.
 pub const ROUNDS: u32 = 5;
 /// Rows of 32 words that a block reports: one a round, its rank, its partner's first row, each
 /// warp's election, and four that its partner sent.
@@ -23,7 +23,7 @@ pub(super) struct Storage {
     delivered: Mbarrier,
 }
 
-/// They differ, so that an arrival at the wrong block leaves one of the two waiting.
+/// The count differs between the blocks, so that an arrival at the wrong block leaves one of them waiting.
 fn remote_arrivals(rank: u32) -> u32 {
     3 + 4 * rank
 }

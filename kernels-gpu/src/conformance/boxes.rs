@@ -17,7 +17,7 @@ pub const ROUNDS: u32 = 3;
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct Params {
-    /// Puts the map where the second one of an op lies.
+    /// Puts `tensor` at a nonzero offset in the parameters, as most of an op's maps are.
     pub padding: TensorMap,
     /// The tensor in global memory.
     pub tensor: TensorMap,
@@ -47,7 +47,7 @@ fn mark(boxes: usize) {
     tma::fence_proxy_async();
 }
 
-/// Loads both boxes onto one barrier, which two arrivals announce them to.
+/// Loads both boxes with one barrier. Each of two threads announces the bytes of one box.
 pub(super) fn load(params: &Params) {
     let (tensor, full) = (params.tensor.within(params), field!(Shared::base() => Storage, full));
     if thread::index() == 0 {
@@ -114,7 +114,7 @@ pub(super) fn multicast(params: &Params) {
     cluster::sync();
 }
 
-/// Stores both boxes, a group each, and spoils each as soon as its wait allows.
+/// Stores both boxes, in a bulk group each, and overwrites each as soon as its wait allows.
 pub(super) fn store(params: &Params) {
     thread::await_inputs();
     fill_shared(2 * BOX_BYTES, THREADS, |index| params.images.of().at(index).load());

@@ -7,7 +7,7 @@ use super::{Buffers, dump_shared, fill_shared, in_grid, read, write};
 
 const BYTES: usize = 16 * LANES as usize;
 
-/// The vector that `lane` names. They are scattered, since the rows of a matrix need not be neighbours.
+/// The vector whose address `lane` supplies. They are scattered, since the rows of a matrix need not be neighbours.
 pub fn named_row(lane: u32) -> u32 {
     (11 * lane + 5) % LANES
 }
@@ -32,7 +32,7 @@ pub(super) fn store(buffers: &Buffers) {
     dump_shared(BYTES, LANES, buffers.output, 0);
 }
 
-/// From a lane's words of `a`, of `b` and of the sums, its new sums.
+/// Reads a lane's words of `a`, of `b` and of the accumulator, and writes its new accumulator.
 pub(super) fn multiply<T: Float>(buffers: &Buffers) {
     let [a0, a1, a2, a3, b0, b1, acc @ ..] = read::<10>(buffers.input, in_grid(LANES));
     let mut acc = acc.map(f32::from_bits);

@@ -1,4 +1,4 @@
-//! Probes of each primitive, which hold the simulator against a GPU.
+//! Probes of each primitive, which check the simulator against a GPU.
 //!
 //! A probe only applies primitives and reports what they gave. The test suite knows what that should be.
 
@@ -129,12 +129,12 @@ kernels! {
         body: boxes::store, targets: Hopper, threads: boxes::THREADS, blocks_per_sm: 1,
         shared_bytes: size_of::<boxes::Storage>(),
     }
-    /// `wgmma`, in registers taken from another warpgroup.
+    /// `wgmma`, after `setmaxnreg` has moved registers from another warpgroup.
     pub static WGMMA: products::Params = probe_wgmma<T in [f16, bf16]> {
         body: products::run::<T>, targets: Hopper, threads: products::THREADS, blocks_per_sm: 1,
         shared_bytes: size_of::<products::Storage<T>>(),
     }
-    /// Rounding into 8-bit quantized values, which differs between the targets, and widening them.
+    /// Rounding to `i8` and FP8, which differs between the targets, and widening from them.
     pub static QUANTIZED: Buffers = probe_quantized<T in [i8, e4m3]> {
         body: quantized::conversions::<T>, targets: Both, threads: LANES, blocks_per_sm: 1, shared_bytes: 0,
     }
@@ -142,7 +142,7 @@ kernels! {
     pub static NIBBLES: Buffers = probe_nibbles<T in [f16, bf16]> {
         body: quantized::nibbles::<T>, targets: Both, threads: LANES, blocks_per_sm: 1, shared_bytes: 0,
     }
-    /// `wgmma` of 8-bit quantized values.
+    /// `wgmma` of 8-bit operands.
     pub static WGMMA_QUANTIZED: Buffers = probe_wgmma<T in [i8, e4m3]> {
         body: quantized::product::<T>, targets: Hopper, threads: ferrokern_simt::wgmma::THREADS, blocks_per_sm: 1,
         shared_bytes: quantized::IMAGE_BYTES,

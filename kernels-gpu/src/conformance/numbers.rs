@@ -5,8 +5,8 @@ use ferrokern_simt::{Half, math};
 
 use super::{Buffers, in_grid, read, write};
 
-/// From `a`, `b` and `c`: the three functions of `a`, the larger of `a` and `b`, `a * b + c`, `a` in TF32,
-/// and `a * b + c` saturated.
+/// Reads `a`, `b` and `c`. Writes `exp2`, the reciprocal and the reciprocal root of `a`, the larger of `a` and `b`,
+/// `a * b + c`, `a` in TF32, and `a * b + c` saturated.
 pub(super) fn functions(buffers: &Buffers) {
     let [a, b, c] = read(buffers.input, in_grid(LANES)).map(f32::from_bits);
     let results = [
@@ -21,8 +21,8 @@ pub(super) fn functions(buffers: &Buffers) {
     write(buffers.output, in_grid(LANES), results.map(f32::to_bits));
 }
 
-/// From two `f32` and a word of two `T`: the first rounded alone, both packed, the word's low half widened
-/// alone, and both its halves widened.
+/// Reads two `f32` and a word of two `T`. Writes the first `f32` rounded, both packed, the word's low half widened as
+/// a `T`, and both its halves widened from the word.
 pub(super) fn conversions<T: Half>(buffers: &Buffers) {
     let index = in_grid(LANES);
     let [low, high, word] = read(buffers.input, index);

@@ -53,9 +53,9 @@ pub struct Params {
     pub image: Address,
     /// For each thread of a warpgroup, its four words of each 16 columns of `a`. Not for TF32.
     pub fragments: Address,
-    /// For each form, for each thread, its sums of [`COLUMNS`] columns, before and after.
+    /// For each form and each thread, its accumulator of [`COLUMNS`] columns. It is read, and then written.
     pub acc: Address,
-    /// Whether the products add to the sums, or replace them.
+    /// Whether the products add to the accumulator, or replace it.
     pub accumulate: bool,
 }
 
@@ -169,7 +169,7 @@ impl Params {
         self.report(form, into_wider, shifted);
     }
 
-    /// Runs forms `form` and `form + 1` as a batch each, and stores the first while the second may still run.
+    /// Commits forms `form` and `form + 1` as a group each, and stores the first while the second may still run.
     fn report<const FIRST: usize, const SECOND: usize>(
         &self,
         form: usize,
@@ -185,7 +185,7 @@ impl Params {
         self.store(form + 1, &mut second);
     }
 
-    /// Worked out afresh each time: keeping every tile's address from its load to its store would spill.
+    /// Recomputed at each use, since keeping every fragment's address from its load to its store would spill.
     fn own_acc(&self, form: usize) -> Global<Vector<f32>> {
         let record = form * wgmma::THREADS as usize + thread::opaque(in_warpgroup()) as usize;
         self.acc.of().at(record * (COLUMNS / 8))

@@ -18,8 +18,8 @@ pub const COLUMNS: usize = 48;
 pub const IMAGE_BYTES: usize = (ROWS + COLUMNS) * ROW_BYTES as usize;
 const TILES: usize = COLUMNS / 8;
 
-/// From four `f32` and a word of four `T`: the four rounded into a word, the first rounded alone and widened
-/// again, and the word's four widened.
+/// Reads four `f32` and a word of four `T`. Writes the four rounded into a word, the first rounded and widened again,
+/// and the word's four elements widened.
 pub(super) fn conversions<T: Quantized>(buffers: &Buffers) {
     thread::await_inputs();
     let [values @ .., word] = read::<5>(buffers.input, in_grid(LANES));
@@ -29,14 +29,14 @@ pub(super) fn conversions<T: Quantized>(buffers: &Buffers) {
     write(buffers.output, in_grid(LANES), record);
 }
 
-/// From a word of quantized values and its terms, the pair of weights.
+/// Reads a word of 4-bit values and a packed scale and zero point. Writes the pair of weights.
 pub(super) fn nibbles<T: Half>(buffers: &Buffers) {
     thread::await_inputs();
     let [word, scale_zero] = read(buffers.input, in_grid(LANES));
     write(buffers.output, in_grid(LANES), [decode_nibbles::<T>(word, scale_zero)]);
 }
 
-/// The input is an image of shared memory. A record is a thread's sums of `a · bᵀ`, over 128 bytes of K.
+/// The input is an image of shared memory. A record is a thread's accumulator of `a · bᵀ`, over 128 bytes of K.
 pub(super) fn product<T: Quantized>(buffers: &Buffers) {
     thread::await_inputs();
     fill_shared(IMAGE_BYTES, wgmma::THREADS, |index| buffers.input.of().at(index).load());

@@ -1,4 +1,4 @@
-//! Where threads are, how they meet, and how one launch follows another.
+//! Thread indices, barriers and shuffles, and dependent launch.
 
 use ferrokern_simt::thread::{self, NamedBarrier};
 use ferrokern_simt::warp::{self, LANES};

@@ -1,4 +1,4 @@
-//! What happens to sums on their way to the output. It works on warp tiles, as [`fragment`] describes them.
+//! The epilogue: from the accumulator to the output. It works on warp tiles, as [`fragment`] describes them.
 
 use core::array;
 
@@ -30,7 +30,7 @@ pub(super) fn batch_offset(batch: [usize; 2], strides: [usize; 2]) -> usize {
     batch[0] * strides[0] + batch[1] * strides[1]
 }
 
-/// A multiple of a matrix.
+/// A matrix that the epilogue adds, times `scale`.
 #[derive(Clone, Copy, Debug, Default)]
 #[repr(C)]
 #[allow(missing_docs)]
@@ -48,17 +48,17 @@ pub struct Epilogue {
     /// Of the output.
     pub rows: usize,
     pub columns: usize,
-    /// One for each column of the sums, or null.
+    /// One for each column of the accumulator, or null.
     pub bias: Address,
     /// The second is there only if the first is. One may be the output itself.
     pub addends: [Addend; 2],
     pub alpha: f32,
     pub activation: Activation,
-    /// If so, the sums have twice the output's columns: the first half, activated, multiplies the second.
+    /// If so, the accumulator has twice the output's columns: the first half, activated, multiplies the second.
     pub gated: bool,
 }
 
-/// Where a warp tile starts in the output.
+/// Where a tile starts in the output.
 #[derive(Clone, Copy)]
 pub(super) struct TileOrigin {
     pub batch: [usize; 2],
@@ -72,19 +72,20 @@ impl TileOrigin {
     }
 }
 
-/// The biases of 32 columns, one in each lane. They stay raw bits, so that nothing waits for their load.
+/// The biases of 32 columns, one in each lane. They stay raw bits until they are used, so that no conversion stalls
+/// on their load.
 #[derive(Clone, Copy)]
 pub(super) struct Biases(pub u32);
 
 impl Biases {
     pub const ZERO: Self = Self(0);
 
-    /// Keeps a choice among several from becoming an index into the stack.
+    /// Hides the value from the optimiser, which would turn a run-time choice of biases into an array on the stack.
     pub fn opaque(self) -> Self {
         Self(thread::opaque(self.0))
     }
 
-    /// Those of this lane's two columns in each of up to four tiles.
+    /// Shuffles to this lane the biases of its two columns in each of up to four fragments.
     pub fn spread<T: Float, const TILES: usize>(self) -> [[f32; 2]; TILES] {
         let first = fragment::column(0);
         array::from_fn(|tile| {
@@ -94,7 +95,7 @@ impl Biases {
 }
 
 impl Epilogue {
-    /// Stores the sums as they are.
+    /// The epilogue that stores the accumulator unchanged.
     pub fn plain(output: Matrix, rows: usize, columns: usize) -> Self {
         let (bias, addends, activation) = (Address::NULL, Default::default(), Activation::Identity);
         Self { output, rows, columns, bias, addends, alpha: 1.0, activation, gated: false }
@@ -105,7 +106,7 @@ impl Epilogue {
         self.bias.is_some() || self.alpha != 1.0
     }
 
-    /// Whether anything follows the scale and the bias.
+    /// Whether an activation, a gate or an addend follows the scale and the bias.
     pub(super) fn has_tail(&self) -> bool {
         self.activation != Activation::Identity || self.gated || self.addends[0].matrix.address.is_some()
     }
@@ -151,14 +152,15 @@ impl Epilogue {
         }
     }
 
-    /// Has a warp ask L2 for what [`add`](Self::add) will read under a warp tile of up to 256 `columns`.
+    /// Prefetches into L2 the first addend under a warp tile of up to 256 `columns`. The whole warp calls this.
     pub(super) fn prefetch_addends<T>(&self, origin: TileOrigin, columns: u32) {
         let matrix = &self.addends[0].matrix;
         let window = self.window::<T>(matrix, origin, columns);
         if matrix.address.is_some() && window.rows > 0 && window.columns > 0 {
             let (lane, wide) = (fragment::opaque_lane(), self.window::<f32>(matrix, origin, columns).origin);
             for pass in 0..4 {
-                // Lanes past the edge repeat it. A branch would cost the main loop its uniform registers.
+                // Lanes past the edge are clamped to it. With a branch, ptxas uses no uniform registers in the main
+                // loop.
                 let (row, column) =
                     ((lane % 16).min(window.rows - 1), (64 * pass + lane / 16 * 32).min(window.columns - 1));
                 let offset = row as usize * matrix.row_stride + column as usize;
@@ -176,7 +178,8 @@ impl Epilogue {
         }
     }
 
-    /// Everything, for a warp tile of up to 32 columns and the `second` half of its sums.
+    /// Applies the whole epilogue to a warp tile of up to 32 columns, and stores it. In a gated product, `second`
+    /// gives the matching tile of the values.
     pub(super) fn finish<T: Float, const TILES: usize>(
         &self,
         mut warp_tile: [AccFragment; TILES],

@@ -1,7 +1,7 @@
-//! The product of one row with a weight, where memory and latency are the only limits.
+//! GEMV: the product of one row with a weight, where memory and latency are the only limits.
 //!
-//! A block takes eight columns of the output, and its threads share K, so no second kernel adds up splits.
-//! It asks L2 for nothing while the previous kernel runs: on an H200 that made a decode step 2 to 6% slower.
+//! A block takes eight columns of the output, and its threads share K, so no split-K reduction is needed. It
+//! prefetches nothing while the previous kernel runs: on an H200 that makes a decode step 2 to 6% slower.
 
 use core::{array, mem};
 
@@ -27,7 +27,7 @@ pub(super) const SHARED_BYTES: u32 = THREADS / LANES * size_of::<[f32; COLUMNS]>
 pub struct Params {
     /// One matrix with one row. Both operands are whole, aligned vectors along K.
     pub problem: Problem,
-    /// Warps in a block. In a gated product they take the gates and the values in turn.
+    /// Warps in a block. In a gated product, the even ones take the gates and the odd ones the values.
     pub warps: u32,
 }
 
@@ -39,7 +39,7 @@ pub(super) fn run<T: Float>(params: &Params) {
     let first_row =
         b.address.of::<T>().at(((own_warp & gated) as usize * epilogue.columns + column) * b.row_stride);
     let rows = remaining(column, epilogue.columns, COLUMNS as u32);
-    // Lanes past the end of a row repeat its last vector, and rows past the last repeat that one.
+    // Addresses are clamped to the last vector of a row, and to the last row.
     let places = |vector: u32| {
         let mut next = first_row.cast::<Vector<T>>().at(vector.min(vectors - 1) as usize);
         array::from_fn::<_, COLUMNS, _>(|i| {
@@ -54,7 +54,7 @@ pub(super) fn run<T: Float>(params: &Params) {
     let first_places = places(vector);
     thread::await_previous_kernel();
 
-    // The loads come at the end of the loop, or the assembler would start only half of them at once.
+    // The loads come at the end of the loop, or ptxas would issue only half of them at once.
     let (mut acc, mut loaded) = ([0.0; COLUMNS], load(first_places));
     while vector < vectors {
         thread::keep_rolled();
@@ -67,7 +67,7 @@ pub(super) fn run<T: Float>(params: &Params) {
             loaded = load(places(vector));
         }
     }
-    // Any sooner, and the waiting blocks of later kernels cost a decode step 2% on an H200.
+    // If the next kernel is admitted sooner, its waiting blocks slow a decode step by 2% on an H200.
     thread::admit_next_kernel();
 
     let (shares, share) = (Shared::<[f32; COLUMNS]>::base(), sum_across_lanes(acc));
@@ -91,7 +91,7 @@ pub(super) fn run<T: Float>(params: &Params) {
     }
 }
 
-/// The warp's total of sum `lane % 8`. At each step a lane hands over half of the sums that it has left.
+/// Returns the warp's total of `acc[lane % 8]`. Each step of the butterfly halves the values that a lane still holds.
 fn sum_across_lanes(mut acc: [f32; COLUMNS]) -> f32 {
     for step in 0..3 {
         let half = (COLUMNS / 2) >> step;

@@ -1,8 +1,8 @@
 //! `a · bᵀ` and an epilogue, for a batch of matrices.
 //!
-//! The kernels share one view of the operands: `a` is M × K and `b` is N × K, whichever way they are stored.
-//! A batch has two axes, the outer one first. If it needs only one, the inner axis has size 1.
-//! A product that is split along K is a batch of shorter ones into scratch memory, which [`SPLIT_K_REDUCE`] adds up.
+//! The kernels share one view of the operands: `a` is M × K and `b` is N × K, whichever way they are stored. A batch
+//! has two axes, the outer one first. If it needs only one, the inner axis has size 1. Split-K runs as a batch of
+//! shorter products into scratch memory, which [`SPLIT_K_REDUCE`] adds up.
 
 mod epilogue;
 pub mod gemv;
@@ -46,7 +46,7 @@ kernels! {
         body: portable::run::<TensorCores<T>, 2, 4, 3>, targets: Portable, threads: portable::THREADS,
         blocks_per_sm: 2, shared_bytes: 3 * TensorCores::<T>::stage_bytes(64),
     }
-    /// [`SM80_128`] in tiles of 16 rows. It cannot take `a` across K.
+    /// [`SM80_128`] in tiles of 16 rows. It cannot take an MN-major `a`.
     pub static SM80_16: portable::Params = gemm_sm80_m16<T in [f16, bf16, f32]> {
         body: portable::run::<TensorCores<T>, 1, 2, 4>, targets: Portable, threads: portable::THREADS,
         blocks_per_sm: 3, shared_bytes: 4 * TensorCores::<T>::stage_bytes(16),
@@ -75,11 +75,11 @@ kernels! {
     pub static SPLIT_K_REDUCE: split_k::Params = gemm_split_k_reduce<T in [f16, bf16, f32]> {
         body: split_k::run::<T>, targets: Both, threads: split_k::THREADS, blocks_per_sm: 5, shared_bytes: 0,
     }
-    /// Stores the sums as `f32`, with a thread for each.
+    /// Stores the product as `f32`, with a thread for each element.
     pub static NAIVE_PRODUCT: naive::Params = gemm_naive_product<T in [f16, bf16, f32]> {
         body: naive::product::<T>, targets: Portable, threads: NAIVE_THREADS, blocks_per_sm: 1, shared_bytes: 0,
     }
-    /// Applies the epilogue to stored sums, with a thread for each element of the output.
+    /// Applies the epilogue to a stored product, with a thread for each element of the output.
     pub static NAIVE_EPILOGUE: naive::Params = gemm_naive_epilogue<T in [f16, bf16, f32]> {
         body: naive::epilogue::<T>, targets: Portable, threads: NAIVE_THREADS, blocks_per_sm: 1, shared_bytes: 0,
     }

@@ -1,4 +1,4 @@
-//! The obvious product: one kernel for the sums, and one for the epilogue.
+//! The naive product: one kernel for `a · bᵀ`, and one for the epilogue.
 
 use ferrokern_simt::math::fma;
 use ferrokern_simt::{Address, Float};
@@ -14,13 +14,13 @@ use crate::parts::schedule::thread_items;
 pub struct Params {
     /// What to compute.
     pub problem: Problem,
-    /// `f32`, packed.
+    /// `a · bᵀ` in `f32`, packed.
     pub product: Address,
     /// The size of the batch's inner axis.
     pub inner_batches: Divisor<usize>,
     /// M.
     pub rows: Divisor<usize>,
-    /// Of what the kernel writes: the sums, or the output.
+    /// The columns of what the kernel writes: the product, or the output.
     pub columns: Divisor<usize>,
 }
 

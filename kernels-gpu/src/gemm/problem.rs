@@ -8,9 +8,9 @@ use super::epilogue::{Epilogue, batch_offset};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[repr(u32)]
 pub enum Access {
-    /// In aligned vectors that run along K.
+    /// In aligned vectors along K.
     KMajor,
-    /// In aligned vectors of 16-bit elements that run across it.
+    /// In aligned vectors along M or N. Only 16-bit elements can come this way.
     MnMajor,
     /// Element by element.
     Gathered,
@@ -48,7 +48,7 @@ pub struct Problem {
     pub k: usize,
     /// The sizes of the batch's axes.
     pub batches: [usize; 2],
-    /// What becomes of the sums.
+    /// What becomes of the accumulator.
     pub epilogue: Epilogue,
 }
 

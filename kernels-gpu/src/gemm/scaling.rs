@@ -1,4 +1,4 @@
-//! From the sums of quantized values to what the epilogue takes.
+//! Dequantizes the accumulator of an 8-bit product, ahead of the epilogue.
 
 use core::array;
 
@@ -10,15 +10,15 @@ use super::epilogue::{Biases, Epilogue};
 use crate::parts::rows::Scales;
 use crate::parts::{fragment, vectors};
 
-/// The operands' type, and how their products are summed.
+/// The operands' type, and how their products are accumulated.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[repr(u32)]
 pub enum Format {
     /// Exactly, in `i32`.
     I8,
-    /// In `f32`. Hopper sums each atom of K in fewer bits first.
+    /// In `f32`. Hopper accumulates each 128 elements of K in 14 bits, and then promotes that sum.
     E4m3,
-    /// Hopper sums all of K in those fewer bits.
+    /// Hopper accumulates all of K in 14 bits.
     E4m3FastAccumulation,
 }
 
@@ -32,18 +32,19 @@ pub struct Scaling {
     /// Of the output's type, or null.
     pub bias: Address,
     pub has_f32_bias: bool,
-    /// Whether these are the sums of a split, which are stored as they are.
+    /// Whether the kernel computes splits. It then stores them unscaled, and the reduction scales their total.
     pub is_deferred: bool,
     pub alpha: f32,
     pub format: Format,
 }
 
-/// A 16-bit kernel's parameters, with an epilogue that has no bias and no alpha, and what takes their place.
+/// The parameters of a 16-bit kernel, for 8-bit operands. `scaling` applies alpha and the bias, so the epilogue in
+/// `plain` has neither.
 #[derive(Clone, Copy)]
 #[repr(C)]
 #[allow(missing_docs)]
 pub struct Scaled<P> {
-    /// First, since tensor maps are found by their offset in it.
+    /// It comes first, since a tensor map's address is computed from its offset in `P`.
     pub plain: P,
     pub scaling: Scaling,
 }
@@ -56,7 +57,8 @@ pub(super) struct ScaleAndBias {
 }
 
 impl Scaling {
-    /// For the kernel that computes the splits. Its columns may be one more than the weight has rows.
+    /// The scaling for the kernel that computes the splits. It reads no scale or bias for each column, since a
+    /// split's columns are padded to an even number.
     pub fn deferred(self) -> Self {
         Self { columns: Scales { stride: 0, ..self.columns }, bias: Address::NULL, is_deferred: true, ..self }
     }
@@ -67,11 +69,12 @@ impl Scaling {
 
     /// Starts loading the scales of this lane's two rows, in the warp tile from `row`.
     pub(super) fn row_scales(&self, epilogue: &Epilogue, row: usize) -> [f32; 2] {
-        // Lanes past the edge repeat it, which spares a branch.
+        // Rows past the edge are clamped to it, which spares a branch.
         [0, 1].map(|half| self.rows.at((row + fragment::row(half) as usize).min(epilogue.rows - 1)).load())
     }
 
-    /// Starts loading the terms from the output's `column`; those of the `second` half, for a gated product.
+    /// Starts loading the scales and biases from the output's `column`; those of the `second` half, for a gated
+    /// product.
     pub(super) fn scale_and_bias<T: Float>(
         &self,
         epilogue: &Epilogue,
@@ -88,7 +91,7 @@ impl Scaling {
         ScaleAndBias { scale: self.columns.at(column).cast().load(), bias }
     }
 
-    /// Scales a warp tile of up to four tiles.
+    /// Scales a warp tile of up to four fragments, and adds its biases.
     pub(super) fn apply<T: Float, const TILES: usize>(
         &self,
         warp_tile: &mut [AccFragment; TILES],

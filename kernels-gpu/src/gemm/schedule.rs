@@ -7,7 +7,7 @@ use crate::parts::schedule::Rasterization;
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
 pub struct Schedule<U> {
-    /// Its matrices are the output's: one for each split of each product. Splits lengthen the batch's outer axis.
+    /// The order of the tiles. Each split of a product counts as a matrix, along the batch's outer axis.
     pub tiles: Rasterization<U>,
     splits: Divisor<U>,
     /// Steps of a kernel's main loop in all of K.
@@ -40,7 +40,8 @@ macro_rules! schedules {
                 Self { tiles, splits: Divisor::<$unsigned>::new(splits), steps, split_steps: steps.div_ceil(splits) }
             }
 
-            /// For the output's `index` along the outer axis: that of the operands, the first step, and the number of steps.
+            /// Takes an `index` along the outer axis of the splits' batch. Returns the operands' index along that
+            /// axis, the split's first step, and its number of steps.
             pub(super) fn split(&self, index: $unsigned) -> ($unsigned, $unsigned, $unsigned) {
                 let (batch, split) = self.splits.div_rem(index);
                 let first = split * self.split_steps;

@@ -1,4 +1,4 @@
-//! The second kernel of a product that is split along K. Each warp takes a warp tile of the output.
+//! The split-K reduction. Each warp adds up the splits of one warp tile, and applies the epilogue.
 
 use core::array;
 use core::ops::Add;
@@ -24,21 +24,21 @@ const BURST: usize = 4;
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct Params {
-    /// `f32`, `splits` times as long as the output along the batch's outer axis. Each half of a row is whole,
-    /// aligned pairs.
+    /// The splits' products in `f32`, `splits` times as long as the output along the batch's outer axis. A row, and
+    /// in a gated product each half of it, can be read in aligned pairs.
     pub partials: Matrix,
     /// At least one.
     pub splits: usize,
-    /// The output's warp tiles. They are few, since the sums fit the scratch memory.
+    /// The output's warp tiles. 32 bits can count them, since the partial products fit the scratch memory.
     pub warp_tiles: Rasterization<u32>,
     /// The size of the batch's inner axis.
     pub inner_batches: Divisor<u32>,
-    /// What becomes of the sums.
+    /// What becomes of the total.
     pub epilogue: Epilogue,
 }
 
 pub(super) fn run<T: Float>(params: &Params) {
-    // The next product can prefetch its weights while the previous one still runs.
+    // Admit the next kernel before waiting, so that it prefetches its weights while the splits are still computed.
     thread::admit_next_kernel();
     let epilogue = &params.epilogue;
     let first = thread::block() as usize * WARPS + warp::index() as usize;

@@ -24,7 +24,7 @@ use crate::parts::schedule::NAIVE_THREADS;
 pub struct Params {
     /// The addend is the residual.
     pub rows: RowParams,
-    /// Gets what is normalised, unless it is null. May be the residual.
+    /// Gets the input plus the residual, unless it is null. May be the residual.
     pub sum: Rows,
     /// What RMSNorm adds to each weight.
     pub weight_offset: f32,

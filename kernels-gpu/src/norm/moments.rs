@@ -9,8 +9,8 @@ use crate::parts::row_op::Statistic;
 
 /// A power of two that LayerNorm multiplies a row by before it takes the [`Moments`].
 ///
-/// About an outlier, the squares add up to as much as the width times those about the mean. So the factor's square
-/// is at most the inverse of the width, and no sum overflows unless the one about the mean would.
+/// If the pivot is an outlier, the squared deviations from it can add up to the width times those from the mean. The
+/// factor's square is at most 1 / width, so no sum overflows unless the one about the mean would.
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct Prescale {
@@ -42,9 +42,9 @@ pub struct Moments {
 #[derive(Clone, Copy)]
 pub struct Squares(pub f32);
 
-/// What a norm divides by.
+/// The statistic that a norm takes its scale from.
 pub trait NormStatistic: Statistic + Into<Moments> {
-    /// Whether the mean is taken away.
+    /// Whether the mean is subtracted.
     const CENTRED: bool;
 
     fn keep(moments: Moments) -> Self;
@@ -57,7 +57,8 @@ impl Moments {
         Self { pivot, sum, squares: fma(step, sum + self.sum, self.squares), ..self }
     }
 
-    /// The mean of a share is a pivot for the whole that loses few digits; its first element may be an outlier.
+    /// The mean of this part of a row. As the whole row's pivot it loses fewer digits than an element, which may be
+    /// an outlier.
     pub fn mean(self) -> f32 {
         fma(self.sum, reciprocal(self.count.max(1.0)), self.pivot)
     }

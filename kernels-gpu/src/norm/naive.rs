@@ -52,7 +52,7 @@ impl<'a> Row<'a> {
         T::from_f32(if bias.is_some() { scaled + bias.of::<T>().at(column).load().to_f32() } else { scaled })
     }
 
-    /// The sum may be the residual, so this comes after the column's result.
+    /// `sum` may alias the residual, so call this after [`result`](Self::result) for the same column.
     pub fn store_sum<T: Float>(&self, column: usize) {
         if self.params.sum.address.is_some() {
             self.params.sum.row::<T>(self.index).at(column).store(T::from_f32(self.value::<T>(column)));

@@ -1,4 +1,4 @@
-//! The norms, with their results rounded on to 8-bit quantized values.
+//! The norms, fused with quantization to 8 bits.
 
 use ferrokern_simt::math::max_or_nan;
 use ferrokern_simt::warp::LANES;
@@ -21,11 +21,11 @@ use crate::quantize::{fitted_scale, inverse};
 pub struct Params {
     /// Its output holds the quantized values.
     pub norm: super::Params,
-    /// An `f32` at the start of each row.
+    /// Each row's `f32` scale.
     pub scales: Rows,
     /// Whether the scales are written, and not read.
     pub is_dynamic: bool,
-    /// Whether the quantized values are `i8`, and not `e4m3`.
+    /// Whether the output is `i8`, and not `e4m3`.
     pub is_integer: bool,
 }
 
@@ -54,7 +54,8 @@ impl Statistic for AbsMax {
 }
 
 impl Params {
-    /// What a row's results are multiplied by. One thread of a row that `exists` `is_first`.
+    /// The inverse of a row's scale. A dynamic scale is computed here, and stored by the thread that `is_first` in a
+    /// row that `exists`.
     fn factor(
         &self,
         index: RowIndex,
@@ -129,7 +130,7 @@ fn held<T: Float, S: NormStatistic>(params: &Params) {
 
 const LOOPING_THREADS: u32 = 256;
 
-/// A block takes each row, and reads it anew for each statistic.
+/// A block takes each row, and reads it again for each statistic.
 fn looping<T: Float>(params: &Params) {
     let (rows, warps) = (&params.norm.rows, LOOPING_THREADS / LANES);
     let mapping =

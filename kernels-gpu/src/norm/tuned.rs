@@ -10,7 +10,8 @@ use crate::parts::row_op::{RowOp, Span, Statistic, Weights};
 use crate::parts::rows::RowIndex;
 use crate::parts::vectors::widen;
 
-/// A thread's share of a row in the plain kernel. With the weight and the bias, it takes 48 registers.
+/// The vectors of a row that a thread holds in the plain kernel. With the weight and the bias, they take 48
+/// registers.
 pub const VECTORS: usize = 4;
 
 pub struct Norm<'a, S>(&'a Params, PhantomData<S>);
@@ -51,7 +52,8 @@ impl<T: Float, S: NormStatistic> RowOp<T> for Norm<'_, S> {
             Moments { count: count as f32, ..moments }
         };
         let moments = about(if S::CENTRED && span.has(0) { parts[0].get(0) } else { 0.0 });
-        // The first element may be an outlier. What that costs the squares shows only in an `f32` result.
+        // The first element may be an outlier, and so a poor pivot. Only `f32` shows the lost digits, so it takes a
+        // second pass about the mean.
         S::keep(if S::CENTRED && size_of::<T>() == 4 { about(moments.mean() * inverse) } else { moments })
     }
 
@@ -69,7 +71,7 @@ impl<T: Float, S: NormStatistic> RowOp<T> for Norm<'_, S> {
 }
 
 impl<S: NormStatistic> Norm<'_, S> {
-    /// Stores the sum if there is one, and returns what makes each vector of the output.
+    /// Stores the residual sum if it was asked for, and returns a function that computes vector `i` of the output.
     pub fn results<T: Float, const N: usize>(
         &self,
         span: Span<T, N>,

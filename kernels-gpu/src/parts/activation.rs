@@ -70,14 +70,15 @@ fn weigh<const PAIRED: bool>(values: &mut [f32], exponent: impl Fn(f32) -> f32) 
     }
 }
 
-/// Two of [`logistic`] for three turns of the special function unit, which limits an epilogue, in place of four.
+/// Two [`logistic`]s that share one reciprocal. That takes three instructions of the special function unit in place
+/// of four, and that unit limits an epilogue.
 ///
-/// It is a unit or two less exact, and gives 0 below 2⁻⁵⁹. A NaN gives 0 too, and leaves its neighbour alone.
+/// It is an ulp or two less exact, and gives 0 below 2⁻⁵⁹. A NaN gives 0 too, and does not affect the other result.
 fn logistic_pair(exponents: [f32; 2]) -> [f32; 2] {
-    // The product of the denominators stays finite.
+    // This clamp keeps the product of the denominators finite.
     const LARGEST_EXPONENT: f32 = 60.0;
     const FLOOR: f32 = 1.0 / (1u64 << 59) as f32;
-    // Errs upwards, so that a result near 1 saturates at it.
+    // This biases the result upwards, so that one near 1 saturates to exactly 1.
     const NEARLY_ONE: f32 = 1.0 - f32::EPSILON;
     let [a, b] = exponents.map(|exponent| fma(exp2(exponent.min(LARGEST_EXPONENT)), NEARLY_ONE, NEARLY_ONE));
     let inverse = reciprocal(a * b);

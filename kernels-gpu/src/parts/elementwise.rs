@@ -1,5 +1,5 @@
-//! The skeleton of the element-wise ops. A thread takes *pieces* of the output's rows: aligned vectors, or
-//! what lies before the first of them or after the last. An input may be aligned otherwise.
+//! The skeleton of the element-wise ops. A thread takes *pieces* of the output's rows: aligned vectors, or the peeled
+//! head or tail of a row. An input may be aligned differently from the output.
 
 use core::array;
 
@@ -13,22 +13,23 @@ use super::vectors;
 
 /// Threads in a block.
 pub const THREADS: u32 = 128;
-/// A plain sweep counts fewer elements than this, and so does it in 32 bits.
+/// A plain launch has fewer elements than this, so it indexes in 32 bits.
 pub const PLAIN_ELEMENTS: usize = 1 << 31;
 
-/// The output of an element-wise op.
+/// The output of an element-wise op, and how it is cut into pieces.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
 pub struct Elementwise {
     output: Rows,
     space: RowSpace,
     columns: usize,
-    /// Pieces in all.
+    /// The number of pieces.
     pub pieces: usize,
     per_row: Divisor<usize>,
-    /// The same, if `pieces` fits it. Dividing takes a quarter of the instructions.
+    /// `per_row` in 32 bits, for when `pieces` fits them. Dividing then takes a quarter of the instructions.
     per_row_short: Divisor<u32>,
-    /// Whether the rows lie along one axis, and each starts aligned in every operand.
+    /// Whether the rows lie along one axis, start aligned in every operand, and have fewer than [`PLAIN_ELEMENTS`] in
+    /// all.
     pub plain: bool,
 }
 
@@ -38,15 +39,15 @@ pub(crate) struct Piece {
     pub index: RowIndex,
     pub row: usize,
     pub column: usize,
-    /// Its elements, and the most that it could have.
+    /// The number of its elements. A full piece has `whole`.
     pub count: u32,
     whole: u32,
-    /// Elements from its start to the row's end, as far as they matter.
+    /// Elements from its start to the row's end, capped at what a fetch can read.
     left: u32,
     plain: bool,
 }
 
-/// A piece of an input, on its way from memory.
+/// A piece of an input whose loads are in flight.
 #[derive(Clone, Copy)]
 pub(crate) struct Fetch<T> {
     vectors: [Vector<T>; 2],
@@ -88,8 +89,8 @@ impl Elementwise {
         Piece { index, row, column, count: left.min(room), whole, left, plain: false }
     }
 
-    /// Writes `finish(piece, start(piece))` to each piece. A thread starts `PIECES` before it finishes one.
-    /// `plain` is the sweep's, as a constant.
+    /// Writes `finish(piece, start(piece))` to each piece. A thread starts the loads of `PIECES` before it finishes
+    /// one. `plain` is `self.plain`, as a constant.
     pub(crate) fn run<T: Scalar, S: Copy, const PIECES: usize>(
         &self,
         plain: bool,
@@ -122,7 +123,7 @@ impl Elementwise {
         }
     }
 
-    /// [`run`](Self::run), in a kernel that takes both kinds of sweep.
+    /// [`run`](Self::run), in a kernel that takes both plain and ragged rows.
     pub(crate) fn run_any<T: Scalar, S: Copy, const PIECES: usize>(
         &self,
         start: impl Fn(Piece) -> S,
@@ -179,7 +180,7 @@ impl Piece {
         vectors::load(pattern.at(period.div_rem(self.column as u32).1 as usize), self.count, true)
     }
 
-    /// [`fetch`](Self::fetch) from a row that is `pattern` over and over, for a plain sweep.
+    /// [`fetch`](Self::fetch) from a plain row that repeats `pattern`.
     pub fn fetch_repeating<T: Scalar>(self, pattern: Global<T>, period: Divisor<u32>) -> Fetch<T> {
         let ((_, mut column), period) = (period.div_rem(self.column as u32), period.value());
         if column + self.count <= period {
@@ -199,7 +200,8 @@ impl<T: Scalar> Fetch<T> {
         Self { vectors: [vector, Vector::ZERO], misalignment: 0 }
     }
 
-    /// `count` elements from `place`, in a row that has `before` elements before it and `left` from it on.
+    /// Starts to read `count` elements from `place`, whose row has `before` elements before it and `left` from it on.
+    /// It reads aligned vectors if those lie inside the row, and else single elements.
     fn within(place: Global<T>, count: u32, before: usize, left: u32) -> Self {
         let (misalignment, whole) = (vectors::misalignment(place), T::PER_VECTOR as u32);
         let needs_two = misalignment + count > whole;

@@ -7,7 +7,7 @@ use ferrokern_simt::{Address, thread};
 
 /// The bad rows that each of a log's two buffers can list: twice the tokens of a large prefill chunk.
 pub const CAPACITY: usize = 1 << 14;
-/// A buffer has one more record, which all that find it full overwrite.
+/// Each buffer has one extra record, which takes the reports that find the buffer full.
 pub const BUFFER_RECORDS: usize = CAPACITY + 1;
 /// The `u64`s of a record.
 pub const RECORD_WORDS: usize = 3;

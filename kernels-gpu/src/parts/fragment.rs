@@ -1,6 +1,6 @@
 //! Matrices spread over a warp's registers, as the tensor cores hold them.
 //!
-//! A warp tile is 16 rows of [`AccFragment`] tiles side by side. `mma` and `wgmma` agree on its layout.
+//! A *warp tile* is 16 rows: a row of [`AccFragment`]s, each of 8 columns. `mma` and `wgmma` agree on its layout.
 
 use core::array;
 
@@ -10,18 +10,18 @@ use ferrokern_simt::{Float, Global, thread, warp};
 use super::tile::{SharedTile, Window};
 use super::vectors;
 
-/// This lane. The compiler would hoist all that follows from it out of every loop, whatever the registers; this
-/// leaves that to the assembler, which counts them.
+/// This lane's index, hidden from LLVM, which would hoist everything derived from it out of loops at any cost in
+/// registers. ptxas may still hoist it, but counts the registers.
 pub fn opaque_lane() -> u32 {
     thread::opaque(thread::index()) % warp::LANES
 }
 
-/// The row of a warp tile that this lane's sums 0 and 1 (`half` 0) or 2 and 3 (`half` 1) belong to.
+/// The row of a warp tile that holds elements 0 and 1 (`half` 0) or 2 and 3 (`half` 1) of this lane's fragments.
 pub fn row(half: usize) -> u32 {
     opaque_lane() / 4 + 8 * half as u32
 }
 
-/// The column of this lane's even sums in tile `tile`; its odd sums are in the next.
+/// The column of elements 0 and 2 of this lane's fragment `tile`. Elements 1 and 3 are in the next column.
 pub fn column(tile: usize) -> u32 {
     opaque_lane() % 4 * 2 + 8 * tile as u32
 }
@@ -72,7 +72,7 @@ pub fn stage<T: Float>(warp_tile: &[AccFragment], tile: impl SharedTile<T>, row:
     }
 }
 
-/// This lane's first element in the upper or lower `half` of a warp tile, and the columns that exist from it on.
+/// This lane's first element in the upper or lower `half` of a warp tile, and the window's columns from there on.
 fn own_row<T>(window: Window<T>, half: usize) -> (Global<T>, u32) {
     let start = window.origin.at(row(half) as usize * window.row_stride + column(0) as usize);
     (start, if row(half) < window.rows { window.columns.saturating_sub(column(0)) } else { 0 })
@@ -117,7 +117,7 @@ pub fn load<T: Float, const TILES: usize>(window: Window<T>) -> [AccFragment; TI
     let read = |tile: usize, i: usize| {
         (rows[i / 2].0.at(8 * tile + i % 2), ((8 * tile + i % 2) as u32) < rows[i / 2].1)
     };
-    // Bits stay raw until every load is in flight.
+    // Conversions wait until every load is in flight.
     if is_paired(window) && size_of::<T>() == 2 {
         let word = |(place, exists): (Global<T>, bool)| vectors::load_bits::<u32>(place.cast(), exists);
         let [upper, lower]: [[u32; TILES]; 2] = [0, 2].map(|i| array::from_fn(|tile| word(read(tile, i))));
@@ -138,10 +138,10 @@ pub fn load<T: Float, const TILES: usize>(window: Window<T>) -> [AccFragment; TI
 
 /// `parts[index]`, where `index` is known only at run time.
 ///
-/// An epilogue that loops over parts is compiled once, not once for each, and stays in the cache.
+/// This lets an epilogue loop over the parts without being unrolled, so that it fits the instruction cache.
 pub fn select<const TILES: usize>(parts: &[[AccFragment; TILES]], index: u32) -> [AccFragment; TILES] {
     let copy = |part: [AccFragment; TILES]| part.map(|acc| acc.map(thread::opaque));
-    // From a plain comparison the compiler would conclude that it can index by `index`, through the stack.
+    // The test is on an opaque bit. From `index == part`, the compiler would index at run time, through the stack.
     let (mut chosen, bit) = (copy(parts[0]), thread::opaque(1u32 << index));
     for part in 1..parts.len() {
         if bit & 1 << part != 0 {

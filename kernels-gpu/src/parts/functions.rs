@@ -28,7 +28,7 @@ pub fn ln(x: f32) -> f32 {
 
 /// The hyperbolic tangent, with a relative error too small to show in a `T`.
 pub fn tanh<T: Float>(x: f32) -> f32 {
-    // Near zero this form cancels, so a series takes over. Each bound is where the two errors meet.
+    // Near zero this form cancels, so a series takes over. Each bound is where the two errors are equal.
     let far = fma(-2.0, reciprocal(1.0 + exp2(2.0 * LOG2_E * x)), 1.0);
     let (bound, near) = if size_of::<T>() == 4 {
         let terms = [-1382.0 / 155925.0, 62.0 / 2835.0, -17.0 / 315.0, 2.0 / 15.0, -1.0 / 3.0];

@@ -2,7 +2,8 @@
 
 use ferrokern_simt::{Mbarrier, Shared, field, thread, warp, wgmma};
 
-/// The barriers of a stage.
+/// A stage's two barriers. `full` completes when the stage is loaded, and `empty` when its consumers have released
+/// it.
 #[repr(C)]
 pub struct StageBarriers {
     full: Mbarrier,
@@ -43,8 +44,9 @@ impl<Stage> Pipeline<Stage> {
         Self { first, barriers, stages, stage_bytes, stage: 0, parity: 0 }
     }
 
-    /// One thread sets up every `stride`th stage from `first`, for `producers` threads, and for `consumers`
-    /// warpgroups counted over all the blocks that it feeds. A barrier must follow.
+    /// Has one thread initialise the barriers of every `stride`th stage from `first`. A full barrier counts
+    /// `producers` threads, and an empty one `consumers` warpgroups of all the blocks that the stage is multicast to.
+    /// A block or cluster barrier must follow.
     pub fn init(&self, [first, stride]: [u32; 2], producers: u32, consumers: u32) {
         let mut stage = first;
         while stage < self.stages {
@@ -55,7 +57,7 @@ impl<Stage> Pipeline<Stage> {
         Mbarrier::fence_init();
     }
 
-    /// The next stage with its two barriers, and the parity of this lap.
+    /// Advances to the next stage. Returns it, its full barrier, and the parity of its current phase.
     fn advance(&mut self) -> (Slot<Stage>, Shared<Mbarrier>, u32) {
         let (stage, parity) = (self.stage, self.parity);
         let wraps = stage + 1 == self.stages;
@@ -68,13 +70,13 @@ impl<Stage> Pipeline<Stage> {
         )
     }
 
-    /// The producer waits for the next stage to be free. It must then load all of it, onto the barrier.
+    /// Waits until the next stage is empty, and returns it with its full barrier, which then expects all its bytes.
     pub fn acquire(&mut self) -> (Shared<Stage>, Shared<Mbarrier>) {
         self.acquire_part(self.stage_bytes, || true)
     }
 
-    /// [`acquire`](Self::acquire), for a producer that loads only `bytes` of the stage. Of the threads that call
-    /// this together, one is `chosen`.
+    /// [`acquire`](Self::acquire), for a producer that loads only `bytes` of the stage. `chosen` must be true in just
+    /// one of the threads that call this together.
     pub fn acquire_part(
         &mut self,
         bytes: u32,
@@ -88,7 +90,7 @@ impl<Stage> Pipeline<Stage> {
         (slot.data, full)
     }
 
-    /// The producer waits until every stage that it loaded has been handed back.
+    /// Waits until the consumers have released every stage that the producer loaded.
     pub fn drain(mut self) {
         for _ in 0..self.stages {
             thread::keep_rolled();
@@ -97,17 +99,17 @@ impl<Stage> Pipeline<Stage> {
         }
     }
 
-    /// The next stage, which a consumer has yet to wait for.
+    /// Returns the next stage, without waiting for it or advancing.
     pub fn peek(&self) -> Slot<Stage> {
         Self { ..*self }.advance().0
     }
 
-    /// A consumer waits for the next stage to be loaded, and leaves it the next.
+    /// Waits until the next stage is full, without advancing.
     pub fn wait_ahead(&self) -> Shared<Stage> {
         Self { ..*self }.wait().data
     }
 
-    /// A consumer waits for the next stage to be loaded.
+    /// Waits until the next stage is full, and advances.
     pub fn wait(&mut self) -> Slot<Stage> {
         let (slot, full, parity) = self.advance();
         full.wait(parity);
@@ -116,7 +118,7 @@ impl<Stage> Pipeline<Stage> {
 }
 
 impl<Stage> Slot<Stage> {
-    /// The warpgroup hands the stage back, once its products have finished.
+    /// Arrives at the stage's empty barrier for the whole warpgroup, whose `wgmma`s must have finished reading it.
     pub fn release(self) {
         self.release_if(true);
     }
@@ -125,7 +127,7 @@ impl<Stage> Slot<Stage> {
         self.empty.arrive_if(is_held && in_warpgroup() == 0);
     }
 
-    /// Hands the stage back to the producers of the cluster's first `blocks`, which multicast into it.
+    /// Arrives at the stage's empty barrier in each of the cluster's first `blocks` blocks. With 0 it does nothing.
     pub fn release_to_cluster(&self, blocks: u32) {
         self.empty.arrive_at_if(in_warpgroup(), in_warpgroup() < blocks);
     }
@@ -141,12 +143,13 @@ pub fn in_warpgroup() -> u32 {
     thread::index() % wgmma::THREADS
 }
 
-/// The first of the 16 rows that this warp holds of its warpgroup's sums.
+/// The first of the 16 rows that this warp holds of its warpgroup's accumulator.
 pub fn warp_tile_row() -> u32 {
     in_warpgroup() / warp::LANES * 16
 }
 
-/// Registers a thread for a producer warpgroup and for each of `CONSUMERS` others, in one block an SM.
+/// The `setmaxnreg` budget of a block that has an SM to itself: the registers of a thread in the producer warpgroup,
+/// and in each of the `CONSUMERS` others.
 pub struct Registers<const PRODUCER: u32, const CONSUMER: u32, const CONSUMERS: u32>;
 
 impl<const PRODUCER: u32, const CONSUMER: u32, const CONSUMERS: u32>
@@ -159,7 +162,7 @@ impl<const PRODUCER: u32, const CONSUMER: u32, const CONSUMERS: u32>
     }
 
     pub fn become_consumer() {
-        // ptxas accepts an excess, and the kernel then hangs.
+        // ptxas accepts a budget that is too large, and the kernel then hangs.
         const {
             let at_launch = 65536 / Self::THREADS / 8 * 8;
             assert!(PRODUCER + CONSUMERS * CONSUMER <= (1 + CONSUMERS) * at_launch, "too many registers");

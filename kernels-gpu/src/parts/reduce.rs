@@ -12,7 +12,7 @@ pub fn across_lanes(mut value: f32, lanes: u32, combine: impl Fn(f32, f32) -> f3
     value
 }
 
-/// Kahan's sum. Terms of few digits round the same way again and again, so a plain one drifts in a long row.
+/// Kahan summation. Terms with few digits round the same way again and again, so a plain sum drifts in a long row.
 pub fn compensated_sum(terms: impl Iterator<Item = f32>) -> f32 {
     let add = |(total, excess): (f32, f32), term: f32| {
         let next = total + (term - excess);

@@ -5,17 +5,17 @@ use ferrokern_simt::{Address, Global};
 
 use super::divisor::Divisor;
 
-/// Leaves the last block room to count past the last row.
+/// The limit on the rows of a small space. It leaves room for the last block and its prefetch to index past the end.
 const SMALL_ROWS: usize = 1 << 30;
 
 /// The leading axes that a call's tensors share.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
 pub struct RowSpace {
-    /// Rows in all.
+    /// The number of rows.
     pub count: usize,
     inner_sizes: [Divisor<usize>; 2],
-    /// The first of them, if the space [is small](Self::is_small).
+    /// The innermost size in 32 bits, if the space [is small](Self::is_small).
     innermost: Divisor<u32>,
 }
 

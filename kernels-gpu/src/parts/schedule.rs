@@ -1,4 +1,4 @@
-//! Deals work out to blocks and threads.
+//! Assigns work to blocks and threads.
 
 use ferrokern_simt::thread;
 
@@ -19,8 +19,8 @@ pub(crate) fn block_items(count: usize) -> impl Iterator<Item = usize> {
     every(thread::block() as usize, thread::blocks() as usize, count)
 }
 
-/// [`thread::await_inputs`] for a short kernel. The next one is let in first, so that its launch is over by
-/// the time this one ends. It still waits for this one, which waits for the one before.
+/// [`thread::await_inputs`] for a short kernel. It admits the next kernel before it waits, so that the next launch is
+/// complete by the time this kernel ends. Order still holds, since each kernel waits for the one before.
 pub(crate) fn admit_and_await() {
     thread::admit_next_kernel();
     thread::await_previous_kernel();
@@ -44,12 +44,12 @@ pub(crate) fn remaining(start: usize, end: usize, wanted: u32) -> u32 {
     end.saturating_sub(start).min(wanted as usize) as u32
 }
 
-/// An order of a batch of tiled matrices: down a band of a few rows of tiles, then across. Tiles that run
-/// at the same time then share both their operands in L2.
+/// Grouped rasterization of a batch of tiled matrices: down a group of a few rows of tiles, then across. Tiles that
+/// run at the same time then share both their operands in L2.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
 pub struct Rasterization<U> {
-    /// Tiles in all.
+    /// The number of tiles.
     pub count: U,
     per_matrix: Divisor<U>,
     per_group: Divisor<U>,
@@ -69,7 +69,7 @@ pub(crate) struct TilePlace<U> {
 macro_rules! rasterizations {
     ($($unsigned:ty),+) => {$(
         impl Rasterization<$unsigned> {
-            /// The order of `batches` matrices of `rows` by `columns` tiles, in bands of `group_rows`.
+            /// The order of `batches` matrices of `rows` by `columns` tiles, in groups of `group_rows` rows.
             pub fn new(batches: $unsigned, rows: $unsigned, columns: $unsigned, group_rows: $unsigned) -> Self {
                 let divisor = Divisor::<$unsigned>::new;
                 Self {

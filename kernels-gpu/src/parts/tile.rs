@@ -1,5 +1,8 @@
-//! Tiles in shared memory, in the one layout that TMA, `wgmma`, `ldmatrix` and `cp.async` all take without
-//! bank conflicts: atoms of 128-byte rows, whose vectors are swizzled by the row.
+//! Tiles in shared memory, in the 128-byte swizzle, which TMA, `wgmma`, `ldmatrix` and `cp.async` all take without
+//! bank conflicts.
+//!
+//! An *atom* here is a column of swizzle atoms: 128 bytes of each of the tile's rows. A wider tile is several atoms,
+//! one after another.
 
 use ferrokern_simt::tma::{CachePolicy, ROW_BYTES, Tensor};
 use ferrokern_simt::wgmma::Descriptor;
@@ -49,12 +52,12 @@ pub trait SharedTile<T: Scalar>: Copy {
         self.start().bytes_on(atom * Self::ATOM_BYTES + row * ROW_BYTES)
     }
 
-    /// For `wgmma`: the rows from `row`, at their `step`th 32 bytes of K.
+    /// The `wgmma` descriptor of a K-major operand: the rows from `row`, at their `step`th 32 bytes of K.
     fn k_major_descriptor(self, row: u32, step: u32) -> Descriptor {
         Descriptor::new(self.atom_row(0, row), 0).bytes_on(step / 4 * Self::ATOM_BYTES + step % 4 * 32)
     }
 
-    /// For a transposed `wgmma` operand: every column, at the `step`th 16 rows of K.
+    /// The `wgmma` descriptor of an MN-major operand: every column, at the `step`th 16 rows of K.
     fn mn_major_descriptor(self, step: u32) -> Descriptor {
         Descriptor::new(self.start(), Self::ATOM_BYTES).bytes_on(step * 16 * ROW_BYTES)
     }
@@ -78,7 +81,8 @@ pub trait SharedTile<T: Scalar>: Copy {
         let (first_row, index) = (thread / width, thread % width);
         let (column, rows_a_pass) = (index * T::PER_VECTOR as u32, threads / width);
         let in_row = window.columns.saturating_sub(column).min(T::PER_VECTOR as u32);
-        // Stepped along, since each multiple of the stride would be kept in registers across a main loop.
+        // The pointer is incremented, since the compiler would keep each multiple of the stride in a register across
+        // a main loop.
         let mut next = window.origin.at(first_row as usize * window.row_stride + column as usize);
         let mut place = |pass: u32| {
             let (row, source) = (first_row + pass * rows_a_pass, next);

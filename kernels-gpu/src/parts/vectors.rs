@@ -1,7 +1,7 @@
-//! Moves vectors between global memory and registers at the ragged end of a row, or off alignment.
+//! Loads and stores of 16-byte vectors that may be partial or misaligned.
 //!
-//! `count` is how many of the vector's elements exist. A `vectorized` access is one instruction; it needs an
-//! aligned place, and a vector that is whole or absent.
+//! `count` is how many of the vector's elements exist. A `vectorized` access is one instruction. It needs an aligned
+//! address, and a vector that is whole or absent.
 
 use core::array;
 use core::hint::select_unpredictable;

@@ -1,5 +1,5 @@
-//! The sine and cosine of a position times a frequency. That product in `f32` would be off by 0.008 at
-//! position 131,071, so it is kept as two numbers until its whole turns are gone.
+//! The sine and cosine of a position times a frequency. That product in `f32` would be off by 0.008 at position
+//! 131,071, so it is kept as the sum of two numbers until it is reduced modulo 2π.
 
 use core::f32::consts::FRAC_PI_2;
 use core::f64::consts::TAU;
@@ -33,7 +33,8 @@ impl Position {
     pub fn times(self, frequency: f32) -> Angle {
         let product = self.high * frequency;
         let remainder = fma(self.low, frequency, fma(self.high, frequency, -product));
-        // With opposite signs, a large product would cancel it and keep its fraction.
+        // The constant takes the product's sign. Otherwise a large product would cancel it, and the sum would not
+        // round.
         let rounder = ROUNDER.copysign(product);
         let turns = product - (product + rounder - rounder) + remainder;
         let quadrant = fma(turns, 4.0, ROUNDER);

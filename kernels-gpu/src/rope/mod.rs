@@ -1,4 +1,4 @@
-//! Rotary position embeddings and appends to a KV cache: moves of heads, which may turn on the way.
+//! Rotary position embeddings and appends to a KV cache. Both copy heads, with or without a rotation.
 
 mod angle;
 mod naive;
@@ -44,7 +44,7 @@ pub struct Move {
     pub source: Heads,
     pub target: Heads,
     pub heads: usize,
-    /// The first of a token's [`Params::head_groups`] that is this move's.
+    /// The index, among a token's [`Params::head_groups`], of this move's first.
     pub first_group: usize,
     pub rotates: bool,
     /// Whether a token goes to its slot, and not to its own index.
@@ -52,7 +52,8 @@ pub struct Move {
 }
 
 impl Move {
-    /// `next`, if `head_group` has reached it. Choosing whole structs would copy the parameters to the stack.
+    /// Returns `next` if `head_group` belongs to it or to a later move, and else `self`. It selects field by field,
+    /// since a choice between whole structs would copy the parameters to the stack.
     fn unless(&self, head_group: usize, next: &Self) -> Self {
         let reached = head_group >= next.first_group;
         let heads = |ours: &Heads, next: &Heads| Heads {
@@ -77,7 +78,7 @@ impl Move {
 #[repr(C)]
 #[allow(missing_docs)]
 pub struct Params {
-    /// Those that a call lacks have no heads.
+    /// The queries, the keys and the values. Those that a call lacks have no heads.
     pub moves: [Move; 3],
     pub tokens: usize,
     pub head_dim: usize,
@@ -91,7 +92,7 @@ pub struct Params {
     /// Slots in a cache.
     pub room: usize,
     pub page_size: Divisor<usize>,
-    /// A thread takes one piece of each head in one head group of a token's heads.
+    /// A token's heads are taken in this many groups. A thread takes the same piece of each head in one group.
     pub head_groups: Divisor<usize>,
     pub pieces: Divisor<usize>,
     pub faults: Faults,
@@ -100,17 +101,17 @@ pub struct Params {
     pub vectorized: bool,
 }
 
-/// A thread's job.
+/// A thread's work item.
 struct Item {
     token: usize,
     piece: usize,
-    /// Counted from the move's first.
+    /// Its index within the move.
     head_group: usize,
     of: Move,
 }
 
 impl Params {
-    /// Jobs in all.
+    /// The number of work items.
     pub fn items(&self) -> usize {
         self.tokens * self.head_groups.value() * self.pieces.value()
     }
@@ -134,7 +135,7 @@ impl Params {
         if slot >= 0 && (slot as usize) < self.room {
             return Some(self.page_size.div_rem(slot as usize));
         }
-        // One of a token's threads reports. Its last head group is of a move that appends.
+        // Only one of a token's threads reports: the first of its last head group, which always appends.
         if slot != PADDING
             && item.piece == 0
             && item.of.first_group + item.head_group + 1 == self.head_groups.value()
@@ -151,7 +152,7 @@ kernels! {
         body: |params| tuned::run::<T>(params, true), targets: Both, threads: THREADS, blocks_per_sm: 4,
         shared_bytes: 0,
     }
-    /// [`TUNED`] for pieces that are not wide.
+    /// [`TUNED`] for pieces that are not whole, aligned vectors.
     pub static RAGGED: Params = rope_ragged<T in [f16, bf16, f32]> {
         body: |params| tuned::run::<T>(params, false), targets: Both, threads: THREADS, blocks_per_sm: 2,
         shared_bytes: 0,

@@ -12,7 +12,7 @@ use crate::parts::vectors;
 
 /// Threads in a block.
 pub const THREADS: u32 = 128;
-/// Heads that share a thread's sines and cosines, which cost some four times as much as using them once.
+/// Heads that share a thread's sines and cosines. Computing those costs about four times as much as one rotation.
 pub const THREAD_HEADS: usize = 4;
 const MAX_PAIRS: usize = 8;
 
@@ -66,7 +66,8 @@ pub fn run<T: Float>(params: &Params, vectorized: bool) {
     thread::await_previous_kernel();
 }
 
-/// When decoding, a layer's weights have pushed these out of L2 since the last layer read them.
+/// Prefetches the frequencies, positions and slots. When decoding, a layer's weights have evicted them from L2 since
+/// their last use.
 fn prefetch_indices(params: &Params) {
     let index = thread::index() as usize;
     let arrays = [
@@ -88,7 +89,7 @@ fn move_piece<T: Float>(params: &Params, item: &Item, vectorized: bool) {
     let count = |head: usize, side: usize| if (head as u32) < head_count { piece.counts[side] } else { 0 };
     let sides = |head: Global<T>| piece.columns.map(|column| head.at(column as usize));
     let sources = sides(item.of.source.head((0, item.token), first_head));
-    // When decoding, finding the piece is a good part of the work, and the previous kernel hides it.
+    // The wait comes after the index arithmetic, which is a good part of a decode step's work here.
     thread::await_previous_kernel();
     let mut heads: [[Vector<T>; 2]; THREAD_HEADS] = array::from_fn(|head| {
         let offset = head * item.of.source.head_stride;

@@ -1,8 +1,8 @@
 //! Picks a token from each row of logits, with no sort.
 //!
-//! A draw is a race: each token's score is its logit over the temperature plus Gumbel noise, and the best
-//! score wins. The noise depends only on the token, so the race can be run in parts and in any order. Each
-//! filter is a threshold on the logits of those that take part.
+//! It uses the Gumbel-max trick: each token's score is its logit over the temperature plus Gumbel noise, and the
+//! highest score wins. The noise depends only on the token, so the argmax can be taken in parts and in any order.
+//! Each filter is a threshold that a logit must reach.
 
 mod naive;
 mod pick;
@@ -46,7 +46,7 @@ pub struct Params {
 }
 
 kernels! {
-    /// A warp for each segment, which it sums up.
+    /// A warp for each segment, which computes its [`Summary`].
     pub static SCAN: Params = sample_scan<T in [f16, bf16, f32]> {
         body: scan::run::<T>, targets: Both, threads: SCAN_WARPS * LANES, blocks_per_sm: 8, shared_bytes: 0,
     }

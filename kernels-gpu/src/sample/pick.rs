@@ -1,5 +1,5 @@
-//! Each thread holds the summary of one segment, and its warp reads that segment again only if it reaches
-//! the threshold in question. Under top-k that is some k segments, however long the row.
+//! Picks a row's token. Each thread holds the summary of one segment, and its warp reads that segment again only if
+//! its largest logit reaches the threshold. Under top-k that is about k segments, however long the row.
 
 use core::cmp::Ordering;
 
@@ -27,7 +27,7 @@ pub fn run<T: Float, const WARPS: u32>(params: &Params) {
         mine = params.summaries.of().at(index * segments + segment).load();
     }
     let logits = Row::new(params, row, is_first);
-    // The reduction carries any segment's NaN too, so that a good row pays for no other.
+    // This reduction also propagates any segment's NaN, so that a good row needs no second one.
     let top =
         Reduce::<WARPS>::max_or_nan(if mine.has_nan() { f32::NAN } else { mine.top.max(f32::NEG_INFINITY) });
     let mut picker = Picker::<T, WARPS> { row: logits, top, mine };
@@ -57,7 +57,7 @@ struct Picker<T, const WARPS: u32> {
 }
 
 impl<T: Float, const WARPS: u32> Picker<T, WARPS> {
-    /// Neighbours go to different warps, since a vocabulary's likely tokens lie close together.
+    /// Neighbouring segments go to different warps, since a vocabulary's likely tokens lie close together.
     fn segment_of(lane: u32) -> u32 {
         lane * WARPS + thread::index() / warp::LANES
     }
@@ -76,8 +76,8 @@ impl<T: Float, const WARPS: u32> Picker<T, WARPS> {
                 rule.top_p * if rule.top_k > 0 { self.mass(threshold) } else { Reduce::<WARPS>::sum(share) };
         }
         threshold = threshold.max(rule.min_p_threshold(self.top));
-        // Top-p's threshold is never searched for. A winner outside the nucleus rules out all that are no likelier,
-        // and the race is run again without them: 1 + ln(1 / p) times on average.
+        // Top-p is rejection sampling. A winner outside the nucleus rules out all tokens that are no likelier, and
+        // the argmax is taken again without them. That takes 1 + ln(1 / p) rounds on average.
         loop {
             let winner = self.gumbel_argmax(threshold);
             if rule.top_p == 1.0 {
@@ -120,7 +120,7 @@ impl<T: Float, const WARPS: u32> Picker<T, WARPS> {
         })
     }
 
-    /// The winner among the logits that reach `threshold`, which is no lower than in the last race.
+    /// The winner among the logits that reach `threshold`, which must not be lower than in the previous call.
     fn gumbel_argmax(&mut self, threshold: f32) -> u32 {
         let Summary { top, best, .. } = self.mine;
         if self.row.rule.top_k > 0 || threshold > f32::NEG_INFINITY {

@@ -11,7 +11,7 @@ use super::row::Candidate;
 /// Room in shared memory for two words from each warp.
 pub type Partials = [[u32; LANES as usize]; 2];
 
-/// A warp, or a whole block of 32 warps.
+/// Reductions over one warp, or over a whole block of 32 warps.
 pub struct Reduce<const WARPS: u32>;
 
 pub type WarpReduce = Reduce<1>;
@@ -47,7 +47,7 @@ impl<const WARPS: u32> Reduce<WARPS> {
         f32::from_bits(Self::reduce([value.to_bits()], on_bits)[0])
     }
 
-    /// Passes over NaN.
+    /// Ignores NaN.
     pub fn max(value: f32) -> f32 {
         Self::floats(value, f32::max)
     }

@@ -13,7 +13,7 @@ use super::reduce::WarpReduce;
 use super::settings::Rule;
 use crate::parts::vectors;
 
-/// The best token so far in a race.
+/// A token and its score.
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct Candidate {
@@ -115,8 +115,8 @@ impl<T: Float> Row<T> {
                     && logits[0].max(logits[1]).max(logits[2].max(logits[3])) >= threshold
                 {
                     thread::keep_branch();
-                    // No id has its top bit set. The assembler cannot know, so it derives the twenty round
-                    // keys here, where holding them outside the loop would spill.
+                    // This XOR changes nothing, since no id has its top bit set. It makes ptxas derive Philox's round
+                    // keys here: hoisted out of the loop, they would spill.
                     let seed = self.rule.draw.seed ^ (first as i32 >> 31) as u64;
                     noise = Draw { seed, ..self.rule.draw }.words(first / 4 + quad).map(gumbel);
                 }
@@ -134,12 +134,12 @@ impl<T: Float> Row<T> {
     }
 }
 
-/// Searches the values of `T`, a bit at a time, for the highest threshold that is low enough.
+/// Binary search over the values of `T` for the highest threshold that keeps enough tokens.
 ///
-/// `judge` compares what a threshold keeps with what is wanted: `Less` rules it out, and `Equal` ends the search.
-/// It is asked about no threshold above `top`.
+/// `judge` compares what a threshold keeps with what is wanted: `Less` rules it out, and `Equal` ends the search. It
+/// is asked about no threshold above `top`.
 pub fn highest_threshold<T: Float>(top: f32, mut judge: impl FnMut(f32) -> Ordering) -> f32 {
-    // Keys are in the order of their numbers. Those below that of -∞ would be NaN.
+    // Maps integer keys to floats in the same order. Keys below that of -∞ would be NaN, and are clamped to it.
     let number =
         |key: u32| f32::from_bits(if key >> 31 == 1 { key << 1 >> 1 } else { !key.max(0x007f_ffff) });
     let last_bit: u32 = match T::KIND {

@@ -18,7 +18,7 @@ pub struct Summary {
     /// The sum of the weights, if top-p applies to the whole row.
     /// Its sign bit says that the segment has a NaN.
     mass: f32,
-    /// None under top-k, which would rule out nearly every one.
+    /// The segment's winner. It is not computed under top-k, which would rule out nearly every segment's.
     pub(super) best: Candidate,
 }
 

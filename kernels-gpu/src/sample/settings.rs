@@ -9,7 +9,7 @@ use super::random::Draw;
 use crate::parts::faults::{Culprit, Faults};
 use crate::parts::functions::ln;
 
-/// What any higher temperature counts as, since its reciprocal could round to zero.
+/// Higher temperatures are clamped to this, since their reciprocal could round to zero.
 pub const MAX_TEMPERATURE: f32 = 1e30;
 
 /// One value for all rows, or one for each.
@@ -107,7 +107,7 @@ impl Rule {
         if logit == top { 0.0 } else { (logit - top) * self.scale }
     }
 
-    /// How likely `logit` is beside `top`, which is no smaller.
+    /// The probability of `logit` relative to that of `top`, which is no smaller.
     pub fn weight(&self, logit: f32, top: f32) -> f32 {
         exp2(self.log_weight(logit, top) * LOG2_E)
     }

@@ -1,4 +1,4 @@
-//! Each thread takes its exponentials once, below its own largest score, and rescales them when it knows the row's.
+//! Each thread takes its exponentials once, relative to its own max, and rescales them when it knows the row's.
 
 use core::array;
 
@@ -13,7 +13,7 @@ use crate::parts::row_op::{RowOp, Span, Statistic, Weights};
 use crate::parts::rows::RowIndex;
 use crate::parts::vectors::{Widened, widen};
 
-/// A thread's share of a row in the plain kernel, which it holds as `f32`: 32 registers.
+/// The vectors of a row that a thread holds in the plain kernel. As `f32`, they take 32 registers.
 pub const fn vectors<T>() -> usize {
     32 * size_of::<T>() / 16
 }
@@ -24,10 +24,10 @@ crate::parts::row_op::row_kernels! {
     softmax_short, softmax_long, softmax_clustered, softmax_clustered_vectorized
 }
 
-/// The largest score, and the sum of the exponentials of the scores less it.
+/// The max of some scores, and the sum of their exponentials relative to it.
 #[derive(Clone, Copy)]
 pub(crate) struct Total {
-    /// Never -∞, so that it can be taken from a score that is.
+    /// Never -∞, so that subtracting it from a score of -∞ gives no NaN.
     largest: f32,
     sum: f32,
 }

@@ -1,8 +1,8 @@
-//! The kernel for aligned rows of 2- and 4-byte elements. A block reads a tile in vectors along its rows, scatters it to shared memory already transposed, and
-//! writes it in vectors along the output's rows.
+//! The kernel for aligned rows of 2- and 4-byte elements. A block reads a tile in vectors along its rows, scatters it
+//! to shared memory already transposed, and writes it in vectors along the output's rows.
 //!
-//! Shared memory is accessed in words. A word holds one column of a *band*: one row of 4-byte elements, or
-//! two rows of 2-byte elements, paired up in registers.
+//! Shared memory is accessed in 32-bit words. So a row of words is one row of 4-byte elements, or two rows of 2-byte
+//! elements that are interleaved in registers.
 
 use core::array;
 
@@ -16,7 +16,8 @@ pub const THREADS: u32 = 256;
 /// Bytes in a row of a tile, on both sides.
 const SIDE_BYTES: u32 = 256;
 const WORD_ROWS: u32 = SIDE_BYTES / 4;
-/// A warp's access is 4 lines of 8 vectors, and the block's is 32 lines. This many cover a row of a tile.
+/// A warp accesses 128 bytes in each of 4 rows at once, and the block in 32 rows. This many accesses cover a row of a
+/// tile.
 const SECTORS: u32 = SIDE_BYTES / 128;
 const LINES: u32 = THREADS / 8;
 

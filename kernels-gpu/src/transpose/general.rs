@@ -12,7 +12,7 @@ use crate::parts::vectors;
 pub const THREADS: u32 = 256;
 /// Neighbouring lanes write this many vectors of one line: 128 bytes.
 const RUN: u32 = 8;
-/// Room on both sides of the tile, where the unused elements of a vector at its edge are gathered from.
+/// Padding before and after the tile. A partial vector at the tile's edge gathers its unused elements from there.
 const MARGIN: u32 = 128;
 
 /// The shape of a tile, and its place in shared memory.
@@ -23,7 +23,7 @@ pub struct Tiling {
     pub rows: u32,
     /// Columns of the input in a tile.
     pub columns: u32,
-    /// Rows above it that a tile holds too, so that it can write whole sectors to rows that are off alignment.
+    /// Extra rows that a tile loads above its own, so that it can write whole sectors of misaligned output rows.
     pub halo: u32,
     /// Bytes from row to row. It leaves each row aligned as it is in global memory.
     pitch: u32,
@@ -33,7 +33,7 @@ pub struct Tiling {
     /// The aligned vectors that a line of the input may touch.
     line_vectors: Divisor<u32>,
     output_lines: Divisor<u32>,
-    /// Of all the output's lines.
+    /// Runs of [`RUN`] vectors in all the output's lines.
     output_runs: u32,
     /// Elements that a gather takes from one column, or one group, before it jumps.
     period: Divisor<u32>,
@@ -86,7 +86,7 @@ impl Tiling {
 #[derive(Clone, Copy)]
 struct Tile<'a, T> {
     tiling: &'a Tiling,
-    /// Of row 0 and column 0, in both memories.
+    /// The address of row 0 and column 0 in global memory. `origin` is the same in shared memory.
     source: Global<T>,
     origin: Shared<u8>,
     /// The rows and columns that exist.
@@ -183,7 +183,7 @@ impl<T: Scalar> Tile<'_, T> {
             let unit = if kind == Lines::Ragged { Tiling::halo::<T>() } else { Self::WHOLE };
             let misalignment =
                 if kind == Lines::Aligned { 0 } else { start.address() as u32 / Self::SIZE % unit };
-            // Elements are counted from a unit before the line's start, so that none is negative.
+            // Elements are counted from `unit` elements before the line's start, so that no index is negative.
             let first = vector * Self::WHOLE + unit - misalignment;
             let (begin, end) = match kind {
                 Lines::Aligned => (Self::WHOLE, Self::WHOLE + self.end_row),

@@ -24,13 +24,13 @@ pub struct Matrices {
     pub lines: Lines,
 }
 
-/// The unbroken runs of a tile in global memory.
+/// How a tile falls into *lines*: contiguous runs in global memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u32)]
 pub enum Lines {
     /// One in each row, of whole, aligned vectors.
     Aligned,
-    /// One in each row, aligned anyhow.
+    /// One in each row, at any alignment.
     Ragged,
     /// A single one: the tile has whole rows, with no gap between them.
     Merged,
@@ -55,12 +55,12 @@ pub struct Params {
 }
 
 impl Params {
-    /// Items in all.
+    /// The number of items.
     pub fn items(&self) -> usize {
         self.batches.count * self.items_down.value() * self.items_across.value()
     }
 
-    /// An item's matrix, row and column. They go along the output's rows, which on an H200 is 4% faster.
+    /// An item's matrix, row and column. Consecutive items go along the output's rows, which on an H200 is 4% faster.
     fn place(&self, item: usize) -> (usize, usize, usize) {
         let (rest, row) = self.items_down.div_rem(item);
         let (batch, column) = self.items_across.div_rem(rest);

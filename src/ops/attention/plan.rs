@@ -47,7 +47,8 @@ pub fn tuned<T: Float>(op: &Attention<T>, launcher: &mut Launcher, output: View<
     portable::<T>(problem, launcher)
 }
 
-/// The first of `kernels`, which are for heads of up to 256 and each half as wide before, that fits a head.
+/// The narrowest of `kernels` that fits the head. The last is for heads of up to 256, and each is twice as wide as
+/// the one before.
 fn for_head_dim<K: Copy, const N: usize>(problem: &Problem, kernels: [K; N]) -> K {
     kernels[(N - 1).saturating_sub((256 / problem.head_dim).ilog2() as usize)]
 }
@@ -140,7 +141,7 @@ fn decode<T: Float>(problem: Problem, launcher: &mut Launcher) -> Result<()> {
         partials: Address::NULL,
         first_item: 0,
     };
-    // As many splits as run at once. The lengths are on the device, so only their bound can have a say.
+    // Take as many splits as can run at once. The lengths are on the device, so the choice uses their upper bound.
     let device = launcher.properties();
     let resident = (device.sm_count * (device.shared_bytes_per_block / decode::SHARED_BYTES).max(1)) as usize;
     let seen = (sequences.keys as usize).min(problem.scoring.behind as usize + DECODE_QUERIES as usize);

@@ -34,10 +34,10 @@ impl Scoring {
     fn score<T: Float>(self, query: &[f32], token: &Token) -> Expected {
         let (product, magnitudes) = dot(query, token.key);
         let scaled = self.of(product);
-        // The cap flattens away from zero, so an error counts most towards it.
+        // The cap is steepest at zero, so the worst error is the one towards zero.
         let nearest_zero = product.abs() - sum_error::<T>(query.len() + 2, product, magnitudes);
         let of_product = scaled.abs() - self.of(nearest_zero);
-        // Below 0.01, the tangent's error shrinks with its argument.
+        // Below 0.01, the error of `tanh` shrinks with its argument.
         let of_cap = self.cap.map_or(0.0, |cap| 16.0 * cap.min(100.0 * scaled.abs()));
         let of_terms = 6.0 * (scaled.abs() + token.addends[0].abs() + token.addends[1].abs());
         let value = scaled + token.addends[0] + token.addends[1];
@@ -59,11 +59,11 @@ fn dot(query: &[f32], key: &[f32]) -> (f64, f64) {
     (sums.iter().sum(), magnitudes.iter().sum())
 }
 
-/// The most that so many `roundings` move an `f32` `sum`, whose terms' `magnitudes` add up to so much.
+/// The largest error of `roundings` roundings in an `f32` `sum`, whose terms' absolute values add up to `magnitudes`.
 fn sum_error<T: Float>(roundings: usize, sum: f64, magnitudes: f64) -> f64 {
-    // The tensor cores cut their sums off, and do not round them.
+    // The tensor cores truncate their sums, which doubles the error of rounding.
     let each = if T::KIND == ScalarKind::F32 { F32_ROUNDING } else { 2.0 * F32_ROUNDING };
-    // No partial sum is past that of all the terms of one sign. Subnormal ones round as the smallest normal does.
+    // No partial sum exceeds that of all the terms of one sign. Subnormal ones round as the smallest normal does.
     let largest = (magnitudes + sum.abs()) / 2.0 + SMALLEST_WEIGHT;
     (roundings as f64 * each).exp_m1() * largest
 }
@@ -71,7 +71,7 @@ fn sum_error<T: Float>(roundings: usize, sum: f64, magnitudes: f64) -> f64 {
 /// A key's share of the softmax.
 struct Weight {
     exact: f64,
-    /// The most that its score's error adds to it, over the least that all the errors leave of the total.
+    /// The most that its score's error can add to it, divided by the smallest total that the scores' errors allow.
     excess: f64,
     /// The most that it can be.
     largest: f64,
@@ -83,8 +83,8 @@ fn weights(scores: &[Expected]) -> Option<Vec<Weight>> {
     // The exponential, at the score and at each end of its error.
     let raise = |score: &Expected| {
         let gap = max - score.value;
-        // The exponent is rounded up to four times. The lag and the headroom add up to 11 to its size, and the
-        // exponential itself is good to four roundings.
+        // The exponent is rounded up to four times. The max's lag and the headroom add up to 11 to its magnitude, and
+        // the exponential itself is good to four roundings.
         let error = score.slack + (4.0 * (gap + 11.0) + 4.0) * F32_ROUNDING;
         if score.value == f64::NEG_INFINITY {
             [0.0; 3]
@@ -133,7 +133,8 @@ pub fn expect<T: Float>(query: &[f32], tokens: &[Token], scoring: Scoring) -> Ve
         }
     }
 
-    // One for each key, five for a change of the maximum in each 16, and a few to join parts and to normalise.
+    // One rounding for each key, five for an update of the max in each 16, and a few to combine splits and to
+    // normalise.
     let roundings = tokens.len() + tokens.len() / 3 + 16;
     let element = |i: usize| {
         let of_scores = of_scores[i].min(farthest[i]);

@@ -43,7 +43,7 @@ pub fn tuned<T: Float, const R: usize>(
     if joined.elementwise::<T>(per_thread, joined.is_aligned::<T>()).plain {
         return launch(op, launcher, &PLAIN, &joined, per_thread);
     }
-    // Only a plain sweep can repeat the bias.
+    // Only the plain kernel can repeat the bias.
     let call = if op.bias.is_none() { joined } else { rows };
     launch(op, launcher, &RAGGED, &call, PerThread::Vectors(RAGGED_PIECES))
 }

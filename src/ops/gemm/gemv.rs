@@ -8,9 +8,9 @@ use super::problem::Call;
 use crate::ops::Launcher;
 use crate::{Properties, Result};
 
-/// A shallower product leaves a block too little to do beside its sums across threads.
+/// With a shorter K, a block has too little to do beside its reduction across threads.
 const LEAST_ROW_BYTES: usize = 1 << 10;
-/// A deeper one is better split, unless its columns alone keep the SMs busy.
+/// With a longer K, split-K is faster, unless the columns alone keep the SMs busy.
 const UNSPLIT_ROW_BYTES: usize = 8 << 10;
 
 /// The bytes of a row of the operands, and the blocks.

@@ -10,7 +10,7 @@ use super::tiling::{Cluster, FEW_ROWS, Memory, Shape, Tiling};
 use crate::Result;
 use crate::ops::{Launcher, slow_path};
 
-/// An operand that lies across K comes in square boxes of this side.
+/// An MN-major operand comes in square boxes of this side.
 const SQUARE: u32 = 64;
 
 /// An operand for TMA, with boxes of `box_rows` by `box_atoms`.
@@ -174,7 +174,7 @@ pub fn launch(
         (false, true) => (&SM90_128, &scaled::PROMOTING_128),
     };
     let cluster = tiling.cluster.blocks();
-    // No more blocks than even waves need: they then share their operands better in L2.
+    // Launch the fewest clusters that need no more waves. Even waves share their operands better in L2.
     let tiles = params.schedule.tiles.count;
     let clusters = tiles.div_ceil(tiles.div_ceil(shape.sm_count / cluster));
     // SAFETY: the epilogue and the maps describe the checked views, or scratch memory that the sums fit.

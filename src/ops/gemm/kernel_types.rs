@@ -7,14 +7,14 @@ use crate::Result;
 use crate::ops::Launcher;
 use crate::ops::launcher::Launch;
 
-/// What picks a kernel out of those for one job: the epilogue's type, and whether the operands are quantized values.
+/// What selects a kernel's variant: the epilogue's type, and the scaling if the operands are 8-bit.
 #[derive(Clone, Copy)]
 pub struct KernelTypes {
     pub kind: ScalarKind,
     pub scaling: Option<Scaling>,
 }
 
-/// The kernels for one job: of floats, and of 8-bit quantized values.
+/// A kernel for float operands, and its counterpart for 8-bit ones.
 pub type KernelPair<P> = (&'static Kernel<P>, &'static Kernel<Scaled<P>>);
 
 impl KernelTypes {
@@ -22,7 +22,8 @@ impl KernelTypes {
         self.scaling.map(|scaling| scaling.format)
     }
 
-    /// Launches one of the twins, in `clusters` of some blocks with some shared memory if they are given.
+    /// Launches the kernel of the pair that suits these types. `clusters`, if given, is the blocks in a cluster and
+    /// the shared memory of a block.
     ///
     /// # Safety
     /// As for [`Launcher::launch`], and the scaling must describe checked views.

@@ -20,7 +20,8 @@ pub fn launch<T: Float>(call: &Call, launcher: &mut Launcher) -> Result<()> {
     })
 }
 
-/// `store_product` launches one kernel, given its parameters and the number of sums. Another applies the epilogue.
+/// Has `store_product` launch the kernel for `a · bᵀ`, given its parameters and its number of elements. Then launches
+/// the epilogue.
 pub fn launch_with<T: Float>(
     call: &Call,
     launcher: &mut Launcher,

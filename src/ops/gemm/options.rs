@@ -67,7 +67,8 @@ impl<'a, T: Float, const R: usize> Options<'a, T, R> {
         Ok(Options { bias: self.bias, residual: residual.transpose()?, settings: self.settings })
     }
 
-    /// Checks all but the shapes of the two `operands` against each other. `expected` is the shape of the sums.
+    /// Checks everything but the shapes of the two `operands` against each other. `expected` is the shape of their
+    /// product.
     pub fn check<O: Float>(
         &self,
         op: &'static str,

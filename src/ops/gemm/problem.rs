@@ -58,9 +58,9 @@ impl Strided {
 
 /// A call without its types and ranks. Its output is not empty.
 pub struct Call {
-    /// Of the bias, and of the operands unless they are quantized values.
+    /// The type of the bias, and of the operands unless they are quantized.
     pub kind: ScalarKind,
-    /// For 8-bit quantized values.
+    /// Only for 8-bit operands.
     pub scaling: Option<Scaling>,
     pub settings: Settings,
     /// Of the output.
@@ -82,7 +82,7 @@ impl Call {
         Self::of(a, Strided::of(b), options, output)
     }
 
-    /// For a weight that is no view. The problem's `b` has only its number of rows.
+    /// For a weight that is not a view. The problem's `b` has only its number of rows.
     pub fn without_weight<T: Float>(a: View<T, 2>, options: &Options<T, 2>, output: View<T, 2>) -> Self {
         Self::of(a, Strided::default(), options, output)
     }
@@ -114,7 +114,8 @@ impl Call {
         .folded()
     }
 
-    /// Merges the batch axes with each other, and with the rows where `b` is shared. A lone one is the outer.
+    /// Merges the batch axes with each other, and with the rows where `b` is shared. If one axis remains, it is the
+    /// outer.
     fn folded(mut self) -> Self {
         let leading =
             Leading::new(&self.sizes[..2], self.tensors.map(|tensor| (tensor.address, tensor.strides)));

@@ -45,7 +45,7 @@ pub fn specify<T: Float, O: Float, const R: usize, const S: usize>(
     specify_with(stream, [Operand::fetch(stream, a)?, Operand::fetch(stream, b)?], sum, options, output)
 }
 
-/// `sum` multiplies a row of each factor. It also gets their indices: in all of the output, and in `b`.
+/// `sum` is the dot product of a row of each operand. It also gets their indices: in all of the output, and in `b`.
 pub fn specify_with<T: Float, O: Float, const R: usize>(
     stream: &Stream,
     [a, b]: [Operand; 2],

@@ -15,8 +15,8 @@ pub fn scratch_row(columns: usize) -> usize {
     columns.next_multiple_of(8)
 }
 
-/// Has `multiply` run the problem. With several `splits`, whose sums must fit the scratch memory, the parts of
-/// K are a batch of plain products into it, which a second kernel adds up.
+/// Has `multiply` launch the problem. With several `splits`, it gets a batch of products without an epilogue, one for
+/// each split, and a second kernel reduces them. They must fit the scratch memory.
 pub fn in_splits(
     call: &Call,
     problem: Problem,
@@ -24,7 +24,7 @@ pub fn in_splits(
     launcher: &mut Launcher,
     multiply: impl FnOnce(Problem, &mut Launcher) -> Result<()>,
 ) -> Result<()> {
-    // The scaling comes before the epilogue, and takes over its start.
+    // The scaling of 8-bit operands applies alpha and the bias, so the epilogue must not.
     let epilogue = match call.scaling {
         Some(_) => Epilogue { bias: Address::NULL, alpha: 1.0, ..problem.epilogue },
         None => problem.epilogue,

@@ -120,12 +120,14 @@ macro_rules! norms {
                 Self(Norm { epsilon, ..self.0 })
             }
 
-            /// Writes 8-bit quantized values, under calibrated `scales`, as [`Quantize::new`](crate::Quantize::new) does.
+            /// Quantizes the result to 8 bits under calibrated `scales`, as [`Quantize::new`](crate::Quantize::new)
+            /// does.
             pub fn quantize(self, scales: impl Into<View<'a, f32, 1>>) -> QuantizedNorm<'a, T, R> {
                 QuantizedNorm { norm: self.0, scales: scales.into(), is_dynamic: false }
             }
 
-            /// Writes 8-bit quantized values and each row's scale, as [`Quantize::dynamic`](crate::Quantize::dynamic) does.
+            /// Quantizes the result to 8 bits and writes each row's scale, as
+            /// [`Quantize::dynamic`](crate::Quantize::dynamic) does.
             pub fn quantize_dynamic(self, scales: impl Into<ViewMut<'a, f32, 1>>) -> QuantizedNorm<'a, T, R> {
                 QuantizedNorm { norm: self.0, scales: scales.into().into_written(), is_dynamic: true }
             }

@@ -39,7 +39,7 @@ pub fn tuned<T: Float, const R: usize>(
 ) -> Result<()> {
     let call = call(op, op.input.unwrap_or(output), placed(Some(output)));
     let (launch, rows) = call.plan::<T, _>(launcher, if op.centred { &LAYER } else { &RMS })?;
-    // SAFETY: the parameters describe the checked views, or copies of the vectors in scratch memory.
+    // SAFETY: the parameters describe the checked views, or copies of the weight and bias in scratch memory.
     unsafe { launcher.launch(launch, &params(op, &call, rows)) }
 }
 

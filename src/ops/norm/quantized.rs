@@ -1,4 +1,4 @@
-//! A norm that writes 8-bit quantized values.
+//! A norm that is fused with quantization to 8 bits.
 
 use super::{Norm, plan, reference};
 use crate::device::Operands;

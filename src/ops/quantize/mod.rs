@@ -1,4 +1,4 @@
-//! From floats to 8-bit quantized values, and back.
+//! Quantization to 8 bits, and back.
 
 mod plan;
 mod reference;

@@ -53,7 +53,7 @@ fn convert<In: Element, Out: Element, const R: usize>(
     );
     let call = if scales.stride == 0 { call.joined() } else { call };
     let [output, input] = call.tensors();
-    // The kernels that write `f32` have no plain sweep.
+    // The kernels that write `f32` have no plain path.
     let aligned = size_of::<Out>() < 4 && input.is_aligned::<In>() && output.is_aligned::<Out>();
     let elementwise = call.elementwise::<Out>(per_thread, aligned);
     let launch = per_thread.launch(launcher, kernel, kind, &elementwise);

@@ -18,7 +18,7 @@ pub fn is_short(mapping: ThreadMapping) -> bool {
     1 << mapping.row_threads_log2 < LANES
 }
 
-/// A row over the fewest threads of a `cluster` that hold it, with up to `most_vectors` each.
+/// Maps a row to the fewest threads of a `cluster` that hold it, with up to `most_vectors` each.
 pub fn map_row(row_vectors: usize, most_vectors: usize, cluster: u32) -> ThreadMapping {
     let wanted = row_vectors.div_ceil(most_vectors * cluster as usize).min(LONG_THREADS as usize) as u32;
     let threads = if wanted < LANES {
@@ -37,7 +37,7 @@ pub fn map_row(row_vectors: usize, most_vectors: usize, cluster: u32) -> ThreadM
     }
 }
 
-/// A call in the persistent kernels. It is judged as if it were ragged, which takes the most shared memory.
+/// Sizes a call for the persistent kernels. It assumes ragged rows, which take the most shared memory.
 pub struct Persistent<'a> {
     device: &'a Properties,
     affine: usize,
@@ -51,7 +51,7 @@ impl<'a> Persistent<'a> {
         Self { device, affine, rows: RowParams { vectorized: false, ..rows }, period: 1 }
     }
 
-    /// Whether the deal's kernel is built for clusters.
+    /// Whether the kernel for `mapping` is built for clusters.
     pub fn is_clustered(&self, mapping: ThreadMapping) -> bool {
         self.device.arch == Arch::Sm90 && !is_short(mapping)
     }
@@ -74,22 +74,22 @@ impl<'a> Persistent<'a> {
         let (sms, room) = (self.device.sm_count, self.device.shared_bytes_per_block + RESERVED_BYTES);
         let per_sm =
             (room / (self.shared_bytes(mapping) + RESERVED_BYTES)).min(LONG_THREADS / mapping.threads());
-        // A cluster lies within one group of up to 18 SMs, so large ones leave up to an eighth of them unused.
+        // A cluster lies within one GPC of up to 18 SMs, so large ones leave up to an eighth of the SMs unused.
         let usable = if mapping.cluster > 2 { sms - sms / 8 } else { sms };
         let clusters = (usable * per_sm / mapping.cluster).max(1) as usize;
         if clusters > self.period { clusters - clusters % self.period } else { clusters }
     }
 
-    /// The fewest clusters that take the rows in as few steps as the most do.
+    /// The fewest clusters that need no more steps than all the resident ones would.
     pub fn clusters(&self, mapping: ThreadMapping) -> usize {
         let (groups, most) =
             (self.rows.space.count.div_ceil(mapping.block_rows() as usize), self.resident_clusters(mapping));
         groups.div_ceil(groups.div_ceil(most)).next_multiple_of(self.period).min(most).min(groups)
     }
 
-    /// The deal that reads a row the fewest times, and then has the most of them under way.
+    /// The mapping that reads a row in the fewest chunks, and of those, the one with the most rows in flight.
     pub fn best_mapping(&self, row_vectors: usize) -> ThreadMapping {
-        // Clusters of other sizes leave more SMs unused, by a share that differs from chip to chip.
+        // Only powers of two are tried. Other sizes leave more SMs unused, by a share that differs from chip to chip.
         let most_blocks = MAX_CLUSTER.min(self.device.blocks_per_cluster);
         let in_cluster = |cluster: u32| {
             let mappings = (1..=persistent::VECTORS).rev().map(|most| map_row(row_vectors, most, cluster));
@@ -97,12 +97,13 @@ impl<'a> Persistent<'a> {
                 .filter(|mapping| cluster == 1 || mapping.block_rows() == 1)
                 .find(|mapping| self.fits(*mapping))
         };
-        // On an H200, a row of 20,000 is an eighth faster in one block than in two, with half as many more under way.
+        // A single block counts double: on an H200, a row of 20,000 is an eighth faster in one block than in two,
+        // though two have 50% more rows in flight.
         let score = |mapping: &ThreadMapping| {
             let under_way = self.resident_clusters(*mapping) * mapping.block_rows() as usize;
             (Reverse(mapping.chunks), under_way << u32::from(mapping.cluster == 1))
         };
         let mappings = (0..=most_blocks.ilog2()).filter_map(|power| in_cluster(1 << power));
-        mappings.max_by_key(score).expect("a packet for each thread of a block fits")
+        mappings.max_by_key(score).expect("a vector for each thread of a block fits")
     }
 }

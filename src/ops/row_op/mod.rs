@@ -13,10 +13,10 @@ use super::launcher::Launch;
 use super::{Launcher, slow_path};
 use crate::{Arch, Float, Properties, Result};
 
-/// How far ahead short-lived blocks ask L2 for their inputs, for each SM. On an H200, 2 to 6 MiB in all gain up
+/// How far ahead short-lived blocks prefetch their inputs into L2, for each SM. On an H200, 2 to 6 MiB in all gain up
 /// to 7%, and 12 MiB lose 20%.
 const AHEAD_BYTES: usize = 24 << 10;
-/// With fewer threads to a row, the plain kernels are bound by their instructions, and asking ahead adds more.
+/// With fewer threads to a row, the plain kernels are bound by instruction issue, which a prefetch makes worse.
 const LEAST_THREADS_AHEAD: u32 = 8;
 
 /// A call's rows.
@@ -25,12 +25,12 @@ pub struct RowCall<const N: usize> {
     pub leading: Leading<N>,
     pub columns: usize,
     pub affine: [Address; 2],
-    /// The most that a thread holds in the plain kernels.
+    /// The most vectors that a thread holds in the plain kernels.
     pub plain_vectors: usize,
 }
 
 impl<const N: usize> RowCall<N> {
-    /// The rows, not yet dealt out.
+    /// The rows, without a thread mapping yet.
     pub fn rows<T>(&self) -> RowParams {
         let Self { leading, columns, affine, .. } = *self;
         let [input, addend, output] = [0, 1, 2].map(|i| leading.tensors[i]);
@@ -51,7 +51,7 @@ impl<const N: usize> RowCall<N> {
         }
     }
 
-    /// Deals the rows out, and returns the launch that goes with that. It may launch a kernel that prepares for it.
+    /// Chooses the kernel and the thread mapping. For peeled rows it first launches the copy of the weight and bias.
     pub fn plan<T: Float, P>(
         &self,
         launcher: &mut Launcher,
@@ -62,7 +62,8 @@ impl<const N: usize> RowCall<N> {
             (self.columns.div_ceil(T::PER_VECTOR), Persistent::new(device, kernels.affine, rows));
         let plain = self.plain_mapping::<T>();
         let mapping = if self.columns.is_multiple_of(T::PER_VECTOR) {
-            // One deal serves any alignment, which so cannot change the order of the sums.
+            // Aligned and misaligned rows get the same mapping, so that alignment cannot change the order of the
+            // sums.
             let plain = plain.filter(|mapping| persistent.fits(*mapping));
             if let Some(mapping) = plain.filter(|_| rows.vectorized && rows.space.is_small()) {
                 return Ok(in_one_step::<T, P>(launcher, kernels.plain, mapping, rows));
@@ -72,7 +73,7 @@ impl<const N: usize> RowCall<N> {
             if let Some(mapping) = self.flat_mapping::<T>() {
                 return Ok(in_one_step::<T, P>(launcher, kernels.flat, mapping, rows));
             }
-            // Each thread with a share of the rim must have a vector too.
+            // Each thread that has a peeled element must have an aligned vector too.
             let is_long_enough = self.columns / T::PER_VECTOR > T::PER_VECTOR;
             let has_kernel = if plain.is_some() {
                 rows.space.is_small() && is_long_enough
@@ -85,7 +86,7 @@ impl<const N: usize> RowCall<N> {
                 if let Some(mapping) = plain {
                     return Ok(in_one_step::<T, P>(launcher, kernels.peeled, mapping, rows));
                 }
-                // Rows so far apart have the same head, and so the same copy of the vectors.
+                // Rows so far apart have the same head, and so use the same copy of the weight and bias.
                 persistent.period = if kernels.affine > 0 { T::PER_VECTOR } else { 1 };
             }
             persistent.best_mapping(row_vectors)
@@ -98,7 +99,7 @@ impl<const N: usize> RowCall<N> {
             Arch::Sm90 if rows.vectorized && self.columns < 1 << 30 => kernels.clustered_vectorized,
             Arch::Sm90 => kernels.clustered,
         };
-        // The other kernels lay any rows out as ragged ones.
+        // The other persistent kernels treat all rows as ragged.
         rows.vectorized &= std::ptr::eq(kernel, kernels.clustered_vectorized);
         let clusters = persistent.clusters(mapping);
         rows.mapping = ThreadMapping { rows_ahead: clusters as u32 * mapping.block_rows(), ..mapping };
@@ -111,7 +112,7 @@ impl<const N: usize> RowCall<N> {
         Ok((launch, rows))
     }
 
-    /// The deal of a plain kernel, if one block holds a row. A rim takes a thread for each element of a vector.
+    /// The mapping of a plain kernel, if one block holds a row. Peeling needs a thread for each element of a vector.
     pub fn plain_mapping<T: Float>(&self) -> Option<ThreadMapping> {
         let least =
             if self.columns.is_multiple_of(T::PER_VECTOR) { 1 } else { T::PER_VECTOR * self.plain_vectors };
@@ -137,7 +138,8 @@ impl<const N: usize> RowCall<N> {
         self.leading.space().is_flat() && rows.strides[0] == self.columns
     }
 
-    /// Whether each row is aligned alike in every operand, and copies of so many `affine` fit the scratch memory.
+    /// Whether each row is aligned alike in every operand, and the copies of the weight and bias fit the scratch
+    /// memory. `affine` is how many of those two the op reads.
     fn can_peel<T: Float>(&self, affine: usize, device: &Properties) -> bool {
         let alignment =
             |rows: &Rows| (rows.address.0 % 16, rows.strides.map(|stride| stride % T::PER_VECTOR));
@@ -147,7 +149,7 @@ impl<const N: usize> RowCall<N> {
     }
 }
 
-/// The launch of a `kernel` whose blocks each take their rows and end. The space is small.
+/// The launch of a `kernel` whose blocks each take their rows and exit. The row space must be small.
 pub fn in_one_step<T: Float, P>(
     launcher: &Launcher,
     kernel: &Kernel<P>,

@@ -1,4 +1,4 @@
-//! The copies of a norm's vectors that rows with rims read.
+//! Plans the copies of a norm's weight and bias that peeled rows read.
 
 use ferrokern_kernels::parts::row_op::RowParams;
 use ferrokern_kernels::parts::row_op::shift::{Params, SHIFT};
@@ -9,12 +9,12 @@ use crate::ops::Launcher;
 use crate::ops::launcher::bits_of;
 use crate::{Float, Result};
 
-/// Each copy starts an element earlier in its vector than the one before.
+/// Elements from one copy to the next. Each starts one element earlier within 16 bytes than the one before.
 fn stride<T: Float>(len: usize) -> usize {
     (len + 1).next_multiple_of(T::PER_VECTOR) - 1
 }
 
-/// The scratch memory for one vector's copies.
+/// The scratch memory for the copies of the weight, or of the bias.
 pub fn bytes<T: Float>(len: usize) -> usize {
     16 * (stride::<T>(len) + 1)
 }

@@ -21,7 +21,7 @@ fn setting<V: Element>(setting: Setting<V>) -> kernels::Setting<V> {
 fn params<T: Float>(op: &Sample<T>, launcher: &mut Launcher, output: View<i32, 1>) -> Params {
     let [temperature, top_p, min_p] = [op.temperature, op.top_p, op.min_p].map(setting);
     let ([rows, columns], top_k) = (op.logits.shape(), setting(op.top_k));
-    // The other rows have no say, so a row gives the same token in any batch.
+    // The segments do not depend on the number of rows, so a row gives the same token in any batch.
     let segment_columns =
         columns.div_ceil(MAX_SEGMENTS as usize).next_multiple_of(LANES as usize * T::PER_VECTOR);
     Params {

@@ -107,7 +107,8 @@ fn params<T: Element>(
         let aligned = starts.is_aligned::<T>()
             && [row_stride, along.size].iter().all(|n| n.is_multiple_of(T::PER_VECTOR));
         let packed = row_stride == along.size || across.size == 1;
-        // Merged lines have no padding, which an aligned input needs more than it needs long lines.
+        // Merged lines are not padded against bank conflicts. An aligned input gains more from padding than from
+        // merging.
         let lines = match side {
             0 if aligned => Lines::Aligned,
             _ if packed && line_bytes < RUN_BYTES => Lines::Merged,
@@ -138,7 +139,7 @@ fn params<T: Element>(
     }
 }
 
-/// The rows and columns of a tile: square in a large matrix, and otherwise long the way that the matrix is.
+/// The rows and columns of a tile: square in a large matrix, and otherwise long along the matrix's long side.
 fn tile_shape<T: Element>([rows, columns]: [usize; 2], [input, output]: [Lines; 2]) -> [u32; 2] {
     let (size, whole, run) = (size_of::<T>(), T::PER_VECTOR, RUN_BYTES / size_of::<T>());
     let halo = if output == Lines::Ragged { Tiling::halo::<T>() as usize } else { 0 };

@@ -31,7 +31,7 @@ const ONE_ROW: Layout = Layout { sizes: [24, 1, 1, 1], strides: [0; 3], ..PADDED
 const FEW_ROWS: Layout = Layout { box_rows: 11, ..PADDED };
 /// The second and third atom start out of step with the swizzle.
 const ATOMS: Layout = Layout { box_rows: 5, box_atoms: 3, ..PADDED };
-/// Rows cut into atoms, as a product takes its depth.
+/// Rows cut into swizzle atoms, as a product takes K.
 const ATOMS_OF_A_ROW: Layout = Layout { box_rows: 6, box_atoms: 2, ..INTERLEAVED };
 
 const INSIDE: Origins = [[0, 0, 0, 0], [8, 3, 2, 1]];

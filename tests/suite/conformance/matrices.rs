@@ -47,7 +47,7 @@ fn stmatrix(rig: &Rig) -> Outcome {
     for (index, &element) in (0..32).flat_map(|lane| held_elements(lane, false)).zip(cast_slice(&words)) {
         cast_slice_mut::<_, u16>(&mut image)[index] = element;
     }
-    require_words("packets", &run::<u16>(rig, &STORE_MATRICES, 1, &words, 128)?, &image, 4)
+    require_words("vectors", &run::<u16>(rig, &STORE_MATRICES, 1, &words, 128)?, &image, 4)
 }
 
 type Matrix = Vec<Vec<f32>>;

@@ -47,5 +47,5 @@ fn cp_async_copies_zeroes_or_skips(rig: &Rig) -> Outcome {
     for (row, (words, left)) in flagged.chunks_mut(ROW_WORDS).zip([(1, 0), (1, MARKER), (4, MARKER)]) {
         row.chunks_mut(words).skip(1).step_by(3).for_each(|value| value.fill(left));
     }
-    require_words("packets", &run::<u32>(rig, &COPIES, 1, &input, expected.len())?, &expected, 4)
+    require_words("vectors", &run::<u32>(rig, &COPIES, 1, &input, expected.len())?, &expected, 4)
 }

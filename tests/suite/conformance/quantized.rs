@@ -22,7 +22,7 @@ pub fn register(suite: &mut Suite) {
     suite.add_where("wgmma_e4m3_keeps_14_bits", Place::hopper, wgmma_e4m3_keeps_14_bits);
 }
 
-/// What a code stands for. FP8's is from its definition: a bias of 7, subnormals, and all ones for NaN.
+/// The value of a byte. FP8's is from its definition: a bias of 7, subnormals, and all ones for NaN.
 fn value<T: Scalar>(q: u8) -> f32 {
     if T::KIND == ScalarKind::I8 {
         return (q as i8).into();
@@ -35,7 +35,7 @@ fn value<T: Scalar>(q: u8) -> f32 {
     if q >> 7 == 1 { -magnitude } else { magnitude }
 }
 
-/// The code of the nearest value, or on a tie the even one, by a search among them all.
+/// The byte of the nearest value, or on a tie the even one, by a search among them all.
 fn rounding<T: Scalar>() -> impl Fn(f32) -> u8 {
     let mut table: Vec<_> = (0..=255).map(|q| (value::<T>(q), q)).filter(|(x, _)| !x.is_nan()).collect();
     table.sort_by(|a, b| a.0.total_cmp(&b.0));
@@ -90,7 +90,7 @@ fn the_host_converts_e4m3_alike(rig: &Rig) -> Outcome {
     Ok(())
 }
 
-/// Every code with every zero, under scales from the subnormals to where products overflow.
+/// Every 4-bit value with every zero point, under scales from the subnormals to where products overflow.
 fn nibbles<T: Scalar>(rig: &Rig) -> Outcome {
     let (format, mut input, mut expected) = (Format::of::<T>(), Vec::new(), Vec::new());
     let scales = (1..format.infinity()).step_by(1021).flat_map(|bits| [bits, bits | 0x8000]);

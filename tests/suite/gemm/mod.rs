@@ -66,7 +66,7 @@ fn placements<T: Float>(rig: &Rig) -> Outcome {
     rig.check(&Linear::new(row, &weight), [2, 9, 69], PACKED).map(drop)
 }
 
-/// Depths that end within a warp's turn, a block's, and after several.
+/// K ends within a warp's first load, within a block's, and after several.
 fn one_row_takes_every_option<T: Float>(rig: &Rig) -> Outcome {
     for [n, k] in rig.cases(&[[2, 512], [22, 776], [1102, 2056], [10, 2048]], &[[4102, 14336], [50258, 768]])
     {

@@ -69,7 +69,7 @@ fn int4_shapes<T: Float>(rig: &Rig) -> Outcome {
     Ok(())
 }
 
-/// Rows of the identity pick out single weights, which are held against the plain quantized values and not the packed ones.
+/// Rows of the identity pick out single weights, which are compared with the values from before the packing.
 fn each_quantized_value_decodes<T: Float>(rig: &Rig) -> Outcome {
     const N: usize = 5;
     const K: usize = 512;

@@ -130,7 +130,7 @@ fn fp8_sums_are_promoted(rig: &Rig) -> Outcome {
     Ok(())
 }
 
-/// Each code in each byte of a word, on both sides of the product.
+/// Each FP8 value in each byte of a word, on both sides of the product.
 fn every_fp8_value_is_kept(rig: &Rig) -> Outcome {
     let value = |q: usize| e4m3::from_bits(q as u8).to_f32();
     let quantized = QuantizedTensor::<e4m3>::new(rig, [1024, 4], aligned(4), |i| {
@@ -141,7 +141,7 @@ fn every_fp8_value_is_kept(rig: &Rig) -> Outcome {
         for (row, got) in output.into_iter().enumerate() {
             assert!(
                 got == value(row) || got.is_nan() && value(row).is_nan(),
-                "{got} for code {:#x}",
+                "{got} for the byte {:#x}",
                 row % 256
             );
         }

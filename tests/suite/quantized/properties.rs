@@ -110,7 +110,7 @@ fn quantized<Q: QuantizedElement, T: Float>(
 }
 
 fn int4<T: Float>(rig: &Rig, case: &Case) -> Outcome {
-    // Few rows are cheap, so they get depths that are split.
+    // Few rows are cheap, so they get a K long enough to split.
     let k = (case.sizes[2] * if case.sizes[0] < 20 { 5 } else { 1 }).next_multiple_of(case.group);
     let x = rig.random::<T, 2>([case.sizes[0], k], case.placements[0].unwrap_or(PACKED));
     let weight = Plain::random(rig, [case.weight_rows(), k], case.group).pack(rig)?;

@@ -12,7 +12,7 @@ pub fn register(suite: &mut Suite) {
     for_floats!(suite, every_f16_in_range_rounds_to_e4m3_as_in_pytorch; f16 f32);
 }
 
-/// A code, its value, and each `f16` that rounds to it.
+/// A byte, its value, and each `f16` that rounds to it.
 fn table() -> impl Iterator<Item = (u8, f32, Vec<f16>)> {
     TABLE.lines().filter(|line| !line.starts_with('#')).map(|line| {
         let (fields, hex): (Vec<_>, _) =
@@ -51,7 +51,7 @@ fn every_f16_in_range_rounds_to_e4m3_as_in_pytorch<T: Float>(rig: &Rig) -> Outco
         let quantized = rig.check::<e4m3, 1>(&Quantize::new(&input, &one), [pairs.len()], PACKED)?;
         for (&(x, expected), by_kernel) in pairs.iter().zip(quantized) {
             for (place, got) in [("host", e4m3::from_f32(x.to_f32())), ("device", by_kernel)] {
-                assert_eq!(got.to_bits(), expected, "the {place}'s code of {x:?}");
+                assert_eq!(got.to_bits(), expected, "the {place}'s byte for {x:?}");
             }
         }
     }

@@ -37,14 +37,14 @@ fn boundaries() -> impl Iterator<Item = usize> {
 fn shapes(rig: &Rig) -> Vec<[usize; 2]> {
     let few_rows = boundaries().map(|width| [if width < 20_000 { 3 } else { 1 }, width]);
     let others = [[0, 128], [3, 0], [1, 1], [70, 24], [19, 384], [9, 768], [5, 1001], [2, 5120], [1, 50257]];
-    // A block goes through several of these, and so reuses its ring.
+    // A block goes through several of these, and so reuses its shared memory.
     let many_rows =
         [[1500, 40], [301, 77], [130, 62], [70, 127], [150, 1001], [37, 4104], [5, 20_000], [19, 17_001]];
     let small: Vec<_> = few_rows.chain(others).chain(many_rows).collect();
     rig.cases(&small, &[[2051, 4096], [9000, 768], [513, 16384], [90, 50257], [70_001, 197], [19, 300_001]])
 }
 
-/// Each length of head and of tail, in each kernel that takes rims, with two leading axes or one.
+/// Each length of head and of tail, in each kernel that peels rows, with two leading axes or one.
 fn rows_aligned_alike_in_every_operand(rig: &Rig) -> Outcome {
     for (index, width) in (73..80).chain([257, 1002, 4100, 16_390, 33_003]).enumerate() {
         let (shape, placement) =

@@ -130,7 +130,7 @@ fn an_outlier_in_the_first_column(rig: &Rig) -> Outcome {
 
 /// Each row is zeros and one value whose square fits an `f32`. The squares of the distances from it do not.
 fn a_huge_outlier_anywhere<T: Float>(rig: &Rig) -> Outcome {
-    // Between them these take every kernel, and the last is read in stretches.
+    // Between them these take every kernel, and the last is read in chunks.
     let layouts =
         [(768, PACKED), (55, PACKED), (1001, PACKED), (77, Placement::SHIFTED), (4096, Placement::SHIFTED)];
     for (columns, placement) in layouts.into_iter().chain([(40_000, PACKED), (270_001, PACKED)]) {

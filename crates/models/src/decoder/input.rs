@@ -4,7 +4,7 @@ use ferrokern::{Float, LayerNorm, Op, QuantizedNorm, Result, RmsNorm, Stream, Te
 
 use super::quantization::{Bytes, Quantization, QuantizedTensor};
 
-/// What a [`Projection`](super::Projection) reads: a row for each token, and for 8-bit weights those rows as quantized values too.
+/// What a [`Projection`](super::Projection) reads: a row for each token, and for 8-bit weights those rows quantized too.
 pub struct Input<T> {
     pub(super) floats: Tensor<T, 2>,
     pub(super) bytes: Option<Bytes>,
@@ -17,7 +17,7 @@ impl<T: Float> Input<T> {
         Ok(Self { floats: stream.zeros(shape)?, bytes: bytes.transpose()?.flatten() })
     }
 
-    /// Has `write` queue the rows, and then queues their quantized values.
+    /// Has `write` queue the rows, and then queues their quantization.
     pub fn fill(
         &mut self,
         stream: &Stream,
@@ -43,7 +43,7 @@ impl<T: Float> Input<T> {
 
 /// [`LayerNorm`] or [`RmsNorm`].
 pub trait Norm<'a, T: Float>: Op<T, 2> {
-    /// The same norm, into quantized values and their `scales`.
+    /// The same norm, quantized, with its scales written to `scales`.
     fn with_scales(self, scales: &'a mut Tensor<f32, 1>) -> QuantizedNorm<'a, T, 2>;
 }
 

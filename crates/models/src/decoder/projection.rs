@@ -35,7 +35,7 @@ impl<T: Float> Projection<T> {
         Self { bias: Some(bias), ..self }
     }
 
-    /// Rounds the weight to the nearest quantized values. One that already holds quantized values stays as it is.
+    /// Quantizes the weight by rounding to nearest. One that is already quantized stays as it is.
     pub fn quantize(self, stream: &Stream, quantization: Quantization) -> Result<Self> {
         let rows = match self.weight {
             Weight::Float(rows) => rows,
@@ -101,7 +101,7 @@ impl<T: Float> Product<'_, T> {
     /// Queues it.
     ///
     /// # Panics
-    /// If the weight has 8-bit quantized values, and the input was made for another [`Quantization`].
+    /// If the weight is quantized to 8 bits, and the input was made for another [`Quantization`].
     pub fn launch(self, stream: &Stream, output: &mut Tensor<T, 2>) -> Result<()> {
         // The three ops have the same options, but no trait in common for them.
         macro_rules! launch {

@@ -10,7 +10,7 @@ pub(super) struct Barrier {
 }
 
 impl Barrier {
-    /// Counts an arrival. The one that opens the barrier gets the threads to wake, itself among them.
+    /// Counts an arrival. The last one returns the waiting threads, which are to be woken.
     fn arrive(&mut self, sleeper: Option<usize>, expected: usize) -> Vec<usize> {
         self.arrived += 1;
         self.sleepers.extend(sleeper);

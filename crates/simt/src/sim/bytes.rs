@@ -25,7 +25,7 @@ pub(super) fn add_products(kind: ScalarKind, sum: f32, a: &Row, b: &Row) -> f32 
     if exponent <= FP8_FRACTION_BITS || exponent == 0xff {
         return sum + total(terms);
     }
-    // Each term, and then the result, is cut off towards zero.
+    // Each term, and then the result, is truncated towards zero.
     let unit = f32::from_bits((exponent - FP8_FRACTION_BITS) << 23);
     let per_unit = unit.recip();
     let units: i32 = terms.iter().map(|term| (term * per_unit) as i32).sum::<i32>() + (sum * per_unit) as i32;
@@ -38,7 +38,7 @@ fn total(terms: Row) -> f32 {
     lanes.iter().sum()
 }
 
-/// The row and column of sum `index` of `thread`, in a warp or a warpgroup.
+/// The row and column of element `index` of `thread`'s accumulator, in a warp or a warpgroup.
 pub(super) fn place(thread: usize, index: usize) -> (usize, usize) {
     (thread / 32 * 16 + thread % 32 / 4 + index % 4 / 2 * 8, index / 4 * 8 + thread % 4 * 2 + index % 2)
 }

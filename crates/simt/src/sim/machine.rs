@@ -1,4 +1,4 @@
-//! The state of one running cluster, and a simulated thread's way to it.
+//! The state of one running cluster, and how a simulated thread reaches it.
 
 use std::cell::Cell;
 use std::collections::VecDeque;
@@ -60,7 +60,7 @@ pub(super) struct Thread {
     pub last_fence: u32,
     pub copies: Groups<copy::Copy>,
     pub stores: Groups<tma::Transfer>,
-    pub batches: wgmma::Batches,
+    pub groups: wgmma::GroupCounts,
 }
 
 pub(super) struct Block {
@@ -86,7 +86,8 @@ pub(super) struct Machine {
     pub warpgroup_rendezvous: Vec<Rendezvous>,
     pub products: Vec<wgmma::InFlight>,
     pub cluster_barrier: barrier::Barrier,
-    /// The proxy fences so far, which order ordinary accesses to shared memory with the asynchronous units'.
+    /// The number of proxy fences so far. They order ordinary accesses to shared memory with those of TMA and
+    /// `wgmma`.
     pub fences: u32,
     /// The running thread, and its block's rank.
     pub current: usize,

@@ -24,7 +24,8 @@ pub(super) struct State {
 }
 
 impl State {
-    /// Whether nothing has yet to land. On a GPU it would land in whichever block got the memory next.
+    /// Whether no copy is in flight. If this block exited first, a GPU would land the copy in the next block's
+    /// memory.
     pub fn is_quiet(&self) -> bool {
         self.loads.is_empty() && self.messages.is_empty()
     }
@@ -128,7 +129,7 @@ pub(crate) fn settle_arrivals() {
     });
 }
 
-/// The target is spoilt at once, and gets its value when a thread waits at the barrier.
+/// The target is poisoned at once, and gets its value when a thread waits at the barrier.
 pub(crate) fn send(rank: u32, target: u32, words: [u32; 4], barrier: u32) {
     machine::with(|machine| {
         machine.peer(rank as usize)?.shared.write(target, 16, None)?.fill(POISON);

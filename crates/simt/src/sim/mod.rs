@@ -1,8 +1,8 @@
 //! Runs kernels on the CPU, one coroutine for each GPU thread, to check them.
 //!
-//! It is as hostile as the programming model allows. Shared memory starts as NaN. Clusters run one at a
-//! time and warps one at a time, both in a seeded order, each warp until it can go no further. An
-//! asynchronous copy spoils its target when it starts and lands only when something waits for it.
+//! It is as hostile as the programming model allows. Shared memory starts as NaN. Clusters run one at a time and
+//! warps one at a time, both in a seeded order, each warp until it can go no further. An asynchronous copy fills its
+//! target with NaN when it starts, and lands only when something waits for it.
 
 pub(crate) mod barrier;
 pub(crate) mod bytes;

@@ -8,7 +8,7 @@ use super::machine::{self, Machine, Thread};
 /// All bits set: NaN in every floating-point type.
 pub(super) const POISON: u8 = 0xff;
 
-/// An ordinary read or write. Only a proxy fence after it orders it with the asynchronous units.
+/// An ordinary read or write. Only a later proxy fence orders it with TMA and `wgmma`.
 #[derive(Clone, Copy)]
 pub(super) struct Access {
     thread: u32,
@@ -68,7 +68,7 @@ impl SharedMemory {
         let is_fenced = |writer: Access| writer.is_fenced_by(&threads[writer.thread as usize]);
         require(
             self.vectors[range.start / 16].writer.is_none_or(is_fenced),
-            "a bulk store or wgmma reads a write that its thread has not published",
+            "a bulk store or wgmma reads a write with no proxy fence after it",
         )?;
         Ok(&self.bytes[range])
     }

@@ -86,7 +86,7 @@ pub(super) fn left_operand(kind: ScalarKind, words_of: impl Fn(usize) -> [u32; 4
     matrix
 }
 
-/// `a · b`, for `b` stored depth by depth.
+/// `a · b`, for `b` indexed by K first.
 #[inline]
 pub(super) fn tile_product(a: &[[f32; 16]; 16], b: &[[f32; 8]; 16]) -> [[f32; 8]; 16] {
     let mut product = [[0.0; 8]; 16];

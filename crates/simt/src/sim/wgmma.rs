@@ -10,14 +10,14 @@ use super::shared::swizzle;
 use super::warp::{add_share, left_operand, tile_product, widen};
 use crate::ScalarKind;
 
-/// How many batches a thread has closed, and how many of them it knows to have finished.
+/// How many groups a thread has committed, and how many of them it knows to have finished.
 #[derive(Default)]
-pub(super) struct Batches {
+pub(super) struct GroupCounts {
     committed: u32,
     finished: u32,
 }
 
-/// A warpgroup's unfinished products: each one's batch, and the vectors of shared memory that it reads.
+/// A warpgroup's unfinished products: each one's group, and the vectors of shared memory that it reads.
 pub(super) type InFlight = VecDeque<(u32, Vec<u32>)>;
 
 #[derive(Clone, Copy)]
@@ -32,7 +32,7 @@ struct Product {
     b: u64,
 }
 
-/// Eight rows (of M or N) by 16 elements of K, stored depth by depth.
+/// Eight rows (of M or N) by 16 elements of K, indexed by K first.
 type Subtile = [[f32; 8]; 16];
 
 /// Reads an operand from shared memory, noting each vector in `vectors`.
@@ -108,7 +108,7 @@ impl Reader<'_> {
         let left = self.byte_rows(descriptor, 64)?;
         let right = self.byte_rows(threads[0].b, 2 * threads[0].acc.len())?;
         for (thread, product) in threads.iter().enumerate() {
-            // SAFETY: the sums are borrowed by their thread, which sleeps or is this one.
+            // SAFETY: the accumulator is borrowed by its thread, which sleeps or is this one.
             for (index, sum) in unsafe { &mut *product.acc }.iter_mut().enumerate() {
                 let (row, column) = bytes::place(thread, index);
                 *sum = bytes::add_products(self.kind, *sum, &left[row], &right[column]);
@@ -126,7 +126,7 @@ impl Reader<'_> {
             for (index, subtile) in right.iter().enumerate() {
                 let tile = tile_product(&left, subtile);
                 for (l, lane) in lanes.iter().enumerate() {
-                    // SAFETY: the sums are borrowed by their thread, which sleeps or is this one.
+                    // SAFETY: the accumulator is borrowed by its thread, which sleeps or is this one.
                     add_share(&mut unsafe { &mut *lane.acc }[4 * index..], &tile, l);
                 }
             }
@@ -140,7 +140,7 @@ fn fields(descriptor: u64) -> [u32; 3] {
     [0, 16, 32].map(|shift| (descriptor >> shift & 0x3fff) as u32 * 16)
 }
 
-/// Returns how many batches must have finished before `acc` may be touched.
+/// Returns how many groups must have finished before `acc` may be touched.
 pub(crate) fn multiply(
     kind: ScalarKind,
     acc: &mut [f32],
@@ -163,27 +163,27 @@ pub(crate) fn multiply(
         }
         let vectors = reader.vectors;
         vectors.iter().for_each(|&vector| machine.block().shared.count_product(vector, 1));
-        let (warpgroup, batch) = (machine.warpgroup(), machine.thread().batches.committed);
-        machine.products[warpgroup].push_back((batch, vectors));
+        let (warpgroup, group) = (machine.warpgroup(), machine.thread().groups.committed);
+        machine.products[warpgroup].push_back((group, vectors));
         Ok(())
     });
-    machine::with(|machine| Ok(machine.thread().batches.committed + 1))
+    machine::with(|machine| Ok(machine.thread().groups.committed + 1))
 }
 
 pub(crate) fn commit() {
     machine::with(|machine| {
-        machine.thread().batches.committed += 1;
+        machine.thread().groups.committed += 1;
         Ok(())
     });
 }
 
 pub(crate) fn wait(allowed: u32) {
     machine::with(|machine| {
-        let batches = &mut machine.thread().batches;
-        batches.finished = batches.finished.max(batches.committed.saturating_sub(allowed));
-        let (finished, warpgroup) = (batches.finished, machine.warpgroup());
+        let groups = &mut machine.thread().groups;
+        groups.finished = groups.finished.max(groups.committed.saturating_sub(allowed));
+        let (finished, warpgroup) = (groups.finished, machine.warpgroup());
         while let Some((_, vectors)) =
-            machine.products[warpgroup].pop_front_if(|(batch, _)| *batch < finished)
+            machine.products[warpgroup].pop_front_if(|(group, _)| *group < finished)
         {
             vectors.into_iter().for_each(|vector| machine.block().shared.count_product(vector, -1));
         }
@@ -191,8 +191,11 @@ pub(crate) fn wait(allowed: u32) {
     });
 }
 
-pub(crate) fn require_finished(batches: u32) {
+pub(crate) fn require_finished(groups: u32) {
     machine::with(|machine| {
-        require(machine.thread().batches.finished >= batches, "touches the sums of a wgmma before its wait")
+        require(
+            machine.thread().groups.finished >= groups,
+            "touches the accumulator of a wgmma before its wait",
+        )
     });
 }

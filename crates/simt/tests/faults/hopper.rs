@@ -175,7 +175,7 @@ fn skip_proxy_fence(params: &Params) {
 fn a_tma_store_of_unpublished_writes() {
     TestCase::correct(&SKIP_PROXY_FENCE).assert_gives(input);
     let cause = TestCase::faulty(&SKIP_PROXY_FENCE).cause_at(CULPRIT);
-    assert_eq!(cause, Cause::Misuse("a bulk store or wgmma reads a write that its thread has not published"));
+    assert_eq!(cause, Cause::Misuse("a bulk store or wgmma reads a write with no proxy fence after it"));
 }
 
 #[test]
@@ -233,5 +233,5 @@ fn read_accumulator_early(params: &Params) {
 fn a_use_of_a_wgmma_accumulator_before_its_wait() {
     TestCase::correct(&READ_ACCUMULATOR_EARLY).assert_gives(|_| 17);
     let cause = TestCase::faulty(&READ_ACCUMULATOR_EARLY).cause_at(CULPRIT);
-    assert_eq!(cause, Cause::Misuse("touches the sums of a wgmma before its wait"));
+    assert_eq!(cause, Cause::Misuse("touches the accumulator of a wgmma before its wait"));
 }

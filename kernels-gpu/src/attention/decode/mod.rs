@@ -26,7 +26,8 @@ use partial::Partial;
 
 /// Rows that share one read of the keys and values.
 pub const ROWS: usize = 16;
-/// All of it is pipelines. Two blocks then keep nearly 200 KB in flight on a Hopper SM, which streaming takes.
+/// The warps' pipelines take all of it. Two blocks then keep nearly 200 KB in flight on a Hopper SM, which it needs
+/// to stream at full speed.
 pub const SHARED_BYTES: u32 = 96 * 1024;
 const STEP: u32 = SMALLEST_PAGE;
 
@@ -42,11 +43,11 @@ pub struct Params {
     pub splits: Divisor<usize>,
     /// `f32`, of shape [batch, queries, heads, splits, [`partial_len`]]. Null with one split.
     pub partials: Address,
-    /// The job of the first block. Each takes just one: a loop over them would spill.
+    /// The work item of the first block. Each block takes just one, since a loop over items would spill.
     pub first_item: usize,
 }
 
-/// A block's job.
+/// A block's work item.
 struct Item {
     sequence: Sequence,
     kv_head: usize,
@@ -58,12 +59,12 @@ struct Item {
 type Stage<T, const ATOMS: usize> = [Tile<T, { STEP as usize }, ATOMS>; 2];
 
 impl Params {
-    /// Jobs in all.
+    /// The number of work items.
     pub fn items(&self) -> usize {
         self.problem.sequences.count * self.splits.value() * self.kv_heads.value() * self.row_tiles.value()
     }
 
-    /// This block's sequence, split, KV head and tile of rows. Its neighbours read the same keys, or other heads
+    /// This block's sequence, split, KV head and tile of rows. Neighbouring blocks read the same keys, or other heads
     /// of the same pages.
     fn own_place(&self) -> [usize; 4] {
         let (rest, row_tile) = self.row_tiles.div_rem(self.first_item + thread::block() as usize);
@@ -82,7 +83,7 @@ impl Params {
         }
     }
 
-    /// Asks L2 for this block's length and page ids, which would otherwise come from memory one after the other.
+    /// Prefetches this block's length and page ids into L2. They would otherwise be two dependent loads from memory.
     fn prefetch_indices(&self) {
         let [batch, ..] = self.own_place();
         let (sequences, entry) = (&self.problem.sequences, 32 * thread::index() as usize);
@@ -94,13 +95,13 @@ impl Params {
         }
     }
 
-    /// A row past the last has a query past the last.
+    /// The query and head of the item's `row`. A padding row gets a query past the sequence's last.
     fn row(&self, item: &Item, row: u32) -> Row {
         let (query, member) = self.problem.group.div_rem(item.first_row + row as usize);
         Row { query: query as u32, head: item.kv_head * self.problem.group.value() + member }
     }
 
-    /// The item's even share of the steps that any query sees, as its first key and its end.
+    /// The first key and the end of this split: an even share of the steps that any query sees.
     fn keys(&self, Item { sequence, split, .. }: &Item) -> [u32; 2] {
         let first = self.problem.scoring.visible(sequence, 0)[0] / STEP;
         let steps = (sequence.keys.div_ceil(STEP) - first) as usize;
@@ -110,7 +111,7 @@ impl Params {
 
 /// A head has up to 64 × `ATOMS` = 8 × `DIM_TILES` elements. Every tensor is aligned.
 ///
-/// While a warp works on one of its `STAGES`, the `LATER` others are in flight.
+/// While a warp computes on one of its `STAGES`, copies into the other `LATER` stages are in flight.
 pub(super) fn run<
     T: Half + Products,
     const ATOMS: usize,
@@ -139,7 +140,7 @@ pub(super) fn run<
         copy::commit();
     };
 
-    let (mut key, mut stage, lap) = (first + own_warp * STEP, 0, STAGES as u32 * stride);
+    let (mut key, mut stage, ahead) = (first + own_warp * STEP, 0, STAGES as u32 * stride);
     let pages: [u32; STAGES] = array::from_fn(|stage| problem.page_of(sequence, key + stage as u32 * stride));
     let queries = load_queries::<T, DIM_TILES>(problem, sequence, [row(0), row(1)]);
     for stage in 0..STAGES {
@@ -147,7 +148,7 @@ pub(super) fn run<
     }
     let (mut output, mut softmax) = ([[0.0; 4]; DIM_TILES], Softmax::NEW);
     while key < end {
-        let (next_page, tiles) = (problem.page_of(sequence, key + lap), pipeline(own_warp).get(stage));
+        let (next_page, tiles) = (problem.page_of(sequence, key + ahead), pipeline(own_warp).get(stage));
         copy::wait::<LATER>();
         warp::sync();
         let mut scores = [[0.0; 4]; 2];
@@ -159,7 +160,7 @@ pub(super) fn run<
         }
         if key + STEP > problem.scoring.untouched(sequence, key, [0, sequence.queries - 1]) {
             thread::keep_branch();
-            // Through a shuffle, since the assembler would keep the rows in registers across the loop.
+            // The shuffle makes ptxas recompute the rows here, where it would keep them in registers across the loop.
             let upper = warp::broadcast(fragment::row(0), warp::lane());
             let row = |half: usize| params.row(&item, upper + 8 * half as u32);
             problem.scoring.apply::<T>(&mut scores, sequence, key, [0, sequence.queries - 1], row);
@@ -168,7 +169,7 @@ pub(super) fn run<
         softmax::rescale(&mut output, correction);
         T::pv_product(array::from_mut(&mut output), array::from_ref(&scores), tiles.get(1));
         warp::sync();
-        refill(stage, next_page, key + lap);
+        refill(stage, next_page, key + ahead);
         (key, stage) = (key + stride, if stage + 1 == STAGES as u32 { 0 } else { stage + 1 });
     }
 
@@ -178,7 +179,7 @@ pub(super) fn run<
     problem.sequences.validate(thread::index(), WARPS * warp::LANES);
 }
 
-/// For each 8 columns, this lane's pair of the upper and of the lower row, as `mma` takes them.
+/// Loads Q as `mma` operands: for each 8 columns, this lane's pair of the upper and of the lower row.
 fn load_queries<T, const DIM_TILES: usize>(
     problem: &Problem,
     sequence: &Sequence,
@@ -209,7 +210,8 @@ fn fetch<T: Half, const ATOMS: usize>(
         let first: Global<T> = opaque_pointer(
             tensor.token(run.batch, item.kv_head, run.token + first_row).at(8 * first_vector as usize),
         );
-        // Unrolled, the widest heads' addresses would not fit beside their sums.
+        // The loop stays rolled for the widest heads, whose addresses would not fit the registers beside the
+        // accumulator.
         for pass in 0..if whole && ATOMS < 4 { STEP / 4 } else { thread::opaque(STEP / 4) } {
             thread::keep_rolled();
             for atom in 0..ATOMS as u32 {
@@ -237,7 +239,7 @@ fn fetch<T: Half, const ATOMS: usize>(
     }
 }
 
-/// Leaves a warp's partial result for each row where its pipeline was.
+/// Stores a warp's partial result for each row in shared memory, over the stages that it is done with.
 fn share(rows: Shared<f32>, output: &[AccFragment], softmax: &Softmax) {
     let (dim, totals) = (8 * output.len() as u32, softmax.totals());
     for half in 0..2 {
@@ -251,7 +253,7 @@ fn share(rows: Shared<f32>, output: &[AccFragment], softmax: &Softmax) {
     }
 }
 
-/// Joins what the warps have shared, into the output or into the split's partial result.
+/// Combines the warps' partial results, and stores the output or, if the keys are split, this split's partial result.
 fn join_warps<T: Half, const DIM_TILES: usize, const WARPS: u32>(
     params: &Params,
     item: &Item,

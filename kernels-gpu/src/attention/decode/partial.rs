@@ -1,4 +1,4 @@
-//! Results over a part of the keys, and the kernel that joins a decode's splits. The order is fixed, so the same
+//! Results over a part of the keys, and the kernel that combines a decode's splits. The order is fixed, so the same
 //! input gives the same bits.
 
 use core::array;
@@ -16,7 +16,7 @@ use crate::parts::divisor::Divisor;
 use crate::parts::reduce::across_lanes;
 use crate::parts::schedule::thread_items;
 
-/// The `f32`s in a row's partial result: its sums, then its totals, padded to a vector.
+/// The `f32`s in a row's partial result: its accumulator, then its max and sum, padded to 16 bytes.
 pub const fn partial_len(head_dim: u32) -> u32 {
     head_dim + 4
 }
@@ -25,14 +25,14 @@ pub const fn partial_len(head_dim: u32) -> u32 {
 #[derive(Clone, Copy)]
 pub struct Partial {
     pub acc: [f32; 4],
-    /// The largest score, and the sum of the weights. A log-sum-exp would lose the second beside a huge first.
+    /// The row's max and the sum of its weights. As one log-sum-exp, the sum would be rounded away beside a huge max.
     pub totals: [f32; 2],
 }
 
 impl Partial {
     pub const EMPTY: Self = Self { acc: [0.0; 4], totals: [f32::MIN, 0.0] };
 
-    /// What brings the sums to be relative to `max`.
+    /// The factor that rescales this part from its own max to `max`.
     fn correction(&self, max: f32, scale_log2: f32) -> f32 {
         exp2((self.totals[0] - max) * scale_log2)
     }
@@ -65,7 +65,7 @@ impl Partial {
         }
     }
 
-    /// Stores a result over all the keys into the output.
+    /// Normalises a result over all the keys, and stores it with its log-sum-exp.
     pub(super) fn store_output<T: Half>(self, problem: &Problem, sequence: &Sequence, row: Row, column: u32) {
         let factor = normalizer(self.totals[1]);
         let [a, b, c, d] = self.acc.map(|sum| if factor == 0.0 { 0.0 } else { sum * factor });
@@ -89,13 +89,13 @@ impl Params {
     }
 }
 
-/// The parameters of the kernel that joins the splits.
+/// The parameters of the kernel that combines the splits.
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct CombineParams {
     decode: Params,
     queries: Divisor<usize>,
-    /// Runs of four columns in a row.
+    /// Groups of four columns in a row.
     quads: Divisor<usize>,
     quads_in_all: usize,
     /// Lanes that share the splits of one quad, so that their loads are in flight together. A power of two.
@@ -103,7 +103,7 @@ pub struct CombineParams {
 }
 
 impl CombineParams {
-    /// For the partial results that `decode` leaves.
+    /// Describes the partial results that `decode` writes.
     pub fn new(decode: &Params) -> Self {
         let problem = &decode.problem;
         let (queries, quads) = (problem.sequences.queries as usize, problem.head_dim as usize / 4);
@@ -116,7 +116,7 @@ impl CombineParams {
         }
     }
 
-    /// Threads in all, in whole warps.
+    /// The number of threads, rounded up to whole warps.
     pub fn threads(&self) -> usize {
         (self.quads_in_all * self.lanes as usize).next_multiple_of(warp::LANES as usize)
     }

@@ -15,7 +15,7 @@ use crate::parts::fragment;
 use crate::parts::pipeline::{Slot, in_warpgroup, warp_tile_row};
 use crate::parts::tile::{SharedTile, Tile, Window};
 
-/// The weights of the longest step, as the left operands of the second product.
+/// P, as the register operands of the PV product, with room for the longest step.
 type Weights = [[u32; 4]; 8];
 
 const BOTH_CONSUMERS: NamedBarrier =
@@ -29,7 +29,7 @@ struct Consumer<'a, T, const KEYS: usize, const KEY_TILES: usize, const ATOMS: u
     scores: Accumulator<KEY_TILES>,
 }
 
-/// Opens when it is `consumer`'s turn to issue products.
+/// The barrier at which `consumer` waits for its turn to issue `wgmma`s. The other consumer arrives at it.
 fn turn(consumer: u32) -> NamedBarrier {
     NamedBarrier { id: 1 + CONSUMERS + consumer, threads: CONSUMERS * wgmma::THREADS }
 }
@@ -63,7 +63,7 @@ fn narrow<T: Half>(weights: &[AccFragment]) -> Weights {
     )
 }
 
-/// This lane's upper or lower row, of the consumer's from `query`.
+/// This lane's upper or lower row, if the consumer's rows start at `query`.
 fn own_row(work: &Work, query: u32, half: usize) -> Row {
     Row { query: query + warp_tile_row() + fragment::row(half), head: work.head as usize }
 }
@@ -82,7 +82,7 @@ impl<T: Half, const KEYS: usize, const KEY_TILES: usize, const ATOMS: usize, con
                 self.attend::<DIM_TILES>(work);
             }
             if Self::SHORT_OF_REGISTERS {
-                // Ending on the one-thread store would cost the whole loop its uniform registers.
+                // Reconverge after the one-thread store, or ptxas uses no uniform registers in the whole loop.
                 warp::sync();
             }
         }
@@ -113,7 +113,8 @@ impl<T: Half, const KEYS: usize, const KEY_TILES: usize, const ATOMS: usize, con
         self.store(acc, &work, query);
     }
 
-    /// Goes from the first step's scores to the last step's weights and decay, and releases `q`.
+    /// Runs the steps from the first one's QKᵀ up to the last one's PV product, whose correction and P it returns.
+    /// The consumers take turns to issue their `wgmma`s. It releases `q`.
     fn main_loop_pingpong<const DIM_TILES: usize>(
         &mut self,
         work: &Work,
@@ -130,7 +131,7 @@ impl<T: Half, const KEYS: usize, const KEY_TILES: usize, const ATOMS: usize, con
             let k = self.pipelines.k.wait();
             turn(self.index).sync();
             self.start_qk(&q, &k);
-            // Here the rescaling runs under the first product: 3% faster than after the softmax.
+            // This rescales the output while QKᵀ runs, which is 3% faster than doing so after the softmax.
             let v = self.start_pv(output, correction, &weights);
             turn(self.index ^ 1).arrive();
             wgmma::wait::<1>();
@@ -147,8 +148,8 @@ impl<T: Half, const KEYS: usize, const KEY_TILES: usize, const ATOMS: usize, con
         (correction, weights)
     }
 
-    /// [`main_loop_pingpong`](Self::main_loop_pingpong), with the exponents in registers of their own. The next scores are
-    /// made while those are raised, and the values are mixed while the next maximum is found.
+    /// Like [`main_loop_pingpong`](Self::main_loop_pingpong), but software-pipelined within one consumer. The
+    /// exponents have registers of their own, so the next QKᵀ runs during `exp2`, and PV during the next max.
     fn main_loop_pipelined<const DIM_TILES: usize>(
         &mut self,
         work: &Work,
@@ -165,7 +166,7 @@ impl<T: Half, const KEYS: usize, const KEY_TILES: usize, const ATOMS: usize, con
                 softmax.exponents::<T, KEY_TILES>(self.scores.fragments(), self.params.scale_log2);
             wgmma::wait::<0>();
             output.pin();
-            // Opaque, or the first step would get a copy of the loop.
+            // `opaque` keeps the compiler from peeling the first iteration.
             v_in_use.release_if(thread::opaque(key) < work.last_key);
             if key <= work.first_key {
                 softmax.exp2_and_sum(&mut exponents);
@@ -181,7 +182,7 @@ impl<T: Half, const KEYS: usize, const KEY_TILES: usize, const ATOMS: usize, con
         }
     }
 
-    /// Clears the rows of the first step's values that lie past the sequence: no weight would hide a NaN there.
+    /// Zeroes the rows of the first step's V that lie past the sequence. A NaN there would survive a weight of zero.
     fn clear_stale_values(&self, work: &Work) {
         let is_ragged = GENERAL && self.params.problem.sequences.have_ragged_keys();
         if !is_ragged || work.sequence.keys >= work.last_key + KEYS as u32 {
@@ -202,7 +203,7 @@ impl<T: Half, const KEYS: usize, const KEY_TILES: usize, const ATOMS: usize, con
     }
 
     fn start_qk(&mut self, q: &Slot<Queries<T, ATOMS>>, k: &Slot<Tile<T, KEYS, ATOMS>>) {
-        // The shuffle keeps Q's descriptors from being held across the loop.
+        // The shuffle makes ptxas recompute Q's descriptors, where it would keep them in registers across the loop.
         let q = if Self::SHORT_OF_REGISTERS { q.data.bytes_on(warp::broadcast(0, 0)) } else { q.data };
         wgmma::fence();
         for step in 0..4 * ATOMS as u32 {
@@ -220,7 +221,7 @@ impl<T: Half, const KEYS: usize, const KEY_TILES: usize, const ATOMS: usize, con
         weights: &Weights,
     ) -> Slot<Tile<T, KEYS, ATOMS>> {
         softmax::rescale(output.fragments(), correction);
-        // The shuffle shows the assembler that the lanes agree, so it works the descriptors out just once.
+        // The shuffle tells ptxas that the offset is warp-uniform, so it computes the descriptors just once.
         let offset =
             warp::broadcast(self.pipelines.v.peek().data.address() - Shared::<u8>::base().address(), 0);
         let (v, values) =
@@ -238,7 +239,7 @@ impl<T: Half, const KEYS: usize, const KEY_TILES: usize, const ATOMS: usize, con
         v
     }
 
-    /// Makes scores of the products of the step from `key`, and has the softmax follow them.
+    /// Masks and biases QKᵀ for the step from `key`, updates the row max, and returns the output's rescale factor.
     fn update_max(&mut self, softmax: &mut Softmax, work: &Work, key: u32) -> [f32; 2] {
         let query = work.query + self.index * OUTPUT_TOKENS;
         let (params, scores) = (self.params, self.scores.fragments());
@@ -264,7 +265,7 @@ impl<T: Half, const KEYS: usize, const KEY_TILES: usize, const ATOMS: usize, con
         let (problem, sequence) = (&self.params.problem, &work.sequence);
         let packed = GENERAL && problem.sequences.query_starts.is_some();
         if packed && query + OUTPUT_TOKENS > sequence.queries {
-            // A whole box would run into the next sequence.
+            // A TMA box would overwrite the next sequence's rows, so the warp stores its own.
             let first = Row { query: query + warp_tile_row(), head: work.head as usize };
             let window = Window { aligned: true, ..problem.rows(&problem.output, sequence, first, 16) };
             return fragment::store::<T>(acc, window);

@@ -1,11 +1,18 @@
-//! The Hopper kernel. Each block stays on its SM and takes tile after tile of 128 queries. One warpgroup
-//! feeds Q, K and V by TMA, and two take 64 queries each.
+//! The Hopper kernel. Blocks are persistent, and each takes tile after tile of 128 queries.
 //!
-//! The exponentials hide under the products in two ways. A consumer weighs one tile of keys while the
-//! previous tile's values are mixed, and the two consumers take turns at the tensor cores. With heads of up to 64
-//! the exponentials are the limit, so there the products run a step ahead of them instead.
+//! - Warpgroup 0 is the producer, which loads Q, K and V by TMA. Warpgroups 1 and 2 are consumers, with 64 queries
+//!   each.
+//! - Q has a pipeline of one stage, and K and V one of two stages each. A stage's full barrier completes when its TMA
+//!   bytes have landed, and its empty barrier when both consumers have released it.
+//! - Named barriers 1 and 2 guard each consumer's output buffer, between its `stmatrix` and its TMA store. Barriers 3
+//!   and 4 give the consumers their turns at the tensor cores. Barrier 5 follows the zeroing of V's rows past the end
+//!   of a sequence.
 //!
-//! It is built twice. The plain kernel knows only the causal mask, and the general one every option.
+//! The softmax overlaps the products in two ways. A consumer computes one step's softmax during the previous step's
+//! PV product, and the two consumers ping-pong: one issues `wgmma`s while the other computes `exp2`. With heads of up
+//! to 64, `exp2` is the limit, so each consumer issues its next QKᵀ early instead of taking turns.
+//!
+//! It is built twice. The plain kernel has only the causal mask, and the general one every option.
 
 mod consumer;
 mod producer;
@@ -28,11 +35,11 @@ const STAGES: usize = 2;
 const CONSUMERS: u32 = 2;
 
 type PlainBudget = Registers<24, 240, CONSUMERS>;
-/// Finding sequences and pages takes the producer more than the least registers.
+/// The general producer looks up sequences and pages, which takes more than the minimum of 24 registers.
 type GeneralBudget = Registers<40, 232, CONSUMERS>;
 pub(super) const THREADS: u32 = PlainBudget::THREADS;
 
-/// Keys in a step, and tokens in a box of K or V. Two stages of 128 of the widest heads would not fit.
+/// Keys in a step, and tokens in a box of K or V. For the widest heads, two stages of 128 keys would not fit.
 pub const fn step_keys(head_dim: u32) -> u32 {
     if head_dim > 128 { 64 } else { 128 }
 }
@@ -51,7 +58,7 @@ pub struct Params {
     pub group: Divisor<u32>,
     /// Tiles of queries in one head.
     pub query_tiles: u32,
-    /// A job is one tile, or if `paired` a late and an early one, whose causal work adds up to a constant.
+    /// A job is one tile, or if `paired` a late and an early one. Under a causal mask, all pairs cost the same.
     pub jobs_per_head: Divisor<u32>,
     pub jobs: u32,
     pub keys: u32,
@@ -64,7 +71,7 @@ pub struct Params {
 }
 
 type Queries<T, const ATOMS: usize> = Tile<T, { QUERIES as usize }, ATOMS>;
-/// The widest heads leave room for only half of their output, which then goes out in two rounds.
+/// A consumer's output buffer. Heads of 256 leave shared memory for only half of it, so they store in two rounds.
 type OutputTile<T> = Tile<T, { OUTPUT_TOKENS as usize }, 2>;
 
 #[repr(C)]

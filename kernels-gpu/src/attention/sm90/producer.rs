@@ -1,5 +1,5 @@
-//! The producer: one thread in the plain kernel. The general one has a warp for Q and K and another for V, with a
-//! lane for each page: one warp cannot start the boxes of small pages fast enough.
+//! The producer. In the plain kernel it is one thread. The general kernel has a warp for Q and K and another for V,
+//! with a lane for each page, since one warp cannot issue the TMA loads of small pages fast enough.
 
 use ferrokern_simt::tma::{CachePolicy, Tensor};
 use ferrokern_simt::{Half, warp};
@@ -41,7 +41,7 @@ pub fn produce<T: Half, const KEYS: usize, const ATOMS: usize, const GENERAL: bo
                 );
             }
         };
-        // K's stage comes free before Q's does, and K stays a step ahead of V, as the consumers use them.
+        // Loads follow the order in which the consumers free the stages: K before Q, and K a step ahead of V.
         if has_keys {
             load(&mut pipelines.k, k, key);
             let batch = work.batch(GENERAL && sequences.query_starts.is_some());
@@ -89,7 +89,7 @@ fn load_pages<T: Half, const KEYS: usize, const ATOMS: usize>(
 ) {
     let pages = &params.problem.sequences.pages;
     let row = warp::lane() << pages.shift.min(KEYS.ilog2());
-    // The ids arrive during the wait for the stage.
+    // The page ids are loaded first, so that the wait for the stage hides their latency.
     let page = if row < KEYS as u32 { params.problem.page_of(&work.sequence, key + row) } else { 0 };
     let (tile, full) = pipeline.acquire_part(size_of::<Tile<T, KEYS, ATOMS>>() as u32, warp::elect);
     warp::sync();

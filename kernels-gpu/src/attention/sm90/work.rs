@@ -1,4 +1,4 @@
-//! Deals tiles of queries to the blocks. The producer and the consumers each walk the same list.
+//! The tile scheduler. The producer and the consumers each walk the same list of tiles.
 
 use ferrokern_simt::{thread, warp};
 
@@ -7,7 +7,7 @@ use crate::attention::sequences::Sequence;
 
 /// One tile of queries. It takes its keys from the last to the first, so that the masked steps come first.
 ///
-/// Queries and keys count from their sequence's first. A tile that sees no key still takes one step, masked.
+/// Queries and keys are indices within their sequence. A tile that sees no key still takes one step, fully masked.
 #[derive(Clone, Copy)]
 pub struct Work {
     pub sequence: Sequence,
@@ -29,7 +29,7 @@ impl Work {
     }
 }
 
-/// The same value in every lane, in a form that the assembler knows that of.
+/// Returns a `value` that all lanes share, through a shuffle that tells ptxas so.
 fn uniform(value: u32) -> u32 {
     warp::broadcast(value, 0)
 }
@@ -40,7 +40,8 @@ impl Params {
         (query.wrapping_add_signed(self.diagonal) as i32).max(0).min(self.keys as i32) as u32
     }
 
-    /// In the general kernel, whole warps walk this together, and skip the tiles that are [spare](Work::is_padding).
+    /// This block's tiles. In the general kernel whole warps must iterate together, and skip
+    /// [padding](Work::is_padding).
     pub(super) fn own_work<const KEYS: usize, const GENERAL: bool>(&self) -> impl Iterator<Item = Work> {
         let (mut job, mut second, step) = (thread::block(), false, KEYS as u32);
         core::iter::from_fn(move || {
@@ -49,7 +50,7 @@ impl Params {
             }
             let sequences = &self.problem.sequences;
             if GENERAL && sequences.query_starts.is_some() {
-                // The heads of a tile cost the same, so each round of jobs is about even. Late tiles go first.
+                // All heads of a tile cost the same, so each wave of jobs is about even. Late tiles go first.
                 let (slot, head) = self.heads.div_rem(self.jobs - 1 - job);
                 let (sequence, query) = sequences.in_slot(slot as usize, QUERIES);
                 job += thread::blocks();

@@ -1,4 +1,4 @@
-//! Decodes rows of a weight into a packed 16-bit matrix. A warp takes a run of a row, and writes it in order.
+//! Dequantizes rows of a weight into a packed 16-bit matrix. A warp takes a run of a row, with coalesced stores.
 
 use core::array;
 
@@ -28,7 +28,8 @@ pub struct Params {
     pub weight: Weight,
     /// One for each row of the weight, or null.
     pub bias: Address,
-    /// The rows are `half_rows` from the first of these, then any others from the second.
+    /// The first `half_rows` rows start at the weight's row `first_rows[0]`. Any others, the values of a gated
+    /// product, start at `first_rows[1]`.
     pub first_rows: [usize; 2],
     /// See `first_rows`.
     pub half_rows: u32,

@@ -1,7 +1,7 @@
-//! Products of 16-bit inputs with 4-bit weights, which stand for `(q - zero) · scale`, rounded to that type.
+//! Products of 16-bit inputs with 4-bit weights, which stand for `(q - zero) · scale`, rounded to the input's type.
 //!
-//! The kernels decode the weights in registers, for each tile of the input's rows anew. Where there are many
-//! tiles, [`EXPAND`] decodes the weights once for the 16-bit kernels.
+//! The kernels decode the weights in registers, once for each tile of the input's rows. Where there are many tiles,
+//! [`EXPAND`] decodes the weights once for the 16-bit kernels.
 
 pub mod expand;
 pub mod portable;
@@ -65,7 +65,7 @@ kernels! {
     pub static EXPAND: expand::Params = int4_expand<T in [f16, bf16]> {
         body: expand::run::<T>, targets: Both, threads: expand::THREADS, blocks_per_sm: 6, shared_bytes: 0,
     }
-    /// Stores the sums as `f32`, with a thread for each.
+    /// Stores the product as `f32`, with a thread for each element.
     pub static NAIVE_PRODUCT: NaiveParams = int4_gemm_naive_product<T in [f16, bf16]> {
         body: naive_product::<T>, targets: Portable, threads: NAIVE_THREADS, blocks_per_sm: 1, shared_bytes: 0,
     }

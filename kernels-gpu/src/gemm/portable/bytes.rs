@@ -1,4 +1,4 @@
-//! Products of 8-bit quantized values by `mma`. Panels are those of [`TensorCores`], and always run along K.
+//! Products of 8-bit operands by `mma`. Panels are those of [`TensorCores`], and always K-major.
 
 use core::array;
 use core::marker::PhantomData;
@@ -13,7 +13,7 @@ use crate::parts::tile::{SharedTile, Tile};
 
 type Panel<T> = Shared<Tile<T, { PANEL_ROWS as usize }>>;
 
-/// FP8 goes as `f16`, which leaves its sums short of two [`e4m3::HALF_FACTOR`]s.
+/// FP8 is multiplied as `f16`, so the caller must scale its accumulator by the square of [`e4m3::HALF_FACTOR`].
 pub struct Bytes<T>(PhantomData<T>);
 
 impl<T: Quantized> Engine for Bytes<T> {
@@ -68,7 +68,7 @@ impl<T: Quantized> Engine for Bytes<T> {
         if T::KIND == ScalarKind::I8 {
             (0..steps).for_each(multiply_step);
         } else {
-            // Widened operands leave no registers for those of the next step.
+            // The loop stays rolled, since the widened operands leave no registers to load the next step's.
             for step in 0..thread::opaque(steps) {
                 thread::keep_rolled();
                 multiply_step(step);
@@ -81,7 +81,7 @@ fn product<T: Quantized>(acc: &mut mma::AccFragment, a: [u32; 4], b: [u32; 2]) {
     if T::KIND == ScalarKind::I8 {
         return mma::multiply::<T>(acc, a, b);
     }
-    // The even depths, then the odd.
+    // One `mma` takes the elements at even K, and one those at odd K.
     for first in 0..2 {
         let widen = |word| e4m3::as_halves(word, first);
         mma::multiply::<f16>(acc, a.map(widen), b.map(widen));

@@ -1,11 +1,11 @@
-//! What the main loop asks of a way to multiply.
+//! The interface between the main loop and the instructions that multiply.
 
 use ferrokern_simt::mma::AccFragment;
 use ferrokern_simt::{Float, Global, Shared};
 
 use crate::gemm::problem::{Access, Operand};
 
-/// The depth of a step, in bytes.
+/// Bytes of K in a step.
 pub const STEP_BYTES: usize = 128;
 pub const THREADS: u32 = 128;
 pub const PANEL_ROWS: u32 = 64;
@@ -19,11 +19,11 @@ pub struct Source<T> {
     pub k: u32,
 }
 
-/// A thread's part in filling one panel, step after step.
+/// A thread's place in the source of one panel, which moves on with each step.
 #[derive(Clone, Copy)]
 pub struct Cursor<T> {
     pub first: Global<T>,
-    /// A bit for each of its passes over the panel's rows that lies inside the operand.
+    /// The thread copies a panel in several passes. Bit `i` is set if its source in pass `i` lies inside the operand.
     pub passes: u32,
 }
 
@@ -42,7 +42,7 @@ pub struct WarpPanel {
     pub row: u32,
 }
 
-/// A warp's sums: for each warp tile of 16 rows, a piece from each panel of B.
+/// A warp's accumulator: for each warp tile of 16 rows, `PIECE` fragments from each panel of B.
 pub type WarpAcc<const WARP_TILES: usize, const PIECE: usize> = [[[AccFragment; PIECE]; 2]; WARP_TILES];
 
 /// A way to multiply panels, with the layout that it needs them in.
@@ -50,12 +50,12 @@ pub trait Engine {
     type Element: Float;
 
     fn panel_bytes(rows: u32) -> u32;
-    /// The block starts filling any panel, with zeros where the source ends.
+    /// Has the block start filling a panel, with zeros where the source ends.
     fn fill(side: Side, panel: Shared<u8>, source: Source<Self::Element>);
-    /// Whether the operand's steps of full depth can go by [`fill_from_cursor`](Self::fill_from_cursor).
+    /// Whether the operand's steps can use [`fill_from_cursor`](Self::fill_from_cursor), except a partial last one.
     fn has_cursors(operand: &Operand) -> bool;
     fn cursor(side: Side, source: Source<Self::Element>) -> Cursor<Self::Element>;
-    /// A quicker `fill`. Rows outside the operand keep what they held, which spoils only sums that are not stored.
+    /// A quicker `fill`. Rows outside the operand keep stale data, which only reaches results that are not stored.
     fn fill_from_cursor(side: Side, panel: Shared<u8>, cursor: Cursor<Self::Element>);
     fn multiply<const WARP_TILES: usize, const PIECE: usize>(
         acc: &mut WarpAcc<WARP_TILES, PIECE>,

@@ -1,7 +1,7 @@
-//! Exact `f32` products. Each thread adds an outer product to its sums for every element of K.
+//! Exact `f32` products. For each K, a thread adds an outer product to its accumulator.
 //!
-//! A thread keeps the sums that the tensor cores would give it, so that the epilogue is the same. A panel is
-//! stored depth by depth, with its rows in an order that makes those of one thread neighbours.
+//! The accumulator has the layout of the tensor cores', so that the epilogue is the same. A panel is stored MN-major,
+//! with its rows permuted so that those of one thread are neighbours.
 
 use core::array;
 
@@ -13,7 +13,7 @@ use crate::gemm::problem::{Access, Operand};
 
 const STEP_K: u32 = STEP_BYTES as u32 / 4;
 const WARPS: u32 = THREADS / warp::LANES;
-/// Depths in the loop's body. More would overflow the instruction cache.
+/// The unroll factor along K. More would overflow the instruction cache.
 const UNROLLED: u32 = 8;
 
 pub struct Fma;
@@ -24,7 +24,8 @@ impl Fma {
     }
 }
 
-/// The row that lies at `position`. It moves bits about, so it can be taken of each part of a position apart.
+/// The row that lies at `position` in a panel. It only permutes bits, so it can be applied to a base and an offset
+/// separately.
 fn row_at(position: u32, rows: u32, is_a: bool) -> u32 {
     if !is_a {
         return (position & !15) | (position / 2 % 2 * 8) | (position / 4 % 4 * 2) | (position % 2);
@@ -86,7 +87,7 @@ impl Engine for Fma {
                     first = first.at(next.wrapping_sub(row).wrapping_mul(operand.row_stride));
                 }
             };
-            // Every instruction here takes a product's turn, so whole panels do without the tests.
+            // Each instruction here takes an FMA's issue slot, so whole panels skip the bounds tests.
             if passes == (1 << (rows / WARPS)) - 1 { copy(u32::MAX) } else { copy(thread::opaque(passes)) }
         } else if passes & 1 == 1 {
             let ((position, k), k_per_pass) = (first_element(rows, false), THREADS / rows);
@@ -124,15 +125,17 @@ impl Engine for Fma {
     }
 }
 
-/// The position and depth of a thread's first element. Neighbouring lanes go along the contiguous axis.
+/// The position and K of a thread's first element. Neighbouring lanes go along the contiguous axis.
 fn first_element(rows: u32, k_major: bool) -> (u32, u32) {
     let thread = thread::opaque(thread::index()) % THREADS;
     if k_major { (thread / STEP_K, thread % STEP_K) } else { (thread % rows, thread / rows) }
 }
 
-/// A warp copies a whole line of one row, so it writes every depth at once. To spread those over the banks,
-/// a vector of padding follows every four depths, and in two of the four the pairs of each vector swap places.
-/// Swapping single elements would spread them further, but put operands in the other register bank.
+/// Where the elements at `k` start in a panel.
+///
+/// A warp copies 32 consecutive K of one row at once. To spread those over the banks, 16 bytes of padding follow
+/// every four K, and in two of the four the pairs of each vector swap places. Swapping single elements would spread
+/// them further, but cause register bank conflicts.
 fn line_start(rows: u32, k: u32) -> u32 {
     k * rows + k / 4 * 4
 }
@@ -141,7 +144,7 @@ fn element(side: Side, panel: Shared<u8>, position: u32, k: u32) -> Shared<f32> 
     panel.cast::<f32>().at(line_start(side.rows, k) + (position ^ k & 2))
 }
 
-/// A thread's elements of A and B at one depth.
+/// A thread's elements of A and B at one K.
 struct Operands<const WARP_TILES: usize, const PIECE: usize> {
     a: [[f32; 2]; WARP_TILES],
     b: [[[f32; 2]; PIECE]; 2],
@@ -151,7 +154,7 @@ impl<const WARP_TILES: usize, const PIECE: usize> Operands<WARP_TILES, PIECE> {
     fn add_to(self, acc: &mut WarpAcc<WARP_TILES, PIECE>) {
         for column in 0..4 * PIECE {
             for index in 0..2 * WARP_TILES {
-                // Back and forth, so that each product shares an operand with the previous one.
+                // The order is serpentine, so that each FMA reuses an operand of the previous one.
                 let row = if column % 2 == 0 { index } else { 2 * WARP_TILES - 1 - index };
                 let (side, tile) = (column / (2 * PIECE), column / 2 % PIECE);
                 let sum = &mut acc[row / 2][side][tile][row % 2 * 2 + column % 2];
@@ -161,7 +164,7 @@ impl<const WARP_TILES: usize, const PIECE: usize> Operands<WARP_TILES, PIECE> {
     }
 }
 
-/// From `position` on. Two pairs make a vector, and vectors lie `gap` elements apart.
+/// Loads pairs from `position` on. Two pairs make a vector, and vectors lie `gap` elements apart.
 fn load_pairs<const PAIRS: usize>(line: Shared<f32>, position: u32, gap: u32, k: u32) -> [[f32; 2]; PAIRS] {
     let mut pairs = [[0.0; 2]; PAIRS];
     if PAIRS == 1 {

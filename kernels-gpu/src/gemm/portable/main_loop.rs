@@ -10,7 +10,7 @@ use crate::parts::divisor::Divisor;
 use crate::parts::fragment;
 use crate::parts::schedule::{block_items, remaining};
 
-/// Columns of a block's tile of sums.
+/// Columns of a block's accumulator.
 pub const COLUMNS: usize = 2 * PANEL_ROWS as usize;
 /// The kernels' parameters.
 #[derive(Clone, Copy)]
@@ -23,7 +23,7 @@ pub struct Params {
     pub inner_batches: Divisor<usize>,
 }
 
-/// How the warps divide a tile, if each has `WARP_TILES` warp tiles of two pieces of `PIECE` tiles.
+/// How the warps divide a block's tile. Each has `WARP_TILES` × 16 rows, and `PIECE` × 8 columns of both panels of B.
 pub(super) struct Warps<const WARP_TILES: usize, const PIECE: usize>;
 
 impl<const WARP_TILES: usize, const PIECE: usize> Warps<WARP_TILES, PIECE> {
@@ -45,7 +45,7 @@ pub fn run<E: Engine, const WARP_TILES: usize, const PIECE: usize, const STAGES:
     });
 }
 
-/// Takes the sums of each of this block's tiles from `multiply`, and applies the epilogue.
+/// Calls `multiply` for each of this block's tiles, and applies the epilogue to its accumulator.
 pub(super) fn for_each_tile<T: Float, const WARP_TILES: usize, const PIECE: usize>(
     params: &Params,
     multiply: impl Fn(TileOrigin) -> WarpAcc<WARP_TILES, PIECE>,
@@ -153,7 +153,7 @@ pub(super) fn multiply<E: Engine, const WARP_TILES: usize, const PIECE: usize, c
     let mut acc = [[[[0.0; 4]; PIECE]; 2]; WARP_TILES];
     let (row, column) = Warps::<WARP_TILES, PIECE>::own_origin();
     let mut filling = 0;
-    // The first rounds only fetch. Each round starts with a barrier, so the previous tile is out of the way.
+    // The first rounds only load. Each round starts with a barrier, so no warp still reads the previous tile.
     for round in 0..steps + (STAGES - 1) as usize {
         match STAGES {
             2 => copy::wait::<0>(),

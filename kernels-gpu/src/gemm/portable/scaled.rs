@@ -1,4 +1,4 @@
-//! The portable product of 8-bit quantized values.
+//! The portable product of 8-bit operands.
 
 use ferrokern_simt::{Float, Quantized, ScalarKind, e4m3};
 

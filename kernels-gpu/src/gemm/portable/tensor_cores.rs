@@ -1,5 +1,4 @@
-//! Products by `mma`. A panel is a swizzled tile whose rows run along K, unless it came in vectors
-//! across K: then `ldmatrix` transposes it.
+//! Products by `mma`. A panel is a swizzled K-major tile, or for an MN-major operand one that `ldmatrix` transposes.
 
 use core::array;
 use core::marker::PhantomData;
@@ -115,7 +114,7 @@ fn extent<T>(side: Side, source: Source<T>) -> [u32; 2] {
 /// Neighbouring lanes go along whichever axis is contiguous.
 fn gather<T: Float>(Side { operand, rows, .. }: Side, panel: Panel<T>, source: Source<T>) {
     let (passes, row_stride, k_stride) = (rows / PASS_ROWS, operand.row_stride, operand.k_stride);
-    // More loads in flight than two vectors' would not fit the registers.
+    // Loading more than two vectors at a time would not fit the registers.
     let burst = passes.min(2);
     for first in 0..thread::opaque(passes / burst) {
         thread::keep_rolled();
@@ -147,7 +146,7 @@ fn multiply<T: Float, const WARP_TILES: usize, const PIECE: usize>(
     mn_major: [bool; 2],
 ) {
     let round = |word: u32| if size_of::<T>() == 4 { round_to_tf32(f32::from_bits(word)) } else { word };
-    // The offsets of later warp tiles are then constants.
+    // A K-major row offset goes into the base, outside the swizzle, so that later warp tiles lie at constant offsets.
     let rows_on = |own: WarpPanel, later: u32, mn_major: bool| -> (Panel<T>, u32) {
         if mn_major {
             (own.panel.cast(), own.row + later)

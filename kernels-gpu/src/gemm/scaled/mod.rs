@@ -1,6 +1,7 @@
-//! Products of 8-bit quantized values. They run in the 16-bit kernels' skeletons, and scale their sums before the epilogue.
+//! Products of 8-bit operands. They use the 16-bit kernels' main loops, and scale the accumulator before the
+//! epilogue. On Hopper, [`Format::E4m3`] has a main loop of its own.
 //!
-//! A kernel's type is that of the bias, the addends and the output, unless they are `f32`: then either variant does.
+//! A kernel's type is that of the bias, the addends and the output. If those are `f32`, either variant will do.
 
 mod split_k;
 
@@ -65,7 +66,7 @@ kernels! {
         body: portable::scaled::run::<i8, T, 1, 2, 4>, targets: Portable, threads: portable::THREADS,
         blocks_per_sm: 3, shared_bytes: 4 * TensorCores::<i8>::stage_bytes(16),
     }
-    /// As [`super::SM80_64`], for FP8, which is widened to `f16` in registers. That leaves none for 128 rows.
+    /// As [`super::SM80_64`], for FP8. Widening it to `f16` leaves too few registers for a tile of 128 rows.
     pub static E4M3_SM80_64: Scaled<portable::Params> = e4m3_gemm_sm80_m64<T in [f16, bf16]> {
         body: portable::scaled::run::<e4m3, T, 2, 4, 3>, targets: Portable, threads: portable::THREADS,
         blocks_per_sm: 2, shared_bytes: 3 * TensorCores::<i8>::stage_bytes(64),
@@ -80,7 +81,8 @@ kernels! {
         body: split_k::run::<T>, targets: Both, threads: super::split_k::THREADS, blocks_per_sm: 5,
         shared_bytes: 0,
     }
-    /// Stores the sums times both scales, with a thread for each. The alpha and the bias are left to the epilogue.
+    /// Stores the product times both scales, with a thread for each element. Alpha and the bias are left to the
+    /// epilogue.
     pub static NAIVE_PRODUCT: Scaled<naive::Params> = scaled_gemm_naive_product<T in [f32]> {
         body: naive_product, targets: Portable, threads: NAIVE_THREADS, blocks_per_sm: 1, shared_bytes: 0,
     }

@@ -1,4 +1,4 @@
-//! The second kernel of a split product of quantized values. Splits of `i8` add up as integers, so the tiling changes no bit.
+//! The split-K reduction for 8-bit operands. Splits of `i8` add up as integers, so the tiling changes no bit.
 
 use ferrokern_simt::{Float, thread, warp};
 

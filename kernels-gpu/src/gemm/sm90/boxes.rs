@@ -6,57 +6,58 @@ use ferrokern_simt::tma::ROW_BYTES;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u32)]
 pub enum Axes {
-    /// The depth, the rows, then the batch's inner axis.
+    /// K, the rows, then the batch's inner axis.
     KMajor,
     /// The rows, K, then the batch's inner axis.
     MnMajor,
-    /// An atom's depth, the rows, then the atoms, so that one box can hold several. The batch has one axis.
+    /// The K within a swizzle atom, the rows, then the atoms, so that one box can hold several. The batch has one
+    /// axis.
     Atoms,
 }
 
-/// How an operand's part of a stage is cut into boxes.
+/// How an operand's part of a stage is cut into TMA boxes.
 ///
 /// TMA takes several times longer over a row outside the tensor than over one inside. So the box that holds an
-/// operand's last rows has a map of its own, of just that height, and boxes past it are left out. The tensor
-/// cores then read stale rows, into sums that are never stored.
+/// operand's last rows has a map of its own, of just that height, and boxes past it are left out. The tensor cores
+/// then read stale rows, whose results are never stored.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
 pub struct BoxLayout {
     /// Where the part starts in its stage.
     pub offset: u32,
-    /// Of the operand; of each half, if boxes come in pairs.
+    /// The rows of the operand, or of each half if boxes come in pairs.
     pub rows: u32,
-    /// How many there are.
+    /// Boxes in a stage.
     pub boxes: u32,
     /// Rows in a whole box.
     pub box_rows: u32,
     /// Atoms in a box. With [`Axes::Atoms`], each box has all the tile's rows.
     pub box_atoms: u32,
-    /// From one step to the next, along the map's axis of K or of atoms.
+    /// The distance from one step to the next, in elements of K or in atoms.
     pub step_k: u32,
     /// What the map's axes are.
     pub axes: Axes,
-    /// 1 if boxes come in pairs, one from each half of the operand; else 0.
+    /// 1 if boxes come in pairs, one of the gates and one of the values; else 0.
     pub paired: u32,
-    /// 1 if the two blocks of a cluster need the same boxes, and each loads every other one for both; else 0.
+    /// 1 if the two blocks of a cluster need the same boxes, so that each multicasts every other one; else 0.
     pub multicast: u32,
     /// For B: 1 if it is read only about once, so that L2 need not keep it; else 0.
     pub streamed: u32,
 }
 
 impl BoxLayout {
-    /// The rows that a box from `row` brings.
+    /// The rows that TMA writes for the box that starts at `row`.
     pub(super) fn rows_from(&self, row: u32) -> u32 {
         let inside = self.rows.saturating_sub(row).min(self.box_rows);
         if self.axes == Axes::MnMajor && inside > 0 { self.box_rows } else { inside }
     }
 
-    /// From one atom to the next, in the tile that starts at `row`.
+    /// Bytes from one atom to the next, in the tile that starts at `row`.
     pub(super) fn atom_bytes(&self, row: u32) -> u32 {
         self.rows_from(row) * ROW_BYTES
     }
 
-    /// A move by `rows` and `k`, along the map's axes.
+    /// Puts an offset of `rows` and `k` in the order of the map's axes.
     pub(super) fn arrange(&self, rows: u32, k: u32) -> [u32; 3] {
         match self.axes {
             Axes::KMajor => [k, rows, 0],

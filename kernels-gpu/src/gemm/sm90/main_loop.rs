@@ -1,4 +1,4 @@
-//! A consumer's products for one tile.
+//! A consumer's main loop for one tile.
 
 use ferrokern_simt::thread::NamedBarrier;
 use ferrokern_simt::tma::ROW_BYTES;
@@ -12,15 +12,15 @@ use crate::parts::pipeline::Pipeline;
 /// Widths are multiples of this.
 pub const WIDTH_STEP: u32 = 16;
 
-/// A box of 64 rows; or of 64 depths, if the operand lies across K.
+/// Bytes in a box of 64 rows, or for an MN-major operand, of 64 elements of K.
 const SQUARE_BYTES: u32 = CONSUMER_ROWS * ROW_BYTES;
 
-/// Whether there is a main loop of `width`, up to the kernel's limit, if either operand lies `mn_major` K.
+/// Whether a main loop is compiled for `width`, up to the kernel's limit. `mn_major` says whether either operand is.
 pub const fn takes_width(width: u32, mn_major: bool) -> bool {
     width.is_multiple_of(if mn_major { 64 } else { WIDTH_STEP })
 }
 
-/// A consumer, with room for `TILES` × 8 columns of sums.
+/// A consumer warpgroup, with an accumulator of `TILES` × 8 columns.
 pub struct Consumer<'a, const TILES: usize> {
     pub params: &'a Params,
     pub pipeline: Pipeline<u8>,
@@ -29,14 +29,16 @@ pub struct Consumer<'a, const TILES: usize> {
 }
 
 impl<const TILES: usize> Consumer<'_, TILES> {
-    /// Sums a tile's steps. The accumulator past the tile's width is left as it was.
+    /// Accumulates a tile's steps. The accumulator past the tile's width is left as it was.
     pub fn multiply<T: Float>(&mut self, Work { origin, steps, .. }: Work) {
         if origin.row + (self.index * CONSUMER_ROWS) as usize >= self.params.epilogue.rows {
-            // Products of stale rows would take the power, and the turns, of those that count.
+            // All this consumer's rows lie past the edge. Multiplying them would take power and tensor-core time from
+            // the rest, so it only releases the stages.
             for _ in 0..steps {
                 thread::keep_rolled();
                 let slot = self.pipeline.wait();
-                // With no product to hold them together, a warp could fall a lap behind the one that releases.
+                // No `wgmma` syncs these warps, so a stage could be released and refilled before a slow warp has
+                // waited on it.
                 NamedBarrier { id: 1 + self.index, threads: wgmma::THREADS }.sync();
                 slot.release_to_cluster(self.params.cluster());
             }
@@ -45,7 +47,8 @@ impl<const TILES: usize> Consumer<'_, TILES> {
         let atom_bytes =
             [self.params.a.atom_bytes(origin.row as u32), self.params.b.atom_bytes(origin.column as u32)];
         let mn_major = [self.params.a.axes, self.params.b.axes].map(|axes| axes == Axes::MnMajor);
-        // No panic ends this list: with a trap in it, ptxas keeps a kernel to the registers of its launch.
+        // An unknown width must not panic: with a trap in the kernel, ptxas ignores the registers that `setmaxnreg`
+        // adds.
         macro_rules! widths {
             ($a:literal, $b:literal: $($tiles:literal)+) => {
                 if const { size_of::<T>() == 2 || !($a || $b) } && mn_major == [$a, $b] {
@@ -68,7 +71,7 @@ impl<const TILES: usize> Consumer<'_, TILES> {
     ) {
         let Self { params, pipeline, index, accumulator } = self;
         let advance = |mn_major: bool| if mn_major { 16 * ROW_BYTES } else { 32 };
-        // The opaque values keep the compiler from giving the first round a copy of the loop.
+        // These pass through `opaque` below, which keeps the compiler from peeling the first iteration.
         let (mut previous, mut waiting_blocks, mut accumulate) = (pipeline.peek(), 0, 0);
         loop {
             let (slot, mut atoms) = (pipeline.wait(), params.atoms);
@@ -86,7 +89,7 @@ impl<const TILES: usize> Consumer<'_, TILES> {
                     );
                 }
                 wgmma::commit();
-                // One batch always stays in flight, so the tensor cores never wait for this warpgroup.
+                // One group always stays in flight, so the tensor cores never wait for this warpgroup.
                 wgmma::wait::<1>();
                 previous.release_to_cluster(waiting_blocks);
                 (a, b) = (a.bytes_on(atom_bytes[0]), b.bytes_on(atom_bytes[1]));

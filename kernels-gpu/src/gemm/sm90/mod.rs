@@ -1,7 +1,14 @@
-//! The Hopper kernels. Each block stays on its SM and takes tile after tile. Two warps feed a pipeline of
-//! stages by TMA, and one or two warpgroups multiply 64 rows each with `wgmma`.
+//! The Hopper kernels. Blocks are persistent, and each takes tile after tile.
 //!
-//! The host chooses the tile's width, the pipeline's size and the cluster. Only the few instructions of the main
+//! - The first one or two warpgroups are consumers. Each multiplies 64 rows with `wgmma`, and runs their epilogue.
+//! - The next two warps are producers, which load B and A by TMA. In a cluster of two, each block multicasts half of
+//!   the shared operand.
+//! - A stage's full barrier completes when both producers have arrived and their bytes have landed. Its empty barrier
+//!   takes an arrival from every consumer in the cluster, since either block's multicast writes the stage.
+//! - The consumers initialise those barriers, and one block or cluster barrier makes them visible.
+//! - Each consumer warp has output buffers of its own. It reuses one after waiting for the TMA store that read it.
+//!
+//! The host chooses the tile's width, the number of stages and the cluster. Only the few instructions of the main
 //! loop are compiled for each width and layout.
 
 mod boxes;
@@ -22,19 +29,21 @@ pub use store::{BUFFER_BYTES, PART_COLUMNS};
 use super::scaling::Scaled;
 use crate::parts::pipeline::{Pipeline, Registers, StageBarriers};
 
-/// One consumer has registers enough as it is.
+/// The registers of a block with two consumers. With one, `setmaxnreg` is not needed.
 type Budget = Registers<40, 232, 2>;
 
-/// The consumers come first. Trading registers takes a whole warpgroup for the producers; else two warps do.
+/// Threads in a block. `setmaxnreg` acts on a whole warpgroup, so with two consumers the producers' has two idle
+/// warps.
 pub(super) const fn threads(consumers: u32) -> u32 {
     if consumers == 1 { wgmma::THREADS + 2 * warp::LANES } else { Budget::THREADS }
 }
 
-/// Runs the producers, and in each other warp `$consume`, which also gets the pipeline, the warp's index and the rows
-/// of a tile. As a function with a closure, it would be optimised in another order, and give other code.
+/// Runs the producers in their warps, and `$consume` in the others, with the pipeline, the warp's index and the
+/// tile's rows as its last arguments. It is a macro because a function with a closure is optimised in another order,
+/// and compiles to different code.
 ///
-/// The start of a short product is a good part of its time. So the consumers, who must wait for data anyway,
-/// set up the pipeline while the producers work out their first boxes.
+/// Start-up is a good part of a short product's time. So the consumers, which must wait for data anyway, initialise
+/// the barriers while the producers compute their first boxes.
 macro_rules! take_roles {
     ($params:ident, $consumers:ident, $consume:expr, $($argument:expr),+) => {
         let barriers = Shared::<StageBarriers>::base();
@@ -68,7 +77,7 @@ pub(super) fn run<T: Float, const CONSUMERS: u32, const TILES: usize>(params: &P
     take_roles!(params, CONSUMERS, consume::<T, TILES>, params);
 }
 
-/// [`run`] for 8-bit quantized values.
+/// [`run`] for 8-bit operands.
 pub(super) fn run_scaled<T: Float, const CONSUMERS: u32, const TILES: usize, const PROMOTES: bool>(
     Scaled { plain, scaling }: &Scaled<Params>,
 ) {
@@ -80,7 +89,7 @@ fn consume<T: Float, const TILES: usize>(params: &Params, pipeline: Pipeline<u8>
         Consumer { params, pipeline, index: warp / 4, accumulator: Accumulator::<TILES>::ZERO };
     let mut output = store::Output::<T>::new(params, warp);
     for work in params.own_work(tile_rows, true) {
-        // Asked again, since the uniform registers have no room to keep it.
+        // Recompute the warp index: no uniform register is free to hold it across the main loop.
         let origin = work.origin.moved(16 * warp::index(), 0);
         thread::await_inputs();
         let biases = output.prepare(origin, TILES);

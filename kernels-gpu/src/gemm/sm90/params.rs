@@ -21,7 +21,7 @@ pub const MAX_STAGES: u32 = BARRIER_BYTES / size_of::<StageBarriers>() as u32;
 #[repr(C)]
 #[allow(missing_docs)]
 pub struct Params {
-    /// For whole boxes, and for the one at the edge.
+    /// Each operand's map for whole boxes, and its map for the box at the edge.
     pub a_maps: [TensorMap; 2],
     pub b_maps: [TensorMap; 2],
     /// Used only if `stores_boxes`.
@@ -33,13 +33,13 @@ pub struct Params {
     pub b: BoxLayout,
     pub stages: u32,
     pub stage_bytes: u32,
-    /// Atoms of 128 bytes of K in a step.
+    /// Swizzle atoms in a step, each of 128 bytes of K.
     pub atoms: u32,
-    /// Columns of a block's sums.
+    /// Columns of a block's accumulator.
     pub width: u32,
     /// Output buffers of a warp: 1, 2 or 4.
     pub buffers: u32,
-    /// Steps of its first tile that a block asks L2 for while the previous kernel runs.
+    /// Steps of its first tile that a block prefetches into L2 while the previous kernel runs.
     pub prefetched_steps: u32,
     pub stores_boxes: bool,
     /// The size of the batch's inner axis.
@@ -50,7 +50,7 @@ pub struct Params {
 #[derive(Clone, Copy)]
 pub(super) struct Work {
     pub origin: TileOrigin,
-    /// Of the operands, along the batch's outer axis.
+    /// The operands' index along the batch's outer axis. That of `origin` counts the splits too.
     pub outer_batch: u32,
     pub first_step: u32,
     /// At least one, since TMA cannot address an empty matrix.
@@ -58,7 +58,7 @@ pub(super) struct Work {
 }
 
 impl Params {
-    /// Two blocks that share A lie side by side, and two that share B one above the other.
+    /// Blocks in a cluster. Two that share A lie side by side, and two that share B one above the other.
     pub(super) fn cluster(&self) -> u32 {
         1 + self.a.multicast + self.b.multicast
     }
@@ -68,7 +68,7 @@ impl Params {
         self.width >> u32::from(self.epilogue.gated)
     }
 
-    /// This block's tiles: at least one. Unless it `has_inner_axis`, the batch's is taken to be of size 1.
+    /// This block's tiles: at least one. Without `has_inner_axis`, the batch's inner axis is taken to have size 1.
     pub(super) fn own_work(&self, tile_rows: u32, has_inner_axis: bool) -> impl Iterator<Item = Work> {
         let shift = self.cluster() - 1;
         let mut next = thread::block() >> shift;
@@ -92,7 +92,7 @@ impl Params {
         Work { origin, outer_batch, first_step, steps }
     }
 
-    /// Every warp calls this once, before it uses the pipeline.
+    /// Waits until the pipeline's barriers are initialised, in the whole cluster. Every warp calls this once.
     pub(super) fn await_barrier_init(&self) {
         if self.cluster() > 1 { cluster::sync_relaxed() } else { thread::sync_roles() }
     }

@@ -9,13 +9,14 @@ use super::boxes::{Axes, BoxLayout};
 use super::params::{Params, Work};
 use crate::parts::pipeline::Pipeline;
 
-/// This block's boxes of one operand in one tile. A step can be as short as 200 cycles, so all is worked out
-/// ahead for the first box, which is most often the only one.
+/// This block's boxes of one operand in one tile. A step can be as short as 200 cycles, so the coordinates of the
+/// first box, which is most often the only one, are computed once for the tile.
 struct Walk<'a> {
     layout: &'a BoxLayout,
-    /// What both blocks of a cluster bring to a stage.
+    /// The operand's bytes in a stage, including those that the other block multicasts.
     bytes: u32,
-    /// A bit for each box, from this block's first on, that is loaded; and for each that is at the edge.
+    /// Bit `i` is set if the `i`th box from this block's first is loaded. In `edges`, it is set if that box is
+    /// partial.
     loaded: u32,
     edges: u32,
     origin: [u32; 4],
@@ -51,7 +52,8 @@ impl<'a> Walk<'a> {
         }
     }
 
-    /// Calls `start` for each of `steps`, then in one lane `visit` for each box, with its map and its place in the stage.
+    /// For each of `steps`, calls `start`, and then has one lane `visit` each box with its map, its coordinates and
+    /// its offset in the stage.
     fn run<S: Copy>(
         &self,
         [whole, edge]: [Tensor; 2],
@@ -84,7 +86,8 @@ impl<'a> Walk<'a> {
     }
 }
 
-/// A warp loads B if `is_b`, and else A. All its lanes keep count, which puts that in uniform registers.
+/// Loads B if `is_b`, and else A. The whole warp runs the loop, so that ptxas keeps its counters in uniform
+/// registers.
 pub fn produce(params: &Params, mut pipeline: Pipeline<u8>, tile_rows: u32, is_b: bool) {
     let (layout, maps) = if is_b { (&params.b, &params.b_maps) } else { (&params.a, &params.a_maps) };
     let tensors = [maps[0].within(params), maps[1].within(params)];
@@ -96,7 +99,8 @@ pub fn produce(params: &Params, mut pipeline: Pipeline<u8>, tile_rows: u32, is_b
             let prefetch = |steps: Range<u32>| {
                 walk.run(tensors, steps, || (), |(), tensor, origin, _| tensor.prefetch(origin))
             };
-            // The first also fetches the tensor map. The consumers wait at the gates, so the rest come after.
+            // The first prefetch also fetches the tensor map. The others come after the barrier, so as not to delay
+            // the consumers.
             prefetch(0..1);
             params.await_barrier_init();
             prefetch(1..work.steps.min(params.prefetched_steps));
@@ -112,7 +116,7 @@ pub fn produce(params: &Params, mut pipeline: Pipeline<u8>, tile_rows: u32, is_b
         });
     }
     if layout.multicast == 1 {
-        // A block must outlive its partner's last arrival at its barriers.
+        // The other block's consumers arrive at this block's barriers, so it must not exit before they have.
         pipeline.drain();
     }
 }

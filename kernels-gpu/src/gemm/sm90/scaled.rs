@@ -1,4 +1,9 @@
-//! The consumers of a product of 8-bit quantized values.
+//! The consumers of a product of 8-bit operands. The warps' roles and the barriers are those of the [float
+//! kernel](super).
+//!
+//! `i8`, and FP8 with fast accumulation, use its main loop too. Otherwise an FP8 consumer waits for the `wgmma`s of
+//! each 128 elements of K, and adds their result to an `f32` accumulator. It releases a stage after the last such
+//! wait. The scales and the bias are applied before the epilogue, or for split-K by the reduction.
 
 use ferrokern_simt::tma::ROW_BYTES;
 use ferrokern_simt::wgmma::{self, Accumulator, Descriptor};
@@ -10,12 +15,12 @@ use super::store::{Output, PART_COLUMNS};
 use crate::gemm::scaling::{Format, Scaling};
 use crate::parts::pipeline::Pipeline;
 
-/// Tiles whose column terms a warp holds in one register each.
+/// Fragments whose scales and biases fit one register each across a warp: 32 columns.
 const RUN_TILES: usize = 4;
 const MAX_RUNS: usize = 8;
 
-/// A kernel that `PROMOTES` takes [`Format::E4m3`], and another the rest: with both kinds of loop in one, ptxas
-/// serialises the products.
+/// With `PROMOTES` the kernel takes [`Format::E4m3`], and without it the other formats. With both main loops in one
+/// kernel, ptxas serialises the `wgmma`s.
 pub fn consume<T: Float, const TILES: usize, const PROMOTES: bool>(
     params: &Params,
     scaling: &Scaling,
@@ -27,7 +32,7 @@ pub fn consume<T: Float, const TILES: usize, const PROMOTES: bool>(
     let mut consumer =
         Consumer { params, pipeline, index: warp / 4, accumulator: Accumulator::<TILES>::ZERO };
     let mut output = Output::<T>::new(params, warp);
-    // Quantized values come in no batch, and there is no register to spare for its inner axis.
+    // 8-bit products have no batch, and there is no register to spare for its inner axis.
     for work in params.own_work(tile_rows, false) {
         let origin = work.origin.moved(16 * warp::index(), 0);
         thread::await_inputs();
@@ -55,7 +60,7 @@ pub fn consume<T: Float, const TILES: usize, const PROMOTES: bool>(
                 epilogue.store::<f32>(&runs[run], origin.moved(0, start), width);
             }
         } else {
-            // FP8's two sets of sums leave no registers for these during the products.
+            // These are loaded only now, since FP8's two accumulators leave no registers for them in the main loop.
             let mut columns = [first_columns; MAX_RUNS];
             if scaling.varies_by_column() {
                 for run in 1..TILES / RUN_TILES {
@@ -74,11 +79,12 @@ pub fn consume<T: Float, const TILES: usize, const PROMOTES: bool>(
 }
 
 impl<const TILES: usize> Consumer<'_, TILES> {
-    /// [`multiply`](Self::multiply) for FP8, whose products keep few bits. So each atom is summed on its own,
-    /// then added to `f32` totals. Two sets of a wide tile's sums would not fit, so it goes in two pieces.
+    /// [`multiply`](Self::multiply) for FP8, whose `wgmma` accumulates in only 14 bits. Each atom goes into a second
+    /// accumulator, which is then added to the `f32` one. Two whole accumulators of a wide tile would not fit the
+    /// registers, so such a tile goes in two pieces.
     fn multiply_promoting(&mut self, work: Work) {
         if work.origin.row + (self.index * CONSUMER_ROWS) as usize >= self.params.epilogue.rows {
-            // Without rows, this only hands the stages back.
+            // This consumer has no rows, so `multiply` only releases the stages.
             return self.multiply::<e4m3>(work);
         }
         macro_rules! widths {
@@ -88,7 +94,8 @@ impl<const TILES: usize> Consumer<'_, TILES> {
                 }
             )+};
         }
-        // Tiles in all: those of the first piece, and of the last. With more widths, ptxas serialises the products.
+        // Each entry is the width in fragments, then that of the first piece and of the last. With more widths, ptxas
+        // serialises the `wgmma`s.
         if const { TILES > 16 } {
             widths!(8: 8 8, 16: 16 16, 24: 12 12, 32: 16 16);
         } else {
@@ -96,8 +103,8 @@ impl<const TILES: usize> Consumer<'_, TILES> {
         }
     }
 
-    /// While one consumer adds, the other's products run. On an H200, making them take strict turns gains nothing,
-    /// and holding A in registers loses 6%.
+    /// While one consumer promotes, the other's `wgmma`s run. On an H200, making them take strict turns gains
+    /// nothing, and holding A in registers loses 6%.
     fn promoting_loop<const WIDTH: usize, const FIRST: usize, const LAST: usize>(&mut self, work: Work) {
         let Self { params, pipeline, index, accumulator } = self;
         let atom_bytes =
@@ -141,7 +148,7 @@ impl<const TILES: usize> Consumer<'_, TILES> {
     }
 }
 
-/// Sets the first `WIDTH` tiles to the products over one atom.
+/// Sets the first `WIDTH` fragments to the product over one atom, and waits for it.
 fn sum_atom<const TILES: usize, const WIDTH: usize>(
     acc: &mut Accumulator<TILES>,
     a: Descriptor,

@@ -1,7 +1,7 @@
-//! A warp's epilogue, a part of 64 columns at a time.
+//! A warp's epilogue, in parts of 64 columns.
 //!
-//! A 16-bit part goes through a buffer in shared memory: on by TMA if it is whole and aligned, so that the
-//! warp need not wait for it, and else by the warp, along the rows.
+//! A 16-bit part is staged in shared memory. If it is whole and aligned, TMA stores it, so the warp need not wait.
+//! Otherwise the warp copies it out row by row.
 
 use core::array;
 use core::hint::select_unpredictable;
@@ -16,7 +16,7 @@ use crate::parts::fragment;
 use crate::parts::schedule::remaining;
 use crate::parts::tile::{SharedTile, Tile, Window};
 
-/// Columns of a part. In a gated product, parts of gates and of values take turns.
+/// Columns of a part. In a gated product, parts of gates and of values alternate.
 pub const PART_COLUMNS: u32 = 64;
 /// The size of one of a warp's buffers.
 pub const BUFFER_BYTES: u32 = size_of::<Buffer<u16>>() as u32;
@@ -43,7 +43,8 @@ impl<'a, T: Float> Output<'a, T> {
         Self { params, buffers: start.at(warp * params.buffers), filled: 0 }
     }
 
-    /// Starts fetching what the warp tile at `origin`, of up to `tiles`, will need after its products.
+    /// Before the main loop, prefetches the addend and starts loading the biases of the warp tile at `origin`, which
+    /// has up to `tiles` fragments.
     pub fn prepare(&self, origin: TileOrigin, tiles: usize) -> [[Biases; 2]; MAX_PARTS] {
         let (epilogue, gated) = (&self.params.epilogue, self.params.epilogue.gated);
         epilogue.prefetch_addends::<T>(origin, self.params.tile_columns());
@@ -72,7 +73,7 @@ impl<'a, T: Float> Output<'a, T> {
             0
         };
         if size_of::<T>() == 2 && params.stores_boxes && !epilogue.has_tail() {
-            // The tensor cores idle meanwhile, so the usual case has straight code that works in place.
+            // The tensor cores idle during the epilogue, so the usual case is unrolled and works in place.
             for part in 0..TILES / PART_TILES {
                 let done = part as u32 * PART_COLUMNS;
                 if done < columns {
@@ -97,7 +98,7 @@ impl<'a, T: Float> Output<'a, T> {
             }
         }
 
-        // Straight code for the rest would overflow the instruction cache, which costs more than the loop does.
+        // The other cases share a rolled loop. Unrolled, they would overflow the instruction cache, which costs more.
         let scaled = |index: u32| {
             let biases = if epilogue.bias.is_some() {
                 spread::<T>(choose(index, |part| biases[part].map(Biases::opaque)))
@@ -127,7 +128,7 @@ impl<'a, T: Float> Output<'a, T> {
         }
     }
 
-    /// [`finish`](Self::finish) for sums that have their scale and bias already.
+    /// [`finish`](Self::finish) for an accumulator that has its scale and bias already.
     pub fn finish_scaled<const TILES: usize>(&mut self, acc: &[AccFragment; TILES], origin: TileOrigin) {
         let (params, epilogue, (parts, _)) =
             (self.params, &self.params.epilogue, acc.as_chunks::<PART_TILES>());
@@ -143,7 +144,7 @@ impl<'a, T: Float> Output<'a, T> {
             return;
         }
 
-        // Plain copies would become an index into the stack.
+        // Without `opaque`, the compiler would index the accumulator at run time, and so move it to the stack.
         let opaque = |acc: AccFragment| acc.map(|sum| f32::from_bits(thread::opaque(sum.to_bits())));
         let chosen = |index: u32| choose(index, |part| parts[part % (TILES / PART_TILES)].map(opaque));
         for index in 0..thread::opaque(columns.div_ceil(PART_COLUMNS)) {
@@ -175,8 +176,8 @@ impl<'a, T: Float> Output<'a, T> {
         }
     }
 
-    /// The loop of [`finish`](Self::finish) for whole parts and one `activation`. With just two warps to a
-    /// scheduler, each instruction and each jump that it spares shows.
+    /// The loop of [`finish`](Self::finish), specialised for whole parts and one `activation`. A scheduler has only
+    /// two consumer warps to hide latency with, so every instruction and branch that this saves counts.
     fn activate_parts(
         &mut self,
         activation: Activation,
@@ -208,7 +209,8 @@ impl<'a, T: Float> Output<'a, T> {
         }
     }
 
-    /// Rounds a part into the oldest buffer. If any go by TMA, a group of stores, empty or not, must follow.
+    /// Waits for the oldest buffer, and rounds a part into it. The wait counts bulk groups, so if the output uses
+    /// TMA, the caller must commit one for each part, even an empty one.
     fn stage(&mut self, part: &Part) -> Shared<Buffer<T>> {
         match self.params.buffers {
             4 => tma::wait_stores::<3>(),
@@ -218,7 +220,7 @@ impl<'a, T: Float> Output<'a, T> {
         self.fill(part)
     }
 
-    /// [`stage`](Self::stage), once the buffer is free.
+    /// Rounds a part into the oldest buffer, which must be free.
     fn fill(&mut self, part: &Part) -> Shared<Buffer<T>> {
         warp::sync();
         let buffer = self.buffers.at(self.filled & (self.params.buffers - 1));
@@ -280,13 +282,13 @@ impl<'a, T: Float> Output<'a, T> {
         }
     }
 
-    /// Waits until shared memory may go.
+    /// Waits until the TMA stores have read their buffers, so that the block may exit.
     pub fn drain(self) {
         tma::wait_stores::<0>();
     }
 }
 
-/// `make(index)`, for a part known only at run time. Each part gets a branch, so its sums stay in registers.
+/// `make(index)`, for a part known only at run time. Each part gets a branch, so the accumulator stays in registers.
 fn choose<U>(index: u32, make: impl Fn(usize) -> U) -> U {
     let arm = |part: usize| {
         thread::keep_branch();

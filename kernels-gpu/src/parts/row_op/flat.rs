@@ -14,13 +14,14 @@ use crate::parts::rows::{RowIndex, Rows};
 use crate::parts::schedule::admit_and_await;
 use crate::parts::vectors;
 
-/// Threads that share a row. On an H200, rows that take more are faster with rims.
+/// Threads that share a row. On an H200, rows that need more are faster in the peeled kernel.
 pub const ROW_THREADS: u32 = MIN_ROW_THREADS;
 const BLOCK_ROWS: u32 = SHORT_THREADS / ROW_THREADS;
 const ROW_VECTORS: u32 = ROW_THREADS * VECTORS as u32;
-/// Vectors for one operand. A thread that has run out of columns reads a little past the last row.
+/// Vectors of shared memory for one operand. It is padded, since a thread without columns reads a little past the
+/// last row.
 const SLOT: u32 = BLOCK_ROWS * ROW_VECTORS + 8;
-/// The input, the addend, and the vectors.
+/// The input, the addend, the weight and the bias.
 pub const SHARED_BYTES: u32 = 16 * 2 * (SLOT + ROW_VECTORS);
 
 /// A block's rows, as one run of elements in shared memory.
@@ -83,7 +84,8 @@ impl<T: Float> Run<T> {
         })
     }
 
-    /// Writes the whole block's `vectors`, those of this thread to `row`.
+    /// Stores every thread's `vectors` through shared memory. `row` is this thread's row of the output. The whole
+    /// block calls this.
     pub fn store<const N: usize>(self, span: Span<T, N>, row: Global<T>, vectors: &[Vector<T>; N]) {
         thread::sync_block();
         span.for_each(|i| {
@@ -113,8 +115,8 @@ impl<T: Float> Run<T> {
     }
 }
 
-/// This thread's row in its block. Rows of an odd number of halves go to two warps in turn, so that those of one
-/// start in different banks.
+/// This thread's row in its block. 16-bit rows of an odd width alternate between two warps, so that the rows of one
+/// warp start in different banks.
 fn own_row<T>(columns: u32) -> u32 {
     let (warp, in_warp, warp_rows) = (warp::index(), warp::lane() / ROW_THREADS, LANES / ROW_THREADS);
     if size_of::<T>() == 2 && columns % 2 == 1 {
@@ -125,7 +127,8 @@ fn own_row<T>(columns: u32) -> u32 {
 }
 
 pub(crate) fn run<T: Float, O: RowOp<T>>(rows: &RowParams, op: &O) {
-    // The kernel is bound by its instructions, and room for a vector takes some even if it stays empty.
+    // The kernel is bound by instruction issue, and each vector that a thread could hold costs instructions even if
+    // unused.
     if rows.mapping.vectors <= 5 { holding::<T, O, 5>(rows, op) } else { holding::<T, O, VECTORS>(rows, op) }
 }
 

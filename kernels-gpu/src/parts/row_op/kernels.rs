@@ -2,11 +2,11 @@
 
 use ferrokern_simt::Kernel;
 
-/// One op's tuned kernels. The last four are [persistent](super::ring) kernels.
+/// One op's tuned kernels. The last four are [persistent](super::persistent).
 pub struct RowKernels<P: 'static> {
     /// For vectorized rows that one block holds.
     pub plain: &'static Kernel<P>,
-    /// The same, with rims.
+    /// The same, with a peeled head and tail.
     pub peeled: &'static Kernel<P>,
     /// For short rows that are ragged but packed.
     pub flat: &'static Kernel<P>,
@@ -16,9 +16,9 @@ pub struct RowKernels<P: 'static> {
     pub long: &'static Kernel<P>,
     /// The same on Hopper, where a cluster can share a row.
     pub clustered: &'static Kernel<P>,
-    /// The same for vectorized rows of under 2³⁰ columns, with rims or not.
+    /// The same for vectorized rows of under 2³⁰ columns, peeled or not.
     pub clustered_vectorized: &'static Kernel<P>,
-    /// The vectors that the op reads.
+    /// How many of [`RowParams::affine`](super::RowParams::affine) the op reads.
     pub affine: usize,
 }
 

@@ -2,9 +2,9 @@
 //!
 //! Part of a warp, a few warps, a block or a cluster takes each row, and holds it in registers.
 //!
-//! Rows that are no whole number of vectors are each aligned differently. If a row is aligned alike in every
-//! operand, it is taken as its aligned vectors and a *rim* of single elements. Otherwise which thread takes which
-//! column depends on the width alone, so alignment changes no bit of a result.
+//! Rows that are no whole number of vectors are each aligned differently. If a row is aligned alike in every operand,
+//! its head and tail are *peeled* off as single elements, and the rest moves in aligned vectors. Without peeling, the
+//! thread mapping depends on the width alone, so alignment changes no bit of a result.
 
 pub mod flat;
 mod kernels;
@@ -25,7 +25,8 @@ pub(crate) use span::Span;
 
 use super::rows::{RowIndex, RowSpace, Rows};
 
-/// One thread alone would read half a sector at a time. On an H200, eight make rows of 64 over 40% slower.
+/// The fewest threads that share a row. One alone would read half a sector at a time. On an H200, a minimum of eight
+/// makes rows of 64 over 40% slower.
 pub const MIN_ROW_THREADS: u32 = 2;
 /// Threads in a block for short rows.
 pub const SHORT_THREADS: u32 = 128;
@@ -34,21 +35,22 @@ pub const LONG_THREADS: u32 = 512;
 /// The most blocks that share a row.
 pub const MAX_CLUSTER: u32 = 8;
 
-/// How the rows are dealt out.
+/// Which threads take which rows and columns.
 #[derive(Clone, Copy, Debug, Default)]
 #[repr(C)]
 pub struct ThreadMapping {
     /// The base-2 logarithm, rounded up, of the threads of one block that share a row.
     pub row_threads_log2: u32,
-    /// The warps that those lie in.
+    /// The warps that those threads lie in.
     pub warps: u32,
     /// Vectors that a thread holds.
     pub vectors: u32,
     /// Blocks that share a row.
     pub cluster: u32,
-    /// The parts that a row is read in.
+    /// The chunks that a row is read in: 1, unless it is too long for the registers.
     pub chunks: u32,
-    /// How far on the rows are that a block fetches while it works: for its next step, or else into L2.
+    /// The prefetch distance in rows. A persistent block copies that row for its next step, and any other block
+    /// prefetches it into L2.
     pub rows_ahead: u32,
 }
 
@@ -74,16 +76,18 @@ pub struct RowParams {
     pub addend: Rows,
     /// May be the input.
     pub output: Rows,
-    /// A weight and a bias for each column. A bias that is null reads as zeros.
+    /// The weight and the bias, with an element for each column. A bias that is null reads as zeros.
     pub affine: [Address; 2],
-    /// If rows have rims, the vectors are [copies](shift), one for each length of a head, so many elements apart.
+    /// For peeled rows, `affine` points to [copies](shift), one for each length of the head. They are this many
+    /// elements apart.
     pub affine_stride: u32,
     pub space: RowSpace,
     pub columns: usize,
     pub mapping: ThreadMapping,
-    /// Whether every row of every operand is whole, aligned vectors, apart from any rim.
+    /// Whether every row of every operand is whole, aligned vectors, apart from a peeled head and tail.
     pub vectorized: bool,
-    /// For the input and the addend: whether a vector's worth of the row before adjoins each row.
+    /// For the input and the addend: whether the 16 bytes before a row belong to the previous row, and so may be
+    /// read.
     pub packed: [bool; 2],
 }
 
@@ -91,13 +95,13 @@ impl RowParams {
     /// The shared memory of a block of the plain kernel.
     pub const PLAIN_SHARED_BYTES: u32 = Reducer::bytes(false);
 
-    /// The same in a [persistent] kernel, for an op with so many `affine`.
+    /// The same in a [persistent] kernel, for an op that reads `affine` of the weight and the bias.
     pub fn persistent_shared_bytes(&self, affine: usize, clustered: bool) -> u32 {
         Reducer::bytes(clustered)
             + 16 * (self.mapping.threads() >> self.lanes_log2()) * self.span_vectors(affine)
     }
 
-    /// A span that is off alignment touches one vector more.
+    /// Vectors of shared memory for one operand of a span. A misaligned span touches one more.
     fn slot_vectors(&self) -> u32 {
         (self.mapping.vectors << self.lanes_log2()) + u32::from(!self.vectorized)
     }
@@ -114,7 +118,7 @@ impl RowParams {
         self.mapping.row_threads_log2.min(LANES.ilog2())
     }
 
-    /// Asks L2 for all that a span will read.
+    /// Prefetches into L2 all that a span will read.
     fn prefetch<T: Float, O: RowOp<T>, const N: usize>(&self, span: Span<T, N>, index: RowIndex) {
         span.prefetch(self.input.row(index));
         span.only_if(self.addend.address.is_some()).prefetch(self.addend.row(index));
@@ -134,7 +138,7 @@ pub(crate) type Weights<T> = [Vector<T>; 2];
 
 /// What differs between the ops. A thread holds up to `N` vectors of a row.
 pub(crate) trait RowOp<T: Float> {
-    /// A vector of the row, in the form that is held.
+    /// A vector of the row, in the form that stays in registers.
     type Part: Copy;
     type Statistic: Statistic;
     /// How many of [`RowParams::affine`] it reads.
@@ -171,7 +175,8 @@ pub(crate) trait RowOp<T: Float> {
     );
 }
 
-/// The thread's index, read anew. Whatever follows from it would otherwise stay in registers from row to row.
+/// The thread's index, hidden from the optimiser, which would keep everything derived from it in registers from row
+/// to row.
 fn opaque_index() -> u32 {
     thread::opaque(thread::index())
 }

@@ -1,7 +1,14 @@
-//! The kernels for rows that are ragged, or too long for one block.
+//! The persistent kernels, for rows that are ragged or too long for one block.
 //!
-//! A block goes through several rows. Its threads keep their columns, and so their weights in shared memory, while
-//! `cp.async` brings the next row there. A row too long to hold is read twice, in *stretches*.
+//! A block loops over several rows. Its threads keep the same columns, so their weights stay in shared memory, while
+//! `cp.async` brings the next row there. A row too long for the registers is read twice, in chunks.
+//!
+//! - No warp is specialised. Each stages its own columns in shared memory that no other warp touches, so `cp.async`'s
+//!   wait and a warp barrier guard it.
+//! - On Hopper, up to eight blocks of a cluster share a row. Each warp sends its partial statistic to every block
+//!   with `st.async`, and each block waits at its own mbarrier for the bytes of them all. Two mbarriers alternate
+//!   from row to row. One cluster barrier, after their initialisation, is the only other.
+//! - Without a cluster, the warps of a row exchange their statistics through shared memory, around one block barrier.
 
 use core::array;
 
@@ -23,7 +30,8 @@ pub(crate) struct Build {
     pub clustered: bool,
 }
 
-/// One visit to one stretch of a row. A row of several stretches is visited once to measure, and once to write.
+/// One visit to one chunk of a row. If a row has several chunks, each is visited once for the statistic, and once
+/// more for the output.
 #[derive(Clone, Copy)]
 struct Step {
     /// The block's first row.
@@ -31,22 +39,23 @@ struct Step {
     visit: u32,
 }
 
-/// A step whose input and addend are on their way.
+/// A step whose input and addend are being copied.
 #[derive(Clone, Copy)]
 struct Started<T, const N: usize> {
     step: Step,
     span: Span<T, N>,
-    /// For each: the elements before the span in its first vector, and this thread's element of the rim.
+    /// For the input and the addend: the span's misalignment in elements, and this thread's peeled element.
     operands: [(u32, Vector<T>); 2],
 }
 
-/// This thread's way through the rows.
+/// Gives this thread its rows and columns.
 #[derive(Clone, Copy)]
 struct Scheduler<'a, const N: usize> {
     rows: &'a RowParams,
     build: Build,
     rank: u32,
-    /// A thread of this one's span: the same for a whole warp, so that all that follows from it is in uniform registers.
+    /// The index of a thread in this one's span. If whole warps share a row it is warp-uniform, so that all that
+    /// derives from it is in uniform registers.
     leader: u32,
 }
 
@@ -93,7 +102,7 @@ impl<const N: usize> Scheduler<'_, N> {
         start.at((self.leader >> lanes_log2) * self.rows.span_vectors(affine))
     }
 
-    /// What `load` gives, in the few threads that have an element of the rim.
+    /// Calls `load` in the few threads that have a peeled element, and returns `otherwise` in the rest.
     fn of_peel<T: Float, U>(span: Span<T, N>, otherwise: U, load: impl FnOnce() -> U) -> U {
         if N == VECTORS || !span.has(VECTORS) {
             return otherwise;
@@ -136,7 +145,7 @@ impl<const N: usize> Scheduler<'_, N> {
     }
 }
 
-/// `N` is [`VECTORS`], and for vectorized rows one more, for a rim.
+/// `N` is [`VECTORS`], or for vectorized rows one more, which holds a peeled element.
 pub(crate) fn run<T: Float, O: RowOp<T>, const N: usize>(rows: &RowParams, op: &O, build: Build) {
     let cluster = if build.clustered { rows.mapping.cluster } else { 1 };
     let chunks = if build.whole_warps { rows.mapping.chunks } else { 1 };
@@ -161,7 +170,7 @@ pub(crate) fn run<T: Float, O: RowOp<T>, const N: usize>(rows: &RowParams, op: &
     let kept_weight = |span: Span<T, N>, i: usize, param: usize| {
         span.own_vector(room.at(rows.operand_vectors()), i * O::AFFINE_COUNT + param)
     };
-    // The kept weights are those for rows with `kept_head`.
+    // The weights in shared memory are those for rows whose head has `kept_head` elements.
     let (mut started, mut whole, mut kept_head) =
         (scheduler.start(first, room), O::Statistic::EMPTY, u32::MAX);
     while started.step.row < rows.space.count {

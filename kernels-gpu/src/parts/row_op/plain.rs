@@ -1,4 +1,5 @@
-//! The kernels for vectorized rows that one block holds, in a small space. They take each row once, straight into registers.
+//! The kernels for vectorized rows that one block holds, where the row space [is
+//! small](crate::parts::rows::RowSpace::is_small). They read each row once, straight into registers.
 //!
 //! Short-lived blocks go through memory in order, and need few enough instructions that memory stays the limit.
 
@@ -11,16 +12,17 @@ use super::{Reducer, RowOp, RowParams, Span, ThreadMapping};
 use crate::parts::schedule::admit_and_await;
 use crate::parts::vectors;
 
-/// Only about so many blocks start while the previous kernel runs. If all the others asked for the weights too,
-/// they would queue at one slice of L2.
+/// The blocks that prefetch before they wait, which is about as many as start while the previous kernel runs. If all
+/// blocks prefetched the weights, they would queue at one slice of L2.
 const EARLY_BLOCKS: u32 = 256;
 /// Vectors of an addend that are in flight together. More do not fit the registers beside softmax's row.
 const BATCH: usize = 2;
 
-/// The elements of a rim that a thread takes. So a row needs as many threads as a vector has elements.
+/// Peeled elements that a thread takes. A head and a tail are each under a vector, so a row needs as many threads as
+/// a vector has elements.
 pub const PEEL_SLOTS: usize = 2;
 
-/// `N` counts the `peel_slots`.
+/// `N` includes the `peel_slots`.
 pub(crate) fn run<T: Float, O: RowOp<T>, const N: usize>(rows: &RowParams, op: &O, peel_slots: usize) {
     let ThreadMapping { row_threads_log2, vectors, rows_ahead, .. } = rows.mapping;
     let (row_threads, count, columns) = (1 << row_threads_log2, rows.space.count as u32, rows.columns as u32);
@@ -39,11 +41,12 @@ pub(crate) fn run<T: Float, O: RowOp<T>, const N: usize>(rows: &RowParams, op: &
     admit_and_await();
 
     let loaded: [_; N] = array::from_fn(|i| span.load(input, i));
-    // One vector fits the registers from the start, which hides its latency.
+    // A weight without a bias fits the registers from the start, which hides its latency.
     let early: Option<[_; N]> = (O::AFFINE_COUNT < 2 && peel_slots == 0)
         .then(|| array::from_fn(|i| rows.weights::<T, O, N>(span, i)));
     if rows_ahead > 0 {
-        // The registers hold too few bytes to cover the latency of memory, but enough for that of L2.
+        // The loads in flight are too few bytes to cover DRAM's latency, but enough for L2's. So prefetch a later
+        // block's row.
         let (span, index) =
             (span.only_if(row + rows_ahead < count), rows.space.small_index(row + rows_ahead));
         span.prefetch(rows.input.row(index));

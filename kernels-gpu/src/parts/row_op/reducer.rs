@@ -1,4 +1,4 @@
-//! Joins the threads' shares of a row's statistic: in the warp, then in the block or the cluster.
+//! Reduces the threads' shares of a row's statistic: in the warp, then in the block or the cluster.
 
 use ferrokern_simt::warp::LANES;
 use ferrokern_simt::{Mbarrier, Shared, Vector, cluster, thread};
@@ -11,15 +11,16 @@ pub trait Statistic: Copy {
     const EMPTY: Self;
 
     fn merge(self, other: Self) -> Self;
-    /// Over each aligned group of `lanes`, whose first lane is empty only if they all are.
+    /// Reduces over each aligned group of `lanes`. A group's first lane is empty only if they all are.
     fn across_lanes(self, lanes: u32) -> Self;
     fn to_array(self) -> [f32; 4];
     fn from_array(array: [f32; 4]) -> Self;
 }
 
-/// A mailbox for each warp that shares a row, at the start of shared memory, after two barriers.
+/// The start of shared memory holds two mbarriers, then two sets of slots, with one slot for each warp that shares a
+/// row.
 ///
-/// Rounds take two sets of them in turn. No warp can be two rounds ahead, so one wait a round is enough.
+/// Rounds alternate between the sets. No warp can be two rounds ahead of another, so one wait a round is enough.
 pub struct Reducer<'a> {
     mapping: &'a ThreadMapping,
     clustered: bool,
@@ -31,7 +32,7 @@ impl<'a> Reducer<'a> {
         LONG_THREADS / LANES * if clustered { MAX_CLUSTER } else { 1 }
     }
 
-    /// Its shared memory: whole lines, so that what follows starts at one.
+    /// Its shared memory, padded so that what follows is aligned to 128 bytes.
     pub const fn bytes(clustered: bool) -> u32 {
         (16 + 2 * 16 * Self::slots(clustered)).next_multiple_of(128)
     }
@@ -40,7 +41,7 @@ impl<'a> Reducer<'a> {
         Shared::base().at(set)
     }
 
-    /// For a kernel that is built to be `clustered`, or not.
+    /// `clustered` says whether the kernel is built for clusters.
     pub fn new(mapping: &'a ThreadMapping, clustered: bool) -> Self {
         if clustered && mapping.cluster > 1 {
             if thread::index() == 0 {
@@ -52,7 +53,7 @@ impl<'a> Reducer<'a> {
         Self { mapping, clustered, round: 0 }
     }
 
-    /// For a second statistic of the rows of a block that takes one step.
+    /// A reducer for a second statistic, in a block that has reduced once. It uses the other set of slots.
     pub fn again(mapping: &'a ThreadMapping) -> Self {
         Self { mapping, clustered: false, round: 1 }
     }

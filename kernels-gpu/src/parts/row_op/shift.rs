@@ -1,4 +1,4 @@
-//! Copies the weights and the biases once for each alignment that a row with a rim can have.
+//! Copies the weight and the bias once for each alignment that a peeled row can have.
 
 use ferrokern_simt::{Address, Scalar, kernels};
 
@@ -12,7 +12,7 @@ pub struct Params {
     pub sources: [Address; 2],
     /// The first copy of each.
     pub targets: [Address; 2],
-    /// Elements in a vector.
+    /// Elements in the weight.
     pub len: usize,
     /// Elements from one copy to the next.
     pub stride: usize,

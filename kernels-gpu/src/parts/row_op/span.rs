@@ -1,4 +1,4 @@
-//! The consecutive columns that up to a warp shares, and their direct moves between memory and registers.
+//! A span: the consecutive columns of a row that up to a warp shares, and their loads and stores.
 
 use core::array;
 use core::marker::PhantomData;
@@ -11,7 +11,8 @@ use super::opaque_index;
 use crate::parts::schedule::remaining;
 use crate::parts::vectors::{self, Widened};
 
-/// Columns that a group of lanes takes in turn, a vector each, up to `N` times. Every method is for the whole warp.
+/// Columns that a group of lanes takes round-robin, a vector each, up to `N` times. The whole warp must call each
+/// method.
 #[derive(Clone, Copy)]
 pub struct Span<T, const N: usize> {
     pub(super) column: usize,
@@ -21,28 +22,28 @@ pub struct Span<T, const N: usize> {
     /// Whether it is whole, aligned vectors.
     pub(super) vectorized: bool,
     peel: Peel,
-    /// What it is stored through, in the flat kernel.
+    /// In the flat kernel, the shared memory that stores go through.
     run: Option<Run<T>>,
     element: PhantomData<T>,
 }
 
-/// The elements before a row's first aligned vector and after its last. The row's first span takes them one by
-/// one, as its last few vectors.
+/// A row's peeled head and tail: the elements before its first aligned vector and after its last. The row's first
+/// span holds them, one element in each of its last few vectors.
 #[derive(Clone, Copy, Default)]
 struct Peel {
-    /// How many of the `N` those are: a constant.
+    /// How many of a thread's `N` vectors are for peeled elements. It is a compile-time constant.
     slots: usize,
     head: u32,
-    /// Of both ends, if this span takes them.
+    /// Elements in the head and the tail together, or 0 if another span takes them.
     len: u32,
-    /// The elements between the ends.
+    /// Elements between the head and the tail.
     body: u32,
 }
 
 impl<T: Float, const N: usize> Span<T, N> {
     pub(super) const WHOLE: u32 = T::PER_VECTOR as u32;
 
-    /// `first_thread` threads of the row, each with as many `vectors`, come before these `lanes`.
+    /// The span of `lanes` threads that follow the row's first `first_thread` threads. Each thread holds `vectors`.
     pub fn new(first_thread: usize, lanes: u32, vectors: u32, columns: usize, vectorized: bool) -> Self {
         let column = first_thread * (vectors * Self::WHOLE) as usize;
         let (len, lane) =
@@ -66,7 +67,7 @@ impl<T: Float, const N: usize> Span<T, N> {
         Self { column: column as usize, len, ..Self::new(0, lanes, vectors, 0, true) }
     }
 
-    /// The same for a row whose aligned vectors follow a `head`, with `slots` for its rim.
+    /// The same for a row whose aligned vectors follow a `head`, with `slots` for its peeled elements.
     pub fn with_peel(
         first_thread: u32,
         lanes: u32,
@@ -85,7 +86,8 @@ impl<T: Float, const N: usize> Span<T, N> {
         Self { run: Some(run), ..self }
     }
 
-    /// The same span, of which nothing stays in registers from before. The assembler sees through all but a shuffle.
+    /// The same span, with its offsets recomputed instead of kept in registers. That takes a shuffle, since ptxas
+    /// sees through `opaque`.
     pub fn recomputed(self) -> Self {
         Self { lane: warp::broadcast(self.lane, warp::lane()), ..self }
     }
@@ -95,7 +97,7 @@ impl<T: Float, const N: usize> Span<T, N> {
         Self { len, peel: Peel { len: peel_len, ..self.peel }, ..self }
     }
 
-    /// Elements before the row's first aligned vector, if it has a rim.
+    /// Elements before the row's first aligned vector, if it is peeled.
     pub fn head(self) -> u32 {
         self.peel.head
     }
@@ -105,7 +107,7 @@ impl<T: Float, const N: usize> Span<T, N> {
         i as u32 * self.lanes + self.lane
     }
 
-    /// If vector `i` is an element of the rim, its number there.
+    /// If vector `i` is a slot for a peeled element, that element's index in the head and tail.
     fn in_peel(self, i: usize) -> Option<u32> {
         i.checked_sub(N - self.peel.slots).map(|slot| self.number(slot))
     }
@@ -130,7 +132,7 @@ impl<T: Float, const N: usize> Span<T, N> {
         self.in_peel(i).map_or(self.exceeds(i, 0), |number| number < self.peel.len)
     }
 
-    /// The elements of vector `i`, which has some, and how many. The rest of its room gets `filler`.
+    /// Pads the `values` of vector `i`, which is not empty, with `filler`. Also returns how many are real.
     pub fn filled(self, i: usize, values: Widened, filler: f32) -> (Widened, u32) {
         if self.vectorized || self.exceeds(i, Self::WHOLE - 1) {
             return (values, self.room(i) as u32);
@@ -189,7 +191,7 @@ impl<T: Float, const N: usize> Span<T, N> {
         }
     }
 
-    /// The first column of vector `i`, which is not of the rim.
+    /// The first column of vector `i`, which is not a peeled element.
     pub fn column_of(self, i: usize) -> usize {
         self.column + (self.number(i) * Self::WHOLE) as usize
     }
@@ -202,7 +204,7 @@ impl<T: Float, const N: usize> Span<T, N> {
         });
     }
 
-    /// [`store`](Self::store) for vectors that are at hand.
+    /// [`store`](Self::store) for vectors that are already computed.
     pub fn store_held(self, row: Global<T>, vectors: &[Vector<T>; N]) {
         match self.run {
             Some(run) => run.store(self, row, vectors),

@@ -1,5 +1,5 @@
-//! A span's moves in the persistent kernels. Off alignment, all but its ends still move in aligned vectors, which are
-//! shifted in registers.
+//! A span's loads and stores in the persistent kernels. All but the ends of a misaligned span still move in aligned
+//! vectors, which are shifted in registers.
 
 use core::array;
 
@@ -17,13 +17,13 @@ impl<T: Float, const N: usize> Span<T, N> {
         self
     }
 
-    /// Where this thread keeps its vector `i`, in shared memory of the span's own.
+    /// Where this thread keeps its vector `i`, in the span's `room` in shared memory.
     pub fn own_vector(self, room: Shared<Vector<T>>, i: usize) -> Shared<Vector<T>> {
         opaque(room.at(self.lane)).at(i as u32 * self.lanes)
     }
 
-    /// Starts to copy the aligned vectors that the span touches to `slot`, and returns the elements before it in
-    /// the first. Those are read only if they are the row's, or if another row `adjoins` it.
+    /// Starts copying the aligned vectors that the span touches to `slot`, and returns its misalignment in elements.
+    /// The bytes before the span are read only if they are this row's, or if the previous row `adjoins` it.
     pub fn start_load(self, row: Global<T>, slot: Shared<Vector<T>>, adjoins: bool) -> u32 {
         let start = row.at(self.column);
         let misalignment = if self.vectorized { 0 } else { vectors::misalignment(start) };
@@ -44,7 +44,7 @@ impl<T: Float, const N: usize> Span<T, N> {
             copy::start(slot.at(last), source.at(last as usize), rest * size_of::<T>() as u32);
         }
         if skips_first {
-            // These are too small for `cp.async`, so the warp waits for them.
+            // Single elements can be too small for `cp.async`, so these are ordinary loads.
             keep_branch();
             let mut element = misalignment + self.lane;
             while element < end.min(Self::WHOLE) {
@@ -56,14 +56,14 @@ impl<T: Float, const N: usize> Span<T, N> {
         misalignment
     }
 
-    /// This thread's vectors, once its copies to `slot`, which has room for so many `vectors`, have landed. One
-    /// that does not exist may hold anything. The slot is free afterwards.
+    /// Reads this thread's vectors from `slot`, which has room for `vectors` a thread, once the copies have landed. A
+    /// vector past the span's end may hold anything. The slot is free afterwards.
     pub fn take(self, slot: Shared<Vector<T>>, vectors: u32, misalignment: u32) -> [Vector<T>; VECTORS] {
         let own = |slot, i: usize| self.own_vector(slot, i.min(vectors as usize - 1));
         if self.vectorized {
             return array::from_fn(|i| own(slot, i).load());
         }
-        // Halves of vectors, as a mean between the selects of whole ones and the bank conflicts of words.
+        // Read 8 bytes at a time: 16 would need more selects to realign, and 4 would have more bank conflicts.
         let bytes = misalignment * size_of::<T>() as u32;
         let read = |i: usize| {
             let first = own(slot.bytes_on(bytes & 8), i).cast::<[u32; 2]>();

@@ -37,7 +37,7 @@ fn input_boxes(Problem { a, k, .. }: &Problem, box_rows: u32) -> TensorSpec {
     boxes(a.address, [a.rows, *k], a.row_stride, 2, box_rows)
 }
 
-/// The quantized values and the terms.
+/// The tensors of the 4-bit values, and of their scales and zero points.
 fn weight_boxes(weight: &Weight) -> [TensorSpec; 2] {
     let (words, shift) = (4 * weight.units, weight.group_shift);
     [
@@ -53,7 +53,7 @@ fn weight_boxes(weight: &Weight) -> [TensorSpec; 2] {
 }
 
 pub fn can_address(problem: &Problem, weight: &Weight) -> bool {
-    // A box of terms starts at a whole vector, that of a gated product's values too.
+    // A box of scales and zero points must start at a multiple of 16 bytes, in a gated product's second half too.
     (!problem.epilogue.gated || problem.epilogue.columns.is_multiple_of(4))
         && problem.a.access == Access::KMajor
         && input_boxes(problem, 1).is_addressable()

@@ -13,8 +13,9 @@ use crate::ops::gemm::{naive, plan};
 use crate::ops::{Launcher, slow_path};
 use crate::{Arch, Float, Properties, Result};
 
-/// Expanding the weights moves nine times their bytes. That takes as long as the portable kernel (by
-/// arithmetic) or Hopper's (on an H200, at 14336 × 4096) loses against the 16-bit product over so many rows.
+/// The most rows for which the portable kernel, and Hopper's, decode the weights in registers. Expanding the weights
+/// moves nine times their bytes, which pays only beyond this. The first is an estimate, and the second was measured
+/// on an H200 at 14336 × 4096.
 const MOST_ROWS_IN_REGISTERS: [usize; 2] = [128, 512];
 /// An expanded part is whole tiles of this many columns.
 const PART_STEP: usize = 128;
@@ -88,7 +89,7 @@ fn expanded(
         epilogue.addends.iter_mut().for_each(|addend| addend.matrix = from_column(addend.matrix, first));
         let access = Access::KMajor;
         let b = Operand { address: matrix, rows, row_stride: k, k_stride: 1, batch_strides: [0; 2], access };
-        // The weights hold the scratch memory, so there is none for a split.
+        // The expanded weights take the scratch memory, so there is none for split-K.
         plan::product(call, Problem { b, epilogue, ..*problem }, 0, launcher)?;
     }
     Ok(())

@@ -29,7 +29,7 @@ fn splits(problem: &Problem, most: usize, steps: usize, device: &Properties) -> 
     let (epilogue, columns) = (&problem.epilogue, problem.b.rows);
     let with_room = device.scratch_bytes() / (4 * epilogue.rows * scratch_row(columns));
     let wanted = most.min(steps / LEAST_SPLIT_STEPS).min(with_room);
-    // The second kernel reads each half of a row in pairs.
+    // The split-K reduction reads the gates and the values in aligned pairs.
     let halves_are_pairs = !epilogue.gated || epilogue.columns.is_multiple_of(2);
     if wanted > 1 && halves_are_pairs { steps.div_ceil(steps.div_ceil(wanted)) } else { 1 }
 }

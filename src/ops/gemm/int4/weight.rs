@@ -11,16 +11,16 @@ use crate::error::Argument;
 use crate::tensor::Layout;
 use crate::{Error, Float, Result, Stream, Tensor};
 
-const LARGEST_CODE: u8 = 15;
-/// GPTQ checkpoints store each zero less one, so they reach 16.
+const LARGEST_QUANTIZED: u8 = 15;
+/// GPTQ checkpoints store each zero point minus one in four bits, so zero points reach 16.
 const LARGEST_ZERO: u8 = 16;
 const UNIT_WORDS: usize = UNIT / 8;
 
-/// A weight of `[N, K]` 4-bit quantized values on a device, for [`Int4Linear`](crate::Int4Linear).
+/// A weight of `[N, K]` 4-bit values on a device, for [`Int4Linear`](crate::Int4Linear).
 ///
-/// Each row is cut into groups of 32, 64 or 128 quantized values, with a scale and a zero each. A code stands for
-/// `(code - zero) · scale`, rounded to `T`, which is `f16` or `bf16`. The layout may change between releases,
-/// so it cannot be read or stored: pack a weight when it is loaded.
+/// Each row is cut into groups of 32, 64 or 128 values, with a scale and a zero point each. A value `q` stands for
+/// `(q - zero) · scale`, rounded to `T`, which is `f16` or `bf16`. The layout may change between releases, so it
+/// cannot be read or stored: pack a weight when it is loaded.
 pub struct Int4Weight<T> {
     quantized: Tensor<i32, 2>,
     scale_zero: Tensor<i32, 2>,
@@ -31,8 +31,8 @@ pub struct Int4Weight<T> {
 impl<T: Float> Int4Weight<T> {
     /// Packs and uploads a weight of `shape` `[N, K]`, as GPTQ and AWQ checkpoints hold it once unpacked.
     ///
-    /// `codes` has a byte from 0 to 15 for each element, row-major. `scales` and `zeros` are `[N, K / group]`,
-    /// and a zero is at most 16. Blocks until the copy is done.
+    /// `codes` has the quantized values, row-major: a byte from 0 to 15 for each element. `scales` and `zeros` are
+    /// `[N, K / group]`, and a zero point is at most 16. Blocks until the copy is done.
     pub fn pack(
         stream: &Stream,
         codes: &[u8],
@@ -50,7 +50,7 @@ impl<T: Float> Int4Weight<T> {
                 return Err(Argument(CALL, name).bad_shape(&[len], expected));
             }
         }
-        for (name, values, largest) in [("codes", codes, LARGEST_CODE), ("zeros", zeros, LARGEST_ZERO)] {
+        for (name, values, largest) in [("codes", codes, LARGEST_QUANTIZED), ("zeros", zeros, LARGEST_ZERO)] {
             if let Some(index) = values.iter().position(|&value| value > largest) {
                 let got = format!("the value {} at index {index}", values[index]);
                 return Err(Error::Value(Argument(CALL, name).has(got, format!("at most {largest}"))));
@@ -74,7 +74,7 @@ impl<T: Float> Int4Weight<T> {
     }
 
     /// Rounds `values`, which are finite, to the nearest of 16 even steps over the range of each group, and packs
-    /// them. Zero stays exact. Calibrated methods such as GPTQ choose better quantized values.
+    /// them. Zero stays exact. Calibrated methods such as GPTQ are more accurate.
     pub fn quantize(stream: &Stream, values: &[T], shape: [usize; 2], group: usize) -> Result<Self> {
         const CALL: &str = "Int4Weight::quantize";
         Self::checked_groups(CALL, ("values", values.len()), shape, group)?;
@@ -82,19 +82,21 @@ impl<T: Float> Int4Weight<T> {
             let got = format!("the value {:?} at index {index}", values[index]);
             return Err(Error::Value(Argument(CALL, "values").has(got, "a finite number")));
         }
-        let (mut codes, mut scales, mut zeros) = (Vec::with_capacity(values.len()), Vec::new(), Vec::new());
-        let steps = f32::from(LARGEST_CODE);
+        let (mut quantized, mut scales, mut zeros) =
+            (Vec::with_capacity(values.len()), Vec::new(), Vec::new());
+        let steps = f32::from(LARGEST_QUANTIZED);
         for values in values.chunks(group).map(|values| values.iter().map(|value| value.to_f32())) {
             let (low, high) = values.clone().fold((0f32, 0f32), |(low, high), x| (low.min(x), high.max(x)));
             let scale = at_least::<T>(high / steps - low / steps);
             let (step, zero) = (scale.to_f32(), (-low / scale.to_f32()).round());
-            // An end of the range moves outwards by up to half a step, which must not overflow.
+            // Rounding can move an end of the range outwards by half a step, so clamp to what `T` can hold.
             let reach = (T::LARGEST as f32 / step).floor();
-            codes.extend(values.map(|x| ((x / step).round().clamp(-reach, reach) + zero).min(steps) as u8));
+            quantized
+                .extend(values.map(|x| ((x / step).round().clamp(-reach, reach) + zero).min(steps) as u8));
             scales.push(scale);
             zeros.push(zero as u8);
         }
-        Self::pack(stream, &codes, &scales, &zeros, shape, group)
+        Self::pack(stream, &quantized, &scales, &zeros, shape, group)
     }
 
     /// `[N, K]`.
@@ -102,17 +104,16 @@ impl<T: Float> Int4Weight<T> {
         [self.quantized.shape()[0], self.scale_zero.shape()[0] * self.group]
     }
 
-    /// Downloads the values that the quantized values stand for, row-major.
+    /// Downloads the weight, dequantized and row-major.
     pub fn dequantize(&self, stream: &Stream) -> Result<Vec<T>> {
-        let (codes, scale_zero) = (stream.download(&self.quantized)?, stream.download(&self.scale_zero)?);
+        let (quantized, scale_zero) = (stream.download(&self.quantized)?, stream.download(&self.scale_zero)?);
         let [groups, stride] = self.scale_zero.shape();
-        let mut values = Vec::with_capacity(8 * codes.len());
-        for (index, words) in codes.chunks(self.group / 8).enumerate() {
+        let mut values = Vec::with_capacity(8 * quantized.len());
+        for (index, words) in quantized.chunks(self.group / 8).enumerate() {
             let (zero, scale) =
                 unpack_scale_zero(scale_zero[index % groups * stride + index / groups] as u32);
             let scale = bytemuck::cast::<_, T>(scale).to_f32();
-            let steps: [T; 16] =
-                std::array::from_fn(|code| T::from_f32((code as f32 - f32::from(zero)) * scale));
+            let steps: [T; 16] = std::array::from_fn(|q| T::from_f32((q as f32 - f32::from(zero)) * scale));
             values.extend((0..self.group).map(|k| {
                 let (word, bit) = nibble_place(k);
                 steps[(words[k / UNIT * UNIT_WORDS + word] >> bit & 0xf) as usize]
@@ -170,11 +171,11 @@ impl<T: Float> fmt::Debug for Int4Weight<T> {
     }
 }
 
-fn pack_unit(codes: &[u8; UNIT]) -> [u32; UNIT_WORDS] {
+fn pack_unit(quantized: &[u8; UNIT]) -> [u32; UNIT_WORDS] {
     let mut words = [0; UNIT_WORDS];
-    for (k, &code) in codes.iter().enumerate() {
+    for (k, &q) in quantized.iter().enumerate() {
         let (word, bit) = nibble_place(k);
-        words[word] |= u32::from(code) << bit;
+        words[word] |= u32::from(q) << bit;
     }
     words
 }

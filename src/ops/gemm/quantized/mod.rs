@@ -1,4 +1,4 @@
-//! The layer of 8-bit quantized values.
+//! The layer with 8-bit operands.
 
 mod reference;
 
@@ -17,15 +17,15 @@ use crate::{Float, Op, Quantized, Reference, Result, Stream, View, e4m3};
 /// One more product of -128 and -128 would overflow an `i32`.
 const LARGEST_I8_K: usize = (1 << 17) - 1;
 
-/// [`Linear`](crate::Linear) for an input and a weight of 8-bit quantized values, on the tensor cores.
+/// [`Linear`](crate::Linear) for an input and a weight that are quantized to 8 bits, on the tensor cores.
 ///
-/// A code stands for its value times the scale of its row. [`Quantize`](crate::Quantize) makes both. The input
-/// is `[..., K]` with up to four axes, and the weight `[N, K]`. The bias, the residual and the output are `T`.
-/// Every last axis is contiguous, and a tensor's rows lie evenly apart. Rows that start at multiples of 16 bytes
-/// are several times faster.
+/// An element stands for its value times the scale of its row. [`Quantize`](crate::Quantize) makes both. The input is
+/// `[..., K]` with up to four axes, and the weight `[N, K]`. The bias, the residual and the output are `T`. Every
+/// last axis is contiguous, and a tensor's rows lie evenly apart. Rows that start at multiples of 16 bytes are
+/// several times faster.
 ///
-/// Sums of `i8` are exact, and K is at most 131,071. Sums of [`e4m3`] are kept in `f32`, but Hopper first adds
-/// each 128 terms in 14 bits: there each term may lose 2⁻¹³ of the largest term or sum among them.
+/// Sums of `i8` are exact, and K is at most 131,071. Sums of [`e4m3`] are kept in `f32`, but Hopper first adds each
+/// 128 terms in 14 bits: there each term may lose 2⁻¹³ of the largest term or sum among them.
 ///
 /// ```
 /// use ferrokern::{Op, QuantizedLinear};
@@ -89,8 +89,8 @@ impl<'a, Q: Quantized, T: Float, const R: usize> QuantizedLinear<'a, Q, T, R> {
 }
 
 impl<T: Float, const R: usize> QuantizedLinear<'_, e4m3, T, R> {
-    /// Lets Hopper keep its 14-bit sums through all of K. That is faster, and loses more the longer K is: next
-    /// to a sum of 65,536, terms below 8 vanish.
+    /// Fast accumulation: lets Hopper accumulate all of K in 14 bits, with no promotion to `f32`. That loses more the
+    /// longer K is: next to a sum of 65,536, terms below 8 vanish.
     pub fn coarse_sums(self) -> Self {
         Self { format: Format::E4m3FastAccumulation, ..self }
     }

@@ -7,7 +7,7 @@ use crate::{Arch, Float, Quantized, Reference, Result, Stream, View};
 
 /// Terms that one of Hopper's FP8 instructions adds to a sum.
 const INSTRUCTION_K: usize = 32;
-/// It cuts each of them, the sum and the result off at this share of the largest.
+/// It truncates each term, the old sum and the result at this fraction of the largest of them.
 const FP8_CUT: f64 = 1.0 / 8192.0;
 /// Terms that it adds before their sum is promoted to `f32`.
 const PROMOTED_K: usize = 128;
@@ -29,7 +29,7 @@ pub fn specify<Q: Quantized, T: Float, const R: usize>(
             (Format::E4m3, _) => {
                 a.chunks(PROMOTED_K).zip(b.chunks(PROMOTED_K)).map(|(a, b)| fp8_error(a, b)).sum()
             }
-            // A split's own sum is the difference of two of the whole's.
+            // A split's running sum is the difference of two running sums over all of K, so it can be twice as large.
             (Format::E4m3FastAccumulation, _) => 2.0 * fp8_error(a, b),
         };
         let scale: f64 = (0..2).map(|i| f64::from(scales[i][rows[i] % scales[i].len()])).product();

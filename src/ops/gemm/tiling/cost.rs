@@ -1,7 +1,8 @@
 //! How long a tiling takes: a model of waves and traffic.
 //!
-//! Its constants were fitted to timings on an H200 from the `tilings` example of `ferrokern-bench`, so as to
-//! rank one product's tilings rightly; its pick is on average 1% slower than the best. Rates are for one SM, so other GPUs scale with their number of SMs.
+//! Its constants were fitted to timings on an H200 from the `tilings` example of `ferrokern-bench`, so as to rank one
+//! product's tilings rightly. Its pick is on average 1% slower than the best. Rates are for one SM, so other GPUs
+//! scale with their number of SMs.
 
 use super::shape::{Family, Shape};
 use super::tiles::{Cluster, Memory, Tiling};
@@ -61,7 +62,7 @@ fn microseconds(shape: &Shape, tiling: &Tiling) -> f64 {
         + if tiling.splits > 1 { SPLIT_MICROSECONDS + partial_bytes / (SPLIT_RATE * load.sms) } else { 0.0 }
 }
 
-/// The largest of `limits`, and more the closer the others come to it. A higher `sharpness` ignores them more.
+/// A smooth maximum of `limits`: their p-norm, with `sharpness` as p.
 fn slowest<const N: usize>(sharpness: i32, limits: [f64; N]) -> f64 {
     limits.iter().map(|limit| limit.powi(sharpness)).sum::<f64>().powf(f64::from(sharpness).recip())
 }
@@ -69,21 +70,22 @@ fn slowest<const N: usize>(sharpness: i32, limits: [f64; N]) -> f64 {
 /// Cycles are those of the tensor cores. The limits overlap in [`slowest`], so each rate is above the real one.
 fn hopper(shape: &Shape, tiling: &Tiling, load: &Load, memory: f64) -> f64 {
     const CYCLES_A_MICROSECOND: f64 = 2303.0;
-    /// With all its SMs multiplying, the GPU has the power for only so many.
+    /// The rate that the power limit allows when all the SMs multiply.
     const POWERED_CYCLES_A_MICROSECOND: f64 = 2938.0;
     /// Cycles of shared memory for each row that is loaded into it, or that a product reads from it.
     const ROW_CYCLES: f64 = 0.7;
-    /// The least cycles of a step, and of a lap of the pipeline.
+    /// The least cycles of a step, and of one pass through all the pipeline's stages.
     const STEP_CYCLES: f64 = 287.0;
     const PIPELINE_CYCLES: f64 = 1833.0;
-    /// An epilogue's microseconds: to begin with, for a whole tile of 128 × 256, and for a ragged last part.
+    /// An epilogue's microseconds: fixed, for a whole tile of 128 × 256, and extra for a ragged last part.
     const EPILOGUE: [f64; 3] = [0.38, 2.74, 0.124];
     /// Bytes a microsecond from L2.
     const L2_RATE: f64 = 185.6e3;
     /// L2 merges the reads of neighbouring SMs anyway, so a multicast operand still costs most of its traffic.
     const MULTICAST_SHARE: f64 = 0.943;
     const CLUSTER_MICROSECONDS: f64 = 0.053;
-    /// What a single wave loses if its clusters share the smaller operand, and so part those that read the other.
+    /// What a single wave loses if its clusters multicast the smaller operand, which separates the blocks that read
+    /// the same part of the larger one.
     const WRONG_OPERAND_LOSS: f64 = 0.081;
 
     let Load { sms, blocks, atoms, rows, width } = *load;
@@ -118,8 +120,8 @@ fn hopper(shape: &Shape, tiling: &Tiling, load: &Load, memory: f64) -> f64 {
 }
 
 fn portable(shape: &Shape, tiling: &Tiling, load: &Load, memory: f64) -> f64 {
-    // Microseconds of a step for each block on the SM, and those that the blocks share; then of a tile's start
-    // and end; then the blocks that an SM's registers hold.
+    // `own` is the microseconds of a step for each block on the SM, and `common` those that resident blocks overlap.
+    // `ends` is a tile's prologue and epilogue. `most` is the blocks that an SM's registers hold.
     let (own, common, ends, most) = match (shape.family == Family::Exact, tiling.rows) {
         (false, 128) => (0.5, 0.3, 4.0, 2),
         (false, 64) => (0.3, 0.35, 3.0, 2),

@@ -5,7 +5,7 @@ use ferrokern_simt::tma::ROW_BYTES;
 
 use crate::ops::gemm::split_k::scratch_row;
 
-/// A product of so few rows waits for its weights, however it multiplies and stores.
+/// A product of so few rows is bound by reading its weights, so a slow way to multiply or store does not show.
 pub const FEW_ROWS: usize = 16;
 
 /// The kernels that can take a product.
@@ -27,7 +27,7 @@ pub struct Shape {
     /// The sizes of the batch's outer and inner axes.
     pub batches: [usize; 2],
     pub rows: usize,
-    /// Of the sums, which in a gated product is twice the output's.
+    /// N, which in a gated product is twice the output's columns.
     pub columns: usize,
     pub k: usize,
     pub element_bytes: u32,
@@ -54,7 +54,7 @@ impl Shape {
         self.k.div_ceil((ROW_BYTES / self.element_bytes) as usize)
     }
 
-    /// The bytes of one split's sums.
+    /// The bytes of one split's partial product.
     pub(crate) fn partial_bytes(&self) -> usize {
         (self.matrices() * self.rows).saturating_mul(4 * scratch_row(self.columns))
     }

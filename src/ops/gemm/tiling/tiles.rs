@@ -38,11 +38,11 @@ impl Cluster {
 pub struct Tiling {
     /// Of a block's tile.
     pub rows: u32,
-    /// Columns of a block's sums.
+    /// Columns of a block's accumulator.
     pub width: u32,
     /// Parts of K, each with tiles of its own.
     pub splits: u32,
-    /// Rows of tiles in a band that runs before the next.
+    /// Rows of tiles in a group of the rasterization.
     pub group_rows: u32,
     /// See [`Cluster`].
     pub cluster: Cluster,
@@ -60,7 +60,7 @@ impl Tiling {
     /// A tiling with these tiles, and with the rest chosen to suit them.
     pub fn new(shape: &Shape, [rows, width]: [u32; 2], splits: u32, cluster: Cluster) -> Self {
         let loaded_rows = shape.rows.min(rows as usize) + width as usize;
-        // A block that leaves room for the next kernel's hides that one's start, but has less in flight.
+        // A block that takes half an SM lets the next kernel's start overlap it, but has fewer loads in flight.
         let is_brief =
             rows == sm90::CONSUMER_ROWS && shape.atoms() * loaded_rows <= BRIEF_ROWS * splits as usize;
         let plain = Self {
@@ -73,8 +73,8 @@ impl Tiling {
             atoms: 1,
             buffers: if is_brief { 1 } else { 2 },
             shared_bytes: if is_brief { HALF_AN_SM } else { Variant::HOPPER_SHARED_BYTES },
-            // Where memory is the limit it should never idle, but on an H200 twice as much costs up to 18%.
-            // Elsewhere more would only delay the first stage.
+            // With few rows, memory is the limit and should never idle, but on an H200 twice as much costs up to 18%.
+            // With more rows, a larger prefetch would only delay the first stage.
             prefetched_bytes: if shape.rows <= 32 { 64 << 10 } else { 48 << 10 },
         };
         if shape.family != Family::Hopper {

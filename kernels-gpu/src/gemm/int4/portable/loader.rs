@@ -12,16 +12,18 @@ use crate::parts::tile::{SharedTile, Tile, Window};
 /// Vectors of a row of the input in a unit, and in a step.
 const UNIT_VECTORS: u32 = UNIT as u32 / 8;
 const STEP_VECTORS: u32 = STEP_UNITS * UNIT_VECTORS;
-/// Rows of the input, and groups of terms, that the block copies at once.
+/// Rows of the input, and groups' scales and zero points, that the block copies at once.
 const PASS_ROWS: u32 = THREADS / STEP_VECTORS;
 const PASS_GROUPS: u32 = THREADS / COLUMNS;
 
-/// A step's operands. What lies outside them is left stale: it is skipped, or goes into sums that are not stored.
+/// A step's operands. Space past their edges keeps stale data, which is skipped or only reaches results that are not
+/// stored.
 #[repr(C)]
 pub struct Stage<T, const ROWS: usize> {
     pub quantized: Tile<u32, { COLUMNS as usize }>,
     pub input: Tile<T, ROWS, { STEP_VECTORS as usize / 8 }>,
-    /// For each group and each half of the columns, vector `i` has the terms of its columns `i`, `i + 8` and so on.
+    /// For each group and each half of the columns, vector `i` has the scales and zero points of columns `i`, `i + 8`
+    /// and so on.
     pub scale_zero: [[[Vector<u32>; 8]; 2]; STEP_UNITS as usize],
 }
 
@@ -41,7 +43,7 @@ impl<'a, T: Half> Loader<'a, T> {
     pub fn new(params: &'a Params, tile: TileOrigin, rows: u32, first_unit: usize, units: u32) -> Self {
         let (Params { input, weight, epilogue, .. }, thread) = (params, thread::index());
         let gap = if epilogue.gated { epilogue.columns } else { HALF_COLUMNS as usize };
-        // Rows past the weight's edge repeat it, which spares a test in every step.
+        // Rows past the weight's edge are clamped to it, which spares a test in every step.
         let weight_row = |half: u32, column: u32| {
             (tile.column + half as usize * gap + column as usize).min(weight.rows - 1)
         };

@@ -1,8 +1,8 @@
 //! The portable kernels, for a few rows of input, where the weights' bandwidth is the limit.
 //!
-//! A tile has two halves of 32 columns: neighbours, or the gates and the values of a gated product. Four warps
-//! take each half, and a quarter of every step's depth each. So tiles are narrow, and most weights give every
-//! SM work without a split.
+//! A tile has two halves of 32 columns: neighbours, or the gates and the values of a gated product. Four warps share
+//! each half, and each takes a quarter of every step's K. So tiles are narrow, and most weights give every SM work
+//! without split-K.
 
 mod loader;
 mod params;
@@ -27,7 +27,7 @@ use crate::parts::tile::SharedTile;
 
 const WARP_UNITS: u32 = STEP_UNITS / QUARTERS;
 
-/// Every warp's sums, on their way to being added up. They take the place of the stages.
+/// Every warp's accumulator, for the reduction across warps. It reuses the stages' shared memory.
 type Exchange<const WARP_TILES: usize> = [[[[Vector<f32>; 32]; TILES]; WARP_TILES]; 2 * QUARTERS as usize];
 
 /// A tile has `ROWS` rows, which are `WARP_TILES` warp tiles.
@@ -62,7 +62,7 @@ fn multiply<T: Half, const ROWS: usize, const WARP_TILES: usize, const STAGES: u
         Places::new::<T, ROWS>(half, quarter * WARP_UNITS + i as u32, params.weight.group_shift)
     });
     let (mut acc, mut filling) = ([[[0.0; 4]; TILES]; WARP_TILES], 0);
-    // The first rounds only fetch. Each round starts with a barrier, so the previous tile is out of the way.
+    // The first rounds only load. Each round starts with a barrier, so no warp still reads the previous tile.
     for round in 0..steps + STAGES - 1 {
         thread::keep_rolled();
         if STAGES == 3 {
@@ -88,7 +88,8 @@ fn multiply<T: Half, const ROWS: usize, const WARP_TILES: usize, const STAGES: u
     acc
 }
 
-/// Where in a stage this lane reads one unit. Worked out in the loop, that would take as long as the decoding.
+/// The offsets in a stage at which this lane reads one unit. Computing them in the loop would take as long as the
+/// decoding.
 #[derive(Clone, Copy)]
 struct Places {
     quantized: u32,
@@ -136,7 +137,8 @@ fn multiply_unit<T: Half, const WARP_TILES: usize>(
     }
 }
 
-/// Adds up the quarters, in order. Then a warp takes each 16 × 16 of the output through the epilogue.
+/// Adds up the four warps' quarters of K, in order. Then a warp takes each 16 × 16 of the output through the
+/// epilogue.
 fn finish<T: Half, const WARP_TILES: usize>(
     epilogue: &Epilogue,
     acc: [[AccFragment; TILES]; WARP_TILES],

@@ -7,7 +7,7 @@ use crate::gemm::int4::weight::Weight;
 use crate::gemm::problem::Operand;
 use crate::gemm::schedule::Schedule;
 
-/// Columns of a block's tile of sums.
+/// Columns of a block's accumulator.
 pub const COLUMNS: u32 = 2 * HALF_COLUMNS;
 pub(super) const HALF_COLUMNS: u32 = 8 * TILES as u32;
 pub(crate) const THREADS: u32 = 2 * QUARTERS * warp::LANES;

@@ -1,6 +1,7 @@
 //! A consumer warp. It has 16 rows of the weight: neighbours, or eight gates and their values.
 //!
-//! Rows `g` and `g + 8` of its operand are rows `2 * g` and `2 * g + 1` of those, so that a lane's terms lie together.
+//! Rows `g` and `g + 8` of its A operand are rows `2 * g` and `2 * g + 1` of those 16, so that a lane gets both rows'
+//! scales and zero points in one load.
 
 use core::array;
 
@@ -22,7 +23,7 @@ use crate::parts::tile::{SharedTile, Tile};
 type QuantizedTile = Tile<u32, { COLUMNS as usize }>;
 type ScaleZeroTile = Tile<u32, { STEP_UNITS as usize }, { (COLUMNS / SCALE_ZERO_BOX_COLUMNS) as usize }>;
 
-/// `MOST_TILES` of sums hold the kernel's most rows of input.
+/// The kernel's tallest tile has `MOST_TILES` × 8 rows of input.
 pub fn run<T: Half, const MOST_TILES: usize>(params: &Params, mut pipeline: Pipeline<u8>, warp: u32) {
     let epilogue = &params.epilogue;
     for work in params.own_work() {
@@ -48,7 +49,8 @@ pub fn run<T: Half, const MOST_TILES: usize>(params: &Params, mut pipeline: Pipe
     }
 }
 
-/// Where in a stage this lane reads: quantized values for each atom, and terms for each unit.
+/// The offsets in a stage at which this lane reads the 4-bit values of each atom, and the scales and zero points of
+/// each unit.
 struct Places {
     quantized: [u32; ATOMS as usize],
     scale_zero: [u32; STEP_UNITS as usize],
@@ -76,7 +78,8 @@ impl Places {
         }
     }
 
-    /// For each of an atom's two units, a word of quantized values and a word of terms for each of this lane's two rows.
+    /// Loads an atom's 4-bit values, and their scales and zero points: a word of each for two units and this lane's
+    /// two rows.
     fn load(&self, stage: Shared<u8>, atom: usize) -> [[u32; 4]; 2] {
         let scale_zero: [[u32; 2]; 2] =
             array::from_fn(|unit| stage.bytes_on(self.scale_zero[2 * atom + unit]).load());
@@ -85,7 +88,7 @@ impl Places {
     }
 }
 
-/// Sums a tile of `TILES` × 8 rows of input. Each atom is decoded while the previous one's products run.
+/// The main loop for `TILES` × 8 rows of input. Each atom is decoded while the previous one's `wgmma`s run.
 fn multiply<T: Half, const TILES: usize, const MOST_TILES: usize>(
     pipeline: &mut Pipeline<u8>,
     places: &Places,
@@ -131,7 +134,7 @@ fn multiply<T: Half, const TILES: usize, const MOST_TILES: usize>(
     array::from_fn(|tile| acc[tile % TILES])
 }
 
-/// The warp tile of the output that two tiles of sums hold.
+/// Transposes two fragments of the accumulator into a 16 × 16 tile of the output.
 fn transposed(acc: [AccFragment; 2]) -> [AccFragment; 2] {
     let lane = fragment::opaque_lane();
     array::from_fn(|tile| {

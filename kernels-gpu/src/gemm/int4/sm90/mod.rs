@@ -1,7 +1,15 @@
-//! The Hopper kernel. A warp feeds a pipeline by TMA, and two warpgroups decode 64 rows of the weight each.
+//! The Hopper kernel for 4-bit weights. Each block loops over its tiles.
 //!
-//! `wgmma` takes only its left operand from registers. So that is the weight, the input is the right one, and
-//! the sums come out transposed.
+//! - Warps 0 to 7 are two consumer warpgroups, which each decode 64 rows of the weight in registers. Warp 8 is the
+//!   producer, which loads the 4-bit values, their scales and zero points, and the input by TMA.
+//! - A stage's full barrier completes when its TMA bytes have landed. Its empty barrier takes an arrival from each
+//!   consumer, once that one's `wgmma`s have read the input.
+//! - The consumers read the weight with ordinary loads, so the producer issues a proxy fence before it refills a
+//!   stage.
+//! - The consumers initialise the barriers, and one block barrier makes them visible to the producer.
+//!
+//! `wgmma` takes only its A operand from registers. So the weight is A, the input is B, and the accumulator holds the
+//! transpose of the output.
 
 mod consumer;
 mod params;

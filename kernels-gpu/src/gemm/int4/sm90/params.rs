@@ -9,19 +9,19 @@ use crate::parts::schedule::block_items;
 
 /// Rows of the weight in a tile: two halves, which are neighbours, or the gates and the values of a gated product.
 pub const COLUMNS: u32 = 2 * HALF_COLUMNS;
-/// Rows of the weight in a box of quantized values.
+/// Rows of the weight in a box of 4-bit values.
 pub const HALF_COLUMNS: u32 = 64;
 /// The rows of input that a tile can have.
 pub const TILE_ROWS: [u32; 3] = [16, 32, 64];
 
-/// A stage holds the quantized values, then the terms, then the input.
+/// A stage holds the 4-bit values, then the scales and zero points, then the input.
 pub(super) const SCALE_ZERO_OFFSET: u32 = COLUMNS * ROW_BYTES;
-/// A box of terms has a line of 32 columns for each group of the step.
+/// A box of scales and zero points has a row of 32 words for each group of the step.
 pub(super) const SCALE_ZERO_BOX_COLUMNS: u32 = ROW_BYTES / 4;
 pub(super) const SCALE_ZERO_BOX_BYTES: u32 = STEP_UNITS * ROW_BYTES;
 pub(super) const INPUT_OFFSET: u32 =
     SCALE_ZERO_OFFSET + COLUMNS / SCALE_ZERO_BOX_COLUMNS * SCALE_ZERO_BOX_BYTES;
-/// An atom of the input is two units deep.
+/// Swizzle atoms of the input in a step. Each covers two units of K.
 pub(super) const ATOMS: u32 = STEP_UNITS / 2;
 
 /// The size of a stage, for tiles of `tile_rows`.
@@ -34,7 +34,7 @@ pub const fn stage_bytes(tile_rows: u32) -> u32 {
 #[repr(C)]
 #[allow(missing_docs)]
 pub struct Params {
-    /// As 32-bit words, like the terms.
+    /// TMA moves this map and the next as 32-bit words.
     pub quantized: TensorMap,
     pub scale_zero: TensorMap,
     /// For whole tiles, and for the one at the edge: TMA is slow over rows outside a tensor.

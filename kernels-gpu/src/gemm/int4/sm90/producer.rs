@@ -1,4 +1,4 @@
-//! The producer. What lies past K loads as zeros, which add nothing to the sums.
+//! The producer. TMA fills what lies past the end of K with zeros, which add nothing to the accumulator.
 
 use ferrokern_simt::tma::{self, CachePolicy, ROW_BYTES, Tensor};
 use ferrokern_simt::{thread, warp};
@@ -16,7 +16,7 @@ const HALF_SCALE_ZERO_BOXES: u32 = HALF_COLUMNS / SCALE_ZERO_BOX_COLUMNS;
 struct Boxes {
     quantized: Tensor,
     scale_zero: Tensor,
-    /// The first row of each half, and of the weight's end.
+    /// The first row of each half of the tile.
     starts: [u32; 2],
     end: u32,
     step_groups: u32,
@@ -67,7 +67,7 @@ pub fn produce(params: &Params, mut pipeline: Pipeline<u8>) {
         let [whole, edge] = [0, 1].map(|index| params.input[index].within(params));
         let input = if rows == params.tile_rows { whole } else { edge };
         if core::mem::replace(&mut has_started, thread::opaque(1)) == 0 {
-            // This fetches the tensor maps too. Asking for eight steps costs 5 to 9% on an H200.
+            // Prefetch the first step, which fetches the tensor maps too. Eight steps are 5 to 9% slower on an H200.
             if warp::elect() {
                 boxes.for_each(work.first_step, |tensor, origin, _, _| tensor.prefetch(origin));
             }
@@ -81,7 +81,7 @@ pub fn produce(params: &Params, mut pipeline: Pipeline<u8>) {
         for step in work.first_step..work.first_step + work.steps {
             thread::keep_rolled();
             let (stage, full) = pipeline.acquire_part(bytes, warp::elect);
-            // The consumers took the stage's quantized values and terms by ordinary reads.
+            // The consumers read this stage's weights with ordinary loads, which TMA must not overtake.
             tma::order_after_reads();
             if warp::elect() {
                 boxes.for_each(step, |tensor, origin, offset, _| {
