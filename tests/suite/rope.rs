@@ -1,5 +1,6 @@
 use std::f64::consts::TAU;
 
+use approx::assert_abs_diff_eq;
 use ferrokern::{CacheAppend, Float, Op, Rope, RopeFrequencies, Tensor, bf16, f16};
 use proptest::prelude::*;
 
@@ -148,7 +149,7 @@ fn positions_far_out(rig: &Rig) -> Outcome {
     let (x, one) = (rig.tensor::<f32, 3>([5, 1, 2], PACKED, |i| [1.0, 0.0][i % 2]), rig.constant([1], 1.0));
     let output = rig.check(&Rope::new(&x, &one, &positions), [5, 1, 2], PACKED)?;
     for (actual, expected) in output.into_iter().zip([0.8193, -0.5734, -0.8180, -0.5752]) {
-        assert!((actual - expected).abs() < 1e-4, "{actual} for {expected}");
+        assert_abs_diff_eq!(actual, expected, epsilon = 1e-4);
     }
     // Here whole and half turns are the last that an `f32` tells apart.
     let positions: Vec<i32> =
@@ -194,7 +195,8 @@ fn llama3_slows_only_the_slow_pairs(rig: &Rig) -> Outcome {
     assert!((35..64).all(|pair| scaled[pair] == plain[pair] / 8.0));
     for pair in 29..35 {
         let smooth = (8192.0 * f64::from(plain[pair]) / TAU - 1.0) / 3.0;
-        assert!((f64::from(scaled[pair] / plain[pair]) - ((1.0 - smooth) / 8.0 + smooth)).abs() < 1e-6);
+        let expected = (1.0 - smooth) / 8.0 + smooth;
+        assert_abs_diff_eq!(f64::from(scaled[pair] / plain[pair]), expected, epsilon = 1e-6);
     }
     Ok(())
 }

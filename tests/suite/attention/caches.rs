@@ -1,5 +1,6 @@
 //! Packed batches and caches, whose lengths and page ids are on the device.
 
+use approx::abs_diff_eq;
 use ferrokern::{Attention, Float, Op, Tensor, bf16, f16};
 
 use super::PACKED;
@@ -29,7 +30,7 @@ fn nan_in_unused_cache<T: Float>(rig: &Rig) -> Outcome {
         let q = rig.constant(shape, 0.0);
         let output =
             floats(&rig.check(&Attention::new(&q, &cache, &cache).paged(&table, &lengths), shape, PACKED)?);
-        assert!(output.iter().all(|y| (y - 2.0).abs() < 1e-6), "{output:?}");
+        assert!(output.iter().all(|&y| abs_diff_eq!(y, 2.0, epsilon = 1e-6)), "{output:?}");
     }
     Ok(())
 }

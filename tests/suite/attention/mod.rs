@@ -3,6 +3,7 @@ mod caches;
 mod options;
 mod properties;
 
+use approx::abs_diff_eq;
 use ferrokern::{Attention, Float, bf16, f16};
 
 use crate::support::{Outcome, Placement, Rig, Suite, assert_all, bits, floats};
@@ -98,7 +99,11 @@ fn the_causal_mask_ends_at_the_last_key<T: Float>(rig: &Rig) -> Outcome {
             let v = rig.tensor([1, keys, 1, dim], PACKED, |index| (index / dim + 1) as f32);
             let output = floats(&rig.check(&Attention::new(&q, &k, &v).causal(), shape, PACKED)?);
             assert!(
-                output.iter().enumerate().all(|(index, y)| (y - expected[index / dim]).abs() < 1e-6),
+                output.iter().enumerate().all(|(index, &y)| abs_diff_eq!(
+                    y,
+                    expected[index / dim],
+                    epsilon = 1e-6
+                )),
                 "{output:?}"
             );
         }

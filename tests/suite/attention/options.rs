@@ -1,5 +1,6 @@
 //! Windows, caps, biases, and results that are merged by their log-sum-exp.
 
+use approx::abs_diff_eq;
 use ferrokern::{Attention, Float, MergeAttention, Op, bf16, f16};
 
 use super::PACKED;
@@ -56,7 +57,7 @@ fn adjustments_give_known_weights<T: Float>(rig: &Rig) -> Outcome {
             let mut output = rig.stream.zeros(shape)?;
             op.launch(&rig.stream, &mut output)?;
             let last = floats(&rig.stream.download(&output)?).pop().unwrap();
-            assert!((last - weight).abs() < 0.004, "{last} for {weight}: {op:?}");
+            assert!(abs_diff_eq!(last, weight, epsilon = 0.004), "{last} for {weight}: {op:?}");
         }
     }
     Ok(())
@@ -105,7 +106,7 @@ fn merged_parts_are_the_whole<T: Float>(rig: &Rig) -> Outcome {
 pub fn assert_close(actual: &[f32], expected: &[f32], allowed: f32) {
     assert_eq!(actual.len(), expected.len());
     for (index, (a, b)) in actual.iter().zip(expected).enumerate() {
-        assert!(a == b || (a - b).abs() <= allowed, "element {index} is {a}, not {b}");
+        assert!(a == b || abs_diff_eq!(a, b, epsilon = allowed), "element {index} is {a}, not {b}");
     }
 }
 

@@ -1,5 +1,6 @@
 //! The functions of `math`, and conversions.
 
+use approx::abs_diff_eq;
 use ferrokern::{bf16, f16};
 use ferrokern_kernels::conformance::{CONVERSIONS, MATH};
 use ferrokern_simt::Scalar;
@@ -55,7 +56,7 @@ fn approximations_keep_their_bounds(rig: &Rig) -> Outcome {
     let mut faults = Vec::new();
     for (&x, [power, reciprocal, root, ..]) in values.iter().zip(evaluate(rig, &arguments)?) {
         let exact_root = 1.0 / f64::from(x).sqrt();
-        let root_is_close = (f64::from(root) / exact_root - 1.0).abs() <= (-22.9f64).exp2();
+        let root_is_close = abs_diff_eq!(f64::from(root) / exact_root, 1.0, epsilon = (-22.9f64).exp2());
         let verdicts = [
             ("exp2", power, within_ulps(power, f64::from(x).exp2(), 2)),
             ("reciprocal", reciprocal, within_ulps(reciprocal, 1.0 / f64::from(flush(x)), 1)),

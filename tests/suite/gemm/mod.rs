@@ -1,6 +1,7 @@
 pub mod plans;
 pub mod properties;
 
+use approx::abs_diff_eq;
 use ferrokern::{Activation, Float, Linear, MatMul, Op, bf16, f16};
 
 use crate::bias_activation::ACTIVATIONS;
@@ -240,7 +241,7 @@ fn tf32_rounds_its_operands(rig: &Rig) -> Outcome {
         for op in [Linear::new(&x, &identity), Linear::new(&identity, &x)] {
             let output = rig.check(&op.tf32(), [64, 64], PACKED)?;
             assert!(
-                output.iter().all(|y| (y / rounded - 1.0).abs() < STEP / 8.0),
+                output.iter().all(|y| abs_diff_eq!(y / rounded, 1.0, epsilon = (STEP / 8.0).next_down())),
                 "{} for {operand}",
                 output[0]
             );

@@ -2,6 +2,7 @@
 
 use std::num::NonZeroU32;
 
+use approx::abs_diff_eq;
 use ferrokern::{Activation, Float, Int4Linear, Int4Weight, Op, Simulator, bf16, f16};
 
 use super::PACKED;
@@ -105,7 +106,7 @@ fn quantizing_keeps_within_half_a_step<T: Float>(rig: &Rig) -> Outcome {
         // A scale and a value are each rounded to `T`, whose last place is at most 2⁻⁷ of it or else 6e-8.
         let allowed = 0.51 * (high.max(0.0) / 15.0 - low.min(0.0) / 15.0) + value.abs() / 128.0 + 6e-8;
         assert!(
-            (restored - value).abs() <= allowed && (value != 0.0 || restored == 0.0),
+            abs_diff_eq!(restored, value, epsilon = allowed) && (value != 0.0 || restored == 0.0),
             "{restored} for {value}"
         );
     }

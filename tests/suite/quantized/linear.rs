@@ -1,5 +1,6 @@
 //! Products of 8-bit quantized values.
 
+use approx::assert_abs_diff_eq;
 use ferrokern::conformance::with_chooser;
 use ferrokern::{Activation, Arch, Op, QuantizedLinear, bf16, e4m3, f16};
 
@@ -124,7 +125,7 @@ fn fp8_sums_are_promoted(rig: &Rig) -> Outcome {
     let [unsplit, fast] =
         [op, op.coarse_sums()].map(|op| with_tile([64, 128], || rig.check(&op, [1, 1], PACKED)));
     for sum in [planned, unsplit?[0]] {
-        assert!((sum - 81919.0).abs() <= 128.0, "{sum}");
+        assert_abs_diff_eq!(sum, 81919.0, epsilon = 128.0);
     }
     assert_eq!(fast?[0] < 70_000.0, rig.arch == Arch::Sm90);
     Ok(())

@@ -1,5 +1,6 @@
 //! The norms that write quantized values.
 
+use approx::abs_diff_eq;
 use ferrokern::{Float, LayerNorm, Op, Quantize, RmsNorm, bf16, e4m3, f16};
 
 use super::{PACKED, QuantizedElement, scales};
@@ -87,7 +88,7 @@ fn zero_and_nan_rows_are_normed_and_quantized<Q: QuantizedElement>(rig: &Rig) ->
             [quantized[0].into(), quantized[2 * columns].into(), scales[0]],
             [0.0, Q::MAX_VALUE, f32::MIN_POSITIVE]
         );
-        assert!(scales[1].is_nan() && (scales[2] - 1.0).abs() < 1e-5, "{scales:?}");
+        assert!(scales[1].is_nan() && abs_diff_eq!(scales[2], 1.0, epsilon = 1e-5), "{scales:?}");
     }
     Ok(())
 }

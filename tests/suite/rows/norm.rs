@@ -1,3 +1,4 @@
+use approx::{abs_diff_eq, assert_abs_diff_eq};
 use ferrokern::{BiasActivation, Float, LayerNorm, Op, RmsNorm, bf16, f16};
 
 use super::shapes;
@@ -114,7 +115,7 @@ fn a_large_mean_does_not_cancel(rig: &Rig) -> Outcome {
     let x = rig.values::<f32, 1>([4], &[10000.0, 10001.0, 10002.0, 10003.0]);
     let output = rig.check(&LayerNorm::new(&x, &rig.constant([4], 1.0)), [4], PACKED)?;
     for (actual, expected) in output.into_iter().zip([-1.3416, -0.4472, 0.4472, 1.3416]) {
-        assert!((actual - expected).abs() < 1e-4, "{actual} for {expected}");
+        assert_abs_diff_eq!(actual, expected, epsilon = 1e-4);
     }
     Ok(())
 }
@@ -144,8 +145,8 @@ fn a_huge_outlier_anywhere<T: Float>(rig: &Rig) -> Outcome {
         let (weight, mut scales) = (rig.constant([columns], 1.0), rig.blank([shape[0]], PACKED));
         let assert_peaks = |output: Vec<f32>, peak: f32| {
             for (row, &(column, value)) in output.chunks(columns).zip(outliers) {
-                let error = row[column] / peak.copysign(value) - 1.0;
-                assert!(error.abs() < 0.005, "{} for {peak}, in column {column} of {columns}", row[column]);
+                let is_close = abs_diff_eq!(row[column] / peak.copysign(value), 1.0, epsilon = 0.005);
+                assert!(is_close, "{} for {peak}, in column {column} of {columns}", row[column]);
             }
         };
         let layer = LayerNorm::new(&x, &weight);

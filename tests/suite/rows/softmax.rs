@@ -1,3 +1,4 @@
+use approx::abs_diff_eq;
 use ferrokern::{Float, Op, Softmax, bf16, f16};
 
 use super::{PACKED, boundaries, shapes};
@@ -73,7 +74,8 @@ fn zeros_give_equal_shares(rig: &Rig) -> Outcome {
         let output =
             rig.check(&Softmax::new(&rig.constant::<f32, 2>([3, width], 0.0)), [3, width], PACKED)?;
         assert_all(&output, output[0]);
-        assert!((output[0] * width as f32 - 1.0).abs() < 3e-7, "{} in a row of {width}", output[0]);
+        let total = output[0] * width as f32;
+        assert!(abs_diff_eq!(total, 1.0, epsilon = 3e-7), "{} in a row of {width}", output[0]);
     }
     Ok(())
 }
