@@ -65,7 +65,8 @@ pub(super) fn float_last_place(value: f64, digits: u32, normal: [f64; 2]) -> f64
 macro_rules! floats {
     ($($float:ident: $narrow:expr;)+) => {$(
         impl sealed::Element for $float {
-            const LARGEST: f64 = (2.0 - 1.0 / (1 << ($float::MANTISSA_DIGITS - 1)) as f64) * (1u128 << ($float::MAX_EXP - 1)) as f64;
+            const LARGEST: f64 =
+                (2.0 - 1.0 / (1 << ($float::MANTISSA_DIGITS - 1)) as f64) * (1u128 << ($float::MAX_EXP - 1)) as f64;
 
             #[inline]
             fn widen(self) -> f64 {

@@ -29,7 +29,8 @@ pub fn send<T>(rank: u32, target: Shared<Vector<T>>, vector: Vector<T>, barrier:
         asm!(
             "{{ .reg .b32 place, twin; mapa.shared::cluster.u32 place, {1}, {0};",
             "mapa.shared::cluster.u32 twin, {2}, {0};",
-            "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [place], {{{3}, {4}, {5}, {6}}}, [twin]; }}",
+            "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 \
+             [place], {{{3}, {4}, {5}, {6}}}, [twin]; }}",
             in(reg32) rank, in(reg32) target.address(), in(reg32) barrier.address(),
             in(reg32) words[0], in(reg32) words[1], in(reg32) words[2], in(reg32) words[3],
         ),

@@ -23,7 +23,8 @@ pub fn start_if<T>(target: Shared<T>, source: Global<T>, chosen: bool) {
             macro_rules! copy {
                 ($cache:literal) => {
                     asm!(
-                        concat!("{{ .reg .pred p; setp.ne.u32 p, {}, 0; @p cp.async", $cache, ".shared.global [{}], [{}], {}; }}"),
+                        concat!("{{ .reg .pred p; setp.ne.u32 p, {}, 0; @p cp.async", $cache,
+                                ".shared.global [{}], [{}], {}; }}"),
                         in(reg32) u32::from(chosen), in(reg32) target.address(), in(reg64) source.address(),
                         const size_of::<T>(),
                     )

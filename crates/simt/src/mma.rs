@@ -57,7 +57,8 @@ pub fn multiply<T: Float>(acc: &mut AccFragment, a: [u32; 4], b: [u32; 2]) {
             macro_rules! mma {
                 ($k:literal, $sum:literal, $types:literal) => {
                     asm!(
-                        concat!("mma.sync.aligned.m16n8", $k, ".row.col", $sum, $types, $sum, " {{{0}, {1}, {2}, {3}}},"),
+                        concat!("mma.sync.aligned.m16n8", $k, ".row.col", $sum, $types, $sum,
+                                " {{{0}, {1}, {2}, {3}}},"),
                         "{{{4}, {5}, {6}, {7}}}, {{{8}, {9}}}, {{{0}, {1}, {2}, {3}}};",
                         inout(reg32) acc[0], inout(reg32) acc[1], inout(reg32) acc[2], inout(reg32) acc[3],
                         in(reg32) a[0], in(reg32) a[1], in(reg32) a[2], in(reg32) a[3],

@@ -134,10 +134,12 @@ pub fn decode_nibbles<T: Half>(word: u32, scale_zero: u32) -> u32 {
                 ($pairs:literal, $ones:literal) => {
                     asm!(
                         "{{ .reg .b16 low, high; .reg .b32 x, offsets, scales, ones, zeros;",
-                        "mov.b32 {{low, high}}, {scale_zero}; mov.b32 offsets, {{low, low}}; mov.b32 scales, {{high, high}};",
+                        "mov.b32 {{low, high}}, {scale_zero}; mov.b32 offsets, {{low, low}}; \
+                         mov.b32 scales, {{high, high}};",
                         concat!("mov.b32 ones, ", $ones, "; mov.b32 zeros, 0x80008000;"),
                         "lop3.b32 x, {word}, {nibbles}, {anchors}, 0xea;",
-                        concat!("fma.rn.", $pairs, " x, x, ones, offsets; fma.rn.", $pairs, " {pair}, x, scales, zeros; }}"),
+                        concat!("fma.rn.", $pairs, " x, x, ones, offsets; fma.rn.",
+                                $pairs, " {pair}, x, scales, zeros; }}"),
                         pair = out(reg32) pair, word = in(reg32) word, scale_zero = in(reg32) scale_zero,
                         nibbles = const NIBBLES, anchors = in(reg32) anchors, options(pure, nomem, nostack),
                     )

@@ -84,7 +84,8 @@ macro_rules! bulk_load {
         match $cache_policy {
             CachePolicy::Normal => load!("", "", ""),
             CachePolicy::EvictFirst => load!(
-                ".reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0; ", ".L2::cache_hint", ", policy"
+                ".reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0; ",
+                ".L2::cache_hint", ", policy"
             ),
         }
     }};

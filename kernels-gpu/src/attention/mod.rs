@@ -51,43 +51,43 @@ kernels! {
     }
     /// `mma`, for heads of up to 32.
     pub static SM80_32: portable::Params = attention_sm80_d32<T in [f16, bf16]> {
-        body: portable::run::<T, 64, 1, 64, 8, 1, 4, 1>, targets: Portable, threads: portable::THREADS, blocks_per_sm: 2,
-        shared_bytes: size_of::<portable::Storage<T, 64, 64, 1, 1>>(),
+        body: portable::run::<T, 64, 1, 64, 8, 1, 4, 1>, targets: Portable, threads: portable::THREADS,
+        blocks_per_sm: 2, shared_bytes: size_of::<portable::Storage<T, 64, 64, 1, 1>>(),
     }
     /// `mma`, for heads of up to 64.
     pub static SM80_64: portable::Params = attention_sm80_d64<T in [f16, bf16]> {
-        body: portable::run::<T, 64, 1, 64, 8, 1, 8, 1>, targets: Portable, threads: portable::THREADS, blocks_per_sm: 2,
-        shared_bytes: size_of::<portable::Storage<T, 64, 64, 1, 1>>(),
+        body: portable::run::<T, 64, 1, 64, 8, 1, 8, 1>, targets: Portable, threads: portable::THREADS,
+        blocks_per_sm: 2, shared_bytes: size_of::<portable::Storage<T, 64, 64, 1, 1>>(),
     }
     /// `mma`, for heads of up to 128.
     pub static SM80_128: portable::Params = attention_sm80_d128<T in [f16, bf16]> {
-        body: portable::run::<T, 128, 2, 32, 4, 2, 16, 2>, targets: Portable, threads: portable::THREADS, blocks_per_sm: 2,
-        shared_bytes: size_of::<portable::Storage<T, 128, 32, 2, 2>>(),
+        body: portable::run::<T, 128, 2, 32, 4, 2, 16, 2>, targets: Portable, threads: portable::THREADS,
+        blocks_per_sm: 2, shared_bytes: size_of::<portable::Storage<T, 128, 32, 2, 2>>(),
     }
     /// `mma`, for heads of up to 256.
     pub static SM80_256: portable::Params = attention_sm80_d256<T in [f16, bf16]> {
-        body: portable::run::<T, 64, 1, 32, 4, 4, 32, 1>, targets: Portable, threads: portable::THREADS, blocks_per_sm: 2,
-        shared_bytes: size_of::<portable::Storage<T, 64, 32, 4, 1>>(),
+        body: portable::run::<T, 64, 1, 32, 4, 4, 32, 1>, targets: Portable, threads: portable::THREADS,
+        blocks_per_sm: 2, shared_bytes: size_of::<portable::Storage<T, 64, 32, 4, 1>>(),
     }
     /// Exact `f32`, for heads of up to 32.
     pub static FMA_32: portable::Params = attention_fma_d32<T in [f32]> {
-        body: portable::run::<T, 64, 1, 32, 4, 1, 4, 1>, targets: Portable, threads: portable::THREADS, blocks_per_sm: 2,
-        shared_bytes: size_of::<portable::Storage<T, 64, 32, 1, 1>>(),
+        body: portable::run::<T, 64, 1, 32, 4, 1, 4, 1>, targets: Portable, threads: portable::THREADS,
+        blocks_per_sm: 2, shared_bytes: size_of::<portable::Storage<T, 64, 32, 1, 1>>(),
     }
     /// Exact `f32`, for heads of up to 64.
     pub static FMA_64: portable::Params = attention_fma_d64<T in [f32]> {
-        body: portable::run::<T, 64, 1, 32, 4, 2, 8, 1>, targets: Portable, threads: portable::THREADS, blocks_per_sm: 2,
-        shared_bytes: size_of::<portable::Storage<T, 64, 32, 2, 1>>(),
+        body: portable::run::<T, 64, 1, 32, 4, 2, 8, 1>, targets: Portable, threads: portable::THREADS,
+        blocks_per_sm: 2, shared_bytes: size_of::<portable::Storage<T, 64, 32, 2, 1>>(),
     }
     /// Exact `f32`, for heads of up to 128.
     pub static FMA_128: portable::Params = attention_fma_d128<T in [f32]> {
-        body: portable::run::<T, 64, 1, 32, 4, 4, 16, 1>, targets: Portable, threads: portable::THREADS, blocks_per_sm: 2,
-        shared_bytes: size_of::<portable::Storage<T, 64, 32, 4, 1>>(),
+        body: portable::run::<T, 64, 1, 32, 4, 4, 16, 1>, targets: Portable, threads: portable::THREADS,
+        blocks_per_sm: 2, shared_bytes: size_of::<portable::Storage<T, 64, 32, 4, 1>>(),
     }
     /// Exact `f32`, for heads of up to 256.
     pub static FMA_256: portable::Params = attention_fma_d256<T in [f32]> {
-        body: portable::run::<T, 64, 1, 16, 2, 8, 32, 1>, targets: Portable, threads: portable::THREADS, blocks_per_sm: 2,
-        shared_bytes: size_of::<portable::Storage<T, 64, 16, 8, 1>>(),
+        body: portable::run::<T, 64, 1, 16, 2, 8, 32, 1>, targets: Portable, threads: portable::THREADS,
+        blocks_per_sm: 2, shared_bytes: size_of::<portable::Storage<T, 64, 16, 8, 1>>(),
     }
     /// A few queries a sequence, for heads of up to 64.
     pub static DECODE_64: decode::Params = attention_decode_d64<T in [f16, bf16]> {

@@ -210,7 +210,8 @@ pub(super) fn run<
                 );
             }
         }
-        // Each stage runs for all the warp tiles before the next, so that they hide each other's latencies.
+        // Each part of the softmax runs for all the warp tiles before the next part. They then hide each other's
+        // latencies, and PV overlaps `exp2`.
         let corrections: [_; WARP_TILES] = array::from_fn(|warp_tile| {
             softmax[warp_tile].update_max::<T>(&scores[warp_tile], scoring.scale_log2)
         });

@@ -4,7 +4,7 @@ use ferrokern::{Float, LayerNorm, Op, QuantizedNorm, Result, RmsNorm, Stream, Te
 
 use super::quantization::{Bytes, Quantization, QuantizedTensor};
 
-/// What a [`Projection`](super::Projection) reads: a row for each token, and for 8-bit weights those rows quantized too.
+/// What a [`Projection`](super::Projection) reads: a row for each token, also quantized if the weights are 8-bit.
 pub struct Input<T> {
     pub(super) floats: Tensor<T, 2>,
     pub(super) bytes: Option<Bytes>,

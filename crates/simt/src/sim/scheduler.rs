@@ -115,7 +115,7 @@ impl Cluster {
     /// On a fault, also says which thread of the cluster it belongs to.
     fn run(&mut self, random: &mut fastrand::Rng) -> Result<(), (usize, Cause)> {
         let warps = self.threads.len() / 32;
-        // In half of the clusters, one warp runs only when no other can. By chance alone it would never fall far behind.
+        // In half of the clusters, one warp runs only when no other can. By chance, it would never fall far behind.
         let laggard = random.usize(..2 * warps);
         loop {
             let start = random.usize(..warps);

@@ -71,7 +71,7 @@ pub struct Params {
 }
 
 type Queries<T, const ATOMS: usize> = Tile<T, { QUERIES as usize }, ATOMS>;
-/// A consumer's output buffer. Heads of 256 leave shared memory for only half of it, so they store in two rounds.
+/// A consumer's output buffer. It holds half of a head of 256, since no more fits, so those take two rounds.
 type OutputTile<T> = Tile<T, { OUTPUT_TOKENS as usize }, 2>;
 
 #[repr(C)]

@@ -1,4 +1,5 @@
-//! The portable kernels. Four warps copy stages ahead with `cp.async`, and multiply them with an [`Engine`](engine::Engine).
+//! The portable kernels. Four warps copy stages ahead with `cp.async`, and multiply them with an
+//! [`Engine`](engine::Engine).
 //!
 //! A stage holds *panels* of up to 64 rows of an operand: one or two of A, then two of B. Each warp takes a
 //! piece of both panels of B, so that in a gated product it has the gates and the values of the same columns.

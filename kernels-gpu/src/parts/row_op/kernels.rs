@@ -25,7 +25,8 @@ pub struct RowKernels<P: 'static> {
 /// Declares `KERNELS` and `TABLE`. `$op` makes the [`RowOp`](super::RowOp) of `$params`, which have `rows`.
 macro_rules! row_kernels {
     ($params:ty, $op:ty, $vectors:tt,
-     $plain:ident, $peeled:ident, $flat:ident, $short:ident, $long:ident, $clustered:ident, $clustered_vectorized:ident) => {
+     $plain:ident, $peeled:ident, $flat:ident, $short:ident, $long:ident,
+     $clustered:ident, $clustered_vectorized:ident) => {
         use ferrokern_simt::{Variant, bf16, f16};
         use $crate::parts::row_op::{self, LONG_THREADS, MAX_CLUSTER, SHORT_THREADS, flat, plain, persistent};
 
@@ -41,7 +42,11 @@ macro_rules! row_kernels {
             affine: <$op as row_op::RowOp<f32>>::AFFINE_COUNT,
         };
 
-        fn run_persistent<T: ferrokern_simt::Float, const N: usize>(params: &$params, whole_warps: bool, clustered: bool) {
+        fn run_persistent<T: ferrokern_simt::Float, const N: usize>(
+            params: &$params,
+            whole_warps: bool,
+            clustered: bool,
+        ) {
             persistent::run::<T, _, N>(&params.rows, &<$op>::from(params), persistent::Build { whole_warps, clustered })
         }
 
@@ -52,7 +57,9 @@ macro_rules! row_kernels {
             }
             pub static PEELED: $params = $peeled<T in [f16, bf16, f32]> {
                 body: |params| {
-                    plain::run::<T, _, { plain::PEEL_SLOTS + $vectors }>(&params.rows, &<$op>::from(params), plain::PEEL_SLOTS)
+                    plain::run::<T, _, { plain::PEEL_SLOTS + $vectors }>(
+                        &params.rows, &<$op>::from(params), plain::PEEL_SLOTS,
+                    )
                 },
                 targets: Both, threads: LONG_THREADS, blocks_per_sm: 2,
                 shared_bytes: row_op::RowParams::PLAIN_SHARED_BYTES,

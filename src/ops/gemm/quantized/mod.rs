@@ -89,8 +89,8 @@ impl<'a, Q: Quantized, T: Float, const R: usize> QuantizedLinear<'a, Q, T, R> {
 }
 
 impl<T: Float, const R: usize> QuantizedLinear<'_, e4m3, T, R> {
-    /// Fast accumulation: lets Hopper accumulate all of K in 14 bits, with no promotion to `f32`. That loses more the
-    /// longer K is: next to a sum of 65,536, terms below 8 vanish.
+    /// Fast accumulation: lets Hopper accumulate all of K in 14 bits, with no promotion to `f32`. That is faster, and
+    /// loses more the longer K is: next to a sum of 65,536, terms below 8 vanish.
     pub fn coarse_sums(self) -> Self {
         Self { format: Format::E4m3FastAccumulation, ..self }
     }
