@@ -16,8 +16,8 @@ fn each_misuse_gets_its_error_and_no_other() {
     let package = outside.join("misuse");
     let manifest = format!(
         "package = {{ name = 'misuse', edition = '2024' }}\nlib.path = 'cases.rs'\n\
-         dependencies.ferrokern.path = {root:?}\n\
-         dependencies.cudarc = {{ version = '*', default-features = false }}\n[workspace]\n"
+         dependencies.ferrokern = {{ path = {root:?}, features = ['cudarc'] }}\n\
+         dependencies.cudarc = {{ version = '*', default-features = false, features = ['cuda-11040'] }}\n[workspace]\n"
     );
     fs::create_dir_all(&package).unwrap();
     fs::write(package.join("Cargo.toml"), manifest).unwrap();
