@@ -1,4 +1,4 @@
-//! Launches the probes that hold the simulator against a GPU, and overrides the choice of a product's tiles.
+//! Launches the probes that compare the simulator with a GPU, and overrides the choice of a product's tiles.
 //! For this repository's tests and tuning; not a stable API.
 
 use ferrokern_simt::tma::{TensorMap, TensorSpec};
@@ -31,7 +31,8 @@ impl Words {
 
 /// The PTX that `arch` runs for the kernel `name`, which must be built for it.
 pub fn ptx(arch: Arch, name: &str) -> String {
-    crate::device::ptx::module(arch, name)
+    let variant = ferrokern_kernels::variants().find(|variant| variant.name == name).expect("no such kernel");
+    crate::device::ptx::module(arch, variant).expect("ptx/ is stale")
 }
 
 /// The device's encoding of `spec`.

@@ -104,7 +104,18 @@ pub enum Error {
         description: String,
     },
 
-    /// The simulator caught a kernel at fault. This is a bug in ferrokern.
+    /// A kernel of another crate has no PTX that matches its source.
+    #[error("cannot launch {kernel}: {cause}; build it with `cargo ferrokern-ptx`")]
+    #[non_exhaustive]
+    Ptx {
+        /// The kernel's name.
+        kernel: &'static str,
+        /// What is wrong.
+        cause: String,
+    },
+
+    /// The simulator caught a kernel at fault. Unless it is a [`Custom`](crate::Custom) one, this is a bug in
+    /// ferrokern.
     #[error("the simulator stopped {description}")]
     #[non_exhaustive]
     KernelFault {

@@ -43,6 +43,8 @@
 //! Ops also run on other libraries' streams and memory, with no copy: see [`Device::wrap_raw`], and with the
 //! features `cudarc` and `cust`, `Device::wrap_cudarc` and `Device::wrap_cust`.
 //!
+//! [`Stream::custom`] puts your own kernels, and other libraries' calls, among the ops.
+//!
 //! With the feature `sim`, `Device::simulated` runs the same kernels on the CPU, for tests.
 //!
 //! Each launch writes its [`Plan`] to the [`log`] target `ferrokern` at the debug level, and the first to take
@@ -51,6 +53,7 @@
 #[cfg(feature = "conformance")]
 #[doc(hidden)]
 pub mod conformance;
+mod custom;
 mod device;
 mod error;
 mod interop;
@@ -58,6 +61,7 @@ mod ops;
 mod reference;
 mod tensor;
 
+pub use custom::Custom;
 #[cfg(feature = "sim")]
 pub use device::Simulator;
 pub use device::{Arch, BadRow, Device, Event, Graph, Pinned, Properties, Resources, Stream};

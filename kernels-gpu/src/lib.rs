@@ -8,7 +8,6 @@
 //! it on the stack.
 
 #![no_std]
-#![cfg_attr(target_arch = "nvptx64", feature(abi_ptx))]
 // Indices here are positions in a fragment or a tile, and usually address several arrays at once.
 #![allow(clippy::needless_range_loop)]
 
@@ -56,11 +55,4 @@ pub fn variants() -> impl Iterator<Item = &'static Variant> {
     #[cfg(feature = "conformance")]
     let tables = tables.into_iter().chain([conformance::TABLE]);
     tables.into_iter().flatten().copied().flatten()
-}
-
-/// Never called: with `-Cpanic=immediate-abort` a panic is a trap where it happens.
-#[cfg(target_arch = "nvptx64")]
-#[panic_handler]
-fn panic(_: &core::panic::PanicInfo) -> ! {
-    loop {}
 }

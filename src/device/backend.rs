@@ -1,6 +1,7 @@
 //! The seam between this crate and what runs its kernels: the driver or the simulator.
 
 use std::any::Any;
+use std::ffi::c_void;
 use std::time::Duration;
 
 use ferrokern_simt::Variant;
@@ -24,6 +25,10 @@ impl Handle {
 
     pub fn from_raw<T>(raw: *mut T) -> Self {
         Self(raw.expose_provenance())
+    }
+
+    pub fn raw(self) -> *mut c_void {
+        std::ptr::with_exposed_provenance_mut(self.0)
     }
 }
 
@@ -50,7 +55,12 @@ pub(crate) enum Command<'a> {
         address: u64,
         bytes: usize,
     },
+    /// A graph from [`Backend::capture_foreign`]. Only another graph can hold it.
+    Child(Handle),
 }
+
+/// Another library's work, which queues itself on the stream that it is given.
+pub(crate) type ForeignWork<'a> = &'a mut dyn FnMut(*mut c_void);
 
 /// Another library's object, held so that the driver's handle inside it stays valid.
 pub(crate) type Keeper = Box<dyn Any + Send + Sync>;
@@ -92,6 +102,7 @@ pub(crate) trait Backend: Send + Sync {
     unsafe fn is_capturing(&self, queue: Handle) -> Result<bool>;
     unsafe fn synchronize(&self, queue: Handle) -> Result<()>;
     unsafe fn run(&self, queue: Handle, command: Command) -> Result<()>;
+    unsafe fn run_foreign(&self, queue: Handle, work: ForeignWork) -> Result<()>;
     /// Sets one word of device memory once the queue has come this far.
     unsafe fn store(&self, queue: Handle, address: u64, word: u32) -> Result<()>;
 
@@ -118,6 +129,9 @@ pub(crate) trait Backend: Send + Sync {
     unsafe fn elapsed(&self, start: Handle, end: Handle) -> Result<Duration>;
 
     unsafe fn create_graph(&self, commands: &mut dyn Iterator<Item = Command>) -> Result<Handle>;
+    /// What `work` queues, as a graph that is not executable.
+    unsafe fn capture_foreign(&self, work: ForeignWork) -> Result<Handle>;
+    unsafe fn destroy_child(&self, graph: Handle);
     /// No replay of it may be in flight.
     unsafe fn destroy_graph(&self, graph: Handle);
     /// `commands` are those that the graph was created from.

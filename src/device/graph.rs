@@ -48,7 +48,7 @@ impl Stream {
     /// # Ok::<(), ferrokern::Error>(())
     /// ```
     pub fn capture<E: From<Error>>(&self, work: impl FnOnce(&Stream) -> Result<(), E>) -> Result<Graph, E> {
-        let recording = self.recorded("Stream::capture", work)?;
+        let recording = self.recorded("Stream::capture", true, work)?;
         self.device().load(recording.kernels())?;
         let Recording { steps, allocations, tickets, .. } = recording;
         // SAFETY: each step was a valid launch, and the graph keeps its memory alive.

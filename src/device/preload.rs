@@ -41,7 +41,7 @@ impl Device {
     pub(super) fn load(&self, variants: impl IntoIterator<Item = &'static Variant>) -> Result<()> {
         let mut missing: Vec<_> =
             variants.into_iter().filter(|variant| !self.backend().is_loaded(variant)).collect();
-        missing.sort_by_key(|variant| variant.name);
+        missing.sort_by_key(|variant| ptr::from_ref(*variant));
         missing.dedup_by(|a, b| ptr::eq(*a, *b));
         let next = AtomicUsize::new(0);
         let work = || {
@@ -69,6 +69,7 @@ impl Stream {
     /// Loads the kernels that `work` would launch on this stream, on all cores, and runs none of them.
     ///
     /// `work` may do what it may in a [`capture`](Self::capture), which loads its graph's kernels in the same way.
+    /// Other libraries' work in it is skipped.
     ///
     /// ```
     /// use ferrokern::{BiasActivation, Op, Softmax, Stream};
@@ -85,7 +86,7 @@ impl Stream {
     /// # Ok::<(), ferrokern::Error>(())
     /// ```
     pub fn preload<E: From<Error>>(&self, work: impl FnOnce(&Stream) -> Result<(), E>) -> Result<(), E> {
-        Ok(self.device().load(self.recorded("Stream::preload", work)?.kernels())?)
+        Ok(self.device().load(self.recorded("Stream::preload", false, work)?.kernels())?)
     }
 }
 

@@ -9,15 +9,39 @@ use std::thread::{self, ThreadId};
 
 use ferrokern_simt::Variant;
 
-use super::backend::{Command, Grid};
+use super::Device;
+use super::backend::{Command, Grid, Handle};
 use super::checks::Ticket;
 use super::extent::Extent;
 use super::faults::{Access, Role, Taint};
 use super::memory::{Allocation, Operand};
 
+pub(super) enum Work {
+    Kernel {
+        variant: &'static Variant,
+        grid: Grid,
+        params: Box<dyn Any + Send + Sync>,
+    },
+    /// Of the step's one extent.
+    Zero,
+    Foreign(ChildGraph),
+}
+
+/// Another library's work, as the driver has captured it.
+pub(super) struct ChildGraph {
+    pub device: Device,
+    pub handle: Handle,
+}
+
+impl Drop for ChildGraph {
+    fn drop(&mut self) {
+        // SAFETY: it owns the handle, and a graph that holds it has a copy.
+        unsafe { self.device.backend().destroy_child(self.handle) }
+    }
+}
+
 pub(super) struct Step {
-    /// `None` if the step zeroes its one extent.
-    kernel: Option<(&'static Variant, Grid, Box<dyn Any + Send + Sync>)>,
+    work: Work,
     extents: Vec<Extent>,
     /// For the first of the extents.
     taints: Vec<(Arc<Taint>, Role)>,
@@ -27,12 +51,17 @@ pub(super) struct Step {
 
 impl Step {
     pub fn command(&self) -> Command<'_> {
-        let Some((variant, grid, params)) = &self.kernel else {
-            let zeroed = &self.extents[0];
-            return Command::Zero { address: zeroed.address, bytes: zeroed.distinct_bytes() as usize };
-        };
-        let params = std::ptr::from_ref(&**params).cast();
-        Command::Launch { variant, grid: *grid, params, extents: &self.extents }
+        match &self.work {
+            Work::Kernel { variant, grid, params } => {
+                let params = std::ptr::from_ref(&**params).cast();
+                Command::Launch { variant, grid: *grid, params, extents: &self.extents }
+            }
+            Work::Zero => Command::Zero {
+                address: self.extents[0].address,
+                bytes: self.extents[0].distinct_bytes() as usize,
+            },
+            Work::Foreign(child) => Command::Child(child.handle),
+        }
     }
 
     pub fn accesses(&self) -> impl Iterator<Item = Access<'_>> + Clone {
@@ -47,6 +76,8 @@ impl Step {
 /// A capture in progress.
 pub(super) struct Recording {
     pub thread: ThreadId,
+    /// Whether a graph is made of it. Otherwise only its kernels are wanted.
+    pub is_for_graph: bool,
     pub steps: Vec<Step>,
     /// Each allocation that the steps use, and whether one of them writes it. The key is not the device's
     /// address, which borrowed memory may share.
@@ -55,8 +86,14 @@ pub(super) struct Recording {
 }
 
 impl Recording {
-    pub fn new() -> Self {
-        Self { thread: thread::current().id(), steps: Vec::new(), allocations: HashMap::new(), tickets: 0 }
+    pub fn new(is_for_graph: bool) -> Self {
+        Self {
+            thread: thread::current().id(),
+            is_for_graph,
+            steps: Vec::new(),
+            allocations: HashMap::new(),
+            tickets: 0,
+        }
     }
 
     fn keep(&mut self, allocation: &Arc<Allocation>, write: bool) {
@@ -70,30 +107,23 @@ impl Recording {
     }
 
     /// `extents` starts with those of `operands`.
-    pub fn launch(
-        &mut self,
-        variant: &'static Variant,
-        grid: Grid,
-        params: impl Any + Send + Sync,
-        extents: &[Extent],
-        operands: &[Operand],
-        ticket: Option<Ticket>,
-    ) {
+    pub fn push(&mut self, work: Work, extents: &[Extent], operands: &[Operand], ticket: Option<Ticket>) {
         operands.iter().for_each(|operand| self.keep(operand.allocation, operand.extent.writable));
         let taints =
             operands.iter().map(|operand| (operand.allocation.taint.clone(), operand.role)).collect();
-        let kernel = Some((variant, grid, Box::new(params) as _));
-        self.steps.push(Step { kernel, extents: extents.to_vec(), taints, ticket });
+        self.steps.push(Step { work, extents: extents.to_vec(), taints, ticket });
     }
 
     pub fn zero(&mut self, allocation: &Arc<Allocation>, bytes: usize) {
         self.keep(allocation, true);
         let extents = vec![Extent::writable_bytes(allocation.address(), bytes)];
         let taints = vec![(allocation.taint.clone(), Role::Output)];
-        self.steps.push(Step { kernel: None, extents, taints, ticket: None });
+        self.steps.push(Step { work: Work::Zero, extents, taints, ticket: None });
     }
 
     pub fn kernels(&self) -> impl Iterator<Item = &'static Variant> {
-        self.steps.iter().filter_map(|step| Some(step.kernel.as_ref()?.0))
+        self.steps.iter().filter_map(|step| {
+            if let Work::Kernel { variant, .. } = step.work { Some(variant) } else { None }
+        })
     }
 }

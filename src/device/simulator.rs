@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use ferrokern_simt::tma::{TensorMap, TensorSpec};
 use ferrokern_simt::{Variant, sim};
 
-use super::backend::{Backend, Command, Handle};
+use super::backend::{Backend, Command, ForeignWork, Handle};
 use super::extent::Extent;
 use super::lock::lock;
 use super::{Arch, Device, Properties};
@@ -139,6 +139,7 @@ impl Backend for Simulated {
                 unsafe { host(address).write_bytes(0, bytes) };
                 Ok(())
             }
+            Command::Child(_) => unreachable!("the simulator captures no foreign work"),
             Command::Launch { variant, grid, .. } if grid.cluster > self.properties.blocks_per_cluster => {
                 Err(Error::KernelFault {
                     description: format!("{}: its cluster is too large for the device", variant.name),
@@ -165,6 +166,12 @@ impl Backend for Simulated {
                     .map_err(|fault| Error::KernelFault { description: fault.to_string() })
             }
         }
+    }
+
+    unsafe fn run_foreign(&self, _: Handle, work: ForeignWork) -> Result<()> {
+        let _exclusive = lock(&self.next_seed);
+        work(ptr::null_mut());
+        Ok(())
     }
 
     unsafe fn store(&self, queue: Handle, address: u64, word: u32) -> Result<()> {
@@ -240,6 +247,14 @@ impl Backend for Simulated {
     unsafe fn create_graph(&self, _: &mut dyn Iterator<Item = Command>) -> Result<Handle> {
         Ok(Handle(0))
     }
+
+    unsafe fn capture_foreign(&self, _: ForeignWork) -> Result<Handle> {
+        let (found, needed) =
+            ("the simulator".to_owned(), "a GPU, to record another library's work,".to_owned());
+        Err(Error::Unsupported { found, needed })
+    }
+
+    unsafe fn destroy_child(&self, _: Handle) {}
 
     unsafe fn destroy_graph(&self, _: Handle) {}
 

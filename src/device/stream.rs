@@ -7,13 +7,13 @@ use arrayvec::ArrayVec;
 use ferrokern_kernels::parts::faults::Faults;
 use ferrokern_simt::Variant;
 
-use super::backend::{Command, Grid};
+use super::backend::{Backend, Command, ForeignWork, Grid, Handle};
 use super::checks::{Checks, Ticket, Turn};
 use super::extent::Extent;
 use super::faults::Role;
 use super::lock::lock;
 use super::memory::{Allocation, MAX_OPERANDS, Operand, Operands};
-use super::recording::Recording;
+use super::recording::{ChildGraph, Recording, Work};
 use super::timeline::Timeline;
 use super::{Device, deferred};
 use crate::error::Argument;
@@ -23,7 +23,8 @@ use crate::{Error, Result};
 ///
 /// Different streams run side by side, except where they use the same tensor and one of them writes it:
 /// then the later call waits, on the device, for all that the other stream had queued by then. An
-/// [`Event`](crate::Event) makes that wait shorter. The host waits only while another thread is in the middle of such a call.
+/// [`Event`](crate::Event) makes that wait shorter. The host waits only while another thread is in the middle of such a
+/// call.
 ///
 /// Dropping the last handle waits for the stream's work.
 #[derive(Clone)]
@@ -76,6 +77,7 @@ impl Stream {
     pub(super) fn recorded<E: From<Error>>(
         &self,
         call: &'static str,
+        is_for_graph: bool,
         work: impl FnOnce(&Stream) -> Result<(), E>,
     ) -> Result<Recording, E> {
         /// Ends the capture if `work` fails or panics.
@@ -88,7 +90,7 @@ impl Stream {
 
         match &mut *lock(&self.0.recording) {
             Some(_) => return Err(Error::Capturing { call }.into()),
-            idle => *idle = Some(Recording::new()),
+            idle => *idle = Some(Recording::new(is_for_graph)),
         }
         let _abandon = Abandon(self);
         work(self)?;
@@ -190,17 +192,46 @@ impl Stream {
         if ticket.is_some() {
             extents.extend(self.checks().extents());
         }
-        if self
-            .try_record(|recording| recording.launch(variant, grid, *params, &extents, operands, ticket))?
-        {
+        let work = || Work::Kernel { variant, grid, params: Box::new(*params) };
+        if self.try_record(|recording| recording.push(work(), &extents, operands, ticket))? {
             return Ok(());
         }
         let command =
             Command::Launch { variant, grid, params: std::ptr::from_ref(params).cast(), extents: &extents };
+        // SAFETY: the caller vouches for the kernel, and its operands are freed only after this step.
+        self.submit(operands, ticket, |backend, queue| unsafe { backend.run(queue, command) })
+    }
+
+    /// Has `work` queue itself, or records what it queues if a capture is in progress.
+    ///
+    /// # Safety
+    /// `work` must keep to `operands`, which are of this device.
+    pub(crate) unsafe fn enqueue_foreign(&self, operands: &Operands, work: ForeignWork) -> Result<()> {
+        let mut is_for_graph = false;
+        if !self.try_record(|recording| is_for_graph = recording.is_for_graph)? {
+            // SAFETY: the caller vouches for the work, and its operands are freed only after this step.
+            return self.submit(operands, None, |backend, queue| unsafe { backend.run_foreign(queue, work) });
+        }
+        if is_for_graph {
+            // SAFETY: the caller vouches for the work, and the graph keeps its operands alive.
+            let handle = unsafe { self.timeline().backend().capture_foreign(work) }?;
+            let child = Work::Foreign(ChildGraph { device: self.device().clone(), handle });
+            let extents: Vec<_> = operands.iter().map(|operand| operand.extent).collect();
+            self.try_record(|recording| recording.push(child, &extents, operands, None))?;
+        }
+        Ok(())
+    }
+
+    /// Runs `enqueue` as a step that uses `operands`.
+    fn submit(
+        &self,
+        operands: &Operands,
+        ticket: Option<Ticket>,
+        enqueue: impl FnOnce(&dyn Backend, Handle) -> Result<()>,
+    ) -> Result<()> {
         let accesses = operands.iter().map(|operand| (&operand.allocation.history, operand.extent.writable));
         self.timeline().submit(accesses, |backend, queue| {
-            // SAFETY: the caller vouches for the kernel, and its operands are freed only after this step.
-            unsafe { backend.run(queue, command) }?;
+            enqueue(backend, queue)?;
             self.checks().propagate(operands.iter().map(Operand::access), ticket);
             Ok(())
         })

@@ -78,8 +78,8 @@ impl Stream {
     /// ```
     ///
     /// # Errors
-    /// [`Error::Index`] only if there were too many to list: over 16,384 in a few launches or in one replay, where a row
-    /// counts once for each launch that met it.
+    /// [`Error::Index`] only if there were too many to list: over 16,384 in a few launches or in one replay, where a
+    /// row counts once for each launch that met it.
     pub fn download_with_bad_rows<'a, T: Element, const R: usize>(
         &self,
         source: impl Into<View<'a, T, R>>,

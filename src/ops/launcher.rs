@@ -147,13 +147,13 @@ impl<'a> Launcher<'a> {
         {
             plan.warnings.push(path.advice.to_owned());
         }
-        if self.stream.is_some() && log_enabled!(target: LOG_TARGET, Level::Warn) && path.is_news() {
+        if self.stream.is_some() && log_enabled!(target: LOG_TARGET, Level::Warn) && path.is_first_warning() {
             log::warn!(target: LOG_TARGET, "{} is slow: {}", self.call(), path.advice);
         }
     }
 
     /// Notes a call that takes many launches, or is large and leaves most SMs idle, whatever the op.
-    pub(super) fn judge_grids(&mut self) {
+    pub(super) fn warn_of_poor_grids(&mut self) {
         let sms = self.properties().sm_count;
         let is_large = || {
             let bytes = self.operands.iter().map(|it| it.extent.distinct_bytes().min(it.most_bytes));

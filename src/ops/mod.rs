@@ -18,7 +18,7 @@ mod row_op;
 mod sample;
 mod slow_path;
 mod softmax;
-mod trace;
+pub(crate) mod trace;
 mod transpose;
 
 pub use activation::Activation;
@@ -126,7 +126,7 @@ fn tuned<O: Op<T, R> + ?Sized, T: Element, const R: usize>(
     output: View<T, R>,
 ) -> Result<()> {
     op.tuned(launcher, output)?;
-    launcher.judge_grids();
+    launcher.warn_of_poor_grids();
     Ok(())
 }
 

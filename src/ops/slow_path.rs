@@ -14,7 +14,7 @@ impl SlowPath {
     }
 
     /// True once in a process, so that no loop can flood the log, whatever its shapes.
-    pub fn is_news(&self) -> bool {
+    pub fn is_first_warning(&self) -> bool {
         !self.warned.load(Ordering::Relaxed) && !self.warned.swap(true, Ordering::Relaxed)
     }
 }

@@ -20,6 +20,7 @@ mod attention;
 mod bias_activation;
 mod cast;
 mod conformance;
+mod custom;
 mod edges;
 mod faults;
 mod gemm;
@@ -49,6 +50,7 @@ fn main() -> ExitCode {
     suite.module("bias_activation", bias_activation::register);
     suite.module("cast", cast::register);
     suite.module("conformance", conformance::register);
+    suite.module("custom", custom::register);
     suite.module("edges", edges::register);
     suite.module("faults", faults::register);
     suite.module("gemm", gemm::register);

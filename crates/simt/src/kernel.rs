@@ -2,7 +2,7 @@
 
 use core::marker::PhantomData;
 
-use crate::{Scalar, ScalarKind};
+use crate::{Ptx, Scalar, ScalarKind};
 
 /// The PTX targets that a kernel is built for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -32,6 +32,10 @@ pub struct Variant {
     pub cluster: u32,
     /// The most shared memory of a block.
     pub shared_bytes: u32,
+    /// For another crate's kernel, its PTX and the path of the module that declares it.
+    pub origin: Option<(&'static Ptx, &'static str)>,
+    /// The size of its parameters.
+    pub params_bytes: usize,
     /// Runs one simulated thread, given a pointer to the parameters.
     #[doc(hidden)]
     pub simulate: Option<unsafe fn(*const u8)>,
@@ -75,16 +79,19 @@ impl<P> Kernel<P> {
     }
 
     /// The variant for elements of type `T`, if there is one.
+    #[doc(hidden)]
     pub fn of<T: Scalar>(&self) -> Option<&'static Variant> {
         self.of_kind(T::KIND)
     }
 
     /// [`of`](Self::of), for a type known only at run time.
+    #[doc(hidden)]
     pub fn of_kind(&self, kind: ScalarKind) -> Option<&'static Variant> {
         self.variants.iter().find(|variant| variant.scalar == kind)
     }
 
     /// Every variant.
+    #[doc(hidden)]
     pub const fn variants(&self) -> &'static [Variant] {
         self.variants
     }
@@ -119,14 +126,14 @@ macro_rules! kernels {
             $(#[$doc])*
             // SAFETY: each variant's entry is generated here, with these parameters.
             pub static $handle: $crate::Kernel<$params> = unsafe {
-                $crate::Kernel::new(&[$($crate::kernels!(@variant $params, $name, $alias, $scalar, $spec)),+])
+                $crate::Kernel::new(&[$($crate::kernels!(@variant $params, $name, $alias, $scalar, None, $spec)),+])
             };
         )+
 
         /// Every kernel declared here.
         pub static TABLE: &[&[$crate::Variant]] = &[$($handle.variants()),+];
     };
-    (@variant $params:ty, $name:ident, $alias:ident, $scalar:ident, {
+    (@variant $params:ty, $name:ident, $alias:ident, $scalar:ident, $origin:expr, {
         body: $body:expr, targets: $targets:ident, threads: $threads:expr, blocks_per_sm: $blocks:expr,
         $(cluster: $cluster:expr,)? shared_bytes: $shared:expr,
     }) => {{
@@ -140,6 +147,8 @@ macro_rules! kernels {
             blocks_per_sm: $blocks,
             cluster: 1 $(* $cluster)?,
             shared_bytes: $shared as u32,
+            origin: $origin,
+            params_bytes: size_of::<$params>(),
             simulate: $crate::simulator_entry!(BODY, $params),
         }
         .checked();

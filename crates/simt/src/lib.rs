@@ -1,6 +1,6 @@
 //! The hardware under ferrokern's kernels: each primitive once as PTX and once simulated.
 //!
-//! This is an implementation detail of `ferrokern`, with no stable API.
+//! This is an implementation detail of `ferrokern`. Only what `ferrokern-gpu` shows of it is stable.
 //!
 //! Device code is trusted as a whole. The primitives are safe to write because they run only inside
 //! a launch, and launching is the `unsafe` step: it vouches that the kernel keeps to the memory it
@@ -50,6 +50,7 @@ pub mod math;
 mod mbarrier;
 mod memory;
 pub mod mma;
+pub mod ptx;
 pub mod quantized;
 #[cfg(feature = "sim")]
 pub mod sim;
@@ -63,6 +64,7 @@ pub use half::{bf16, f16};
 pub use kernel::{Kernel, Targets, Variant};
 pub use mbarrier::Mbarrier;
 pub use memory::{Address, Global, Shared};
+pub use ptx::Ptx;
 pub use quantized::{Quantized, e4m3};
 
 #[cfg(not(any(target_arch = "nvptx64", feature = "sim")))]
@@ -72,3 +74,10 @@ fn no_backend<T>() -> T {
 
 #[cfg(target_arch = "nvptx64")]
 core::arch::global_asm!(".extern .shared .align 1024 .b8 block_shared[];");
+
+/// Never called: with `-Cpanic=immediate-abort` a panic is a trap where it happens.
+#[cfg(target_arch = "nvptx64")]
+#[panic_handler]
+fn panic(_: &core::panic::PanicInfo) -> ! {
+    loop {}
+}

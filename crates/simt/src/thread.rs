@@ -8,6 +8,11 @@ pub fn index() -> u32 {
     backend!(nvptx::_thread_idx_x(), sim::place().thread)
 }
 
+/// Threads in this block.
+pub fn threads() -> u32 {
+    backend!(nvptx::_block_dim_x(), sim::place().threads)
+}
+
 /// This block's index in the grid.
 pub fn block() -> u32 {
     backend!(nvptx::_block_idx_x(), sim::place().block)

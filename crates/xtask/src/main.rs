@@ -1,12 +1,12 @@
 //! The repository's own tasks: `cargo xtask --help`.
 
 mod gpu_pack;
-mod ptx;
 
 use std::path::Path;
-use std::process::{Command, ExitCode};
+use std::process::ExitCode;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::Result;
+use cargo_ferrokern_ptx::{Package, run};
 use clap::Parser;
 
 #[derive(Parser)]
@@ -37,21 +37,19 @@ fn main() -> ExitCode {
     )
 }
 
+/// Their PTX ships in the crate `ferrokern`, which embeds it.
+fn kernels() -> Result<Package> {
+    let mut package = Package::at(Path::new("kernels-gpu/Cargo.toml"), "conformance")?;
+    package.ptx = "ptx".into();
+    Ok(package)
+}
+
 fn perform(task: Task) -> Result<()> {
     std::env::set_current_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("../.."))?;
     match task {
-        Task::Ptx { wide: Some(words), .. } => ptx::wide::check(&words),
-        Task::Ptx { check, .. } => ptx::rebuild(check),
-        Task::ClippyGpu => ptx::clippy(),
+        Task::Ptx { wide: Some(words), .. } => kernels()?.check_widely(&words),
+        Task::Ptx { check, .. } => kernels()?.rebuild(check),
+        Task::ClippyGpu => kernels()?.clippy(),
         Task::GpuPack(options) => gpu_pack::pack(&options),
     }
-}
-
-/// Runs `command` with its messages on show, and returns its standard output.
-fn run(command: &mut Command) -> Result<String> {
-    let program = command.get_program().to_string_lossy().into_owned();
-    let output = command.stderr(std::process::Stdio::inherit()).output();
-    let output = output.with_context(|| format!("cannot run {program}"))?;
-    ensure!(output.status.success(), "{program} failed");
-    Ok(String::from_utf8(output.stdout)?)
 }

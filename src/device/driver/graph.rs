@@ -1,14 +1,16 @@
 //! Builds a graph node by node.
 //!
 //! Having the driver capture a stream would be shorter. But no thread may synchronise the context during a capture,
-//! so that would break other threads' calls, and they would break ours.
+//! so that would break other threads' calls, and they would break ours. Only other libraries' work is captured, since
+//! there is no other way to learn what it queues.
 
+use std::panic::{self, AssertUnwindSafe};
 use std::ptr;
 
 use super::Gpu;
 use super::library::{Library, call};
-use super::sys::{EdgeData, KernelNode, LaunchAttribute, MemsetNode};
-use crate::device::backend::{Command, Handle};
+use super::sys::{self, EdgeData, KernelNode, LaunchAttribute, MemsetNode};
+use crate::device::backend::{Command, ForeignWork, Handle};
 use crate::{Arch, Result};
 
 impl Gpu {
@@ -29,6 +31,25 @@ impl Gpu {
         }
     }
 
+    /// What `work` queues, as a graph. The context must be current.
+    pub(super) unsafe fn capture(library: &Library, work: ForeignWork) -> Result<Handle> {
+        let (mut queue, mut graph) = (Handle::NULL, Handle::NULL);
+        // SAFETY: the queue is new, so nothing of another thread can stray into the graph. Each pointer is to a local.
+        unsafe {
+            call!(library, cuStreamCreate(&mut queue, sys::STREAM_NON_BLOCKING))?;
+            let begun = call!(library, cuStreamBeginCapture_v2(queue, sys::CAPTURE_MODE_RELAXED));
+            // The capture has to end after a panic too.
+            let worked = begun.is_ok().then(|| panic::catch_unwind(AssertUnwindSafe(|| work(queue.raw()))));
+            let ended = begun.and_then(|()| call!(library, cuStreamEndCapture(queue, &mut graph)));
+            let _ = call!(library, cuStreamDestroy_v2(queue));
+            if let Some(Err(cause)) = worked {
+                let _ = call!(library, cuGraphDestroy(graph));
+                panic::resume_unwind(cause);
+            }
+            ended.map(|()| graph)
+        }
+    }
+
     unsafe fn add_nodes(
         &self,
         library: &Library,
@@ -40,7 +61,7 @@ impl Gpu {
             // Only an edge between two kernels can be programmatic.
             let is_dependent = match command {
                 Command::Launch { variant, .. } => last_is_kernel && self.build_of(variant)? == Arch::Sm90,
-                Command::Zero { .. } => false,
+                Command::Zero { .. } | Command::Child(_) => false,
             };
             // SAFETY: the caller vouches for the command, and both nodes are of this graph.
             let node = unsafe {
@@ -74,6 +95,9 @@ impl Gpu {
                         MemsetNode { address, pitch: 0, value: 0, element_bytes: 1, width: bytes, height: 1 };
                     let context = self.context.handle;
                     call!(library, cuGraphAddMemsetNode(&mut node, graph, after, count, &memset, context))?;
+                }
+                Command::Child(child) => {
+                    call!(library, cuGraphAddChildGraphNode(&mut node, graph, after, count, child))?;
                 }
                 Command::Launch { variant, grid, params, .. } => {
                     let kernel = KernelNode {

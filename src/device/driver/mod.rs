@@ -20,7 +20,7 @@ use library::{Library, call};
 use modules::Modules;
 use sys::{AlignedMap, INVALID_VALUE, LaunchAttribute, LaunchConfig, OUT_OF_MEMORY};
 
-use super::backend::{Backend, Command, CudaContext, Grid, Handle};
+use super::backend::{Backend, Command, CudaContext, ForeignWork, Grid, Handle};
 use crate::{Arch, Error, PlannedLaunch, Properties, Resources, Result};
 
 pub(super) struct Gpu {
@@ -181,11 +181,19 @@ impl Backend for Gpu {
             Command::Zero { address, bytes } => {
                 driver!(self, cuMemsetD8Async(address, 0, bytes, queue))
             }
+            Command::Child(_) => unreachable!("only a graph holds another"),
             Command::Launch { variant, grid, params, .. } => {
                 // SAFETY: the context is current, and the caller vouches for the rest.
                 self.context.enter(|library| unsafe { self.launch(library, queue, variant, grid, params) })
             }
         }
+    }
+
+    unsafe fn run_foreign(&self, queue: Handle, work: ForeignWork) -> Result<()> {
+        self.context.enter(|_| {
+            work(queue.raw());
+            Ok(())
+        })
     }
 
     unsafe fn store(&self, queue: Handle, address: u64, word: u32) -> Result<()> {
@@ -280,6 +288,15 @@ impl Backend for Gpu {
     unsafe fn create_graph(&self, commands: &mut dyn Iterator<Item = Command>) -> Result<Handle> {
         // SAFETY: the context is current, and the caller vouches for the commands.
         self.context.enter(|library| unsafe { self.build_graph(library, commands) })
+    }
+
+    unsafe fn capture_foreign(&self, work: ForeignWork) -> Result<Handle> {
+        // SAFETY: the context is current.
+        self.context.enter(|library| unsafe { Self::capture(library, work) })
+    }
+
+    unsafe fn destroy_child(&self, graph: Handle) {
+        let _ = driver!(self, cuGraphDestroy(graph));
     }
 
     unsafe fn destroy_graph(&self, graph: Handle) {

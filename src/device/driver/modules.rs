@@ -52,7 +52,7 @@ impl Modules {
 
 impl Loaded {
     unsafe fn new(library: &'static Library, build: Arch, variant: &Variant) -> Result<Self> {
-        let text = CString::new(device::ptx::module(build, variant.name)).expect("PTX is text");
+        let text = CString::new(device::ptx::module(build, variant)?).expect("PTX is text");
         let name = CString::new(variant.name).expect("a name is an identifier");
         let mut module = Handle::NULL;
         // SAFETY: the context is current, and both strings end in a zero.

@@ -167,6 +167,8 @@ functions! {
         cuStreamWaitEvent(Handle, Handle, u32);
         cuStreamGetCtx(Handle, *mut Handle);
         cuStreamIsCapturing(Handle, *mut u32);
+        cuStreamBeginCapture_v2(Handle, u32);
+        cuStreamEndCapture(Handle, *mut Handle);
         cuEventCreate(*mut Handle, u32);
         cuEventDestroy_v2(Handle);
         cuEventRecord(Handle, Handle);
@@ -191,6 +193,7 @@ functions! {
         cuGraphDestroy(Handle);
         cuGraphAddKernelNode(*mut Handle, Handle, *const Handle, usize, *const KernelNode);
         cuGraphAddMemsetNode(*mut Handle, Handle, *const Handle, usize, *const MemsetNode, Handle);
+        cuGraphAddChildGraphNode(*mut Handle, Handle, *const Handle, usize, Handle);
         cuGraphKernelNodeSetAttribute(Handle, u32, *const [u32; 16]);
         cuGraphInstantiateWithFlags(*mut Handle, Handle, u64);
         cuGraphExecDestroy(Handle);

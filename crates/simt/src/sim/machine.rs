@@ -197,6 +197,7 @@ fn pause(waits_at: &'static str, reason: Pause) {
 /// Where the running thread is in the grid.
 pub(crate) struct Place {
     pub thread: u32,
+    pub threads: u32,
     pub block: u32,
     pub blocks: u32,
     pub rank: u32,
@@ -206,7 +207,13 @@ pub(crate) fn place() -> Place {
     with(|machine| {
         let rank = machine.rank as u32;
         let thread = machine.index_in_block() as u32;
-        Ok(Place { thread, block: machine.first_block + rank, blocks: machine.grid_blocks, rank })
+        Ok(Place {
+            thread,
+            threads: machine.block_threads as u32,
+            block: machine.first_block + rank,
+            blocks: machine.grid_blocks,
+            rank,
+        })
     })
 }
 

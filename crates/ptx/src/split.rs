@@ -20,6 +20,12 @@ pub fn modules(ptx: &str) -> Result<BTreeMap<String, String>> {
     let module = |piece: &str| {
         let (name, _) = piece.split_once('(').context("an entry has no parameter list")?;
         let entry = patch_entry(name, piece).with_context(|| format!("kernel {name}"))?;
+        // A dependent launch without the wait would race with the previous kernel.
+        let is_dependent = header.contains(&".target sm_90a");
+        ensure!(
+            !is_dependent || entry.contains("griddepcontrol.wait"),
+            "kernel {name} never calls `await_inputs`"
+        );
         let entry = function_number.replace_all(&entry, "$1");
         Ok((name.to_owned(), format!("{}\n{ENTRY}{entry}", header.join("\n"))))
     };
@@ -39,7 +45,10 @@ fn patch_entry(name: &str, piece: &str) -> Result<String> {
     let mut text = String::new();
     for line in entry.lines() {
         let code = line.split("//").next().unwrap_or_default().trim();
-        ensure!(!code.starts_with("call"), "makes a call, which serialises wgmma and needs a stack");
+        ensure!(
+            !code.starts_with("call"),
+            "makes a call, which serialises wgmma and needs a stack; mark the function `#[inline(always)]`"
+        );
         if !code.is_empty() && !code.starts_with("/*") {
             text += &code.replace(" \t", " ");
             text.push('\n');
@@ -64,11 +73,16 @@ mod tests {
 
     #[test]
     fn each_kernel_gets_a_patched_module_of_its_own() {
-        let modules = modules(&ptx("cvta.param.u64 %rd1, params;")).unwrap();
+        let modules = modules(&ptx("griddepcontrol.wait;\ncvta.param.u64 %rd1, params;")).unwrap();
         let expected = ".version 8.0\n.target sm_90a\n.visible .entry second(\n.param .align 64 .b8 params[128]\n)\n\
-                        .maxntid 32\n{\n$L__BB_1:\ncvta.param.u64 %rd1, params;\n}\n";
+                        .maxntid 32\n{\n$L__BB_1:\ngriddepcontrol.wait;\ncvta.param.u64 %rd1, params;\n}\n";
         assert_eq!(modules["second"], expected);
         assert_eq!(modules["first"], expected.replace("second", "first"));
+    }
+
+    #[test]
+    fn a_hopper_kernel_must_wait_for_its_inputs() {
+        assert!(modules(&ptx("ret;")).unwrap_err().to_string().contains("first never calls `await_inputs`"));
     }
 
     #[test]

@@ -8,16 +8,15 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use lzma_rust2::{XzOptions, XzReader, XzWriter};
 
-const FOLDER: &str = "ptx";
-const SUFFIX: &str = ".ptx.xz";
+pub const SUFFIX: &str = ".ptx.xz";
 const MODULE_START: &str = ".version ";
 
 /// The text of each module, by its target and its kernel's name.
 pub type Modules = BTreeMap<(String, String), String>;
 
-pub fn read() -> Result<Modules> {
+pub fn read(folder: &Path) -> Result<Modules> {
     let mut modules = Modules::new();
-    for entry in fs::read_dir(FOLDER).into_iter().flatten() {
+    for entry in fs::read_dir(folder).into_iter().flatten() {
         let path = entry?.path();
         if path.to_string_lossy().ends_with(SUFFIX) {
             let text = read_to_string(XzReader::new(BufReader::new(File::open(&path)?), false))?;
@@ -36,7 +35,7 @@ fn parse(family: &str) -> Option<Modules> {
 }
 
 /// The text of each family's file.
-fn families(modules: &Modules) -> BTreeMap<&str, String> {
+pub fn families(modules: &Modules) -> BTreeMap<&str, String> {
     let mut families = BTreeMap::<_, String>::new();
     for ((_, name), text) in modules {
         let family = name.rsplit_once('_').map_or(name.as_str(), |(family, _)| family);
@@ -46,10 +45,9 @@ fn families(modules: &Modules) -> BTreeMap<&str, String> {
 }
 
 /// Turns the files that hold `old` into those of `new`, and touches none whose text stays.
-pub fn write(old: &Modules, new: &Modules) -> Result<()> {
-    let (old, new, path) =
-        (families(old), families(new), |family| Path::new(FOLDER).join(format!("{family}{SUFFIX}")));
-    fs::create_dir_all(FOLDER)?;
+pub fn write(folder: &Path, old: &Modules, new: &Modules) -> Result<()> {
+    let (old, new, path) = (families(old), families(new), |family| folder.join(format!("{family}{SUFFIX}")));
+    fs::create_dir_all(folder)?;
     for (family, text) in new.iter().filter(|(family, text)| old.get(*family) != Some(text)) {
         let mut options = XzOptions::with_preset(6);
         // The reader allocates a dictionary of this size.

@@ -6,13 +6,15 @@ use std::process::Command;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::{TARGETS, Target, tools};
-use crate::run;
+use crate::{Package, TARGETS, Target, run, tools};
 
 const TRIPLE: &str = "nvptx64-nvidia-cuda";
 
 /// Another compiler gives other PTX, and the flags below are unstable.
 const RUSTC_VERSION: &str = "1.95.0";
+
+const PROFILE: [&str; 5] =
+    ["inherits='release'", "opt-level=3", "debug=false", "lto='fat'", "codegen-units=1"];
 
 const FLAGS: &[&str] = &[
     // rustc does not mark `asm!` as convergent, so these passes would copy a warp's collective
@@ -35,6 +37,9 @@ const FLAGS: &[&str] = &[
     "-Cno-vectorize-loops",
 ];
 
+/// `kernels!` declares its entries with an unstable ABI. This spares a library the attribute.
+const ENTRY_FEATURE: &str = "-Zcrate-attr=feature(abi_ptx)";
+
 /// The source of `core`, if it has to be named because the toolchain lacks it.
 fn core_source() -> Result<Option<PathBuf>> {
     const LIBRARY: &str = "lib/rustlib/src/rust/library";
@@ -44,13 +49,18 @@ fn core_source() -> Result<Option<PathBuf>> {
     } else if tools().join(LIBRARY).is_dir() {
         Ok(Some(tools().join(LIBRARY)))
     } else {
-        bail!("the source of `core` is missing: run `rustup component add rust-src` or .ci/install-tools")
+        bail!("the source of `core` is missing: run `rustup component add rust-src`")
     }
 }
 
-fn cargo(subcommand: &str, target: &Target) -> Result<Command> {
+fn cargo(subcommand: &str, package: &Package, target: &Target) -> Result<Command> {
     let version = run(Command::new("rustc").arg("--version"))?;
-    ensure!(version.contains(RUSTC_VERSION), "kernels are built with Rust {RUSTC_VERSION}, not {version}");
+    ensure!(
+        version.contains(RUSTC_VERSION),
+        "kernels are built with Rust {RUSTC_VERSION}, not {}: run \
+         `rustup toolchain install {RUSTC_VERSION} -c rust-src`, and start this command with `cargo +{RUSTC_VERSION}`",
+        version.trim()
+    );
     let mut flags =
         format!("-Ctarget-cpu={} -Ctarget-feature=+{} {}", target.name, target.version, FLAGS.join(" "));
     if target.name == "sm_90a" {
@@ -58,9 +68,11 @@ fn cargo(subcommand: &str, target: &Target) -> Result<Command> {
     }
     let mut command = Command::new("cargo");
     command
-        .args([subcommand, "--quiet", "--package", "ferrokern-kernels", "--features", "conformance"])
+        .args([subcommand, "--quiet", "--lib", "--features", &package.features, "--manifest-path"])
+        .arg(&package.manifest)
+        .args(PROFILE.map(|setting| format!("--config=profile.ptx.{setting}")))
         .args(["--profile", "ptx", "-Zbuild-std=core", "--target", TRIPLE, "--target-dir"])
-        .arg(Path::new("target/ptx").join(target.name))
+        .arg(package.build.join(target.name))
         .env("RUSTC_BOOTSTRAP", "1")
         .env_remove("RUSTFLAGS")
         .env_remove("CARGO_ENCODED_RUSTFLAGS")
@@ -70,13 +82,23 @@ fn cargo(subcommand: &str, target: &Target) -> Result<Command> {
 }
 
 /// The PTX of all the target's kernels. A static library with fat LTO needs no linker.
-pub fn kernels(target: &Target) -> Result<String> {
-    let emitted = std::path::absolute(format!("target/ptx/{}/kernels.ptx", target.name))?;
+pub fn kernels(package: &Package, target: &Target) -> Result<String> {
+    let emitted = package.build.join(target.name).join(format!("{}.ptx", package.library));
     let emit = format!("--emit=asm={}", emitted.display());
-    run(cargo("rustc", target)?.args(["--crate-type", "staticlib", "--", &emit]))?;
+    run(cargo("rustc", package, target)?.args(["--crate-type", "staticlib", "--", ENTRY_FEATURE, &emit]))
+        .context("the library does not build for the GPU, where it and its dependencies must be `no_std`")?;
     fs::read_to_string(&emitted).with_context(|| format!("rustc did not write {}", emitted.display()))
 }
 
-pub fn clippy() -> Result<()> {
-    TARGETS.iter().try_for_each(|target| run(cargo("clippy", target)?.args(["--", "-Dwarnings"])).map(drop))
+/// Where cargo lists the source files of the last build.
+pub fn dep_info(package: &Package, target: &Target) -> PathBuf {
+    package.build.join(target.name).join(TRIPLE).join("ptx").join(format!("lib{}.d", package.library))
+}
+
+impl Package {
+    /// Runs clippy on the code as the GPU targets compile it.
+    pub fn clippy(&self) -> Result<()> {
+        let lint = |target| run(cargo("clippy", self, target)?.args(["--", ENTRY_FEATURE, "-Dwarnings"]));
+        TARGETS.iter().try_for_each(|target| lint(target).map(drop))
+    }
 }

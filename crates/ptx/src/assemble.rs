@@ -11,9 +11,9 @@ use super::{Target, tools};
 const CLEAN: &str = " 0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads";
 
 /// Assembles the module for each of the target's GPUs, and returns the most registers a thread needs.
-/// The PTX and the cubins stay in target/ptx, for `nvdisasm`.
-pub fn check(target: &Target, name: &str, text: &str) -> Result<u32> {
-    let folder = Path::new("target/ptx").join(target.name).join("modules");
+/// The PTX and the cubins stay in `build`, for `nvdisasm`.
+pub fn check(build: &Path, target: &Target, name: &str, text: &str) -> Result<u32> {
+    let folder = build.join(target.name).join("modules");
     let mut registers = 0;
     for gpu in target.gpus {
         let report = run(&ptxas(), gpu, &folder, name, text);
@@ -21,6 +21,13 @@ pub fn check(target: &Target, name: &str, text: &str) -> Result<u32> {
             registers.max(report.and_then(|report| judge(&report)).with_context(|| format!("on {gpu}"))?);
     }
     Ok(registers)
+}
+
+pub fn require_ptxas() -> Result<()> {
+    Command::new(ptxas()).arg("--version").output().map(drop).context(
+        "ptxas is missing. It comes with the CUDA toolkit, or alone in conda-forge's `cuda-nvcc-tools` or PyPI's \
+         `nvidia-cuda-nvcc`: put its folder on the PATH",
+    )
 }
 
 /// The usual assembler.
@@ -38,7 +45,7 @@ pub fn run(ptxas: &Path, gpu: &str, folder: &Path, name: &str, text: &str) -> Re
         .args(["--verbose", "--gpu-name", gpu, "--output-file"])
         .args([&folder.join(format!("{name}.{gpu}.cubin")), &source])
         .output()
-        .context("cannot run ptxas: put it on the PATH, or run .ci/install-tools")?;
+        .context("cannot run ptxas")?;
     let report = String::from_utf8_lossy(&output.stderr).into_owned();
     ensure!(output.status.success(), "ptxas failed:\n{report}");
     Ok(report)
