@@ -43,9 +43,10 @@ impl CudaContext for Context {
     fn has_memory(&self, address: u64) -> Result<bool> {
         let (mut home, which) = (Handle::NULL, sys::POINTER_CONTEXT);
         // SAFETY: any address may be asked about, and this attribute is a `CUcontext`.
-        match self
-            .enter(|library| unsafe { call!(library, cuPointerGetAttribute(&mut home, which, address)) })
-        {
+        let ask = |library: &super::Library| unsafe {
+            call!(library, cuPointerGetAttribute(&mut home, which, address))
+        };
+        match self.enter(ask) {
             Err(Error::Driver { code: sys::INVALID_VALUE, .. }) => Ok(false),
             outcome => outcome.map(|()| home == self.handle),
         }
