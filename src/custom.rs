@@ -2,6 +2,7 @@
 
 use std::ffi::c_void;
 use std::fmt;
+use std::panic::{self, AssertUnwindSafe};
 
 use ferrokern_simt::{Address, Kernel};
 
@@ -83,11 +84,19 @@ impl<'a> Custom<'a> {
         Ok(Address(operand.extent.address))
     }
 
+    /// A capture may have begun since the views were given, and it cannot keep another library's memory alive.
+    fn require_still_usable(&self) -> Result<()> {
+        let require = |it: &Operand| self.stream.require_usable(Argument(self.name, it.name), it.allocation);
+        self.operands.iter().try_for_each(require)
+    }
+
     /// Queues `blocks` blocks of `kernel` for the element type `T`, or records them in a capture. Zero queues nothing.
     ///
     /// # Safety
     /// With these `params` and `blocks`, the kernel must touch only the elements of this call's views, at aligned
-    /// addresses, and write only those from [`write`](Self::write). The simulator checks that, but a GPU does not.
+    /// addresses, and write only those from [`write`](Self::write). It must keep to the shared memory that it
+    /// declares. The simulator checks all that, but a GPU does not. What it loads and stores must be plain data, with no
+    /// padding and no invalid bits.
     ///
     /// # Errors
     /// [`Error::Value`] if the kernel is not declared for `T`, or there are 2³¹ blocks or more. [`Error::Ptx`] if its
@@ -106,6 +115,7 @@ impl<'a> Custom<'a> {
             Error::Value(Argument(self.name, "kernel").has(got, format!("the type of one of {names:?}")))
         })?;
         ptx::require_current(variant, self.stream.device().properties().simulated)?;
+        self.require_still_usable()?;
         if blocks > LARGEST_GRID {
             return Err(Argument(self.name, "blocks").bad_value(blocks, format!("at most {LARGEST_GRID}")));
         }
@@ -133,19 +143,24 @@ impl<'a> Custom<'a> {
     /// - `work` must not keep the stream, and must not call ferrokern or drop its tensors, which could deadlock.
     ///
     /// # Errors
-    /// That of `work`. In a capture, [`Error::Unsupported`] on the simulator, and [`Error::Driver`] if `work` does what
-    /// a graph cannot hold, such as synchronising.
+    /// That of `work`. In a capture, [`Error::Unsupported`] on the simulator, and [`Error::Driver`] if `work`
+    /// synchronises. If it allocates or frees in stream order, the capture fails when it ends.
     pub unsafe fn enqueue<E: From<Error>>(
         self,
         work: impl FnOnce(*mut c_void) -> Result<(), E>,
     ) -> Result<(), E> {
         #[cfg(feature = "nvtx")]
         let _range = crate::ops::trace::Range::open(self.name);
-        let (mut work, mut outcome) = (Some(work), Ok(()));
-        let mut once = |stream| outcome = work.take().map_or(Ok(()), |work| work(stream));
+        self.require_still_usable()?;
+        let (mut work, mut outcome) = (Some(work), Ok(Ok(())));
+        // A panic waits until the stream has noted what was queued, and the driver's state is as it was.
+        let mut once = |stream| {
+            outcome =
+                panic::catch_unwind(AssertUnwindSafe(|| work.take().map_or(Ok(()), |work| work(stream))));
+        };
         // SAFETY: the operands are of this device, and the caller vouches for the work.
         let queued = unsafe { self.stream.enqueue_foreign(&self.operands, &mut once) };
-        outcome.and(queued.map_err(E::from))
+        outcome.unwrap_or_else(|cause| panic::resume_unwind(cause)).and(queued.map_err(E::from))
     }
 }
 

@@ -59,7 +59,7 @@ pub(crate) enum Command<'a> {
     Child(Handle),
 }
 
-/// Another library's work, which queues itself on the stream that it is given.
+/// Another library's work, which queues itself on the stream that it is given. It does not unwind.
 pub(crate) type ForeignWork<'a> = &'a mut dyn FnMut(*mut c_void);
 
 /// Another library's object, held so that the driver's handle inside it stays valid.

@@ -21,6 +21,7 @@ struct Release {
 /// For the whole process, since the last handle of a stream or a device may be what was dropped.
 static WAITING: Mutex<Vec<Release>> = Mutex::new(Vec::new());
 static ANY_WAITING: AtomicBool = AtomicBool::new(false);
+static RETRYING: Mutex<()> = Mutex::new(());
 
 thread_local! {
     /// Stands for its thread, and ends with it.
@@ -60,18 +61,17 @@ pub(super) fn retry(queue: Handle) {
         let is_for_any_thread = release.queue == queue || release.thread.strong_count() == 0;
         release.thread.ptr_eq(&thread) || is_for_any_thread && release.queue != Handle::PER_THREAD_STREAM
     };
-    let due: Vec<Release> = {
-        let mut waiting = lock(&WAITING);
-        let due = waiting.extract_if(.., is_due).collect();
-        ANY_WAITING.store(!waiting.is_empty(), Ordering::Release);
-        due
-    };
-    // Dropping one may release more, so the lock is not held.
+    // A caller may destroy its stream once this returns, so no other thread may be holding one of its releases.
+    let _alone = lock(&RETRYING);
+    let due: Vec<Release> = lock(&WAITING).extract_if(.., is_due).collect();
+    // Dropping one may put off more, so that lock is not held.
     for mut release in due {
         if must_wait((release.attempt)()) {
             postpone(release);
         }
     }
+    let waiting = lock(&WAITING);
+    ANY_WAITING.store(!waiting.is_empty(), Ordering::Release);
 }
 
 #[cfg(all(test, feature = "sim"))]

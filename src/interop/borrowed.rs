@@ -146,6 +146,11 @@ mod tests {
         }
         let captured = home.capture(|stream| add.launch(stream, &mut borrowed));
         assert!(matches!(captured, Err(Error::Capturing { .. })), "{captured:?}");
+        let mut call = home.custom("given before the capture");
+        call.write(&mut borrowed)?;
+        // SAFETY: it queues nothing.
+        let captured = home.capture(|_| unsafe { call.enqueue(|_| Ok::<(), Error>(())) });
+        assert!(matches!(captured, Err(Error::Capturing { .. })), "{captured:?}");
 
         add.launch(&home, &mut borrowed)?;
         drop(borrowed);

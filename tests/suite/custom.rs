@@ -1,6 +1,7 @@
 //! Kernels of other crates, and other libraries' work.
 
 use std::ffi::c_void;
+use std::panic::{self, AssertUnwindSafe};
 use std::ptr;
 
 use cudarc::driver::result;
@@ -180,6 +181,11 @@ fn foreign_work_keeps_its_place(rig: &Rig) -> Outcome {
     let failed =
         unsafe { home.custom("failing").enqueue(|_| Err::<(), Box<dyn std::error::Error>>("theirs".into())) };
     assert_eq!(failed.unwrap_err().to_string(), "theirs");
+
+    // SAFETY: it queues nothing.
+    let panics =
+        || unsafe { home.custom("panicking").enqueue::<Error>(|_| panic::resume_unwind(Box::new(7))) };
+    assert_eq!(panic::catch_unwind(AssertUnwindSafe(panics)).unwrap_err().downcast_ref(), Some(&7));
 
     let mut z = home.zeros([8])?;
     home.preload(|stream| copy(stream, &y, &mut z))?;

@@ -114,8 +114,10 @@ macro_rules! kernels {
     )+) => {$(
         $(#[$doc])*
         $visibility static $handle: $crate::Kernel<$params> = {
+            // Named here, where the element type's alias cannot change its meaning.
+            type KernelParams = $params;
             static VARIANTS: &[$crate::simt::Variant] = &[$($crate::simt::kernels!(
-                @variant $params, $name, $alias, $scalar, Some((&$ptx, module_path!())), {
+                @variant KernelParams, $name, $alias, $scalar, Some((&$ptx, module_path!())), {
                     body: |params| {
                         $crate::simt::thread::await_inputs();
                         $body(params)

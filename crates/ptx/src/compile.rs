@@ -66,12 +66,14 @@ fn cargo(subcommand: &str, package: &Package, target: &Target) -> Result<Command
     if target.name == "sm_90a" {
         flags += " --cfg simt_hopper";
     }
-    let mut command = Command::new("cargo");
+    let (mut command, selection) =
+        (Command::new("cargo"), ["--lib", "--features", &package.features, "-Zbuild-std=core"]);
     command
-        .args([subcommand, "--quiet", "--lib", "--features", &package.features, "--manifest-path"])
+        .args([subcommand, "--quiet", "--package", &package.name, "--manifest-path"])
         .arg(&package.manifest)
+        .args(if subcommand == "clean" { &[][..] } else { &selection })
         .args(PROFILE.map(|setting| format!("--config=profile.ptx.{setting}")))
-        .args(["--profile", "ptx", "-Zbuild-std=core", "--target", TRIPLE, "--target-dir"])
+        .args(["--profile", "ptx", "--target", TRIPLE, "--target-dir"])
         .arg(package.build.join(target.name))
         .env("RUSTC_BOOTSTRAP", "1")
         .env_remove("RUSTFLAGS")
@@ -85,6 +87,8 @@ fn cargo(subcommand: &str, package: &Package, target: &Target) -> Result<Command
 pub fn kernels(package: &Package, target: &Target) -> Result<String> {
     let emitted = package.build.join(target.name).join(format!("{}.ptx", package.library));
     let emit = format!("--emit=asm={}", emitted.display());
+    // Cargo may still have a build of these features, and would then leave another build's PTX in that file.
+    run(&mut cargo("clean", package, target)?)?;
     run(cargo("rustc", package, target)?.args(["--crate-type", "staticlib", "--", ENTRY_FEATURE, &emit]))
         .context("the library does not build for the GPU, where it and its dependencies must be `no_std`")?;
     fs::read_to_string(&emitted).with_context(|| format!("rustc did not write {}", emitted.display()))

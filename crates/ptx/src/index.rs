@@ -11,6 +11,10 @@ use ferrokern_simt::Ptx;
 use crate::{Package, TARGETS, compile, store};
 
 impl Package {
+    pub(crate) fn index(&self) -> PathBuf {
+        self.ptx.join("index.rs")
+    }
+
     /// Writes ptx/index.rs for the last [`rebuild`](Self::rebuild), or with `check` requires that it would not change.
     pub fn write_index(&self, check: bool) -> Result<()> {
         let mut text = String::from("// Written by `cargo ferrokern-ptx`, for `include_ptx!`.\n(\n    &[\n");
@@ -20,13 +24,15 @@ impl Package {
         text += "    ],\n    &[\n";
         for source in self.sources()? {
             let hash = Ptx::hash(&fs::read(self.root.join(&source))?);
+            let saved = fs::metadata(self.root.join(&source))?.modified()?;
+            ensure!(saved <= self.opened, "{} was saved during the build; run it again", source.display());
             let parts: Vec<_> = source.iter().map(|part| part.to_string_lossy()).collect();
             let (name, from_here) = (parts.join("/"), format!("../{}", parts.join("/")));
             writeln!(text, "        ({name:?}, include_bytes!({from_here:?}), {hash:#018x}),")?;
         }
         text += "    ],\n)\n";
 
-        let path = self.ptx.join("index.rs");
+        let path = self.index();
         if fs::read_to_string(&path).is_ok_and(|old| old.lines().eq(text.lines())) {
             return Ok(());
         }

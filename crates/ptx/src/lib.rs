@@ -12,6 +12,7 @@ mod wide;
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::time::SystemTime;
 
 use anyhow::{Context, Result, ensure};
 use cargo_metadata::{MetadataCommand, TargetKind};
@@ -68,9 +69,12 @@ fn tools() -> PathBuf {
 pub struct Package {
     manifest: PathBuf,
     root: PathBuf,
+    name: String,
     /// The name of its library's crate.
     library: String,
     features: String,
+    /// Before any build of it.
+    opened: SystemTime,
     /// Where its PTX is kept.
     pub ptx: PathBuf,
     /// Where the compiler's and the assembler's output goes.
@@ -95,6 +99,8 @@ impl Package {
         let root: PathBuf = package.manifest_path.parent().context("a manifest lies in a folder")?.into();
         Ok(Self {
             manifest,
+            name: package.name.to_string(),
+            opened: SystemTime::now(),
             library: library.name.clone(),
             features: features.to_owned(),
             ptx: root.join("ptx"),
@@ -140,7 +146,10 @@ impl Package {
             accepted.remove(*key);
             accepted.extend(committed.get(*key).map(|text| ((*key).clone(), text.clone())));
         }
-        store::write(&self.ptx, &committed, &accepted)?;
+        // But an index would go on vouching for them once the source is put back.
+        if faults.is_empty() || !self.index().exists() {
+            store::write(&self.ptx, &committed, &accepted)?;
+        }
         ensure!(faults.is_empty(), "the kernels did not build cleanly:\n{}", faults.join("\n"));
         Ok(())
     }

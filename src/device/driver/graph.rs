@@ -4,7 +4,6 @@
 //! so that would break other threads' calls, and they would break ours. Only other libraries' work is captured, since
 //! there is no other way to learn what it queues.
 
-use std::panic::{self, AssertUnwindSafe};
 use std::ptr;
 
 use super::Gpu;
@@ -37,15 +36,12 @@ impl Gpu {
         // SAFETY: the queue is new, so nothing of another thread can stray into the graph. Each pointer is to a local.
         unsafe {
             call!(library, cuStreamCreate(&mut queue, sys::STREAM_NON_BLOCKING))?;
-            let begun = call!(library, cuStreamBeginCapture_v2(queue, sys::CAPTURE_MODE_RELAXED));
-            // The capture has to end after a panic too.
-            let worked = begun.is_ok().then(|| panic::catch_unwind(AssertUnwindSafe(|| work(queue.raw()))));
-            let ended = begun.and_then(|()| call!(library, cuStreamEndCapture(queue, &mut graph)));
+            let ended =
+                call!(library, cuStreamBeginCapture_v2(queue, sys::CAPTURE_MODE_RELAXED)).and_then(|()| {
+                    work(queue.raw());
+                    call!(library, cuStreamEndCapture(queue, &mut graph))
+                });
             let _ = call!(library, cuStreamDestroy_v2(queue));
-            if let Some(Err(cause)) = worked {
-                let _ = call!(library, cuGraphDestroy(graph));
-                panic::resume_unwind(cause);
-            }
             ended.map(|()| graph)
         }
     }
