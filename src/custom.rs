@@ -14,7 +14,7 @@ use crate::{Element, Error, Float, Linear, Result, Stream, View, ViewMut};
 
 /// The most blocks that a grid's one axis can have.
 const LARGEST_GRID: usize = i32::MAX as usize;
-/// A `Linear` takes the rest of a launch's operands: four inputs, its output and scratch memory.
+/// A `Linear` takes up to six more of a launch's operands: four inputs, its output and scratch memory.
 const MOST_EPILOGUE_VIEWS: usize = 6;
 
 /// One piece of your own work on ferrokern's tensors, from [`Stream::custom`].
@@ -67,7 +67,7 @@ impl<'a> Custom<'a> {
     /// Lets the work read `view`, and returns the address of its first element.
     ///
     /// # Errors
-    /// If this stream cannot use the view, or the call has 12 already.
+    /// If this stream cannot use the view, or the call has 16 already.
     pub fn read<T: Element, const R: usize>(&mut self, view: impl Into<View<'a, T, R>>) -> Result<Address> {
         self.track(view.into().operand("input"))
     }

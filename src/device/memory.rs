@@ -130,4 +130,4 @@ impl Operand<'_> {
 /// The views of one call, kept off the heap.
 pub type Operands<'a> = arrayvec::ArrayVec<Operand<'a>, MAX_OPERANDS>;
 
-pub(super) const MAX_OPERANDS: usize = 12;
+pub(super) const MAX_OPERANDS: usize = 16;

@@ -30,6 +30,7 @@ mod resources;
 mod simulator;
 mod transfer;
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::{fmt, ptr};
 
@@ -68,6 +69,7 @@ struct Shared {
     spare_logs: Mutex<Vec<usize>>,
     /// The taint of other libraries' memory, which has to outlast each borrow of it.
     borrowed: Arc<Taint>,
+    is_batch_invariant: AtomicBool,
 }
 
 impl Drop for Shared {
@@ -108,6 +110,7 @@ impl Device {
             backend: Box::new(backend),
             spare_logs: Mutex::default(),
             borrowed: Arc::default(),
+            is_batch_invariant: AtomicBool::new(false),
         }))
     }
 
@@ -136,6 +139,19 @@ impl Device {
     /// What the device is.
     pub fn properties(&self) -> &Properties {
         self.backend().properties()
+    }
+
+    /// Makes every op give a row the same bits whatever else is in its batch, wherever it stands there, and however its
+    /// prompt was cut into chunks. It is off at first, since it costs some speed.
+    ///
+    /// It holds for later calls and plans on all of this device's streams. A graph keeps the kernels that it captured.
+    pub fn set_batch_invariant(&self, is_on: bool) {
+        self.0.is_batch_invariant.store(is_on, Ordering::Relaxed);
+    }
+
+    /// Whether [`set_batch_invariant`](Self::set_batch_invariant) is on.
+    pub fn is_batch_invariant(&self) -> bool {
+        self.0.is_batch_invariant.load(Ordering::Relaxed)
     }
 
     pub(crate) fn tensor_map(&self, spec: &TensorSpec) -> Result<TensorMap> {

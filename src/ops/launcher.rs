@@ -45,6 +45,8 @@ pub struct Launcher<'a> {
     launches: usize,
     /// The most blocks of any launch so far.
     widest_grid: u32,
+    /// The device's switch as it was at the start of the call, since another thread may change it.
+    pub(crate) is_batch_invariant: bool,
 }
 
 /// A kernel for one element type, with its grid.
@@ -124,6 +126,7 @@ impl<'a> Launcher<'a> {
             ticket: None,
             launches: 0,
             widest_grid: 0,
+            is_batch_invariant: device.is_batch_invariant(),
         }
     }
 

@@ -134,8 +134,8 @@ fn bad_arguments(rig: &Rig) -> Outcome {
     let foreign = rig.second_device()?.stream()?.zeros::<f32, 1>([4])?;
     assert_refused(stream.custom("mine").read(&foreign), "WrongDevice", &["mine", "`input`"]);
     let mut call = stream.custom("mine");
-    (0..12).try_for_each(|_| call.read(&x).map(drop))?;
-    assert_refused(call.read(&x), "Value", &["12 views"]);
+    (0..16).try_for_each(|_| call.read(&x).map(drop))?;
+    assert_refused(call.read(&x), "Value", &["16 views"]);
 
     let params = [Address::NULL; 2];
     // SAFETY: nothing is launched.
