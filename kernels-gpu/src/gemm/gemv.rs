@@ -7,13 +7,12 @@ use core::{array, mem};
 
 use ferrokern_simt::math::fma;
 use ferrokern_simt::warp::{self, LANES};
-use ferrokern_simt::{Float, Global, Shared, Vector, thread};
+use ferrokern_simt::{Address, Float, Global, Shared, Vector, thread};
 
-use super::epilogue::Fusion;
-use super::problem::Problem;
+use super::epilogue::{Epilogue, Fusion};
 use super::schedule::TileOrigin;
 use crate::parts::fragment;
-use crate::parts::schedule::remaining;
+use crate::parts::tile::Window;
 use crate::parts::vectors::widen;
 
 /// Columns of the output in a block.
@@ -25,30 +24,36 @@ pub const BLOCKS_PER_SM: u32 = 4;
 /// For each warp's sums.
 pub const SHARED_BYTES: u32 = THREADS / LANES * size_of::<[f32; COLUMNS]>() as u32;
 
-/// The kernel's parameters.
+/// The kernel's parameters. Those before the epilogue fit the constant cache's first line.
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct Params {
-    /// Warps in a block. In a gated product, the even ones take the gates and the odd ones the values.
+    /// The row and the weight. Both are whole, aligned vectors along K.
+    pub operands: [Address; 2],
+    /// The output, if it has the operands' type and the epilogue changes nothing. Otherwise null.
+    pub bare_output: Address,
+    /// Vectors in K, and from one row of the weight to the next; then columns of the output.
+    pub sizes: [u32; 3],
+    /// Warps in a block.
     pub warps: u32,
-    /// One matrix with one row. Both operands are whole, aligned vectors along K.
-    pub problem: Problem,
+    /// 1 if the even warps take the gates and the odd ones the values, else 0.
+    pub gated: u32,
+    /// What becomes of the sums.
+    pub epilogue: Epilogue,
 }
 
 /// The kernel.
 pub fn run<T: Float, F: Fusion<Output = T>>(params: &Params) {
-    let Problem { a, b, k, epilogue, .. } = &params.problem;
-    let (column, gated, own_warp) =
-        (thread::block() as usize * COLUMNS, u32::from(epilogue.gated), warp::index());
-    let (vectors, team) = ((k / T::PER_VECTOR) as u32, (params.warps >> gated) * LANES);
-    let first_row =
-        b.address.of::<T>().at(((own_warp & gated) as usize * epilogue.columns + column) * b.row_stride);
-    let rows = remaining(column, epilogue.columns, COLUMNS as u32);
+    let &Params { sizes: [vectors, row_stride, columns], warps, gated, .. } = params;
+    let ([a, b], own_warp) = (params.operands.map(Address::of::<Vector<T>>), warp::index());
+    let (column, team) = (thread::block() * COLUMNS as u32, (warps >> gated) * LANES);
+    let first_row = b.at(((own_warp & gated) * columns + column) as usize * row_stride as usize);
+    let rows = (columns - column).min(COLUMNS as u32);
     // Addresses are clamped to the last vector of a row, and to the last row.
     let places = |vector: u32| {
-        let mut next = first_row.cast::<Vector<T>>().at(vector.min(vectors - 1) as usize);
+        let mut next = first_row.at(vector.min(vectors - 1) as usize);
         array::from_fn::<_, COLUMNS, _>(|i| {
-            let step = if i as u32 + 1 < rows { b.row_stride as u32 / T::PER_VECTOR as u32 } else { 0 };
+            let step = if i as u32 + 1 < rows { row_stride } else { 0 };
             let following = next.at(thread::opaque(step) as usize);
             mem::replace(&mut next, following)
         })
@@ -61,9 +66,14 @@ pub fn run<T: Float, F: Fusion<Output = T>>(params: &Params) {
 
     // The loads come at the end of the loop, or ptxas would issue only half of them at once.
     let (mut acc, mut loaded) = ([0.0; COLUMNS], load(first_places));
+    // Reading the epilogue's parameters now hides their cache misses behind the first loads.
+    let (epilogue, origin) =
+        (&params.epilogue, TileOrigin { batch: [0; 2], row: 0, column: column as usize });
+    let terms = epilogue.terms::<F>(origin);
+    epilogue.prefetch_addends::<T>(origin, if own_warp == 0 { rows } else { 0 });
     while vector < vectors {
         thread::keep_rolled();
-        let input = widen(a.address.of::<Vector<T>>().at(vector as usize).load());
+        let input = widen(a.at(vector as usize).load());
         for i in 0..COLUMNS {
             acc[i] = (0..T::PER_VECTOR).fold(acc[i], |sum, j| fma(input[j], loaded[i].get(j), sum));
         }
@@ -84,15 +94,20 @@ pub fn run<T: Float, F: Fusion<Output = T>>(params: &Params) {
         let total = |second: bool| {
             let mut total = [0.0; 4];
             for warp in 0..THREADS / LANES {
-                if warp < params.warps && warp & gated == u32::from(second) {
-                    let pair: [f32; 2] = shares.at(warp).get(fragment::column(0)).cast().load();
+                // Loading every warp's pair, used or not, keeps all the loads in flight together.
+                let pair: [f32; 2] = shares.at(warp).get(fragment::column(0)).cast().load();
+                if warp < warps && warp & gated == u32::from(second) {
                     [total[0], total[1]] = [total[0] + pair[0], total[1] + pair[1]];
                 }
             }
             [total]
         };
-        let origin = TileOrigin { batch: [0; 2], row: 0, column };
-        epilogue.finish::<F, 1>(total, epilogue.terms::<F>(origin), origin);
+        if params.bare_output.is_some() {
+            let origin = params.bare_output.of::<T>().at(column as usize);
+            let window = Window { origin, row_stride: 0, rows: 1, columns: rows, aligned: false };
+            return fragment::store(&total(false), window);
+        }
+        epilogue.finish::<F, 1>(total, terms, origin);
     }
 }
 

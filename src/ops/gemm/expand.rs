@@ -1,6 +1,6 @@
 //! With many rows of input, a 4-bit weight is decoded once into scratch memory, for the 16-bit kernels.
 
-use ferrokern_kernels::gemm::{Access, EXPAND, Format, Matrix, Operand, Problem, expand};
+use ferrokern_kernels::gemm::{EXPAND, Format, Matrix, Operand, Problem, expand};
 use ferrokern_kernels::parts::divisor::Divisor;
 use ferrokern_simt::Address;
 
@@ -55,16 +55,8 @@ pub fn in_parts(
         epilogue.bias = if whole.bias.is_some() { params.matrix_bias } else { Address::NULL };
         epilogue.output = from_column(whole.output, first);
         epilogue.addends.iter_mut().for_each(|addend| addend.matrix = from_column(addend.matrix, first));
-        let (access, batch_strides) = (Access::KMajor, [0; 2]);
-        let b = Operand {
-            address: matrix,
-            rows,
-            row_stride: k,
-            k_stride: 1,
-            line_stride: k,
-            batch_strides,
-            access,
-        };
+        let b =
+            Operand { address: matrix, rows, row_stride: k, k_stride: 1, line_stride: k, ..call.problem.b };
         let problem = Problem { b, epilogue, format: Format::Float, ..call.problem };
         multiply(&Call { problem, ..*call }, launcher)?;
     }

@@ -2,6 +2,7 @@
 
 use ferrokern_kernels::gemm::gemv::{COLUMNS, Params, THREADS};
 use ferrokern_kernels::gemm::{Access, Format, GEMV, Problem};
+use ferrokern_simt::Address;
 use ferrokern_simt::warp::LANES;
 
 use super::problem::Call;
@@ -23,15 +24,20 @@ pub fn suits(call: &Call, shape: &Shape) -> bool {
         && row_bytes.is_multiple_of(16)
         && (row_bytes <= UNSPLIT_ROW_BYTES || blocks >= shape.sm_count as usize)
         // The kernel counts these in 32 bits.
-        && [row_bytes, blocks, b.row_stride].iter().all(|&count| count < 1 << 30)
+        && [row_bytes, epilogue.columns, b.row_stride].iter().all(|&count| count < 1 << 30)
 }
 
-pub fn launch(call @ &Call { problem, .. }: &Call, launcher: &mut Launcher) -> Result<()> {
-    let vectors = problem.k as u32 * call.element_bytes / 16;
-    let warps = (vectors.div_ceil(LANES) << u32::from(problem.epilogue.gated)).min(THREADS / LANES);
-    let launch = launcher.blocks_of(call.custom.map_or(&GEMV, |custom| &custom.gemv), call.kind, 1);
-    let launch =
-        launch.with_blocks(problem.epilogue.columns.div_ceil(COLUMNS) as u32).with_threads(warps * LANES);
+pub fn launch(call: &Call, launcher: &mut Launcher) -> Result<()> {
+    let (Problem { a, b, k, epilogue, .. }, per_vector) = (call.problem, 16 / call.element_bytes as usize);
+    let sizes = [k / per_vector, b.row_stride / per_vector, epilogue.columns].map(|size| size as u32);
+    let gated = u32::from(epilogue.gated);
+    let warps = (sizes[0].div_ceil(LANES) << gated).min(THREADS / LANES);
+    let has_operands = epilogue.is_affine || epilogue.gated || epilogue.has_addends || call.custom.is_some();
+    let is_plain = epilogue.activation == Default::default() && epilogue.output.is_f32 == (per_vector == 4);
+    let bare_output = if is_plain && !has_operands { epilogue.output.address } else { Address::NULL };
+    let kernel = call.custom.map_or(&GEMV, |custom| &custom.gemv);
+    let launch = launcher.blocks_of(kernel, call.kind, 1).with_blocks(sizes[2].div_ceil(COLUMNS as u32));
+    let params = Params { operands: [a.address, b.address], bare_output, sizes, warps, gated, epilogue };
     // SAFETY: the problem describes the checked views, or weights in scratch memory.
-    unsafe { launcher.launch(launch, &Params { warps, problem }) }
+    unsafe { launcher.launch(launch.with_threads(warps * LANES), &params) }
 }

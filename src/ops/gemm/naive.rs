@@ -6,10 +6,8 @@ use ferrokern_kernels::parts::divisor::Divisor;
 use crate::ops::Launcher;
 use crate::{Float, Result};
 
-pub fn launch<T: Float>(
-    problem @ Problem { a, b, batches, .. }: Problem,
-    launcher: &mut Launcher,
-) -> Result<()> {
+pub fn launch<T: Float>(problem: Problem, launcher: &mut Launcher) -> Result<()> {
+    let Problem { a, b, batches, .. } = problem;
     let product = launcher.temporary(&[batches[0], batches[1], a.rows, b.rows])?;
     for (kernel, columns) in [(&NAIVE_PRODUCT, b.rows), (&NAIVE_EPILOGUE, problem.epilogue.columns)] {
         let sizes = [batches[1], a.rows, columns].map(Divisor::<usize>::new);

@@ -83,11 +83,9 @@ impl Call {
         let (k, bias) = (a.shape()[R - 1], optional(options.bias));
         // An empty `a` may have any strides, which must not keep the batch from folding.
         let a = if k == 0 { Strided { strides: [0; 4], ..Strided::of(a) } } else { Strided::of(a) };
-        let ([outer, inner, rows, columns], [a, b, output, residual]) = folded(
-            four_axes(output.shape(), 1),
-            k,
-            [a, b, Strided::of(output), residual.unwrap_or_default()],
-        );
+        let (sizes, tensors) =
+            (four_axes(output.shape(), 1), [a, b, Strided::of(output), residual.unwrap_or_default()]);
+        let ([outer, inner, rows, columns], [a, b, output, residual]) = folded(sizes, k, tensors);
         let mut addends = ([(residual, 1.0), (output, beta)].into_iter())
             .filter(|(tensor, scale)| tensor.address.is_some() && *scale != 0.0)
             .map(|(tensor, scale)| Addend { matrix: tensor.matrix(), scale });

@@ -118,12 +118,8 @@ impl Epilogue {
     ) {
         let width = 8 * N as u32;
         let scaled = |second: bool| {
-            let warp_tile = acc(second);
-            if self.is_affine {
-                self.affine::<F, _>(warp_tile, rows, columns[usize::from(second)])
-            } else {
-                warp_tile
-            }
+            let (tile, columns) = (acc(second), columns[usize::from(second)]);
+            if self.is_affine { self.affine::<F, _>(tile, rows, columns) } else { tile }
         };
         let warp_tile = self.after_affine::<F, N>(scaled, origin, width);
         if size_of::<F::Output>() == 4 || self.output.is_f32 {

@@ -12,8 +12,8 @@ use crate::parts::pipeline::Pipeline;
 pub trait Loader {
     fn new(params: &Params, work: Work) -> Self;
     fn prefetch(&self, params: &Params, step: u32);
-    /// Acquires the pipeline's next stage, and starts filling its part of it.
-    fn load(&self, params: &Params, step: u32, pipeline: &mut Pipeline<u8>);
+    /// For each of `steps`, acquires a stage and starts filling its part of it. It awaits the inputs first.
+    fn load(&self, params: &Params, steps: u32, pipeline: &mut Pipeline<u8>);
 }
 
 /// The whole warp runs the loop, so that ptxas keeps its counters in uniform registers.
@@ -30,12 +30,8 @@ pub fn produce<L: Loader>(params: &Params, mut pipeline: Pipeline<u8>, tiles: im
                 thread::keep_rolled();
                 loader.prefetch(params, step);
             }
-            thread::await_inputs();
         }
-        for step in 0..steps {
-            thread::keep_rolled();
-            loader.load(params, step, &mut pipeline);
-        }
+        loader.load(params, steps, &mut pipeline);
     }
     if has_started == 0 {
         params.await_barrier_init();
@@ -57,6 +53,8 @@ pub struct Strided<const IS_B: bool> {
     loaded: u32,
     edges: u32,
     origin: [u32; 4],
+    /// From one step's origin to the next.
+    pitch: [u32; 3],
     offset: u32,
 }
 
@@ -82,24 +80,40 @@ impl<const IS_B: bool> Loader for Strided<IS_B> {
         let [x, y, z] = layout.arrange(row, work.first_step * layout.step_k + first * atoms);
         let offset = layout.offset + first * rows * layout.box_atoms * ROW_BYTES;
         let origin = [x, y, z + work.batch[1] as u32, work.batch[0] as u32];
-        let tensors = [maps[0].within(params), maps[1].within(params)];
-        Self { tensors, bytes, loaded: loaded >> first, edges: edges >> first, origin, offset }
+        let (tensors, pitch) =
+            ([maps[0].within(params), maps[1].within(params)], layout.arrange(0, layout.step_k));
+        Self { tensors, bytes, loaded: loaded >> first, edges: edges >> first, origin, pitch, offset }
     }
 
     fn prefetch(&self, params: &Params, step: u32) {
         self.for_each(Self::layout(params), step, |tensor, origin, _| tensor.prefetch(origin));
     }
 
-    fn load(&self, params: &Params, step: u32, pipeline: &mut Pipeline<u8>) {
-        let (layout, (stage, full)) = (Self::layout(params), pipeline.acquire_part(self.bytes, warp::elect));
+    fn load(&self, params: &Params, steps: u32, pipeline: &mut Pipeline<u8>) {
+        let layout = Self::layout(params);
         let policy = if IS_B { layout.policy() } else { CachePolicy::Normal };
-        self.for_each(layout, step, |tensor, origin, offset| {
-            if layout.multicast == 1 {
-                tensor.multicast(stage.at(offset), origin, full, 0b11, policy)
-            } else {
-                tensor.load(stage.at(offset), origin, full, policy)
+        let mut run = |boxes: &Self, multicasts: bool, policy: CachePolicy| {
+            for step in 0..steps {
+                thread::keep_rolled();
+                let (stage, full) = pipeline.acquire_part(self.bytes, warp::elect);
+                boxes.for_each(layout, step, |tensor, origin, offset| {
+                    // Waiting here, not before the loop, keeps all the set-up ahead of the wait.
+                    thread::await_previous_kernel();
+                    if multicasts {
+                        tensor.multicast(stage.at(offset), origin, full, 0b11, policy)
+                    } else {
+                        tensor.load(stage.at(offset), origin, full, policy)
+                    }
+                });
+                thread::admit_next_kernel();
             }
-        });
+        };
+        // This loop limits a short product, so the usual single box gets copies of it that have no branches.
+        match (self.loaded | layout.multicast << 1, policy) {
+            (1, CachePolicy::Normal) => run(&Self { loaded: 1, ..*self }, false, CachePolicy::Normal),
+            (1, _) => run(&Self { loaded: 1, ..*self }, false, CachePolicy::EvictFirst),
+            _ => run(self, layout.multicast == 1, policy),
+        }
     }
 }
 
@@ -111,14 +125,13 @@ impl<const IS_B: bool> Strided<IS_B> {
     /// Has one lane `visit` each box of a step, with its map, its coordinates and its offset in the stage.
     fn for_each(&self, layout: &BoxLayout, step: u32, visit: impl Fn(Tensor, [u32; 4], u32)) {
         let moved = |[x, y, z, batch]: [u32; 4], [dx, dy, dz]: [u32; 3]| [x + dx, y + dy, z + dz, batch];
-        let ([whole, edge], origin) =
-            (self.tensors, moved(self.origin, layout.arrange(0, step * layout.step_k)));
+        let ([whole, edge], origin) = (self.tensors, moved(self.origin, self.pitch.map(|it| step * it)));
         let tensor = |index: u32| if self.edges >> index & 1 == 1 { edge } else { whole };
         if self.loaded > 0 && warp::elect() {
             visit(tensor(0), origin, self.offset);
         }
         let mut index = 1 + layout.multicast;
-        while self.loaded >> index > 0 {
+        while self.loaded > 1 && self.loaded >> index > 0 {
             thread::keep_rolled();
             let row = layout.row_of(index) + (index & layout.paired) * layout.rows;
             let later = moved(origin, layout.arrange(row, 0));

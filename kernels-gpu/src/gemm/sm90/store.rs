@@ -112,11 +112,8 @@ impl<'a, F: Fusion> Output<'a, F> {
                     let (own, origin) =
                         (Self::spread([0, 1].map(own)), origin.moved(0, index * PART_COLUMNS));
                     let part = choose(index, |p| add_biases(epilogue.alpha, parts[p % parts.len()], own));
-                    self.store_vectors(
-                        &epilogue.activate::<F, _>(activation, part, origin),
-                        origin,
-                        PART_COLUMNS,
-                    );
+                    let part = epilogue.activate::<F, _>(activation, part, origin);
+                    self.store_vectors(&part, origin, PART_COLUMNS);
                 }
             };
             match epilogue.activation {

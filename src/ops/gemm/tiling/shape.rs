@@ -58,11 +58,8 @@ impl Shape {
 
     /// As many splits as fit the scratch memory. Their reduction reads the gates and the values in aligned pairs.
     pub(crate) fn most_splits(&self) -> usize {
-        if self.gated && !self.columns.is_multiple_of(4) {
-            1
-        } else {
-            self.scratch_bytes / self.partial_bytes()
-        }
+        let is_paired = !self.gated || self.columns.is_multiple_of(4);
+        if is_paired { self.scratch_bytes / self.partial_bytes() } else { 1 }
     }
 
     /// The bytes of one split's partial product.

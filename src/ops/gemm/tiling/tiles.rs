@@ -150,11 +150,8 @@ impl Tiling {
 
     /// Rows and columns of clusters' tiles in a matrix.
     pub(crate) fn grid(&self, shape: &Shape) -> [usize; 2] {
-        let [down, across] = self.cluster.shape();
-        [
-            shape.rows.div_ceil((self.rows * down) as usize),
-            shape.columns.div_ceil((self.width * across) as usize),
-        ]
+        let ([down, across], [rows, columns]) = (self.cluster.shape(), [shape.rows, shape.columns]);
+        [rows.div_ceil((self.rows * down) as usize), columns.div_ceil((self.width * across) as usize)]
     }
 
     pub(crate) fn partition(&self, shape: &Shape) -> Partition {

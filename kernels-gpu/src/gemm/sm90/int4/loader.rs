@@ -1,7 +1,7 @@
 //! The loader of a 4-bit weight. TMA fills what lies past the end of K with zeros, which add nothing to a sum.
 
 use ferrokern_simt::tma::{self, ROW_BYTES, Tensor};
-use ferrokern_simt::warp;
+use ferrokern_simt::{thread, warp};
 
 use crate::gemm::int4::STEP_UNITS;
 use crate::gemm::schedule::Work;
@@ -60,14 +60,18 @@ impl Loader for Boxes {
         }
     }
 
-    fn load(&self, params: &Params, step: u32, pipeline: &mut Pipeline<u8>) {
-        let (stage, full) = pipeline.acquire_part(self.bytes, warp::elect);
-        // The consumers read this stage's weights with ordinary loads, which TMA must not overtake.
-        tma::order_after_reads();
-        if warp::elect() {
-            self.for_each(params, step, |tensor, origin, row, _| {
-                tensor.load(stage.at(params.b.offset + row * ROW_BYTES), origin, full, params.b.policy())
-            });
+    fn load(&self, params: &Params, steps: u32, pipeline: &mut Pipeline<u8>) {
+        thread::await_inputs();
+        for step in 0..steps {
+            thread::keep_rolled();
+            let (stage, full) = pipeline.acquire_part(self.bytes, warp::elect);
+            // The consumers read this stage's weights with ordinary loads, which TMA must not overtake.
+            tma::order_after_reads();
+            if warp::elect() {
+                self.for_each(params, step, |tensor, origin, row, _| {
+                    tensor.load(stage.at(params.b.offset + row * ROW_BYTES), origin, full, params.b.policy())
+                });
+            }
         }
     }
 }
