@@ -61,10 +61,12 @@ fn any_copy<T: Element>(rig: &Rig) -> Outcome {
 }
 
 fn large_pages(rig: &Rig) -> Outcome {
-    for (shape, pairs) in
-        rig.cases(&[([4, 16, 8, 128], 2)], &[([600, 16, 8, 128], 400), ([70_001, 1, 1, 64], 50_000)])
-    {
+    for (shape, pairs) in rig.cases(
+        &[([4, 16, 8, 128], 2), ([3, 48, 2, 64], 2), ([9, 1, 8, 128], 4)],
+        &[([600, 16, 8, 128], 400), ([70_001, 1, 1, 64], 50_000)],
+    ) {
         check::<f16>(rig, shape, pairs, [PACKED; 2])?;
+        check::<e4m3>(rig, shape, pairs, [PACKED; 2])?;
     }
     Ok(())
 }

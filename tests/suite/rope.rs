@@ -1,9 +1,10 @@
 mod norm;
+mod quantized;
 
 use std::f64::consts::TAU;
 
 use approx::{assert_abs_diff_eq, assert_relative_eq};
-use ferrokern::{CacheAppend, Float, Op, Result, Rope, RopeFrequencies, Tensor, Yarn, bf16, f16};
+use ferrokern::{CacheAppend, Element, Float, Op, Result, Rope, RopeFrequencies, Tensor, Yarn, bf16, f16};
 use proptest::prelude::*;
 
 use crate::support::bench::{Bench, SHAPE, passes};
@@ -13,6 +14,7 @@ const PACKED: Placement = Placement::PACKED;
 
 pub fn register(suite: &mut Suite) {
     norm::register(suite);
+    quantized::register(suite);
     for_floats!(suite, layouts);
     for_floats!(suite, placements);
     for_floats!(suite, any_shape);
@@ -48,8 +50,29 @@ fn slots(rig: &Rig, tokens: usize, room: usize) -> Outcome<Tensor<i32, 1>> {
 }
 
 /// A cache in which any change shows.
-fn cache<T: Float>(rig: &Rig, shape: [usize; 4], placement: Placement) -> Guarded<T, 4> {
+fn cache<T: Element>(rig: &Rig, shape: [usize; 4], placement: Placement) -> Guarded<T, 4> {
     rig.tensor(shape, placement, |index| 10.0 + (index % 199) as f32)
+}
+
+fn launch<T: Float>(rig: &Rig, op: &impl Op<T, 3>, output: &mut Guarded<T, 3>, naive: bool) -> Result<()> {
+    if naive {
+        op.launch_naive(&rig.stream, output.view_mut())
+    } else {
+        op.launch(&rig.stream, output.view_mut())
+    }
+}
+
+/// Requires that `actual` is what `append` makes of a new [`cache`].
+#[track_caller]
+fn assert_appended<T: Float, C: Element>(
+    rig: &Rig,
+    append: CacheAppend<T, C>,
+    actual: &Guarded<C, 4>,
+) -> Outcome {
+    let expected = append.reference(&rig.stream, &cache(rig, actual.view().shape(), PACKED))?;
+    let comparison = expected.compare(&actual.download(rig)?)?;
+    assert!(comparison.passed(), "{comparison}\n{append:?}");
+    Ok(())
 }
 
 /// Each case is a shape and the elements of a head that rotate.
@@ -99,7 +122,8 @@ fn any_shape<T: Float>(rig: &Rig) -> Outcome {
 
 /// Each case is the tokens and the shape of a cache.
 fn appends<T: Float>(rig: &Rig) -> Outcome {
-    let small = [(7, [3, 16, 2, 64]), (5, [4, 3, 5, 24]), (3, [1, 4, 1, 7]), (0, [1, 2, 1, 8])];
+    let small =
+        [(7, [3, 16, 2, 64]), (5, [9, 1, 5, 24]), (60, [2, 48, 1, 8]), (3, [1, 4, 1, 7]), (0, [1, 2, 1, 8])];
     for (tokens, shape @ [pages, page_size, heads, dim]) in rig.cases(&small, &[(8192, [600, 16, 8, 128])]) {
         let slots = slots(rig, tokens, pages * page_size)?;
         for placement in [PACKED, Placement::STRIDED, Placement::RAGGED] {
@@ -139,16 +163,10 @@ fn the_fused_append_is_a_rotation_then_an_append<T: Float>(rig: &Rig) -> Outcome
             );
             let fused = if interleaved { fused.interleaved() } else { fused };
             assert_eq!(fused.plan(&query)?.launches.len(), 1);
-            match naive {
-                true => fused.launch_naive(stream, query.view_mut())?,
-                false => fused.launch(stream, query.view_mut())?,
-            }
+            launch(rig, &fused, &mut query, naive)?;
             assert!(bits(&query.download(rig)?) == bits(&rig.check(&rope(q), q.shape(), PACKED)?));
-            for (source, actual) in [(rotated.view(), keys), (v, values)] {
-                let expected =
-                    CacheAppend::new(source, &slots).reference(stream, &cache(rig, shape, PACKED))?;
-                assert!(expected.compare(&actual.download(rig)?)?.passed(), "{shape:?}, naive: {naive}");
-            }
+            assert_appended(rig, CacheAppend::new(&rotated, &slots), &keys)?;
+            assert_appended(rig, CacheAppend::new(v, &slots), &values)?;
         }
     }
     Ok(())
@@ -358,6 +376,14 @@ fn samples<T: Float>(samples: &Samples) -> Outcome {
         samples.run(Rope::new(&heads, &frequencies, &ids), shape)?;
         samples.run(Rope::new(&heads, &frequencies, &ids).norm(&rig.random([dim], PACKED)), shape)?;
         samples.run_over(CacheAppend::new(&heads, &ids), || rig.constant([3, 16, 5, dim], 7.0))?;
+
+        let (scales, weight) = (rig.constant([5], 0.01), rig.random([dim], PACKED));
+        let quantized = CacheAppend::quantized(&heads, &ids, &scales);
+        samples.run_over(quantized, || rig.constant([40, 1, 5, dim], 7.0))?;
+        let [mut keys, mut values] = [(); 2].map(|()| rig.constant([1, 48, 5, dim], 7.0));
+        let (keys, values, op) = (keys.view_mut(), values.view_mut(), Rope::new(&heads, &frequencies, &ids));
+        let fused = op.append_quantized(&heads, &heads, &ids, keys, values, &scales, &scales);
+        samples.run(fused.key_norm(&weight), shape)?;
     }
     Ok(())
 }

@@ -3,6 +3,7 @@
 mod angle;
 mod naive;
 mod norm;
+mod scale;
 mod tuned;
 
 use core::hint::select_unpredictable;
@@ -13,11 +14,14 @@ pub use tuned::{THREAD_HEADS, THREADS};
 
 use crate::parts::divisor::Divisor;
 use crate::parts::faults::{Faults, culprits};
+use crate::parts::rows::Scales;
 use crate::parts::schedule::NAIVE_THREADS;
 
 culprits! {
     op: "CacheAppend or Rope::append";
     Slots: i32 = "slots", "slots of the cache, or -1 for padding";
+    KeyScales: f32 = "key_scales", "finite numbers above 0";
+    ValueScales: f32 = "value_scales", "finite numbers above 0";
 }
 
 /// Columns are counted in 32 bits.
@@ -112,6 +116,8 @@ pub struct Params {
     pub interleaved: bool,
     /// Whether every piece is whole, aligned vectors.
     pub vectorized: bool,
+    /// Of the keys and the values, for each head. Null unless the caches are `e4m3`.
+    pub scales: [Scales; 2],
 }
 
 /// A thread's work item.
@@ -162,22 +168,42 @@ impl Params {
 kernels! {
     /// A piece is two vectors of a head, and a head group is [`THREAD_HEADS`] heads.
     pub static TUNED: Params = rope<T in [f16, bf16, f32]> {
-        body: |params| tuned::run::<T, false>(params, true), targets: Both, threads: THREADS, blocks_per_sm: 4,
+        body: |params| tuned::run::<T, false, false>(params, true), targets: Both, threads: THREADS, blocks_per_sm: 4,
         shared_bytes: 0,
     }
     /// [`TUNED`] for pieces that are not whole, aligned vectors.
     pub static RAGGED: Params = rope_ragged<T in [f16, bf16, f32]> {
-        body: |params| tuned::run::<T, false>(params, false), targets: Both, threads: THREADS, blocks_per_sm: 2,
+        body: |params| tuned::run::<T, false, false>(params, false), targets: Both, threads: THREADS, blocks_per_sm: 2,
         shared_bytes: 0,
     }
     /// [`TUNED`], with the norms. The number of a head's pieces is a power of two, up to a warp's lanes.
     pub static NORMED: Params = rope_norm<T in [f16, bf16, f32]> {
-        body: |params| tuned::run::<T, true>(params, true), targets: Both, threads: THREADS, blocks_per_sm: 4,
+        body: |params| tuned::run::<T, true, false>(params, true), targets: Both, threads: THREADS, blocks_per_sm: 4,
         shared_bytes: 0,
     }
     /// [`RAGGED`], with the norms.
     pub static NORMED_RAGGED: Params = rope_norm_ragged<T in [f16, bf16, f32]> {
-        body: |params| tuned::run::<T, true>(params, false), targets: Both, threads: THREADS, blocks_per_sm: 2,
+        body: |params| tuned::run::<T, true, false>(params, false), targets: Both, threads: THREADS, blocks_per_sm: 2,
+        shared_bytes: 0,
+    }
+    /// [`TUNED`], for `e4m3` caches.
+    pub static FP8: Params = rope_e4m3<T in [f16, bf16, f32]> {
+        body: |params| tuned::run::<T, false, true>(params, true), targets: Both, threads: THREADS, blocks_per_sm: 4,
+        shared_bytes: 0,
+    }
+    /// [`RAGGED`], for `e4m3` caches.
+    pub static FP8_RAGGED: Params = rope_e4m3_ragged<T in [f16, bf16, f32]> {
+        body: |params| tuned::run::<T, false, true>(params, false), targets: Both, threads: THREADS, blocks_per_sm: 2,
+        shared_bytes: 0,
+    }
+    /// [`NORMED`], for `e4m3` caches.
+    pub static FP8_NORMED: Params = rope_e4m3_norm<T in [f16, bf16, f32]> {
+        body: |params| tuned::run::<T, true, true>(params, true), targets: Both, threads: THREADS, blocks_per_sm: 4,
+        shared_bytes: 0,
+    }
+    /// [`NORMED_RAGGED`], for `e4m3` caches.
+    pub static FP8_NORMED_RAGGED: Params = rope_e4m3_norm_ragged<T in [f16, bf16, f32]> {
+        body: |params| tuned::run::<T, true, true>(params, false), targets: Both, threads: THREADS, blocks_per_sm: 2,
         shared_bytes: 0,
     }
     /// A piece is a pair or an element that does not rotate, and a head group is one head. With a norm, a piece is the

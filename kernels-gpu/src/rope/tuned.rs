@@ -4,12 +4,13 @@
 
 use core::array;
 
-use ferrokern_simt::{Address, Float, Global, Vector, thread};
+use ferrokern_simt::{Address, Float, Global, Vector, e4m3, thread};
 
 use super::angle::{Angle, Position};
+use super::scale::Scale;
 use super::{Item, Params};
 use crate::parts::schedule::{block_items, remaining};
-use crate::parts::vectors;
+use crate::parts::vectors::{self, Widened};
 
 /// Threads in a block.
 pub const THREADS: u32 = 128;
@@ -67,6 +68,32 @@ impl Piece {
         }
     }
 
+    /// Rotates `heads` if they do, and rounds them straight from `f32`. Each vector has as many elements as one of `T`.
+    fn quantize<T: Float>(
+        &self,
+        params: &Params,
+        item: &Item,
+        heads: &[[Vector<T>; 2]; THREAD_HEADS],
+        scales: [f32; THREAD_HEADS],
+    ) -> [[Vector<e4m3>; 2]; THREAD_HEADS] {
+        let round = |head: usize, sides: [Widened; 2]| {
+            let scale = Scale::new(scales[head]);
+            array::from_fn(|side| {
+                Vector::from_fn(|i| if i < T::PER_VECTOR { scale.divide(sides[side][i]) } else { 0.0 })
+            })
+        };
+        if !(self.rotates && item.of.rotates) {
+            return array::from_fn(|head| {
+                round(head, array::from_fn(|side| vectors::widen(heads[head][side])))
+            });
+        }
+        let angles = self.angles::<T>(params, item.token);
+        match params.interleaved {
+            true => array::from_fn(|head| round(head, rotate_neighbours(heads[head], &angles))),
+            false => array::from_fn(|head| round(head, rotate_halves(heads[head], &angles))),
+        }
+    }
+
     fn angles<T: Float>(&self, params: &Params, token: usize) -> [Angle; MAX_PAIRS] {
         let (position, per_side) = (params.positions.of().at(token).load(), T::PER_VECTOR / 2);
         let frequencies: [Vector<f32>; 2] = array::from_fn(|side| {
@@ -82,7 +109,7 @@ impl Piece {
     }
 }
 
-pub fn run<T: Float, const NORMED: bool>(params: &Params, vectorized: bool) {
+pub fn run<T: Float, const NORMED: bool, const FP8: bool>(params: &Params, vectorized: bool) {
     thread::admit_next_kernel();
     prefetch_indices(params);
     for block in block_items(params.items().div_ceil(THREADS as usize)) {
@@ -90,9 +117,9 @@ pub fn run<T: Float, const NORMED: bool>(params: &Params, vectorized: bool) {
         if NORMED {
             // The lanes past the last item must shuffle too. They take that item, without its heads.
             let item = params.item(index.min(params.items() - 1));
-            move_piece::<T, true>(params, &item, index < params.items(), vectorized);
+            move_piece::<T, true, FP8>(params, &item, index < params.items(), vectorized);
         } else if index < params.items() {
-            move_piece::<T, false>(params, &params.item(index), true, vectorized);
+            move_piece::<T, false, FP8>(params, &params.item(index), true, vectorized);
         }
     }
     // Even with nothing to do, this kernel must not end before the previous one.
@@ -116,7 +143,12 @@ fn prefetch_indices(params: &Params) {
     }
 }
 
-fn move_piece<T: Float, const NORMED: bool>(params: &Params, item: &Item, exists: bool, vectorized: bool) {
+fn move_piece<T: Float, const NORMED: bool, const FP8: bool>(
+    params: &Params,
+    item: &Item,
+    exists: bool,
+    vectorized: bool,
+) {
     let (piece, first_head) = (Piece::new::<T>(params, item.piece as u32), item.head_group * THREAD_HEADS);
     let head_count = if exists { remaining(first_head, item.of.heads, THREAD_HEADS as u32) } else { 0 };
     let count = |head: usize, side: usize| if (head as u32) < head_count { piece.counts[side] } else { 0 };
@@ -129,17 +161,44 @@ fn move_piece<T: Float, const NORMED: bool>(params: &Params, item: &Item, exists
         array::from_fn(|side| vectors::load(sources[side].at(offset), count(head, side), vectorized))
     });
     let slot = params.slot(item);
+    let is_quantized = FP8 && item.of.appends;
+    let scales: [f32; THREAD_HEADS] = array::from_fn(|head| {
+        if is_quantized && (head as u32) < head_count {
+            params.load_scale(item, first_head + head)
+        } else {
+            1.0
+        }
+    });
     if NORMED {
         piece.normalize(params, item.of.weight, &mut heads, vectorized);
     }
     if !exists {
         return;
     }
+    if is_quantized {
+        let quantized = piece.quantize(params, item, &heads, scales);
+        let has_scale: [bool; THREAD_HEADS] =
+            array::from_fn(|head| params.check_scale(item, first_head + head, scales[head]));
+        let Some(destination) = params.destination(item, slot) else { return };
+        for head in 0..THREAD_HEADS {
+            let target = item.of.target.head::<e4m3>(destination, first_head + head);
+            for side in 0..2 {
+                let count = if has_scale[head] { count(head, side) } else { 0 };
+                store_bytes::<T>(
+                    target.at(piece.columns[side] as usize),
+                    quantized[head][side],
+                    count,
+                    vectorized,
+                );
+            }
+        }
+        return;
+    }
     if piece.rotates && item.of.rotates {
         let angles = piece.angles::<T>(params, item.token);
         heads = match params.interleaved {
-            true => array::from_fn(|head| rotate_neighbours(heads[head], &angles)),
-            false => array::from_fn(|head| rotate_halves(heads[head], &angles)),
+            true => array::from_fn(|head| narrow(rotate_neighbours(heads[head], &angles))),
+            false => array::from_fn(|head| narrow(rotate_halves(heads[head], &angles))),
         };
     }
     let Some(destination) = params.destination(item, slot) else { return };
@@ -152,15 +211,32 @@ fn move_piece<T: Float, const NORMED: bool>(params: &Params, item: &Item, exists
     }
 }
 
-fn rotate_halves<T: Float>([x, y]: [Vector<T>; 2], angles: &[Angle; MAX_PAIRS]) -> [Vector<T>; 2] {
-    let rotated: [[f32; 2]; MAX_PAIRS] =
-        array::from_fn(|i| angles[i].rotate(x.get(i % T::PER_VECTOR), y.get(i % T::PER_VECTOR)));
-    array::from_fn(|side| Vector::from_fn(|i| rotated[i][side]))
+/// [`vectors::store`] for the bytes that stand for a vector of `T`.
+fn store_bytes<T: Float>(target: Global<e4m3>, bytes: Vector<e4m3>, count: u32, vectorized: bool) {
+    match (vectorized, T::PER_VECTOR) {
+        (true, _) if count == 0 => {}
+        (true, 8) => target.cast().store([bytes.words[0], bytes.words[1]]),
+        (true, _) => target.cast().store(bytes.words[0]),
+        (false, width) => vectors::store_part(target, bytes, 0..count.min(width as u32)),
+    }
 }
 
-fn rotate_neighbours<T: Float>(vectors: [Vector<T>; 2], angles: &[Angle; MAX_PAIRS]) -> [Vector<T>; 2] {
+fn narrow<T: Float>(sides: [Widened; 2]) -> [Vector<T>; 2] {
+    array::from_fn(|side| Vector::from_fn(|i| sides[side][i]))
+}
+
+fn rotate_halves<T: Float>([x, y]: [Vector<T>; 2], angles: &[Angle; MAX_PAIRS]) -> [Widened; 2] {
+    let rotated: [[f32; 2]; MAX_PAIRS] =
+        array::from_fn(|i| angles[i].rotate(x.get(i % T::PER_VECTOR), y.get(i % T::PER_VECTOR)));
+    array::from_fn(|side| array::from_fn(|i| rotated[i][side]))
+}
+
+fn rotate_neighbours<T: Float>(vectors: [Vector<T>; 2], angles: &[Angle; MAX_PAIRS]) -> [Widened; 2] {
     array::from_fn(|side| {
         let (vector, first) = (vectors[side], side * T::PER_VECTOR / 2);
-        Vector::from_fn(|i| angles[first + i / 2].rotate(vector.get(i & !1), vector.get(i | 1))[i % 2])
+        array::from_fn(|i| {
+            let i = i % T::PER_VECTOR;
+            angles[first + i / 2].rotate(vector.get(i & !1), vector.get(i | 1))[i % 2]
+        })
     })
 }

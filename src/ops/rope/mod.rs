@@ -18,13 +18,14 @@ use super::sealed::Steps;
 use super::{Launcher, axes};
 use crate::device::Operands;
 use crate::error::Argument;
-use crate::{Float, Op, Reference, Result, Stream, View, ViewMut};
+use crate::{Element, Float, Op, Reference, Result, Stream, View, ViewMut, e4m3};
 
 /// Rotary position embeddings: turns pair `i` of each head by its token's position times `frequencies[i]`.
 ///
 /// The input and the output are `[tokens, heads, head_dim]`, with a contiguous head dim. With `n` frequencies,
 /// pair `i` is elements `i` and `n + i`, as in Llama. Elements from `2n` on are copied, which is partial RoPE.
-/// Positions are read on the device, so one captured graph serves every step.
+/// Positions are read on the device, so one captured graph serves every step. `C` is the type of the caches
+/// that it [appends](Self::append) to, if any.
 ///
 /// A result is within a unit in its last place of the reference, plus a few roundings to `f32` of its pair,
 /// at any position up to 2²⁴. Beyond, the angle's error grows to 10⁻⁴ times the frequency.
@@ -44,12 +45,12 @@ use crate::{Float, Op, Reference, Result, Stream, View, ViewMut};
 /// ```
 #[derive(Clone, Copy, Debug)]
 #[must_use = "an op does nothing until it is launched"]
-pub struct Rope<'a, T: Float> {
+pub struct Rope<'a, T: Float, C: Element = T> {
     /// Without one, the output is the input.
     input: Option<View<'a, T, 3>>,
     norms: Norms<'a, T>,
     rotation: Rotation<'a>,
-    append: Option<Append<'a, T>>,
+    append: Option<Append<'a, T, C>>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -84,19 +85,6 @@ impl<'a, T: Float> Rope<'a, T> {
         Self { input: None, norms: Norms::NONE, rotation, append: None }
     }
 
-    /// Takes pair `i` from elements `2i` and `2i + 1`, as in GPT-J.
-    pub fn interleaved(mut self) -> Self {
-        self.rotation.interleaved = true;
-        self
-    }
-
-    /// Multiplies the elements that rotate by a finite `scale`, such as YaRN's
-    /// [`attention_factor`](RopeFrequencies::attention_factor). That goes for the keys of [`append`](Self::append) too.
-    pub fn scale(mut self, scale: f32) -> Self {
-        self.rotation.scale = scale;
-        self
-    }
-
     /// In the same kernel, rotates `key` too, and appends it and `value` to their caches as [`CacheAppend`] does.
     ///
     /// ```
@@ -128,6 +116,40 @@ impl<'a, T: Float> Rope<'a, T> {
         let op = CacheAppend::new(key, slots).values(value, value_cache);
         Self { append: Some(Append { op, key_cache: key_cache.into().into_written() }), ..self }
     }
+
+    /// [`append`](Self::append) to FP8 caches, as [`CacheAppend::quantized`] does. The rotated key is rounded only once,
+    /// straight from `f32`.
+    #[expect(clippy::too_many_arguments, reason = "they are those of `append`, and the scales")]
+    pub fn append_quantized(
+        self,
+        key: impl Into<View<'a, T, 3>>,
+        value: impl Into<View<'a, T, 3>>,
+        slots: impl Into<View<'a, i32, 1>>,
+        key_cache: impl Into<ViewMut<'a, e4m3, 4>>,
+        value_cache: impl Into<ViewMut<'a, e4m3, 4>>,
+        key_scales: impl Into<View<'a, f32, 1>>,
+        value_scales: impl Into<View<'a, f32, 1>>,
+    ) -> Rope<'a, T, e4m3> {
+        let op =
+            CacheAppend::quantized(key, slots, key_scales).quantized_values(value, value_cache, value_scales);
+        let append = Some(Append { op, key_cache: key_cache.into().into_written() });
+        Rope { input: self.input, norms: self.norms, rotation: self.rotation, append }
+    }
+}
+
+impl<T: Float, C: Element> Rope<'_, T, C> {
+    /// Takes pair `i` from elements `2i` and `2i + 1`, as in GPT-J.
+    pub fn interleaved(mut self) -> Self {
+        self.rotation.interleaved = true;
+        self
+    }
+
+    /// Multiplies the elements that rotate by a finite `scale`, such as YaRN's
+    /// [`attention_factor`](RopeFrequencies::attention_factor). That goes for the keys of [`append`](Self::append) too.
+    pub fn scale(mut self, scale: f32) -> Self {
+        self.rotation.scale = scale;
+        self
+    }
 }
 
 fn require_heads<T: Float>(argument: Argument, heads: View<T, 3>) -> Result<()> {
@@ -137,9 +159,9 @@ fn require_heads<T: Float>(argument: Argument, heads: View<T, 3>) -> Result<()> 
     axes::require_rows(argument, heads)
 }
 
-impl<T: Float> Op<T, 3> for Rope<'_, T> {}
+impl<T: Float, C: Element> Op<T, 3> for Rope<'_, T, C> {}
 
-impl<T: Float> Steps<T, 3> for Rope<'_, T> {
+impl<T: Float, C: Element> Steps<T, 3> for Rope<'_, T, C> {
     const NAME: &'static str = "Rope";
 
     fn inputs(&self) -> Operands<'_> {

@@ -5,7 +5,7 @@ use ferrokern_simt::warp::LANES;
 use super::{Rope, plan};
 use crate::error::Argument;
 use crate::ops::axes;
-use crate::{Error, Float, Result, View};
+use crate::{Element, Error, Float, Result, View};
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Norms<'a, T: Float> {
@@ -15,7 +15,7 @@ pub(super) struct Norms<'a, T: Float> {
     pub weight_offset: f32,
 }
 
-impl<'a, T: Float> Rope<'a, T> {
+impl<'a, T: Float, C: Element> Rope<'a, T, C> {
     /// In the same kernel, first takes the [`RmsNorm`](crate::RmsNorm) of each head of the input, as Qwen3 does.
     ///
     /// `weight` is `[head_dim]`. The norm's result is rounded to `T` before it rotates. A head takes at most 1 KiB,

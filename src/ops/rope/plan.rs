@@ -2,25 +2,23 @@
 
 use ferrokern_kernels::parts::divisor::Divisor;
 use ferrokern_kernels::parts::faults::Faults;
-use ferrokern_kernels::rope::{
-    Heads, Move, NAIVE, NORMED, NORMED_RAGGED, Norm, Params, RAGGED, THREAD_HEADS, THREADS, TUNED,
-};
+use ferrokern_kernels::rope::{self as kernels, Heads, Move, NAIVE, Norm, Params, THREAD_HEADS, THREADS};
 
 use super::{Append, Norms, Rope, Rotation};
 use crate::ops::Launcher;
-use crate::ops::axes::{is_aligned, optional, stride_of};
-use crate::{Float, Result, View};
+use crate::ops::axes::{is_aligned, optional, scales, stride_of};
+use crate::{Element, Float, Result, View};
 
-pub struct Call<'a, T: Float> {
+pub struct Call<'a, T: Float, C: Element> {
     /// The input and the output.
     queries: Option<[View<'a, T, 3>; 2]>,
     norms: Norms<'a, T>,
     rotation: Option<Rotation<'a>>,
-    append: Option<Append<'a, T>>,
+    append: Option<Append<'a, T, C>>,
     shape: [usize; 3],
 }
 
-fn heads<T: Float, const R: usize>(view: View<T, R>) -> Heads {
+fn heads<T: Element, const R: usize>(view: View<T, R>) -> Heads {
     Heads {
         address: view.address(),
         page_stride: if R == 4 { stride_of(view, 0) } else { 0 },
@@ -34,9 +32,9 @@ pub fn pieces<T: Float>(head_dim: usize, pairs: usize) -> usize {
     pairs.div_ceil(T::PER_VECTOR) + (head_dim - 2 * pairs).div_ceil(2 * T::PER_VECTOR)
 }
 
-fn moving<T: Float, const R: usize>(
+fn moving<T: Float, C: Element, const R: usize>(
     source: View<T, 3>,
-    target: View<T, R>,
+    target: View<C, R>,
     weight: Option<View<T, 1>>,
     rotates: bool,
 ) -> Move {
@@ -52,8 +50,8 @@ fn moving<T: Float, const R: usize>(
     }
 }
 
-impl<'a, T: Float> Call<'a, T> {
-    pub fn rotating(op: &Rope<'a, T>, output: View<'a, T, 3>) -> Self {
+impl<'a, T: Float, C: Element> Call<'a, T, C> {
+    pub fn rotating(op: &Rope<'a, T, C>, output: View<'a, T, 3>) -> Self {
         let queries = Some([op.input.unwrap_or(output), output]);
         Self {
             queries,
@@ -64,7 +62,7 @@ impl<'a, T: Float> Call<'a, T> {
         }
     }
 
-    pub fn appending(append: Append<'a, T>) -> Self {
+    pub fn appending(append: Append<'a, T, C>) -> Self {
         Self {
             queries: None,
             norms: Norms::NONE,
@@ -97,8 +95,13 @@ impl<'a, T: Float> Call<'a, T> {
         }
         let [pages, page_size, ..] = append.map_or([0; 4], |append| append.key_cache.shape());
         let interleaved = rotation.is_some_and(|rotation| rotation.interleaved);
-        let is_vectorized = |side: Heads| {
-            is_aligned::<T>(side.address, [side.page_stride, side.token_stride, side.head_stride])
+        let is_vectorized = |side: Heads, is_cache: bool| {
+            let strides = [side.page_stride, side.token_stride, side.head_stride];
+            if is_cache {
+                is_aligned::<C>(side.address, strides)
+            } else {
+                is_aligned::<T>(side.address, strides)
+            }
         };
         let unbroken = if interleaved { 2 * self.pairs() } else { self.pairs() };
         Params {
@@ -118,18 +121,26 @@ impl<'a, T: Float> Call<'a, T> {
             norm: Norm { epsilon, inverse_head_dim: 1.0 / head_dim as f32, weight_offset },
             interleaved,
             vectorized: [unbroken, head_dim].iter().all(|len| len.is_multiple_of(T::PER_VECTOR))
-                && moves.iter().all(|next| is_vectorized(next.source) && is_vectorized(next.target))
+                && moves.iter().all(|next| {
+                    is_vectorized(next.source, false) && is_vectorized(next.target, next.appends)
+                })
                 && moves.iter().all(|next| is_aligned::<T>(next.weight, [0; 3])),
+            scales: append
+                .map_or([None; 2], |append| append.op.scales)
+                .map(|it| it.map(scales).unwrap_or_default()),
         }
     }
 
     pub fn tuned(&self, launcher: &mut Launcher) -> Result<()> {
         let pieces = pieces::<T>(self.shape[2], self.pairs());
-        let (pieces, [aligned, ragged]) = match self.norms.any() {
-            true => (pieces.next_power_of_two(), [&NORMED, &NORMED_RAGGED]),
-            false => (pieces, [&TUNED, &RAGGED]),
-        };
+        let pieces = if self.norms.any() { pieces.next_power_of_two() } else { pieces };
         let params = self.params(launcher, pieces, THREAD_HEADS);
+        let [aligned, ragged] = match (params.scales[0].address.is_some(), self.norms.any()) {
+            (false, false) => [&kernels::TUNED, &kernels::RAGGED],
+            (false, true) => [&kernels::NORMED, &kernels::NORMED_RAGGED],
+            (true, false) => [&kernels::FP8, &kernels::FP8_RAGGED],
+            (true, true) => [&kernels::FP8_NORMED, &kernels::FP8_NORMED_RAGGED],
+        };
         let kernel = if params.vectorized { aligned } else { ragged };
         let launch = launcher.blocks::<T, _>(kernel, params.items().div_ceil(THREADS as usize));
         // SAFETY: the parameters describe the checked views, and the kernel checks the slots.

@@ -2,7 +2,7 @@ use std::collections::HashMap;
 
 use super::{CacheAppend, Norms, Rotation};
 use crate::reference::{Expected, F32_ROUNDING, Tolerance, fetch, sum_error};
-use crate::{Float, Reference, Result, Stream, View};
+use crate::{Element, Float, Reference, Result, Stream, View, e4m3};
 
 fn exact(elements: &[f32]) -> Vec<Expected> {
     elements.iter().map(|&element| Expected { value: element.into(), slack: 0.0 }).collect()
@@ -56,13 +56,25 @@ pub fn rotated<T: Float>(
     }))
 }
 
-pub fn appended<T: Float>(stream: &Stream, op: &CacheAppend<T>, cache: View<T, 4>) -> Result<Reference> {
+pub fn appended<T: Float, C: Element>(
+    stream: &Stream,
+    op: &CacheAppend<T, C>,
+    cache: View<C, 4>,
+) -> Result<Reference> {
     let shape @ [_, _, heads, dim] = cache.shape();
     let (key, before) = (fetch(stream, op.key)?, fetch(stream, cache)?);
     let token_in: HashMap<i32, usize> = stream.download(op.slots)?.into_iter().zip(0..).collect();
-    let head = move |row: usize| match i32::try_from(row / heads).ok().and_then(|slot| token_in.get(&slot)) {
-        Some(token) => exact(&key[(token * heads + row % heads) * dim..][..dim]),
-        None => exact(&before[row * dim..][..dim]),
+    let scales = op.scales[0].map(|scales| fetch(stream, scales)).transpose()?;
+    let head = move |row: usize| {
+        let token = i32::try_from(row / heads).ok().and_then(|slot| token_in.get(&slot));
+        let new = token.map(|token| &key[(token * heads + row % heads) * dim..][..dim]);
+        match (new, scales.as_ref().map(|scales| scales[row % scales.len()])) {
+            (Some(new), None) => exact(new),
+            (Some(new), Some(scale)) if scale > 0.0 && scale.is_finite() => {
+                exact(&Vec::from_iter(new.iter().map(|x| e4m3::from_f32(x / scale).to_f32())))
+            }
+            _ => exact(&before[row * dim..][..dim]),
+        }
     };
     Ok(Reference { tolerance: Tolerance::None, ..Reference::new(&shape, head) })
 }

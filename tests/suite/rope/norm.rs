@@ -3,7 +3,7 @@
 use ferrokern::{CacheAppend, Float, Op, RmsNorm, Rope, bf16, f16};
 use proptest::prelude::*;
 
-use super::{PACKED, cache, frequencies, positions, slots};
+use super::{PACKED, assert_appended, cache, frequencies, positions, slots};
 use crate::support::{Outcome, Placement, Rig, Suite, assert_all, bits, floats, named};
 
 pub fn register(suite: &mut Suite) {
@@ -73,11 +73,7 @@ fn the_fused_norms_are_those_of_separate_calls<T: Float>(rig: &Rig) -> Outcome {
                 let mut output = rig.blank(shape, PACKED);
                 assert_eq!(op.plan(&output)?.launches.len(), 1);
                 let reference = op.reference(stream, &output)?;
-                if naive {
-                    op.launch_naive(stream, output.view_mut())
-                } else {
-                    op.launch(stream, output.view_mut())
-                }?;
+                super::launch(rig, &op, &mut output, naive)?;
                 let output = output.download(rig)?;
                 assert!(reference.compare(&output)?.passed(), "{op:?}");
                 Ok(output)
@@ -93,11 +89,8 @@ fn the_fused_norms_are_those_of_separate_calls<T: Float>(rig: &Rig) -> Outcome {
             assert!(bits(&launch(fused, q.shape())?) == bits(&launch(query, q.shape())?), "{query:?}");
 
             let rotated = stream.upload(&launch(key, k.shape())?, k.shape())?;
-            for (source, actual) in [(rotated.view(), keys), (v, values)] {
-                let expected =
-                    CacheAppend::new(source, &slots).reference(stream, &cache(rig, shape, PACKED))?;
-                assert!(expected.compare(&actual.download(rig)?)?.passed(), "{key:?}, naive: {naive}");
-            }
+            assert_appended(rig, CacheAppend::new(&rotated, &slots), &keys)?;
+            assert_appended(rig, CacheAppend::new(v, &slots), &values)?;
         }
     }
     Ok(())
