@@ -104,10 +104,12 @@ impl<T: Float> Steps<f32, 2> for MeanPool<'_, T> {
     fn tuned(&self, launcher: &mut Launcher, output: View<f32, 2>) -> Result<()> {
         let mut params = self.params(launcher, output);
         let (chunks, column_tiles) = (params.tokens / params.chunk.value(), params.column_tiles.value());
+        // Chunks are cut from the whole input, so a sequence's sums would depend on where it starts.
+        let is_chunked = params.tokens >= FEWEST_CHUNKED_TOKENS && chunks > 1 && !launcher.is_batch_invariant;
         // SAFETY: the parameters describe the checked views, the kernels check each offset, and with more than one
         // chunk, the blocks' sums fit the scratch memory.
         unsafe {
-            if params.tokens >= FEWEST_CHUNKED_TOKENS && chunks > 1 {
+            if is_chunked {
                 params.chunk_sums = launcher.scratch();
                 launcher.launch(launcher.blocks::<T, _>(&CHUNKS, chunks * column_tiles), &params)?;
             }

@@ -49,8 +49,8 @@ pub(crate) static UNALIGNED_ROWS: SlowPath = SlowPath::new(
 );
 
 pub(crate) static REREAD_ROWS: SlowPath = SlowPath::new(
-    "each row is read several times; make rows aligned multiples of 16 bytes, of up to 32 KiB, or run the norm and \
-     `Quantize` apart",
+    "each row is read several times; make rows aligned multiples of 16 bytes, of up to 32 KiB and under batch \
+     invariance in up to three axes, or run the norm and `Quantize` apart",
 );
 
 pub(crate) static IDLE_SMS: SlowPath = SlowPath::new(

@@ -39,6 +39,7 @@ mod embedding;
 mod faults;
 mod gemm;
 mod interop;
+mod invariance;
 mod kernels;
 mod launch_overhead;
 mod pages;
@@ -72,6 +73,7 @@ fn main() -> ExitCode {
     suite.module("faults", faults::register);
     suite.module("gemm", gemm::register);
     suite.module("interop", interop::register);
+    suite.module("invariance", invariance::register);
     suite.module("launch_overhead", launch_overhead::register);
     suite.module("pages", pages::register);
     suite.module("pinned", pinned::register);

@@ -13,6 +13,7 @@ pub mod expand;
 pub mod gemv;
 pub mod int4;
 pub mod naive;
+pub mod pack;
 pub mod portable;
 mod problem;
 mod schedule;
@@ -92,6 +93,10 @@ drivers! {
     /// Decodes some rows of a 4-bit weight into a 16-bit matrix.
     pub static EXPAND: expand::Params = int4_expand<T in [f16, bf16]> {
         body: expand::run::<T>, targets: Both, threads: expand::THREADS, blocks_per_sm: 6, shared_bytes: 0,
+    }
+    /// Copies an operand into packed, aligned rows.
+    pub static PACK: pack::Params = gemm_pack<T in [u8, u16, u32]> {
+        body: pack::run::<T>, targets: Hopper, threads: NAIVE_THREADS, blocks_per_sm: 1, shared_bytes: 0,
     }
     /// Stores the product as `f32`, with a thread for each element.
     pub static NAIVE_PRODUCT: naive::Params = gemm_naive_product<T in [f16, bf16, f32]> {

@@ -5,7 +5,7 @@ use ferrokern_kernels::gemm::{Access, Problem};
 use super::problem::Call;
 use super::split_k::in_splits;
 use super::tiling::{self, FEW_ROWS, Family, Shape};
-use super::{expand, gemv, hopper, portable};
+use super::{expand, gemv, hopper, invariant, portable};
 use crate::error::Argument;
 use crate::ops::{Launcher, slow_path};
 use crate::{Arch, Properties, Result};
@@ -19,14 +19,14 @@ pub fn tuned(call: &Call, launcher: &mut Launcher) -> Result<()> {
     } else if batches[0] * batches[1] * tiles >= 1 << 31 {
         return call.halves().iter().try_for_each(|half| tuned(half, launcher));
     }
+    if launcher.is_batch_invariant {
+        return invariant::launch(call, launcher);
+    }
     launch(call, shape_of(call, device.scratch_bytes(), device), launcher)
 }
 
 fn launch(call: &Call, shape: Shape, launcher: &mut Launcher) -> Result<()> {
-    let (device, is_exact) = (launcher.properties(), shape.family == Family::Exact);
-    let is_gathered = [call.problem.a.access, call.problem.b.access].contains(&Access::Gathered);
-    launcher.slow_if(is_exact && shape.rows > FEW_ROWS, &slow_path::EXACT_PRODUCT);
-    launcher.slow_if(is_gathered && !is_exact, &slow_path::GATHERED_OPERAND);
+    let device = launcher.properties();
     if gemv::suits(call, &shape) {
         return gemv::launch(call, launcher);
     }
@@ -36,14 +36,23 @@ fn launch(call: &Call, shape: Shape, launcher: &mut Launcher) -> Result<()> {
             |part: &Call, launcher: &mut Launcher| launch(part, shape_of(part, 0, device), launcher);
         return expand::in_parts(call, width, launcher, multiply);
     }
-    let tiling = tiling::choose(&shape);
+    tiled(call, &shape, launcher)
+}
+
+/// Launches the call in the tiles and splits that suit `shape`.
+pub fn tiled(call: &Call, shape: &Shape, launcher: &mut Launcher) -> Result<()> {
+    let is_exact = shape.family == Family::Exact;
+    let is_gathered = [call.problem.a.access, call.problem.b.access].contains(&Access::Gathered);
+    launcher.slow_if(is_exact && shape.rows > FEW_ROWS, &slow_path::EXACT_PRODUCT);
+    launcher.slow_if(is_gathered && !is_exact, &slow_path::GATHERED_OPERAND);
+    let tiling = tiling::choose(shape);
     let multiply = if shape.family == Family::Hopper { hopper::launch } else { portable::launch };
     in_splits(call, tiling.splits as usize, launcher, |call, launcher| {
-        multiply(call, &shape, &tiling, launcher)
+        multiply(call, shape, &tiling, launcher)
     })
 }
 
-fn shape_of(call: &Call, scratch_bytes: usize, device: &Properties) -> Shape {
+pub fn shape_of(call: &Call, scratch_bytes: usize, device: &Properties) -> Shape {
     let Problem { a, b, k, batches, epilogue, format, .. } = &call.problem;
     let family = match device.arch {
         _ if call.element_bytes == 4 && !call.tf32 => Family::Exact,
@@ -65,5 +74,6 @@ fn shape_of(call: &Call, scratch_bytes: usize, device: &Properties) -> Shape {
         blocks_per_cluster: device.blocks_per_cluster,
         shared_bytes: device.shared_bytes_per_block,
         scratch_bytes,
+        fixed_splits: None,
     }
 }

@@ -4,6 +4,7 @@ use ferrokern_kernels::gemm::{Access, Addend, Epilogue, Format, Matrix, Operand,
 use ferrokern_simt::{Address, ScalarKind};
 
 use super::options::{Options, Settings};
+use super::tiling::TALLEST_TILE;
 use crate::ops::axes::{Leading, optional, stride_of};
 use crate::{Element, Float, View};
 
@@ -106,21 +107,35 @@ impl Call {
         Self { problem, kind: T::KIND, element_bytes: size_of::<E>() as u32, tf32, custom: None }
     }
 
-    /// The two halves of the batch, along its longer axis.
-    pub fn halves(mut self) -> [Self; 2] {
-        let axis = usize::from(self.problem.batches[1] > self.problem.batches[0]);
-        let (mut second, half) = (self, self.problem.batches[axis] / 2);
-        let Problem { a, b, batches, epilogue: Epilogue { output, addends: [c, d], .. }, .. } =
-            &mut second.problem;
-        for operand in [a, b] {
-            operand.address.0 += (half * operand.batch_strides[axis]) as u64 * u64::from(self.element_bytes);
+    /// The two halves of the batch along its longer axis, or of a single matrix's rows, which must be several.
+    pub fn halves(self) -> [Self; 2] {
+        let (mut first, mut second) = (self, self);
+        let Problem { a, b, batches, epilogue, .. } = &mut second.problem;
+        let mut steps = [0; 3];
+        if *batches == [1; 2] {
+            // Whole tiles waste no work, and keep an MN-major operand aligned.
+            let half = (a.rows / 2).next_multiple_of(if a.rows > TALLEST_TILE { TALLEST_TILE } else { 1 });
+            (first.problem.a.rows, first.problem.epilogue.rows) = (half, half);
+            (a.rows, epilogue.rows, steps[2]) = (a.rows - half, a.rows - half, half);
+        } else {
+            let axis = usize::from(batches[1] > batches[0]);
+            steps[axis] = batches[axis] / 2;
+            (first.problem.batches[axis], batches[axis]) = (steps[axis], batches[axis] - steps[axis]);
         }
-        for matrix in [output, &mut c.matrix, &mut d.matrix] {
-            matrix.address.0 +=
-                (half * matrix.batch_strides[axis]) as u64 * if matrix.is_f32 { 4 } else { 2 };
+        let advance = |address: &mut Address, [outer, inner]: [usize; 2], row: usize, bytes: u32| {
+            address.0 += (steps[0] * outer + steps[1] * inner + steps[2] * row) as u64 * u64::from(bytes);
+        };
+        advance(&mut a.address, a.batch_strides, a.row_stride, self.element_bytes);
+        advance(&mut b.address, b.batch_strides, 0, self.element_bytes);
+        let Epilogue { output, addends: [c, d], scales: [scales, _], first_row, .. } = epilogue;
+        for Matrix { address, batch_strides, row_stride, is_f32, .. } in
+            [output, &mut c.matrix, &mut d.matrix]
+        {
+            advance(address, *batch_strides, *row_stride, if *is_f32 { 4 } else { 2 });
         }
-        (self.problem.batches[axis], batches[axis]) = (half, batches[axis] - half);
-        [self, second]
+        advance(&mut scales.address, [0; 2], scales.stride, 4);
+        *first_row += steps[2];
+        [first, second]
     }
 }
 

@@ -54,6 +54,21 @@ pub fn naive<T: Float, const R: usize>(
     unsafe { launcher.launch(launcher.threads::<T, _>(&NAIVE, params.rows.space.count), &params) }
 }
 
+/// Whether any other number of rows in the same layout would take the kernel that holds them, too. An axis of size 1
+/// counts here: with more rows its stride could spoil their alignment, or keep the leading axes from merging.
+fn is_held_in_any_batch<T: Float, Q: Quantized, const R: usize>(
+    op: &QuantizedNorm<T, R>,
+    output: View<Q, R>,
+) -> Result<bool> {
+    let is_aligned = |(_, strides): Placed<R>, bytes: usize| {
+        strides[..R - 1].iter().all(|stride| (stride * bytes).is_multiple_of(16))
+    };
+    let floats = [Some(op.input()?), op.norm.residual, op.norm.sum];
+    Ok(R < 4
+        && floats.into_iter().all(|view| is_aligned(placed(view), size_of::<T>()))
+        && is_aligned(placed(Some(output)), size_of::<Q>()))
+}
+
 pub fn quantized<T: Float, Q: Quantized, const R: usize>(
     op: &QuantizedNorm<T, R>,
     launcher: &mut Launcher,
@@ -62,19 +77,22 @@ pub fn quantized<T: Float, Q: Quantized, const R: usize>(
 ) -> Result<()> {
     let (norm, call) = (&op.norm, call(&op.norm, op.input()?, placed(Some(output))));
     let rows = call.rows::<T>();
-    let (launch, rows) =
-        match call.plain_mapping::<T>().filter(|_| !naive && rows.vectorized && rows.space.is_small()) {
-            Some(mapping) => in_one_step::<T, _>(
-                launcher,
-                if norm.centred { &quantized::LAYER } else { &quantized::RMS },
-                mapping,
-                rows,
-            ),
-            None => {
-                launcher.slow_if(!naive, &slow_path::REREAD_ROWS);
-                (launcher.blocks::<T, _>(&quantized::NAIVE, rows.space.count), rows)
-            }
-        };
+    let is_held = !naive
+        && rows.vectorized
+        && rows.space.is_small()
+        && (!launcher.is_batch_invariant || is_held_in_any_batch(op, output)?);
+    let (launch, rows) = match call.plain_mapping::<T>().filter(|_| is_held) {
+        Some(mapping) => in_one_step::<T, _>(
+            launcher,
+            if norm.centred { &quantized::LAYER } else { &quantized::RMS },
+            mapping,
+            rows,
+        ),
+        None => {
+            launcher.slow_if(!naive, &slow_path::REREAD_ROWS);
+            (launcher.blocks::<T, _>(&quantized::NAIVE, rows.space.count), rows)
+        }
+    };
     let ([inner, middle, _], stride) = (call.leading.sizes, stride_of(op.scales, 0));
     let params = quantized::Params {
         norm: params(norm, &call, rows),

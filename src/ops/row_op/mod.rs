@@ -69,6 +69,9 @@ impl<const N: usize> RowCall<N> {
                 return Ok(in_one_step::<T, P>(launcher, kernels.plain, mapping, rows));
             }
             plain.unwrap_or_else(|| persistent.best_mapping(row_vectors))
+        } else if launcher.is_batch_invariant {
+            // Peeling would make the order of a row's sums depend on where the row starts.
+            persistent.best_mapping(row_vectors)
         } else {
             if let Some(mapping) = self.flat_mapping::<T>() {
                 return Ok(in_one_step::<T, P>(launcher, kernels.flat, mapping, rows));
@@ -91,7 +94,9 @@ impl<const N: usize> RowCall<N> {
             }
             persistent.best_mapping(row_vectors)
         };
-        launcher.slow_if(!rows.vectorized && rows.space.count > 1, &slow_path::UNALIGNED_ROWS);
+        let is_avoidable = !launcher.is_batch_invariant || self.columns.is_multiple_of(T::PER_VECTOR);
+        launcher
+            .slow_if(is_avoidable && !rows.vectorized && rows.space.count > 1, &slow_path::UNALIGNED_ROWS);
 
         let kernel = match device.arch {
             _ if is_short(mapping) => kernels.short,

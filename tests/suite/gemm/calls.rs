@@ -7,7 +7,7 @@ use ferrokern::{Activation, Float, Linear, MatMul, Op, Result, bf16, f16};
 
 use super::PACKED;
 use crate::support::bench::{Bench, operations};
-use crate::support::{Outcome, Purpose, Rig, Samples, Suite, huge};
+use crate::support::{Outcome, Placement, Purpose, Rig, Samples, Suite, huge};
 
 /// A sample product's K in bytes: ten swizzle atoms and a vector.
 pub const K_BYTES: usize = 1296;
@@ -60,7 +60,15 @@ fn samples<T: Float>(samples: &Samples) -> Outcome {
     // One tile with a long K, which the plan splits by itself.
     let [a, b] = [m, 16].map(|columns| rig.random::<T, 2>([4096, columns], PACKED));
     samples.run(MatMul::new(a.view().transpose(), &b), [m, 16])?;
+    // Under batch invariance, Hopper copies a misaligned input.
+    let invariant = Samples { rig: &rig.batch_invariant()?, ..*samples };
+    let [x, weight] = [(m, Placement::RAGGED), (136, PACKED)]
+        .map(|(rows, placement)| invariant.rig.random::<T, 2>([rows, k], placement));
+    invariant.run(Linear::new(&x, &weight), [m, 136])?;
     if T::NAME == "f32" {
+        let [x, weight] = [(m, Placement::RAGGED), (136, PACKED)]
+            .map(|(rows, placement)| invariant.rig.random::<f32, 2>([rows, k], placement));
+        invariant.run(Linear::new(&x, &weight).tf32(), [m, 136])?;
         let [x, weight] = [m, 136].map(|rows| rig.random::<f32, 2>([rows, k], PACKED));
         return in_each_tiling(samples, Linear::new(&x, &weight).tf32(), [m, 136]);
     }

@@ -10,6 +10,7 @@ use crate::support::{Guarded, Outcome, Place, Placement, Rig, Suite, assert_refu
 pub fn register(suite: &mut Suite) {
     suite.add_where("a_function_sees_each_element_in_every_kernel", Place::simulator, in_every_kernel);
     suite.add_where("a_function_comes_before_the_gate_and_residual", Place::simulator, before_the_gate);
+    suite.add_where("a_function_sees_its_row_in_a_call_of_several_parts", Place::simulator, in_parts);
     suite.add("a_function_with_bad_arguments_is_refused", bad_arguments);
 }
 
@@ -81,6 +82,18 @@ fn in_every_kernel(rig: &Rig) -> Outcome {
         with_chooser(choose, || check(rig, [70, n, 128], PACKED))?;
     }
     check(rig, [19, 40, 72], Placement::RAGGED)
+}
+
+/// The scratch memory holds neither the partial sums of all these rows, nor Hopper's copy of them.
+fn in_parts(rig: &Rig) -> Outcome {
+    let (rig, shape @ [m, n], k) = (&rig.batch_invariant()?, [520, 128], 2048);
+    let (x, weight) = (rig.tensor::<f16, 2>([m, k], Placement::SHIFTED, |_| 0.0), whole(rig, [n, k]));
+    let (linear, offsets, mut output) =
+        (Linear::new(&x, &weight), whole(rig, shape), rig.blank(shape, PACKED));
+    assert!(linear.plan(&output)?.launches.len() > 3);
+    launch(rig, &SHIFTED, linear, &offsets, output.view_mut())?;
+    assert_eq!(floats(&output.download(rig)?), offsets.download(rig)?);
+    Ok(())
 }
 
 fn before_the_gate(rig: &Rig) -> Outcome {

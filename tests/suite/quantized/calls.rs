@@ -10,7 +10,7 @@ use super::int4::Plain;
 use super::{PACKED, QuantizedElement, QuantizedTensor, scales};
 use crate::gemm::calls::{K_BYTES, in_each_tiling};
 use crate::support::bench::{Bench, SHAPE, operations};
-use crate::support::{Outcome, Rig, Samples, Suite, huge};
+use crate::support::{Outcome, Placement, Rig, Samples, Suite, huge};
 
 pub fn register(suite: &mut Suite) {
     samples!(suite, conversions);
@@ -50,7 +50,14 @@ fn byte_products<T: Float>(samples: &Samples) -> Outcome {
         )
     }
     product::<i8, T>(samples)?;
-    product::<e4m3, T>(samples)
+    product::<e4m3, T>(samples)?;
+
+    // Under batch invariance, Hopper copies a misaligned input.
+    let (rig, shape @ [m, n]) = (&samples.rig.batch_invariant()?, [samples.rows(24), 136]);
+    let x = QuantizedTensor::<i8>::random(rig, [m, K_BYTES], Placement::RAGGED);
+    let (weight, scale) = (QuantizedTensor::random(rig, [n, K_BYTES], PACKED), scales::<i8>(rig, 1));
+    Samples { rig, ..*samples }
+        .run::<T, 2>(QuantizedLinear::new(x.view(), &scale, weight.view(), &scale), shape)
 }
 
 /// Each height of tile, with and without a split, and then weights that are expanded first.

@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::process::ExitCode;
 use std::sync::{Arc, OnceLock};
 
-use ferrokern::{Arch, Device, Error, Stream};
+use ferrokern::{Arch, Device, Error, Simulator, Stream};
 use libtest_mimic::{Arguments, Failed, Trial};
 
 use super::bench::{self, Benches};
@@ -89,6 +89,17 @@ impl Rig {
     /// Another `Device` of the same kind.
     pub fn second_device(&self) -> Outcome<Device> {
         Ok(Place { arch: self.arch, on_gpu: self.on_gpu }.open()?)
+    }
+
+    /// A rig of the same kind under batch invariance. It has its own `Device`, since tests share a GPU's.
+    pub fn batch_invariant(&self) -> Outcome<Self> {
+        let device = if self.on_gpu {
+            self.second_device()?
+        } else {
+            Simulator::new(self.arch).sm_count(self.device.properties().sm_count.try_into()?).open()
+        };
+        device.set_batch_invariant(true);
+        Ok(Self { stream: device.stream()?, device, random: self.random.clone(), ..*self })
     }
 
     /// How often to repeat a call to find a race: `on_gpu` where that is quick, and else `few` times.

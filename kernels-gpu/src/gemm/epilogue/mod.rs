@@ -70,6 +70,8 @@ pub struct Epilogue {
     /// Of the rows and of the accumulator's columns, for 8-bit operands.
     pub scales: [Scales; 2],
     pub function_params: FunctionParams,
+    /// What the function is told the first row is, since a launch may have only part of a call's rows.
+    pub first_row: usize,
 }
 
 impl Epilogue {
@@ -172,7 +174,7 @@ impl Epilogue {
                 let first = origin.moved(fragment::row(0), fragment::column(0));
                 for i in 0..4 * N {
                     // The function may load by row and column, so these stay inside the output.
-                    let row = (first.row + i / 2 % 2 * 8).min(self.rows - 1);
+                    let row = self.first_row + (first.row + i / 2 % 2 * 8).min(self.rows - 1);
                     let column = (first.column + i / 4 * 8 + i % 2).min(self.columns - 1);
                     values[i] = function(&self.function_params, values[i], row, column);
                 }

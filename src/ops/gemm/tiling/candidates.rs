@@ -8,7 +8,7 @@ use super::tiles::{Cluster, Tiling};
 /// Past this, adding up the parts costs more than the SMs that they fill gain.
 const MAX_SPLITS: u32 = 16;
 
-/// Every tiling worth costing. There is always one.
+/// Every tiling worth costing.
 pub fn candidates(shape: &Shape) -> impl Iterator<Item = Tiling> {
     let tiles =
         [16, 64, 128].into_iter().flat_map(|rows| (1..=16).map(move |i| [rows, i * sm90::WIDTH_STEP]));
@@ -19,7 +19,10 @@ pub fn candidates(shape: &Shape) -> impl Iterator<Item = Tiling> {
             shape.matrices() * shape.rows.div_ceil(rows as usize) * shape.columns.div_ceil(width as usize);
         // Splitting pays only while it fills idle SMs or evens out the first few waves.
         let most = (4 * shape.sm_count as usize / blocks).clamp(1, MAX_SPLITS as usize) as u32;
-        (1..=most).map(move |splits| Tiling::new(shape, tile, splits, cluster))
+        shape
+            .fixed_splits
+            .map_or(1..=most, |splits| splits..=splits)
+            .map(move |splits| Tiling::new(shape, tile, splits, cluster))
     });
     all.filter(|tiling| tiling.fits(shape))
 }

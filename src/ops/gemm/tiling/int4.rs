@@ -18,7 +18,11 @@ pub fn tiling(shape: &Shape) -> Tiling {
     let plain = Tiling { atoms: sm90::int4::ATOMS as u32, buffers: 0, prefetched_bytes: 0, ..plain };
     let ([down, across], steps, sms) = (plain.grid(shape), plain.steps(shape), shape.sm_count as usize);
     let wanted = (per_sm * sms / (down * across)).min(steps / LEAST_SPLIT_STEPS).min(shape.most_splits());
-    let splits = if wanted > 1 { steps.div_ceil(steps.div_ceil(wanted)) } else { 1 };
+    let splits = match shape.fixed_splits {
+        Some(splits) => splits as usize,
+        None if wanted > 1 => steps.div_ceil(steps.div_ceil(wanted)),
+        None => 1,
+    };
     // Half an SM leaves room for the next kernel to start, or for a second block to even out the waves.
     let is_brief = steps.div_ceil(splits) * (width as usize + 4 * shape.rows) <= BRIEF_ROWS;
     let shares_sm = rows == 16 && (is_brief || down * across * splits > sms);

@@ -6,12 +6,14 @@ mod candidates;
 mod chooser;
 mod cost;
 mod int4;
+mod invariant;
 mod shape;
 mod tiles;
 
 #[cfg(feature = "conformance")]
 pub use chooser::with_chooser;
-pub(super) use shape::{FEW_ROWS, scratch_row};
+pub(super) use invariant::splits as invariant_splits;
+pub(super) use shape::{FEW_ROWS, TALLEST_TILE, scratch_row};
 pub use shape::{Family, Shape};
 pub use tiles::{Cluster, Tiling};
 pub(super) use tiles::{HALF_AN_SM, Memory};
@@ -24,8 +26,11 @@ pub(super) fn choose(shape: &Shape) -> Tiling {
     if let Some(tiling) = chooser::chosen(shape) {
         return tiling;
     }
-    cache::get_or_insert_with(shape, || {
-        let costed = candidates::candidates(shape).map(|tiling| (tiling.cost(shape), tiling));
-        costed.min_by(|a, b| a.0.total_cmp(&b.0)).expect("an unsplit tile of 64 × 128 always fits").1
-    })
+    cache::get_or_insert_with(shape, || cheapest(shape).expect("a tile of 64 × 128 always fits").1)
+}
+
+/// The tiling that the cost model likes best, with its cost. There is none only if the fixed splits do not fit.
+fn cheapest(shape: &Shape) -> Option<(f64, Tiling)> {
+    let costed = candidates::candidates(shape).map(|tiling| (tiling.cost(shape), tiling));
+    costed.min_by(|a, b| a.0.total_cmp(&b.0))
 }

@@ -6,6 +6,9 @@ use ferrokern_simt::tma::ROW_BYTES;
 /// A product of so few rows is bound by reading its weights, so a slow way to multiply or store does not show.
 pub const FEW_ROWS: usize = 16;
 
+/// The most rows of a tile.
+pub const TALLEST_TILE: usize = 128;
+
 /// Elements from one row of partial sums to the next: whole 32-byte sectors.
 pub fn scratch_row(columns: usize) -> usize {
     columns.next_multiple_of(8)
@@ -43,6 +46,8 @@ pub struct Shape {
     pub blocks_per_cluster: u32,
     pub shared_bytes: u32,
     pub scratch_bytes: usize,
+    /// Under batch invariance, the splits that every tiling has. They are cut at the same places too.
+    pub fixed_splits: Option<u32>,
 }
 
 impl Shape {

@@ -103,7 +103,12 @@ impl Tiling {
         let (steps, splits) = (self.steps(shape), self.splits as usize);
         let can_split =
             || (2..=shape.most_splits()).contains(&splits) && (splits - 1) * steps.div_ceil(splits) < steps;
-        if splits != 1 && !can_split() {
+        let keeps_to = |fixed: u32| {
+            self.splits == fixed
+                && (fixed == 1
+                    || steps.div_ceil(splits) * self.atoms as usize == shape.atoms().div_ceil(splits))
+        };
+        if splits != 1 && !can_split() || !shape.fixed_splits.is_none_or(keeps_to) {
             return false;
         }
         if shape.family != Family::Hopper {
