@@ -155,8 +155,10 @@ impl<'a> Launcher<'a> {
         }
     }
 
-    /// Notes a call that takes many launches, or is large and leaves most SMs idle, whatever the op.
-    pub(super) fn warn_of_poor_grids(&mut self) {
+    /// Has `kernels` launch a call's tuned kernels. Whatever the op, notes if the call takes many launches, or is large
+    /// and leaves most SMs idle.
+    pub(super) fn tuned(&mut self, kernels: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
+        kernels(self)?;
         let sms = self.properties().sm_count;
         let is_large = || {
             let bytes = self.operands.iter().map(|it| it.extent.distinct_bytes().min(it.most_bytes));
@@ -164,6 +166,7 @@ impl<'a> Launcher<'a> {
         };
         self.slow_if(self.widest_grid < sms.div_ceil(2) && is_large(), &IDLE_SMS);
         self.slow_if(self.launches > MOST_LAUNCHES, &MANY_LAUNCHES);
+        Ok(())
     }
 
     fn call(&self) -> Call<'_> {

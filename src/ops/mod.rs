@@ -135,9 +135,7 @@ fn tuned<O: Op<T, R> + ?Sized, T: Element, const R: usize>(
     launcher: &mut Launcher,
     output: View<T, R>,
 ) -> Result<()> {
-    op.tuned(launcher, output)?;
-    launcher.warn_of_poor_grids();
-    Ok(())
+    launcher.tuned(|launcher| op.tuned(launcher, output))
 }
 
 /// `others` are operands besides the op's own, and must fit beside them.

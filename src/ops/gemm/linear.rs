@@ -73,7 +73,7 @@ impl<T: Float, O: Float> Linear<'_, T, 2, O> {
         crate::ops::run(self, stream, output, others, |op, launcher, output| {
             let mut call = Call { custom: Some(kernels), ..op.call(output) };
             call.problem.epilogue.function_params = params;
-            super::plan::tuned(&call, launcher).map(|()| launcher.warn_of_poor_grids())
+            launcher.tuned(|launcher| super::plan::tuned(&call, launcher))
         })
     }
 }
