@@ -3,7 +3,9 @@
 use std::path::{Path, PathBuf};
 use std::{env, fs, io};
 
-/// The sum of each file's FNV-1a, which no order of the files changes. Git may add carriage returns on Windows.
+use ferrokern_simt::Ptx;
+
+/// The sum of each file's hash, which no order of the files changes.
 fn hash(path: &Path) -> io::Result<u64> {
     if path.is_dir() {
         return fs::read_dir(path)?.try_fold(0u64, |sum, entry| Ok(sum.wrapping_add(hash(&entry?.path())?)));
@@ -11,8 +13,7 @@ fn hash(path: &Path) -> io::Result<u64> {
     if path.extension().is_none_or(|extension| extension != "rs") {
         return Ok(0);
     }
-    let bytes = fs::read(path)?.into_iter().filter(|&byte| byte != b'\r');
-    Ok(bytes.fold(0xcbf2_9ce4_8422_2325, |hash, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3)))
+    Ok(Ptx::hash(&fs::read(path)?))
 }
 
 fn main() -> io::Result<()> {
