@@ -45,7 +45,7 @@ impl Timeline {
     /// Requires that no capture has begun since [`require_open`](Self::require_open), as another thread can make one
     /// do. The work queued meanwhile may be in its graph, and then has not run.
     ///
-    /// A wait for the queue would invalidate that capture, but driver 580 crashes if the capture ends meanwhile.
+    /// A wait for the queue would invalidate that capture, but driver 580 can crash in that race.
     pub fn require_still_open(&self) -> Result<()> {
         // The legacy default stream cannot be captured. cudarc names it by null.
         if [Handle::NULL, Handle::LEGACY_STREAM].contains(&self.queue) { Ok(()) } else { self.require_open() }
