@@ -8,10 +8,10 @@ use ferrokern_simt::{Address, Float, bf16, f16, kernels, thread};
 
 use crate::parts::faults::{Faults, culprits};
 use crate::parts::functions::ln;
+use crate::parts::reduce::{Candidate, Partials, Reduce};
 use crate::parts::schedule::{NAIVE_THREADS, thread_items};
+use crate::sample::Active;
 use crate::sample::random::{Draw, gumbel};
-use crate::sample::reduce::{Partials, Reduce};
-use crate::sample::row::Candidate;
 
 culprits! {
     op: "VerifyDrafts";
@@ -60,8 +60,7 @@ pub struct Params {
     /// Two words for each sequence, or null.
     pub row_seeds: Address,
     pub offsets: Address,
-    /// `i32`, one for each sequence, and zero for one that is idle. If null, none is.
-    pub active: Address,
+    pub active: Active,
     pub tokens: Address,
     pub token_stride: usize,
     pub faults: Faults,
@@ -97,7 +96,7 @@ impl Params {
 
     /// An idle sequence gets no token, which one thread `stores`.
     fn skips(&self, row: usize, stores: bool) -> bool {
-        let is_idle = self.active.is_some() && self.active.of::<i32>().at(row).load() == 0;
+        let is_idle = self.active.is_idle(row);
         for index in 0..if is_idle && stores { self.positions as usize + 1 } else { 0 } {
             self.tokens.of().at(row * self.token_stride + index).store(u32::MAX);
         }

@@ -4,15 +4,13 @@
 //! them k times. After each, one warp reads that segment again for its next largest.
 
 use ferrokern_simt::warp::{self, LANES};
-use ferrokern_simt::{Address, Float, Global, bf16, f16, kernels, thread};
+use ferrokern_simt::{Address, Float, bf16, f16, kernels, thread};
 
-use crate::parts::divisor::Divisor;
 use crate::parts::faults::{Faults, culprits};
 use crate::parts::functions::{exp, ln};
-use crate::parts::schedule::{NAIVE_THREADS, block_items, thread_items};
-use crate::parts::vectors;
-use crate::sample::reduce::{Partials, Reduce, WarpReduce, for_flagged_lanes};
-use crate::sample::{MAX_SEGMENTS, SCAN_WARPS};
+use crate::parts::reduce::{Partials, Reduce, WarpReduce, for_flagged_lanes};
+use crate::parts::schedule::{NAIVE_THREADS, thread_items};
+use crate::parts::segments::{MAX_SEGMENTS, SCAN_WARPS, Segments, segment_of};
 
 culprits! {
     op: "TopK";
@@ -24,18 +22,9 @@ culprits! {
 #[repr(C)]
 #[allow(missing_docs)]
 pub struct Params {
-    pub logits: Address,
-    pub row_stride: usize,
-    /// The rows of this launch are `rows` from `first_row`.
-    pub first_row: usize,
-    pub rows: usize,
-    pub columns: u32,
-    /// A multiple of a vector for each lane.
-    pub segment_columns: u32,
-    pub segments: Divisor<usize>,
-    /// A [`Summary`] for each segment of this launch's rows.
-    pub summaries: Address,
-    /// From 1 to `columns`.
+    /// Each has a [`Summary`].
+    pub segments: Segments,
+    /// From 1 to the number of columns.
     pub k: u32,
     /// Whether the values are log-probabilities.
     pub normalizes: bool,
@@ -80,34 +69,11 @@ fn weight(logit: f32, top: f32) -> f32 {
 }
 
 impl Params {
-    fn row<T>(&self, row: usize) -> Global<T> {
-        self.logits.of().at(row * self.row_stride)
-    }
-
-    /// Folds this lane's logits of a segment, each with its id.
-    fn fold<T: Float, V>(&self, row: usize, segment: u32, mut total: V, add: impl Fn(V, f32, u32) -> V) -> V {
-        let (logits, width, start) =
-            (self.row::<T>(row), T::PER_VECTOR as u32, segment * self.segment_columns);
-        let (end, mut first) = (self.columns.min(start + self.segment_columns), start + warp::lane() * width);
-        while first < end {
-            let count = (end - first).min(width);
-            let vectorized = count == width && logits.address().is_multiple_of(16);
-            let vector = vectors::load(logits.at(first as usize), count, vectorized);
-            for i in 0..T::PER_VECTOR {
-                if (i as u32) < count {
-                    total = add(total, vector.get(i), first + i as u32);
-                }
-            }
-            first += LANES * width;
-        }
-        total
-    }
-
     /// The highest rank in a segment that is below `limit`. The whole warp calls this.
     fn highest_below<T: Float>(&self, row: usize, segment: u32, limit: u64) -> u64 {
         let higher =
             |best: u64, logit, id| if rank(logit, id) < limit { best.max(rank(logit, id)) } else { best };
-        WarpReduce::highest(self.fold::<T, _>(row, segment, 0, higher))
+        WarpReduce::highest(self.segments.row::<T>(row).fold(segment, 0, higher))
     }
 
     /// `value` turns a logit into what is stored.
@@ -122,8 +88,8 @@ impl Params {
         let [ids, values] = self.chosen;
         if ids.is_some() {
             let (id, mut result) = (ids.of::<u32>().at(row).load(), f32::NAN);
-            if id < self.columns {
-                result = value(self.row::<T>(row).at(id as usize).load().to_f32());
+            if id < self.segments.columns {
+                result = value(self.segments.row::<T>(row).get(id));
             } else {
                 self.faults.report(Culprit::Chosen, row, id);
             }
@@ -133,34 +99,21 @@ impl Params {
 }
 
 fn scan<T: Float>(params: &Params) {
-    thread::await_inputs();
-    let items = params.rows * params.segments.value();
-    for block in block_items(items.div_ceil(SCAN_WARPS as usize)) {
-        let item = block * SCAN_WARPS as usize + warp::index() as usize;
-        if item < items {
-            let (index, segment) = params.segments.div_rem(item);
-            let (row, segment) = (params.first_row + index, segment as u32);
-            let (rank, mut mass) = (params.highest_below::<T>(row, segment, u64::MAX), 0.0);
-            if params.normalizes {
-                let add = |sum, logit, _| sum + weight(logit, logit_of(rank));
-                mass = WarpReduce::sum(params.fold::<T, _>(row, segment, 0.0, add));
-            }
-            if warp::lane() == 0 {
-                params.summaries.of().at(item).store(Summary { rank, mass, unused: 0 });
-            }
+    let summarize = |row: usize, segment: u32| {
+        let (rank, mut mass) = (params.highest_below::<T>(row, segment, u64::MAX), 0.0);
+        if params.normalizes {
+            let add = |sum, logit, _| sum + weight(logit, logit_of(rank));
+            mass = WarpReduce::sum(params.segments.row::<T>(row).fold(segment, 0.0, add));
         }
-    }
+        Summary { rank, mass, unused: 0 }
+    };
+    params.segments.scan(|_| false, summarize);
 }
 
 fn pick<T: Float, const WARPS: u32>(params: &Params) {
     thread::await_inputs();
-    let (index, segments) = (thread::block() as usize, params.segments.value());
-    let (row, is_first) = (params.first_row + index, thread::index() == 0);
-    let segment_of = |lane: u32| lane * WARPS + thread::index() / LANES;
-    let mut mine = Summary { rank: 0, mass: 0.0, unused: 0 };
-    if (segment_of(warp::lane()) as usize) < segments {
-        mine = params.summaries.of().at(index * segments + segment_of(warp::lane()) as usize).load();
-    }
+    let (row, is_first) = (params.segments.block_row(), thread::index() == 0);
+    let mut mine = params.segments.own_summary::<_, WARPS>(Summary { rank: 0, mass: 0.0, unused: 0 });
     let mut best = Reduce::<WARPS>::highest(mine.rank);
     let (mut top, mut log_mass) = (0.0, 0.0);
     if params.normalizes {
@@ -174,7 +127,7 @@ fn pick<T: Float, const WARPS: u32>(params: &Params) {
     }
     for place in 1..params.k {
         for_flagged_lanes(mine.rank == best, |lane| {
-            let next = params.highest_below::<T>(row, segment_of(lane), best);
+            let next = params.highest_below::<T>(row, segment_of::<WARPS>(lane), best);
             mine.rank = if lane == warp::lane() { next } else { mine.rank };
         });
         best = Reduce::<WARPS>::highest(mine.rank);
@@ -188,16 +141,16 @@ fn pick<T: Float, const WARPS: u32>(params: &Params) {
 }
 
 fn naive<T: Float>(params: &Params) {
-    for row in thread_items(params.rows) {
-        let logit = |id: u32| params.row::<T>(row).at(id as usize).load().to_f32();
-        let ranks = || (0..params.columns).map(|id| rank(logit(id), id));
+    let columns = params.segments.columns;
+    for row in thread_items(params.segments.rows) {
+        let logit = |id: u32| params.segments.row::<T>(row).get(id);
+        let ranks = || (0..columns).map(|id| rank(logit(id), id));
         let highest_below =
             |limit| ranks().fold(0, |best, rank| if rank < limit { rank.max(best) } else { best });
         let (mut top, mut log_mass, mut best) = (0.0, 0.0, u64::MAX);
         if params.normalizes {
             top = logit_of(highest_below(best));
-            log_mass =
-                ln((0..params.columns).map(|id| f64::from(weight(logit(id), top))).sum::<f64>() as f32);
+            log_mass = ln((0..columns).map(|id| f64::from(weight(logit(id), top))).sum::<f64>() as f32);
         }
         for place in 0..params.k {
             best = highest_below(best);

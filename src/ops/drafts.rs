@@ -1,6 +1,7 @@
 //! Verification of the draft tokens of speculative decoding.
 
 use ferrokern_kernels::drafts::{Distributions, NAIVE, Params, TUNED, VERDICT_QUAD};
+use ferrokern_kernels::sample::Active;
 
 use super::Launcher;
 use super::axes::{self, optional, stride_of};
@@ -15,8 +16,8 @@ use crate::{Float, Op, Reference, Result, Stream, View, ViewMut};
 /// tokens then have the target model's distribution, whatever the drafts'.
 ///
 /// `probabilities` is `[sequences, n + 1, vocabulary]`: the target's at each draft, and after the last. Each row's sum
-/// is one. The output is `[sequences, n + 1]`: the accepted drafts, the new token, and then -1. A draft of -1 ends a
-/// sequence's drafts.
+/// is one, as [`Sample::probabilities`](crate::Sample::probabilities) writes them. The output is `[sequences, n + 1]`:
+/// the accepted drafts, the new token, and then -1. A draft of -1 ends a sequence's drafts.
 ///
 /// So does any other that is out of range. With that, or with a bad probability in the row that is drawn from, reading
 /// the output gives [`Error::Index`](crate::Error::Index).
@@ -106,7 +107,7 @@ impl<'a, T: Float> VerifyDrafts<'a, T> {
             seed: self.seed,
             row_seeds: optional(self.row_seeds),
             offsets: self.offsets.address(),
-            active: optional(self.active),
+            active: Active(optional(self.active)),
             tokens: output.address(),
             token_stride: stride_of(output, 0),
             faults: launcher.faults(),

@@ -21,6 +21,7 @@ mod quantize;
 mod rope;
 mod row_op;
 mod sample;
+mod segments;
 mod slow_path;
 mod softmax;
 mod top_k;

@@ -1,14 +1,11 @@
 //! The largest logits of each row.
 
-use ferrokern_kernels::parts::divisor::Divisor;
-use ferrokern_kernels::sample::{MAX_SEGMENTS, SCAN_WARPS};
 use ferrokern_kernels::top_k::{NAIVE, PICK, PICK_SHORT, Params, SCAN, Summary};
-use ferrokern_simt::Address;
 use ferrokern_simt::warp::LANES;
 
-use super::Launcher;
 use super::axes::{self, optional, stride_of};
 use super::sealed::Steps;
+use super::{Launcher, segments};
 use crate::device::{Operands, Role};
 use crate::error::Argument;
 use crate::reference::{Expected, Tolerance, fetch};
@@ -65,19 +62,8 @@ impl<'a, T: Float> TopK<'a, T> {
     }
 
     fn params(&self, launcher: &mut Launcher, output: View<i32, 2>) -> Params {
-        let [rows, columns] = self.logits.shape();
-        // The segments do not depend on the number of rows, so a row gives the same bits in any batch.
-        let segment_columns =
-            columns.div_ceil(MAX_SEGMENTS as usize).next_multiple_of(LANES as usize * T::PER_VECTOR);
         Params {
-            logits: self.logits.address(),
-            row_stride: stride_of(self.logits, 0),
-            first_row: 0,
-            rows,
-            columns: columns as u32,
-            segment_columns: segment_columns as u32,
-            segments: Divisor::<usize>::new(columns.div_ceil(segment_columns)),
-            summaries: Address::NULL,
+            segments: segments::of(self.logits),
             k: output.shape()[1] as u32,
             normalizes: self.normalizes,
             indices: output.address(),
@@ -123,27 +109,17 @@ impl<T: Float> Steps<i32, 2> for TopK<'_, T> {
     }
 
     fn tuned(&self, launcher: &mut Launcher, output: View<i32, 2>) -> Result<()> {
-        let all = Params { summaries: launcher.scratch(), ..self.params(launcher, output) };
-        let segments = all.segments.value();
-        let pick = if segments <= LANES as usize { &PICK_SHORT } else { &PICK };
-        let room = launcher.properties().scratch_bytes() / (segments * size_of::<Summary>());
-        for first_row in (0..all.rows).step_by(room) {
-            let params = Params { first_row, rows: room.min(all.rows - first_row), ..all };
-            let scanners = (params.rows * segments).div_ceil(SCAN_WARPS as usize);
-            // SAFETY: the parameters describe the checked views, the kernel checks the chosen columns, and these rows'
-            // summaries fit the scratch memory.
-            unsafe {
-                launcher.launch(launcher.blocks::<T, _>(&SCAN, scanners), &params)?;
-                launcher.launch(launcher.blocks::<T, _>(pick, 1).with_blocks(params.rows as u32), &params)?;
-            }
-        }
-        Ok(())
+        let all = self.params(launcher, output);
+        let pick = if all.segments.per_row.value() <= LANES as usize { &PICK_SHORT } else { &PICK };
+        let params = |segments| Params { segments, ..all };
+        // SAFETY: the parameters describe the checked views, and the kernel checks the chosen columns.
+        unsafe { segments::launch::<T, Summary, _>(launcher, all.segments, (&SCAN, &[pick]), params) }
     }
 
     fn naive(&self, launcher: &mut Launcher, output: View<i32, 2>) -> Result<()> {
         let params = self.params(launcher, output);
         // SAFETY: the parameters describe the checked views, and the kernel checks the chosen columns.
-        unsafe { launcher.launch(launcher.threads::<T, _>(&NAIVE, params.rows), &params) }
+        unsafe { launcher.launch(launcher.threads::<T, _>(&NAIVE, params.segments.rows), &params) }
     }
 
     fn specify(&self, stream: &Stream, output: View<i32, 2>) -> Result<Reference> {

@@ -11,5 +11,6 @@ pub(crate) mod reduce;
 pub mod row_op;
 pub mod rows;
 pub mod schedule;
+pub mod segments;
 pub(crate) mod tile;
 pub(crate) mod vectors;

@@ -6,44 +6,41 @@
 
 mod naive;
 mod pick;
+mod probabilities;
 pub mod random;
-pub(crate) mod reduce;
-pub(crate) mod row;
+mod row;
 mod scan;
 mod settings;
 
 use ferrokern_simt::warp::LANES;
-use ferrokern_simt::{Address, bf16, f16, kernels};
-pub use scan::{SCAN_WARPS, Summary};
+use ferrokern_simt::{Address, Global, bf16, f16, kernels};
+pub use scan::Summary;
 pub(crate) use settings::CHECKED;
-pub use settings::{MAX_TEMPERATURE, Setting, Settings};
+pub use settings::{Active, MAX_TEMPERATURE, Setting, Settings};
 
-use crate::parts::divisor::Divisor;
+use crate::parts::reduce::Partials;
 use crate::parts::schedule::NAIVE_THREADS;
-
-/// The most segments of a row: [`PICK`] has a thread for each.
-pub const MAX_SEGMENTS: u32 = 1024;
+use crate::parts::segments::{MAX_SEGMENTS, SCAN_WARPS, Segments};
 
 /// The parameters of every kernel here.
 #[derive(Clone, Copy)]
 #[repr(C)]
 #[allow(missing_docs)]
 pub struct Params {
-    pub logits: Address,
-    /// In elements.
-    pub row_stride: usize,
-    /// The rows of this launch are `rows` from `first_row`.
-    pub first_row: usize,
-    pub rows: usize,
-    pub columns: u32,
-    /// A multiple of a vector for each lane.
-    pub segment_columns: u32,
-    pub segments: Divisor<usize>,
-    /// A [`Summary`] for each segment of this launch's rows.
-    pub summaries: Address,
+    /// Each has a [`Summary`].
+    pub segments: Segments,
     /// `i32`, one for each row.
     pub ids: Address,
     pub settings: Settings,
+    /// `f32`, one for each logit, or null.
+    pub probabilities: Address,
+    pub probability_stride: usize,
+}
+
+impl Params {
+    fn probabilities(&self, row: usize) -> Global<f32> {
+        self.probabilities.of().at(row * self.probability_stride)
+    }
 }
 
 kernels! {
@@ -54,11 +51,20 @@ kernels! {
     /// A block for each row, which picks its token from the summaries.
     pub static PICK: Params = sample_pick<T in [f16, bf16, f32]> {
         body: pick::run::<T, { MAX_SEGMENTS / LANES }>, targets: Both, threads: MAX_SEGMENTS, blocks_per_sm: 1,
-        shared_bytes: size_of::<reduce::Partials>(),
+        shared_bytes: size_of::<Partials>(),
     }
     /// [`PICK`] with one warp, for rows of a few segments.
     pub static PICK_SHORT: Params = sample_pick_short<T in [f16, bf16, f32]> {
         body: pick::run::<T, 1>, targets: Both, threads: LANES, blocks_per_sm: 16, shared_bytes: 0,
+    }
+    /// A block for each row, which writes its probabilities.
+    pub static PROBABILITIES: Params = sample_probabilities<T in [f16, bf16, f32]> {
+        body: probabilities::run::<T, { MAX_SEGMENTS / LANES }>, targets: Both, threads: MAX_SEGMENTS, blocks_per_sm: 1,
+        shared_bytes: size_of::<Partials>(),
+    }
+    /// [`PROBABILITIES`] with one warp, for rows of a few segments.
+    pub static PROBABILITIES_SHORT: Params = sample_probabilities_short<T in [f16, bf16, f32]> {
+        body: probabilities::run::<T, 1>, targets: Both, threads: LANES, blocks_per_sm: 16, shared_bytes: 0,
     }
     /// A thread for each row.
     pub static NAIVE: Params = sample_naive<T in [f16, bf16, f32]> {

@@ -6,38 +6,23 @@ use core::cmp::Ordering;
 use ferrokern_simt::{Float, thread, warp};
 
 use super::Params;
-use super::reduce::{Reduce, for_flagged_lanes};
-use super::row::{Candidate, Row, highest_threshold};
+use super::row::{Row, highest_threshold};
 use super::scan::Summary;
 use super::settings::Culprit;
+use crate::parts::reduce::{Candidate, Reduce, for_flagged_lanes};
+use crate::parts::segments::segment_of;
 
 /// The grid has a block for each row: a loop over rows would not fit the registers of so large a block.
 pub fn run<T: Float, const WARPS: u32>(params: &Params) {
     thread::await_inputs();
-    let (index, segments) = (thread::block() as usize, params.segments.value());
-    let (row, is_first) = (params.first_row + index, thread::index() == 0);
-    if params.settings.is_idle(row) {
+    let (row, is_first) = (params.segments.block_row(), thread::index() == 0);
+    if params.settings.active.is_idle(row) {
         if is_first {
             params.ids.of().at(row).store(0u32);
         }
         return;
     }
-    let (segment, mut mine) = (Picker::<T, WARPS>::segment_of(warp::lane()) as usize, Summary::ABSENT);
-    if segment < segments {
-        mine = params.summaries.of().at(index * segments + segment).load();
-    }
-    let logits = Row::new(params, row, is_first);
-    // This reduction also propagates any segment's NaN, so that a good row needs no second one.
-    let top =
-        Reduce::<WARPS>::max_or_nan(if mine.has_nan() { f32::NAN } else { mine.top.max(f32::NEG_INFINITY) });
-    let mut picker = Picker::<T, WARPS> { row: logits, top, mine };
-    if !top.is_finite() {
-        thread::keep_branch();
-        picker.top = Reduce::<WARPS>::max(mine.top);
-        if (top != f32::INFINITY || !picker.has_a_finite_logit()) && is_first {
-            params.settings.faults.report(Culprit::Logits, row, top.to_bits());
-        }
-    }
+    let mut picker = Picker::<T, WARPS>::new(params, row, is_first);
     // Every thread has now read the offset.
     warp::sync();
     if is_first {
@@ -49,22 +34,40 @@ pub fn run<T: Float, const WARPS: u32>(params: &Params) {
     }
 }
 
-struct Picker<T, const WARPS: u32> {
-    row: Row<T>,
+/// A thread's view of its block's row. The whole block calls each method.
+pub(super) struct Picker<T, const WARPS: u32> {
+    pub row: Row<T>,
     /// The largest logit of the row.
-    top: f32,
+    pub top: f32,
     mine: Summary,
 }
 
 impl<T: Float, const WARPS: u32> Picker<T, WARPS> {
-    /// Neighbouring segments go to different warps, since a vocabulary's likely tokens lie close together.
-    fn segment_of(lane: u32) -> u32 {
-        lane * WARPS + thread::index() / warp::LANES
+    /// One thread `reports` the row's bad settings or logits.
+    pub fn new(params: &Params, row: usize, reports: bool) -> Self {
+        let mine = params.segments.own_summary::<_, WARPS>(Summary::ABSENT);
+        let logits = Row::new(params, row, reports);
+        // This reduction also propagates any segment's NaN, so that a good row needs no second one.
+        let top = Reduce::<WARPS>::max_or_nan(if mine.has_nan() {
+            f32::NAN
+        } else {
+            mine.top.max(f32::NEG_INFINITY)
+        });
+        let mut picker = Self { row: logits, top, mine };
+        if !top.is_finite() {
+            thread::keep_branch();
+            picker.top = Reduce::<WARPS>::max(mine.top);
+            if (top != f32::INFINITY || !picker.has_a_finite_logit()) && reports {
+                params.settings.faults.report(Culprit::Logits, row, top.to_bits());
+            }
+        }
+        picker
     }
 
-    fn pick(&mut self) -> u32 {
+    /// The least logit that top-k keeps, and the mass that top-p keeps of those, if it applies.
+    pub fn top_k_and_nucleus(&self) -> (f32, f32) {
         let rule = self.row.rule;
-        let mut threshold = if rule.top_k > 0 { self.top_k_threshold() } else { f32::NEG_INFINITY };
+        let threshold = if rule.top_k > 0 { self.top_k_threshold() } else { f32::NEG_INFINITY };
         let mut nucleus = 0.0;
         if rule.top_p < 1.0 {
             let share = if self.mine.mass() > 0.0 {
@@ -75,6 +78,11 @@ impl<T: Float, const WARPS: u32> Picker<T, WARPS> {
             nucleus =
                 rule.top_p * if rule.top_k > 0 { self.mass(threshold) } else { Reduce::<WARPS>::sum(share) };
         }
+        (threshold, nucleus)
+    }
+
+    fn pick(&mut self) -> u32 {
+        let (rule, (mut threshold, nucleus)) = (self.row.rule, self.top_k_and_nucleus());
         threshold = threshold.max(rule.min_p_threshold(self.top));
         // Top-p is rejection sampling. A winner outside the nucleus rules out all tokens that are no likelier, and
         // the argmax is taken again without them. That takes 1 + ln(1 / p) rounds on average.
@@ -94,7 +102,7 @@ impl<T: Float, const WARPS: u32> Picker<T, WARPS> {
     /// Folds this thread's share of the row's logits that reach `threshold`.
     fn fold<V: Copy>(&self, threshold: f32, mut total: V, add: impl Fn(V, f32) -> V) -> V {
         for_flagged_lanes(self.mine.top >= threshold, |lane| {
-            total = self.row.fold(Self::segment_of(lane), threshold, total, &add);
+            total = self.row.fold(segment_of::<WARPS>(lane), threshold, total, &add);
         });
         total
     }
@@ -104,10 +112,17 @@ impl<T: Float, const WARPS: u32> Picker<T, WARPS> {
             > 0
     }
 
-    fn mass(&self, threshold: f32) -> f32 {
+    /// The weight of the logits that reach `threshold`.
+    pub fn mass(&self, threshold: f32) -> f32 {
         Reduce::<WARPS>::sum(
             self.fold(threshold, 0.0, |sum, logit| sum + self.row.rule.weight(logit, self.top)),
         )
+    }
+
+    /// A lower bound of [`mass`](Self::mass) that reads no logit: it counts only each segment's largest.
+    pub fn mass_of_tops(&self, threshold: f32) -> f32 {
+        let top = self.mine.top;
+        Reduce::<WARPS>::sum(if top >= threshold { self.row.rule.weight(top, self.top) } else { 0.0 })
     }
 
     fn top_k_threshold(&self) -> f32 {
@@ -128,13 +143,18 @@ impl<T: Float, const WARPS: u32> Picker<T, WARPS> {
                 top >= threshold && (best.id == Candidate::NONE.id || self.row.logit(best.id) < threshold);
             for_flagged_lanes(is_stale, |lane| {
                 let top = f32::from_bits(warp::broadcast(top.to_bits(), lane));
-                let best = self.row.gumbel_argmax(Self::segment_of(lane), top, threshold);
+                let best = self.row.gumbel_argmax(segment_of::<WARPS>(lane), top, threshold);
                 if lane == warp::lane() {
                     self.mine.best = best;
                 }
             });
         }
-        let Candidate { score, id } = self.mine.best;
+        self.best_of_segments(threshold)
+    }
+
+    /// The best of the winners of the segments that reach `threshold`.
+    pub fn best_of_segments(&self, threshold: f32) -> u32 {
+        let Summary { top, best: Candidate { score, id }, .. } = self.mine;
         let candidate = Candidate { score: score + self.row.rule.log_weight(top, self.top), id };
         Reduce::<WARPS>::best(if top >= threshold { candidate } else { Candidate::NONE }).id
     }

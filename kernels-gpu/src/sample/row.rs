@@ -4,39 +4,18 @@ use core::array;
 use core::cmp::Ordering;
 
 use ferrokern_simt::math::max_or_nan;
-use ferrokern_simt::warp::{self, LANES};
-use ferrokern_simt::{Address, Float, Global, ScalarKind, Vector, thread};
+use ferrokern_simt::{Address, Float, ScalarKind, Vector, thread};
 
 use super::Params;
 use super::random::{Draw, gumbel};
-use super::reduce::WarpReduce;
 use super::settings::Rule;
-use crate::parts::vectors;
+use crate::parts::reduce::{Candidate, WarpReduce};
+use crate::parts::segments::Logits;
 
-/// A token and its score.
-#[derive(Clone, Copy)]
-#[repr(C)]
-pub struct Candidate {
-    /// Never NaN.
-    pub score: f32,
-    pub id: u32,
-}
-
-impl Candidate {
-    pub const NONE: Self = Self { score: f32::NEG_INFINITY, id: u32::MAX };
-
-    /// The better of the two, or on a tie the first token.
-    pub fn or(self, other: Self) -> Self {
-        if other.score > self.score || other.score == self.score && other.id < self.id { other } else { self }
-    }
-}
-
-pub struct Row<T> {
-    logits: Global<T>,
-    columns: u32,
-    segment_columns: u32,
+pub(super) struct Row<T> {
+    pub logits: Logits<T>,
     row_seeds: Address,
-    pub(super) rule: Rule,
+    pub rule: Rule,
 }
 
 impl<T: Float> Row<T> {
@@ -48,66 +27,34 @@ impl<T: Float> Row<T> {
             }
         };
         Self {
-            logits: params.logits.of().at(row * params.row_stride),
-            columns: params.columns,
-            segment_columns: params.segment_columns,
+            logits: params.segments.row(row),
             row_seeds: params.settings.row_seeds,
-            rule: params.settings.rule(row, params.columns, refuse),
+            rule: params.settings.rule(row, params.segments.columns, refuse),
         }
-    }
-
-    pub fn stored_logit(&self, id: u32) -> f32 {
-        self.logits.at(id as usize).load().to_f32()
     }
 
     pub fn logit(&self, id: u32) -> f32 {
-        self.stored_logit(id).max(f32::NEG_INFINITY)
-    }
-
-    /// Visits this lane's vectors of the segment, each with its first id and the number of its logits.
-    #[inline(always)]
-    fn for_each(&self, segment: u32, mut visit: impl FnMut(u32, u32, Vector<T>)) {
-        let (width, start) = (T::PER_VECTOR as u32, segment * self.segment_columns);
-        let (end, mut first) = (self.columns.min(start + self.segment_columns), start + warp::lane() * width);
-        while first < end {
-            let count = (end - first).min(width);
-            let vectorized = count == width && self.logits.address().is_multiple_of(16);
-            visit(first, count, vectors::load(self.logits.at(first as usize), count, vectorized));
-            first += LANES * width;
-        }
+        self.logits.get(id).max(f32::NEG_INFINITY)
     }
 
     /// The largest of this lane's logits of the segment, or NaN if any is.
     pub fn largest(&self, segment: u32) -> f32 {
-        let mut top = f32::NEG_INFINITY;
-        self.for_each(segment, |_, count, vector| {
-            for i in 0..T::PER_VECTOR {
-                if (i as u32) < count {
-                    top = max_or_nan(top, vector.get(i));
-                }
-            }
-        });
-        top
+        self.logits.fold(segment, f32::NEG_INFINITY, |top, logit, _| max_or_nan(top, logit))
     }
 
     /// Folds this lane's logits of the segment that reach `threshold` into `total`.
     #[inline(always)]
-    pub fn fold<V: Copy>(&self, segment: u32, threshold: f32, mut total: V, add: impl Fn(V, f32) -> V) -> V {
-        self.for_each(segment, |_, count, vector| {
-            for i in 0..T::PER_VECTOR {
-                let logit = vector.get(i).max(f32::NEG_INFINITY);
-                if (i as u32) < count && logit >= threshold {
-                    total = add(total, logit);
-                }
-            }
-        });
-        total
+    pub fn fold<V: Copy>(&self, segment: u32, threshold: f32, total: V, add: impl Fn(V, f32) -> V) -> V {
+        self.logits.fold(segment, total, |total, logit, _| {
+            let logit = logit.max(f32::NEG_INFINITY);
+            if logit >= threshold { add(total, logit) } else { total }
+        })
     }
 
     /// The winner among the segment's logits that reach `threshold`, scored against `top`, the largest of them.
     pub fn gumbel_argmax(&self, segment: u32, top: f32, threshold: f32) -> Candidate {
         let mut best = Candidate::NONE;
-        self.for_each(segment, |first, count, mut vector| {
+        self.logits.for_each(segment, |first, count, mut vector| {
             // One call of the generator serves four logits. Two side by side would not fit the registers.
             for quad in 0..count.div_ceil(4) {
                 thread::keep_rolled();

@@ -1,14 +1,10 @@
 //! The one pass over every logit, which even a single row spreads across the SMs.
 
-use ferrokern_simt::{Float, thread, warp};
+use ferrokern_simt::{Float, thread};
 
 use super::Params;
-use super::reduce::WarpReduce;
-use super::row::{Candidate, Row};
-use crate::parts::schedule::block_items;
-
-/// Warps in a block. Small blocks give one row of 128,256 logits to nearly every SM.
-pub const SCAN_WARPS: u32 = 4;
+use super::row::Row;
+use crate::parts::reduce::{Candidate, WarpReduce};
 
 /// What a segment holds, before any filter. Weights and scores are measured against its own `top`.
 #[derive(Clone, Copy)]
@@ -36,21 +32,8 @@ impl Summary {
 }
 
 pub(super) fn run<T: Float>(params: &Params) {
-    thread::await_inputs();
-    let items = params.rows * params.segments.value();
-    for block in block_items(items.div_ceil(SCAN_WARPS as usize)) {
-        let item = block * SCAN_WARPS as usize + warp::index() as usize;
-        if item < items {
-            let (row, segment) = params.segments.div_rem(item);
-            if params.settings.is_idle(params.first_row + row) {
-                continue;
-            }
-            let summary = summarize(&Row::<T>::new(params, params.first_row + row, false), segment as u32);
-            if warp::lane() == 0 {
-                params.summaries.of().at(item).store(summary);
-            }
-        }
-    }
+    let is_idle = |row| params.settings.active.is_idle(row);
+    params.segments.scan(is_idle, |row, segment| summarize(&Row::<T>::new(params, row, false), segment));
 }
 
 fn summarize<T: Float>(row: &Row<T>, segment: u32) -> Summary {

@@ -37,6 +37,17 @@ impl<V: Copy> Setting<V> {
     }
 }
 
+/// An `i32` for each row, which is zero if the row is idle. If null, none is.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub struct Active(pub Address);
+
+impl Active {
+    pub(crate) fn is_idle(self, row: usize) -> bool {
+        self.0.is_some() && self.0.of::<i32>().at(row).load() == 0
+    }
+}
+
 /// The settings of a call.
 #[derive(Clone, Copy)]
 #[repr(C)]
@@ -51,8 +62,7 @@ pub struct Settings {
     pub row_seeds: Address,
     /// `u32`, one for each row. If null, every row is greedy.
     pub offsets: Address,
-    /// `i32`, one for each row, and zero for one that is idle. If null, none is.
-    pub active: Address,
+    pub active: Active,
     pub faults: Faults,
 }
 
@@ -70,10 +80,6 @@ pub(super) struct Rule {
 }
 
 impl Settings {
-    pub(super) fn is_idle(&self, row: usize) -> bool {
-        self.active.is_some() && self.active.of::<i32>().at(row).load() == 0
-    }
-
     /// A row with a bad setting is greedy, and `refuse` gets that setting.
     pub(super) fn rule(&self, row: usize, columns: u32, refuse: impl FnOnce(Culprit, u32)) -> Rule {
         let offset = if self.offsets.is_some() { self.offsets.of().at(row).load() } else { 0 };

@@ -53,6 +53,7 @@ pub struct Sample<'a, T: Float> {
     top_p: Setting<'a, f32>,
     min_p: Setting<'a, f32>,
     active: Option<View<'a, i32, 1>>,
+    probabilities: Option<View<'a, f32, 2>>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -75,6 +76,7 @@ impl<'a, T: Float> Sample<'a, T> {
             top_p: Setting::All(1.0),
             min_p: Setting::All(0.0),
             active: None,
+            probabilities: None,
         }
     }
 
@@ -144,6 +146,28 @@ impl<'a, T: Float> Sample<'a, T> {
         Self { active: Some(active.into()), ..self }
     }
 
+    /// Also writes the distribution that each row's token is drawn from, in the shape of the logits. That is what
+    /// [`VerifyDrafts`](crate::VerifyDrafts) takes, of both the target model and the draft model.
+    ///
+    /// A token that a filter drops has 0. A greedy row has 1 at its argmax, and an idle row is all zeros. A probability
+    /// is within 10⁻⁴ of itself, plus 10⁻³⁷, unless a token is within rounding of being kept.
+    ///
+    /// ```
+    /// use ferrokern::{Op, Sample};
+    ///
+    /// # let stream = ferrokern::Device::simulated(ferrokern::Arch::Sm90).stream()?;
+    /// let logits = stream.upload(&[0.0f32, 3.0, 1.0, 3.0], [1, 4])?;
+    /// let (mut offsets, mut ids) = (stream.zeros([1])?, stream.zeros([1])?);
+    /// let mut probabilities = stream.zeros([1, 4])?;
+    ///
+    /// Sample::new(&logits, 42, &mut offsets).top_k(2).probabilities(&mut probabilities).launch(&stream, &mut ids)?;
+    /// assert_eq!(stream.download(&probabilities)?, [0.0, 0.5, 0.0, 0.5]);
+    /// # Ok::<(), ferrokern::Error>(())
+    /// ```
+    pub fn probabilities(self, probabilities: impl Into<ViewMut<'a, f32, 2>>) -> Self {
+        Self { probabilities: Some(probabilities.into().into_written()), ..self }
+    }
+
     fn require_vector<V: Element>(&self, name: &'static str, vector: View<V, 1>) -> Result<()> {
         let shape = self.logits.shape();
         axes::require_vector(Argument(Self::NAME, name), vector, shape[0], ("logits", &shape))
@@ -194,6 +218,7 @@ impl<T: Float> Steps<i32, 1> for Sample<'_, T> {
             self.offsets.map(|offsets| offsets.operand("offsets").written(Role::Input)),
             self.row_seeds.map(|seeds| seeds.operand("row_seed")),
             self.active.map(|active| active.operand("row_active")),
+            self.probabilities.map(|it| it.operand("probabilities").written(Role::Output)),
             self.temperature.operand("row_temperature"),
             self.top_k.operand("row_top_k"),
             self.top_p.operand("row_top_p"),
@@ -213,6 +238,7 @@ impl<T: Float> Steps<i32, 1> for Sample<'_, T> {
         self.offsets.map_or(Ok(()), |offsets| self.require_vector("offsets", offsets))?;
         self.active.map_or(Ok(()), |active| self.require_vector("row_active", active))?;
         require_row_seeds(Self::NAME, self.row_seeds, ("logits", &shape))?;
+        axes::require_alike(Self::NAME, ("logits", &shape), &[("probabilities", self.probabilities)])?;
         if self.offsets.is_none() && !matches!(self.temperature, Setting::All(0.0)) {
             let (got, expected) = ("a setting".to_owned(), "none with `Sample::argmax`; `Sample::new` draws");
             let name = if let Setting::All(_) = self.temperature { "temperature" } else { "row_temperature" };

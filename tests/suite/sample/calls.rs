@@ -18,6 +18,9 @@ fn samples<T: Float>(samples: &Samples) -> Outcome {
             (rig.random::<T, 2>([rows, vocabulary], Placement::PACKED), rig.stream.zeros([rows])?);
         samples.run(Sample::argmax(&logits), [rows])?;
         samples.run(Sample::new(&logits, 1, &mut offsets).top_k(20).top_p(0.8), [rows])?;
+        let mut probabilities = rig.stream.zeros([rows, vocabulary])?;
+        let op = Sample::new(&logits, 1, &mut offsets).top_k(20).top_p(0.8);
+        samples.run(op.probabilities(&mut probabilities), [rows])?;
     }
     Ok(())
 }
