@@ -10,7 +10,9 @@ from pathlib import Path
 
 PEERS = {
     "cublas": "cuBLAS",
+    "cublas bf16": "cuBLAS in `bf16`",
     "cudnn": "cuDNN",
+    "cudnn or flash2 apart": "cuDNN or FlashAttention 2, a call for each shape",
     "flash2": "FlashAttention 2",
     "torch": "PyTorch",
     "torch.compile": "`torch.compile`",

@@ -22,6 +22,8 @@ pub enum Dtype {
     I8,
     E4m3,
     W4a16,
+    /// A format that the lists name and the library lacks.
+    Unsupported,
 }
 
 /// What is wrong with a line.
@@ -29,10 +31,14 @@ pub enum Dtype {
 pub enum Malformed {
     #[error("`{0}` is not OP/DTYPE/SHAPE[/OPTION]")]
     Form(String),
-    #[error("`{0}` is not a type: expected f16, bf16, f32, i8, e4m3 or w4a16")]
+    #[error(
+        "`{0}` is not a type: expected f16, bf16, f32, i8, e4m3, w4a16 or another that yardstick/cases.txt names"
+    )]
     Dtype(String),
     #[error("`{0}` is not a shape: expected positive sizes joined by x, as in 32x4096")]
     Shape(String),
+    #[error("`{0}` is not a group: expected sequences x queries x keys, with no more queries than keys")]
+    Group(String),
     #[error("{op} takes {expected} sizes, not {got}")]
     Rank { op: String, expected: usize, got: usize },
     #[error("a case is followed by two targets or none, not {0}")]
@@ -68,6 +74,7 @@ impl FromStr for Dtype {
             "i8" => Self::I8,
             "e4m3" => Self::E4m3,
             "w4a16" => Self::W4a16,
+            "e4m3b" | "mxfp4" | "q4_k" | "q6_k" | "q8_0" | "w8a16" => Self::Unsupported,
             _ => return Err(Malformed::Dtype(text.to_owned())),
         })
     }
@@ -79,19 +86,25 @@ impl FromStr for Case {
     fn from_str(name: &str) -> Result<Self, Malformed> {
         let (op, dtype, shape, option) = match name.split('/').collect::<Vec<_>>()[..] {
             [op, dtype, shape] if is_word(op) => (op, dtype, shape, None),
-            [op, dtype, shape, option] if is_word(op) && is_word(option) => (op, dtype, shape, Some(option)),
+            [op, dtype, shape, option] if is_word(op) && option.split('+').all(is_word) => {
+                (op, dtype, shape, Some(option))
+            }
             _ => return Err(Malformed::Form(name.to_owned())),
         };
-        let sizes: Option<_> =
-            shape.split('x').map(|size| size.parse().ok().filter(|&size| size > 0)).collect();
         Ok(Self {
             name: name.to_owned(),
             op: op.to_owned(),
             dtype: dtype.parse()?,
-            shape: sizes.ok_or_else(|| Malformed::Shape(shape.to_owned()))?,
+            shape: parse_sizes(shape)?,
             option: option.map(str::to_owned),
         })
     }
+}
+
+/// Positive sizes that are joined by `x`.
+pub fn parse_sizes(text: &str) -> Result<Vec<usize>, Malformed> {
+    let sizes: Option<_> = text.split('x').map(|size| size.parse().ok().filter(|&size| size > 0)).collect();
+    sizes.ok_or_else(|| Malformed::Shape(text.to_owned()))
 }
 
 fn is_word(text: &str) -> bool {
@@ -160,6 +173,7 @@ mod tests {
             ("/f16/2x2", Malformed::Form("/f16/2x2".into())),
             ("transpose/f16/2x2/", Malformed::Form("transpose/f16/2x2/".into())),
             ("transpose/f16/2x2/a/b", Malformed::Form("transpose/f16/2x2/a/b".into())),
+            ("transpose/f16/2x2/a+", Malformed::Form("transpose/f16/2x2/a+".into())),
             ("transpose/f61/2x2", Malformed::Dtype("f61".into())),
             ("transpose/f16/2x", Malformed::Shape("2x".into())),
             ("transpose/f16/2x0", Malformed::Shape("2x0".into())),

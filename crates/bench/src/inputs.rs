@@ -53,13 +53,13 @@ impl<'a> Tensors<'a> {
     pub fn drawn<T: Element>(
         &mut self,
         shape: [usize; 2],
-        draw: fn(&mut SmallRng) -> T,
+        draw: impl Fn(&mut SmallRng) -> T,
     ) -> Result<Tensor<T, 2>> {
         let pool = self.draw(2 * shape[0].saturating_mul(shape[1]).min(RUN), draw);
         self.pooled(shape, &pool)
     }
 
-    fn draw<T>(&mut self, len: usize, draw: fn(&mut SmallRng) -> T) -> Vec<T> {
+    fn draw<T>(&mut self, len: usize, draw: impl Fn(&mut SmallRng) -> T) -> Vec<T> {
         (0..len).map(|_| draw(&mut self.seeds)).collect()
     }
 
@@ -97,9 +97,13 @@ impl<'a> Tensors<'a> {
 
     /// Each id from zero once. Like [`lengths`](Self::lengths), it is not counted: the peers read none.
     pub fn shuffled_ids(&mut self, shape: [usize; 2]) -> Result<Tensor<i32, 2>> {
-        let mut ids: Vec<i32> = (0..).take(shape[0] * shape[1]).collect();
-        ids.shuffle(&mut self.seeds);
-        self.stream.upload(&ids, shape)
+        self.stream.upload(&self.shuffled((0..).take(shape[0] * shape[1])), shape)
+    }
+
+    pub fn shuffled<T>(&mut self, items: impl Iterator<Item = T>) -> Vec<T> {
+        let mut items = Vec::from_iter(items);
+        items.shuffle(&mut self.seeds);
+        items
     }
 
     pub fn lengths(&self, count: usize, length: usize) -> Result<Tensor<i32, 1>> {

@@ -28,6 +28,9 @@ pub struct Options {
     /// shows the clocks and warns of throttling.
     #[arg(long, value_name = "SECONDS", value_parser = seconds)]
     sustained: Option<Duration>,
+    /// Runs every case under `Device::set_batch_invariant`.
+    #[arg(long)]
+    batch_invariant: bool,
     /// Prepares and checks this many cases at once, which takes more memory. Each is still timed alone.
     #[arg(long, env = "FERROKERN_JOBS", default_value = "1")]
     jobs: NonZero<usize>,
@@ -65,7 +68,8 @@ pub struct Runner {
 }
 
 impl Runner {
-    pub fn new(device: Device, &Options { naive, sustained, jobs, .. }: &Options) -> Self {
+    pub fn new(device: Device, &Options { naive, sustained, batch_invariant, jobs, .. }: &Options) -> Self {
+        device.set_batch_invariant(batch_invariant);
         let sensors = sustained.and_then(|_| {
             let complain = |error: &_| eprintln!("warning: NVML gives no clocks or throttling: {error:#}");
             Sensors::open(&device).inspect_err(complain).ok()

@@ -27,7 +27,7 @@ pub enum Action<'a> {
     LaunchNaive,
     /// Launches it, and downloads what it takes to judge the output.
     Check,
-    /// Stores its plan, unless it is many ops.
+    /// Adds its plan to this one, unless it is a whole model.
     Plan(&'a RefCell<Plan>),
 }
 
@@ -41,21 +41,26 @@ impl Action<'_> {
         op: impl Op<T, R>,
         output: &mut Tensor<T, R>,
     ) -> ferrokern::Result<Verdict> {
-        self.apply_over(stream, op, output, T::from_f32(f32::NAN))
+        self.apply_over(stream, op, output, Some(T::from_f32(f32::NAN)))
     }
 
     /// [`apply`](Self::apply) for any type of output. A check first fills it with `unwritten`, which is never right.
+    /// An op that works in place has none.
     pub fn apply_over<T: Element, const R: usize>(
         self,
         stream: &Stream,
         op: impl Op<T, R>,
         output: &mut Tensor<T, R>,
-        unwritten: T,
+        unwritten: Option<T>,
     ) -> ferrokern::Result<Verdict> {
         match self {
             Self::Launch => op.launch(stream, output)?,
             Self::LaunchNaive => op.launch_naive(stream, output)?,
-            Self::Plan(plan) => *plan.borrow_mut() = op.plan(&*output)?,
+            Self::Plan(plan) => {
+                let (own, mut plan) = (op.plan(&*output)?, plan.borrow_mut());
+                plan.launches.extend(own.launches);
+                plan.warnings.extend(own.warnings);
+            }
             Self::Check => return check(stream, &op, output, unwritten, |output| op.launch(stream, output)),
         }
         Ok(Box::new(|| Ok(())))
@@ -66,12 +71,14 @@ fn check<T: Element, const R: usize>(
     stream: &Stream,
     op: &impl Op<T, R>,
     output: &mut Tensor<T, R>,
-    unwritten: T,
+    unwritten: Option<T>,
     launch: impl FnOnce(&mut Tensor<T, R>) -> ferrokern::Result<()>,
 ) -> ferrokern::Result<Verdict> {
     // A comparison that samples rows still looks at those with a NaN, so none can stay unwritten.
-    let unwritten = vec![unwritten; output.shape().iter().product()];
-    stream.write(&mut *output, &unwritten)?;
+    if let Some(unwritten) = unwritten {
+        let unwritten = vec![unwritten; output.shape().iter().product()];
+        stream.write(&mut *output, &unwritten)?;
+    }
     let reference = op.reference(stream, &*output)?;
     launch(output)?;
     let actual = stream.download(&*output)?;
@@ -109,7 +116,7 @@ impl Workload {
             Dtype::F16 => O::buffer_set::<f16>,
             Dtype::Bf16 => O::buffer_set::<bf16>,
             Dtype::F32 => O::buffer_set::<f32>,
-            Dtype::I8 | Dtype::E4m3 | Dtype::W4a16 => return None,
+            Dtype::I8 | Dtype::E4m3 | Dtype::W4a16 | Dtype::Unsupported => return None,
         };
         Some(Self {
             operations: op.operations(),
@@ -133,13 +140,13 @@ mod tests {
         let relu = identity.activation(Activation::Relu);
 
         assert!(matches!(
-            check(&stream, &relu, &mut y, f32::NAN, |_| Ok(())).unwrap()(),
+            check(&stream, &relu, &mut y, Some(f32::NAN), |_| Ok(())).unwrap()(),
             Err(Failure::Wrong(_))
         ));
         assert!(matches!(
-            check(&stream, &relu, &mut y, f32::NAN, |y| identity.launch(&stream, y)).unwrap()(),
+            check(&stream, &relu, &mut y, Some(f32::NAN), |y| identity.launch(&stream, y)).unwrap()(),
             Err(Failure::Wrong(_))
         ));
-        check(&stream, &relu, &mut y, f32::NAN, |y| relu.launch(&stream, y)).unwrap()().unwrap();
+        check(&stream, &relu, &mut y, Some(f32::NAN), |y| relu.launch(&stream, y)).unwrap()().unwrap();
     }
 }

@@ -10,6 +10,7 @@ mod quantized;
 mod rope;
 mod rows;
 mod sample;
+mod serve;
 mod step;
 
 use crate::case::{Case, Malformed};
@@ -30,6 +31,7 @@ pub fn find(case: &Case) -> Found {
         rope::find,
         rows::find,
         sample::find,
+        serve::find,
         step::find,
     ];
     families.iter().find_map(|find| find(case).transpose()).transpose()
@@ -70,6 +72,8 @@ mod tests {
             // Lengths of 3 and 7.
             ("attention/TYPE/2x2x1x5x64/mixed", 2 * 1280 + 2 * 640, Some(512.0 * 58.0)),
             ("decode/TYPE/2x2x1x32x64", 2 * 256 + 2 * 4096, None),
+            // Eight queries and six pages.
+            ("serve/TYPE/2x1x64/2x1x32+1x6x20", 2 * 1024 + 2 * 6144, Some(512.0 * (63.0 + 102.0))),
             ("rope_append/TYPE/3x4x2x16", 2 * 3 * 8 * 16, None),
             ("sample/TYPE/2x300/argmax", 600, None),
             ("sample/TYPE/2x300/top_k_top_p", 600, None),
@@ -112,10 +116,29 @@ mod tests {
     }
 
     #[test]
+    fn sampling_with_all_options_checks_and_plans_three_ops() {
+        let (stream, workload) =
+            (Device::simulated(Arch::Sm90).stream().unwrap(), workload("sample/bf16/3x300/all").unwrap());
+        let plan = Checked::new(&stream, &workload, &Default::default()).unwrap().plan().unwrap();
+        for op in ["adjust", "sample", "top_k"] {
+            assert!(plan.launches.iter().any(|launch| launch.kernel.starts_with(op)), "{plan}");
+        }
+    }
+
+    #[test]
+    fn a_malformed_group_of_sequences_is_named() {
+        for group in ["3x4", "0x1x8", "1x9x8", "causal"] {
+            let found = find(&format!("serve/bf16/2x1x64/1x1x8+{group}").parse().unwrap());
+            assert_eq!(found.err(), Some(Malformed::Group(group.to_owned())));
+        }
+    }
+
+    #[test]
     fn an_unknown_op_type_or_option_is_never_timed_as_another() {
         for name in [
             "fft/f32/8",
             "transpose/i8/8x8",
+            "linear/q4_k/8x8x256",
             "transpose/f32/8x8/conjugate",
             "linear/f32/8x8x8/causal",
             "attention/f16/1x1x1x8x64/causal_local",
@@ -127,7 +150,12 @@ mod tests {
     #[test]
     fn the_yardstick_is_well_formed() {
         let found = |list: &str| parse_list(list, |case| find(&case)).unwrap();
-        assert!(found(include_str!("../../../../yardstick/cases.txt")).iter().any(Option::is_some));
+        for list in [
+            include_str!("../../../../yardstick/cases.txt"),
+            include_str!("../../../../yardstick/portable.txt"),
+        ] {
+            assert!(found(list).iter().any(Option::is_some));
+        }
         for sweep in [
             include_str!("../../../../yardstick/attention-sweep.txt"),
             include_str!("../../../../yardstick/gemm-sweep.txt"),

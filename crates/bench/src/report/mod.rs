@@ -33,7 +33,7 @@ pub struct Arguments {
     #[arg(long, value_name = "FILE")]
     save: Option<PathBuf>,
     /// Prints and draws the chosen cases of a saved report, which needs no GPU.
-    #[arg(long, value_name = "FILE", conflicts_with_all = ["cases", "json", "save", "naive", "sustained"])]
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["cases", "json", "save", "naive", "sustained", "batch_invariant"])]
     load: Option<PathBuf>,
     #[command(flatten)]
     options: runner::Options,
@@ -168,9 +168,14 @@ mod tests {
     /// The simulator's times mean nothing, so this looks only at where they go.
     #[test]
     fn a_run_keeps_the_probes_apart_and_the_cases_in_order() {
-        let matches = runner::Options::augment_args(Command::new("")).get_matches_from(["", "--jobs=2"]);
+        let matches = runner::Options::augment_args(Command::new("")).get_matches_from([
+            "",
+            "--jobs=2",
+            "--batch-invariant",
+        ]);
         let options = runner::Options::from_arg_matches(&matches).unwrap();
         let mut runner = Runner::new(Device::simulated(Arch::Sm80), &options);
+        assert!(runner.device.is_batch_invariant());
         let [launch, copy, product, missing] =
             [roofs::LAUNCH, "copy/f32/2x8", "linear/f16/1x8x7", "fft/f32/8"]
                 .map(|name| name.parse().unwrap());
