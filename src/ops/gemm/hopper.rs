@@ -49,7 +49,7 @@ fn output_boxes(Problem { epilogue, batches: [outer, inner], .. }: &Problem) -> 
 }
 
 pub fn can_address(call: &Call) -> bool {
-    let Problem { a, b, k, batches, epilogue, format, weight } = &call.problem;
+    let Problem { a, b, k, epilogue, format, weight, .. } = &call.problem;
     let takes = |operand: &Operand| {
         let axes = if operand.access == Access::MnMajor { Axes::MnMajor } else { Axes::KMajor };
         operand.access != Access::Gathered && boxes(call, operand, axes, [1, 1]).is_addressable()
@@ -61,11 +61,7 @@ pub fn can_address(call: &Call) -> bool {
             && (!epilogue.gated || epilogue.columns.is_multiple_of(4))
             && int4_boxes(weight).iter().all(TensorSpec::is_addressable)
     };
-    // The kernel counts its tiles in 32 bits, and splits only when they are few.
-    let smallest_tiles = a.rows.div_ceil(CONSUMER_ROWS as usize) * b.rows.div_ceil(sm90::WIDTH_STEP as usize);
-    batches[0] * batches[1] * smallest_tiles < 1 << 30
-        && takes(a)
-        && if *format == Format::Int4 { takes_int4() } else { takes(b) }
+    takes(a) && if *format == Format::Int4 { takes_int4() } else { takes(b) }
 }
 
 /// An operand's boxes in a stage, and its maps for whole boxes and for the one at the edge.
@@ -92,10 +88,58 @@ fn cut(call: &Call, operand: &Operand, part: BoxLayout, extent: [u32; 2], on: &L
     Ok((BoxLayout { rows, boxes, box_rows, box_atoms, step_k, axes, ..part }, maps))
 }
 
+/// What differs between the kernels of a 4-bit weight and the others.
+struct Setup {
+    b: Boxes,
+    /// The output's boxes, if TMA stores it.
+    output: Option<TensorSpec>,
+    /// Columns of a block's accumulator.
+    width: u32,
+    /// Whether it takes the taller of its format's two kernels.
+    is_tall: bool,
+    clusters: u32,
+}
+
+impl Setup {
+    /// The accumulator is transposed, and is stored from the registers.
+    fn int4(call: &Call, tiling: &Tiling, b: BoxLayout, tiles: u32, launcher: &Launcher) -> Result<Self> {
+        let [values, scale_zero] = int4_boxes(&call.problem.weight);
+        Ok(Self {
+            b: (b, [launcher.tensor_map(&values)?, launcher.tensor_map(&scale_zero)?]),
+            output: None,
+            width: tiling.rows,
+            is_tall: tiling.rows > 16,
+            clusters: tiles
+                .min(launcher.properties().sm_count << u32::from(tiling.shared_bytes == HALF_AN_SM)),
+        })
+    }
+
+    fn strided(
+        call: &Call,
+        tiling: &Tiling,
+        b: BoxLayout,
+        tiles: u32,
+        launcher: &mut Launcher,
+    ) -> Result<Self> {
+        let (problem, output) = (&call.problem, output_boxes(&call.problem));
+        let is_unaligned = output.is_none() && !problem.epilogue.output.is_f32;
+        launcher.slow_if(is_unaligned && problem.a.rows > FEW_ROWS, &slow_path::UNALIGNED_PRODUCT);
+        let waves = tiles.div_ceil(launcher.properties().sm_count / tiling.cluster.blocks());
+        Ok(Self {
+            b: cut(call, &problem.b, b, [tiling.width, tiling.atoms], launcher)?,
+            output,
+            width: tiling.width,
+            is_tall: tiling.rows > CONSUMER_ROWS,
+            // Launch the fewest clusters that need no more waves. Even waves share their operands better in L2.
+            clusters: tiles.div_ceil(waves),
+        })
+    }
+}
+
 pub fn launch(call: &Call, shape: &Shape, tiling: &Tiling, launcher: &mut Launcher) -> Result<()> {
-    let (problem @ &Problem { epilogue, .. }, is_int4) = (&call.problem, shape.format == Format::Int4);
+    let problem @ &Problem { epilogue, .. } = &call.problem;
     let Memory { a_rows, stages, stage_bytes, bytes } = Memory::new(shape, tiling);
-    let &Tiling { rows, width, cluster, atoms, buffers, .. } = tiling;
+    let &Tiling { rows, cluster, atoms, buffers, .. } = tiling;
     let multicast = (cluster == Cluster::SharingA).into();
     let a = BoxLayout { rows: shape.rows as u32, multicast, ..Default::default() };
     let b = BoxLayout {
@@ -108,26 +152,22 @@ pub fn launch(call: &Call, shape: &Shape, tiling: &Tiling, launcher: &mut Launch
         ..a
     };
     let (a, a_maps) = cut(call, &problem.a, a, [a_rows, atoms], launcher)?;
-    let (b, b_maps) = if is_int4 {
-        let [values, scale_zero] = int4_boxes(&problem.weight);
-        (b, [launcher.tensor_map(&values)?, launcher.tensor_map(&scale_zero)?])
-    } else {
-        cut(call, &problem.b, b, [width, atoms], launcher)?
+    let schedule = Schedule::new(shape.batches, [shape.rows, epilogue.columns], tiling.partition(shape));
+    let Setup { b: (b, b_maps), output, width, is_tall, clusters } = match shape.format {
+        Format::Int4 => Setup::int4(call, tiling, b, schedule.tiles.count, launcher)?,
+        _ => Setup::strided(call, tiling, b, schedule.tiles.count, launcher)?,
     };
-    let output = output_boxes(problem).filter(|_| !is_int4);
-    let is_unaligned = output.is_none() && !epilogue.output.is_f32 && !is_int4;
-    launcher.slow_if(is_unaligned && shape.rows > FEW_ROWS, &slow_path::UNALIGNED_PRODUCT);
     let params = sm90::Params {
         a_maps,
         b_maps,
         output_map: output.map_or(Ok(TensorMap::default()), |output| launcher.tensor_map(&output))?,
-        schedule: Schedule::new(shape.batches, [shape.rows, epilogue.columns], tiling.partition(shape)),
+        schedule,
         a,
         b,
         stages,
         stage_bytes,
         atoms,
-        width: if is_int4 { rows } else { width },
+        width,
         buffers,
         prefetched_steps: tiling.prefetched_bytes / stage_bytes,
         stores_boxes: output.is_some(),
@@ -139,13 +179,6 @@ pub fn launch(call: &Call, shape: &Shape, tiling: &Tiling, launcher: &mut Launch
         Format::I8 | Format::E4m3FastAccumulation => [&gemm::SCALED_SM90_64, &gemm::SCALED_SM90_128],
         Format::E4m3 => [&gemm::PROMOTING_SM90_64, &gemm::PROMOTING_SM90_128],
         Format::Int4 => [&gemm::INT4_SM90_16, &gemm::INT4_SM90_64],
-    };
-    let (tiles, sms) = (params.schedule.tiles.count, shape.sm_count);
-    let (is_tall, clusters) = if is_int4 {
-        (rows > 16, tiles.min(sms << u32::from(tiling.shared_bytes == HALF_AN_SM)))
-    } else {
-        // Launch the fewest clusters that need no more waves. Even waves share their operands better in L2.
-        (rows > CONSUMER_ROWS, tiles.div_ceil(tiles.div_ceil(sms / cluster.blocks())))
     };
     let launch =
         launcher.blocks_of(kernels[usize::from(is_tall)], call.kind, (clusters * cluster.blocks()) as usize);

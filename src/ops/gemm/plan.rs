@@ -12,10 +12,13 @@ use crate::{Arch, Properties, Result};
 
 pub fn tuned(call: &Call, launcher: &mut Launcher) -> Result<()> {
     let (Problem { a, b, batches, .. }, device) = (&call.problem, launcher.properties());
-    // The kernels count their tiles in 32 bits, so a batch with more is halved. Every format has tiles this large.
-    let tiles = a.rows.div_ceil(32) * b.rows.div_ceil(64);
+    // The kernels count their tiles in 32 bits, so a batch with more is halved. No kernel has a smaller tile,
+    // and splits add only as many as fit the scratch memory.
+    let tiles = a.rows.div_ceil(16).saturating_mul(b.rows.div_ceil(16));
     if tiles >= 1 << 31 {
-        return Err(Argument("a product", "output").bad_shape(&[a.rows, b.rows], "under 2³¹ tiles"));
+        return Err(
+            Argument("a product", "output").bad_shape(&[a.rows, b.rows], "under 2³¹ tiles of 16 × 16")
+        );
     } else if batches[0] * batches[1] * tiles >= 1 << 31 {
         return call.halves().iter().try_for_each(|half| tuned(half, launcher));
     }

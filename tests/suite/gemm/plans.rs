@@ -160,7 +160,7 @@ fn scratch_memory_is_bounded(rig: &Rig) -> Outcome {
             assert!(candidates.iter().all(|tiling| tiling.splits == 1 || needed(tiling) <= bytes));
             candidates[0]
         };
-        for shape in [[128, 4096, 1 << 20], [2048, 2048, 1 << 20], [1 << 20, 1 << 20, 4096]] {
+        for shape in [[128, 4096, 1 << 20], [2048, 2048, 1 << 20], [1 << 19, 1 << 19, 4096]] {
             with_chooser(all_fit, || plan(&stream, shape))?;
         }
     }

@@ -114,7 +114,6 @@ impl Tiling {
         if shape.family != Family::Hopper {
             let is_plain = self.cluster == Cluster::Single && self.atoms == 1;
             return is_plain
-                && shape.matrices() * self.grid(shape).iter().product::<usize>() < 1 << 31
                 && (self.rows < 128 || matches!(shape.format, Format::Float | Format::I8))
                 && [16, 64, 128].contains(&self.rows)
                 && self.width as usize == portable::COLUMNS;
