@@ -33,7 +33,8 @@ pub struct Arguments {
     #[arg(long, value_name = "FILE")]
     save: Option<PathBuf>,
     /// Prints and draws the chosen cases of a saved report, which needs no GPU.
-    #[arg(long, value_name = "FILE", conflicts_with_all = ["cases", "json", "save", "naive", "sustained", "batch_invariant"])]
+    #[arg(long, value_name = "FILE")]
+    #[arg(conflicts_with_all = ["cases", "json", "save", "naive", "sustained", "batch_invariant"])]
     load: Option<PathBuf>,
     #[command(flatten)]
     options: runner::Options,
