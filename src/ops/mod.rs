@@ -30,7 +30,7 @@ mod transpose;
 
 pub use activation::Activation;
 pub use adjust::AdjustLogits;
-pub use attention::{Attention, MergeAttention};
+pub use attention::{Attention, MergeAttention, WorkList};
 pub use bias_activation::{BiasActivation, GatedActivation};
 pub use cast::Cast;
 pub use drafts::VerifyDrafts;

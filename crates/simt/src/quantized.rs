@@ -70,6 +70,35 @@ impl e4m3 {
         magnitudes | (magnitudes + 0x0080_0080) & 0x4000_4000 | high_bytes & 0x8000_8000
     }
 
+    /// What [`widen`](Self::widen) divides by.
+    pub const WIDEN_FACTOR: f32 =
+        if cfg!(all(target_arch = "nvptx64", simt_hopper)) { 1.0 } else { Self::HALF_FACTOR };
+
+    /// Bytes 0 and 2 of `word`, then bytes 1 and 3, as pairs of `T` divided by [`WIDEN_FACTOR`](Self::WIDEN_FACTOR).
+    /// That is exact.
+    pub fn widen<T: Half>(word: u32) -> [u32; 2] {
+        let halves = core::cfg_select! {
+            all(target_arch = "nvptx64", simt_hopper) => {
+                backend!(
+                    {
+                        let (even, odd): (u32, u32);
+                        asm!(
+                            "{{ .reg .b16 low, high; .reg .b32 sorted; prmt.b32 sorted, {2}, 0, 0x3120;",
+                            "mov.b32 {{low, high}}, sorted;",
+                            "cvt.rn.f16x2.e4m3x2 {0}, low; cvt.rn.f16x2.e4m3x2 {1}, high; }}",
+                            out(reg32) even, out(reg32) odd, in(reg32) word, options(pure, nomem, nostack),
+                        );
+                        [even, odd]
+                    },
+                    (),
+                )
+            }
+            _ => { [Self::as_halves(word, 0), Self::as_halves(word, 1)] }
+        };
+        let convert = |pair: u32| T::pack(f16::from_word(pair, 0), f16::from_word(pair, 1));
+        if matches!(T::KIND, ScalarKind::F16) { halves } else { [convert(halves[0]), convert(halves[1])] }
+    }
+
     /// Rounds two values into the low half of a word.
     fn pack(low: f32, high: f32) -> u32 {
         core::cfg_select! {

@@ -1,8 +1,12 @@
 //! Attention with an online softmax: each tile of queries loops over the keys, and never stores its scores.
 
+pub mod combine;
 pub mod decode;
+pub mod list;
+mod loader;
 pub mod merge;
 pub mod naive;
+mod output;
 pub mod portable;
 mod problem;
 mod products;
@@ -10,16 +14,57 @@ mod scoring;
 mod sequences;
 pub mod sm90;
 mod softmax;
+mod tree;
+mod validation;
+mod work;
 
-use ferrokern_simt::{bf16, f16, kernels};
+use ferrokern_simt::{bf16, e4m3, f16, kernels};
+pub use loader::RUN_KEYS;
+pub use output::partial_len;
 pub use problem::{Heads, Problem};
 pub use scoring::Scoring;
-pub(crate) use sequences::CHECKED;
-pub use sequences::{MAX_TOKENS, Pages, SMALLEST_PAGE, Sequences};
+pub use sequences::{MAX_TOKENS, Pages, Sequences};
+pub use tree::Tree;
+pub(crate) use validation::CHECKED;
+pub use validation::Validation;
+pub use work::{Params, Schedule, TileShape};
 
 use crate::parts::schedule::NAIVE_THREADS;
 
-kernels! {
+/// [`kernels!`], with a line for each kernel that takes [`Params`] and knows its launch bounds.
+macro_rules! tiled {
+    ({ $($handle:ident = $name:ident<$($type:ident),+> on $targets:ident: $kernel:ty;)+ } $($others:tt)+) => {
+        kernels! {
+            $(#[doc = concat!("`", stringify!($kernel), "`")]
+            pub static $handle: Params = $name<T in [$($type),+]> {
+                body: <$kernel>::run, targets: $targets, threads: <$kernel>::THREADS, blocks_per_sm: 2,
+                shared_bytes: <$kernel>::SHARED_BYTES,
+            })+
+            $($others)+
+        }
+    };
+}
+
+tiled! {
+    {
+        SM80_32 = attention_sm80_d32<f16, bf16> on Portable: portable::Heads32<T>;
+        SM80_64 = attention_sm80_d64<f16, bf16> on Portable: portable::Heads64<T>;
+        SM80_128 = attention_sm80_d128<f16, bf16> on Portable: portable::Heads128<T>;
+        SM80_256 = attention_sm80_d256<f16, bf16> on Portable: portable::Heads256<T>;
+        SM80_FP8_64 = attention_sm80_fp8_d64<f16, bf16> on Portable: portable::Heads64<T, e4m3>;
+        SM80_FP8_128 = attention_sm80_fp8_d128<f16, bf16> on Portable: portable::Heads128<T, e4m3>;
+        SM80_FP8_256 = attention_sm80_fp8_d256<f16, bf16> on Portable: portable::Heads256<T, e4m3>;
+        FMA_32 = attention_fma_d32<f32> on Portable: portable::ExactHeads32;
+        FMA_64 = attention_fma_d64<f32> on Portable: portable::ExactHeads64;
+        FMA_128 = attention_fma_d128<f32> on Portable: portable::ExactHeads128;
+        FMA_256 = attention_fma_d256<f32> on Portable: portable::ExactHeads256;
+        DECODE_64 = attention_decode_d64<f16, bf16> on Both: decode::Heads64<T>;
+        DECODE_128 = attention_decode_d128<f16, bf16> on Both: decode::Heads128<T>;
+        DECODE_256 = attention_decode_d256<f16, bf16> on Both: decode::Heads256<T>;
+        DECODE_FP8_64 = attention_decode_fp8_d64<f16, bf16> on Both: decode::Fp8Heads64<T>;
+        DECODE_FP8_128 = attention_decode_fp8_d128<f16, bf16> on Both: decode::Fp8Heads128<T>;
+        DECODE_FP8_256 = attention_decode_fp8_d256<f16, bf16> on Both: decode::Fp8Heads256<T>;
+    }
     /// TMA and `wgmma`, for heads of up to 64.
     pub static SM90_64: sm90::Params = attention_sm90_d64<T in [f16, bf16]> {
         body: sm90::run::<T, 128, 16, 1, 8, false>, targets: Hopper, threads: sm90::THREADS, blocks_per_sm: 1,
@@ -50,64 +95,13 @@ kernels! {
         body: sm90::run::<T, 64, 8, 4, 32, true>, targets: Hopper, threads: sm90::THREADS, blocks_per_sm: 1,
         shared_bytes: size_of::<sm90::Storage<T, 64, 4>>(),
     }
-    /// `mma`, for heads of up to 32.
-    pub static SM80_32: portable::Params = attention_sm80_d32<T in [f16, bf16]> {
-        body: portable::run::<T, 64, 1, 64, 8, 1, 4, 1>, targets: Portable, threads: portable::THREADS,
-        blocks_per_sm: 2, shared_bytes: size_of::<portable::Storage<T, 64, 64, 1, 1>>(),
+    /// Writes a work list.
+    pub static WORK_LIST: list::Params = attention_work_list<T in [f32]> {
+        body: list::run, targets: Both, threads: list::THREADS, blocks_per_sm: 1, shared_bytes: list::SHARED_BYTES,
     }
-    /// `mma`, for heads of up to 64.
-    pub static SM80_64: portable::Params = attention_sm80_d64<T in [f16, bf16]> {
-        body: portable::run::<T, 64, 1, 64, 8, 1, 8, 1>, targets: Portable, threads: portable::THREADS,
-        blocks_per_sm: 2, shared_bytes: size_of::<portable::Storage<T, 64, 64, 1, 1>>(),
-    }
-    /// `mma`, for heads of up to 128.
-    pub static SM80_128: portable::Params = attention_sm80_d128<T in [f16, bf16]> {
-        body: portable::run::<T, 128, 2, 32, 4, 2, 16, 2>, targets: Portable, threads: portable::THREADS,
-        blocks_per_sm: 2, shared_bytes: size_of::<portable::Storage<T, 128, 32, 2, 2>>(),
-    }
-    /// `mma`, for heads of up to 256.
-    pub static SM80_256: portable::Params = attention_sm80_d256<T in [f16, bf16]> {
-        body: portable::run::<T, 64, 1, 32, 4, 4, 32, 1>, targets: Portable, threads: portable::THREADS,
-        blocks_per_sm: 2, shared_bytes: size_of::<portable::Storage<T, 64, 32, 4, 1>>(),
-    }
-    /// Exact `f32`, for heads of up to 32.
-    pub static FMA_32: portable::Params = attention_fma_d32<T in [f32]> {
-        body: portable::run::<T, 64, 1, 32, 4, 1, 4, 1>, targets: Portable, threads: portable::THREADS,
-        blocks_per_sm: 2, shared_bytes: size_of::<portable::Storage<T, 64, 32, 1, 1>>(),
-    }
-    /// Exact `f32`, for heads of up to 64.
-    pub static FMA_64: portable::Params = attention_fma_d64<T in [f32]> {
-        body: portable::run::<T, 64, 1, 32, 4, 2, 8, 1>, targets: Portable, threads: portable::THREADS,
-        blocks_per_sm: 2, shared_bytes: size_of::<portable::Storage<T, 64, 32, 2, 1>>(),
-    }
-    /// Exact `f32`, for heads of up to 128.
-    pub static FMA_128: portable::Params = attention_fma_d128<T in [f32]> {
-        body: portable::run::<T, 64, 1, 32, 4, 4, 16, 1>, targets: Portable, threads: portable::THREADS,
-        blocks_per_sm: 2, shared_bytes: size_of::<portable::Storage<T, 64, 32, 4, 1>>(),
-    }
-    /// Exact `f32`, for heads of up to 256.
-    pub static FMA_256: portable::Params = attention_fma_d256<T in [f32]> {
-        body: portable::run::<T, 64, 1, 16, 2, 8, 32, 1>, targets: Portable, threads: portable::THREADS,
-        blocks_per_sm: 2, shared_bytes: size_of::<portable::Storage<T, 64, 16, 8, 1>>(),
-    }
-    /// A few queries a sequence, for heads of up to 64.
-    pub static DECODE_64: decode::Params = attention_decode_d64<T in [f16, bf16]> {
-        body: decode::run::<T, 1, 8, 4, 6, 5>, targets: Both, threads: 4 * 32, blocks_per_sm: 2,
-        shared_bytes: decode::SHARED_BYTES,
-    }
-    /// A few queries a sequence, for heads of up to 128.
-    pub static DECODE_128: decode::Params = attention_decode_d128<T in [f16, bf16]> {
-        body: decode::run::<T, 2, 16, 4, 3, 2>, targets: Both, threads: 4 * 32, blocks_per_sm: 2,
-        shared_bytes: decode::SHARED_BYTES,
-    }
-    /// A few queries a sequence, for heads of up to 256.
-    pub static DECODE_256: decode::Params = attention_decode_d256<T in [f16, bf16]> {
-        body: decode::run::<T, 4, 32, 2, 3, 2>, targets: Both, threads: 2 * 32, blocks_per_sm: 2,
-        shared_bytes: decode::SHARED_BYTES,
-    }
-    /// Combines the splits of a decode.
-    pub static DECODE_COMBINE: decode::CombineParams = attention_decode_combine<T in [f16, bf16]> {
-        body: decode::combine::<T>, targets: Both, threads: NAIVE_THREADS, blocks_per_sm: 1, shared_bytes: 0,
+    /// Combines the splits of each query's keys.
+    pub static COMBINE: combine::Params = attention_combine<T in [f16, bf16]> {
+        body: combine::run::<T>, targets: Both, threads: NAIVE_THREADS, blocks_per_sm: 4, shared_bytes: 0,
     }
     /// Merges two results, with a thread for each vector.
     pub static MERGE: merge::Params = attention_merge<T in [f16, bf16, f32]> {

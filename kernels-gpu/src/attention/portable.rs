@@ -1,4 +1,4 @@
-//! The portable kernel. Each warp takes one or two warp tiles of 16 queries.
+//! The portable kernel. Each warp takes one or two warp tiles of 16 rows, and loads a quarter of each step's keys.
 //!
 //! With two stages, the next K and V arrive during a step. With one, a step's V arrives during its QKᵀ, and the next
 //! K during its PV product.
@@ -6,230 +6,257 @@
 use core::array;
 use core::marker::PhantomData;
 
-use ferrokern_simt::{Scalar, Shared, Vector, copy, field, thread, warp};
+use ferrokern_simt::{Float, Shared, copy, field, thread, warp};
 
-use super::products::Products;
-use super::scoring::Row;
-use super::sequences::{SMALLEST_PAGE, Sequence};
+use super::Params;
+use super::loader::{KvLoader, Run, Side};
+use super::products::{self, Products, WarpTiles};
 use super::softmax::{self, Softmax};
-use super::{Heads, Problem};
-use crate::parts::divisor::Divisor;
-use crate::parts::fragment;
-use crate::parts::tile::{SharedTile, Tile, Window};
+use super::work::{EncodedWork, Split, Work};
+use crate::parts::tile::{SharedTile, Tile};
+use crate::parts::{fragment, vectors};
 
-pub(super) const THREADS: u32 = 128;
-/// The most pages in a step.
-const STEP_PAGES: usize = 4;
+const WARPS: u32 = 4;
+const THREADS: u32 = WARPS * warp::LANES;
 
-/// Queries in a block's tile. With two warp tiles to a warp, each load of K serves twice the products. The widest
-/// heads have registers for only one.
-pub const fn tile_queries<T>(head_dim: u32) -> u32 {
-    if size_of::<T>() == 2 && 64 < head_dim && head_dim <= 128 { 128 } else { 64 }
-}
-
-/// The kernel's parameters.
-#[derive(Clone, Copy)]
-#[repr(C)]
-#[allow(missing_docs)]
-pub struct Params {
-    pub problem: Problem,
-    /// Tiles of queries in one head of a sequence, or for packed queries the slots of all.
-    pub query_tiles: Divisor<usize>,
-    /// The tile of the first block. Each block takes just one, since a loop over tiles would spill.
-    pub first_tile: usize,
-}
-
-impl Params {
-    /// The number of tiles.
-    pub fn tiles(&self) -> usize {
-        let sequences = &self.problem.sequences;
-        let batches = if sequences.query_starts.is_some() { 1 } else { sequences.count };
-        batches * self.problem.heads.value() * self.query_tiles.value()
-    }
-
-    /// A tile's sequence and its first row. The last queries see the most keys, so they start first.
-    fn tile(&self, item: usize, queries: u32) -> (Sequence, Row) {
-        let (rest, from_last) = self.query_tiles.div_rem(item);
-        let (batch, head) = self.problem.heads.div_rem(rest);
-        let (sequences, tile) = (&self.problem.sequences, self.query_tiles.value() - 1 - from_last);
-        let (sequence, query) = if sequences.query_starts.is_some() {
-            sequences.in_slot(tile, queries)
-        } else {
-            (sequences.get(batch), tile as u32 * queries)
-        };
-        (sequence, Row { query, head })
-    }
-}
-
-/// The rows of a `Whole` tile that one page of the smallest size fills.
-#[derive(Clone, Copy)]
-struct PageRows<T, Whole>(Shared<Vector<T>>, PhantomData<Whole>);
-
-impl<T: Scalar, Whole: SharedTile<T>> SharedTile<T> for PageRows<T, Whole> {
-    const ATOM_BYTES: u32 = Whole::ATOM_BYTES;
-    const ROWS: u32 = SMALLEST_PAGE;
-    const ATOMS: u32 = Whole::ATOMS;
-
-    fn start(self) -> Shared<Vector<T>> {
-        self.0
-    }
-}
-
-/// Starts filling `width` vectors of each row of `tile` with the keys or values from `key`.
-fn fetch<T: Scalar, Step: SharedTile<T>>(
-    problem: &Problem,
-    (tile, width): (Step, u32),
-    source: &Heads,
-    (sequence, kv_head): (&Sequence, usize),
-    key: u32,
-) {
-    const { assert!(Step::ROWS <= STEP_PAGES as u32 * SMALLEST_PAGE) };
-    let window = |page: u32, key: u32, most: u32| {
-        let run = problem.key_run_on(page, sequence, key, most);
-        source.window(run.batch, kv_head, run.token, [run.keys, problem.head_dim])
-    };
-    let is_whole = key + Step::ROWS <= sequence.keys && problem.head_dim == width * T::PER_VECTOR as u32;
-    if !problem.sequences.pages.table.is_some() && is_whole && source.aligned {
-        // A whole, aligned step of a dense cache needs no bounds, and so takes a third of the instructions.
-        let token = sequence.first_key + key;
-        return tile.fill(
-            Window { aligned: true, ..source.window(sequence.index, kv_head, token, [u32::MAX; 2]) },
-            width,
-            THREADS,
-        );
-    }
-    thread::keep_branch();
-    if !problem.sequences.pages.table.is_some() {
-        return tile.fill(window(0, key, Step::ROWS), width, THREADS);
-    }
-    let pages: [u32; STEP_PAGES] = array::from_fn(|part| {
-        let row = part as u32 * SMALLEST_PAGE;
-        if row < Step::ROWS { problem.page_of(sequence, key + row) } else { 0 }
-    });
-    let threads = THREADS.min(SMALLEST_PAGE * width);
-    if threads == THREADS || warp::index() < threads / warp::LANES {
-        for part in 0..Step::ROWS / SMALLEST_PAGE {
-            let row = part * SMALLEST_PAGE;
-            let rows = PageRows::<T, Step>(tile.atom_row(0, row), PhantomData);
-            rows.fill(window(pages[part as usize], key + row, SMALLEST_PAGE), width, threads);
-        }
+/// Rows in a block's tile, and keys in a step, for heads of up to `dim` elements of `bytes`.
+///
+/// With two warp tiles to a warp, each load of K serves twice the products. The widest heads have registers for only
+/// one.
+pub const fn tile(dim: u32, bytes: usize) -> [u32; 2] {
+    match (bytes, dim) {
+        (2, ..=64) => [64, 64],
+        (2, ..=128) => [128, 32],
+        (4, 129..) => [64, 16],
+        _ => [64, 32],
     }
 }
 
 #[repr(C)]
-pub(super) struct Storage<T, const QUERIES: usize, const KEYS: usize, const ATOMS: usize, const STAGES: usize>
-{
-    q: Tile<T, QUERIES, ATOMS>,
-    k: [Tile<T, KEYS, ATOMS>; STAGES],
-    v: [Tile<T, KEYS, ATOMS>; STAGES],
+struct Storage<T, C, const ROWS: usize, const KEYS: usize, const ATOMS: usize, const STAGES: usize> {
+    q: Tile<T, ROWS, ATOMS>,
+    k: [Tile<C, KEYS, ATOMS>; STAGES],
+    v: [Tile<C, KEYS, ATOMS>; STAGES],
+    work: EncodedWork,
 }
 
-/// A tile has `QUERIES` = 64 × `WARP_TILES` queries.
-/// A step takes `KEYS` = 8 × `KEY_TILES` keys. A head has up to 8 × `DIM_TILES` elements, which fit `ATOMS` atoms.
-pub(super) fn run<
-    T: Products,
-    const QUERIES: usize,
+/// The kernel for queries of `T` over a cache of `C`.
+///
+/// A tile has `ROWS` = 64 × `WARP_TILES` rows, and a step takes `KEYS` = 8 × `KEY_TILES` keys. A head has up to
+/// 8 × `DIM_TILES` elements, which fit `ATOMS` atoms.
+pub struct Kernel<
+    T,
+    C,
+    const ROWS: usize,
     const WARP_TILES: usize,
     const KEYS: usize,
     const KEY_TILES: usize,
-    const ATOMS: usize,
     const DIM_TILES: usize,
+    const ATOMS: usize,
     const STAGES: usize,
->(
-    params: &Params,
-) {
-    const { assert!(KEYS == 8 * KEY_TILES && ATOMS == (8 * DIM_TILES * size_of::<T>()).div_ceil(128)) };
-    const { assert!(QUERIES == 64 * WARP_TILES && QUERIES as u32 == tile_queries::<T>(8 * DIM_TILES as u32)) };
-    let (problem, storage) = (&params.problem, Shared::<Storage<T, QUERIES, KEYS, ATOMS, STAGES>>::base());
-    let q = field!(storage => Storage<T, QUERIES, KEYS, ATOMS, STAGES>, q);
-    let k = field!(storage => Storage<T, QUERIES, KEYS, ATOMS, STAGES>, k);
-    let v = field!(storage => Storage<T, QUERIES, KEYS, ATOMS, STAGES>, v);
-    let (dim, own_row) = (8 * DIM_TILES as u32, 16 * WARP_TILES as u32 * warp::index());
-    let width = dim / T::PER_VECTOR as u32;
+>(PhantomData<(T, C)>);
 
-    problem.sequences.validate(thread::index(), THREADS);
-    // No data depends on this barrier. Without it, ptxas spills in the kernels for heads of 128.
-    thread::sync_block();
-    let (sequence, first) = params.tile(params.first_tile + thread::block() as usize, QUERIES as u32);
-    if first.query >= sequence.queries {
-        return;
-    }
-    let (scoring, step) = (&problem.scoring, KEYS as u32);
-    let kv_head = problem.group.div_rem(first.head).0;
-    // The shuffle makes ptxas recompute the rows at each use, where it would keep them in registers across the loop.
-    let own = |warp_tile: usize| Row {
-        query: warp::broadcast(first.query + own_row, 0) + 16 * warp_tile as u32,
-        ..first
-    };
-    let row = |own: Row| move |half| Row { query: own.query + fragment::row(half), ..own };
-    let mut key = scoring.visible(&sequence, first.query)[0] / step * step;
-    let end = scoring.visible(&sequence, first.query + QUERIES as u32 - 1)[1];
-    // The keys before this one need no mask and no bias, so their steps skip the scoring.
-    let untouched = scoring.untouched(&sequence, key, [own(0).query, own(WARP_TILES - 1).query + 15]);
-    let fetch = |tile: Shared<Tile<T, KEYS, ATOMS>>, source: &Heads, key: u32| {
-        if key < end {
-            fetch(problem, (tile, width), source, (&sequence, kv_head), key);
+pub(super) type Heads32<T, C = T> = Kernel<T, C, 64, 1, 64, 8, 4, 1, 1>;
+pub(super) type Heads64<T, C = T> = Kernel<T, C, 64, 1, 64, 8, 8, 1, 1>;
+pub(super) type Heads128<T, C = T> = Kernel<T, C, 128, 2, 32, 4, 16, 2, 2>;
+pub(super) type Heads256<T, C = T> = Kernel<T, C, 64, 1, 32, 4, 32, 4, 1>;
+pub(super) type ExactHeads32 = Kernel<f32, f32, 64, 1, 32, 4, 4, 1, 1>;
+pub(super) type ExactHeads64 = Kernel<f32, f32, 64, 1, 32, 4, 8, 2, 1>;
+pub(super) type ExactHeads128 = Kernel<f32, f32, 64, 1, 32, 4, 16, 4, 1>;
+pub(super) type ExactHeads256 = Kernel<f32, f32, 64, 1, 16, 2, 32, 8, 1>;
+
+impl<
+    T: Float,
+    C: Products<T>,
+    const ROWS: usize,
+    const WARP_TILES: usize,
+    const KEYS: usize,
+    const KEY_TILES: usize,
+    const DIM_TILES: usize,
+    const ATOMS: usize,
+    const STAGES: usize,
+> Kernel<T, C, ROWS, WARP_TILES, KEYS, KEY_TILES, DIM_TILES, ATOMS, STAGES>
+{
+    const DIM: u32 = 8 * DIM_TILES as u32;
+    const STEP: u32 = KEYS as u32;
+    const IS_FP8: bool = size_of::<C>() == 1;
+    pub(super) const THREADS: u32 = THREADS;
+    pub(super) const SHARED_BYTES: u32 = size_of::<Storage<T, C, ROWS, KEYS, ATOMS, STAGES>>() as u32;
+
+    pub(super) fn run(params: &Params) {
+        const {
+            assert!(KEYS == 8 * KEY_TILES && ATOMS == (8 * DIM_TILES * size_of::<T>()).div_ceil(128));
+            let [rows, keys] = tile(Self::DIM, size_of::<T>());
+            assert!(ROWS == 64 * WARP_TILES && ROWS as u32 == rows && Self::STEP == keys);
         }
-    };
-    let land = || {
-        copy::commit();
-        copy::wait::<0>();
+        params.problem.validate(thread::index(), THREADS);
+        // No data depends on this barrier. Without it, ptxas spills in the kernels for heads of 128.
         thread::sync_block();
-    };
-
-    q.fill(problem.rows(&problem.query, &sequence, first, QUERIES as u32), width, THREADS);
-    let stage = |key: u32| key / step % STAGES as u32;
-    fetch(k.get(stage(key)), &problem.key, key);
-    if STAGES > 1 {
-        fetch(v.get(stage(key)), &problem.value, key);
+        let work = params.own_work(Self::STEP);
+        if !work.is_padding() {
+            let (output, softmax) = Self::attend(params, &work);
+            Self::store(params, &Self::posted(&work), output, softmax);
+        }
     }
-    land();
-    let (mut output, mut softmax) = ([[[0.0; 4]; DIM_TILES]; WARP_TILES], [Softmax::NEW; WARP_TILES]);
-    while key < end {
-        let (next, ahead) = (key + step, key + (STAGES as u32 - 1) * step);
+
+    fn post() -> Shared<EncodedWork> {
+        field!(Shared::base() => Storage<T, C, ROWS, KEYS, ATOMS, STAGES>, work)
+    }
+
+    /// Reads `work` back from shared memory, so that registers need hold only what every step uses of it.
+    fn posted(work: &Work) -> Work {
+        let mut posted = Work::posted(Self::post());
+        posted.split.sequence.index = work.split.sequence.index;
+        posted
+    }
+
+    /// The first of a warp tile's rows.
+    fn first_row(warp_tile: usize) -> u32 {
+        16 * (WARP_TILES as u32 * warp::index() + warp_tile as u32)
+    }
+
+    fn attend(params: &Params, work: &Work) -> (WarpTiles<WARP_TILES, DIM_TILES>, [Softmax; WARP_TILES]) {
+        let (Params { problem, schedule, .. }, storage) = (params, Shared::base());
+        let q = field!(storage => Storage<T, C, ROWS, KEYS, ATOMS, STAGES>, q);
+        let k = field!(storage => Storage<T, C, ROWS, KEYS, ATOMS, STAGES>, k);
+        let v = field!(storage => Storage<T, C, ROWS, KEYS, ATOMS, STAGES>, v);
+        let (scoring, step, own_row) = (&problem.scoring, Self::STEP, Self::first_row(0));
+        let Split { ref sequence, keys: [mut key, end], .. } = work.split;
+        // The keys before this one need no mask and no bias, so their steps skip the scoring.
+        let own_queries = schedule.queries(work, [own_row, own_row + 16 * WARP_TILES as u32 - 1]);
+        let untouched = scoring.untouched(sequence, key, own_queries);
+        let loader = KvLoader { problem, sequence, kv_head: work.kv_head };
+        let fetch = |tile: Shared<Tile<C, KEYS, ATOMS>>, side: Side, key: u32| {
+            if key < end {
+                let (rows, width) = (step / WARPS, Self::DIM / C::PER_VECTOR as u32);
+                let run = Run {
+                    first_row: own_row / (16 * WARP_TILES as u32) * rows,
+                    rows,
+                    width,
+                    may_gather: true,
+                };
+                loader.find_and_copy_run((tile, side), run, key + run.first_row);
+            }
+        };
+        let land = || {
+            copy::commit();
+            copy::wait::<0>();
+            thread::sync_block();
+        };
+
+        Self::fetch_queries(params, work, q);
+        if thread::index() == 0 {
+            work.post(Self::post());
+        }
+        let stage = |key: u32| key / step % STAGES as u32;
+        fetch(k.get(stage(key)), Side::Keys, key);
         if STAGES > 1 {
-            fetch(k.get(stage(next)), &problem.key, next);
+            fetch(v.get(stage(key)), Side::Values, key);
         }
-        fetch(v.get(stage(ahead)), &problem.value, ahead);
-        let mut scores = [[[0.0; 4]; KEY_TILES]; WARP_TILES];
-        T::qk_product(&mut scores, q, own_row, k.get(stage(key)), dim);
-        if STAGES == 1 {
+        land();
+        let (mut output, mut softmax) = ([[[0.0; 4]; DIM_TILES]; WARP_TILES], [Softmax::NEW; WARP_TILES]);
+        while key < end {
+            let (next, ahead) = (key + step, key + (STAGES as u32 - 1) * step);
+            if STAGES > 1 {
+                fetch(k.get(stage(next)), Side::Keys, next);
+            }
+            fetch(v.get(stage(ahead)), Side::Values, ahead);
+            let mut scores = [[[0.0; 4]; KEY_TILES]; WARP_TILES];
+            C::qk_product(&mut scores, q, own_row, k.get(stage(key)), Self::DIM);
+            if STAGES == 1 {
+                land();
+                fetch(k.get(0), Side::Keys, next);
+            }
+            if Self::IS_FP8 {
+                let scale = loader.scale(Side::Keys);
+                softmax::for_each(scores.as_flattened_mut(), |score, _| *score *= scale);
+            }
+            if next > untouched {
+                thread::keep_branch();
+                let work @ Work { split: Split { sequence, .. }, .. } = &Self::posted(work);
+                for warp_tile in 0..WARP_TILES {
+                    // The shuffle in `first_row` makes ptxas recompute the rows here, where it would keep them in
+                    // registers across the loop.
+                    let first = Self::first_row(warp_tile);
+                    let row = |half| schedule.row(problem, work, first + fragment::row(half));
+                    scoring.apply::<T>(
+                        &mut scores[warp_tile],
+                        sequence,
+                        key,
+                        schedule.queries(work, [first, first + 15]),
+                        row,
+                    );
+                }
+            }
+            // Each part of the softmax runs for all the warp tiles before the next part. They then hide each other's
+            // latencies, and PV overlaps `exp2`.
+            let corrections: [_; WARP_TILES] = array::from_fn(|warp_tile| {
+                softmax[warp_tile].update_max::<T>(&scores[warp_tile], scoring.scale_log2)
+            });
+            (0..WARP_TILES)
+                .for_each(|warp_tile| softmax::rescale(&mut output[warp_tile], corrections[warp_tile]));
+            (0..WARP_TILES).for_each(|warp_tile| {
+                scores[warp_tile] =
+                    softmax[warp_tile].exponents::<T, KEY_TILES>(&mut scores[warp_tile], scoring.scale_log2)
+            });
+            (0..WARP_TILES).for_each(|warp_tile| softmax[warp_tile].exp2_and_sum(&mut scores[warp_tile]));
+            C::pv_product(&mut output, &scores, v.get(stage(key)));
             land();
-            fetch(k.get(0), &problem.key, next);
+            key = next;
         }
-        if next > untouched {
-            thread::keep_branch();
-            for warp_tile in 0..WARP_TILES {
-                let own = own(warp_tile);
-                scoring.apply::<T>(
-                    &mut scores[warp_tile],
-                    &sequence,
-                    key,
-                    [own.query, own.query + 15],
-                    row(own),
-                );
+        (output, softmax)
+    }
+
+    /// Starts filling `q` with the tile's rows, and its padding with zeros.
+    fn fetch_queries(
+        Params { problem, schedule, .. }: &Params,
+        work: &Work,
+        q: Shared<Tile<T, ROWS, ATOMS>>,
+    ) {
+        let (per_vector, width) = (T::PER_VECTOR as u32, Self::DIM / T::PER_VECTOR as u32);
+        // Eight lanes take a row's atom, so that a row's address serves all its atoms.
+        let lanes = width.min(8);
+        let (first_row, own_vector) = (thread::index() / lanes, thread::index() % lanes);
+        for pass in 0..thread::opaque(ROWS as u32 * lanes / THREADS) {
+            let index = first_row + pass * (THREADS / lanes);
+            let (row, is_real) = schedule.real_row(problem, work, index);
+            let start = problem.query.row::<T>(&work.split.sequence, row);
+            for vector in (0..ATOMS as u32).map(|atom| own_vector + 8 * atom) {
+                let (target, source) = (q.vector(index, vector), start.at((vector * per_vector) as usize));
+                let count = if is_real && vector * per_vector < problem.head_dim { per_vector } else { 0 };
+                if problem.query.aligned {
+                    copy::start(target, source.cast(), count * size_of::<T>() as u32);
+                } else {
+                    target.store(vectors::load(source, count, false));
+                }
             }
         }
-        // Each part of the softmax runs for all the warp tiles before the next part. They then hide each other's
-        // latencies, and PV overlaps `exp2`.
-        let corrections: [_; WARP_TILES] = array::from_fn(|warp_tile| {
-            softmax[warp_tile].update_max::<T>(&scores[warp_tile], scoring.scale_log2)
-        });
-        (0..WARP_TILES)
-            .for_each(|warp_tile| softmax::rescale(&mut output[warp_tile], corrections[warp_tile]));
-        (0..WARP_TILES).for_each(|warp_tile| {
-            scores[warp_tile] =
-                softmax[warp_tile].exponents::<T, KEY_TILES>(&mut scores[warp_tile], scoring.scale_log2)
-        });
-        (0..WARP_TILES).for_each(|warp_tile| softmax[warp_tile].exp2_and_sum(&mut scores[warp_tile]));
-        T::pv_product(&mut output, &scores, v.get(stage(key)));
-        land();
-        key = next;
     }
-    for warp_tile in 0..WARP_TILES {
-        let own = own(warp_tile);
-        softmax::normalize(&mut output[warp_tile], softmax[warp_tile].normalizers());
-        problem.store_lse::<T>(&softmax[warp_tile], &sequence, row(own));
-        fragment::store::<T>(&output[warp_tile], problem.rows(&problem.output, &sequence, own, 16));
+
+    fn store(
+        Params { problem, schedule, .. }: &Params,
+        work: &Work,
+        mut output: WarpTiles<WARP_TILES, DIM_TILES>,
+        softmax: [Softmax; WARP_TILES],
+    ) {
+        let sequence = &work.split.sequence;
+        for warp_tile in 0..WARP_TILES {
+            let (acc, totals, first) =
+                (&mut output[warp_tile], softmax[warp_tile].totals(), Self::first_row(warp_tile));
+            let row = |half| schedule.real_row(problem, work, first + fragment::row(half));
+            if Self::IS_FP8 {
+                products::sort_columns::<C>(acc);
+                softmax::rescale(
+                    acc,
+                    [KvLoader { problem, sequence, kv_head: work.kv_head }.scale(Side::Values); 2],
+                );
+            }
+            if size_of::<T>() == 2 && work.split.splits > 1 {
+                problem.store_partials::<C>(&work.split, acc, totals, [row(0), row(1)]);
+            } else {
+                problem.normalize::<T>(sequence, acc, totals, [row(0), row(1)]);
+                problem.store_output::<T, C>(sequence, acc, [row(0), row(1)], problem.output.aligned);
+            }
+        }
     }
 }

@@ -1,12 +1,12 @@
 //! The description of a call that every attention kernel takes.
 
-use ferrokern_simt::{Address, Float, Global, thread, warp};
+use ferrokern_simt::{Address, Global, thread};
 
 use super::scoring::{Row, Scoring};
 use super::sequences::{Sequence, Sequences};
-use super::softmax::{Softmax, log_sum_exp};
+use super::validation::Validation;
 use crate::parts::divisor::Divisor;
-use crate::parts::tile::Window;
+use crate::parts::rows::Scales;
 
 /// A tensor of shape [batch, length, heads, head dim]. Strides are in elements.
 ///
@@ -31,20 +31,9 @@ pub(super) fn opaque_pointer<T>(pointer: Global<T>) -> Global<T> {
 }
 
 impl Heads {
-    pub(super) fn token<T>(&self, batch: usize, head: usize, token: u32) -> Global<T> {
-        let offset = batch * self.batch_stride + head * self.head_stride + token as usize * self.token_stride;
-        self.address.of().at(offset)
-    }
-
-    /// The `size[0]` tokens from `token`, of a head with `size[1]` elements.
-    pub(super) fn window<T>(&self, batch: usize, head: usize, token: u32, size: [u32; 2]) -> Window<T> {
-        Window {
-            origin: opaque_pointer(self.token(batch, head, token)),
-            row_stride: self.token_stride,
-            rows: size[0],
-            columns: size[1],
-            aligned: self.aligned,
-        }
+    pub(super) fn token<T>(&self, batch: usize, head: u32, token: u32) -> Global<T> {
+        let in_batch = head as usize * self.head_stride + token as usize * self.token_stride;
+        self.address.of().at(batch * self.batch_stride + in_batch)
     }
 
     /// One row of a tensor that is laid out as the queries are.
@@ -66,66 +55,20 @@ pub struct Problem {
     pub lse: Heads,
     pub sequences: Sequences,
     pub scoring: Scoring,
-    pub heads: Divisor<usize>,
+    pub heads: Divisor<u32>,
     /// Query heads for each head of the keys and values.
-    pub group: Divisor<usize>,
+    pub group: Divisor<u32>,
+    /// Of the query and the key.
     pub head_dim: u32,
-}
-
-/// A run of a sequence's keys that lie one after another.
-#[derive(Clone, Copy)]
-pub(super) struct KeyRun {
-    pub batch: usize,
-    pub token: u32,
-    pub keys: u32,
-}
-
-impl Problem {
-    /// The `most` keys from `key`, or as many as exist. In a paged cache they must share a page.
-    pub(super) fn key_run(&self, sequence: &Sequence, key: u32, most: u32) -> KeyRun {
-        self.key_run_on(self.page_of(sequence, key), sequence, key, most)
-    }
-
-    /// The id of the page that holds `key`. This is the only load of [`key_run`](Self::key_run), so it can start
-    /// early.
-    pub(super) fn page_of(&self, sequence: &Sequence, key: u32) -> u32 {
-        let pages = &self.sequences.pages;
-        if pages.table.is_some() && key < sequence.keys { pages.id(sequence.index, key) } else { u32::MAX }
-    }
-
-    /// [`key_run`](Self::key_run), given the `page` from [`page_of`](Self::page_of).
-    pub(super) fn key_run_on(&self, page: u32, sequence: &Sequence, key: u32, most: u32) -> KeyRun {
-        let (pages, keys) = (&self.sequences.pages, sequence.keys.saturating_sub(key).min(most));
-        if !pages.table.is_some() {
-            KeyRun { batch: sequence.index, token: sequence.first_key + key, keys }
-        } else if page < pages.count {
-            KeyRun { batch: page as usize, token: pages.slot(key), keys }
-        } else {
-            KeyRun { batch: 0, token: 0, keys: 0 }
-        }
-    }
-
-    /// Up to `most` rows from `first` of a tensor that is laid out as the queries are.
-    pub(super) fn rows<T>(&self, tensor: &Heads, sequence: &Sequence, first: Row, most: u32) -> Window<T> {
-        let size = [sequence.queries.saturating_sub(first.query).min(most), self.head_dim];
-        tensor.window(sequence.index, first.head, sequence.first_query + first.query, size)
-    }
-
-    /// Stores the log-sum-exp of a warp tile's rows, if it was asked for. `row` gives this lane's upper and lower
-    /// row.
-    pub(super) fn store_lse<T: Float>(
-        &self,
-        softmax: &Softmax,
-        sequence: &Sequence,
-        row: impl Fn(usize) -> Row,
-    ) {
-        if self.lse.address.is_some() {
-            let lse = softmax.totals().map(|totals| log_sum_exp::<T>(totals, self.scoring.scale_log2));
-            for half in 0..2 {
-                if row(half).query < sequence.queries && warp::lane().is_multiple_of(4) {
-                    self.lse.row(sequence, row(half)).store(lse[half]);
-                }
-            }
-        }
-    }
+    /// Of the value and the output.
+    pub value_dim: u32,
+    /// Both head dims, if they are equal, the cache is aligned and no run of keys crosses a page. Otherwise zero.
+    pub whole_dim: u32,
+    /// `f32`, of shape [slots, heads, [`partial_len`](super::partial_len)], for the results of split keys.
+    pub partials: Address,
+    /// An `f32` for each head, or null.
+    pub sinks: Address,
+    /// Of each KV head's keys, and of its values. Null unless the cache is FP8.
+    pub scales: [Scales; 2],
+    pub validation: Validation,
 }

@@ -1,10 +1,11 @@
-//! A warp's two products in the portable kernel: by `mma` for 16-bit elements, by FMA for `f32`.
+//! A warp's two products: by `mma` for 16-bit queries, over keys and values of the same type or FP8, and by FMA for
+//! `f32`.
 
 use core::array;
 
 use ferrokern_simt::math::fma;
 use ferrokern_simt::mma::{self, AccFragment};
-use ferrokern_simt::{Float, Half, bf16, f16, thread, warp};
+use ferrokern_simt::{Float, Half, bf16, e4m3, f16, thread, warp};
 
 use crate::parts::fragment;
 use crate::parts::tile::SharedTile;
@@ -12,16 +13,17 @@ use crate::parts::tile::SharedTile;
 /// `S` warp tiles of 16 queries, each of `N` fragments of 8 columns.
 pub type WarpTiles<const S: usize, const N: usize> = [[AccFragment; N]; S];
 
-pub trait Products: Float {
+/// The products of queries of type `T` with keys and values of this type.
+pub trait Products<T: Float>: Float {
     /// `scores += q · kᵀ`, for the queries from `row`.
     fn qk_product<const S: usize, const N: usize>(
         scores: &mut WarpTiles<S, N>,
-        q: impl SharedTile<Self>,
+        q: impl SharedTile<T>,
         row: u32,
         k: impl SharedTile<Self>,
         dim: u32,
     );
-    /// `output += weights · v`.
+    /// `output += weights · v`. FP8 leaves the columns in an order of its own, for [`sort_columns`].
     fn pv_product<const S: usize, const N: usize, const K: usize>(
         output: &mut WarpTiles<S, N>,
         weights: &WarpTiles<S, K>,
@@ -29,11 +31,81 @@ pub trait Products: Float {
     );
 }
 
-trait OnTensorCores: Half {}
+pub trait OnTensorCores: Half {}
 impl OnTensorCores for f16 {}
 impl OnTensorCores for bf16 {}
 
-impl<T: OnTensorCores> Products for T {
+/// The first of the two columns that this lane holds in fragment `tile` of Q or of the output, over a cache of `C`.
+///
+/// `ldmatrix` gives a lane four FP8 columns in a row, where `mma` expects two pairs that lie 8 apart. Any order of K's
+/// columns will do if Q has the same, so no data changes lanes.
+pub fn column<C>(tile: usize) -> u32 {
+    fragment::column(0) * if size_of::<C>() == 1 { 2 } else { 1 } + column_offset::<C>(tile)
+}
+
+/// The part of [`column`] that is the same in every lane.
+pub fn column_offset<C>(tile: usize) -> u32 {
+    (if size_of::<C>() == 1 { tile / 2 * 16 + tile % 2 * 2 } else { 8 * tile }) as u32
+}
+
+/// The `step`th left operand of QKᵀ. `pair` gives the upper or lower row's word at a fragment's [`column`].
+pub fn query_operand<C>(step: usize, pair: impl Fn(usize, usize) -> u32) -> [u32; 4] {
+    let [a, b, c, d] = array::from_fn(|i| pair(i % 2, 2 * step + i / 2));
+    let (even, odd) = (|x: u32, y: u32| x & 0xffff | y << 16, |x: u32, y: u32| x >> 16 | y & 0xffff_0000);
+    if size_of::<C>() == 1 { [even(a, c), even(b, d), odd(a, c), odd(b, d)] } else { [a, b, c, d] }
+}
+
+/// Puts a finished PV product over a cache of `C` in the order of [`column`].
+pub fn sort_columns<C>(output: &mut [AccFragment]) {
+    for pair in 0..if size_of::<C>() == 1 { output.len() / 2 } else { 0 } {
+        let (even, odd) = (output[2 * pair], output[2 * pair + 1]);
+        output[2 * pair] = [even[0], odd[0], even[2], odd[2]];
+        output[2 * pair + 1] = [even[1], odd[1], even[3], odd[3]];
+    }
+}
+
+/// `scores += q · kᵀ` by `mma`. `left` gives each warp tile's [`query_operand`] for a step.
+pub fn qk_by_mma<T: Half, C: Float, const S: usize, const N: usize>(
+    scores: &mut WarpTiles<S, N>,
+    left: impl Fn(usize) -> [[u32; 4]; S],
+    k: impl SharedTile<C>,
+    dim: u32,
+) {
+    for step in 0..dim / 2 / C::PER_VECTOR as u32 {
+        if size_of::<C>() == 2 {
+            accumulate::<T, S, N>(scores, left(step as usize), |key| fragment::load_right(k, key, step));
+            continue;
+        }
+        // 32 bytes of FP8 are two steps of `mma`.
+        let lefts = [left(2 * step as usize), left(2 * step as usize + 1)];
+        for pair in 0..N / 2 {
+            let words = fragment::load_right(k, 16 * pair as u32, step);
+            for i in 0..4 {
+                let right = e4m3::widen::<T>(words[i % 2][i / 2]);
+                (0..S).for_each(|own| {
+                    mma::multiply::<T>(&mut scores[own][2 * pair + i % 2], lefts[i / 2][own], right)
+                });
+            }
+        }
+    }
+}
+
+/// `right` loads the operands for the 16 columns from a given one, which all the warp tiles share.
+fn accumulate<T: Half, const S: usize, const N: usize>(
+    warp_tiles: &mut WarpTiles<S, N>,
+    left: [[u32; 4]; S],
+    mut right: impl FnMut(u32) -> [[u32; 2]; 2],
+) {
+    for pair in 0..N / 2 {
+        let right = right(16 * pair as u32);
+        for warp_tile in 0..S {
+            mma::multiply::<T>(&mut warp_tiles[warp_tile][2 * pair], left[warp_tile], right[0]);
+            mma::multiply::<T>(&mut warp_tiles[warp_tile][2 * pair + 1], left[warp_tile], right[1]);
+        }
+    }
+}
+
+impl<T: OnTensorCores> Products<T> for T {
     fn qk_product<const S: usize, const N: usize>(
         scores: &mut WarpTiles<S, N>,
         q: impl SharedTile<T>,
@@ -41,10 +113,8 @@ impl<T: OnTensorCores> Products for T {
         k: impl SharedTile<T>,
         dim: u32,
     ) {
-        for step in 0..dim / 16 {
-            let left = array::from_fn(|warp_tile| fragment::load_left(q, row + 16 * warp_tile as u32, step));
-            accumulate::<T, S, N>(scores, left, |key| fragment::load_right(k, key, step));
-        }
+        let left = |step| array::from_fn(|own| fragment::load_left(q, row + 16 * own as u32, step as u32));
+        qk_by_mma::<T, T, S, N>(scores, left, k, dim);
     }
 
     fn pv_product<const S: usize, const N: usize, const K: usize>(
@@ -61,22 +131,48 @@ impl<T: OnTensorCores> Products for T {
     }
 }
 
-/// `right` loads the operands for the 16 columns from a given one, which all the warp tiles share.
-pub fn accumulate<T: Half, const S: usize, const N: usize>(
-    warp_tiles: &mut WarpTiles<S, N>,
-    left: [[u32; 4]; S],
-    right: impl Fn(u32) -> [[u32; 2]; 2],
-) {
-    for pair in 0..N / 2 {
-        let right = right(16 * pair as u32);
-        for warp_tile in 0..S {
-            mma::multiply::<T>(&mut warp_tiles[warp_tile][2 * pair], left[warp_tile], right[0]);
-            mma::multiply::<T>(&mut warp_tiles[warp_tile][2 * pair + 1], left[warp_tile], right[1]);
+/// FP8 is widened in registers, so sums keep the accuracy of `f32`.
+impl<T: OnTensorCores> Products<T> for e4m3 {
+    fn qk_product<const S: usize, const N: usize>(
+        scores: &mut WarpTiles<S, N>,
+        q: impl SharedTile<T>,
+        row: u32,
+        k: impl SharedTile<e4m3>,
+        dim: u32,
+    ) {
+        let operand = |own: usize, step: usize| {
+            let quads: [[u32; 2]; 2] = array::from_fn(|half| {
+                let (row, first) = (row + 16 * own as u32 + fragment::row(half), column::<e4m3>(0));
+                q.vector(row, 2 * step as u32 + first / 8).bytes_on(first % 8 * 2).load()
+            });
+            query_operand::<e4m3>(step, |half, tile| quads[half][tile % 2])
+        };
+        qk_by_mma::<T, e4m3, S, N>(scores, |step| array::from_fn(|own| operand(own, step)), k, dim);
+    }
+
+    fn pv_product<const S: usize, const N: usize, const K: usize>(
+        output: &mut WarpTiles<S, N>,
+        weights: &WarpTiles<S, K>,
+        v: impl SharedTile<e4m3>,
+    ) {
+        for step in 0..K / 2 {
+            let left = array::from_fn(|warp_tile| fragment::narrow::<T>(&weights[warp_tile], step));
+            // One load moves pairs of bytes as if they were elements, and so brings 32 columns. A word then has two
+            // keys of an even column, and two of the odd one beside it.
+            let mut words = [[0; 2]; 2];
+            accumulate::<T, S, N>(output, left, |column| {
+                if column % 32 == 0 {
+                    words = fragment::load_right_transposed(v, column / 2, step as u32);
+                }
+                let [early, late] = words[column as usize / 16 % 2];
+                let (early, late) = (e4m3::widen::<T>(early), e4m3::widen::<T>(late));
+                [[early[0], late[0]], [early[1], late[1]]]
+            });
         }
     }
 }
 
-impl Products for f32 {
+impl Products<f32> for f32 {
     fn qk_product<const S: usize, const N: usize>(
         scores: &mut WarpTiles<S, N>,
         q: impl SharedTile<f32>,

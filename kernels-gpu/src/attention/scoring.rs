@@ -10,6 +10,7 @@ use super::Heads;
 use super::problem::opaque_pointer;
 use super::sequences::Sequence;
 use super::softmax;
+use super::tree::Tree;
 use crate::parts::functions::tanh;
 use crate::parts::{fragment, vectors};
 
@@ -36,44 +37,53 @@ pub struct Scoring {
     pub bias: Heads,
     /// The positive factor that turns a score into the argument of `exp2`.
     pub scale_log2: f32,
+    /// The masks of draft tokens.
+    pub tree: Tree,
 }
 
 /// One query of one head. `query` is an index within its sequence.
 #[derive(Clone, Copy)]
 pub(super) struct Row {
     pub query: u32,
-    pub head: usize,
-}
-
-impl Sequence {
-    /// The position of `query` among the keys. The last query has that of the last key.
-    fn position(&self, query: u32) -> i32 {
-        query as i32 + (self.keys as i32 - self.queries as i32)
-    }
+    pub head: u32,
 }
 
 impl Scoring {
-    /// The first key that `query` sees, and the one after the last. Neither decreases for a later query.
+    /// The first key that `query` sees, and the one after the last, but for a tree mask. Neither decreases for a later
+    /// query.
     pub(super) fn visible(&self, sequence: &Sequence, query: u32) -> [u32; 2] {
         let position = sequence.position(query);
         [position - self.behind, position + self.ahead + 1].map(|key| (key.max(0) as u32).min(sequence.keys))
+    }
+
+    /// The first key that `query` sees. Its window does not count the keys that its tree mask hides.
+    pub(super) fn first_visible(&self, sequence: &Sequence, query: u32) -> u32 {
+        self.visible(sequence, query - self.tree.hidden(sequence, query, self.behind as u32))[0]
+    }
+
+    /// The first key and the end of those that any of the `queries` from `query` may see.
+    pub(super) fn span(&self, sequence: &Sequence, query: u32, queries: u32) -> [u32; 2] {
+        let first = self.visible(sequence, query.saturating_sub(self.tree.drafts()))[0];
+        [first, self.visible(sequence, query + queries - 1)[1]]
     }
 
     /// The end of the keys from `key` that need no mask, cap or bias for any query from `earliest` to `latest`.
     pub(super) fn untouched(&self, sequence: &Sequence, key: u32, [earliest, latest]: [u32; 2]) -> u32 {
         if self.adjusted || self.visible(sequence, latest)[0] > key {
             key
+        } else if self.tree.words > 0 {
+            sequence.position(0).max(0) as u32
         } else {
             self.visible(sequence, earliest)[1]
         }
     }
 
     fn slope(&self, row: Row) -> f32 {
-        self.slopes.of().at(row.head).load()
+        self.slopes.of().at(row.head as usize).load()
     }
 
     fn biases<T>(&self, sequence: &Sequence, row: Row) -> Global<T> {
-        self.bias.token(sequence.index, row.head, row.query.min(sequence.queries - 1))
+        self.bias.token(sequence.index, row.head, sequence.first_query + row.query.min(sequence.queries - 1))
     }
 
     /// The score of one visible key.
@@ -105,14 +115,18 @@ impl Scoring {
             thread::keep_branch();
             self.adjust::<T>(warp_tile, sequence, key, [row(0), row(1)]);
         }
-        let limits = |side: usize| {
-            [0, 1].map(|half| self.visible(sequence, row(half).query)[side].saturating_sub(key))
-        };
-        if self.visible(sequence, earliest)[1] < key + 8 * warp_tile.len() as u32 {
-            softmax::mask(warp_tile, limits(1));
+        let end = key + 8 * warp_tile.len() as u32;
+        if self.visible(sequence, earliest)[1] < end {
+            let limit = |half| self.visible(sequence, row(half).query)[1].saturating_sub(key);
+            softmax::mask(warp_tile, [limit(0), limit(1)]);
         }
         if self.visible(sequence, latest)[0] > key {
-            softmax::mask_first(warp_tile, limits(0));
+            let limit = |half| self.first_visible(sequence, row(half).query).saturating_sub(key);
+            softmax::mask_first(warp_tile, [limit(0), limit(1)]);
+        }
+        if self.tree.covers(sequence, key..end) {
+            thread::keep_branch();
+            self.tree.mask(warp_tile, sequence, key, [row(0).query, row(1).query]);
         }
     }
 
@@ -142,7 +156,9 @@ impl Scoring {
                     vectors::load_bits(starts[i / 2 % 2].at(column), (column as u32) < columns)
                 });
                 for i in 0..words.len() {
-                    warp_tile[part * BIAS_TILES + i / 4][i % 4] += T::from_word(words[i], 0);
+                    // Without `opaque`, every load would come before the first sum, and spill.
+                    let score = &mut warp_tile[part * BIAS_TILES + i / 4][i % 4];
+                    *score = thread::opaque(*score + T::from_word(thread::opaque(words[i]), 0));
                 }
             }
         }

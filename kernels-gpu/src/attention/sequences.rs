@@ -1,24 +1,12 @@
 //! Where each sequence's queries and keys lie. Lengths and page ids come from device memory, so none is
-//! trusted: a bad one reads as empty, and [`Sequences::validate`] reports it.
+//! trusted: a bad one reads as empty, and [`validation`](super::validation) reports it.
 
-use ferrokern_simt::{Address, thread};
+use ferrokern_simt::Address;
 
 use crate::parts::divisor::Divisor;
-use crate::parts::faults::{Faults, STARTS, culprits};
-use crate::parts::schedule::every;
 
-culprits! {
-    op: "Attention";
-    QueryStarts: i32 = "query_starts", STARTS;
-    KeyStarts: i32 = "key_starts", STARTS;
-    KeyLengths: i32 = "key_lengths", "lengths from 0 to the room of a sequence";
-    PageTable: i32 = "page_table", "ids of pages in the pool";
-}
-
-/// The most tokens along an axis. A position plus a distance then fits an `i32`.
+/// The most tokens along an axis, and the most heads. A position plus a distance then fits an `i32`.
 pub const MAX_TOKENS: u32 = 1_000_000_000;
-/// Tokens in the smallest page.
-pub const SMALLEST_PAGE: u32 = 16;
 
 /// The page table of a paged cache.
 #[derive(Clone, Copy, Debug)]
@@ -28,22 +16,16 @@ pub struct Pages {
     pub table: Address,
     /// In elements.
     pub row_stride: usize,
-    /// Entries in a row.
-    pub width: Divisor<usize>,
+    /// Tokens in a page. For a dense cache it is [`RUN_KEYS`](super::RUN_KEYS).
+    pub size: Divisor<u32>,
     /// Pages in the pool.
     pub count: u32,
-    /// The base-2 logarithm of the tokens in a page.
-    pub shift: u32,
 }
 
 impl Pages {
-    /// The id of the page that holds `key`, which is below the sequence's length. It may be outside the pool.
-    pub(super) fn id(&self, sequence: usize, key: u32) -> u32 {
-        self.table.of().at(sequence * self.row_stride + (key >> self.shift) as usize).load()
-    }
-
-    pub(super) fn slot(&self, key: u32) -> u32 {
-        key - (key >> self.shift << self.shift)
+    /// The id of a sequence's `page`, which holds some of its keys. It may be outside the pool.
+    pub(super) fn id(&self, sequence: usize, page: u32) -> u32 {
+        self.table.of().at(sequence * self.row_stride + page as usize).load()
     }
 }
 
@@ -57,11 +39,12 @@ pub struct Sequences {
     pub queries: u32,
     /// The same for the keys.
     pub keys: u32,
+    /// The most keys of one packed sequence, which a bias may limit.
+    pub longest: u32,
     pub query_starts: Address,
     pub key_starts: Address,
     pub key_lengths: Address,
     pub pages: Pages,
-    pub faults: Faults,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -73,15 +56,32 @@ pub(super) struct Sequence {
     pub keys: u32,
 }
 
+impl Sequence {
+    /// The position of `query` among the keys. The last query has that of the last key.
+    pub fn position(&self, query: u32) -> i32 {
+        query as i32 + (self.keys as i32 - self.queries as i32)
+    }
+
+    /// Its place along the batch axis of a tensor, which is packed if it has `starts`.
+    pub fn batch(&self, starts: Address) -> u32 {
+        if starts.is_some() { 0 } else { self.index as u32 }
+    }
+
+    /// All but the index, as a work list stores it.
+    pub fn spans(&self) -> [u32; 4] {
+        [self.first_query, self.queries, self.first_key, self.keys]
+    }
+}
+
 /// Loads an `i32` as a `u32`, so that a negative entry fails every upper bound.
-fn entry(array: Address, index: usize) -> u32 {
+pub(super) fn entry(array: Address, index: usize) -> u32 {
     array.of().at(index).load()
 }
 
 /// The first token and the length of a packed sequence.
-fn packed_span(starts: Address, index: usize, room: u32) -> (u32, u32) {
+fn packed_span(starts: Address, index: usize, room: u32, longest: u32) -> (u32, u32) {
     let (start, end) = (entry(starts, index), entry(starts, index + 1));
-    if start <= end && end <= room { (start, end - start) } else { (0, 0) }
+    if start <= end && end <= room && end - start <= longest { (start, end - start) } else { (0, 0) }
 }
 
 impl Sequences {
@@ -95,13 +95,18 @@ impl Sequences {
         self.key_starts.is_some() || self.key_lengths.is_some()
     }
 
+    /// The first query of a sequence, and their number.
+    pub(super) fn queries_of(&self, index: usize) -> (u32, u32) {
+        let starts = self.query_starts;
+        if starts.is_some() { packed_span(starts, index, self.queries, u32::MAX) } else { (0, self.queries) }
+    }
+
     pub(super) fn get(&self, index: usize) -> Sequence {
-        let mut sequence = Sequence { index, queries: self.queries, keys: self.keys, ..Sequence::default() };
-        if self.query_starts.is_some() {
-            (sequence.first_query, sequence.queries) = packed_span(self.query_starts, index, self.queries);
-        }
+        let (first_query, queries) = self.queries_of(index);
+        let mut sequence = Sequence { index, first_query, queries, first_key: 0, keys: self.keys };
         if self.key_starts.is_some() {
-            (sequence.first_key, sequence.keys) = packed_span(self.key_starts, index, self.keys);
+            (sequence.first_key, sequence.keys) =
+                packed_span(self.key_starts, index, self.keys, self.longest);
         }
         if self.key_lengths.is_some() {
             let length = entry(self.key_lengths, index);
@@ -118,63 +123,17 @@ impl Sequences {
     }
 
     /// The sequence that owns a slot, and the slot's first query in it. For a spare slot, that query is past the end.
-    pub(super) fn in_slot(&self, slot: usize, tile: u32) -> (Sequence, u32) {
-        let first_slot = |index| (entry(self.query_starts, index) / tile) as usize + index;
+    pub(super) fn in_slot(&self, slot: usize, tile: Divisor<u32>) -> (Sequence, u32) {
+        // A bad offset may be too large for the divisor, which only makes the search miss.
+        let tiles_in = |queries: u32| tile.div_rem(queries & (u32::MAX >> 1)).0 as usize;
+        let first_slot = |index| tiles_in(entry(self.query_starts, index)) + index;
         let (mut low, mut high) = (0, self.count);
         while high - low > 1 {
             let middle = (low + high) / 2;
             (low, high) = if first_slot(middle) <= slot { (middle, high) } else { (low, middle) };
         }
         let sequence = self.get(low);
-        let own = slot.wrapping_sub((sequence.first_query / tile) as usize + low);
-        (sequence, own.min(sequence.queries.div_ceil(tile) as usize) as u32 * tile)
+        let own = slot.wrapping_sub(tiles_in(sequence.first_query) + low);
+        (sequence, own.min(tiles_in(sequence.queries) + 1) as u32 * tile.value())
     }
-
-    /// Reports any bad length or page id. `threads` threads of each block call it, numbered by `thread`.
-    pub(super) fn validate(&self, thread: u32, threads: u32) {
-        if !self.are_ragged() {
-            return;
-        }
-        let first = thread::block() as usize * threads as usize + thread as usize;
-        let stride = thread::blocks() as usize * threads as usize;
-        for item in every(first, stride, self.count * self.pages.width.value()) {
-            let (index, page) = self.pages.width.div_rem(item);
-            if let Some((culprit, value)) = self.bad_entry(index, page as u32) {
-                self.faults.report(culprit, index, value);
-            }
-        }
-    }
-
-    /// The bad entry to report for one page of a sequence. Page 0 also checks the sequence's offsets and length.
-    fn bad_entry(&self, index: usize, page: u32) -> Option<(Culprit, u32)> {
-        if page == 0 {
-            if let Some(offset) = bad_offset(self.query_starts, index, self.queries) {
-                return Some((Culprit::QueryStarts, offset));
-            }
-            if let Some(offset) = bad_offset(self.key_starts, index, self.keys) {
-                return Some((Culprit::KeyStarts, offset));
-            }
-        }
-        let length = if self.key_lengths.is_some() { entry(self.key_lengths, index) } else { 0 };
-        if length > self.keys {
-            return (page == 0).then_some((Culprit::KeyLengths, length));
-        }
-        let key = page << self.pages.shift;
-        if !self.pages.table.is_some() || key >= length {
-            return None;
-        }
-        // Only the first of consecutive bad pages is reported, so that one sequence cannot fill the log.
-        let (id, count) = (self.pages.id(index, key), self.pages.count);
-        (id >= count && (page == 0 || self.pages.id(index, key - 1) < count))
-            .then_some((Culprit::PageTable, id))
-    }
-}
-
-/// The offset that makes a packed sequence's span bad, if one does.
-fn bad_offset(starts: Address, index: usize, room: u32) -> Option<u32> {
-    if !starts.is_some() {
-        return None;
-    }
-    let (start, end) = (entry(starts, index), entry(starts, index + 1));
-    (start > end || end > room).then_some(if start > room { start } else { end })
 }

@@ -1,7 +1,7 @@
 //! The online softmax of a warp tile of 16 queries. Each lane keeps the state of two rows.
 
 use core::array;
-use core::f32::consts::LN_2;
+use core::f32::consts::{LN_2, LOG2_E};
 
 use ferrokern_simt::math::{exp2, fma, reciprocal};
 use ferrokern_simt::mma::AccFragment;
@@ -80,8 +80,11 @@ impl Softmax {
             self.max.map(|max| if at_max == 0.0 { -max * scale_log2 } else { fma(max, -scale_log2, at_max) });
         if size_of::<T>() == 4 || offset[0].abs().max(offset[1].abs()) > LARGEST_FOLDED_EXPONENT {
             thread::keep_branch();
-            for_each(scores, |score, half| *score -= self.max[half]);
-            offset = [at_max; 2];
+            // Each row decides for itself, so that its bits do not depend on its neighbour.
+            let is_large = offset.map(|offset| size_of::<T>() == 4 || offset.abs() > LARGEST_FOLDED_EXPONENT);
+            let subtracted = [0, 1].map(|half| if is_large[half] { self.max[half] } else { 0.0 });
+            for_each(scores, |score, half| *score -= subtracted[half]);
+            offset = [0, 1].map(|half| if is_large[half] { at_max } else { offset[half] });
         }
         array::from_fn(|tile| array::from_fn(|i| fma(scores[tile][i], scale_log2, offset[i / 2])))
     }
@@ -109,6 +112,11 @@ impl Softmax {
 pub fn log_sum_exp<T: Float>([max, total]: [f32; 2], scale_log2: f32) -> f32 {
     let total = total * (1 << headroom::<T>()) as f32;
     if total == 0.0 { f32::NEG_INFINITY } else { fma(max, scale_log2 * LN_2, ln(total)) }
+}
+
+/// What a sink of `logit` adds to the sum of a row's weights, given the row's `max`.
+pub fn sink_weight<T: Float>(logit: f32, max: f32, scale_log2: f32) -> f32 {
+    exp2(fma(-max, scale_log2, logit * LOG2_E) - headroom::<T>() as f32)
 }
 
 /// What a sum of weighted values must be multiplied by: zero if there was no weight.

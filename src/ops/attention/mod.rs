@@ -1,29 +1,39 @@
 //! Attention.
 
+mod cache;
 mod check;
+mod choice;
+mod hopper;
 mod merge;
 mod plan;
 mod problem;
 mod reference;
 mod tolerance;
+mod work_list;
 
+use cache::{Cache, Keys, with_tensors};
 pub use merge::MergeAttention;
+pub use work_list::WorkList;
 
 use super::Launcher;
 use super::sealed::Steps;
-use crate::device::Operands;
-use crate::{Float, Op, Reference, Result, Stream, View, ViewMut};
+use crate::device::{Operand, Operands};
+use crate::{Float, Op, Reference, Result, Stream, View, ViewMut, e4m3};
 
 /// `output = softmax(query · keyᵀ · scale) · value` for each head, without ever storing the scores.
 ///
 /// The query and the output are `[batch, queries, heads, head_dim]`; the key and the value,
-/// `[batch, keys, kv_heads, head_dim]`, where `kv_heads` divides `heads`. The head dim is a multiple of 8 up to
-/// 256, and is contiguous; it costs as much as the next of 64, 128 and 256. The other strides are free, so all
-/// three can be views into one fused projection, and `[batch, heads, length, head_dim]` needs only
-/// [`View::permute`]. An axis has at most 10⁹ tokens.
+/// `[batch, keys, kv_heads, head_dim]`, where `kv_heads` divides `heads`. The value and the output may have a head dim
+/// of their own. Each is a multiple of 8 up to 256, and is contiguous; the larger costs as much as the next of 64, 128
+/// and 256. The other strides are free, so all three can be views into one fused projection, and
+/// `[batch, heads, length, head_dim]` needs only [`View::permute`]. There are at most 10⁹ heads, and as many tokens
+/// along an axis.
 ///
-/// The last query of a sequence has the position of its last key. A query that sees no key gives zeros. With
-/// up to 8 queries a sequence, unpacked, 16-bit types take a kernel that is made for decoding.
+/// The last query of a sequence has the position of its last key. A query that sees no key gives zeros.
+///
+/// In 16-bit types, a batch over a cache may mix prefill chunks, decodes and draft tokens. It is balanced over the GPU
+/// by its real lengths, and long sequences are split along their keys. A [`WorkList`] lets all the layers of a step
+/// share that planning.
 ///
 /// [`key_lengths`](Self::key_lengths), [`packed_keys`](Self::packed_keys) and [`paged`](Self::paged) exclude
 /// each other. Lengths, offsets and page ids are read on the device, so one captured graph serves every step.
@@ -52,54 +62,21 @@ use crate::{Float, Op, Reference, Result, Stream, View, ViewMut};
 #[must_use = "an op does nothing until it is launched"]
 pub struct Attention<'a, T: Float> {
     query: View<'a, T, 4>,
-    key: View<'a, T, 4>,
-    value: View<'a, T, 4>,
+    cache: Cache<'a, T>,
     scale: Option<f32>,
     causal: bool,
     window: Option<usize>,
     soft_cap: Option<f32>,
     slopes: Option<View<'a, f32, 1>>,
     bias: Option<View<'a, T, 4>>,
+    sinks: Option<View<'a, f32, 1>>,
+    tree: Option<View<'a, i32, 3>>,
+    work_list: Option<&'a WorkList>,
     lse: Option<View<'a, f32, 3>>,
     query_starts: Option<View<'a, i32, 1>>,
     keys: Keys<'a>,
     /// The method of another kind of keys that was called before, which is an error.
     displaced: Option<&'static str>,
-}
-
-/// Where each sequence's keys and values are.
-#[derive(Clone, Copy, Debug)]
-enum Keys<'a> {
-    Whole,
-    Counted(View<'a, i32, 1>),
-    Packed(View<'a, i32, 1>),
-    Paged { table: View<'a, i32, 2>, lengths: View<'a, i32, 1> },
-}
-
-impl<'a> Keys<'a> {
-    fn method(self) -> Option<&'static str> {
-        match self {
-            Self::Whole => None,
-            Self::Counted(_) => Some("key_lengths"),
-            Self::Packed(_) => Some("packed_keys"),
-            Self::Paged { .. } => Some("paged"),
-        }
-    }
-
-    fn lengths(self) -> Option<View<'a, i32, 1>> {
-        match self {
-            Self::Counted(lengths) | Self::Paged { lengths, .. } => Some(lengths),
-            Self::Whole | Self::Packed(_) => None,
-        }
-    }
-
-    fn starts(self) -> Option<View<'a, i32, 1>> {
-        if let Self::Packed(starts) = self { Some(starts) } else { None }
-    }
-
-    fn table(self) -> Option<View<'a, i32, 2>> {
-        if let Self::Paged { table, .. } = self { Some(table) } else { None }
-    }
 }
 
 impl<'a, T: Float> Attention<'a, T> {
@@ -109,10 +86,45 @@ impl<'a, T: Float> Attention<'a, T> {
         key: impl Into<View<'a, T, 4>>,
         value: impl Into<View<'a, T, 4>>,
     ) -> Self {
+        Self::over(query.into(), Cache::Plain([key.into(), value.into()]))
+    }
+
+    /// Like [`new`](Self::new), over an FP8 cache such as [`CacheAppend::quantized`](crate::CacheAppend::quantized)
+    /// fills. `T` is a 16-bit type.
+    ///
+    /// An element stands for its value times a scale. The scales are `[kv_heads]`, or `[1]` for all heads. The cache is
+    /// widened exactly, and sums are kept in `f32`, so the result is as accurate as over 16 bits of the same values.
+    ///
+    /// ```
+    /// use ferrokern::{Attention, Op, bf16, e4m3};
+    ///
+    /// # let stream = ferrokern::Device::simulated(ferrokern::Arch::Sm90).stream()?;
+    /// let cache = stream.upload(&[e4m3::from_f32(3.0); 5 * 64], [1, 5, 1, 64])?;
+    /// let (query, scale) = (stream.zeros([1, 1, 2, 64])?, stream.upload(&[0.5], [1])?);
+    /// let mut output = stream.zeros([1, 1, 2, 64])?;
+    ///
+    /// Attention::quantized(&query, &cache, &cache, &scale, &scale).launch(&stream, &mut output)?;
+    /// assert_eq!(stream.download(&output)?, [bf16::from_f32(1.5); 2 * 64]);
+    /// # Ok::<(), ferrokern::Error>(())
+    /// ```
+    pub fn quantized(
+        query: impl Into<View<'a, T, 4>>,
+        key: impl Into<View<'a, e4m3, 4>>,
+        value: impl Into<View<'a, e4m3, 4>>,
+        key_scales: impl Into<View<'a, f32, 1>>,
+        value_scales: impl Into<View<'a, f32, 1>>,
+    ) -> Self {
+        let (tensors, scales) = ([key.into(), value.into()], [key_scales.into(), value_scales.into()]);
+        Self::over(query.into(), Cache::Quantized { tensors, scales })
+    }
+
+    fn over(query: View<'a, T, 4>, cache: Cache<'a, T>) -> Self {
         Self {
-            query: query.into(),
-            key: key.into(),
-            value: value.into(),
+            query,
+            cache,
+            sinks: None,
+            tree: None,
+            work_list: None,
             scale: None,
             causal: false,
             window: None,
@@ -138,7 +150,8 @@ impl<'a, T: Float> Attention<'a, T> {
 
     /// Hides the keys that are `tokens` or more positions from the query, on either side, and skips their work.
     ///
-    /// With [`causal`](Self::causal) a query sees `tokens` keys, itself included.
+    /// With [`causal`](Self::causal) a query sees `tokens` keys, itself included. A page that lies wholly behind the
+    /// window of its sequence's first query is never read, so its id and its memory may hold anything.
     pub fn window(self, tokens: usize) -> Self {
         Self { window: Some(tokens), ..self }
     }
@@ -158,9 +171,39 @@ impl<'a, T: Float> Attention<'a, T> {
     ///
     /// Any of the first three axes may be 1, so a padding mask is `[batch, 1, 1, keys]`. Where the padding is
     /// at the end, [`key_lengths`](Self::key_lengths) is faster. For a paged cache, `keys` is the room in a row
-    /// of the table. Packed sequences take no bias.
+    /// of the table.
+    ///
+    /// With [`packed_queries`](Self::packed_queries), `batch` is the number of sequences and `queries` that of all
+    /// their tokens. Keys count from the start of their sequence. With [`packed_keys`](Self::packed_keys), the last
+    /// axis need only be as long as the longest sequence.
     pub fn bias(self, bias: impl Into<View<'a, T, 4>>) -> Self {
         Self { bias: Some(bias.into()), ..self }
+    }
+
+    /// Attention sinks: adds `exp(sinks[head])` to the denominator of each softmax, as if there were one more key with
+    /// that score and a value of zero. `sinks` is `[heads]`, and is not scaled.
+    ///
+    /// The log-sum-exp includes it, so of calls whose results are merged, give it to only one.
+    pub fn sinks(self, sinks: impl Into<View<'a, f32, 1>>) -> Self {
+        Self { sinks: Some(sinks.into()), ..self }
+    }
+
+    /// Lets each draft token see only its ancestors in a tree. This implies [`causal`](Self::causal), so a parent comes
+    /// before its children.
+    ///
+    /// `masks` is `[batch, queries, words]`, laid out as the query is. Bit `j % 32` of word `j / 32` says whether a
+    /// query sees the key of query `j` of its sequence. Its own bit must be set. Earlier keys, and those beyond the
+    /// mask's bits, are not hidden, so a prefill chunk or a decode in the same batch has masks of -1.
+    ///
+    /// A [`window`](Self::window) does not count hidden keys, so it follows a token's depth in the tree.
+    /// [`alibi`](Self::alibi) is refused.
+    pub fn tree_mask(self, masks: impl Into<View<'a, i32, 3>>) -> Self {
+        Self { tree: Some(masks.into()), causal: true, ..self }
+    }
+
+    /// Takes its work from `list`, which must have been [updated](WorkList::update) since the lengths last changed.
+    pub fn work_list(self, list: &'a WorkList) -> Self {
+        Self { work_list: Some(list), ..self }
     }
 
     /// Also writes `ln Σ exp(score)` for each query into `[batch, queries, heads]`, as [`MergeAttention`] takes
@@ -185,8 +228,8 @@ impl<'a, T: Float> Attention<'a, T> {
         self.with_keys(Keys::Counted(key_lengths.into()))
     }
 
-    /// A paged cache: the key and the value are `[pages, page_size, kv_heads, head_dim]`, where the page size is
-    /// a power of two from 16.
+    /// A paged cache: the key and the value are `[pages, page_size, kv_heads, head_dim]`. Any page size works, and
+    /// multiples of 16 are fastest.
     ///
     /// Row `s` of `page_table` lists the pages that hold the `key_lengths[s]` keys of sequence `s`. Sequences
     /// may share pages. The rest of a row, and of a last page, may hold anything.
@@ -222,7 +265,22 @@ impl<'a, T: Float> Attention<'a, T> {
 
     /// The most keys that a sequence can have.
     fn key_room(&self) -> usize {
-        self.key.shape()[1].saturating_mul(self.keys.table().map_or(1, |table| table.shape()[1]))
+        self.cache.shapes()[0][1].saturating_mul(self.keys.table().map_or(1, |table| table.shape()[1]))
+    }
+
+    /// The arguments that say how long each sequence is.
+    fn length_operands(&self) -> impl Iterator<Item = Operand<'a>> + use<'a, T> {
+        let named = [
+            ("query_starts", self.query_starts),
+            ("key_starts", self.keys.starts()),
+            ("key_lengths", self.keys.lengths()),
+        ];
+        named.into_iter().filter_map(|(name, view)| Some(view?.operand(name)))
+    }
+
+    fn output_shape(&self) -> [usize; 4] {
+        let [batch, queries, heads, _] = self.query.shape();
+        [batch, queries, heads, self.cache.shapes()[1][3]]
     }
 
     fn effective_scale(&self) -> f64 {
@@ -237,22 +295,26 @@ impl<T: Float> Steps<T, 4> for Attention<'_, T> {
 
     fn inputs(&self) -> Operands<'_> {
         // A pool of pages may hold far more than this batch.
-        let [_, _, kv_heads, head_dim] = self.key.shape();
-        let cached =
-            [self.key_room(), kv_heads, head_dim].into_iter().fold(self.sequences(), usize::saturating_mul);
-        let [key, value] =
-            [self.key.operand("key"), self.value.operand("value")].map(|it| it.touching(cached));
-        let always = [self.query.operand("query"), key, value];
+        let cached = |[_, _, kv_heads, dim]: [usize; 4]| {
+            [self.key_room(), kv_heads, dim].into_iter().fold(self.sequences(), usize::saturating_mul)
+        };
+        let always = with_tensors!(self.cache, |[key, value]| [
+            self.query.operand("query"),
+            key.operand("key").touching(cached(key.shape())),
+            value.operand("value").touching(cached(value.shape())),
+        ]);
         let optional = [
             self.slopes.map(|view| view.operand("slopes")),
             self.bias.map(|view| view.operand("bias")),
             self.lse.map(|view| self.output(view.operand("log_sum_exp"))),
-            self.query_starts.map(|view| view.operand("query_starts")),
-            self.keys.starts().map(|view| view.operand("key_starts")),
-            self.keys.lengths().map(|view| view.operand("key_lengths")),
+            self.cache.scales().map(|[keys, _]| keys.operand("key_scales")),
+            self.cache.scales().map(|[_, values]| values.operand("value_scales")),
+            self.sinks.map(|view| view.operand("sinks")),
+            self.tree.map(|view| view.operand("tree_mask")),
+            self.work_list.map(WorkList::operand),
             self.keys.table().map(|view| view.operand("page_table")),
         ];
-        always.into_iter().chain(optional.into_iter().flatten()).collect()
+        always.into_iter().chain(optional.into_iter().flatten()).chain(self.length_operands()).collect()
     }
 
     fn updates_output(&self) -> bool {
@@ -260,7 +322,8 @@ impl<T: Float> Steps<T, 4> for Attention<'_, T> {
     }
 
     fn check(&self, output: View<T, 4>) -> Result<()> {
-        check::all(self, output)
+        check::inputs(self)?;
+        check::output(self, output)
     }
 
     fn tuned(&self, launcher: &mut Launcher, output: View<T, 4>) -> Result<()> {

@@ -36,7 +36,7 @@ impl Scoring {
         let scaled = self.of(product);
         // The cap is steepest at zero, so the worst error is the one towards zero.
         let nearest_zero = product.abs() - sum_error::<T>(query.len() + 2, product, magnitudes);
-        let of_product = scaled.abs() - self.of(nearest_zero);
+        let of_product = scaled.abs() - Self { scale: self.scale.abs(), ..self }.of(nearest_zero);
         // Below 0.01, the error of `tanh` shrinks with its argument.
         let of_cap = self.cap.map_or(0.0, |cap| 16.0 * cap.min(100.0 * scaled.abs()));
         let of_terms = 6.0 * (scaled.abs() + token.addends[0].abs() + token.addends[1].abs());
@@ -102,13 +102,13 @@ fn weights(scores: &[Expected]) -> Option<Vec<Weight>> {
     (total != 0.0).then(|| raised.iter().map(weight).collect())
 }
 
-/// One query over the `tokens` that it sees.
-pub fn expect<T: Float>(query: &[f32], tokens: &[Token], scoring: Scoring) -> Vec<Expected> {
+/// One query over the `tokens` that it sees, whose values have `dim` elements.
+pub fn expect<T: Float>(query: &[f32], tokens: &[Token], scoring: Scoring, dim: usize) -> Vec<Expected> {
     let scores: Vec<_> = tokens.iter().map(|token| scoring.score::<T>(query, token)).collect();
     let Some(weights) = weights(&scores) else {
-        return vec![Expected { value: 0.0, slack: 0.0 }; query.len()];
+        return vec![Expected { value: 0.0, slack: 0.0 }; dim];
     };
-    let zeros = || vec![0.0; query.len()];
+    let zeros = || vec![0.0; dim];
 
     // Weights are rounded to `T` relative to the heaviest, so the light ones may be subnormal.
     let heaviest = weights.iter().map(|weight| weight.largest).fold(0.0, f64::max);
@@ -142,5 +142,5 @@ pub fn expect<T: Float>(query: &[f32], tokens: &[Token], scoring: Scoring) -> Ve
         let of_sums = sum_error::<T>(roundings, size, magnitudes[i]) + sum_error::<T>(roundings, size, size);
         Expected { value: exact[i], slack: of_scores + of_weights[i] + of_sums }
     };
-    (0..query.len()).map(element).collect()
+    (0..dim).map(element).collect()
 }

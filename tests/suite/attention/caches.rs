@@ -159,19 +159,25 @@ fn bad_layouts(rig: &Rig) -> Outcome {
     let (shape, [two, three]) = ([2, 24, 1, 64], [2, 3].map(|len| vector(rig, &vec![0; len])));
     let (x, table) = (rig.constant::<f16, 4>(shape, 1.0), rig.stream.zeros([2, 1])?);
     let (op, pages) = (Attention::new(&x, &x, &x), x.view().slice(1, ..16)?);
-    rig.refuses(&op.paged(&table, &two), shape, "Shape", &["`key`", "power of two from 16"])?;
+    let empty = x.view().slice(1, ..0)?;
+    rig.refuses(
+        &Attention::new(&x, empty, empty).paged(&table, &two),
+        shape,
+        "Shape",
+        &["`key`", "at least one token"],
+    )?;
     let op_on_pages = Attention::new(&x, pages, pages).paged(table.view().transpose(), &two);
     rig.refuses(&op_on_pages, shape, "Shape", &["`page_table`", "[1, 2]", "[2, 2]"])?;
     rig.refuses(&op.key_lengths(&three), shape, "Shape", &["`key_lengths`", "[3]", "[2]"])?;
     rig.refuses(&op.packed_queries(&three), shape, "Shape", &["`query`", "[1, 24, 1, 64]"])?;
     rig.refuses(&op.packed_queries(&vector(rig, &[])), shape, "Shape", &["`query_starts`"])?;
     rig.refuses(&op.packed_keys(&two), shape, "Shape", &["`key_starts`", "[2]", "[3]"])?;
-    let (tokens, bias) = (x.view().reshape([1, 48, 1, 64])?, rig.constant([1, 1, 1, 48], 0.0));
+    let (tokens, bias) = (x.view().reshape([1, 48, 1, 64])?, rig.constant([1, 1, 48, 30], 0.0));
     rig.refuses(
         &Attention::new(&x, tokens, tokens).packed_keys(&three).bias(&bias),
         shape,
         "Shape",
-        &["`bias`", "packed"],
+        &["`bias`", "[2, 1, 24, 30]"],
     )
 }
 

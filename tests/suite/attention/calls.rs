@@ -1,8 +1,9 @@
 //! The sample calls, the calls on huge tensors, and the benchmarks.
 
-use ferrokern::{Attention, Float, MergeAttention, Op, Result, bf16, f16};
+use ferrokern::{Attention, Float, MergeAttention, Op, Result, bf16, e4m3, f16};
 
 use super::PACKED;
+use super::batch::{Batch, Case};
 use crate::support::bench::{Bench, operations, passes};
 use crate::support::{Outcome, Rig, Samples, Suite, huge};
 
@@ -31,7 +32,18 @@ fn samples<T: Float>(samples: &Samples) -> Outcome {
         for tokens in [samples.rows(2), queries] {
             let op = Attention::new(q.view().slice(1, ..tokens)?, &cache, &cache).paged(&table, &lengths);
             samples.run(op, [1, tokens, 1, dim])?;
+            if T::NAME != "f32" && dim > 32 {
+                let (codes, scale) =
+                    (rig.random::<e4m3, 4>([PAGES, 16, 1, dim], PACKED), rig.constant([1], 0.5));
+                let op = Attention::quantized(q.view().slice(1, ..tokens)?, &codes, &codes, &scale, &scale);
+                samples.run(op.paged(&table, &lengths), [1, tokens, 1, dim])?;
+            }
         }
+    }
+    if samples.rows(1) > 0 {
+        // A decode and a chunk, both long enough to be split.
+        let batch = Batch::<T>::new(rig, Case::serving(&[(1, 900), (20, 1100), (3, 40)], [2, 1], 64))?;
+        samples.run_over(batch.op(), || rig.constant(batch.shape, 0.0))?;
     }
     let rows = samples.rows(2);
     let (part, log_sums) = (rig.random::<T, 4>([1, rows, 3, 64], PACKED), rig.random([1, rows, 3], PACKED));

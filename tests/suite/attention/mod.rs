@@ -1,8 +1,13 @@
 mod accuracy;
+mod batch;
 mod caches;
 mod calls;
+mod invariance;
 mod options;
 mod properties;
+mod quantized;
+mod serving;
+mod trees;
 
 use approx::abs_diff_eq;
 use ferrokern::{Attention, Float, bf16, f16};
@@ -28,7 +33,11 @@ pub fn register(suite: &mut Suite) {
     caches::register(suite);
     calls::register(suite);
     options::register(suite);
+    invariance::register(suite);
     properties::register(suite);
+    quantized::register(suite);
+    serving::register(suite);
+    trees::register(suite);
 }
 
 fn shapes<T: Float>(rig: &Rig) -> Outcome {

@@ -4,7 +4,8 @@ use approx::abs_diff_eq;
 use ferrokern::{Attention, Float, MergeAttention, Op, bf16, f16};
 
 use super::PACKED;
-use crate::support::{Outcome, Placement, Rig, Suite, assert_all, floats};
+use super::caches::vector;
+use crate::support::{Outcome, Placement, Rig, Suite, assert_all, assert_refused, floats};
 
 pub fn register(suite: &mut Suite) {
     for_floats!(suite, the_window_counts_the_token_itself);
@@ -13,6 +14,8 @@ pub fn register(suite: &mut Suite) {
     for_floats!(suite, log_sums_of_equal_scores);
     for_floats!(suite, merged_parts_are_the_whole);
     for_floats!(suite, merges);
+    for_floats!(suite, a_sink_takes_its_share);
+    for_floats!(suite, a_packed_bias_counts_keys_from_each_sequence);
     suite.add("bad_options", bad_options);
 }
 
@@ -144,4 +147,38 @@ fn bad_options(rig: &Rig) -> Outcome {
     rig.refuses(&op.bias(bias.view().broadcast([2, 1, 1, 3])?), shape, "Layout", &["`bias`"])?;
     let mut lse = rig.blank([2, 4, 3], PACKED);
     rig.refuses(&op.log_sum_exp(lse.view_mut()), shape, "Shape", &["`log_sum_exp`", "[2, 3, 4]"])
+}
+
+/// Scores are zero and values one, so a sink of `ln(3 · keys)` leaves a quarter. It counts once, however keys are
+/// split.
+fn a_sink_takes_its_share<T: Float>(rig: &Rig) -> Outcome {
+    for (queries, keys) in [(1, 4), (1, 1024), (20, 4), (20, 2048), (2, 0)] {
+        let (shape, total) = ([1, queries, 4, 64], keys as f32);
+        let (q, kv) = (rig.constant::<T, 4>(shape, 0.0), rig.constant([1, keys, 1, 64], 1.0));
+        let logits = [(3.0 * total).ln(), f32::NEG_INFINITY, 1e30, -5.0];
+        let (sinks, mut lse) = (rig.values([4], &logits), rig.blank([1, queries, 4], PACKED));
+        let op = Attention::new(&q, &kv, &kv).scale(0.01).sinks(&sinks);
+        let output = floats(&rig.check(&op, shape, PACKED)?);
+        op.log_sum_exp(lse.view_mut()).launch(&rig.stream, &mut rig.stream.zeros(shape)?)?;
+        let some = f32::from(keys > 0);
+        assert_close(&[output[0], output[64], output[128]], &[0.25 * some, some, 0.0], 1e-5);
+        let sums = [(4.0 * total).ln(), total.ln(), 1e30, (total + (-5f32).exp()).ln()];
+        assert_close(&lse.download(rig)?[..4], &sums, 1e-4);
+    }
+    Ok(())
+}
+
+/// The bias leaves each query one key, whose value is its place in the batch.
+fn a_packed_bias_counts_keys_from_each_sequence<T: Float>(rig: &Rig) -> Outcome {
+    let (shape, starts) = ([1, 30, 1, 64], vector(rig, &[0, 10, 30]));
+    let (q, v) = (rig.constant::<T, 4>(shape, 0.0), rig.tensor(shape, PACKED, |i| (i / 64) as f32));
+    let bias =
+        rig.tensor([1, 1, 30, 20], PACKED, |i| if i % 20 == i / 20 % 7 { 0.0 } else { f32::NEG_INFINITY });
+    let op = Attention::new(&q, &q, &v).packed_queries(&starts).packed_keys(&starts);
+    for (token, row) in rig.check(&op.bias(&bias), shape, PACKED)?.chunks(64).enumerate() {
+        assert_all(row, (token % 7 + if token < 10 { 0 } else { 10 }) as f32);
+    }
+    op.bias(bias.view().slice(3, ..19)?).launch(&rig.stream, &mut rig.stream.zeros(shape)?)?;
+    assert_refused(rig.stream.synchronize(), "Index", &["`key_starts`", "row 1", "`bias`"]);
+    Ok(())
 }

@@ -63,7 +63,8 @@ impl Samples<'_> {
     ) -> Outcome {
         let (rig, mut first) = (self.rig, output());
         let plan = op.plan(&first)?;
-        let is_for_this_target = || built_for(rig.arch).any(|name| name == plan.launches[0].kernel);
+        let is_for_this_target =
+            || plan.launches.iter().all(|it| built_for(rig.arch).any(|name| name == it.kernel));
         match self.purpose {
             Purpose::Check | Purpose::Census(_) if !is_for_this_target() => {}
             Purpose::Check => {

@@ -116,6 +116,13 @@ mod tests {
     }
 
     #[test]
+    fn serving_over_fp8_passes_its_check_and_counts_a_byte_for_each_code() {
+        let stream = Device::simulated(Arch::Sm90).stream().unwrap();
+        let workload = workload("serve/e4m3/2x1x64/2x1x32+1x6x20").unwrap();
+        assert_eq!(Checked::new(&stream, &workload, &Default::default()).unwrap().bytes, 4 * 1024 + 2 * 6144);
+    }
+
+    #[test]
     fn sampling_with_all_options_checks_and_plans_three_ops() {
         let (stream, workload) =
             (Device::simulated(Arch::Sm90).stream().unwrap(), workload("sample/bf16/3x300/all").unwrap());

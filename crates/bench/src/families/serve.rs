@@ -1,13 +1,15 @@
 //! One packed, causal call over a paged cache. The shape is heads x kv_heads x head_dim, and the option has groups of
-//! sequences x queries x keys, joined by `+`. The type is the cache's.
+//! sequences x queries x keys, joined by `+`. The type is the cache's; over `e4m3`, the queries are `bf16`.
 
 use std::iter;
 
-use ferrokern::{Attention, Float, Result, Tensor};
+use ferrokern::{Attention, Float, Result, Tensor, bf16, e4m3};
+use rand::Rng;
+use rand_distr::StandardNormal;
 
 use super::Found;
 use super::decode::PAGE_TOKENS;
-use crate::case::{Case, Malformed, parse_sizes};
+use crate::case::{Case, Dtype, Malformed, parse_sizes};
 use crate::inputs::Tensors;
 use crate::workload::{BufferSet, FloatOp, Workload};
 
@@ -22,6 +24,13 @@ pub fn find(case: &Case) -> Found {
     };
     let serve =
         Serve { sizes: case.sizes()?, groups: groups.split('+').map(group).collect::<Result<_, _>>()? };
+    if case.dtype == Dtype::E4m3 {
+        let operations = serve.operations();
+        return Ok(Some(Workload {
+            operations,
+            buffer_set: Box::new(move |tensors| serve.over_fp8(tensors)),
+        }));
+    }
     Ok(Workload::of_floats(case.dtype, serve))
 }
 
@@ -44,7 +53,34 @@ struct Batch {
     key_lengths: Tensor<i32, 1>,
 }
 
+impl Batch {
+    fn of<'a, T: Float>(&'a self, op: Attention<'a, T>) -> Attention<'a, T> {
+        op.causal().packed_queries(&self.query_starts).paged(&self.page_table, &self.key_lengths)
+    }
+}
+
 impl Serve {
+    fn over_fp8(&self, tensors: &mut Tensors) -> Result<BufferSet> {
+        let [queries, cache @ [pages, tokens, kv_heads, dim]] = self.shapes();
+        let mut codes = || {
+            let shape = [pages.saturating_mul(tokens), kv_heads.saturating_mul(dim)];
+            tensors.drawn(shape, |random| e4m3::from_f32(random.sample(StandardNormal)))
+        };
+        let (k, v, q) = (codes()?, codes()?, tensors.normal::<bf16, 4>(queries)?);
+        let scales = tensors.stream().upload(&vec![1.0; kv_heads], [kv_heads])?;
+        let (mut output, batch) = (tensors.output(queries)?, self.batch(tensors)?);
+        Ok(Box::new(move |stream, action| {
+            let op = Attention::quantized(
+                &q,
+                k.view().reshape(cache)?,
+                v.view().reshape(cache)?,
+                &scales,
+                &scales,
+            );
+            action.apply(stream, batch.of(op), &mut output)
+        }))
+    }
+
     fn total(&self, of_sequence: impl Fn(&Group) -> usize) -> usize {
         let of_groups = self.groups.iter().map(|group| group.sequences.saturating_mul(of_sequence(group)));
         of_groups.fold(0, usize::saturating_add)
@@ -86,8 +122,7 @@ impl FloatOp for Serve {
         let (q, k, v) = (tensors.normal(queries)?, tensors.normal(cache)?, tensors.normal(cache)?);
         let (mut output, batch) = (tensors.output::<T, 4>(queries)?, self.batch(tensors)?);
         Ok(Box::new(move |stream, action| {
-            let op = Attention::new(&q, &k, &v).causal().packed_queries(&batch.query_starts);
-            action.apply(stream, op.paged(&batch.page_table, &batch.key_lengths), &mut output)
+            action.apply(stream, batch.of(Attention::new(&q, &k, &v)), &mut output)
         }))
     }
 

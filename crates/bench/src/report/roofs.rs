@@ -35,6 +35,8 @@ impl Unit {
             Dtype::F32 if case.option.as_deref() == Some("tf32") => Self::Tf32,
             Dtype::F32 => Self::F32,
             Dtype::I8 => Self::I8,
+            // Attention widens an FP8 cache.
+            Dtype::E4m3 if case.op == "serve" => Self::Half,
             Dtype::E4m3 => Self::E4m3,
         }
     }

@@ -1,4 +1,4 @@
-//! A consumer: a warpgroup that takes 64 of each tile's queries through both products.
+//! A consumer: a warpgroup that takes 64 of each tile's rows through both products.
 
 use core::array;
 
@@ -7,13 +7,12 @@ use ferrokern_simt::thread::NamedBarrier;
 use ferrokern_simt::wgmma::{self, Accumulator};
 use ferrokern_simt::{Half, Shared, Vector, thread, tma, warp};
 
-use super::work::Work;
-use super::{CONSUMERS, OUTPUT_TOKENS, OutputTile, Params, Pipelines, Queries};
-use crate::attention::scoring::Row;
+use super::{CONSUMER_ROWS, CONSUMERS, OutputTile, POSTED, Params, Pipelines, Queries};
 use crate::attention::softmax::{self, Softmax};
+use crate::attention::work::{EncodedWork, Work};
 use crate::parts::fragment;
 use crate::parts::pipeline::{Slot, in_warpgroup, warp_tile_row};
-use crate::parts::tile::{SharedTile, Tile, Window};
+use crate::parts::tile::{SharedTile, Tile};
 
 /// P, as the register operands of the PV product, with room for the longest step.
 type Weights = [[u32; 4]; 8];
@@ -27,6 +26,18 @@ struct Consumer<'a, T, const KEYS: usize, const KEY_TILES: usize, const ATOMS: u
     index: u32,
     buffer: Shared<OutputTile<T>>,
     scores: Accumulator<KEY_TILES>,
+}
+
+/// What a consumer keeps in registers of its tile.
+#[derive(Clone, Copy)]
+struct Steps {
+    /// The first key of the first step, and that of the last.
+    keys: [u32; 2],
+    /// In the general kernel, the keys that need no scoring for any of its rows.
+    untouched: [u32; 2],
+    /// The plain kernel's work, and where the general kernel's is.
+    work: Work,
+    posted: Shared<EncodedWork>,
 }
 
 /// The barrier at which `consumer` waits for its turn to issue `wgmma`s. The other consumer arrives at it.
@@ -63,11 +74,6 @@ fn narrow<T: Half>(weights: &[AccFragment]) -> Weights {
     )
 }
 
-/// This lane's upper or lower row, if the consumer's rows start at `query`.
-fn own_row(work: &Work, query: u32, half: usize) -> Row {
-    Row { query: query + warp_tile_row() + fragment::row(half), head: work.head as usize }
-}
-
 impl<T: Half, const KEYS: usize, const KEY_TILES: usize, const ATOMS: usize, const GENERAL: bool>
     Consumer<'_, T, KEYS, KEY_TILES, ATOMS, GENERAL>
 {
@@ -77,56 +83,99 @@ impl<T: Half, const KEYS: usize, const KEY_TILES: usize, const ATOMS: usize, con
         if ATOMS > 1 && self.index == 1 {
             turn(0).arrive();
         }
-        for work in self.params.own_work::<KEYS, GENERAL>() {
-            if !(GENERAL && work.is_padding()) {
-                self.attend::<DIM_TILES>(work);
+        if GENERAL {
+            let mut tiles = 0;
+            while let Some(steps) = self.next_posted(tiles) {
+                self.attend::<DIM_TILES>(steps);
+                tiles += 1;
             }
-            if Self::SHORT_OF_REGISTERS {
-                // Reconverge after the one-thread store, or ptxas uses no uniform registers in the whole loop.
-                warp::sync();
+        } else {
+            for work in self.params.own_work::<KEYS, false>() {
+                let keys = [0, work.last_step(KEYS as u32)];
+                self.attend::<DIM_TILES>(Steps {
+                    keys,
+                    untouched: [0; 2],
+                    work,
+                    posted: self.pipelines.posted.get(0),
+                });
             }
         }
         tma::wait_stores::<0>();
     }
 
-    fn attend<const DIM_TILES: usize>(&mut self, work: Work) {
+    /// Waits for the tile after `tiles` others, if there is one.
+    fn next_posted(&self, tiles: u32) -> Option<Steps> {
+        self.pipelines.q.wait_ahead();
+        let (Params { problem, schedule, .. }, posted) =
+            (self.params, self.pipelines.posted.get(tiles % POSTED as u32));
+        let (work, uniform) = (Work::posted(posted), |value| warp::broadcast(value, 0));
+        if uniform(work.is_padding().into()) == 1 {
+            return None;
+        }
+        let (sequence, queries) = (&work.split.sequence, schedule.queries(&work, self.rows()));
+        let first = problem.scoring.visible(sequence, queries[1])[0];
+        let untouched = [uniform(first), uniform(problem.scoring.untouched(sequence, first, queries))];
+        let keys = [uniform(work.split.keys[0]), uniform(work.last_step(KEYS as u32))];
+        Some(Steps { keys, untouched, work: Work::default(), posted })
+    }
+
+    /// This consumer's first and last row of a tile.
+    fn rows(&self) -> [u32; 2] {
+        [self.index * CONSUMER_ROWS, (self.index + 1) * CONSUMER_ROWS - 1]
+    }
+
+    fn attend<const DIM_TILES: usize>(&mut self, steps: Steps) {
         let (mut output, mut softmax) = (Accumulator::<DIM_TILES>::ZERO, Softmax::NEW);
-        let query = work.query + self.index * OUTPUT_TOKENS;
         let (q, k) = (self.pipelines.q.wait(), self.pipelines.k.wait());
         self.start_qk(&q, &k);
         wgmma::wait::<0>();
         k.release();
         let (correction, weights) = if ATOMS == 1 {
-            self.main_loop_pipelined(&work, q, &mut output, &mut softmax)
+            self.main_loop_pipelined(&steps, q, &mut output, &mut softmax)
         } else {
-            self.main_loop_pingpong(&work, q, &mut output, &mut softmax)
+            self.main_loop_pingpong(&steps, q, &mut output, &mut softmax)
         };
         let v = self.start_pv(&mut output, correction, &weights);
-        let normalizers = softmax.normalizers();
-        wgmma::wait::<0>();
-        v.release();
-        let acc = output.fragments();
-        softmax::normalize(acc, normalizers);
         if GENERAL {
-            self.params.problem.store_lse::<T>(&softmax, &work.sequence, |half| own_row(&work, query, half));
+            let totals = softmax.totals();
+            wgmma::wait::<0>();
+            v.release();
+            self.store_general(output.fragments(), totals, &Work::posted(steps.posted));
+        } else {
+            let (normalizers, Work { split, head, .. }) = (softmax.normalizers(), steps.work);
+            wgmma::wait::<0>();
+            v.release();
+            softmax::normalize(output.fragments(), normalizers);
+            self.store_boxes(
+                output.fragments(),
+                [split.query + self.rows()[0], head, split.sequence.index as u32],
+            );
         }
-        self.store(acc, &work, query);
+        if Self::SHORT_OF_REGISTERS {
+            // Reconverge after the one-thread store, or ptxas uses no uniform registers in the whole loop.
+            warp::sync();
+        }
+    }
+
+    /// The tile's row of this lane's upper or lower fragments.
+    fn own_row(index: u32, half: usize) -> u32 {
+        index * CONSUMER_ROWS + warp_tile_row() + fragment::row(half)
     }
 
     /// Runs the steps from the first one's QKᵀ up to the last one's PV product, whose correction and P it returns.
     /// The consumers take turns to issue their `wgmma`s. It releases `q`.
     fn main_loop_pingpong<const DIM_TILES: usize>(
         &mut self,
-        work: &Work,
+        steps: &Steps,
         q: Slot<Queries<T, ATOMS>>,
         output: &mut Accumulator<DIM_TILES>,
         softmax: &mut Softmax,
     ) -> ([f32; 2], Weights) {
-        let mut key = work.last_key;
-        self.update(softmax, work, key);
+        let mut key = steps.keys[1];
+        self.update(softmax, steps, key);
         let (mut weights, mut correction) = (narrow::<T>(self.scores.fragments()), [1.0; 2]);
-        self.clear_stale_values(work);
-        while key > work.first_key {
+        self.clear_stale_values(steps);
+        while key > steps.keys[0] {
             key -= KEYS as u32;
             let k = self.pipelines.k.wait();
             turn(self.index).sync();
@@ -136,7 +185,7 @@ impl<T: Half, const KEYS: usize, const KEY_TILES: usize, const ATOMS: usize, con
             turn(self.index ^ 1).arrive();
             wgmma::wait::<1>();
             k.release();
-            correction = self.update(softmax, work, key);
+            correction = self.update(softmax, steps, key);
             self.scores.pin();
             wgmma::wait::<0>();
             output.pin();
@@ -152,23 +201,23 @@ impl<T: Half, const KEYS: usize, const KEY_TILES: usize, const ATOMS: usize, con
     /// exponents have registers of their own, so the next QKᵀ runs during `exp2`, and PV during the next max.
     fn main_loop_pipelined<const DIM_TILES: usize>(
         &mut self,
-        work: &Work,
+        steps: &Steps,
         q: Slot<Queries<T, ATOMS>>,
         output: &mut Accumulator<DIM_TILES>,
         softmax: &mut Softmax,
     ) -> ([f32; 2], Weights) {
-        self.clear_stale_values(work);
-        let (mut key, mut v_in_use) = (work.last_key, self.pipelines.v.peek());
+        self.clear_stale_values(steps);
+        let (mut key, mut v_in_use) = (steps.keys[1], self.pipelines.v.peek());
         loop {
-            q.release_if(key <= work.first_key);
-            let correction = self.update_max(softmax, work, key);
+            q.release_if(key <= steps.keys[0]);
+            let correction = self.update_max(softmax, steps, key);
             let mut exponents =
                 softmax.exponents::<T, KEY_TILES>(self.scores.fragments(), self.params.scale_log2);
             wgmma::wait::<0>();
             output.pin();
             // `opaque` keeps the compiler from peeling the first iteration.
-            v_in_use.release_if(thread::opaque(key) < work.last_key);
-            if key <= work.first_key {
+            v_in_use.release_if(thread::opaque(key) < steps.keys[1]);
+            if key <= steps.keys[0] {
                 softmax.exp2_and_sum(&mut exponents);
                 return (correction, narrow::<T>(&exponents));
             }
@@ -183,12 +232,16 @@ impl<T: Half, const KEYS: usize, const KEY_TILES: usize, const ATOMS: usize, con
     }
 
     /// Zeroes the rows of the first step's V that lie past the sequence. A NaN there would survive a weight of zero.
-    fn clear_stale_values(&self, work: &Work) {
+    fn clear_stale_values(&self, steps: &Steps) {
         let is_ragged = GENERAL && self.params.problem.sequences.have_ragged_keys();
-        if !is_ragged || work.sequence.keys >= work.last_key + KEYS as u32 {
+        if !is_ragged {
             return;
         }
-        let first_row = work.sequence.keys - work.last_key;
+        let first_row =
+            warp::broadcast(Work::posted(steps.posted).split.sequence.keys, 0).saturating_sub(steps.keys[1]);
+        if first_row >= KEYS as u32 {
+            return;
+        }
         let (tile, thread) = (self.pipelines.v.wait_ahead(), self.index * wgmma::THREADS + in_warpgroup());
         let rows_a_pass = BOTH_CONSUMERS.threads / 8;
         for pass in 0..KEYS as u32 / rows_a_pass {
@@ -208,7 +261,7 @@ impl<T: Half, const KEYS: usize, const KEY_TILES: usize, const ATOMS: usize, con
         wgmma::fence();
         for step in 0..4 * ATOMS as u32 {
             let (q, k) =
-                (q.k_major_descriptor(self.index * OUTPUT_TOKENS, step), k.data.k_major_descriptor(0, step));
+                (q.k_major_descriptor(self.index * CONSUMER_ROWS, step), k.data.k_major_descriptor(0, step));
             self.scores.multiply::<T, false, false>(q, k, step > 0);
         }
         wgmma::commit();
@@ -240,12 +293,22 @@ impl<T: Half, const KEYS: usize, const KEY_TILES: usize, const ATOMS: usize, con
     }
 
     /// Masks and biases QKᵀ for the step from `key`, updates the row max, and returns the output's rescale factor.
-    fn update_max(&mut self, softmax: &mut Softmax, work: &Work, key: u32) -> [f32; 2] {
-        let query = work.query + self.index * OUTPUT_TOKENS;
-        let (params, scores) = (self.params, self.scores.fragments());
+    fn update_max(&mut self, softmax: &mut Softmax, steps: &Steps, key: u32) -> [f32; 2] {
+        let (params, index, rows, scores) = (self.params, self.index, self.rows(), self.scores.fragments());
+        let query = steps.work.split.query + rows[0];
         if GENERAL {
-            let (queries, row) = ([query, query + OUTPUT_TOKENS - 1], |half| own_row(work, query, half));
-            params.problem.scoring.apply::<T>(scores, &work.sequence, key, queries, row);
+            if key < steps.untouched[0] || key + KEYS as u32 > steps.untouched[1] {
+                thread::keep_branch();
+                let (Params { problem, schedule, .. }, work) = (params, &Work::posted(steps.posted));
+                let row = |half| schedule.row(problem, work, Self::own_row(index, half));
+                problem.scoring.apply::<T>(
+                    scores,
+                    &work.split.sequence,
+                    key,
+                    schedule.queries(work, rows),
+                    row,
+                );
+            }
         } else if params.visible_keys(query) < key + KEYS as u32 {
             let visible =
                 |half| params.visible_keys(query + warp_tile_row() + fragment::row(half)).saturating_sub(key);
@@ -254,22 +317,39 @@ impl<T: Half, const KEYS: usize, const KEY_TILES: usize, const ATOMS: usize, con
         softmax.update_max::<T>(scores, params.scale_log2)
     }
 
-    fn update(&mut self, softmax: &mut Softmax, work: &Work, key: u32) -> [f32; 2] {
-        let (correction, scores) = (self.update_max(softmax, work, key), self.scores.fragments());
+    fn update(&mut self, softmax: &mut Softmax, steps: &Steps, key: u32) -> [f32; 2] {
+        let (correction, scores) = (self.update_max(softmax, steps, key), self.scores.fragments());
         *scores = softmax.exponents::<T, KEY_TILES>(scores, self.params.scale_log2);
         softmax.exp2_and_sum(scores);
         correction
     }
 
-    fn store(&self, acc: &[AccFragment], work: &Work, query: u32) {
-        let (problem, sequence) = (&self.params.problem, &work.sequence);
-        let packed = GENERAL && problem.sequences.query_starts.is_some();
-        if packed && query + OUTPUT_TOKENS > sequence.queries {
-            // A TMA box would overwrite the next sequence's rows, so the warp stores its own.
-            let first = Row { query: query + warp_tile_row(), head: work.head as usize };
-            let window = Window { aligned: true, ..problem.rows(&problem.output, sequence, first, 16) };
-            return fragment::store::<T>(acc, window);
+    fn store_general(
+        &self,
+        acc: &mut [AccFragment],
+        totals: [[f32; 2]; 2],
+        work @ Work { split, .. }: &Work,
+    ) {
+        let (Params { problem, schedule, .. }, sequence) = (self.params, &split.sequence);
+        let row = |half| schedule.real_row(problem, work, Self::own_row(self.index, half));
+        if split.splits > 1 {
+            return problem.store_partials::<T>(split, acc, totals, [row(0), row(1)]);
         }
+        problem.normalize::<T>(sequence, acc, totals, [row(0), row(1)]);
+        let [first, last] = schedule.queries(work, self.rows());
+        // A box that passes the end of a packed sequence would overwrite the next one's rows.
+        if self.params.stores_boxes && last < sequence.queries {
+            self.store_boxes(
+                acc,
+                [work.head, sequence.first_query + first, sequence.batch(problem.sequences.query_starts)],
+            );
+        } else {
+            problem.store_output::<T, T>(sequence, acc, [row(0), row(1)], true);
+        }
+    }
+
+    /// Stores the consumer's rows by TMA, from a place along the output map's outer axes.
+    fn store_boxes(&self, acc: &[AccFragment], [y, z, batch]: [u32; 3]) {
         let warpgroup = NamedBarrier { id: 1 + self.index, threads: wgmma::THREADS };
         let (output, atoms) = (self.params.output.within(self.params), ATOMS.min(2));
         for round in 0..ATOMS / atoms {
@@ -281,8 +361,7 @@ impl<T: Half, const KEYS: usize, const KEY_TILES: usize, const ATOMS: usize, con
             if in_warpgroup() == 0 {
                 for atom in 0..atoms {
                     let column = 64 * (atoms * round + atom) as u32;
-                    let origin = [column, sequence.first_query + query, work.head, work.batch(packed)];
-                    output.store(self.buffer.atom_row(atom as u32, 0), origin);
+                    output.store(self.buffer.atom_row(atom as u32, 0), [column, y, z, batch]);
                 }
                 tma::commit_stores();
             }

@@ -1,9 +1,10 @@
-//! The Hopper kernel. Blocks are persistent, and each takes tile after tile of 128 queries.
+//! The Hopper kernel. Blocks are persistent, and each takes tile after tile of 128 rows.
 //!
-//! - Warpgroup 0 is the producer, which loads Q, K and V by TMA. Warpgroups 1 and 2 are consumers, with 64 queries
-//!   each.
+//! - Warpgroup 0 is the producer, which loads Q, K and V by TMA. Warpgroups 1 and 2 are consumers, with 64 rows each.
 //! - Q has a pipeline of one stage, and K and V one of two stages each. A stage's full barrier completes when its TMA
 //!   bytes have landed, and its empty barrier when both consumers have released it.
+//! - In the general kernel the producer of Q also posts each tile's work in shared memory, under Q's full barrier.
+//!   The consumers read it there when they need it, since they have no registers to hold it.
 //! - Named barriers 1 and 2 guard each consumer's output buffer, between its `stmatrix` and its TMA store. Barriers 3
 //!   and 4 give the consumers their turns at the tensor cores. Barrier 5 follows the zeroing of V's rows past the end
 //!   of a sequence.
@@ -12,25 +13,31 @@
 //! PV product, and the two consumers ping-pong: one issues `wgmma`s while the other computes `exp2`. With heads of up
 //! to 64, `exp2` is the limit, so each consumer issues its next QKᵀ early instead of taking turns.
 //!
-//! It is built twice. The plain kernel has only the causal mask, and the general one every option.
+//! It is built twice. The plain kernel has only the causal mask, and one head in a tile. The general one has every
+//! option.
 
 mod consumer;
 mod producer;
 mod work;
 
 use ferrokern_simt::tma::{Tensor, TensorMap};
-use ferrokern_simt::{Half, Shared, field, thread, warp};
+use ferrokern_simt::{Half, Shared, field, thread, warp, wgmma};
 use producer::Role;
 
-use super::Problem;
+use super::work::EncodedWork;
+use super::{Problem, Schedule};
 use crate::parts::divisor::Divisor;
 use crate::parts::pipeline::{Pipeline, Registers, StageBarriers, warpgroup};
 use crate::parts::tile::Tile;
 
-/// Queries in a block's tile, and tokens in a box of Q.
-pub const QUERIES: u32 = 128;
-/// Tokens in a box of the output: one consumer's queries.
-pub const OUTPUT_TOKENS: u32 = 64;
+/// Rows in a block's tile, and the most in a box of Q.
+pub const ROWS: u32 = 128;
+/// One consumer's rows, and those in a box of the output.
+pub const CONSUMER_ROWS: u32 = 64;
+/// Threads of a block that check the lengths and page ids: the consumers, while their first tile loads.
+pub const CHECKERS: u32 = CONSUMERS * wgmma::THREADS;
+/// Tiles whose work is posted at once. The producer may post one while the consumers store the one before the last.
+const POSTED: usize = 4;
 const STAGES: usize = 2;
 const CONSUMERS: u32 = 2;
 
@@ -44,7 +51,11 @@ pub const fn step_keys(head_dim: u32) -> u32 {
     if head_dim > 128 { 64 } else { 128 }
 }
 
-/// The kernel's parameters. The maps' axes are the head dim, tokens, heads and the batch.
+/// The fewest tokens in a box of K or V: the rows of a swizzle atom.
+pub const LEAST_BOX_KEYS: u32 = 8;
+
+/// The kernel's parameters. The maps' axes are the head dim, tokens, heads and the batch. In the general kernel, Q and
+/// the output have the heads before the tokens.
 #[derive(Clone, Copy)]
 #[repr(C)]
 #[allow(missing_docs)]
@@ -53,6 +64,7 @@ pub struct Params {
     pub key: TensorMap,
     pub value: TensorMap,
     pub output: TensorMap,
+    /// Tiles across all heads.
     pub heads: Divisor<u32>,
     /// Query heads for each head of the keys and values.
     pub group: Divisor<u32>,
@@ -66,13 +78,17 @@ pub struct Params {
     pub diagonal: i32,
     pub scale_log2: f32,
     pub paired: bool,
-    /// Only the general kernel reads it.
+    /// The rest is for the general kernel. This says whether a consumer's rows are a box of the output.
+    pub stores_boxes: bool,
+    /// The base-2 logarithm of the tokens in a box of K or V.
+    pub box_shift: u32,
+    pub schedule: Schedule,
     pub problem: Problem,
 }
 
-type Queries<T, const ATOMS: usize> = Tile<T, { QUERIES as usize }, ATOMS>;
+type Queries<T, const ATOMS: usize> = Tile<T, { ROWS as usize }, ATOMS>;
 /// A consumer's output buffer. It holds half of a head of 256, since no more fits, so those take two rounds.
-type OutputTile<T> = Tile<T, { OUTPUT_TOKENS as usize }, 2>;
+type OutputTile<T> = Tile<T, { CONSUMER_ROWS as usize }, 2>;
 
 #[repr(C)]
 pub(super) struct Storage<T, const KEYS: usize, const ATOMS: usize> {
@@ -80,6 +96,7 @@ pub(super) struct Storage<T, const KEYS: usize, const ATOMS: usize> {
     k: [Tile<T, KEYS, ATOMS>; STAGES],
     v: [Tile<T, KEYS, ATOMS>; STAGES],
     output: [OutputTile<T>; CONSUMERS as usize],
+    posted: [EncodedWork; POSTED],
     q_barriers: [StageBarriers; 1],
     k_barriers: [StageBarriers; STAGES],
     v_barriers: [StageBarriers; STAGES],
@@ -89,6 +106,7 @@ struct Pipelines<T, const KEYS: usize, const ATOMS: usize> {
     q: Pipeline<Queries<T, ATOMS>>,
     k: Pipeline<Tile<T, KEYS, ATOMS>>,
     v: Pipeline<Tile<T, KEYS, ATOMS>>,
+    posted: Shared<[EncodedWork; POSTED]>,
 }
 
 impl Params {
@@ -119,6 +137,7 @@ pub(super) fn run<
         q: Pipeline::new(stored!(q), stored!(q_barriers)),
         k: Pipeline::new(stored!(k), stored!(k_barriers)),
         v: Pipeline::new(stored!(v), stored!(v_barriers)),
+        posted: stored!(posted),
     };
     let role = warpgroup();
     if thread::index() == 0 {
@@ -131,7 +150,9 @@ pub(super) fn run<
     thread::await_inputs();
     if role != 0 {
         if GENERAL {
-            GeneralBudget::become_consumer()
+            GeneralBudget::become_consumer();
+            params.problem.validate(thread::index() - wgmma::THREADS, CHECKERS);
+            warp::sync();
         } else {
             PlainBudget::become_consumer()
         }
@@ -147,7 +168,6 @@ pub(super) fn run<
         match warp::index() {
             0 => producer::produce::<T, KEYS, ATOMS, true>(params, pipelines, Role::QueriesAndKeys),
             1 => producer::produce::<T, KEYS, ATOMS, true>(params, pipelines, Role::Values),
-            2 => params.problem.sequences.validate(warp::lane(), warp::LANES),
             _ => {}
         }
     } else {

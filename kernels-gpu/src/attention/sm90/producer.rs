@@ -1,11 +1,12 @@
 //! The producer. In the plain kernel it is one thread. The general kernel has a warp for Q and K and another for V,
 //! with a lane for each page, since one warp cannot issue the TMA loads of small pages fast enough.
 
-use ferrokern_simt::tma::{CachePolicy, Tensor};
+use ferrokern_simt::tma::{ROW_BYTES, Tensor};
 use ferrokern_simt::{Half, warp};
 
-use super::work::Work;
-use super::{Params, Pipelines};
+use super::{POSTED, Params, Pipelines, Queries};
+use crate::attention::loader::KvLoader;
+use crate::attention::work::Work;
 use crate::parts::pipeline::Pipeline;
 use crate::parts::tile::{SharedTile, Tile};
 
@@ -22,33 +23,37 @@ pub fn produce<T: Half, const KEYS: usize, const ATOMS: usize, const GENERAL: bo
     mut pipelines: Pipelines<T, KEYS, ATOMS>,
     role: Role,
 ) {
-    let ([q, k, v], sequences) = (params.inputs(), &params.problem.sequences);
+    let [q, k, v] = params.inputs();
     let (has_keys, has_values) = (role != Role::Values, role != Role::QueriesAndKeys);
+    let (posted, mut tiles) = (pipelines.posted, 0);
+    let mut post = |work: Work| {
+        if warp::elect() {
+            work.post(posted.get(tiles % POSTED as u32));
+        }
+        warp::sync();
+        tiles += 1;
+    };
     for work in params.own_work::<KEYS, GENERAL>() {
         if GENERAL && work.is_padding() {
             continue;
         }
-        let (kv_head, mut key) = (params.group.div_rem(work.head).0, work.last_key);
+        let (first_key, mut key) = (work.split.keys[0], work.last_step(KEYS as u32));
         let load = |pipeline: &mut Pipeline<Tile<T, KEYS, ATOMS>>, tensor: Tensor, key: u32| {
-            if GENERAL && sequences.pages.table.is_some() {
-                load_pages(params, pipeline, tensor, &work, [key, kv_head]);
-            } else {
-                let batch = work.batch(GENERAL && sequences.key_starts.is_some());
-                load_tile::<_, _, _, GENERAL>(
-                    pipeline,
-                    tensor,
-                    [0, work.sequence.first_key + key, kv_head, batch],
-                );
+            if GENERAL {
+                return load_keys(params, pipeline, tensor, &work, key);
             }
+            let (tile, full) = pipeline.acquire();
+            tile.load_boxes(tensor, [0, key, work.kv_head, work.split.sequence.index as u32], full);
         };
         // Loads follow the order in which the consumers free the stages: K before Q, and K a step ahead of V.
         if has_keys {
             load(&mut pipelines.k, k, key);
-            let batch = work.batch(GENERAL && sequences.query_starts.is_some());
-            let origin = [0, work.sequence.first_query + work.query, work.head, batch];
-            load_tile::<_, _, _, GENERAL>(&mut pipelines.q, q, origin);
+            if GENERAL {
+                post(work);
+            }
+            load_queries::<T, ATOMS, GENERAL>(params, &mut pipelines.q, q, &work);
         }
-        while key > work.first_key {
+        while key > first_key {
             if has_keys {
                 load(&mut pipelines.k, k, key - KEYS as u32);
             }
@@ -58,46 +63,51 @@ pub fn produce<T: Half, const KEYS: usize, const ATOMS: usize, const GENERAL: bo
             key -= KEYS as u32;
         }
         if has_values {
-            load(&mut pipelines.v, v, work.first_key);
+            load(&mut pipelines.v, v, first_key);
         }
     }
-}
-
-fn load_tile<T: Half, const ROWS: usize, const ATOMS: usize, const WHOLE_WARP: bool>(
-    pipeline: &mut Pipeline<Tile<T, ROWS, ATOMS>>,
-    tensor: Tensor,
-    origin: [u32; 4],
-) {
-    let chosen = || !WHOLE_WARP || warp::elect();
-    let (tile, full) = if WHOLE_WARP {
-        pipeline.acquire_part(size_of::<Tile<T, ROWS, ATOMS>>() as u32, chosen)
-    } else {
-        pipeline.acquire()
-    };
-    if chosen() {
-        tile.load_boxes(tensor, origin, full);
+    if GENERAL && has_keys {
+        // Padding tells the consumers that no tile follows.
+        post(Work::default());
+        pipelines.q.acquire_part(0, warp::elect);
     }
 }
 
-/// A page past the sequence's end, or with a bad id, lies outside the tensor and so loads as zeros.
-fn load_pages<T: Half, const KEYS: usize, const ATOMS: usize>(
+/// Padding rows at the end of a tile keep what they held. Their results are never stored.
+fn load_queries<T: Half, const ATOMS: usize, const GENERAL: bool>(
+    params: &Params,
+    pipeline: &mut Pipeline<Queries<T, ATOMS>>,
+    tensor: Tensor,
+    Work { split, head, .. }: &Work,
+) {
+    if !GENERAL {
+        let (tile, full) = pipeline.acquire();
+        return tile.load_boxes(tensor, [0, split.query, *head, split.sequence.index as u32], full);
+    }
+    let (shape, batch) = (&params.schedule.tile, split.sequence.batch(params.problem.sequences.query_starts));
+    let bytes = shape.heads.value() * shape.queries.value() * ATOMS as u32 * ROW_BYTES;
+    let (tile, full) = pipeline.acquire_part(bytes, warp::elect);
+    if warp::elect() {
+        tile.load_boxes(tensor, [0, *head, split.sequence.first_query + split.query, batch], full);
+    }
+}
+
+/// The general kernel's step of K or V, with a lane for each box.
+fn load_keys<T: Half, const KEYS: usize, const ATOMS: usize>(
     params: &Params,
     pipeline: &mut Pipeline<Tile<T, KEYS, ATOMS>>,
     tensor: Tensor,
     work: &Work,
-    [key, kv_head]: [u32; 2],
+    key: u32,
 ) {
-    let pages = &params.problem.sequences.pages;
-    let row = warp::lane() << pages.shift.min(KEYS.ilog2());
+    let loader = KvLoader { problem: &params.problem, sequence: &work.split.sequence, kv_head: work.kv_head };
+    let row = warp::lane() << params.box_shift;
     // The page ids are loaded first, so that the wait for the stage hides their latency.
-    let page = if row < KEYS as u32 { params.problem.page_of(&work.sequence, key + row) } else { 0 };
+    let page = if row < KEYS as u32 { loader.page_of(key + row) } else { 0 };
     let (tile, full) = pipeline.acquire_part(size_of::<Tile<T, KEYS, ATOMS>>() as u32, warp::elect);
     warp::sync();
     if row < KEYS as u32 {
-        for atom in 0..ATOMS as u32 {
-            let origin = [64 * atom, pages.slot(key + row), kv_head, page.min(pages.count)];
-            tensor.load(tile.atom_row(atom, row), origin, full, CachePolicy::Normal);
-        }
+        loader.load_box((tile, row), tensor, [page, key + row], full);
     }
     warp::sync();
 }

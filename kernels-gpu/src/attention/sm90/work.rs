@@ -1,37 +1,18 @@
-//! The tile scheduler. The producer and the consumers each walk the same list of tiles.
+//! The tile scheduler. The producer and the consumers each walk the same tiles.
 
 use ferrokern_simt::{thread, warp};
 
-use super::{Params, QUERIES};
+use super::{Params, ROWS};
 use crate::attention::sequences::Sequence;
-
-/// One tile of queries. It takes its keys from the last to the first, so that the masked steps come first.
-///
-/// Queries and keys are indices within their sequence. A tile that sees no key still takes one step, fully masked.
-#[derive(Clone, Copy)]
-pub struct Work {
-    pub sequence: Sequence,
-    pub head: u32,
-    pub query: u32,
-    pub first_key: u32,
-    pub last_key: u32,
-}
+use crate::attention::work::{Split, Work};
 
 impl Work {
-    /// Whether the tile lies past the end of its sequence.
-    pub fn is_padding(&self) -> bool {
-        self.query >= self.sequence.queries
+    /// The first key of the last step. A tile takes its keys from the last to the first, so that the masked steps come
+    /// first. One that sees no key still takes a step, fully masked.
+    pub(super) fn last_step(&self, step: u32) -> u32 {
+        let [first, end] = self.split.keys;
+        first.max(end.saturating_sub(1) / step * step)
     }
-
-    /// The sequence's place along the batch axis of a tensor, which may be `packed`.
-    pub fn batch(&self, packed: bool) -> u32 {
-        if packed { 0 } else { self.sequence.index as u32 }
-    }
-}
-
-/// Returns a `value` that all lanes share, through a shuffle that tells ptxas so.
-fn uniform(value: u32) -> u32 {
-    warp::broadcast(value, 0)
 }
 
 impl Params {
@@ -43,45 +24,51 @@ impl Params {
     /// This block's tiles. In the general kernel whole warps must iterate together, and skip
     /// [padding](Work::is_padding).
     pub(super) fn own_work<const KEYS: usize, const GENERAL: bool>(&self) -> impl Iterator<Item = Work> {
-        let (mut job, mut second, step) = (thread::block(), false, KEYS as u32);
+        let (schedule, problem, step) = (&self.schedule, &self.problem, KEYS as u32);
+        let (mut job, mut second, is_listed) = (thread::block(), false, GENERAL && schedule.is_listed());
         core::iter::from_fn(move || {
-            if job >= self.jobs {
+            let jobs = if is_listed {
+                warp::broadcast(schedule.queue.entries(), 0) * self.heads.value()
+            } else {
+                self.jobs
+            };
+            if job >= jobs {
                 return None;
             }
-            let sequences = &self.problem.sequences;
-            if GENERAL && sequences.query_starts.is_some() {
-                // All heads of a tile cost the same, so each wave of jobs is about even. Late tiles go first.
-                let (slot, head) = self.heads.div_rem(self.jobs - 1 - job);
-                let (sequence, query) = sequences.in_slot(slot as usize, QUERIES);
-                job += thread::blocks();
-                return Some(self.general_work(sequence, head, query, step));
-            }
             let (rest, early) = self.jobs_per_head.div_rem(job);
-            let (batch, head) = self.heads.div_rem(rest);
+            let (mut batch, mut head) = self.heads.div_rem(rest);
             let late = self.query_tiles - 1 - early;
-            let query = if second { early } else { late } * QUERIES;
-            second = self.paired && !second && early != late;
-            job += if second { 0 } else { thread::blocks() };
-            if GENERAL {
-                return Some(self.general_work(sequences.get(batch as usize), head, query, step));
+            let mut tile = if second { early } else { late };
+            if GENERAL && (is_listed || problem.sequences.query_starts.is_some()) {
+                // Jobs fall in cost, so each wave goes through the blocks in the opposite direction to the one before.
+                let (slot, head_tile) = self.heads.div_rem(job);
+                (batch, head, tile) =
+                    (0, head_tile, if is_listed { slot } else { self.query_tiles - 1 - slot });
+                job += 1 + 2 * if second { thread::block() } else { thread::blocks() - 1 - thread::block() };
+                second = !second;
+            } else {
+                second = self.paired && !second && early != late;
+                job += if second { 0 } else { thread::blocks() };
             }
-            let last_key = self.visible_keys(query + QUERIES - 1).saturating_sub(1) / step * step;
-            let sequence = Sequence { index: batch as usize, ..Sequence::default() };
-            Some(Work { sequence, head, query, first_key: 0, last_key })
+            if !GENERAL {
+                let (sequence, query) =
+                    (Sequence { index: batch as usize, ..Sequence::default() }, tile * ROWS);
+                let split = Split {
+                    sequence,
+                    query,
+                    keys: [0, self.visible_keys(query + ROWS - 1)],
+                    slot: 0,
+                    splits: 1,
+                };
+                return Some(Work { split, head, kv_head: self.group.div_rem(head).0 });
+            }
+            let split = if is_listed {
+                schedule.queue.entry(tile as usize)
+            } else {
+                let (sequence, query) = schedule.tile_of(problem, batch as usize, tile as usize);
+                schedule.even_split(problem, sequence, query, 0, step)
+            };
+            Some(schedule.of_heads(problem, split, head).uniform())
         })
-    }
-
-    fn general_work(&self, sequence: Sequence, head: u32, query: u32, step: u32) -> Work {
-        let sequence = Sequence {
-            index: uniform(sequence.index as u32) as usize,
-            first_query: uniform(sequence.first_query),
-            queries: uniform(sequence.queries),
-            first_key: uniform(sequence.first_key),
-            keys: uniform(sequence.keys),
-        };
-        let (query, scoring) = (uniform(query), &self.problem.scoring);
-        let last_key = scoring.visible(&sequence, query + QUERIES - 1)[1].saturating_sub(1) / step * step;
-        let first_key = (scoring.visible(&sequence, query)[0] / step * step).min(last_key);
-        Work { sequence, head, query, first_key, last_key }
     }
 }

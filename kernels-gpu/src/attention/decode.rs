@@ -1,0 +1,245 @@
+//! Decoding: a few queries over a long cache, at the speed of memory.
+//!
+//! A block takes one split of one KV head's keys, for a tile of 16 rows. Each warp streams 16 keys at a time through a
+//! pipeline of its own, so the loop has no barrier.
+
+use core::array;
+use core::marker::PhantomData;
+
+use ferrokern_simt::mma::AccFragment;
+use ferrokern_simt::{Half, Shared, Vector, copy, e4m3, thread, warp};
+
+use super::combine::Partial;
+use super::loader::{KvLoader, RUN_KEYS, Run, Side};
+use super::output::partial_len;
+use super::problem::opaque_pointer;
+use super::products::{self, Products, column, column_offset};
+use super::softmax::{self, Softmax};
+use super::work::Work;
+use super::{Params, Problem};
+use crate::parts::tile::Tile;
+use crate::parts::{fragment, vectors};
+
+/// Rows that share one read of the keys and values.
+pub const ROWS: u32 = 16;
+/// Keys that a warp takes at a time.
+pub const STEP: u32 = RUN_KEYS;
+/// The most that the warps' pipelines take. Two blocks then keep nearly 200 KB in flight on a Hopper SM, which it needs
+/// to stream at full speed.
+pub const SHARED_BYTES: u32 = 96 * 1024;
+
+/// The keys and the values of a step.
+type Stage<C, const ATOMS: usize> = [Tile<C, { STEP as usize }, ATOMS>; 2];
+
+/// The kernel for queries of `T` over a cache of `C`. Every tensor is aligned.
+///
+/// A head has up to 8 × `DIM_TILES` elements, which in the cache fit `ATOMS` atoms. While a warp computes on one of its
+/// `STAGES`, copies into the other `LATER` stages are in flight.
+pub struct Kernel<T, C, const DIM_TILES: usize, const ATOMS: usize, const STAGES: usize, const LATER: usize>(
+    PhantomData<(T, C)>,
+);
+
+pub(super) type Heads64<T> = Kernel<T, T, 8, 1, 6, 5>;
+pub(super) type Heads128<T> = Kernel<T, T, 16, 2, 3, 2>;
+pub(super) type Heads256<T> = Kernel<T, T, 32, 4, 3, 2>;
+pub(super) type Fp8Heads64<T> = Kernel<T, e4m3, 8, 1, 6, 5>;
+pub(super) type Fp8Heads128<T> = Kernel<T, e4m3, 16, 1, 6, 5>;
+pub(super) type Fp8Heads256<T> = Kernel<T, e4m3, 32, 2, 5, 4>;
+
+impl<
+    T: Half,
+    C: Products<T>,
+    const DIM_TILES: usize,
+    const ATOMS: usize,
+    const STAGES: usize,
+    const LATER: usize,
+> Kernel<T, C, DIM_TILES, ATOMS, STAGES, LATER>
+{
+    const WARPS: u32 = SHARED_BYTES / size_of::<[Stage<C, ATOMS>; STAGES]>() as u32;
+    const DIM: u32 = 8 * DIM_TILES as u32;
+    const IS_FP8: bool = size_of::<C>() == 1;
+    pub(super) const THREADS: u32 = Self::WARPS * warp::LANES;
+    const PIPELINE_BYTES: u32 = Self::WARPS * size_of::<[Stage<C, ATOMS>; STAGES]>() as u32;
+    /// The widest heads have too few registers for all of Q, so as many of its first steps as fit stay in shared
+    /// memory.
+    const SHARED_STEPS: u32 = match DIM_TILES {
+        ..=16 => 0,
+        _ if Self::IS_FP8 => 16,
+        _ => 3,
+    };
+    pub(super) const SHARED_BYTES: u32 = Self::PIPELINE_BYTES + Self::SHARED_STEPS * Self::THREADS * 16;
+
+    /// Where this thread keeps its operand of Q for one of those steps.
+    fn shared_query(step: usize) -> Shared<Vector<T>> {
+        Shared::<u8>::base().bytes_on(Self::PIPELINE_BYTES).at(step as u32 * Self::THREADS + thread::index())
+    }
+
+    fn pipeline(warp: u32) -> Shared<[Stage<C, ATOMS>; STAGES]> {
+        Shared::base().at(warp)
+    }
+
+    pub(super) fn run(params: &Params) {
+        const { assert!(STAGES == LATER + 1 && ATOMS == (8 * DIM_TILES * size_of::<C>()).div_ceil(128)) };
+        prefetch_indices(params);
+        thread::await_inputs();
+        let work = params.own_work(STEP);
+        if !work.is_padding() {
+            let (output, softmax) = Self::attend(params, &work);
+            Self::share(&output, &softmax);
+            thread::sync_block();
+            Self::join_warps(params, &work);
+        }
+        params.problem.validate(thread::index(), Self::THREADS);
+    }
+
+    /// This warp's result over every [`WARPS`](Self::WARPS)th step of the split.
+    fn attend(params: &Params, work: &Work) -> ([AccFragment; DIM_TILES], Softmax) {
+        let (Params { problem, schedule, .. }, own_warp) = (params, warp::index());
+        let (sequence, [first, end], stride) = (&work.split.sequence, work.split.keys, Self::WARPS * STEP);
+        let loader = KvLoader { problem, sequence, kv_head: work.kv_head };
+        let refill = |stage: u32, pages: u32, key: u32| {
+            if key < end {
+                let tiles = Self::pipeline(own_warp).get(stage);
+                let run = Run {
+                    first_row: 0,
+                    rows: STEP,
+                    width: Self::DIM / C::PER_VECTOR as u32,
+                    may_gather: false,
+                };
+                loader.copy_run(
+                    &[(tiles.get(0), Side::Keys), (tiles.get(1), Side::Values)],
+                    run,
+                    [pages, key],
+                );
+            }
+            copy::commit();
+        };
+
+        let (mut key, mut stage, ahead) = (first + own_warp * STEP, 0, STAGES as u32 * stride);
+        // Memory is the limit, so the first copies start before anything else.
+        refill(0, loader.pages_of_run(key), key);
+        let pages: [u32; LATER] =
+            array::from_fn(|later| loader.pages_of_run(key + (later as u32 + 1) * stride));
+        let queries = Self::load_queries(params, work);
+        let key_scale = if Self::IS_FP8 { loader.scale(Side::Keys) } else { 1.0 };
+        for stage in 1..STAGES {
+            refill(stage as u32, pages[stage - 1], key + stage as u32 * stride);
+        }
+        let operand = |step: usize| array::from_fn(|i| queries[2 * step + i / 2][i % 2]);
+        for step in 0..Self::SHARED_STEPS as usize {
+            Self::shared_query(step).store(Vector::from_words(operand(step)));
+        }
+        let (mut output, mut softmax) = ([[0.0; 4]; DIM_TILES], Softmax::NEW);
+        let tile_queries = || {
+            [work.split.query, (work.split.query + schedule.tile.queries.value()).min(sequence.queries) - 1]
+        };
+        while key < end {
+            let (next_pages, tiles) = (loader.pages_of_run(key + ahead), Self::pipeline(own_warp).get(stage));
+            copy::wait::<LATER>();
+            warp::sync();
+            let mut scores = [[0.0; 4]; 2];
+            let left = |step: usize| {
+                [if step < Self::SHARED_STEPS as usize {
+                    Self::shared_query(step).load().words
+                } else {
+                    operand(step)
+                }]
+            };
+            products::qk_by_mma::<T, C, 1, 2>(array::from_mut(&mut scores), left, tiles.get(0), Self::DIM);
+            softmax::for_each(&mut scores, |score, _| *score *= key_scale);
+            if key + STEP > problem.scoring.untouched(sequence, key, tile_queries()) {
+                thread::keep_branch();
+                // The shuffle makes ptxas recompute the rows here, where it would keep them in registers across
+                // the loop.
+                let upper = warp::broadcast(fragment::row(0), warp::lane());
+                let row = |half: usize| schedule.row(problem, work, upper + 8 * half as u32);
+                problem.scoring.apply::<T>(&mut scores, sequence, key, tile_queries(), row);
+            }
+            let correction = softmax.update::<T, 2>(&mut scores, problem.scoring.scale_log2);
+            softmax::rescale(&mut output, correction);
+            C::pv_product(array::from_mut(&mut output), array::from_ref(&scores), tiles.get(1));
+            warp::sync();
+            refill(stage, next_pages, key + ahead);
+            (key, stage) = (key + stride, if stage + 1 == STAGES as u32 { 0 } else { stage + 1 });
+        }
+        if Self::IS_FP8 {
+            products::sort_columns::<C>(&mut output);
+            softmax::rescale(&mut output, [loader.scale(Side::Values); 2]);
+        }
+        (output, softmax)
+    }
+
+    /// Loads Q as `mma` operands: for each fragment, this lane's word of the upper and of the lower row.
+    fn load_queries(Params { problem, schedule, .. }: &Params, work: &Work) -> [[u32; 2]; DIM_TILES] {
+        let own_row = |half: usize| {
+            let ((row, is_real), first) =
+                (schedule.real_row(problem, work, fragment::row(half)), column::<C>(0));
+            let start = problem.query.row::<T>(&work.split.sequence, row).at(first as usize);
+            (opaque_pointer(start), if is_real { problem.head_dim.saturating_sub(first) } else { 0 })
+        };
+        let rows = [own_row(0), own_row(1)];
+        let words: [[u32; 2]; DIM_TILES] = array::from_fn(|tile| {
+            let offset = column_offset::<C>(tile);
+            [0, 1].map(|half| {
+                vectors::load_bits::<u32>(rows[half].0.at(offset as usize).cast(), offset < rows[half].1)
+            })
+        });
+        array::from_fn(|tile| {
+            let operand = products::query_operand::<C>(tile / 2, |half, tile| words[tile][half]);
+            [operand[tile % 2 * 2], operand[tile % 2 * 2 + 1]]
+        })
+    }
+
+    /// Stores a warp's partial result for each row in shared memory, over the stages that it is done with.
+    fn share(output: &[AccFragment], softmax: &Softmax) {
+        let (rows, totals) = (Self::pipeline(warp::index()).cast::<f32>(), softmax.totals());
+        for half in 0..2 {
+            let row = rows.at(fragment::row(half) * partial_len(Self::DIM));
+            for tile in 0..DIM_TILES {
+                row.at(column::<C>(tile)).cast().store([output[tile][2 * half], output[tile][2 * half + 1]]);
+            }
+            if fragment::column(0) == 0 {
+                row.at(Self::DIM).cast().store(totals[half]);
+            }
+        }
+    }
+
+    /// Combines the warps' partial results, and stores the output or, if the keys are split, this split's partial
+    /// result.
+    fn join_warps(Params { problem, schedule, .. }: &Params, work: &Work) {
+        for pass in 0..thread::opaque(ROWS * Self::DIM / 4 / Self::THREADS) {
+            let first = 4 * (pass * Self::THREADS + thread::index());
+            let (index, column) = (first / Self::DIM, first % Self::DIM);
+            let (row, is_real) = schedule.real_row(problem, work, index);
+            if is_real && column < problem.value_dim {
+                let joined = (0..Self::WARPS).fold(Partial::EMPTY, |joined, warp| {
+                    let row = Self::pipeline(warp).cast::<f32>().at(index * partial_len(Self::DIM));
+                    let part = Partial {
+                        acc: row.at(column).cast().load(),
+                        totals: row.at(Self::DIM).cast().load(),
+                    };
+                    joined.join(part, problem.scoring.scale_log2)
+                });
+                if work.split.splits > 1 {
+                    joined.store(problem.partial_of(&work.split, row), column, problem.value_dim);
+                } else {
+                    joined.store_output::<T>(problem, &work.split.sequence, row, column);
+                }
+            }
+        }
+    }
+}
+
+/// Prefetches this block's length and page ids into L2. They would otherwise be two dependent loads from memory.
+fn prefetch_indices(params @ Params { problem: Problem { sequences, .. }, schedule, .. }: &Params) {
+    if schedule.is_listed() {
+        return;
+    }
+    let ([batch, ..], entry) = (schedule.place(params.own_item()), 32 * thread::index());
+    if sequences.key_lengths.is_some() && entry == 0 {
+        sequences.key_lengths.of::<i32>().at(batch).prefetch();
+    }
+    if sequences.pages.table.is_some() && entry < sequences.pages.size.div_rem(sequences.keys).0 {
+        sequences.pages.table.of::<i32>().at(batch * sequences.pages.row_stride + entry as usize).prefetch();
+    }
+}
