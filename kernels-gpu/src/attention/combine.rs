@@ -154,7 +154,7 @@ fn combine<T: Half>(params: &Params, tokens: u32, lanes: u32, join: impl Fn(u32)
         thread::await_previous_kernel();
         // The sequence may have fewer queries than there is room for, or than a stale work list says.
         let (first_query, queries) = problem.sequences.queries_of(index);
-        while split < splits {
+        while split < splits && query < queries {
             let place = first.at((split * slot_len) as usize);
             joined = joined.join(Partial::load(place, column, problem.value_dim), scale_log2);
             split += lanes;

@@ -117,15 +117,15 @@ impl KvLoader<'_> {
         }
     }
 
-    /// Like [`copy_run`](Self::copy_run), for a kernel that is short of instructions and has not loaded the pages.
-    pub fn find_and_copy_run<C: Scalar>(&self, tile: (impl SharedTile<C>, Side), run: Run, key: u32) {
+    /// A short cut for [`copy_run`](Self::copy_run), if the run is whole and the cache dense. Returns whether it was.
+    pub fn copy_if_dense<C: Scalar>(&self, tile: (impl SharedTile<C>, Side), run: Run, key: u32) -> bool {
         let (Problem { sequences, whole_dim, .. }, sequence) = (self.problem, self.sequence);
         let is_whole = key + run.rows <= sequence.keys && *whole_dim == run.width * C::PER_VECTOR as u32;
         if is_whole && !sequences.pages.table.is_some() {
-            return self.copy_whole(tile, run, sequence.index, sequence.first_key + key);
+            self.copy_whole(tile, run, sequence.index, sequence.first_key + key);
+            return true;
         }
-        thread::keep_branch();
-        self.copy_run(&[tile], run, [self.pages_of_run(key), key]);
+        false
     }
 
     /// Copies a run that needs no bounds, which takes a third of the instructions. Eight lanes take each row's atoms.

@@ -90,9 +90,11 @@ impl<
             assert!(ROWS == 64 * WARP_TILES && ROWS as u32 == rows && Self::STEP == keys);
         }
         params.problem.validate(thread::index(), THREADS);
-        // No data depends on this barrier. Without it, ptxas spills in the kernels for heads of 128.
-        thread::sync_block();
         let work = params.own_work(Self::STEP);
+        if thread::index() == 0 {
+            work.post(Self::post());
+        }
+        thread::sync_block();
         if !work.is_padding() {
             let (output, softmax) = Self::attend(params, &work);
             Self::store(params, &Self::posted(&work), output, softmax);
@@ -135,7 +137,13 @@ impl<
                     width,
                     may_gather: true,
                 };
-                loader.find_and_copy_run((tile, side), run, key + run.first_row);
+                let key = key + run.first_row;
+                if !loader.copy_if_dense((tile, side), run, key) {
+                    thread::keep_branch();
+                    let work = Self::posted(work);
+                    let loader = KvLoader { problem, sequence: &work.split.sequence, kv_head: work.kv_head };
+                    loader.copy_run(&[(tile, side)], run, [loader.pages_of_run(key), key]);
+                }
             }
         };
         let land = || {
@@ -145,9 +153,6 @@ impl<
         };
 
         Self::fetch_queries(params, work, q);
-        if thread::index() == 0 {
-            work.post(Self::post());
-        }
         let stage = |key: u32| key / step % STAGES as u32;
         fetch(k.get(stage(key)), Side::Keys, key);
         if STAGES > 1 {

@@ -76,6 +76,7 @@ pub fn qk_by_mma<T: Half, C: Float, const S: usize, const N: usize>(
             accumulate::<T, S, N>(scores, left(step as usize), |key| fragment::load_right(k, key, step));
             continue;
         }
+        thread::keep_rolled();
         // 32 bytes of FP8 are two steps of `mma`.
         let lefts = [left(2 * step as usize), left(2 * step as usize + 1)];
         for pair in 0..N / 2 {
@@ -147,6 +148,8 @@ impl<T: OnTensorCores> Products<T> for e4m3 {
             });
             query_operand::<e4m3>(step, |half, tile| quads[half][tile % 2])
         };
+        // With two warp tiles, the unrolled loop would have more operands in flight than there are registers for.
+        let dim = if S > 1 { thread::opaque(dim) } else { dim };
         qk_by_mma::<T, e4m3, S, N>(scores, |step| array::from_fn(|own| operand(own, step)), k, dim);
     }
 

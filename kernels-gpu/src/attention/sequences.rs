@@ -124,13 +124,18 @@ impl Sequences {
 
     /// The sequence that owns a slot, and the slot's first query in it. For a spare slot, that query is past the end.
     pub(super) fn in_slot(&self, slot: usize, tile: Divisor<u32>) -> (Sequence, u32) {
-        // A bad offset may be too large for the divisor, which only makes the search miss.
-        let tiles_in = |queries: u32| tile.div_rem(queries & (u32::MAX >> 1)).0 as usize;
-        let first_slot = |index| tiles_in(entry(self.query_starts, index)) + index;
+        let (tiles_in, start) =
+            (|queries: u32| tile.div_rem(queries).0 as usize, |index| entry(self.query_starts, index));
         let (mut low, mut high) = (0, self.count);
         while high - low > 1 {
+            // An offset out of range must not hide the sequences after it.
             let middle = (low + high) / 2;
-            (low, high) = if first_slot(middle) <= slot { (middle, high) } else { (low, middle) };
+            let mut probe = middle;
+            while probe < high && start(probe) > self.queries {
+                probe += 1;
+            }
+            let is_before = probe < high && tiles_in(start(probe)) + probe <= slot;
+            (low, high) = if is_before { (probe, high) } else { (low, middle) };
         }
         let sequence = self.get(low);
         let own = slot.wrapping_sub(tiles_in(sequence.first_query) + low);

@@ -61,7 +61,7 @@ impl Problem {
     /// The first page that a query sees, and the one after the last.
     fn pages_to_check(&self, sequence: &Sequence) -> [u32; 2] {
         let (pages, oldest) = (&self.sequences.pages, self.scoring.visible(sequence, 0)[0]);
-        if !pages.table.is_some() || oldest == sequence.keys {
+        if !pages.table.is_some() || oldest == sequence.keys || sequence.queries == 0 {
             return [0; 2];
         }
         [pages.size.div_rem(oldest).0, pages.size.div_rem(sequence.keys - 1).0 + 1]

@@ -186,9 +186,9 @@ kernels! {
         body: |params| tuned::run::<T, true, false>(params, false), targets: Both, threads: THREADS, blocks_per_sm: 2,
         shared_bytes: 0,
     }
-    /// [`TUNED`], for `e4m3` caches.
+    /// [`TUNED`], for `e4m3` caches. The portable target rounds those in software, which takes nearly 200 registers.
     pub static FP8: Params = rope_e4m3<T in [f16, bf16, f32]> {
-        body: |params| tuned::run::<T, false, true>(params, true), targets: Both, threads: THREADS, blocks_per_sm: 4,
+        body: |params| tuned::run::<T, false, true>(params, true), targets: Both, threads: THREADS, blocks_per_sm: 2,
         shared_bytes: 0,
     }
     /// [`RAGGED`], for `e4m3` caches.
@@ -198,7 +198,7 @@ kernels! {
     }
     /// [`NORMED`], for `e4m3` caches.
     pub static FP8_NORMED: Params = rope_e4m3_norm<T in [f16, bf16, f32]> {
-        body: |params| tuned::run::<T, true, true>(params, true), targets: Both, threads: THREADS, blocks_per_sm: 4,
+        body: |params| tuned::run::<T, true, true>(params, true), targets: Both, threads: THREADS, blocks_per_sm: 2,
         shared_bytes: 0,
     }
     /// [`NORMED_RAGGED`], for `e4m3` caches.

@@ -31,14 +31,15 @@ use crate::{Float, Op, Reference, Result, Stream, View, ViewMut, e4m3};
 ///
 /// The last query of a sequence has the position of its last key. A query that sees no key gives zeros.
 ///
-/// In 16-bit types, a batch over a cache may mix prefill chunks, decodes and draft tokens. It is balanced over the GPU
-/// by its real lengths, and long sequences are split along their keys. A [`WorkList`] lets all the layers of a step
-/// share that planning.
+/// In 16-bit types, a packed batch over a cache may mix prefill chunks, decodes and draft tokens. It is balanced over
+/// the GPU by its real lengths, and long sequences are split along their keys. A [`WorkList`] lets all the layers of a
+/// step share that planning.
 ///
 /// [`key_lengths`](Self::key_lengths), [`packed_keys`](Self::packed_keys) and [`paged`](Self::paged) exclude
 /// each other. Lengths, offsets and page ids are read on the device, so one captured graph serves every step.
 /// A bad one touches no stray memory: its sequence's output is unspecified, and reading the output gives
-/// [`Error::Index`](crate::Error::Index).
+/// [`Error::Index`](crate::Error::Index). Query offsets that are in range but fall make sequences overlap, which leaves
+/// the whole output unspecified.
 ///
 /// A result is within a unit in its last place of the reference, plus the worst case of rounding its weights to
 /// `T`, and its scores and sums to `f32`.

@@ -62,8 +62,9 @@ fn sequences<T: Float>(op: &Attention<T>, stream: &Stream) -> Result<Vec<Sequenc
         // No query sees a key before this one, so the ids of earlier pages may be anything.
         let oldest =
             (keys.len() + 1).saturating_sub(queries.len().saturating_add(op.window.unwrap_or(usize::MAX)));
-        let place = |(index, key)| if index < oldest { Ok(usize::MAX) } else { place(key) };
-        Ok(Sequence { queries, keys: keys.enumerate().map(place).collect::<Result<_>>()? })
+        let place =
+            |(index, key)| if index < oldest || queries.is_empty() { Ok(usize::MAX) } else { place(key) };
+        Ok(Sequence { keys: keys.enumerate().map(place).collect::<Result<_>>()?, queries })
     };
     queries.into_iter().zip(keys).map(sequence).collect()
 }

@@ -14,6 +14,11 @@ pub fn register(suite: &mut Suite) {
     suite.add("one_graph_serves_every_batch", one_graph_serves_every_batch);
     suite.add("a_stale_or_foreign_list_is_an_error", a_stale_or_foreign_list_is_an_error);
     suite.add("bad_rows_leave_the_others_right", bad_rows_leave_the_others_right);
+    suite.add(
+        "an_offset_out_of_range_hides_no_other_sequence",
+        an_offset_out_of_range_hides_no_other_sequence,
+    );
+    suite.add("a_sequence_without_queries_needs_no_pages", a_sequence_without_queries_needs_no_pages);
     suite.add("overlapping_sequences_stay_inside_the_list", overlapping_sequences_stay_inside_the_list);
 }
 
@@ -157,4 +162,27 @@ fn overlapping_sequences_stay_inside_the_list(rig: &Rig) -> Outcome {
         &["`query_starts`"],
     );
     Ok(())
+}
+
+fn an_offset_out_of_range_hides_no_other_sequence(rig: &Rig) -> Outcome {
+    for cache in [Cache::Packed, Cache::Paged(16)] {
+        let mut batch = Batch::<f16>::new(rig, Case { cache, ..Case::serving(&[(10, 20); 4], [1, 1], 64) })?;
+        let (good, mut output) = (output_of(rig, batch.op(), batch.shape)?, rig.stream.zeros(batch.shape)?);
+        rig.stream.write(&mut batch.query_starts, &[1, 11, -1, 31, 41])?;
+        batch.op().launch(&rig.stream, &mut output)?;
+        let (actual, rows) = rig.stream.download_with_bad_rows(&output)?;
+        assert_eq!(named(&rows), [("query_starts", 1, -1.0), ("query_starts", 2, -1.0)]);
+        assert!(
+            [0..11 * 64, 31 * 64..good.len()]
+                .into_iter()
+                .all(|rows| bits(&actual[rows.clone()]) == bits(&good[rows]))
+        );
+    }
+    Ok(())
+}
+
+fn a_sequence_without_queries_needs_no_pages(rig: &Rig) -> Outcome {
+    let mut batch = Batch::<f16>::new(rig, Case::serving(&[(1, 40), (0, 0)], [1, 1], 64))?;
+    rig.stream.write(&mut batch.lengths, &[40, 40])?;
+    rig.check(&batch.op(), batch.shape, PACKED).map(drop)
 }

@@ -1,4 +1,4 @@
-//! The tile scheduler. The producer and the consumers each walk the same tiles.
+//! The tile scheduler. Each producer walks the same tiles, and in the plain kernel each consumer too.
 
 use ferrokern_simt::{thread, warp};
 

@@ -12,7 +12,8 @@ use crate::parts::pipeline::Pipeline;
 pub trait Loader {
     fn new(params: &Params, work: Work) -> Self;
     fn prefetch(&self, params: &Params, step: u32);
-    /// For each of `steps`, acquires a stage and starts filling its part of it. It awaits the inputs first.
+    /// For each of `steps`, acquires a stage and starts filling its part of it. No load precedes its wait for the
+    /// previous kernel.
     fn load(&self, params: &Params, steps: u32, pipeline: &mut Pipeline<u8>);
 }
 

@@ -23,10 +23,10 @@ const RECORD_WORDS: usize = RECORD_BYTES / size_of::<i32>();
 /// the same lengths, so with a list that kernel runs once for all of them. It also balances a call that would otherwise
 /// split every sequence alike: one of up to 8 queries a sequence, unpacked.
 ///
-/// A list serves the calls that have the same shapes, kind of cache, causal mask, window and width of tree mask as the
-/// one that it was made for, under the same setting of [batch invariance](crate::Device::set_batch_invariant). Any
-/// other is refused. So a model with two windows needs two lists. If a call's lengths are not those of the last update,
-/// reading its output gives [`Error::Index`].
+/// A list serves the calls that differ from the one that it was made for only in their data, scales, caps, biases and
+/// sinks, under the same setting of [batch invariance](crate::Device::set_batch_invariant). A call that needs other
+/// entries is refused, so a model with two windows needs two lists. If a call's lengths are not those of the last
+/// update, reading its output gives [`Error::Index`].
 ///
 /// ```
 /// use ferrokern::{Attention, Op, WorkList, bf16};
