@@ -103,6 +103,28 @@ pub enum Error {
     #[non_exhaustive]
     TokenCount { count: usize, limit: usize },
 
+    /// A request's prompt and new tokens would not fit the KV cache, even if it ran alone.
+    #[error("the prompt and its new tokens need room for {tokens} tokens, but the KV cache has {limit}")]
+    #[non_exhaustive]
+    CacheTooSmall { tokens: usize, limit: usize },
+
+    /// A kernel refused an entry of a step, such as a request's temperature.
+    #[error("{op} refused {value} in `{argument}`")]
+    #[non_exhaustive]
+    BadEntry { op: &'static str, argument: &'static str, value: f64 },
+
+    /// The model is not made for chat, or does not say how.
+    #[error(
+        "there is no chat template in {place}: neither a chat_template.jinja nor one in tokenizer_config.json"
+    )]
+    #[non_exhaustive]
+    NoChatTemplate { place: String },
+
+    /// The chat template refused the messages, or failed on them.
+    #[error("the chat template of {path} cannot take the messages: {cause}")]
+    #[non_exhaustive]
+    Chat { path: PathBuf, cause: String },
+
     /// An activation left the range of the type that the model runs in.
     #[error("the model's activations overflowed {element}")]
     #[non_exhaustive]

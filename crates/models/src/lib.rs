@@ -29,4 +29,10 @@ pub use device::DeviceKind;
 pub use embed::{Embedder, TextEmbedding};
 pub use error::{Error, Result};
 pub use files::{JsonFile, ModelFiles};
-pub use generate::{Generation, GenerationConfig, Generator, Precision, Token};
+pub use generate::{
+    ChatTemplate, Completions, Generation, GenerationConfig, Generator, Message, Precision, Token,
+};
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/serving.md")]
+struct ServingPage;

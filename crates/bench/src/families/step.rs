@@ -1,12 +1,15 @@
-//! One greedy token of a Llama with random weights, through the code that `ferrokern-models generate` runs.
+//! One greedy token for each sequence of a Llama with random weights, through the code that
+//! `ferrokern-models generate` runs.
 //!
-//! The shape is layers x hidden x heads x kv_heads x ffn x vocabulary x tokens in the cache.
+//! The shape is layers x hidden x heads x kv_heads x ffn x vocabulary x tokens in the cache. The option is the number
+//! of sequences, which is otherwise 1.
 
+use std::num::NonZeroUsize;
 use std::sync::Arc;
 
 use ferrokern::{BiasActivation, Float, Op, Result, RopeFrequencies, Stream, Tensor};
 use ferrokern_models::architectures::{Llama, LlamaSettings};
-use ferrokern_models::decoder::{Dimensions, Sampling, Sequence, Weights};
+use ferrokern_models::decoder::{self, Batch, Chunk, Dimensions, Limits, PAGE_TOKENS, Sampling, Weights};
 
 use super::Found;
 use crate::case::Case;
@@ -20,78 +23,99 @@ const DRAWN_ROWS: usize = 251;
 const LARGEST_DISTANCE: f64 = 0.1;
 
 pub fn find(case: &Case) -> Found {
-    if case.op != "step" || case.option.is_some() {
-        return Ok(None);
-    }
+    let sequences = case.option.as_deref().unwrap_or("1").parse().map(NonZeroUsize::get);
+    let ("step", Ok(sequences)) = (case.op.as_str(), sequences) else { return Ok(None) };
     let [layers, hidden, heads, kv_heads, expanded, vocabulary, context] = case.sizes()?;
     let head_dim = hidden / heads;
     let dimensions = Dimensions { layers, hidden, heads, kv_heads, head_dim, expanded, vocabulary, context };
-    Ok(Workload::of_floats(case.dtype, Step(dimensions)))
+    Ok(Workload::of_floats(case.dtype, Step { dimensions, sequences }))
 }
 
-struct Step(Dimensions);
+struct Step {
+    dimensions: Dimensions,
+    sequences: usize,
+}
 
 impl FloatOp for Step {
     fn buffer_set<T: Float>(&self, tensors: &mut Tensors) -> Result<BufferSet> {
-        let (dimensions @ Dimensions { layers, kv_heads, head_dim, vocabulary, context, .. }, stream) =
-            (self.0, tensors.stream());
+        let (&Self { dimensions, sequences }, stream) = (self, tensors.stream());
+        let Dimensions { layers, kv_heads, head_dim, vocabulary, context, .. } = dimensions;
         let frequencies = RopeFrequencies::new(head_dim, 500_000.0).upload(stream)?;
         let settings = LlamaSettings::new(dimensions, frequencies, 1e-5).tied();
         let model = Arc::new(Llama::<T>::new(settings, &mut RandomWeights(tensors))?);
-        let mut sequence = Sequence::new(model, stream, context, Sampling::default())?;
-        tensors.count::<T>(2 * layers * context * kv_heads * head_dim);
+        let sequence_pages = context.div_ceil(PAGE_TOKENS);
+        let step_tokens = Limits::one_sequence(context).step_tokens.max(sequences);
+        let cache_tokens = sequences.saturating_mul(sequence_pages).saturating_mul(PAGE_TOKENS);
+        let mut batch = Batch::new(model, stream, Limits { sequences, step_tokens, context, cache_tokens })?;
+        tensors.count::<T>(2 * layers * sequences * context * kv_heads * head_dim);
 
-        // The prompt fills the cache, and every step takes in its last position again.
-        let prompt: Vec<u32> = (0..sequence.room()).map(|index| (index * 7919 % vocabulary) as u32).collect();
-        sequence.prefill(&prompt).map_err(device_error)?;
-        let prefilled = stream.download(sequence.logits())?;
-        let last = prompt[prompt.len() - 1];
-        sequence.truncate(prompt.len() - 1);
-        sequence.force(last).and_then(|()| sequence.advance()).map_err(device_error)?;
+        // Each sequence's prompt fills its pages, and every step takes in its last position again.
+        let pages = stream.download(&tensors.shuffled_ids([sequences, sequence_pages])?)?;
+        let mut prefilled = Vec::new();
+        for (row, pages) in pages.chunks(sequence_pages).enumerate() {
+            let prompt: Vec<u32> =
+                (0..context).map(|index| ((row + index * 7919) % vocabulary) as u32).collect();
+            for (index, ids) in prompt.chunks(step_tokens).enumerate() {
+                let step = batch.load(&[Chunk::new(ids, index * step_tokens, pages)])?;
+                batch.replay(step)?;
+            }
+            let logits = stream.download(batch.logits().view().slice(0, ..1)?)?;
+            prefilled.push(Prefilled { last: prompt[context - 1] as i32, logits });
+        }
+        let chunk = |(row, pages)| Chunk::picked(row, context - 1, pages).pick(Sampling::default(), 0);
+        let step = batch.load(&Vec::from_iter(pages.chunks(sequence_pages).enumerate().map(chunk)))?;
         Ok(Box::new(move |stream, action| {
             let verdict = match action {
-                Action::Launch => Ok(sequence.launch_step()?),
+                Action::Launch => Ok(batch.launch(step)?),
                 Action::LaunchNaive => Err(Failure::NoNaive),
                 Action::Plan(_) => Ok(()),
-                Action::Check => check(stream, &mut sequence, last, &prefilled),
+                Action::Check => check(stream, &mut batch, step, &prefilled),
             };
             Ok(Box::new(|| verdict))
         }))
     }
 }
 
-fn device_error(error: ferrokern_models::Error) -> ferrokern::Error {
-    match error {
-        ferrokern_models::Error::Device(error) => error,
-        other => unreachable!("the prompt is made to fit the model: {other}"),
-    }
+/// The last token of a prompt, and the logits after it.
+struct Prefilled {
+    last: i32,
+    logits: Vec<f32>,
 }
 
 /// No f64 reference could run the whole model. The prefill is a second opinion, from other kernels.
 fn check<T: Float>(
     stream: &Stream,
-    sequence: &mut Sequence<T>,
-    last: u32,
-    prefilled: &[f32],
+    batch: &mut Batch<T>,
+    step: decoder::Step,
+    prefilled: &[Prefilled],
 ) -> Result<(), Failure> {
-    let mut logits_after = |id: u32| {
-        sequence.force(id).map_err(device_error)?;
-        sequence.launch_step()?;
-        stream.download(sequence.logits())
+    let [_, vocabulary] = batch.logits().shape();
+    let mut logits_after = |shift: i32| {
+        batch.replace_picks(&Vec::from_iter(
+            prefilled.iter().map(|it| (it.last + shift) % vocabulary as i32),
+        ))?;
+        batch.launch(step)?;
+        stream.download(batch.logits())
     };
-    // Another token goes first, or a step that wrote nothing would pass with what the prefill left.
-    let (other, logits) = (logits_after((last + 1) % prefilled.len() as u32)?, logits_after(last)?);
-    let token = stream.download(sequence.token())?[0];
-
-    let [distance, from_other] = [&logits, &other].map(|logits| relative_distance(logits, prefilled));
-    let is_argmax = logits.get(token as usize).is_some_and(|best| logits.iter().all(|logit| logit <= best));
-    match (distance <= LARGEST_DISTANCE && distance < from_other, is_argmax) {
-        (true, true) => Ok(()),
-        (true, false) => Err(Failure::Inconsistent(format!("token {token} is not the likeliest"))),
-        (false, _) => Err(Failure::Inconsistent(format!(
-            "the logits are {distance:.3} from the prefill's, and those of another token {from_other:.3}"
-        ))),
+    // Other tokens go first, or a step that wrote nothing would pass with what the prefill left.
+    let (others, all) = (logits_after(1)?, logits_after(0)?);
+    for (row, token) in stream.download(batch.picks())?.into_iter().enumerate() {
+        let [logits, other] = [&all, &others].map(|rows| &rows[row * vocabulary..][..vocabulary]);
+        let [distance, from_other] = [logits, other].map(|it| relative_distance(it, &prefilled[row].logits));
+        let is_argmax =
+            logits.get(token as usize).is_some_and(|best| logits.iter().all(|logit| logit <= best));
+        let fault = match (distance <= LARGEST_DISTANCE && distance < from_other, is_argmax) {
+            (true, true) => continue,
+            (true, false) => format!("token {token} is not the likeliest"),
+            (false, _) => {
+                format!(
+                    "the logits are {distance:.3} from the prefill's, and those of another token {from_other:.3}"
+                )
+            }
+        };
+        return Err(Failure::Inconsistent(format!("in sequence {row}, {fault}")));
     }
+    Ok(())
 }
 
 fn relative_distance(actual: &[f32], expected: &[f32]) -> f64 {
@@ -131,9 +155,10 @@ mod tests {
 
     #[test]
     fn a_step_passes_its_check_and_counts_its_weights_and_cache() {
-        let workload = super::find(&"step/bf16/2x64x2x1x96x300x20".parse().unwrap()).unwrap().unwrap();
-        let layer = 128 * 64 + 64 * 64 + 3 * 96 * 64 + 2 * 64 + 2 * 20 * 32;
-        for arch in [Arch::Sm80, Arch::Sm90] {
+        for (arch, option, sequences) in [(Arch::Sm80, "", 1), (Arch::Sm90, "", 1), (Arch::Sm90, "/3", 3)] {
+            let case = format!("step/bf16/2x64x2x1x96x300x20{option}").parse().unwrap();
+            let workload = super::find(&case).unwrap().unwrap();
+            let layer = 128 * 64 + 64 * 64 + 3 * 96 * 64 + 2 * 64 + sequences * 2 * 20 * 32;
             let stream = Device::simulated(arch).stream().unwrap();
             let mut tensors = Tensors::new(&stream);
             let mut set = (workload.buffer_set)(&mut tensors).unwrap();

@@ -4,22 +4,26 @@
 //! cargo run -p ferrokern-models --example check_generations -- openai-community/gpt2 --device sim
 //! ```
 //!
+//! The prompts run together, in steps so small that one is cut into chunks and shares a step with a decode.
+//!
 //! expected.jsonl is from transformers 5.17, on a CPU, in f32. A margin is the gap between a step's two best
 //! logits.
 
+use std::cmp::Reverse;
 use std::path::PathBuf;
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
 use clap::Parser;
 use ferrokern::{Float, bf16, f16};
-use ferrokern_models::decoder::Sampling;
+use ferrokern_models::decoder::{Limits, Request};
 use ferrokern_models::{DeviceKind, Generator, ModelFiles, Precision};
 use serde::Deserialize;
 
 const EXPECTED: &str = include_str!("expected.jsonl");
 /// Rounding to 16 bits may decide a closer step either way, so the comparison ends before it.
 const LEAST_MARGIN: f32 = 0.3;
+const STEP_TOKENS: usize = 6;
 
 /// Checks a model's greedy tokens against those of Hugging Face transformers
 #[derive(Parser)]
@@ -35,7 +39,7 @@ struct Options {
     #[arg(long, value_enum, default_value_t)]
     device: DeviceKind,
 
-    /// Check only this many tokens, of the one prompt that has the most clear steps
+    /// Check at most this many tokens of each prompt
     #[arg(long, value_name = "TOKENS")]
     quick: Option<usize>,
 }
@@ -62,9 +66,8 @@ fn main() -> Result<()> {
     cases.retain(|case| case.model == options.model);
     ensure!(!cases.is_empty(), "expected.jsonl has no prompts for {}", options.model);
     ensure!(options.quick != Some(0), "no tokens would check nothing");
-    if options.quick.is_some() {
-        cases = cases.into_iter().max_by_key(Case::clear_steps).into_iter().collect();
-    }
+    // The prompt with the most steps goes first, so that it decodes while the others prefill.
+    cases.sort_by_key(|case| Reverse(case.clear_steps()));
     let files = ModelFiles::open(options.folder.clone().unwrap_or_else(|| options.model.clone().into()))?;
     match Precision::usual_for(&files)? {
         Precision::Bf16 => check::<bf16>(&options, &files, &cases),
@@ -76,14 +79,21 @@ fn check<T: Float>(options: &Options, files: &ModelFiles, cases: &[Case]) -> Res
     let device = options.device.open()?;
     let generator = Generator::<T>::load(files, &device.stream()?)?;
     println!("{} in {} on {}", options.model, T::NAME, device.properties());
+    let count = |case: &Case| case.clear_steps().min(options.quick.unwrap_or(usize::MAX));
+    let prompts = cases.iter().map(|case| generator.tokenize(&case.prompt)).collect::<Result<Vec<_>, _>>()?;
+    let requests = cases.iter().zip(&prompts).map(|(case, prompt)| Request::new(&prompt[..], count(case)));
+    let limits = Limits { step_tokens: STEP_TOKENS, ..Limits::default() };
+    let (mut results, started) = (vec![(Vec::new(), String::new()); cases.len()], Instant::now());
+    for update in generator.generate_batch(requests.collect(), limits)? {
+        let update = update?;
+        update.end.transpose()?;
+        results[update.request].extend(update.token.map(|token| (token.id, token.text)));
+    }
+    println!("{} prompts together in {:.1?}", cases.len(), started.elapsed());
+
     let mut failures = 0;
-    for case in cases {
-        let clear = case.clear_steps();
-        let (count, started) = (clear.min(options.quick.unwrap_or(clear)), Instant::now());
-        let prompt = generator.tokenize(&case.prompt)?;
-        let tokens =
-            generator.generate(&prompt, count, Sampling::default())?.collect::<Result<Vec<_>, _>>()?;
-        let (ids, text): (Vec<u32>, String) = tokens.into_iter().map(|token| (token.id, token.text)).unzip();
+    for ((case, prompt), (ids, text)) in cases.iter().zip(prompts).zip(results) {
+        let count = count(case);
         let verdict = if prompt != case.ids {
             format!("FAILED: the prompt's ids are {prompt:?}, not {:?}", case.ids)
         } else if ids != case.tokens[..count] || !case.text.starts_with(&text) || text.is_empty() {
@@ -92,7 +102,7 @@ fn check<T: Float>(options: &Options, files: &ModelFiles, cases: &[Case]) -> Res
             "ok".to_owned()
         };
         failures += usize::from(verdict != "ok");
-        println!("{:?} -> {text:?}: {count} tokens, {:.1?}  {verdict}", case.prompt, started.elapsed());
+        println!("{:?} -> {text:?}: {count} tokens  {verdict}", case.prompt);
     }
     ensure!(failures == 0, "{failures} of {} prompts do not match", cases.len());
     Ok(())

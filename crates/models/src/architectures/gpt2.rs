@@ -1,9 +1,11 @@
 //! GPT-2, with the settings and tensor names of Hugging Face's `GPT2LMHeadModel`.
 
-use ferrokern::{Activation, CacheAppend, Embedding, Float, LayerNorm, Linear, Op, Stream, Tensor, View};
+use ferrokern::{Activation, Embedding, Float, LayerNorm, Linear, Op, Stream, Tensor, View, ViewMut};
 
 use super::config;
-use crate::decoder::{Decoder, Dimensions, Loader, PagedCache, Pass, Projection, Quantization, Weights};
+use crate::decoder::{
+    Decoder, Dimensions, Loader, PagedCache, Pass, Places, Projection, Quantization, Weights,
+};
 use crate::{Checkpoint, ModelFiles, Result};
 
 /// Settings that only another head reads, that nothing in transformers reads, or that only affect rounding.
@@ -78,17 +80,18 @@ impl<T: Float> Decoder<T> for Gpt2<T> {
     fn forward(
         &self,
         stream: &Stream,
-        Pass { ids, places, hidden, normed, qkv, mixed, expanded, last, .. }: &mut Pass<T>,
+        places: &Places,
+        Pass { hidden, normed, qkv, mixed, expanded, gathered, last, .. }: &mut Pass<T>,
         cache: &mut PagedCache<T>,
-        logits: &mut Tensor<f32, 2>,
+        logits: ViewMut<f32, 2>,
     ) -> ferrokern::Result<()> {
-        let input = Embedding::new(&self.tokens, &*ids).plus(&self.positions, places.positions()?);
+        let input = Embedding::new(&self.tokens, places.ids).plus(&self.positions, places.positions);
         input.launch(stream, &mut *hidden)?;
         for (index, layer) in self.layers.iter().enumerate() {
             normed.normalize(stream, layer.attention_norm.of(hidden.view()))?;
             layer.qkv.of(normed).launch(stream, &mut qkv.fused)?;
-            let ([q, k, v], [keys, values]) = (qkv.split()?, &mut cache.layers[index]);
-            CacheAppend::new(k, places.slots()?).values(v, values).launch(stream, keys)?;
+            let [q, k, v] = qkv.split()?;
+            cache.append(stream, index, [k, v], places)?;
             cache.attend(stream, index, q, places, mixed)?;
             layer.attention_output.of(mixed).add_to(stream, hidden)?;
 
@@ -97,7 +100,7 @@ impl<T: Float> Decoder<T> for Gpt2<T> {
             expanded.fill(stream, |rows| up.launch(stream, rows))?;
             layer.down.of(expanded).add_to(stream, hidden)?;
         }
-        self.output_norm.of(hidden.view().slice(0, ids.shape()[0] - 1..)?).launch(stream, &mut *last)?;
+        self.output_norm.of(places.last_rows(stream, hidden, gathered)?).launch(stream, &mut *last)?;
         Linear::new(&*last, self.head.as_ref().unwrap_or(&self.tokens)).f32_output().launch(stream, logits)
     }
 }

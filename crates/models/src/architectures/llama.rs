@@ -1,9 +1,11 @@
 //! Llama and its kin, with the settings and tensor names of Hugging Face's `LlamaForCausalLM`.
 
-use ferrokern::{Activation, Embedding, Float, Linear, Op, RmsNorm, Rope, Stream, Tensor};
+use ferrokern::{Activation, Embedding, Float, Linear, Op, RmsNorm, Rope, Stream, Tensor, ViewMut};
 
 use super::{config, rope};
-use crate::decoder::{Decoder, Dimensions, Loader, PagedCache, Pass, Projection, Quantization, Weights};
+use crate::decoder::{
+    Decoder, Dimensions, Loader, PagedCache, Pass, Places, Projection, Quantization, Weights,
+};
 use crate::files::Settings;
 use crate::{Checkpoint, ModelFiles, Result};
 
@@ -113,20 +115,19 @@ impl<T: Float> Decoder<T> for Llama<T> {
     fn forward(
         &self,
         stream: &Stream,
-        Pass { ids, places, hidden, normed, qkv, query, mixed, expanded, last }: &mut Pass<T>,
+        places: &Places,
+        Pass { hidden, normed, qkv, query, mixed, expanded, gathered, last }: &mut Pass<T>,
         cache: &mut PagedCache<T>,
-        logits: &mut Tensor<f32, 2>,
+        logits: ViewMut<f32, 2>,
     ) -> ferrokern::Result<()> {
         let LlamaSettings { ref frequencies, rope_scale, epsilon, .. } = self.settings;
-        Embedding::new(&self.tokens, &*ids).launch(stream, &mut *hidden)?;
+        Embedding::new(&self.tokens, places.ids).launch(stream, &mut *hidden)?;
         for (index, layer) in self.layers.iter().enumerate() {
             normed.normalize(stream, RmsNorm::new(&*hidden, &layer.attention_norm).epsilon(epsilon))?;
             layer.qkv.of(normed).launch(stream, &mut qkv.fused)?;
-            let ([q, k, v], [keys, values]) = (qkv.split()?, &mut cache.layers[index]);
-            Rope::new(q, frequencies, places.positions()?)
-                .scale(rope_scale)
-                .append(k, v, places.slots()?, keys, values)
-                .launch(stream, &mut *query)?;
+            let [q, k, v] = qkv.split()?;
+            let rope = Rope::new(q, frequencies, places.positions).scale(rope_scale);
+            cache.rotate_and_append(stream, index, rope, [k, v], places, query)?;
             cache.attend(stream, index, query.view(), places, mixed)?;
             layer.attention_output.of(mixed).add_to(stream, hidden)?;
 
@@ -135,7 +136,7 @@ impl<T: Float> Decoder<T> for Llama<T> {
             expanded.fill(stream, |rows| swiglu.launch(stream, rows))?;
             layer.down.of(expanded).add_to(stream, hidden)?;
         }
-        let last_hidden = hidden.view().slice(0, ids.shape()[0] - 1..)?;
+        let last_hidden = places.last_rows(stream, hidden, gathered)?;
         RmsNorm::new(last_hidden, &self.output_norm).epsilon(epsilon).launch(stream, &mut *last)?;
         Linear::new(&*last, self.head.as_ref().unwrap_or(&self.tokens)).f32_output().launch(stream, logits)
     }

@@ -1,14 +1,11 @@
 //! JSON files whose errors name the file.
 
 use std::fmt::{Debug, Display};
-use std::fs::File;
-use std::io::{ErrorKind, Read};
 use std::path::{Path, PathBuf};
 
-use encoding_rs_io::DecodeReaderBytesBuilder;
 use serde::de::{DeserializeOwned, IgnoredAny};
 
-use super::Settings;
+use super::{Settings, read_text};
 use crate::{Error, Result};
 
 /// Enough to recognise a comment, a code fence or a web page by.
@@ -23,15 +20,7 @@ pub struct JsonFile {
 
 impl JsonFile {
     pub(super) fn read(path: PathBuf) -> Result<Self> {
-        let mut text = String::new();
-        let decoded = |file| DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(file);
-        let file = match File::open(&path).and_then(|file| decoded(file).read_to_string(&mut text)) {
-            Ok(_) => Self { path, text },
-            Err(cause) if cause.kind() == ErrorKind::InvalidData => {
-                return Err(Error::Malformed { path, cause: "it is not UTF-8 text".to_owned() });
-            }
-            Err(cause) => return Err(Error::Unreadable { path, cause }),
-        };
+        let file = Self { text: read_text(&path)?, path };
         // `tokenizers` panics on a syntax error in some sections, so the syntax is checked on its own.
         match serde_json::from_str(&file.text) {
             Ok(IgnoredAny) => Ok(file),

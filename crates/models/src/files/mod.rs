@@ -6,8 +6,11 @@ mod json;
 mod settings;
 
 use std::fmt;
+use std::fs::File;
+use std::io::{ErrorKind, Read};
 use std::path::{Path, PathBuf};
 
+use encoding_rs_io::DecodeReaderBytesBuilder;
 pub use json::JsonFile;
 pub(crate) use settings::Settings;
 
@@ -56,7 +59,7 @@ impl ModelFiles {
                 // A dangling link counts as present: reading it fails, where skipping it would hide a setting.
                 match path.symlink_metadata() {
                     Ok(_) => Ok(Some(path)),
-                    Err(cause) if cause.kind() == std::io::ErrorKind::NotFound => Ok(None),
+                    Err(cause) if cause.kind() == ErrorKind::NotFound => Ok(None),
                     Err(cause) => Err(Error::Unreadable { path, cause }),
                 }
             }
@@ -96,6 +99,19 @@ impl fmt::Display for ModelFiles {
             #[cfg(feature = "hub")]
             Source::Hub(repository) => repository.fmt(f),
         }
+    }
+}
+
+/// The text of a file in UTF-8, or in UTF-16 with a byte-order mark.
+pub(crate) fn read_text(path: &Path) -> Result<String> {
+    let (mut text, path) = (String::new(), path.to_owned());
+    let decoded = |file| DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(file);
+    match File::open(&path).and_then(|file| decoded(file).read_to_string(&mut text)) {
+        Ok(_) => Ok(text),
+        Err(cause) if cause.kind() == ErrorKind::InvalidData => {
+            Err(Error::Malformed { path, cause: "it is not UTF-8 text".to_owned() })
+        }
+        Err(cause) => Err(Error::Unreadable { path, cause }),
     }
 }
 

@@ -8,8 +8,8 @@ use serde_json::{Value, json};
 use crate::files::Settings;
 use crate::{ModelFiles, Result};
 
-/// The settings that a [`Sampling`](crate::decoder::Sampling) can give.
-const SAMPLING: [&str; 5] = ["do_sample", "temperature", "top_k", "top_p", "min_p"];
+/// The settings that a [`Request`](crate::decoder::Request) can give.
+const SAMPLING: [&str; 6] = ["do_sample", "temperature", "top_k", "top_p", "min_p", "repetition_penalty"];
 
 /// Settings that change no token, or only beside one of [`not_implemented`]. The caller sets the length.
 #[rustfmt::skip]
@@ -22,7 +22,7 @@ const HARMLESS: &[&str] = &[
 ];
 
 /// Settings that change the tokens, each with the value that turns it off.
-fn not_implemented() -> [(&'static str, Value); 24] {
+fn not_implemented() -> [(&'static str, Value); 23] {
     [
         ("bad_words_ids", json!([])),
         ("begin_suppress_tokens", json!([])),
@@ -42,7 +42,6 @@ fn not_implemented() -> [(&'static str, Value); 24] {
         ("num_beams", json!(1)),
         ("num_return_sequences", json!(1)),
         ("penalty_alpha", json!(0)),
-        ("repetition_penalty", json!(1)),
         ("sequence_bias", json!([])),
         ("stop_strings", json!([])),
         ("suppress_tokens", json!([])),
@@ -74,7 +73,9 @@ pub struct GenerationConfig {
     pub top_p: f32,
     /// 0 unless it is set.
     pub min_p: f32,
-    /// The names of its settings that are not implemented, such as `repetition_penalty`.
+    /// 1 unless it is set. It applies with or without sampling.
+    pub repetition_penalty: f32,
+    /// The names of its settings that are not implemented, such as `num_beams`.
     pub unsupported: Vec<String>,
     pub(super) stop_ids: Vec<u32>,
 }
@@ -111,6 +112,7 @@ impl GenerationConfig {
             top_k: file.optional::<isize>("top_k")?.unwrap_or(50).try_into().unwrap_or(0),
             top_p: file.optional("top_p")?.unwrap_or(1.0),
             min_p: file.optional("min_p")?.unwrap_or(0.0),
+            repetition_penalty: file.optional("repetition_penalty")?.unwrap_or(1.0),
             stop_ids: match file.optional("eos_token_id")? {
                 Some(Ids::One(id)) => vec![id],
                 Some(Ids::Several(ids)) => ids,

@@ -1,17 +1,22 @@
-//! Text from a language model: tokenize, prefill, then one replay of a graph for each token.
+//! Text from a language model: its tokenizer and chat template around a [`Scheduler`].
 
+mod chat;
+mod completions;
 mod config;
+mod stop;
 
 use std::fmt;
 use std::sync::Arc;
 
+pub use chat::{ChatTemplate, Message};
+pub use completions::{Completions, Generation, Token};
 pub use config::GenerationConfig;
 pub(crate) use config::setting_names;
-use ferrokern::{Float, Graph, Pinned, Stream};
+use ferrokern::{Float, Stream};
 
-use crate::decoder::{Decoder, Quantization, Sampling, Sequence};
+use crate::decoder::{Batch, Decoder, Limits, Quantization, Request, Sampling, Scheduler};
 use crate::tokenizer::Tokenizer;
-use crate::{Error, ModelFiles, Result, architectures};
+use crate::{ModelFiles, Result, architectures};
 
 /// The type that a model runs in. It is exhaustive, since a program has to name a type for each.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
@@ -78,6 +83,11 @@ impl<T: Float> Generator<T> {
         self.tokenizer.encode(prompt)
     }
 
+    /// The ids of a chat, up to where the assistant's reply starts. The template writes all its special tokens.
+    pub fn tokenize_chat(&self, template: &ChatTemplate, messages: &[Message]) -> Result<Vec<u32>> {
+        self.tokenizer.encode_bare(&template.render(messages, self.tokenizer.special_tokens())?)
+    }
+
     /// Runs the model on `prompt`, and returns the tokens that follow it.
     ///
     /// They end after `max_tokens`, with the model's end-of-text token, or when its context is full.
@@ -87,106 +97,42 @@ impl<T: Float> Generator<T> {
         max_tokens: usize,
         sampling: Sampling,
     ) -> Result<Generation<'_, T>> {
-        let (stream, limit) = (&self.stream, self.model.dimensions().context);
-        if !(1..=limit).contains(&prompt.len()) {
-            return Err(Error::TokenCount { count: prompt.len(), limit });
-        }
-        // The last token is never taken in, so it needs no room.
-        let capacity = prompt.len().saturating_add(max_tokens.saturating_sub(1));
-        let mut sequence = Sequence::new(self.model.clone(), stream, capacity, sampling)?;
-        sequence.prefill(prompt)?;
-        let mut picked = [stream.device().pinned(1)?, stream.device().pinned(1)?];
-        stream.download_async(sequence.token(), &mut picked[0])?;
-        let generation = Generation {
-            generator: self,
-            step: stream.capture(|_| sequence.launch_step())?,
-            left: max_tokens.min(sequence.room() + 1),
-            text: Box::new(self.tokenizer.text_after(prompt)),
-            sequence,
-            picked,
-        };
-        generation.require_finite_logits().map(|()| generation)
-    }
-}
-
-/// A generated token.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Token {
-    /// Its id.
-    pub id: u32,
-    /// What it adds to the text. The bytes of a character that it only begins come with a later token, or
-    /// as U+FFFD with the last.
-    pub text: String,
-}
-
-/// The tokens of [`Generator::generate`], as they come. The device always runs one step ahead of them.
-pub struct Generation<'a, T> {
-    generator: &'a Generator<T>,
-    sequence: Sequence<T>,
-    step: Graph,
-    /// The next token, and room for the one after it.
-    picked: [Pinned<i32>; 2],
-    left: usize,
-    text: Box<dyn FnMut(u32, bool) -> Result<String> + Send + 'a>,
-}
-
-impl<T: Float> Generation<'_, T> {
-    fn next_token(&mut self) -> Result<Token> {
-        self.left -= 1;
-        if self.left > 0 {
-            self.sequence.advance()?;
-            self.step.replay()?;
-            self.generator.stream.download_async(self.sequence.token(), &mut self.picked[1])?;
-        }
-        let id = self.picked[0].as_slice().map_err(|error| self.explain(error))?[0] as u32;
-        self.picked.swap(0, 1);
-        if self.left == 0 || self.generator.config.stop_ids.contains(&id) {
-            self.left = 0;
-            self.require_finite_logits()?;
-        }
-        Ok(Token { id, text: (self.text)(id, self.left == 0)? })
+        let request = Request::new(prompt, max_tokens).sampling(sampling);
+        request.cached_tokens(self.model.dimensions())?;
+        self.generate_batch(vec![request], Limits::default()).map(Generation)
     }
 
-    /// Sampling refuses logits that are NaN, which come from an overflow in the layers.
-    fn explain(&self, error: ferrokern::Error) -> Error {
-        if !matches!(&error, ferrokern::Error::Index(bad) if bad.argument == "logits") {
-            return error.into();
-        }
-        // The step that runs ahead has met the same NaN, and its error should not be left on the stream.
-        let _ = self.generator.stream.download(self.sequence.token());
-        Error::Overflow { element: T::NAME }
+    /// Runs `requests` by continuous batching. It lowers `limits` to what they need, and to the device's free memory.
+    ///
+    /// ```no_run
+    /// use ferrokern_models::decoder::{Limits, Request};
+    /// # fn run(generator: ferrokern_models::Generator<ferrokern::bf16>) -> ferrokern_models::Result<()> {
+    ///
+    /// let requests = vec![Request::new(generator.tokenize("1, 2,")?, 20), Request::new(generator.tokenize("A")?, 5)];
+    /// let mut texts = [String::new(), String::new()];
+    /// for update in generator.generate_batch(requests, Limits::default())? {
+    ///     let update = update?;
+    ///     texts[update.request].extend(update.token.map(|token| token.text));
+    ///     update.end.transpose()?;
+    /// }
+    /// # Ok(()) }
+    /// ```
+    pub fn generate_batch(&self, requests: Vec<Request>, limits: Limits) -> Result<Completions<'_, T>> {
+        let limits = limits.for_requests(&requests, self.model.dimensions());
+        Ok(Completions::new(self.scheduler(limits)?, &self.tokenizer, requests))
     }
 
-    /// Checks the latest step, whose token may never be read. Sampling would also accept an infinite logit.
-    fn require_finite_logits(&self) -> Result<()> {
-        let stream = &self.generator.stream;
-        stream.download(self.sequence.token()).map_err(|error| self.explain(error))?;
-        let logits = stream.download(self.sequence.logits())?;
-        if logits.iter().all(|logit| logit.is_finite()) {
-            Ok(())
-        } else {
-            Err(Error::Overflow { element: T::NAME })
-        }
-    }
-}
-
-impl<T: Float> Iterator for Generation<'_, T> {
-    type Item = Result<Token>;
-
-    fn next(&mut self) -> Option<Result<Token>> {
-        (self.left > 0).then(|| self.next_token().inspect_err(|_| self.left = 0))
+    /// A scheduler for requests that are not known yet. It lowers `limits` to the device's free memory.
+    pub fn scheduler(&self, limits: Limits) -> Result<Scheduler<T>> {
+        // The memory of an earlier batch counts as free only once its stream has been synchronised.
+        self.stream.synchronize()?;
+        let limits = limits.for_memory::<T>(self.stream.device(), self.model.dimensions())?;
+        Scheduler::new(Batch::new(self.model.clone(), &self.stream, limits)?, &self.config.stop_ids)
     }
 }
 
 impl<T> fmt::Debug for Generator<T> {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.debug_struct("Generator").field("dimensions", &self.model.dimensions()).finish_non_exhaustive()
-    }
-}
-
-impl<T> fmt::Debug for Generation<'_, T> {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.debug_struct("Generation").field("left", &self.left).finish_non_exhaustive()
     }
 }

@@ -48,6 +48,7 @@ enum Tokens {
 }
 
 /// The special tokens that a model's settings name.
+#[derive(Default)]
 pub struct SpecialTokens {
     named: BTreeMap<String, AddedToken>,
     others: Vec<AddedToken>,
@@ -57,6 +58,10 @@ impl SpecialTokens {
     /// The text of a token such as `cls_token`.
     pub fn named(&self, name: &str) -> Option<&str> {
         self.named.get(name).map(|token| token.content.as_str())
+    }
+
+    pub fn names_and_texts(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.named.iter().map(|(name, token)| (name.as_str(), token.content.as_str()))
     }
 
     fn read(&mut self, config: &mut Settings) -> Result<()> {

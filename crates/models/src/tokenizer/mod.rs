@@ -6,6 +6,7 @@ mod file;
 
 use std::path::PathBuf;
 
+use added::SpecialTokens;
 use class::Class;
 use tokenizers::normalizers::{Lowercase, Sequence};
 use tokenizers::{
@@ -28,7 +29,7 @@ const HARMLESS: &[&str] = &[
     // Padding, windows and offsets, and the arguments of the last call.
     "max_length", "model_input_names", "pad_to_multiple_of", "pad_token_type_id", "padding", "padding_side",
     "stride", "trim_offsets", "truncation", "truncation_strategy",
-    // Chat and infilling, since no template is applied.
+    // Chat and infilling. `ChatTemplate` reads the first.
     "chat_template", "response_schema", "suffix_first", "use_default_system_prompt",
     // transformers ignores these beside a tokenizer.json.
     "add_bos_token", "add_eos_token", "do_basic_tokenize", "errors", "never_split", "sp_model_kwargs",
@@ -42,6 +43,7 @@ pub struct Tokenizer {
     model_max_length: usize,
     truncation_side: TruncationDirection,
     max_tokens: usize,
+    special: SpecialTokens,
 }
 
 impl Tokenizer {
@@ -66,13 +68,20 @@ impl Tokenizer {
         // The file keeps whatever its last user set: MiniLM's pads and cuts every text to 128 tokens.
         inner.with_padding(None);
         let path = file.path().to_owned();
-        let mut tokenizer = Self { path, inner, model_max_length, truncation_side, max_tokens: usize::MAX };
+        let mut tokenizer = Self {
+            path,
+            inner,
+            model_max_length,
+            truncation_side,
+            max_tokens: usize::MAX,
+            special: Default::default(),
+        };
         tokenizer.set_truncation(None)?;
 
         let class = Class::of(files, &mut config, tokenizer.inner.get_model())?;
         let special = added::add_tokens(files, &mut config, class, &mut tokenizer)?;
         class.apply(&mut config, &special, &mut tokenizer)?;
-        config.finish(HARMLESS).map(|()| tokenizer)
+        config.finish(HARMLESS).map(|()| Self { special, ..tokenizer })
     }
 
     /// The limit in tokenizer_config.json, or `usize::MAX`.
@@ -105,11 +114,19 @@ impl Tokenizer {
         self.encode_cut(text).map(|(ids, _)| ids)
     }
 
-    /// The same, and whether the text was [cut](Self::cut_at).
+    /// The ids of `text`, with no special tokens but those that it spells.
+    pub fn encode_bare(&self, text: &str) -> Result<Vec<u32>> {
+        Ok(self.encoding(text, false)?.get_ids().to_vec())
+    }
+
+    /// The name and the text of each token such as `bos_token`.
+    pub fn special_tokens(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.special.names_and_texts()
+    }
+
+    /// As [`encode`](Self::encode), and whether the text was [cut](Self::cut_at).
     pub fn encode_cut(&self, text: &str) -> Result<(Vec<u32>, bool)> {
-        let encoding: Encoding = file::catching(|| self.inner.encode_fast(text, true))
-            .map_err(|cause| self.error(cause))?
-            .map_err(|cause| self.error(cause))?;
+        let encoding = self.encoding(text, true)?;
         let mut ids = encoding.get_ids().to_vec();
         let mut of_text = (0..ids.len()).filter(|&index| encoding.get_special_tokens_mask()[index] == 0);
         let outermost = match self.truncation_side {
@@ -148,6 +165,12 @@ impl Tokenizer {
             }
             Ok(text.map(|text| without(echo.take(), text)).unwrap_or_default())
         }
+    }
+
+    fn encoding(&self, text: &str, adds_special_tokens: bool) -> Result<Encoding> {
+        file::catching(|| self.inner.encode_fast(text, adds_special_tokens))
+            .map_err(|cause| self.error(cause))?
+            .map_err(|cause| self.error(cause))
     }
 
     /// Adds `tokens`, in place of any of the same text.

@@ -47,8 +47,8 @@ impl Embed {
             !has_dash || self.texts.len() == 1,
             "`-` reads standard input, so it goes with no other text"
         );
-        let input =
-            self.input.as_deref().or(has_dash.then_some(Path::new("-"))).map(Input::open).transpose()?;
+        let input = self.input.as_deref().or(has_dash.then_some(Path::new("-")));
+        let input = input.map(|path| Input::open(path, "Embedding")).transpose()?;
         let (embedder, mut first) = (self.embedder()?, None);
         let Some(mut input) = input else {
             return self.print(output, &self.texts, embedder.encode(&self.texts)?, &mut first);

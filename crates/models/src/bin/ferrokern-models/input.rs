@@ -19,15 +19,16 @@ pub struct Input {
     pub bar: ProgressBar,
     /// How many lines so far were blank, and so gave no text.
     pub blank_lines: usize,
+    /// The number of the line that was read last.
+    pub lines: usize,
     bytes: Bytes<BufReader<Box<dyn Read>>>,
-    lines: usize,
     is_after_carriage_return: bool,
     has_ended: bool,
 }
 
 impl Input {
-    /// `-` is standard input.
-    pub fn open(path: &Path) -> Result<Self> {
+    /// `-` is standard input. `activity` labels the progress bar.
+    pub fn open(path: &Path, activity: &'static str) -> Result<Self> {
         let (name, source, bar): (_, Box<dyn Read>, _) = if path == "-" {
             // A bar would overwrite what the user types.
             let bar = if io::stdin().is_terminal() { ProgressBar::hidden() } else { bar(None) };
@@ -39,6 +40,7 @@ impl Input {
             ensure!(!metadata.is_dir(), "cannot read {name}: it is a folder");
             (name, Box::new(file), bar(metadata.is_file().then_some(metadata.len())))
         };
+        bar.set_message(activity);
         let text =
             DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(bar.wrap_read(source));
         let bytes = BufReader::new(Box::new(text) as Box<dyn Read>).bytes();
@@ -70,7 +72,7 @@ impl Input {
     }
 
     /// A line ends with LF, CR LF, CR or the input.
-    fn line(&mut self) -> Result<Option<String>> {
+    pub fn line(&mut self) -> Result<Option<String>> {
         self.lines += 1;
         let (name, number, mut line) = (&self.name, self.lines, Vec::new());
         let not_text = || anyhow!("line {number} of {name} is not UTF-8 text: save it as UTF-8");
@@ -100,8 +102,8 @@ impl Input {
 /// It shows on stderr, if that is a terminal.
 fn bar(bytes: Option<u64>) -> ProgressBar {
     let (bar, template) = match bytes {
-        Some(bytes) => (ProgressBar::new(bytes), "Embedding {wide_bar} {percent}%, {eta} left"),
-        None => (ProgressBar::no_length(), "Embedding {spinner} {bytes} read"),
+        Some(bytes) => (ProgressBar::new(bytes), "{msg} {wide_bar} {percent}%, {eta} left"),
+        None => (ProgressBar::no_length(), "{msg} {spinner} {bytes} read"),
     };
     let style = ProgressStyle::with_template(template).expect("the template is valid");
     bar.with_style(style).with_finish(ProgressFinish::AndClear)

@@ -17,13 +17,13 @@ const PROMPT: &str = "w5 w12 w19";
 const IDS: [u32; 3] = [5, 12, 19];
 
 /// Asks for four tokens.
-fn command(model: &TinyModel, arguments: &[&str]) -> Outcome {
+pub fn command(model: &TinyModel, arguments: &[&str]) -> Outcome {
     let mut command = Command::new(env!("CARGO_BIN_EXE_ferrokern-models"));
     command.args(["generate", "--device", "sim", "--max-tokens", "4", "--model"]).arg(model.folder());
     run(command.args(arguments))
 }
 
-fn spelled(ids: &[u32]) -> String {
+pub fn spelled(ids: &[u32]) -> String {
     ids.iter().map(|id| format!(" w{id}")).collect()
 }
 
@@ -62,13 +62,17 @@ fn text_that_ends_inside_a_character_is_not_lost() {
 }
 
 #[test]
-fn plain_output_continues_the_prompt_and_claims_no_speed_for_the_simulator() {
+fn plain_output_continues_the_prompt_and_its_times_are_marked_as_simulated() {
     let model = llama();
     let Outcome { stdout, stderr, .. } =
         command(&model, &["--dtype", "f32", "--top-k", "9", "--seed", "7", PROMPT]);
     let ids = generate(&model, &IDS, 4, Sampling::new(1.0, 7).top_k(9)).unwrap();
     assert_eq!(stdout, format!("{PROMPT}{}\n", spelled(&ids)), "{stderr}");
-    assert!(stderr.contains("4 new") && !stderr.contains("a second"), "{stderr}");
+    for words in
+        ["3 tokens of prompt and 4 new", "tokens a second", "time to the first token", "on the simulator"]
+    {
+        assert!(stderr.contains(words), "no {words:?} in: {stderr}");
+    }
 }
 
 #[test]
@@ -128,7 +132,7 @@ fn a_model_that_asks_for_sampling_or_a_penalty_gets_a_notice() {
     model.set(file, "novelty", 2);
     let notes = notes(&[PROMPT]);
     for words in
-        [file, "greedy", "--temperature 0.6 --top-k 50 --top-p 0.9", "`novelty`", "`repetition_penalty`"]
+        [file, "greedy", "--temperature 0.6 --top-k 50 --top-p 0.9", "`novelty`", "--repetition-penalty 1.1"]
     {
         assert!(notes.contains(words), "no {words:?} in: {notes}");
     }

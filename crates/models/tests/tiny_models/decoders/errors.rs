@@ -137,5 +137,8 @@ fn a_prompt_that_the_model_cannot_take() {
 fn activations_that_overflow() {
     let mut model = llama();
     model.edit_weight("model.layers.0.mlp.down_proj.weight", |weight| weight.values.fill(60_000.0));
-    assert_fails!(load::<f16>(&model).unwrap().generate(&text(3), 2, Sampling::default()), Overflow, "f16");
+    let generator = load::<f16>(&model).unwrap();
+    let mut generation = generator.generate(&text(3), 2, Sampling::default()).unwrap();
+    assert_fails!(generation.next().unwrap(), Overflow, "f16");
+    assert!(generation.next().is_none());
 }

@@ -1,10 +1,13 @@
 //! A tiny Llama and a tiny GPT-2 with random weights, laid out as transformers saves them.
 
+mod batching;
+mod chat;
 mod command;
 mod errors;
 mod forward;
 mod quantized;
 mod reference;
+mod requests;
 mod tokens;
 
 use std::collections::BTreeMap;

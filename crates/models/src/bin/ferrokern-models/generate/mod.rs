@@ -1,0 +1,155 @@
+//! `ferrokern-models generate`.
+
+mod jobs;
+mod printer;
+mod settings;
+mod timing;
+
+use std::io::Write;
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+
+use anyhow::{Result, ensure};
+use ferrokern::{Float, Stream, bf16, f16};
+use ferrokern_models::decoder::{Limits, Quantization, Update};
+use ferrokern_models::{ChatTemplate, Generator, ModelFiles, Precision};
+use jobs::{Job, Prompt};
+use printer::Printer;
+use settings::Settings;
+use timing::Timing;
+
+use crate::ModelOptions;
+
+/// Continues texts with a Llama or a GPT-2, many at a time. Greedy, unless a temperature or a filter is given
+#[derive(clap::Args)]
+pub struct Generate {
+    #[command(flatten)]
+    options: ModelOptions,
+
+    /// Read a request from each line of this JSON Lines file: {"prompt": ...} or {"messages": [...]}, with any
+    /// settings of its own, such as "max_tokens". `-` is standard input
+    #[arg(long, value_name = "FILE", conflicts_with = "prompts")]
+    input: Option<PathBuf>,
+
+    /// Take each prompt as a user's message, and apply the model's chat template
+    #[arg(long)]
+    chat: bool,
+
+    /// Print a line of JSON for each request, in order: {"tokens": [...], "text": ...} or {"error": ...}
+    #[arg(long)]
+    json: bool,
+
+    /// The type to run in [default: bf16 for a Llama, f16 for a GPT-2]
+    #[arg(long, value_enum)]
+    dtype: Option<Precision>,
+
+    /// Round the layers' weights to this at load
+    #[arg(long, value_enum, value_name = "FORMAT")]
+    quantize: Option<Quantization>,
+
+    /// The start of each text
+    #[arg(required_unless_present = "input", value_name = "PROMPT")]
+    prompts: Vec<String>,
+
+    #[command(flatten, next_help_heading = "Settings, for each request that lacks its own")]
+    settings: Settings,
+
+    #[command(flatten, next_help_heading = "Batching")]
+    batching: Batching,
+}
+
+#[derive(clap::Args)]
+struct Batching {
+    /// The most requests that run at once [default: 128]
+    #[arg(long, value_name = "N")]
+    max_sequences: Option<NonZeroUsize>,
+
+    /// The most tokens of a step. Longer prompts are cut into chunks [default: 2048]
+    #[arg(long, value_name = "N")]
+    step_tokens: Option<NonZeroUsize>,
+
+    /// The most tokens in the KV cache [default: what the requests need, if the GPU has room]
+    #[arg(long, value_name = "N")]
+    cache_tokens: Option<NonZeroUsize>,
+}
+
+impl Batching {
+    fn limits(&self) -> Limits {
+        let usual = Limits::default();
+        Limits {
+            sequences: self.max_sequences.map_or(usual.sequences, usize::from),
+            step_tokens: self.step_tokens.map_or(usual.step_tokens, usize::from),
+            cache_tokens: self.cache_tokens.map_or(usual.cache_tokens, usize::from),
+            ..usual
+        }
+    }
+}
+
+impl Generate {
+    pub fn run(&self, output: &mut impl Write) -> Result<()> {
+        let mut jobs = match &self.input {
+            Some(path) => jobs::from_file(path, &self.settings)?,
+            None => jobs::from_arguments(&self.prompts, &self.settings),
+        };
+        if self.chat {
+            jobs = jobs.into_iter().map(|job| Job { prompt: job.prompt.into_chat(), ..job }).collect();
+        }
+        let (files, stream) = self.options.open()?;
+        let mut printer = Printer::new(output, &jobs, self.json);
+        match self.dtype.map_or_else(|| Precision::usual_for(&files), Ok)? {
+            Precision::F16 => self.run_in::<f16>(&files, &stream, &jobs, &mut printer),
+            Precision::Bf16 => self.run_in::<bf16>(&files, &stream, &jobs, &mut printer),
+            Precision::F32 => self.run_in::<f32>(&files, &stream, &jobs, &mut printer),
+        }?;
+        ensure!(printer.failures == 0, "{} of {} requests failed", printer.failures, jobs.len());
+        Ok(())
+    }
+
+    fn run_in<T: Float>(
+        &self,
+        files: &ModelFiles,
+        stream: &Stream,
+        jobs: &[Job],
+        printer: &mut Printer,
+    ) -> Result<()> {
+        // The template comes first, so that a model without one costs no download of weights.
+        let has_chat = jobs.iter().any(|job| matches!(job.prompt, Prompt::Chat(_)));
+        let template = has_chat.then(|| ChatTemplate::load(files)).transpose()?;
+        let generator = Generator::<T>::load_quantized(files, stream, self.quantize)?;
+        settings::give_notice(generator.config(), &Vec::from_iter(jobs.iter().map(|job| &job.settings)));
+
+        // A job whose prompt cannot be tokenized gives no request, so each request keeps the index of its job.
+        let (mut requests, mut indices, mut lengths) = (Vec::new(), Vec::new(), Vec::new());
+        for (index, job) in jobs.iter().enumerate() {
+            let ids = match &job.prompt {
+                Prompt::Text(text) => generator.tokenize(text),
+                Prompt::Chat(messages) => {
+                    generator.tokenize_chat(template.as_ref().expect("it has a chat"), messages)
+                }
+            };
+            match ids {
+                Ok(ids) => {
+                    indices.push(index);
+                    lengths.push(ids.len());
+                    requests.push(job.settings.request(ids));
+                }
+                Err(error) => printer.add(index, None, Some(Err(error)))?,
+            }
+        }
+
+        let mut timing = Timing::start(requests.len());
+        let mut completions = generator.generate_batch(requests, self.batching.limits())?;
+        for (request, &index) in indices.iter().enumerate() {
+            jobs[index].settings.stop.iter().for_each(|string| completions.stop_at(request, string));
+        }
+        for update in completions {
+            let Update { request, token, end, .. } = update?;
+            if token.is_some() {
+                timing.count_token(request);
+            }
+            printer.add(indices[request], token, end.map(|end| end.map(drop)))?;
+        }
+        eprintln!("{}", timing.summary(&lengths, stream.device().properties().simulated));
+        Ok(())
+    }
+}

@@ -1,0 +1,118 @@
+//! What one forward pass reads and writes.
+
+use ferrokern::{Embedding, Float, Op, Result, Stream, Tensor, View};
+
+use super::{Decoder, Dimensions, Input};
+
+/// The activations of one forward pass. Each has a row for each token, unless it says otherwise.
+#[expect(missing_docs)]
+#[non_exhaustive]
+pub struct Pass<T> {
+    /// The residual stream.
+    pub hidden: Tensor<T, 2>,
+    pub normed: Input<T>,
+    pub qkv: Qkv<T>,
+    /// The queries, once they are rotated.
+    pub query: Tensor<T, 3>,
+    /// The output of attention.
+    pub mixed: Input<T>,
+    pub expanded: Input<T>,
+    /// A row for each sequence: room for [`Places::last_rows`].
+    pub gathered: Tensor<T, 2>,
+    /// A row for each sequence: what the head reads.
+    pub last: Tensor<T, 2>,
+}
+
+impl<T: Float> Pass<T> {
+    pub(super) fn new(
+        stream: &Stream,
+        model: &dyn Decoder<T>,
+        Shape { tokens, rows }: Shape,
+    ) -> Result<Self> {
+        let dimensions @ Dimensions { hidden, heads, kv_heads, head_dim, expanded, .. } = model.dimensions();
+        let input = |width: usize| Input::zeros(stream, [tokens, width], model.quantization());
+        let width = |heads: usize| heads.saturating_mul(head_dim);
+        let fused = stream.zeros([tokens, width(heads.saturating_add(kv_heads.saturating_mul(2)))])?;
+        Ok(Self {
+            hidden: stream.zeros([tokens, hidden])?,
+            normed: input(hidden)?,
+            qkv: Qkv { fused, dimensions },
+            query: stream.zeros([tokens, heads, head_dim])?,
+            mixed: input(width(heads))?,
+            expanded: input(expanded)?,
+            gathered: stream.zeros([rows, hidden])?,
+            last: stream.zeros([rows, hidden])?,
+        })
+    }
+
+    /// A bound on the bytes that each token takes, with the 8-bit copies of a quantized model's inputs.
+    pub(super) fn token_bytes(
+        Dimensions { hidden, heads, kv_heads, head_dim, expanded, .. }: Dimensions,
+    ) -> usize {
+        let widths = [(4, hidden), (3 * head_dim, heads), (2 * head_dim, kv_heads), (1, expanded)];
+        let elements = widths
+            .iter()
+            .fold(0usize, |sum, (count, width)| sum.saturating_add(width.saturating_mul(*count)));
+        elements.saturating_mul(size_of::<T>() + 1)
+    }
+}
+
+/// The tokens and the sequences that a pass has room for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Shape {
+    pub tokens: usize,
+    pub rows: usize,
+}
+
+/// The tokens of one forward pass, packed one sequence after another, and where they belong. Padding follows them.
+pub struct Places<'a> {
+    /// Each token's id.
+    pub ids: View<'a, i32, 1>,
+    /// Where each token is in its sequence.
+    pub positions: View<'a, i32, 1>,
+    pub(super) slots: View<'a, i32, 1>,
+    pub(super) starts: View<'a, i32, 1>,
+    pub(super) lengths: View<'a, i32, 1>,
+    pub(super) table: View<'a, i32, 2>,
+    /// The index of each sequence's last token, unless each has only one.
+    pub(super) lasts: Option<View<'a, i32, 1>>,
+}
+
+impl Places<'_> {
+    pub(super) fn is_decode(&self) -> bool {
+        self.lasts.is_none()
+    }
+
+    /// The row of `hidden` for each sequence's last token. If they are not all its rows, it queues their copy
+    /// into `gathered`.
+    pub fn last_rows<'a, T: Float>(
+        &self,
+        stream: &Stream,
+        hidden: &'a Tensor<T, 2>,
+        gathered: &'a mut Tensor<T, 2>,
+    ) -> Result<View<'a, T, 2>> {
+        let Some(lasts) = self.lasts else { return Ok(hidden.view()) };
+        Embedding::new(hidden, lasts).launch(stream, &mut *gathered)?;
+        Ok(gathered.view())
+    }
+}
+
+/// Each token's queries, keys and values, side by side.
+pub struct Qkv<T> {
+    /// What one product writes.
+    pub fused: Tensor<T, 2>,
+    dimensions: Dimensions,
+}
+
+impl<T: Float> Qkv<T> {
+    /// The three parts, as `[tokens, heads, head_dim]`.
+    pub fn split(&self) -> Result<[View<'_, T, 3>; 3]> {
+        let Dimensions { heads, kv_heads, head_dim, .. } = self.dimensions;
+        let all = self.fused.view().reshape([self.fused.shape()[0], heads + 2 * kv_heads, head_dim])?;
+        Ok([
+            all.slice(1, ..heads)?,
+            all.slice(1, heads..heads + kv_heads)?,
+            all.slice(1, heads + kv_heads..)?,
+        ])
+    }
+}
