@@ -39,7 +39,7 @@ fn each_line_has_its_own_settings_and_the_flags_for_the_rest() {
     let likeliest = greedy(reference::llama, &model, &[5, 12], 6);
     let drawn = generate(&model, &[7], 4, Sampling::new(3.0, 5)).unwrap();
     let requests = [
-        json!({"prompt": "w5 w12", "max_tokens": 6, "top_p": null}),
+        json!({"prompt": "w5 w12", "max_tokens": 6.0, "top_p": null}),
         json!({"prompt": "w5 w12", "max_tokens": 0}),
         json!({"prompt": "w7", "temperature": 3}),
         json!({"prompt": "w7", "top_k": 9, "seed": 8}),
@@ -93,6 +93,7 @@ fn a_malformed_line_is_named_before_the_model_is_read() {
         (r#"{"messages": [{"role": "user"}]}"#, "`content`"),
         (r#"{"prompt": "w1", "max_new_tokens": 1}"#, "`max_new_tokens` is unknown"),
         (r#"{"prompt": "w1", "max_tokens": -1}"#, "`max_tokens` is invalid"),
+        (r#"{"prompt": "w1", "seed": 1.5}"#, "`seed` is invalid"),
         (r#"{"prompt": "w1", "top_p": 1.5}"#, "`top_p` is 1.5"),
         (r#"{"prompt": "w1", "temperature": 1e99}"#, "`temperature` is inf"),
         (r#"{"prompt": "w1", "stop": ""}"#, "`stop` has an empty string"),

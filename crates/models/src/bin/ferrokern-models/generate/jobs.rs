@@ -73,14 +73,14 @@ fn parse(line: &str, flags: &Settings) -> Result<(Prompt, Settings)> {
     let mut fields = Fields::parse(line)?;
     let (text, messages) = (fields.take("prompt")?, fields.take::<Vec<Message>>("messages")?);
     let settings = Settings {
-        max_tokens: fields.take("max_tokens")?.or(flags.max_tokens),
+        max_tokens: fields.whole("max_tokens")?.or(flags.max_tokens),
         stop: match fields.take("stop")? {
             Some(Stop::One(string)) => vec![string],
             Some(Stop::Several(strings)) => strings,
             None => flags.stop.clone(),
         },
         temperature: fields.number("temperature", settings::temperature)?.or(flags.temperature),
-        top_k: fields.take("top_k")?.or(flags.top_k),
+        top_k: fields.whole("top_k")?.or(flags.top_k),
         top_p: fields.number("top_p", settings::share)?.or(flags.top_p),
         min_p: fields.number("min_p", settings::share)?.or(flags.min_p),
         repetition_penalty: fields
@@ -88,7 +88,7 @@ fn parse(line: &str, flags: &Settings) -> Result<(Prompt, Settings)> {
             .or(flags.repetition_penalty),
         frequency_penalty: fields.number("frequency_penalty", settings::finite)?.or(flags.frequency_penalty),
         presence_penalty: fields.number("presence_penalty", settings::finite)?.or(flags.presence_penalty),
-        seed: fields.take("seed")?.or(flags.seed),
+        seed: fields.whole("seed")?.or(flags.seed),
     };
     if let Some(name) = fields.0.keys().next() {
         bail!("`{}` is unknown: the fields are {FIELDS}", name.escape_debug());
@@ -119,6 +119,16 @@ impl Fields {
     fn take<T: DeserializeOwned>(&mut self, name: &str) -> Result<Option<T>> {
         let value = self.0.remove(name).unwrap_or_default();
         serde_json::from_value(value).map_err(|cause| anyhow!("`{name}` is invalid: {cause}"))
+    }
+
+    /// pandas writes 3 as 3.0 in a column that has gaps. From 2⁵³ on, such a number may have lost digits.
+    fn whole<T: DeserializeOwned>(&mut self, name: &str) -> Result<Option<T>> {
+        if let Some(value) = self.0.get_mut(name)
+            && let Some(x) = value.as_f64().filter(|x| x.fract() == 0.0 && (0.0..2f64.powi(53)).contains(x))
+        {
+            *value = (x as u64).into();
+        }
+        self.take(name)
     }
 
     fn number(&mut self, name: &str, check: Check) -> Result<Option<f32>> {
