@@ -46,7 +46,8 @@ impl FloatOp for Step {
         let sequence_pages = context.div_ceil(PAGE_TOKENS);
         let step_tokens = Limits::one_sequence(context).step_tokens.max(sequences);
         let cache_tokens = sequences.saturating_mul(sequence_pages).saturating_mul(PAGE_TOKENS);
-        let mut batch = Batch::new(model, stream, Limits { sequences, step_tokens, context, cache_tokens })?;
+        let mut batch =
+            Batch::new(model, stream, Limits { sequences, step_tokens, context, cache_tokens }, None)?;
         tensors.count::<T>(2 * layers * sequences * context * kv_heads * head_dim);
 
         // Each sequence's prompt fills its pages, and every step takes in its last position again.

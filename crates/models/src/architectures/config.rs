@@ -33,7 +33,8 @@ pub(super) fn open(files: &ModelFiles, model_type: &str) -> Result<Settings> {
     let mut config = files.settings("config.json")?;
     // It comes first, so that another architecture is reported as that, and not by its settings.
     take_model_type(&mut config, &[model_type])?;
-    if let Some(quantization) = config.optional::<Value>("quantization_config")? {
+    if let Some(quantization) = config.optional("quantization_config")?.filter(|it| !is_only_an_fp8_cache(it))
+    {
         let expected =
             "none: quantized checkpoints are not read, so use the model that this one was made from";
         return Err(config.unsupported("quantization_config", quantization, expected));
@@ -49,6 +50,19 @@ pub(super) fn finish(config: Settings, harmless: &[&str]) -> Result<()> {
     // Old versions of transformers saved the settings for generation here.
     let generation: Vec<_> = generate::setting_names().collect();
     config.finish(&[harmless, HARMLESS, &generation].concat())
+}
+
+/// Whether a `quantization_config` of compressed-tensors leaves the model as it is, and only adds scales for its cache.
+fn is_only_an_fp8_cache(config: &Value) -> bool {
+    let is_empty = |value: &Value| value.is_null() || value.as_object().is_some_and(|it| it.is_empty());
+    let is_idle = |group: &Value| {
+        ["weights", "input_activations", "output_activations"].iter().all(|it| group[it].is_null())
+    };
+    let cache = &config["kv_cache_scheme"];
+    config["quant_method"] == "compressed-tensors"
+        && (cache["type"] == "float" && cache["num_bits"] == 8)
+        && config["config_groups"].as_object().is_none_or(|groups| groups.values().all(is_idle))
+        && ["sparsity_config", "transform_config"].iter().all(|it| is_empty(&config[it]))
 }
 
 fn take_model_type(config: &mut Settings, expected: &[&str]) -> Result<String> {

@@ -4,7 +4,7 @@ use ferrokern::{Activation, Embedding, Float, Linear, Op, RmsNorm, Rope, Stream,
 
 use super::{config, rope};
 use crate::decoder::{
-    Decoder, Dimensions, Loader, PagedCache, Pass, Places, Projection, Quantization, Weights,
+    CacheScales, Decoder, Dimensions, Loader, PagedCache, Pass, Places, Projection, Quantization, Weights,
 };
 use crate::files::Settings;
 use crate::{Checkpoint, ModelFiles, Result};
@@ -29,6 +29,7 @@ pub struct Llama<T> {
     output_norm: Tensor<T, 1>,
     /// Without one, the table of tokens serves.
     head: Option<Tensor<T, 2>>,
+    cache_scales: Option<CacheScales>,
 }
 
 /// What a [`Llama`] is, apart from its weights.
@@ -73,8 +74,10 @@ impl<T: Float> Llama<T> {
         let mut settings = load_settings(files, stream)?;
         let mut checkpoint = Checkpoint::open(files)?.renamed(tensor_name)?;
         settings.tied = settings.tied && checkpoint.tie("model.embed_tokens.weight", "lm_head.weight")?;
+        let block = |index| format!("model.layers.{index}.self_attn");
+        let cache_scales = CacheScales::read(&checkpoint, settings.dimensions, block)?;
         let model = Self::new(settings, &mut Loader::new(&checkpoint, stream, quantization))?;
-        checkpoint.finish(HARMLESS_TENSORS).map(|()| model)
+        checkpoint.finish(HARMLESS_TENSORS).map(|()| Self { cache_scales, ..model })
     }
 
     /// A model with weights from any source.
@@ -99,7 +102,7 @@ impl<T: Float> Llama<T> {
         let output_norm = weights.vector("model.norm.weight", hidden)?;
         let head =
             (!settings.tied).then(|| weights.matrix("lm_head.weight", [vocabulary, hidden])).transpose()?;
-        Ok(Self { settings, tokens, layers, output_norm, head })
+        Ok(Self { settings, tokens, layers, output_norm, head, cache_scales: None })
     }
 }
 
@@ -110,6 +113,10 @@ impl<T: Float> Decoder<T> for Llama<T> {
 
     fn quantization(&self) -> Option<Quantization> {
         self.layers.first()?.qkv.quantization()
+    }
+
+    fn cache_scales(&self) -> Option<&CacheScales> {
+        self.cache_scales.as_ref()
     }
 
     fn forward(

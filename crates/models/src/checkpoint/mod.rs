@@ -139,6 +139,22 @@ impl Checkpoint {
         elements.map_err(|value| Error::NonFiniteWeight { path, tensor, value, element: T::NAME })
     }
 
+    /// The positive scales in `tensor`: one for each of `heads` or one for all, in any shape.
+    pub(crate) fn read_scales(&self, tensor: &str, heads: usize) -> Result<Vec<f32>> {
+        let stored = self.tensors.get(tensor).map(|tensor| &tensor.info.shape[..]);
+        let fitting = stored.filter(|shape| [1, heads].contains(&shape.iter().product()));
+        let scales = self.read::<f32>(tensor, fitting.unwrap_or(&[heads]))?;
+        match scales.iter().find(|&&scale| scale < f32::MIN_POSITIVE) {
+            None => Ok(scales),
+            Some(scale) => Err(Error::Unsupported {
+                path: self.path.clone(),
+                name: tensor.to_owned(),
+                found: scale.to_string(),
+                expected: "a scale above 0".to_owned(),
+            }),
+        }
+    }
+
     /// [Reads](Self::read) `tensor`, and puts it on the device of `stream`.
     pub fn upload<T: Float, const R: usize>(
         &self,

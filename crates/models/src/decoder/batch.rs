@@ -9,7 +9,7 @@ use ferrokern::{Float, Graph, Result, Stream, Tensor, View};
 use super::chunk::Ids;
 use super::pass::Shape;
 use super::step_inputs::StepInputs;
-use super::{Chunk, Decoder, Limits, PagedCache, Pass};
+use super::{CacheScales, Chunk, Decoder, Limits, PagedCache, Pass};
 
 /// From this many tokens on, padding costs time, so there is also a size halfway between two powers of two.
 const FINER_SIZES_FROM: usize = 128;
@@ -41,12 +41,20 @@ pub struct Step {
 }
 
 impl<T: Float> Batch<T> {
-    /// Allocates the cache.
-    pub fn new(model: Arc<dyn Decoder<T>>, stream: &Stream, limits: Limits) -> Result<Self> {
+    /// Allocates the cache, which is FP8 if there are `scales`.
+    ///
+    /// # Panics
+    /// If they are of a model with fewer layers.
+    pub fn new(
+        model: Arc<dyn Decoder<T>>,
+        stream: &Stream,
+        limits: Limits,
+        scales: Option<&CacheScales>,
+    ) -> Result<Self> {
         let dimensions = model.dimensions();
         let limits = limits.reachable(dimensions.context);
         Ok(Self {
-            cache: PagedCache::new(stream, dimensions, limits.pages())?,
+            cache: PagedCache::new(stream, dimensions, limits.pages(), scales)?,
             inputs: StepInputs::new(stream, limits)?,
             logits: stream.zeros([limits.sequences, dimensions.vocabulary])?,
             stream: stream.clone(),

@@ -1,21 +1,46 @@
 //! The KV cache: one pool of pages that all sequences share, and the ops that write and read it.
 
-use ferrokern::{Attention, CacheAppend, Float, Op, Result, Rope, Stream, Tensor, View};
+use ferrokern::{Attention, CacheAppend, Float, Op, Result, Rope, Stream, Tensor, View, e4m3};
 
-use super::{Dimensions, Input, Places};
+use super::{CacheScales, Dimensions, Input, Places};
 
 /// The tokens of a page. Small pages waste little memory at the end of each sequence.
 pub const PAGE_TOKENS: usize = 16;
 
 /// The keys and the values of every layer. A page has the same id in all of them.
 pub struct PagedCache<T> {
-    layers: Vec<[Tensor<T, 4>; 2]>,
+    layers: Vec<Layer<T>>,
+}
+
+/// Each pair is for the keys and for the values.
+enum Layer<T> {
+    Float([Tensor<T, 4>; 2]),
+    Fp8 { pools: [Tensor<e4m3, 4>; 2], scales: [Tensor<f32, 1>; 2] },
 }
 
 impl<T: Float> PagedCache<T> {
-    pub(super) fn new(stream: &Stream, dimensions: Dimensions, pages: usize) -> Result<Self> {
-        let pool = || stream.zeros([pages, PAGE_TOKENS, dimensions.kv_heads, dimensions.head_dim]);
-        Ok(Self { layers: (0..dimensions.layers).map(|_| Ok([pool()?, pool()?])).collect::<Result<_>>()? })
+    pub(super) fn new(
+        stream: &Stream,
+        dimensions: Dimensions,
+        pages: usize,
+        scales: Option<&CacheScales>,
+    ) -> Result<Self> {
+        let shape = [pages, PAGE_TOKENS, dimensions.kv_heads, dimensions.head_dim];
+        let layer = |index: usize| {
+            let Some(CacheScales(scales)) = scales else {
+                return Ok(Layer::Float([stream.zeros(shape)?, stream.zeros(shape)?]));
+            };
+            let [keys, values] = scales[index].each_ref().map(|scales| stream.upload(scales, [scales.len()]));
+            Ok(Layer::Fp8 { pools: [stream.zeros(shape)?, stream.zeros(shape)?], scales: [keys?, values?] })
+        };
+        Ok(Self { layers: (0..dimensions.layers).map(layer).collect::<Result<_>>()? })
+    }
+
+    /// The keys and the values of each layer, unless they are FP8.
+    pub(super) fn float_pools(&self) -> impl Iterator<Item = &[Tensor<T, 4>; 2]> {
+        self.layers
+            .iter()
+            .filter_map(|layer| if let Layer::Float(pools) = layer { Some(pools) } else { None })
     }
 
     /// Queues the append of each token's key and value to the cache of `layer`.
@@ -26,8 +51,16 @@ impl<T: Float> PagedCache<T> {
         [k, v]: [View<T, 3>; 2],
         places: &Places,
     ) -> Result<()> {
-        let [keys, values] = &mut self.layers[layer];
-        CacheAppend::new(k, places.slots).values(v, values).launch(stream, keys)
+        match &mut self.layers[layer] {
+            Layer::Float([keys, values]) => {
+                CacheAppend::new(k, places.slots).values(v, values).launch(stream, keys)
+            }
+            Layer::Fp8 { pools: [keys, values], scales } => {
+                CacheAppend::quantized(k, places.slots, &scales[0])
+                    .quantized_values(v, values, &scales[1])
+                    .launch(stream, keys)
+            }
+        }
     }
 
     /// The same in one launch with `rope`, which rotates the keys too, and writes the rotated `query`.
@@ -40,8 +73,14 @@ impl<T: Float> PagedCache<T> {
         places: &Places<'a>,
         query: &mut Tensor<T, 3>,
     ) -> Result<()> {
-        let [keys, values] = &mut self.layers[layer];
-        rope.append(k, v, places.slots, keys, values).launch(stream, query)
+        match &mut self.layers[layer] {
+            Layer::Float([keys, values]) => {
+                rope.append(k, v, places.slots, keys, values).launch(stream, query)
+            }
+            Layer::Fp8 { pools: [keys, values], scales } => rope
+                .append_quantized(k, v, places.slots, keys, values, &scales[0], &scales[1])
+                .launch(stream, query),
+        }
     }
 
     /// Queues causal attention of `query`, each sequence's last tokens, over the cache of `layer`.
@@ -53,11 +92,17 @@ impl<T: Float> PagedCache<T> {
         places: &Places,
         output: &mut Input<T>,
     ) -> Result<()> {
-        let ([keys, values], [tokens, heads, head_dim]) = (&self.layers[layer], query.shape());
+        let [tokens, heads, head_dim] = query.shape();
         // Sequences of one token each need no offsets.
         let shape =
             if places.is_decode() { [tokens, 1, heads, head_dim] } else { [1, tokens, heads, head_dim] };
-        let attention = Attention::new(query.reshape(shape)?, keys, values);
+        let query = query.reshape(shape)?;
+        let attention = match &self.layers[layer] {
+            Layer::Float([keys, values]) => Attention::new(query, keys, values),
+            Layer::Fp8 { pools: [keys, values], scales } => {
+                Attention::quantized(query, keys, values, &scales[0], &scales[1])
+            }
+        };
         let attention = attention.paged(places.table, places.lengths).causal();
         let attention = if places.is_decode() { attention } else { attention.packed_queries(places.starts) };
         output.fill(stream, |rows| attention.launch(stream, rows.view_mut().reshape(shape)?))

@@ -75,9 +75,15 @@ impl Limits {
 
     /// Lowers the cache to what `device` has free beside the other buffers of a batch that runs in `T`. The simulator
     /// sets no bound.
-    pub fn for_memory<T: Float>(self, device: &Device, dimensions: Dimensions) -> Result<Self> {
+    pub fn for_memory<T: Float>(
+        self,
+        device: &Device,
+        dimensions: Dimensions,
+        has_fp8_cache: bool,
+    ) -> Result<Self> {
+        let element_bytes = if has_fp8_cache { 1 } else { size_of::<T>() };
         let (limits, free) = (self.reachable(dimensions.context), device.free_memory()?);
-        Ok(free.map_or(limits, |free| limits.within::<T>(free, dimensions, size_of::<T>())))
+        Ok(free.map_or(limits, |free| limits.within::<T>(free, dimensions, element_bytes)))
     }
 
     fn within<T: Float>(self, free: usize, dimensions: Dimensions, element_bytes: usize) -> Self {

@@ -11,6 +11,7 @@ mod projection;
 mod quantization;
 mod request;
 mod sampling;
+mod scales;
 mod scheduler;
 mod sequence;
 mod step_inputs;
@@ -27,6 +28,7 @@ pub use projection::{Product, Projection};
 pub use quantization::Quantization;
 pub use request::{Finish, Request, Update};
 pub use sampling::{Penalties, Sampling};
+pub use scales::CacheScales;
 pub use scheduler::Scheduler;
 pub use sequence::Sequence;
 pub use weights::{Loader, Weights};
@@ -38,6 +40,11 @@ pub trait Decoder<T>: Send + Sync {
 
     /// That of all its layers' weights.
     fn quantization(&self) -> Option<Quantization>;
+
+    /// The scales for an FP8 cache, if its checkpoint has them.
+    fn cache_scales(&self) -> Option<&CacheScales> {
+        None
+    }
 
     /// Queues the model on the tokens of `places`, appends them to `cache`, and writes the `logits` of each
     /// sequence's last one.

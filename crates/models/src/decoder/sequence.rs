@@ -31,7 +31,7 @@ impl<T: Float> Sequence<T> {
         sampling: Sampling,
     ) -> ferrokern::Result<Self> {
         let capacity = capacity.min(model.dimensions().context);
-        let mut batch = Batch::new(model, stream, Limits::one_sequence(capacity))?;
+        let mut batch = Batch::new(model, stream, Limits::one_sequence(capacity), None)?;
         let (pages, capacity) =
             (Vec::from_iter(0..batch.limits().pages() as i32), capacity.min(batch.limits().context));
         let decode = batch.load(&[Chunk::picked(0, 0, &pages).pick(sampling, 0)])?;

@@ -14,9 +14,12 @@ pub use config::GenerationConfig;
 pub(crate) use config::setting_names;
 use ferrokern::{Float, Stream};
 
-use crate::decoder::{Batch, Decoder, Limits, Quantization, Request, Sampling, Scheduler};
+use crate::decoder::{Batch, CacheScales, Decoder, Limits, Quantization, Request, Sampling, Scheduler};
 use crate::tokenizer::Tokenizer;
 use crate::{ModelFiles, Result, architectures};
+
+/// Prose, code and numbers. It is the same for all requests, so that none's result depends on another.
+const CALIBRATION: &str = include_str!("calibration.txt");
 
 /// The type that a model runs in. It is exhaustive, since a program has to name a type for each.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
@@ -52,6 +55,8 @@ pub struct Generator<T> {
     model: Arc<dyn Decoder<T>>,
     tokenizer: Tokenizer,
     config: GenerationConfig,
+    /// With these, the KV cache is FP8.
+    cache_scales: Option<CacheScales>,
 }
 
 impl<T: Float> Generator<T> {
@@ -70,7 +75,16 @@ impl<T: Float> Generator<T> {
         architectures::model_type(files, architectures::DECODERS)?;
         let (tokenizer, config) = (Tokenizer::load(files)?, GenerationConfig::load(files)?);
         let model = architectures::load_decoder(files, stream, quantization)?;
-        Ok(Self { stream: stream.clone(), model, tokenizer, config })
+        Ok(Self { stream: stream.clone(), model, tokenizer, config, cache_scales: None })
+    }
+
+    /// Keeps keys and values in FP8. The scales are the checkpoint's, or else come from a run on a short built-in text.
+    pub fn fp8_cache(self) -> Result<Self> {
+        let scales = match self.model.cache_scales() {
+            Some(scales) => scales.clone(),
+            None => CacheScales::calibrate(self.model.clone(), &self.stream, &self.tokenize(CALIBRATION)?)?,
+        };
+        Ok(Self { cache_scales: Some(scales), ..self })
     }
 
     /// How the model's authors would have it generate.
@@ -124,10 +138,16 @@ impl<T: Float> Generator<T> {
 
     /// A scheduler for requests that are not known yet. It lowers `limits` to the device's free memory.
     pub fn scheduler(&self, limits: Limits) -> Result<Scheduler<T>> {
+        Scheduler::new(self.batch(limits)?, &self.config.stop_ids)
+    }
+
+    /// The same without the scheduler, for a program that has its own.
+    pub fn batch(&self, limits: Limits) -> Result<Batch<T>> {
+        let (stream, scales) = (&self.stream, self.cache_scales.as_ref());
         // The memory of an earlier batch counts as free only once its stream has been synchronised.
-        self.stream.synchronize()?;
-        let limits = limits.for_memory::<T>(self.stream.device(), self.model.dimensions())?;
-        Scheduler::new(Batch::new(self.model.clone(), &self.stream, limits)?, &self.config.stop_ids)
+        stream.synchronize()?;
+        let limits = limits.for_memory::<T>(stream.device(), self.model.dimensions(), scales.is_some())?;
+        Ok(Batch::new(self.model.clone(), stream, limits, scales)?)
     }
 }
 

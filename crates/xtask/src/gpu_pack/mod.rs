@@ -47,6 +47,8 @@ enum Part {
     Logits,
     /// The check of a real language model's tokens, for `run generations`.
     Generations,
+    /// A language model's perplexity with an FP8 cache, for `run perplexity`.
+    Perplexity,
     /// The ferrokern-models command.
     Models,
 }
@@ -70,6 +72,7 @@ impl Part {
             Self::Embeddings => ("example", "check_embeddings"),
             Self::Logits => ("example", "check_decoding"),
             Self::Generations => ("example", "check_generations"),
+            Self::Perplexity => ("example", "perplexity"),
             Self::Models => ("bin", "ferrokern-models"),
         };
         Target { kind, name }

@@ -5,6 +5,7 @@ mod chat;
 mod command;
 mod errors;
 mod forward;
+mod fp8_cache;
 mod quantized;
 mod reference;
 mod requests;

@@ -47,6 +47,10 @@ pub struct Generate {
     #[arg(long, value_enum, value_name = "FORMAT")]
     quantize: Option<Quantization>,
 
+    /// The type of the KV cache
+    #[arg(long, value_enum, value_name = "TYPE", default_value = "auto")]
+    kv_cache: KvCache,
+
     /// The start of each text
     #[arg(required_unless_present = "input", value_name = "PROMPT")]
     prompts: Vec<String>,
@@ -56,6 +60,14 @@ pub struct Generate {
 
     #[command(flatten, next_help_heading = "Batching")]
     batching: Batching,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum KvCache {
+    /// The type that the model runs in
+    Auto,
+    /// 8-bit floats (e4m3), with the checkpoint's scales, or else calibrated ones
+    Fp8,
 }
 
 #[derive(clap::Args)]
@@ -116,6 +128,10 @@ impl Generate {
         let has_chat = jobs.iter().any(|job| matches!(job.prompt, Prompt::Chat(_)));
         let template = has_chat.then(|| ChatTemplate::load(files)).transpose()?;
         let generator = Generator::<T>::load_quantized(files, stream, self.quantize)?;
+        let generator = match self.kv_cache {
+            KvCache::Auto => generator,
+            KvCache::Fp8 => generator.fp8_cache()?,
+        };
         settings::give_notice(generator.config(), &Vec::from_iter(jobs.iter().map(|job| &job.settings)));
 
         // A job whose prompt cannot be tokenized gives no request, so each request keeps the index of its job.
