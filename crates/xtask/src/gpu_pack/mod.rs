@@ -49,6 +49,8 @@ enum Part {
     Generations,
     /// A language model's perplexity with an FP8 cache, for `run perplexity`.
     Perplexity,
+    /// The check of a language model's batch invariance, for `run invariance`.
+    Invariance,
     /// The ferrokern-models command.
     Models,
 }
@@ -73,6 +75,7 @@ impl Part {
             Self::Logits => ("example", "check_decoding"),
             Self::Generations => ("example", "check_generations"),
             Self::Perplexity => ("example", "perplexity"),
+            Self::Invariance => ("example", "check_invariance"),
             Self::Models => ("bin", "ferrokern-models"),
         };
         Target { kind, name }

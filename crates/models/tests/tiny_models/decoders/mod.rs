@@ -6,6 +6,7 @@ mod command;
 mod errors;
 mod forward;
 mod fp8_cache;
+mod invariance;
 mod quantized;
 mod reference;
 mod requests;

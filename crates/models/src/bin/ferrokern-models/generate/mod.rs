@@ -72,6 +72,10 @@ enum KvCache {
 
 #[derive(clap::Args)]
 struct Batching {
+    /// Give a request the same tokens whatever runs beside it, and under any of these limits. It costs some speed
+    #[arg(long)]
+    batch_invariant: bool,
+
     /// The most requests that run at once [default: 128]
     #[arg(long, value_name = "N")]
     max_sequences: Option<NonZeroUsize>,
@@ -107,6 +111,7 @@ impl Generate {
             jobs = jobs.into_iter().map(|job| Job { prompt: job.prompt.into_chat(), ..job }).collect();
         }
         let (files, stream) = self.options.open()?;
+        stream.device().set_batch_invariant(self.batching.batch_invariant);
         let mut printer = Printer::new(output, &jobs, self.json);
         match self.dtype.map_or_else(|| Precision::usual_for(&files), Ok)? {
             Precision::F16 => self.run_in::<f16>(&files, &stream, &jobs, &mut printer),

@@ -1,0 +1,105 @@
+//! Batch invariance, by the check that the example `check_invariance` runs on a GPU.
+
+#[path = "../../../examples/check_invariance/batches.rs"]
+mod batches;
+
+use batches::{Sizes, Tally};
+use ferrokern::{Arch, Device, Float, bf16, f16};
+use ferrokern_models::ModelFiles;
+use ferrokern_models::architectures::load_decoder;
+use ferrokern_models::decoder::{CacheScales, Quantization};
+use safetensors::Dtype;
+
+use super::command::{command, spelled};
+use super::{CONTEXT, gpt2_of, llama_of, text};
+use crate::tiny::{HIDDEN, TinyModel};
+
+struct Case {
+    arch: Arch,
+    is_invariant: bool,
+    quantization: Option<Quantization>,
+    has_fp8_cache: bool,
+    sizes: Sizes,
+}
+
+impl Case {
+    fn new(arch: Arch, longest: usize, batches: usize) -> Self {
+        let sizes = Sizes { texts: 4, longest, batches, chunks: [5, 16, 64] };
+        Self { arch, is_invariant: true, quantization: None, has_fp8_cache: false, sizes }
+    }
+
+    fn different<T: Float>(&self, model: &TinyModel) -> usize {
+        let stream = Device::simulated(self.arch).stream().unwrap();
+        stream.device().set_batch_invariant(self.is_invariant);
+        let model = load_decoder::<T>(&ModelFiles::open(model.folder()).unwrap(), &stream, self.quantization)
+            .unwrap();
+        let scales =
+            self.has_fp8_cache.then(|| CacheScales::calibrate(model.clone(), &stream, &text(8)).unwrap());
+        let Tally { rows, different } =
+            batches::compare(model, &stream, scales.as_ref(), &self.sizes).unwrap();
+        assert!(rows >= 3 * (3 + 2 * self.sizes.batches));
+        different
+    }
+}
+
+fn long_llama() -> TinyModel {
+    let model = llama_of(96);
+    model.set("config.json", "max_position_embeddings", 512);
+    model
+}
+
+#[test]
+fn logits_are_the_same_bits_alone_in_20_batches_and_under_three_chunk_sizes() {
+    for arch in [Arch::Sm80, Arch::Sm90] {
+        assert_eq!(Case::new(arch, 40, 20).different::<bf16>(&long_llama()), 0, "{arch:?}");
+    }
+}
+
+#[test]
+fn without_the_switch_they_differ() {
+    assert_ne!(
+        Case { is_invariant: false, ..Case::new(Arch::Sm90, 40, 2) }.different::<bf16>(&long_llama()),
+        0
+    );
+}
+
+#[test]
+fn quantized_weights_and_an_fp8_cache_keep_it() {
+    use Quantization::{Fp8, Int4, Int8};
+    for (arch, format) in [(Arch::Sm90, Fp8), (Arch::Sm80, Int8), (Arch::Sm90, Int4)] {
+        let case = Case { quantization: Some(format), has_fp8_cache: true, ..Case::new(arch, 20, 2) };
+        assert_eq!(case.different::<f16>(&long_llama()), 0, "{format}");
+    }
+}
+
+#[test]
+fn gpt2_and_f32_keep_it() {
+    assert_eq!(Case::new(Arch::Sm90, CONTEXT, 2).different::<f16>(&gpt2_of(96)), 0);
+    assert_eq!(Case::new(Arch::Sm80, CONTEXT, 2).different::<f32>(&gpt2_of(96)), 0);
+}
+
+/// The rows of the head are so alike that rounding decides between the tokens.
+#[test]
+fn the_flag_gives_a_request_the_same_tokens_alone_and_in_a_batch() {
+    let mut model = long_llama();
+    model.edit_weight("lm_head.weight", |head| {
+        let mut random = fastrand::Rng::with_seed(3);
+        let first = head.values[..HIDDEN].to_vec();
+        head.dtype = Dtype::F32;
+        for (value, first) in head.values.iter_mut().zip(first.iter().cycle()) {
+            *value = first * (1.0 + 2e-7 * random.f32());
+        }
+    });
+    let prompts = [1, 9, 21, 30].map(|len| spelled(&text(len)));
+    let output = |flags: &[&str]| {
+        let outcome =
+            command(&model, &[&["--dtype", "f32"], flags, &prompts.each_ref().map(String::as_str)].concat());
+        assert_eq!(outcome.code, Some(0), "{}", outcome.stderr);
+        outcome.stdout
+    };
+    assert_ne!(output(&["--max-sequences", "1"]), output(&["--step-tokens", "7"]));
+    assert_eq!(
+        output(&["--batch-invariant", "--max-sequences", "1"]),
+        output(&["--batch-invariant", "--step-tokens", "7"])
+    );
+}
