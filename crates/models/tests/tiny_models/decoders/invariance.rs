@@ -8,11 +8,12 @@ use ferrokern::{Arch, Device, Float, bf16, f16};
 use ferrokern_models::ModelFiles;
 use ferrokern_models::architectures::load_decoder;
 use ferrokern_models::decoder::{CacheScales, Quantization};
-use safetensors::Dtype;
 
-use super::command::{command, spelled};
-use super::{CONTEXT, gpt2_of, llama_of, text};
-use crate::tiny::{HIDDEN, TinyModel};
+use super::command::command;
+use super::{CONTEXT, gpt2_of, llama_with, text};
+use crate::tiny::TinyModel;
+
+const WIDTH: usize = 512;
 
 struct Case {
     arch: Arch,
@@ -24,7 +25,7 @@ struct Case {
 
 impl Case {
     fn new(arch: Arch, longest: usize, batches: usize) -> Self {
-        let sizes = Sizes { texts: 4, longest, batches, chunks: [5, 16, 64] };
+        let sizes = Sizes { texts: 4, longest, batches, chunks: [13, 48, 256] };
         Self { arch, is_invariant: true, quantization: None, has_fp8_cache: false, sizes }
     }
 
@@ -42,8 +43,10 @@ impl Case {
     }
 }
 
-fn long_llama() -> TinyModel {
-    let model = llama_of(96);
+/// It is wide enough for the product of one row and for Hopper's attention, which have kernels of their own.
+fn wide_llama() -> TinyModel {
+    let model = llama_with(WIDTH, [2, 1], 64, 64);
+    model.set("config.json", "head_dim", 64);
     model.set("config.json", "max_position_embeddings", 512);
     model
 }
@@ -51,14 +54,14 @@ fn long_llama() -> TinyModel {
 #[test]
 fn logits_are_the_same_bits_alone_in_20_batches_and_under_three_chunk_sizes() {
     for arch in [Arch::Sm80, Arch::Sm90] {
-        assert_eq!(Case::new(arch, 40, 20).different::<bf16>(&long_llama()), 0, "{arch:?}");
+        assert_eq!(Case::new(arch, 140, 20).different::<bf16>(&wide_llama()), 0, "{arch:?}");
     }
 }
 
 #[test]
 fn without_the_switch_they_differ() {
     assert_ne!(
-        Case { is_invariant: false, ..Case::new(Arch::Sm90, 40, 2) }.different::<bf16>(&long_llama()),
+        Case { is_invariant: false, ..Case::new(Arch::Sm90, 20, 2) }.different::<bf16>(&wide_llama()),
         0
     );
 }
@@ -68,7 +71,7 @@ fn quantized_weights_and_an_fp8_cache_keep_it() {
     use Quantization::{Fp8, Int4, Int8};
     for (arch, format) in [(Arch::Sm90, Fp8), (Arch::Sm80, Int8), (Arch::Sm90, Int4)] {
         let case = Case { quantization: Some(format), has_fp8_cache: true, ..Case::new(arch, 20, 2) };
-        assert_eq!(case.different::<f16>(&long_llama()), 0, "{format}");
+        assert_eq!(case.different::<f16>(&wide_llama()), 0, "{format}");
     }
 }
 
@@ -78,28 +81,25 @@ fn gpt2_and_f32_keep_it() {
     assert_eq!(Case::new(Arch::Sm80, CONTEXT, 2).different::<f32>(&gpt2_of(96)), 0);
 }
 
-/// The rows of the head are so alike that rounding decides between the tokens.
+/// The hidden state is flat and the head's rows are shuffles of one, so only the order of a sum picks the token.
 #[test]
 fn the_flag_gives_a_request_the_same_tokens_alone_and_in_a_batch() {
-    let mut model = long_llama();
+    let (mut model, mut random) = (wide_llama(), fastrand::Rng::with_seed(3));
+    for (name, weight) in &mut model.weights {
+        weight.values.fill(if name.contains("_proj") { 0.0 } else { 1.0 });
+    }
+    let mut row = Vec::from_iter((0..WIDTH).map(|_| (random.f32() - 0.5) * 0.5f32.powi(random.i32(0..20))));
     model.edit_weight("lm_head.weight", |head| {
-        let mut random = fastrand::Rng::with_seed(3);
-        let first = head.values[..HIDDEN].to_vec();
-        head.dtype = Dtype::F32;
-        for (value, first) in head.values.iter_mut().zip(first.iter().cycle()) {
-            *value = first * (1.0 + 2e-7 * random.f32());
+        for target in head.values.chunks_mut(WIDTH) {
+            random.shuffle(&mut row);
+            target.copy_from_slice(&row);
         }
     });
-    let prompts = [1, 9, 21, 30].map(|len| spelled(&text(len)));
     let output = |flags: &[&str]| {
-        let outcome =
-            command(&model, &[&["--dtype", "f32"], flags, &prompts.each_ref().map(String::as_str)].concat());
+        let outcome = command(&model, &[flags, &["w1", "w2", "w3"]].concat());
         assert_eq!(outcome.code, Some(0), "{}", outcome.stderr);
         outcome.stdout
     };
-    assert_ne!(output(&["--max-sequences", "1"]), output(&["--step-tokens", "7"]));
-    assert_eq!(
-        output(&["--batch-invariant", "--max-sequences", "1"]),
-        output(&["--batch-invariant", "--step-tokens", "7"])
-    );
+    assert_ne!(output(&["--max-sequences", "1"]), output(&[]));
+    assert_eq!(output(&["--batch-invariant", "--max-sequences", "1"]), output(&["--batch-invariant"]));
 }

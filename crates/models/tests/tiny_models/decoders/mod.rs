@@ -73,32 +73,36 @@ fn gpt2() -> TinyModel {
     gpt2_of(EXPANDED)
 }
 
-/// Its head is its own.
 fn llama_of(expanded: usize) -> TinyModel {
+    llama_with(HIDDEN, [HEADS, KV_HEADS], HEAD_DIM, expanded)
+}
+
+/// Its head is its own.
+fn llama_with(hidden: usize, [heads, kv_heads]: [usize; 2], head_dim: usize, expanded: usize) -> TinyModel {
     let mut weights = RandomWeights::new();
-    weights.add_matrix("model.embed_tokens", [VOCABULARY, HIDDEN], HIDDEN);
-    weights.add_matrix("lm_head", [VOCABULARY, HIDDEN], HIDDEN);
-    weights.add("model.norm.weight".into(), &[HIDDEN], 1.0, 0.3);
+    weights.add_matrix("model.embed_tokens", [VOCABULARY, hidden], hidden);
+    weights.add_matrix("lm_head", [VOCABULARY, hidden], hidden);
+    weights.add("model.norm.weight".into(), &[hidden], 1.0, 0.3);
     for layer in (0..LAYERS).map(|index| format!("model.layers.{index}")) {
         for (part, shape) in [
-            ("self_attn.q", [HIDDEN, HIDDEN]),
-            ("self_attn.k", [KV_HEADS * HEAD_DIM, HIDDEN]),
-            ("self_attn.v", [KV_HEADS * HEAD_DIM, HIDDEN]),
-            ("self_attn.o", [HIDDEN, HIDDEN]),
-            ("mlp.gate", [expanded, HIDDEN]),
-            ("mlp.up", [expanded, HIDDEN]),
-            ("mlp.down", [HIDDEN, expanded]),
+            ("self_attn.q", [heads * head_dim, hidden]),
+            ("self_attn.k", [kv_heads * head_dim, hidden]),
+            ("self_attn.v", [kv_heads * head_dim, hidden]),
+            ("self_attn.o", [hidden, heads * head_dim]),
+            ("mlp.gate", [expanded, hidden]),
+            ("mlp.up", [expanded, hidden]),
+            ("mlp.down", [hidden, expanded]),
         ] {
             weights.add_matrix(&format!("{layer}.{part}_proj"), shape, shape[1]);
         }
         for norm in ["input", "post_attention"] {
-            weights.add(format!("{layer}.{norm}_layernorm.weight"), &[HIDDEN], 1.0, 0.3);
+            weights.add(format!("{layer}.{norm}_layernorm.weight"), &[hidden], 1.0, 0.3);
         }
     }
     weights.save(json!({
         "model_type": "llama", "vocab_size": VOCABULARY, "max_position_embeddings": CONTEXT,
-        "hidden_size": HIDDEN, "intermediate_size": expanded, "num_hidden_layers": LAYERS,
-        "num_attention_heads": HEADS, "num_key_value_heads": KV_HEADS, "hidden_act": "silu",
+        "hidden_size": hidden, "intermediate_size": expanded, "num_hidden_layers": LAYERS,
+        "num_attention_heads": heads, "num_key_value_heads": kv_heads, "hidden_act": "silu",
         "rms_norm_eps": EPSILON, "rope_theta": THETA, "rope_scaling": null,
     }))
 }
