@@ -79,6 +79,8 @@ impl<T: Float> Generator<T> {
     }
 
     /// Keeps keys and values in FP8. The scales are the checkpoint's, or else come from a run on a short built-in text.
+    ///
+    /// Attention takes such a cache only if `T` has 16 bits.
     pub fn fp8_cache(self) -> Result<Self> {
         let scales = match self.model.cache_scales() {
             Some(scales) => scales.clone(),

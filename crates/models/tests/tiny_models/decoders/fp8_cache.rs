@@ -9,6 +9,7 @@ use serde_json::json;
 use super::command::{command, spelled};
 use super::reference::{self, Logits};
 use super::{KV_HEADS, gpt2, llama, load, text};
+use crate::command::assert_refuses;
 use crate::errors::assert_fails;
 use crate::reference::{distance, dot};
 use crate::tiny::{LAYERS, TinyModel, Weight};
@@ -115,4 +116,5 @@ fn the_flag_turns_it_on() {
     let outcome = command(&model, &["--kv-cache", "fp8", "w5 w12"]);
     assert_eq!(outcome.stdout, text(load(&model).unwrap().fp8_cache().unwrap()), "{}", outcome.stderr);
     assert_ne!(outcome.stdout, text(load(&model).unwrap()));
+    assert_refuses(&command(&model, &["--kv-cache", "fp8", "--dtype", "f32", "w5"]), "f16 or bf16");
 }

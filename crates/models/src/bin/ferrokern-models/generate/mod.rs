@@ -103,6 +103,8 @@ impl Batching {
 
 impl Generate {
     pub fn run(&self, output: &mut impl Write) -> Result<()> {
+        let is_f32_over_fp8 = matches!((self.dtype, self.kv_cache), (Some(Precision::F32), KvCache::Fp8));
+        ensure!(!is_f32_over_fp8, "`--kv-cache fp8` needs a `--dtype` of f16 or bf16");
         let mut jobs = match &self.input {
             Some(path) => jobs::from_file(path, &self.settings)?,
             None => jobs::from_arguments(&self.prompts, &self.settings),
