@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
-use ferrokern::{Float, Graph, Result, Stream, Tensor, View};
+use ferrokern::{Float, Graph, Result, Stream, Tensor, View, WorkList};
 
 use super::chunk::Ids;
 use super::pass::Shape;
@@ -26,6 +26,7 @@ pub struct Batch<T> {
     limits: Limits,
     logits: Tensor<f32, 2>,
     passes: HashMap<Shape, Pass<T>>,
+    work_lists: HashMap<Step, WorkList>,
     graphs: HashMap<Step, Graph>,
 }
 
@@ -38,6 +39,8 @@ pub struct Step {
     /// Each row takes in its own last pick, so no id has to move.
     pub(super) is_steady: bool,
     pub(super) is_penalized: bool,
+    /// The device's switch, since a graph keeps its kernels.
+    is_batch_invariant: bool,
 }
 
 impl<T: Float> Batch<T> {
@@ -59,6 +62,7 @@ impl<T: Float> Batch<T> {
             logits: stream.zeros([limits.sequences, dimensions.vocabulary])?,
             stream: stream.clone(),
             passes: HashMap::new(),
+            work_lists: HashMap::new(),
             graphs: HashMap::new(),
             model,
             limits,
@@ -86,11 +90,13 @@ impl<T: Float> Batch<T> {
 
         let is_decode = tokens == chunks.len();
         let step = Step {
-            shape: self.prepare(tokens, is_decode)?,
+            shape: self.shape(tokens, is_decode),
             is_decode,
             is_steady: chunks.iter().enumerate().all(|(row, chunk)| chunk.ids == Ids::Picked(row)),
             is_penalized: chunks.iter().any(Chunk::is_penalized),
+            is_batch_invariant: self.stream.device().is_batch_invariant(),
         };
+        self.prepare(step)?;
         self.inputs.load(&self.stream, step, chunks).map(|()| step)
     }
 
@@ -117,7 +123,11 @@ impl<T: Float> Batch<T> {
         }
         let pass = self.passes.get_mut(&step.shape).expect("the step is of this batch");
         let mut logits = self.logits.view_mut().slice(0, ..step.shape.rows)?;
-        let places = self.inputs.places(step)?;
+        let mut places = self.inputs.places(step)?;
+        if let Some(list) = self.work_lists.get_mut(&step) {
+            list.update(stream, &self.cache.attention(0, pass.query.view(), &places)?)?;
+            places.work_list = Some(list);
+        }
         self.model.forward(stream, &places, pass, &mut self.cache, logits.reborrow())?;
         self.inputs.pick(stream, step, logits)
     }
@@ -137,23 +147,37 @@ impl<T: Float> Batch<T> {
         &self.logits
     }
 
-    /// The shape of a step of `tokens`, whose buffers it allocates the first time, since no capture can.
-    fn prepare(&mut self, tokens: usize, is_decode: bool) -> Result<Shape> {
+    /// The size that a step of `tokens` is padded to.
+    fn shape(&self, tokens: usize, is_decode: bool) -> Shape {
         let Limits { sequences, step_tokens, .. } = self.limits;
         let power = tokens.next_power_of_two();
         let size = if (FINER_SIZES_FROM..=power / 4 * 3).contains(&tokens) { power / 4 * 3 } else { power };
         let tokens = size.min(if is_decode { sequences } else { step_tokens });
-        let shape = Shape { tokens, rows: tokens.min(sequences) };
-        if let Entry::Vacant(entry) = self.passes.entry(shape) {
-            entry.insert(Pass::new(&self.stream, &*self.model, shape)?);
+        Shape { tokens, rows: tokens.min(sequences) }
+    }
+
+    /// Allocates the buffers of `step` the first time, since no capture can.
+    fn prepare(&mut self, step: Step) -> Result<()> {
+        let pass = match self.passes.entry(step.shape) {
+            Entry::Occupied(entry) => entry.into_mut(),
+            Entry::Vacant(entry) => entry.insert(Pass::new(&self.stream, &*self.model, step.shape)?),
+        };
+        // One token has nothing to balance, so a work list would only add a launch.
+        if step.shape.tokens > 1
+            && self.model.dimensions().layers > 0
+            && let Entry::Vacant(entry) = self.work_lists.entry(step)
+        {
+            let attention = self.cache.attention(0, pass.query.view(), &self.inputs.places(step)?)?;
+            entry.insert(WorkList::new(&self.stream, &attention)?);
         }
-        Ok(shape)
+        Ok(())
     }
 
     /// Has the driver compile the kernels of the first step and of the decode steps that follow it side by side.
     fn preload(&mut self, first: Step) -> Result<()> {
-        let shape = self.prepare(first.shape.rows, true)?;
+        let shape = self.shape(first.shape.rows, true);
         let decode = Step { shape, is_decode: true, is_steady: true, ..first };
+        self.prepare(decode)?;
         self.stream.clone().preload(|_| self.launch(first).and_then(|()| self.launch(decode)))
     }
 }

@@ -92,11 +92,20 @@ impl<T: Float> PagedCache<T> {
         places: &Places,
         output: &mut Input<T>,
     ) -> Result<()> {
-        let [tokens, heads, head_dim] = query.shape();
-        // Sequences of one token each need no offsets.
-        let shape =
-            if places.is_decode() { [tokens, 1, heads, head_dim] } else { [1, tokens, heads, head_dim] };
-        let query = query.reshape(shape)?;
+        let (attention, shape) =
+            (self.attention(layer, query, places)?, places.attention_shape(query.shape()));
+        let attention = places.work_list.map_or(attention, |list| attention.work_list(list));
+        output.fill(stream, |rows| attention.launch(stream, rows.view_mut().reshape(shape)?))
+    }
+
+    /// The call that [`attend`](Self::attend) launches, which a work list is made from.
+    pub(super) fn attention<'a>(
+        &'a self,
+        layer: usize,
+        query: View<'a, T, 3>,
+        places: &Places<'a>,
+    ) -> Result<Attention<'a, T>> {
+        let query = query.reshape(places.attention_shape(query.shape()))?;
         let attention = match &self.layers[layer] {
             Layer::Float([keys, values]) => Attention::new(query, keys, values),
             Layer::Fp8 { pools: [keys, values], scales } => {
@@ -104,7 +113,6 @@ impl<T: Float> PagedCache<T> {
             }
         };
         let attention = attention.paged(places.table, places.lengths).causal();
-        let attention = if places.is_decode() { attention } else { attention.packed_queries(places.starts) };
-        output.fill(stream, |rows| attention.launch(stream, rows.view_mut().reshape(shape)?))
+        Ok(if places.is_decode() { attention } else { attention.packed_queries(places.starts) })
     }
 }

@@ -1,6 +1,6 @@
 //! What one forward pass reads and writes.
 
-use ferrokern::{Embedding, Float, Op, Result, Stream, Tensor, View};
+use ferrokern::{Embedding, Float, Op, Result, Stream, Tensor, View, WorkList};
 
 use super::{Decoder, Dimensions, Input};
 
@@ -76,11 +76,17 @@ pub struct Places<'a> {
     pub(super) table: View<'a, i32, 2>,
     /// The index of each sequence's last token, unless each has only one.
     pub(super) lasts: Option<View<'a, i32, 1>>,
+    pub(super) work_list: Option<&'a WorkList>,
 }
 
 impl Places<'_> {
     pub(super) fn is_decode(&self) -> bool {
         self.lasts.is_none()
+    }
+
+    /// Sequences of one token each need no packing.
+    pub(super) fn attention_shape(&self, [tokens, heads, head_dim]: [usize; 3]) -> [usize; 4] {
+        if self.is_decode() { [tokens, 1, heads, head_dim] } else { [1, tokens, heads, head_dim] }
     }
 
     /// The row of `hidden` for each sequence's last token. If they are not all its rows, it queues their copy
