@@ -47,6 +47,10 @@ enum Part {
     Logits,
     /// The check of a real language model's tokens, for `run generations`.
     Generations,
+    /// A language model's perplexity with an FP8 cache, for `run perplexity`.
+    Perplexity,
+    /// The check of a language model's batch invariance, for `run invariance`.
+    Invariance,
     /// The ferrokern-models command.
     Models,
 }
@@ -70,6 +74,8 @@ impl Part {
             Self::Embeddings => ("example", "check_embeddings"),
             Self::Logits => ("example", "check_decoding"),
             Self::Generations => ("example", "check_generations"),
+            Self::Perplexity => ("example", "perplexity"),
+            Self::Invariance => ("example", "check_invariance"),
             Self::Models => ("bin", "ferrokern-models"),
         };
         Target { kind, name }

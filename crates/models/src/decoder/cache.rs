@@ -1,0 +1,118 @@
+//! The KV cache: one pool of pages that all sequences share, and the ops that write and read it.
+
+use ferrokern::{Attention, CacheAppend, Float, Op, Result, Rope, Stream, Tensor, View, e4m3};
+
+use super::{CacheScales, Dimensions, Input, Places};
+
+/// The tokens of a page. Small pages waste little memory at the end of each sequence.
+pub const PAGE_TOKENS: usize = 16;
+
+/// The keys and the values of every layer. A page has the same id in all of them.
+pub struct PagedCache<T> {
+    layers: Vec<Layer<T>>,
+}
+
+/// Each pair is for the keys and for the values.
+enum Layer<T> {
+    Float([Tensor<T, 4>; 2]),
+    Fp8 { pools: [Tensor<e4m3, 4>; 2], scales: [Tensor<f32, 1>; 2] },
+}
+
+impl<T: Float> PagedCache<T> {
+    pub(super) fn new(
+        stream: &Stream,
+        dimensions: Dimensions,
+        pages: usize,
+        scales: Option<&CacheScales>,
+    ) -> Result<Self> {
+        let shape = [pages, PAGE_TOKENS, dimensions.kv_heads, dimensions.head_dim];
+        let layer = |index: usize| {
+            let Some(CacheScales(scales)) = scales else {
+                return Ok(Layer::Float([stream.zeros(shape)?, stream.zeros(shape)?]));
+            };
+            let [keys, values] = scales[index].each_ref().map(|scales| stream.upload(scales, [scales.len()]));
+            Ok(Layer::Fp8 { pools: [stream.zeros(shape)?, stream.zeros(shape)?], scales: [keys?, values?] })
+        };
+        Ok(Self { layers: (0..dimensions.layers).map(layer).collect::<Result<_>>()? })
+    }
+
+    /// The keys and the values of each layer, unless they are FP8.
+    pub(super) fn float_pools(&self) -> impl Iterator<Item = &[Tensor<T, 4>; 2]> {
+        self.layers
+            .iter()
+            .filter_map(|layer| if let Layer::Float(pools) = layer { Some(pools) } else { None })
+    }
+
+    /// Queues the append of each token's key and value to the cache of `layer`.
+    pub fn append(
+        &mut self,
+        stream: &Stream,
+        layer: usize,
+        [k, v]: [View<T, 3>; 2],
+        places: &Places,
+    ) -> Result<()> {
+        match &mut self.layers[layer] {
+            Layer::Float([keys, values]) => {
+                CacheAppend::new(k, places.slots).values(v, values).launch(stream, keys)
+            }
+            Layer::Fp8 { pools: [keys, values], scales } => {
+                CacheAppend::quantized(k, places.slots, &scales[0])
+                    .quantized_values(v, values, &scales[1])
+                    .launch(stream, keys)
+            }
+        }
+    }
+
+    /// The same in one launch with `rope`, which rotates the keys too, and writes the rotated `query`.
+    pub fn rotate_and_append<'a>(
+        &'a mut self,
+        stream: &Stream,
+        layer: usize,
+        rope: Rope<'a, T>,
+        [k, v]: [View<'a, T, 3>; 2],
+        places: &Places<'a>,
+        query: &mut Tensor<T, 3>,
+    ) -> Result<()> {
+        match &mut self.layers[layer] {
+            Layer::Float([keys, values]) => {
+                rope.append(k, v, places.slots, keys, values).launch(stream, query)
+            }
+            Layer::Fp8 { pools: [keys, values], scales } => rope
+                .append_quantized(k, v, places.slots, keys, values, &scales[0], &scales[1])
+                .launch(stream, query),
+        }
+    }
+
+    /// Queues causal attention of `query`, each sequence's last tokens, over the cache of `layer`.
+    pub fn attend(
+        &self,
+        stream: &Stream,
+        layer: usize,
+        query: View<T, 3>,
+        places: &Places,
+        output: &mut Input<T>,
+    ) -> Result<()> {
+        let (attention, shape) =
+            (self.attention(layer, query, places)?, places.attention_shape(query.shape()));
+        let attention = places.work_list.map_or(attention, |list| attention.work_list(list));
+        output.fill(stream, |rows| attention.launch(stream, rows.view_mut().reshape(shape)?))
+    }
+
+    /// The call that [`attend`](Self::attend) launches, which a work list is made from.
+    pub(super) fn attention<'a>(
+        &'a self,
+        layer: usize,
+        query: View<'a, T, 3>,
+        places: &Places<'a>,
+    ) -> Result<Attention<'a, T>> {
+        let query = query.reshape(places.attention_shape(query.shape()))?;
+        let attention = match &self.layers[layer] {
+            Layer::Float([keys, values]) => Attention::new(query, keys, values),
+            Layer::Fp8 { pools: [keys, values], scales } => {
+                Attention::quantized(query, keys, values, &scales[0], &scales[1])
+            }
+        };
+        let attention = attention.paged(places.table, places.lengths).causal();
+        Ok(if places.is_decode() { attention } else { attention.packed_queries(places.starts) })
+    }
+}
