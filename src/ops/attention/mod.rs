@@ -102,7 +102,7 @@ impl<'a, T: Float> Attention<'a, T> {
     /// # let stream = ferrokern::Device::simulated(ferrokern::Arch::Sm90).stream()?;
     /// let cache = stream.upload(&[e4m3::from_f32(3.0); 5 * 64], [1, 5, 1, 64])?;
     /// let (query, scale) = (stream.zeros([1, 1, 2, 64])?, stream.upload(&[0.5], [1])?);
-    /// let mut output = stream.zeros([1, 1, 2, 64])?;
+    /// let mut output = stream.zeros::<bf16, 4>([1, 1, 2, 64])?;
     ///
     /// Attention::quantized(&query, &cache, &cache, &scale, &scale).launch(&stream, &mut output)?;
     /// assert_eq!(stream.download(&output)?, [bf16::from_f32(1.5); 2 * 64]);
