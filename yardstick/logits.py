@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
-"""Holds ferrokern's logits against those of transformers, on small random checkpoints.
+"""Holds ferrokern's logits against those of transformers, on random checkpoints of a few layers.
 
-usage: logits.py CHECK_DECODING [--device gpu|sim] [--soak STEPS]
+usage: logits.py CHECK_DECODING [--device gpu|sim] [--soak STEPS] [--only MODEL...]
 
 CHECK_DECODING is the example of that name. For each model, transformers writes a 16-bit checkpoint and
 runs it twice over a prefill and 32 decode steps: in f32, and in the checkpoint's type. Exits 1 if
@@ -18,12 +18,23 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM, GPT2Config, LlamaConfig
+from transformers import (
+    AutoModelForCausalLM,
+    Gemma3Config,
+    Gemma3TextConfig,
+    GPT2Config,
+    LlamaConfig,
+    MistralConfig,
+    Qwen2Config,
+    Qwen3Config,
+)
 
 PROMPT_TOKENS = 150
 STEPS = 32
 VOCABULARY = 1003
 CONTEXT = 1024
+# It is shorter than the prompt, and ends inside a page of the cache.
+WINDOW = 70
 ALLOWED_RATIO = 2.0
 DTYPES = {"bf16": torch.bfloat16, "f16": torch.float16}
 # Every shard is smaller than a model, so that the index is tested too.
@@ -51,17 +62,41 @@ def configs() -> dict[str, Any]:
         ),
         "yarn": LlamaConfig(**llama, hidden_size=256, num_attention_heads=4, rope_parameters=yarn),
         "gpt2": GPT2Config(**common, n_positions=CONTEXT, n_layer=3, n_embd=256, n_head=4),
+        **published_widths({**common, "max_position_embeddings": CONTEXT, "num_hidden_layers": 2}),
+    }
+
+
+def published_widths(common: dict[str, Any]) -> dict[str, Any]:
+    """Qwen2.5 0.5B, Qwen3 0.6B, Mistral 7B, and Gemma 3 1B and 4B."""
+
+    def widths(hidden: int, expanded: int, heads: int, kv_heads: int) -> dict[str, Any]:
+        sizes = {"hidden_size": hidden, "intermediate_size": expanded}
+        return {**common, **sizes, "num_attention_heads": heads, "num_key_value_heads": kv_heads}
+
+    qwen = {"rope_theta": 1e6, "tie_word_embeddings": True}
+    gemma = {"head_dim": 256, "sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"]}
+    return {
+        "qwen2": Qwen2Config(**widths(896, 4864, 14, 2), **qwen),
+        "qwen3": Qwen3Config(**widths(1024, 3072, 16, 8), **qwen, head_dim=128),
+        "mistral": MistralConfig(**widths(4096, 14336, 32, 8), sliding_window=WINDOW),
+        "gemma3_text": Gemma3TextConfig(**widths(1152, 6912, 4, 1), **gemma),
+        "gemma3": Gemma3Config(
+            text_config={**widths(2560, 10240, 8, 4), **gemma, "rope_scaling": {"rope_type": "linear", "factor": 8.0}},
+            vision_config={"hidden_size": 48, "intermediate_size": 48, "num_hidden_layers": 1},
+        ),
     }
 
 
 def write_checkpoint(config: Any, dtype: torch.dtype, folder: str) -> None:
     """The default weights are too small for attention to matter, and have no biases or gains."""
     model = AutoModelForCausalLM.from_config(config)
+    # Gemma's norms add one to their weights.
+    gain = 0 if config.model_type.startswith("gemma") else 1
     for name, parameter in model.named_parameters():
         if parameter.dim() == 2:
-            parameter.normal_(0, config.hidden_size**-0.5)
+            parameter.normal_(0, config.get_text_config().hidden_size ** -0.5)
         else:
-            parameter.normal_(0 if name.endswith("bias") else 1, 0.1)
+            parameter.normal_(0 if name.endswith("bias") else gain, 0.1)
     model.to(dtype).save_pretrained(folder, max_shard_size=SHARD_SIZE)
 
 
@@ -99,12 +134,12 @@ def holds(arguments: argparse.Namespace, name: str, config: Any, dtype: str) -> 
         theirs = errors(their_logits(folder, DTYPES[dtype], ids, "cuda" if arguments.device == "gpu" else "cpu"), exact)
         logits = our_logits(arguments, folder, dtype, ids)
     if logits is None:
-        print(f"{name:7}{dtype:5} FAILED: the example did")
+        print(f"{name:12}{dtype:5} FAILED: the example did")
         return False
     ours = errors(logits, exact)
     passed = all(our <= ALLOWED_RATIO * their for our, their in zip(ours, theirs, strict=True))
     print(
-        f"{name:7}{dtype:5} largest error {ours[0]:.2e} (transformers {theirs[0]:.2e}),",
+        f"{name:12}{dtype:5} largest error {ours[0]:.2e} (transformers {theirs[0]:.2e}),",
         f"root mean square {ours[1]:.2e} ({theirs[1]:.2e})  {'ok' if passed else 'FAILED'}",
     )
     return passed
@@ -115,9 +150,11 @@ def main() -> int:
     parser.add_argument("check_decoding", help="the path of that example")
     parser.add_argument("--device", choices=["gpu", "sim"], default="gpu")
     parser.add_argument("--soak", type=int, metavar="STEPS", help="then watch memory over this many steps")
+    models = configs()
+    parser.add_argument("--only", nargs="+", choices=models, default=models, help="check only these models")
     arguments = parser.parse_args()
     torch.set_grad_enabled(False)
-    verdicts = [holds(arguments, name, config, dtype) for dtype in DTYPES for name, config in configs().items()]
+    verdicts = [holds(arguments, name, models[name], dtype) for dtype in DTYPES for name in arguments.only]
     return 0 if all(verdicts) else 1
 
 

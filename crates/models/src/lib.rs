@@ -11,7 +11,7 @@
 //! # Ok::<(), ferrokern_models::Error>(())
 //! ```
 //!
-//! To run a network of your own, copy a file from [`architectures`].
+//! To run a network of your own, copy a module from [`architectures`].
 
 pub mod architectures;
 mod checkpoint;

@@ -74,7 +74,7 @@ fn take_model_type(config: &mut Settings, expected: &[&str]) -> Result<String> {
     Err(config.unsupported("model_type", found, expected.join(" or ")))
 }
 
-/// The activation of a feed-forward block without a gate.
+/// The activation of a feed-forward block other than SwiGLU.
 pub(super) fn activation(config: &mut Settings, name: &str, default: Activation) -> Result<Activation> {
     match config.optional::<String>(name)?.as_deref() {
         None => Ok(default),

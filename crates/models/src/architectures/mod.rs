@@ -1,4 +1,4 @@
-//! The networks. Each is one file that holds its configuration, its weights and its forward pass.
+//! The networks. Each is one module that holds its configuration, its weights and its forward pass.
 
 mod bert;
 mod config;
@@ -17,8 +17,10 @@ pub use llama::{Llama, LlamaSettings};
 use crate::decoder::{Decoder, Quantization};
 use crate::{ModelFiles, Result};
 
-/// The `model_type` of each language model.
-pub(crate) const DECODERS: &[&str] = &["llama", "gpt2"];
+/// Whether the model is of the Llama family, or else a GPT-2. Any other is refused.
+pub(crate) fn is_llama(files: &ModelFiles) -> Result<bool> {
+    Ok(config::model_type(files, &[llama::MODEL_TYPES, &["gpt2"]].concat())? != "gpt2")
+}
 
 /// Loads the language model that config.json names onto the device of `stream`.
 pub fn load_decoder<T: Float>(
@@ -26,8 +28,9 @@ pub fn load_decoder<T: Float>(
     stream: &Stream,
     quantization: Option<Quantization>,
 ) -> Result<Arc<dyn Decoder<T>>> {
-    match model_type(files, DECODERS)?.as_str() {
-        "gpt2" => Ok(Arc::new(Gpt2::load(files, stream, quantization)?)),
-        _ => Ok(Arc::new(Llama::load(files, stream, quantization)?)),
+    if is_llama(files)? {
+        Ok(Arc::new(Llama::load(files, stream, quantization)?))
+    } else {
+        Ok(Arc::new(Gpt2::load(files, stream, quantization)?))
     }
 }

@@ -2,26 +2,54 @@
 
 use ferrokern::{RopeFrequencies, Stream, Tensor, Yarn};
 
+use crate::decoder::Dimensions;
 use crate::files::Settings;
 use crate::{Error, Result};
 
+const ORIGINAL_CONTEXT: &str = "original_max_position_embeddings";
+
 /// The frequencies, and the scale of what they rotate.
-pub(super) fn load(
-    file: &mut Settings,
-    stream: &Stream,
-    head_dim: usize,
-    context: usize,
-) -> Result<(Tensor<f32, 1>, f32)> {
+#[derive(Debug)]
+pub(super) struct Rotary {
+    pub frequencies: Tensor<f32, 1>,
+    pub scale: f32,
+}
+
+impl Rotary {
+    /// Settings that give no valid `frequencies` are a fault of their `file`.
+    pub fn upload(frequencies: RopeFrequencies, stream: &Stream, file: &Settings) -> Result<Self> {
+        match frequencies.upload(stream) {
+            Ok(uploaded) => Ok(Self { frequencies: uploaded, scale: frequencies.attention_factor() }),
+            Err(error @ ferrokern::Error::Value(_)) => {
+                Err(Error::Malformed { path: file.path().into(), cause: error.to_string() })
+            }
+            Err(error) => Err(Error::Device(error)),
+        }
+    }
+}
+
+/// Those of a model whose layers all have the same.
+pub(super) fn load(file: &mut Settings, stream: &Stream, dimensions: Dimensions) -> Result<Rotary> {
     // Before version 5, transformers wrote `rope_scaling` and `rope_theta`. The first still wins, unless it is empty.
     let (scaling, parameters) = (file.section("rope_scaling")?, file.section("rope_parameters")?);
-    let mut rope = if scaling.is_empty() { parameters } else { scaling };
-    let theta = rope.optional("rope_theta")?.or(file.optional("rope_theta")?).unwrap_or(10_000.0);
-    let plain = RopeFrequencies::new(head_dim, theta);
+    let rope = if scaling.is_empty() { parameters } else { scaling };
     file.only("partial_rotary_factor", 1)?;
+    let theta = file.optional("rope_theta")?.unwrap_or(10_000.0);
+    parse(rope, theta, file.optional(ORIGINAL_CONTEXT)?, stream, dimensions)
+}
+
+/// Those of one section. Its own base wins over `theta`, but `original_context` wins over its own.
+pub(super) fn parse(
+    mut rope: Settings,
+    theta: f64,
+    original_context: Option<usize>,
+    stream: &Stream,
+    Dimensions { head_dim, context, .. }: Dimensions,
+) -> Result<Rotary> {
+    let plain = RopeFrequencies::new(head_dim, rope.optional("rope_theta")?.unwrap_or(theta));
     rope.only("partial_rotary_factor", 1)?;
 
-    let original = "original_max_position_embeddings";
-    let original = file.optional(original)?.or(rope.optional(original)?).unwrap_or(context);
+    let original = original_context.or(rope.optional(ORIGINAL_CONTEXT)?).unwrap_or(context);
     let (frequencies, scale) =
         match rope.optional::<String>("rope_type")?.or(rope.optional("type")?).as_deref() {
             None | Some("default") => (plain, None),
@@ -41,15 +69,12 @@ pub(super) fn load(
                 return Err(rope.unsupported("rope_type", other, "default, linear, llama3 or yarn"));
             }
         };
-    let uploaded = frequencies.upload(stream).map_err(|error| match error {
-        ferrokern::Error::Value(_) => Error::Malformed { path: file.path().into(), cause: error.to_string() },
-        _ => Error::Device(error),
-    })?;
+    let rotary = Rotary::upload(frequencies, stream, &rope)?;
     if let Some(scale) = scale.filter(|&scale| !(0.0..f32::INFINITY).contains(&(scale as f32))) {
         return Err(rope.unsupported("attention_factor", scale, "a finite number that is not negative"));
     }
     rope.finish(&[])?;
-    Ok((uploaded, scale.map_or(frequencies.attention_factor(), |scale| scale as f32)))
+    Ok(Rotary { scale: scale.map_or(rotary.scale, |scale| scale as f32), ..rotary })
 }
 
 /// transformers takes zero for a missing value.

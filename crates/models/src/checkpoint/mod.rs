@@ -67,6 +67,12 @@ impl Checkpoint {
         Ok(Self { tensors: by_name(&self.path, self.tensors.into_values(), rename)?, ..self })
     }
 
+    /// Leaves out the tensors that fit one of `patterns`.
+    pub(crate) fn without(mut self, patterns: &[&str]) -> Self {
+        self.tensors.retain(|name, _| !names::fits_any(name, patterns));
+        self
+    }
+
     /// Whether `table` can serve as `head` too, in a model that is configured to tie them.
     ///
     /// As in transformers, either one alone serves as both, and a stored head that differs is kept.

@@ -26,7 +26,8 @@ pub struct Batch<T> {
     limits: Limits,
     logits: Tensor<f32, 2>,
     passes: HashMap<Shape, Pass<T>>,
-    work_lists: HashMap<Step, WorkList>,
+    /// A step has one for each window.
+    work_lists: HashMap<Step, Vec<(Option<usize>, WorkList)>>,
     graphs: HashMap<Step, Graph>,
 }
 
@@ -57,7 +58,7 @@ impl<T: Float> Batch<T> {
         let dimensions = model.dimensions();
         let limits = limits.reachable(dimensions.context);
         Ok(Self {
-            cache: PagedCache::new(stream, dimensions, limits.pages(), scales)?,
+            cache: PagedCache::new(stream, &*model, limits.pages(), scales)?,
             inputs: StepInputs::new(stream, limits)?,
             logits: stream.zeros([limits.sequences, dimensions.vocabulary])?,
             stream: stream.clone(),
@@ -124,9 +125,11 @@ impl<T: Float> Batch<T> {
         let pass = self.passes.get_mut(&step.shape).expect("the step is of this batch");
         let mut logits = self.logits.view_mut().slice(0, ..step.shape.rows)?;
         let mut places = self.inputs.places(step)?;
-        if let Some(list) = self.work_lists.get_mut(&step) {
-            list.update(stream, &self.cache.attention(0, pass.query.view(), &places)?)?;
-            places.work_list = Some(list);
+        if let Some(lists) = self.work_lists.get_mut(&step) {
+            for ((layer, _), (_, list)) in self.cache.windows().zip(&mut *lists) {
+                list.update(stream, &self.cache.attention(layer, pass.query.view(), &places)?)?;
+            }
+            places.work_lists = lists;
         }
         self.model.forward(stream, &places, pass, &mut self.cache, logits.reborrow())?;
         self.inputs.pick(stream, step, logits)
@@ -164,11 +167,14 @@ impl<T: Float> Batch<T> {
         };
         // One token has nothing to balance, so a work list would only add a launch.
         if step.shape.tokens > 1
-            && self.model.dimensions().layers > 0
             && let Entry::Vacant(entry) = self.work_lists.entry(step)
         {
-            let attention = self.cache.attention(0, pass.query.view(), &self.inputs.places(step)?)?;
-            entry.insert(WorkList::new(&self.stream, &attention)?);
+            let places = self.inputs.places(step)?;
+            let list = |(layer, window)| {
+                let attention = self.cache.attention(layer, pass.query.view(), &places)?;
+                Ok((window, WorkList::new(&self.stream, &attention)?))
+            };
+            entry.insert(self.cache.windows().map(list).collect::<Result<_>>()?);
         }
         Ok(())
     }

@@ -2,7 +2,7 @@
 
 use ferrokern::{Attention, CacheAppend, Float, Op, Result, Rope, Stream, Tensor, View, e4m3};
 
-use super::{CacheScales, Dimensions, Input, Places};
+use super::{CacheScales, Decoder, Input, Places};
 
 /// The tokens of a page. Small pages waste little memory at the end of each sequence.
 pub const PAGE_TOKENS: usize = 16;
@@ -10,6 +10,9 @@ pub const PAGE_TOKENS: usize = 16;
 /// The keys and the values of every layer. A page has the same id in all of them.
 pub struct PagedCache<T> {
     layers: Vec<Layer<T>>,
+    /// That of each layer.
+    windows: Vec<Option<usize>>,
+    attention_scale: Option<f32>,
 }
 
 /// Each pair is for the keys and for the values.
@@ -21,10 +24,11 @@ enum Layer<T> {
 impl<T: Float> PagedCache<T> {
     pub(super) fn new(
         stream: &Stream,
-        dimensions: Dimensions,
+        model: &dyn Decoder<T>,
         pages: usize,
         scales: Option<&CacheScales>,
     ) -> Result<Self> {
+        let dimensions = model.dimensions();
         let shape = [pages, PAGE_TOKENS, dimensions.kv_heads, dimensions.head_dim];
         let layer = |index: usize| {
             let Some(CacheScales(scales)) = scales else {
@@ -33,7 +37,20 @@ impl<T: Float> PagedCache<T> {
             let [keys, values] = scales[index].each_ref().map(|scales| stream.upload(scales, [scales.len()]));
             Ok(Layer::Fp8 { pools: [stream.zeros(shape)?, stream.zeros(shape)?], scales: [keys?, values?] })
         };
-        Ok(Self { layers: (0..dimensions.layers).map(layer).collect::<Result<_>>()? })
+        Ok(Self {
+            layers: (0..dimensions.layers).map(layer).collect::<Result<_>>()?,
+            windows: (0..dimensions.layers).map(|layer| model.window(layer)).collect(),
+            attention_scale: model.attention_scale(),
+        })
+    }
+
+    /// Each window, with the first layer that has it.
+    pub(super) fn windows(&self) -> impl Iterator<Item = (usize, Option<usize>)> {
+        self.windows
+            .iter()
+            .copied()
+            .enumerate()
+            .filter(|(layer, window)| !self.windows[..*layer].contains(window))
     }
 
     /// The keys and the values of each layer, unless they are FP8.
@@ -83,7 +100,8 @@ impl<T: Float> PagedCache<T> {
         }
     }
 
-    /// Queues causal attention of `query`, each sequence's last tokens, over the cache of `layer`.
+    /// Queues causal attention of `query`, each sequence's last tokens, over the cache of `layer`. It has the
+    /// model's [window](Decoder::window) and [scale](Decoder::attention_scale).
     pub fn attend(
         &self,
         stream: &Stream,
@@ -94,7 +112,8 @@ impl<T: Float> PagedCache<T> {
     ) -> Result<()> {
         let (attention, shape) =
             (self.attention(layer, query, places)?, places.attention_shape(query.shape()));
-        let attention = places.work_list.map_or(attention, |list| attention.work_list(list));
+        let list = places.work_lists.iter().find(|(window, _)| *window == self.windows[layer]);
+        let attention = list.map_or(attention, |(_, list)| attention.work_list(list));
         output.fill(stream, |rows| attention.launch(stream, rows.view_mut().reshape(shape)?))
     }
 
@@ -113,6 +132,8 @@ impl<T: Float> PagedCache<T> {
             }
         };
         let attention = attention.paged(places.table, places.lengths).causal();
+        let attention = self.windows[layer].map_or(attention, |tokens| attention.window(tokens));
+        let attention = self.attention_scale.map_or(attention, |scale| attention.scale(scale));
         Ok(if places.is_decode() { attention } else { attention.packed_queries(places.starts) })
     }
 }

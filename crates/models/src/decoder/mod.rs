@@ -46,6 +46,16 @@ pub trait Decoder<T>: Send + Sync {
         None
     }
 
+    /// The sliding window of `layer`: how many keys a query sees, its own included.
+    fn window(&self, _layer: usize) -> Option<usize> {
+        None
+    }
+
+    /// The scale of attention's scores, unless it is 1/√`head_dim`.
+    fn attention_scale(&self) -> Option<f32> {
+        None
+    }
+
     /// Queues the model on the tokens of `places`, appends them to `cache`, and writes the `logits` of each
     /// sequence's last one.
     ///

@@ -10,6 +10,8 @@ use super::{Decoder, Dimensions, Input};
 pub struct Pass<T> {
     /// The residual stream.
     pub hidden: Tensor<T, 2>,
+    /// What is on its way into the residual stream, if that takes more than one op.
+    pub branch: Tensor<T, 2>,
     pub normed: Input<T>,
     pub qkv: Qkv<T>,
     /// The queries, once they are rotated.
@@ -35,6 +37,7 @@ impl<T: Float> Pass<T> {
         let fused = stream.zeros([tokens, width(heads.saturating_add(kv_heads.saturating_mul(2)))])?;
         Ok(Self {
             hidden: stream.zeros([tokens, hidden])?,
+            branch: stream.zeros([tokens, hidden])?,
             normed: input(hidden)?,
             qkv: Qkv { fused, dimensions },
             query: stream.zeros([tokens, heads, head_dim])?,
@@ -49,7 +52,7 @@ impl<T: Float> Pass<T> {
     pub(super) fn token_bytes(
         Dimensions { hidden, heads, kv_heads, head_dim, expanded, .. }: Dimensions,
     ) -> usize {
-        let widths = [(4, hidden), (3 * head_dim, heads), (2 * head_dim, kv_heads), (1, expanded)];
+        let widths = [(5, hidden), (3 * head_dim, heads), (2 * head_dim, kv_heads), (1, expanded)];
         let elements = widths
             .iter()
             .fold(0usize, |sum, (count, width)| sum.saturating_add(width.saturating_mul(*count)));
@@ -76,7 +79,8 @@ pub struct Places<'a> {
     pub(super) table: View<'a, i32, 2>,
     /// The index of each sequence's last token, unless each has only one.
     pub(super) lasts: Option<View<'a, i32, 1>>,
-    pub(super) work_list: Option<&'a WorkList>,
+    /// One for each window.
+    pub(super) work_lists: &'a [(Option<usize>, WorkList)],
 }
 
 impl Places<'_> {

@@ -235,7 +235,7 @@ impl StepInputs {
             lengths: words.lengths,
             table: words.table.reshape([shape.rows, self.limits.sequence_pages()])?,
             lasts: (!is_decode).then_some(words.lasts),
-            work_list: None,
+            work_lists: &[],
         })
     }
 

@@ -14,6 +14,14 @@ pub trait Weights<T: Float> {
     /// The vector `name`.
     fn vector(&mut self, name: &str, len: usize) -> Result<Tensor<T, 1>, Self::Error>;
 
+    /// Vectors, each a name and its length, one after the other: the bias of [stacked](Self::stacked) matrices.
+    ///
+    /// A source that knows its weights by name must implement this. The default suits one that makes them up.
+    fn joined(&mut self, parts: &[(&str, usize)]) -> Result<Tensor<T, 1>, Self::Error> {
+        let name = parts.first().map_or("", |(name, _)| name);
+        self.vector(name, parts.iter().fold(0, |len, part| len.saturating_add(part.1)))
+    }
+
     /// Matrices, each a name and its rows, one below the other: a single product then gives all their outputs.
     fn stacked(&mut self, parts: &[(&str, usize)], columns: usize) -> Result<Tensor<T, 2>, Self::Error>;
 
@@ -77,6 +85,14 @@ impl<T: Float> Weights<T> for Loader<'_> {
 
     fn vector(&mut self, name: &str, len: usize) -> Result<Tensor<T, 1>> {
         Ok(self.stream.upload(&self.read(name, &[len])?, [len])?)
+    }
+
+    fn joined(&mut self, parts: &[(&str, usize)]) -> Result<Tensor<T, 1>> {
+        let mut elements = Vec::new();
+        for &(name, len) in parts {
+            elements.append(&mut self.read(name, &[len])?);
+        }
+        Ok(self.stream.upload(&elements, [elements.len()])?)
     }
 
     fn stacked(&mut self, parts: &[(&str, usize)], columns: usize) -> Result<Tensor<T, 2>> {

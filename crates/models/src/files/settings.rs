@@ -57,6 +57,22 @@ impl Settings {
         Ok(Self { path: self.path.clone(), prefix: format!("{}{name}.", self.prefix), unread })
     }
 
+    /// Sets `name`, if it is absent or null.
+    pub fn or_insert(&mut self, name: &str, value: impl Into<Value>) {
+        let held = self.unread.entry(name).or_insert(Value::Null);
+        if held.is_null() {
+            *held = value.into();
+        }
+    }
+
+    /// Takes in the settings of `other`, which win, and whose section messages then name.
+    pub fn overlay(&mut self, other: Self) {
+        if !other.is_empty() {
+            self.prefix = other.prefix;
+            self.unread.extend(other.unread);
+        }
+    }
+
     /// Removes `name` if it has this `value`.
     pub fn accept(&mut self, name: &str, value: &Value) {
         // JSON writers differ on whether a whole number has a decimal point.

@@ -93,7 +93,12 @@ impl GenerationConfig {
             Some(file) => Self::parse(file),
             None => {
                 // The architecture answers for the other settings of this file.
-                let mut config = Self::parse(files.settings("config.json")?)?;
+                let mut file = files.settings("config.json")?;
+                // A multimodal model may leave its end-of-text token to its text model.
+                if let Some(ids) = file.section("text_config")?.optional::<Value>("eos_token_id")? {
+                    file.or_insert("eos_token_id", ids);
+                }
+                let mut config = Self::parse(file)?;
                 config.unsupported.retain(|name| not_implemented().iter().any(|(known, _)| known == name));
                 Ok(config)
             }

@@ -33,8 +33,7 @@ pub enum Precision {
 impl Precision {
     /// bf16 for the Llama family, which is trained in it and may overflow f16; else f16, for its three more digits.
     pub fn usual_for(files: &ModelFiles) -> Result<Self> {
-        let is_llama = architectures::model_type(files, architectures::DECODERS)? == "llama";
-        Ok(if is_llama { Self::Bf16 } else { Self::F16 })
+        Ok(if architectures::is_llama(files)? { Self::Bf16 } else { Self::F16 })
     }
 }
 
@@ -72,7 +71,7 @@ impl<T: Float> Generator<T> {
         quantization: Option<Quantization>,
     ) -> Result<Self> {
         // The small files come first, so that a refusal costs no download of weights.
-        architectures::model_type(files, architectures::DECODERS)?;
+        architectures::is_llama(files)?;
         let (tokenizer, config) = (Tokenizer::load(files)?, GenerationConfig::load(files)?);
         let model = architectures::load_decoder(files, stream, quantization)?;
         Ok(Self { stream: stream.clone(), model, tokenizer, config, cache_scales: None })

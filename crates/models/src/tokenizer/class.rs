@@ -1,6 +1,6 @@
 //! The settings of tokenizer_config.json that each of transformers' tokenizer classes lays over tokenizer.json.
 
-use tokenizers::normalizers::BertNormalizer;
+use tokenizers::normalizers::{BertNormalizer, Replace};
 use tokenizers::pre_tokenizers::bert::BertPreTokenizer;
 use tokenizers::pre_tokenizers::metaspace::{Metaspace, PrependScheme};
 use tokenizers::pre_tokenizers::sequence::Sequence;
@@ -19,6 +19,7 @@ const SPACE: char = '▁';
 #[derive(Clone, Copy)]
 pub enum Class {
     Bert,
+    Gemma,
     Gpt2,
     Llama,
     XlmRoberta,
@@ -30,23 +31,26 @@ impl Class {
     /// The class that `config` names, or else config.json, or else the usual one for the architecture.
     pub fn of(files: &ModelFiles, config: &mut Settings, model: &ModelWrapper) -> Result<Self> {
         let mut model_config = files.settings("config.json")?;
-        let class = match Self::named_in(config)? {
-            Some(class) => class,
-            None => {
-                match (Self::named_in(&mut model_config)?, model_config.required::<String>("model_type")?) {
-                    (Some(class), _) => class,
-                    (None, model_type) if model_type == "bert" => Self::Bert,
-                    (None, model_type) if model_type == "gpt2" => Self::Gpt2,
-                    (None, _) => Self::Plain,
-                }
-            }
+        let named = match Self::named_in(config)? {
+            None => Self::named_in(&mut model_config)?,
+            named => named,
+        };
+        let class = match (named, model_config.required::<String>("model_type")?.as_str()) {
+            // transformers overrules the class that these two name.
+            (_, "mistral") => Self::Plain,
+            (_, "qwen2") => Self::Gpt2,
+            (Some(class), _) => class,
+            (None, "bert") => Self::Bert,
+            (None, "gemma3" | "gemma3_text") => Self::Gemma,
+            (None, "gpt2" | "qwen3") => Self::Gpt2,
+            (None, _) => Self::Plain,
         };
         // Many models name the class of their architecture beside a vocabulary of another kind.
         Ok(match (class, model) {
             (Self::Bert, ModelWrapper::WordPiece(_))
             | (Self::Gpt2, ModelWrapper::BPE(_))
             | (Self::XlmRoberta, ModelWrapper::Unigram(_)) => class,
-            (Self::Llama, ModelWrapper::BPE(bpe)) if bpe.byte_fallback => class,
+            (Self::Gemma | Self::Llama, ModelWrapper::BPE(bpe)) if bpe.byte_fallback => class,
             _ => Self::Plain,
         })
     }
@@ -55,12 +59,14 @@ impl Class {
         let Some(name) = config.optional::<String>("tokenizer_class")? else { return Ok(None) };
         Ok(Some(match name.trim_end_matches("Fast") {
             "BertTokenizer" | "DistilBertTokenizer" | "ElectraTokenizer" => Self::Bert,
+            "GemmaTokenizer" => Self::Gemma,
             "GPT2Tokenizer" | "GPTNeoXTokenizer" | "Qwen2Tokenizer" => Self::Gpt2,
             "LlamaTokenizer" | "CodeLlamaTokenizer" => Self::Llama,
             "XLMRobertaTokenizer" => Self::XlmRoberta,
             "PreTrainedTokenizer" | "TokenizersBackend" => Self::Plain,
             _ => {
-                let expected = "the class of BERT, GPT-2, Llama or XLM-RoBERTa, or TokenizersBackend";
+                let expected =
+                    "the class of BERT, Gemma, GPT-2, Llama, Qwen2 or XLM-RoBERTa, or TokenizersBackend";
                 return Err(config.unsupported("tokenizer_class", name, expected));
             }
         }))
@@ -75,6 +81,13 @@ impl Class {
                 ("pad_token", "[PAD]"),
                 ("sep_token", "[SEP]"),
                 ("unk_token", "[UNK]"),
+            ],
+            Self::Gemma => &[
+                ("bos_token", "<bos>"),
+                ("eos_token", "<eos>"),
+                ("mask_token", "<mask>"),
+                ("pad_token", "<pad>"),
+                ("unk_token", "<unk>"),
             ],
             Self::Gpt2 => &[("eos_token", "<|endoftext|>")],
             Self::Llama | Self::XlmRoberta => {
@@ -116,6 +129,11 @@ impl Class {
                     .inner
                     .with_pre_tokenizer(Some(BertPreTokenizer))
                     .with_post_processor(Some(processor));
+            }
+            Self::Gemma => {
+                let spaces = Replace::new(" ", SPACE).expect("a plain string is a valid pattern");
+                tokenizer.set_normalizer(Some(spaces.into()))?;
+                tokenizer.inner.with_pre_tokenizer(None::<PreTokenizerWrapper>);
             }
             Self::Gpt2 => {
                 // The file's other steps stay, such as a split of digits: the model was trained with them.

@@ -45,7 +45,11 @@ pub fn quantized_logits<T: Float>(
 
 /// The distance of the worst of the `logits` of a model from those of its `reference`, as a share of their length.
 pub fn largest_error(logits: &[Vec<f32>], model: &TinyModel, reference: Logits) -> f64 {
-    let expected = &reference(model, &text(PROMPT + STEPS))[PROMPT - 1..];
+    error_from(logits, &reference(model, &text(PROMPT + STEPS))[PROMPT - 1..])
+}
+
+/// The same from rows that are given.
+pub fn error_from(logits: &[Vec<f32>], expected: &[Vec<f64>]) -> f64 {
     assert_eq!(logits.len(), expected.len());
     let errors = logits
         .iter()
@@ -56,15 +60,18 @@ pub fn largest_error(logits: &[Vec<f32>], model: &TinyModel, reference: Logits) 
 }
 
 /// Each row may be off by eight roundings to `T`, as a share of its length; `f32` has its sums' errors too.
-#[track_caller]
-fn assert_matches<T: Float>(model: &TinyModel, arch: Arch, reference: Logits) {
-    let tolerance = match T::NAME {
+pub fn tolerance<T: Float>() -> f64 {
+    match T::NAME {
         "bf16" => 8.0 / 256.0,
         "f16" => 8.0 / 2048.0,
         _ => 1e-5,
-    };
+    }
+}
+
+#[track_caller]
+fn assert_matches<T: Float>(model: &TinyModel, arch: Arch, reference: Logits) {
     let error = largest_error(&logits::<T>(model, arch, true), model, reference);
-    assert!(error < tolerance, "a step in {} on {arch:?} is off by {error}", T::NAME);
+    assert!(error < tolerance::<T>(), "a step in {} on {arch:?} is off by {error}", T::NAME);
 }
 
 fn both() -> [(TinyModel, Logits); 2] {

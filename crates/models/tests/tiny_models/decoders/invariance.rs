@@ -15,21 +15,21 @@ use crate::tiny::TinyModel;
 
 const WIDTH: usize = 512;
 
-struct Case {
-    arch: Arch,
-    is_invariant: bool,
-    quantization: Option<Quantization>,
-    has_fp8_cache: bool,
-    sizes: Sizes,
+pub struct Case {
+    pub arch: Arch,
+    pub is_invariant: bool,
+    pub quantization: Option<Quantization>,
+    pub has_fp8_cache: bool,
+    pub sizes: Sizes,
 }
 
 impl Case {
-    fn new(arch: Arch, longest: usize, batches: usize) -> Self {
+    pub fn new(arch: Arch, longest: usize, batches: usize) -> Self {
         let sizes = Sizes { texts: 4, longest, batches, chunks: [13, 48, 256] };
         Self { arch, is_invariant: true, quantization: None, has_fp8_cache: false, sizes }
     }
 
-    fn different<T: Float>(&self, model: &TinyModel) -> usize {
+    pub fn different<T: Float>(&self, model: &TinyModel) -> usize {
         let stream = Device::simulated(self.arch).stream().unwrap();
         stream.device().set_batch_invariant(self.is_invariant);
         let model = load_decoder::<T>(&ModelFiles::open(model.folder()).unwrap(), &stream, self.quantization)

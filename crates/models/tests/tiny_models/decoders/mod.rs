@@ -4,6 +4,8 @@ mod batching;
 mod chat;
 mod command;
 mod errors;
+mod family;
+mod fixtures;
 mod forward;
 mod fp8_cache;
 mod invariance;
@@ -52,17 +54,21 @@ impl RandomWeights {
     }
 
     fn save(self, config: Value) -> TinyModel {
-        let vocabulary: Map<_, _> = (0..VOCABULARY).map(|id| (format!("w{id}"), json!(id))).collect();
-        let tokenizer = json!({
-            "version": "1.0",
-            "pre_tokenizer": {"type": "Whitespace"},
-            "model": {"type": "WordLevel", "unk_token": "w0", "vocab": vocabulary},
-        });
-        let model = TinyModel::of(self.0);
+        let model = with_tokenizer(TinyModel::of(self.0));
         model.write("config.json", config.to_string());
-        model.write("tokenizer.json", tokenizer.to_string());
         model
     }
+}
+
+fn with_tokenizer(model: TinyModel) -> TinyModel {
+    let vocabulary: Map<_, _> = (0..VOCABULARY).map(|id| (format!("w{id}"), json!(id))).collect();
+    let tokenizer = json!({
+        "version": "1.0",
+        "pre_tokenizer": {"type": "Whitespace"},
+        "model": {"type": "WordLevel", "unk_token": "w0", "vocab": vocabulary},
+    });
+    model.write("tokenizer.json", tokenizer.to_string());
+    model
 }
 
 fn llama() -> TinyModel {

@@ -1,7 +1,8 @@
-//! The settings that the tokenizers of GPT-2 and of Llama take from tokenizer_config.json.
+//! The settings that language models' tokenizers take from tokenizer_config.json.
 
 use serde_json::{Value, json};
 
+use super::fixtures::saved;
 use super::{gpt2, llama, load};
 use crate::tiny::TinyModel;
 
@@ -38,4 +39,19 @@ fn llama_adds_a_space_where_its_settings_say() {
         let config = json!({"tokenizer_class": "LlamaTokenizerFast", setting: value});
         assert_eq!(tokenize(&model, config, "a</s>a"), expected, "{setting} is {value}");
     }
+}
+
+#[test]
+fn gemma_adds_no_space_and_mistral_keeps_its_file_whatever_class_it_names() {
+    let tokenizer = json!({
+        "normalizer": {"type": "Prepend", "prepend": "▁"},
+        "model": {"type": "BPE", "vocab": {"a": 0, "▁": 1, "</s>": 2}, "merges": [], "byte_fallback": true},
+    });
+    let (gemma, mistral) = (saved("gemma3"), saved("mistral"));
+    for model in [&gemma, &mistral] {
+        model.write("tokenizer.json", tokenizer.to_string());
+    }
+    assert_eq!(tokenize(&gemma, json!({"tokenizer_class": "GemmaTokenizer"}), "a a"), [0, 1, 0]);
+    let config = json!({"tokenizer_class": "LlamaTokenizer", "legacy": false, "eos_token": "</s>"});
+    assert_eq!(tokenize(&mistral, config, "a</s>a"), [1, 0, 2, 1, 0]);
 }

@@ -20,7 +20,8 @@ use timing::Timing;
 
 use crate::ModelOptions;
 
-/// Continues texts with a Llama or a GPT-2, many at a time. Greedy, unless a temperature or a filter is given
+/// Continues texts with a Llama, Mistral, Qwen2, Qwen3, Gemma 3 or GPT-2, many at a time. Greedy, unless a
+/// temperature or a filter is given
 #[derive(clap::Args)]
 pub struct Generate {
     #[command(flatten)]
@@ -39,7 +40,7 @@ pub struct Generate {
     #[arg(long)]
     json: bool,
 
-    /// The type to run in [default: bf16 for a Llama, f16 for a GPT-2]
+    /// The type to run in [default: f16 for a GPT-2, else bf16]
     #[arg(long, value_enum)]
     dtype: Option<Precision>,
 

@@ -1,0 +1,131 @@
+//! The Llama family. One decoder runs it, and each of the [`variants`] only reads its own config.json.
+
+mod config;
+mod layer;
+mod names;
+mod residual;
+mod settings;
+mod variants;
+
+use ferrokern::{
+    Activation, Embedding, Float, GatedActivation, Linear, Op, RmsNorm, Stream, Tensor, View, ViewMut,
+};
+use layer::Layer;
+use residual::Residual;
+pub use settings::LlamaSettings;
+pub(super) use variants::MODEL_TYPES;
+
+use crate::decoder::{
+    CacheScales, Decoder, Dimensions, Loader, PagedCache, Pass, Places, Quantization, Weights,
+};
+use crate::{ModelFiles, Result};
+
+/// Old checkpoints store the rotary frequencies, which transformers computes anew too.
+const HARMLESS_TENSORS: &[&str] = &["*.rotary_emb.inv_freq"];
+
+/// A Llama, Mistral, Qwen2, Qwen3 or Gemma 3 whose weights and activations are `T`.
+pub struct Llama<T> {
+    settings: LlamaSettings,
+    tokens: Tensor<T, 2>,
+    /// A row of the factor on the embeddings, since no op multiplies by a number.
+    token_scale: Option<Tensor<T, 1>>,
+    layers: Vec<Layer<T>>,
+    output_norm: Tensor<T, 1>,
+    /// Without one, the table of tokens serves.
+    head: Option<Tensor<T, 2>>,
+    cache_scales: Option<CacheScales>,
+}
+
+impl<T: Float> Llama<T> {
+    /// Reads the model's configuration and weights, and puts the weights on the device of `stream`.
+    pub fn load(files: &ModelFiles, stream: &Stream, quantization: Option<Quantization>) -> Result<Self> {
+        let (mut settings, mut checkpoint) = variants::open(files, stream)?;
+        settings.tied = settings.tied && checkpoint.tie(settings.names.tokens, settings.names.head)?;
+        let block = |index| format!("model.layers.{index}.self_attn");
+        let cache_scales = CacheScales::read(&checkpoint, settings.dimensions, block)?;
+        let model = Self::new(settings, &mut Loader::new(&checkpoint, stream, quantization))?;
+        checkpoint.finish(HARMLESS_TENSORS)?;
+
+        // The table has shown by now that the hidden size is no absurd number.
+        let hidden = model.settings.dimensions.hidden;
+        let row = |scale| stream.upload(&vec![T::from_f32(scale); hidden], [hidden]);
+        Ok(Self { token_scale: model.settings.token_scale.map(row).transpose()?, cache_scales, ..model })
+    }
+
+    /// A model with weights from any source.
+    pub fn new<W: Weights<T>>(settings: LlamaSettings, weights: &mut W) -> Result<Self, W::Error> {
+        let (Dimensions { layers, hidden, vocabulary, .. }, names) = (settings.dimensions, settings.names);
+        Ok(Self {
+            tokens: weights.matrix(names.tokens, [vocabulary, hidden])?,
+            layers: (0..layers)
+                .map(|index| Layer::new(&settings, index, weights))
+                .collect::<Result<_, _>>()?,
+            output_norm: weights.vector(names.output_norm, hidden)?,
+            head: (!settings.tied).then(|| weights.matrix(names.head, [vocabulary, hidden])).transpose()?,
+            token_scale: None,
+            cache_scales: None,
+            settings,
+        })
+    }
+
+    fn embed(&self, stream: &Stream, ids: View<i32, 1>, pass: &mut Pass<T>) -> ferrokern::Result<()> {
+        let look_up = Embedding::new(&self.tokens, ids);
+        let Some(scale) = &self.token_scale else { return look_up.launch(stream, &mut pass.hidden) };
+        look_up.launch(stream, &mut pass.branch)?;
+        let scale = scale.view().broadcast(pass.branch.shape())?;
+        GatedActivation::new(Activation::Identity, &pass.branch, scale).launch(stream, &mut pass.hidden)
+    }
+}
+
+impl<T: Float> Decoder<T> for Llama<T> {
+    fn dimensions(&self) -> Dimensions {
+        self.settings.dimensions
+    }
+
+    fn quantization(&self) -> Option<Quantization> {
+        self.layers.first()?.qkv.quantization()
+    }
+
+    fn cache_scales(&self) -> Option<&CacheScales> {
+        self.cache_scales.as_ref()
+    }
+
+    fn window(&self, layer: usize) -> Option<usize> {
+        self.settings.window(layer)
+    }
+
+    fn attention_scale(&self) -> Option<f32> {
+        self.settings.attention_scale
+    }
+
+    fn forward(
+        &self,
+        stream: &Stream,
+        places: &Places,
+        pass: &mut Pass<T>,
+        cache: &mut PagedCache<T>,
+        logits: ViewMut<f32, 2>,
+    ) -> ferrokern::Result<()> {
+        self.embed(stream, places.ids, pass)?;
+        let Pass { hidden, branch, normed, qkv, query, mixed, expanded, gathered, last } = pass;
+        let settings = &self.settings;
+        let mut residual = Residual::new(stream, settings, hidden, branch);
+        for (index, layer) in self.layers.iter().enumerate() {
+            residual.normalize(&layer.attention_norm, normed)?;
+            layer.qkv.of(normed).launch(stream, &mut qkv.fused)?;
+            let [q, k, v] = qkv.split()?;
+            let rope = settings.rope(index, q, places.positions, layer.qk_norms.as_ref());
+            cache.rotate_and_append(stream, index, rope, [k, v], places, query)?;
+            cache.attend(stream, index, query.view(), places, mixed)?;
+            residual.add(layer.attention_output.of(mixed), layer.post_attention_norm.as_ref())?;
+
+            residual.normalize(&layer.feed_forward_norm, normed)?;
+            let gated = layer.gate_and_up.of(normed).activation(settings.activation).gated();
+            expanded.fill(stream, |rows| gated.launch(stream, rows))?;
+            residual.add(layer.down.of(expanded), layer.post_feed_forward_norm.as_ref())?;
+        }
+        let last_hidden = places.last_rows(stream, residual.finish()?, gathered)?;
+        settings.norm(RmsNorm::new(last_hidden, &self.output_norm)).launch(stream, &mut *last)?;
+        Linear::new(&*last, self.head.as_ref().unwrap_or(&self.tokens)).f32_output().launch(stream, logits)
+    }
+}

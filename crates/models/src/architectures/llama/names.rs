@@ -1,0 +1,41 @@
+//! What checkpoints call each weight.
+
+/// The first three are tensors. A layer's are modules, whose tensors are such as `{layers}.0.{down}.weight`.
+#[derive(Debug)]
+pub struct Names {
+    pub tokens: &'static str,
+    pub output_norm: &'static str,
+    pub head: &'static str,
+    pub layers: &'static str,
+    pub attention_norm: &'static str,
+    pub qkv: [&'static str; 3],
+    pub qk_norms: [&'static str; 2],
+    pub attention_output: &'static str,
+    pub post_attention_norm: &'static str,
+    pub feed_forward_norm: &'static str,
+    pub gate: &'static str,
+    pub up: &'static str,
+    pub down: &'static str,
+    pub post_feed_forward_norm: &'static str,
+}
+
+/// Those of transformers, for a model with a norm on each block's output too.
+pub const POST_NORMS: Names = Names {
+    tokens: "model.embed_tokens.weight",
+    output_norm: "model.norm.weight",
+    head: "lm_head.weight",
+    layers: "model.layers",
+    attention_norm: "input_layernorm",
+    qkv: ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"],
+    qk_norms: ["self_attn.q_norm", "self_attn.k_norm"],
+    attention_output: "self_attn.o_proj",
+    post_attention_norm: "post_attention_layernorm",
+    feed_forward_norm: "pre_feedforward_layernorm",
+    gate: "mlp.gate_proj",
+    up: "mlp.up_proj",
+    down: "mlp.down_proj",
+    post_feed_forward_norm: "post_feedforward_layernorm",
+};
+
+/// In any other model, the norm after attention is that of the feed-forward block's input.
+pub const PRE_NORMS: Names = Names { feed_forward_norm: "post_attention_layernorm", ..POST_NORMS };

@@ -1,0 +1,54 @@
+//! The residual stream of one forward pass.
+
+use ferrokern::{BiasActivation, Float, Op, Result, RmsNorm, Stream, Tensor};
+
+use super::LlamaSettings;
+use crate::decoder::{Input, Product};
+
+/// A block's output joins the stream in the epilogue of its product. If it has a norm of its own, it joins in the
+/// kernel of the next block's norm.
+pub struct Residual<'a, T> {
+    stream: &'a Stream,
+    settings: &'a LlamaSettings,
+    hidden: &'a mut Tensor<T, 2>,
+    branch: &'a mut Tensor<T, 2>,
+    /// Whether `branch` has yet to be added to `hidden`.
+    is_pending: bool,
+}
+
+impl<'a, T: Float> Residual<'a, T> {
+    pub fn new(
+        stream: &'a Stream,
+        settings: &'a LlamaSettings,
+        hidden: &'a mut Tensor<T, 2>,
+        branch: &'a mut Tensor<T, 2>,
+    ) -> Self {
+        Self { stream, settings, hidden, branch, is_pending: false }
+    }
+
+    /// Queues its norm, as the `input` of a block.
+    pub fn normalize(&mut self, weight: &Tensor<T, 1>, input: &mut Input<T>) -> Result<()> {
+        let norm = if std::mem::take(&mut self.is_pending) {
+            RmsNorm::new(&*self.branch, weight).residual_in_place(&mut *self.hidden)
+        } else {
+            RmsNorm::new(&*self.hidden, weight)
+        };
+        input.normalize(self.stream, self.settings.norm(norm))
+    }
+
+    /// Adds the `output` of that block, through its `post_norm` if it has one.
+    pub fn add(&mut self, output: Product<T>, post_norm: Option<&Tensor<T, 1>>) -> Result<()> {
+        let Some(weight) = post_norm else { return output.add_to(self.stream, self.hidden) };
+        output.launch(self.stream, self.branch)?;
+        self.is_pending = true;
+        self.settings.norm(RmsNorm::in_place(weight)).launch(self.stream, &mut *self.branch)
+    }
+
+    /// The sum of all that was added.
+    pub fn finish(self) -> Result<&'a Tensor<T, 2>> {
+        if self.is_pending {
+            BiasActivation::in_place().residual(&*self.branch).launch(self.stream, &mut *self.hidden)?;
+        }
+        Ok(self.hidden)
+    }
+}

@@ -1,0 +1,117 @@
+//! All that the models of the family differ in.
+
+use std::num::NonZeroUsize;
+
+use ferrokern::{Activation, Float, RmsNorm, Rope, Tensor, View};
+
+use super::names::{self, Names};
+use crate::architectures::rope::Rotary;
+use crate::decoder::Dimensions;
+
+/// What a [`Llama`](super::Llama) is, apart from its weights.
+#[derive(Debug)]
+pub struct LlamaSettings {
+    pub(super) dimensions: Dimensions,
+    pub(super) names: &'static Names,
+    pub(super) tied: bool,
+    /// The factor on the embeddings.
+    pub(super) token_scale: Option<f32>,
+    pub(super) activation: Activation,
+
+    pub(super) epsilon: f32,
+    /// Every norm multiplies by `1 + weight`.
+    pub(super) one_plus_weight: bool,
+    pub(super) has_qk_norms: bool,
+    /// Each block's output has a norm too.
+    pub(super) has_post_norms: bool,
+
+    pub(super) has_qkv_bias: bool,
+    pub(super) has_output_bias: bool,
+    pub(super) attention_scale: Option<f32>,
+    pub(super) rotary: Rotary,
+    pub(super) sliding: Option<Sliding>,
+}
+
+/// Sliding-window attention.
+#[derive(Debug)]
+pub(super) struct Sliding {
+    pub window: NonZeroUsize,
+    pub layers: SlidingLayers,
+    /// Those layers' own rotary embeddings.
+    pub rotary: Option<Rotary>,
+}
+
+/// The layers that have the window.
+#[derive(Debug)]
+pub(super) enum SlidingLayers {
+    From(usize),
+    /// All but the last of each run of this many.
+    Period(NonZeroUsize),
+    Listed(Vec<bool>),
+}
+
+impl LlamaSettings {
+    /// Those of Llama itself. `frequencies` are those of its rotary embeddings, and `epsilon` that of its norms.
+    pub fn new(dimensions: Dimensions, frequencies: Tensor<f32, 1>, epsilon: f32) -> Self {
+        Self {
+            dimensions,
+            names: &names::PRE_NORMS,
+            tied: false,
+            token_scale: None,
+            activation: Activation::Silu,
+            epsilon,
+            one_plus_weight: false,
+            has_qk_norms: false,
+            has_post_norms: false,
+            has_qkv_bias: false,
+            has_output_bias: false,
+            attention_scale: None,
+            rotary: Rotary { frequencies, scale: 1.0 },
+            sliding: None,
+        }
+    }
+
+    /// Sets the [`Rope::scale`] of its rotary embeddings, which YaRN needs.
+    pub fn rope_scale(mut self, rope_scale: f32) -> Self {
+        self.rotary.scale = rope_scale;
+        self
+    }
+
+    /// Makes the table of tokens the head too.
+    pub fn tied(self) -> Self {
+        Self { tied: true, ..self }
+    }
+
+    /// A window of the whole context hides nothing, and attention is faster without one.
+    pub(super) fn window(&self, layer: usize) -> Option<usize> {
+        self.sliding(layer).map(|it| it.window.get()).filter(|&window| window < self.dimensions.context)
+    }
+
+    /// Gives `norm` the options that all of the model's have.
+    pub(super) fn norm<'a, T: Float>(&self, norm: RmsNorm<'a, T, 2>) -> RmsNorm<'a, T, 2> {
+        if self.one_plus_weight { norm.one_plus_weight() } else { norm }.epsilon(self.epsilon)
+    }
+
+    /// The rotation of the `query` of `layer`, after its `qk_norms`.
+    pub(super) fn rope<'a, T: Float>(
+        &'a self,
+        layer: usize,
+        query: View<'a, T, 3>,
+        positions: View<'a, i32, 1>,
+        qk_norms: Option<&'a [Tensor<T, 1>; 2]>,
+    ) -> Rope<'a, T> {
+        let rotary = self.sliding(layer).and_then(|it| it.rotary.as_ref()).unwrap_or(&self.rotary);
+        let rope = Rope::new(query, &rotary.frequencies, positions).scale(rotary.scale);
+        let Some([query_norm, key_norm]) = qk_norms else { return rope };
+        let rope = rope.norm(query_norm).key_norm(key_norm).epsilon(self.epsilon);
+        if self.one_plus_weight { rope.one_plus_weight() } else { rope }
+    }
+
+    fn sliding(&self, layer: usize) -> Option<&Sliding> {
+        self.sliding.as_ref().filter(|sliding| match &sliding.layers {
+            SlidingLayers::From(first) => layer >= *first,
+            SlidingLayers::Period(period) => layer % *period != period.get() - 1,
+            SlidingLayers::Listed(is_sliding) => is_sliding.get(layer) == Some(&true),
+        })
+    }
+}

@@ -1,0 +1,39 @@
+//! Each `model_type` of the family, as its class in transformers reads config.json.
+
+mod gemma3;
+mod llama;
+mod mistral;
+mod qwen2;
+mod qwen3;
+
+use ferrokern::Stream;
+
+use super::LlamaSettings;
+use crate::architectures::config;
+use crate::{Checkpoint, ModelFiles, Result};
+
+pub const MODEL_TYPES: &[&str] = &["llama", "mistral", "qwen2", "qwen3", "gemma3_text", "gemma3"];
+
+/// The model's settings, and its checkpoint under the names that those give.
+pub fn open(files: &ModelFiles, stream: &Stream) -> Result<(LlamaSettings, Checkpoint)> {
+    let model_type = config::model_type(files, MODEL_TYPES)?;
+    let file = config::open(files, &model_type)?;
+    let settings = match model_type.as_str() {
+        "mistral" => mistral::settings(file, stream),
+        "qwen2" => qwen2::settings(file, stream),
+        "qwen3" => qwen3::settings(file, stream),
+        "gemma3_text" => gemma3::settings(file, stream),
+        "gemma3" => gemma3::text_settings(file, stream),
+        _ => llama::settings(file, stream),
+    }?;
+    let checkpoint = Checkpoint::open(files)?;
+    let checkpoint =
+        if model_type == "gemma3" { gemma3::text_model(checkpoint) } else { checkpoint.renamed(with_prefix) };
+    Ok((settings, checkpoint?))
+}
+
+/// A bare model, such as a `LlamaModel`, is saved without the prefix.
+fn with_prefix(stored: &str) -> String {
+    let is_whole = stored.starts_with("model.") || stored.starts_with("lm_head.");
+    if is_whole { stored.to_owned() } else { format!("model.{stored}") }
+}
