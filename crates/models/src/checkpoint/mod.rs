@@ -1,33 +1,28 @@
-//! Weights in the safetensors format.
+//! A model's weights on disk, by name.
 
-mod shard;
+mod format;
+mod safetensors;
+mod stored;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use ferrokern::{Float, Stream, Tensor, bf16, f16};
-use safetensors::Dtype;
-use safetensors::tensor::TensorInfo;
-use serde::Deserialize;
-use shard::Shard;
+use ferrokern::{Float, Stream, Tensor};
+use stored::Stored;
 
-use crate::{Error, JsonFile, ModelFiles, Result, names};
+use crate::{Error, ModelFiles, Result, names};
 
 /// A model's weights, in one file or several. They may be stored as f32, f16 or bf16, and read as any of those.
 pub struct Checkpoint {
     /// The one file, or the index.
     path: PathBuf,
-    shards: Vec<Shard>,
-    tensors: BTreeMap<String, Stored>,
+    tensors: BTreeMap<String, Entry>,
 }
 
-struct Stored {
-    /// The name in the file, which messages give.
-    name: String,
-    shard: usize,
-    info: TensorInfo,
+struct Entry {
+    stored: Stored,
     is_used: AtomicBool,
 }
 
@@ -39,27 +34,9 @@ impl Checkpoint {
 
     /// Finds the model's weights, and checks that each file is whole.
     pub fn open(files: &ModelFiles) -> Result<Self> {
-        if let Some(path) = files.find("adapter_config.json")? {
-            return Err(Error::Adapter { path });
-        }
-        let (path, shards) = if let Some(path) = files.find(Self::FILE)? {
-            (path.clone(), vec![Shard::open(path)?])
-        } else if let Some(index) = files.optional_json(Self::INDEX)? {
-            let shards = shard_names(&index)?.into_iter().map(|name| Shard::open(files.require(&name)?));
-            (index.path().to_owned(), shards.collect::<Result<_>>()?)
-        } else {
-            return Err(Error::MissingFile { place: files.to_string(), file: Self::FILE.to_owned() });
-        };
-        let tensors = shards.iter().enumerate().flat_map(|(shard, file)| {
-            let stored = move |(name, info): (_, &TensorInfo)| Stored {
-                name,
-                shard,
-                info: info.clone(),
-                is_used: false.into(),
-            };
-            file.header.tensors().into_iter().map(stored)
-        });
-        Ok(Self { tensors: by_name(&path, tensors, str::to_owned)?, path, shards })
+        let (path, tensors) = safetensors::open(files)?;
+        let tensors = tensors.into_iter().map(|stored| Entry { stored, is_used: false.into() });
+        Ok(Self { tensors: by_name(&path, tensors, str::to_owned)?, path })
     }
 
     /// Gives each tensor the name that `rename` makes of its stored one, so that a model asks for one spelling.
@@ -77,12 +54,10 @@ impl Checkpoint {
     ///
     /// As in transformers, either one alone serves as both, and a stored head that differs is kept.
     pub(crate) fn tie(&mut self, table: &str, head: &str) -> Result<bool> {
-        if let (Some(table), Some(head)) = (self.tensors.get(table), self.tensors.get(head)) {
-            let bytes = |tensor: &Stored| self.shards[tensor.shard].bytes(&tensor.info);
-            let is_alike = (table.info.dtype, &table.info.shape) == (head.info.dtype, &head.info.shape);
-            if !is_alike || bytes(table)? != bytes(head)? {
-                return Ok(false);
-            }
+        if let (Some(table), Some(head)) = (self.tensors.get(table), self.tensors.get(head))
+            && !table.stored.equals(&head.stored)?
+        {
+            return Ok(false);
         }
         if let Some(head) = self.tensors.remove(head) {
             self.tensors.entry(table.to_owned()).or_insert(head);
@@ -95,7 +70,7 @@ impl Checkpoint {
         let unknown = self.tensors.iter().filter(|(name, tensor)| {
             !tensor.is_used.load(Ordering::Relaxed) && !names::fits_any(name, harmless)
         });
-        let tensors: Vec<_> = unknown.map(|(_, tensor)| tensor.name.clone()).collect();
+        let tensors: Vec<_> = unknown.map(|(_, tensor)| tensor.stored.name.clone()).collect();
         if tensors.is_empty() {
             Ok(())
         } else {
@@ -112,42 +87,23 @@ impl Checkpoint {
     pub fn float_tensors(&self) -> impl Iterator<Item = (String, &[usize])> {
         self.tensors
             .iter()
-            .filter(|(_, tensor)| matches!(tensor.info.dtype, Dtype::F32 | Dtype::F16 | Dtype::BF16))
-            .map(|(name, tensor)| (name.clone(), &tensor.info.shape[..]))
+            .filter(|(_, tensor)| tensor.stored.format().is_ok())
+            .map(|(name, tensor)| (name.clone(), &tensor.stored.shape[..]))
     }
 
     /// The elements of `tensor`, rounded to `T`. It must have this `shape`, and be finite as `T`.
     pub fn read<T: Float>(&self, tensor: &str, shape: &[usize]) -> Result<Vec<T>> {
-        let Some(Stored { name, shard, info, is_used }) = self.tensors.get(tensor) else {
-            return Err(Error::MissingTensor { path: self.path.clone(), tensor: tensor.to_owned() });
-        };
-        is_used.store(true, Ordering::Relaxed);
-        let shard = &self.shards[*shard];
-        let (path, tensor) = (shard.path.clone(), name.clone());
-        if info.shape != shape {
-            return Err(Error::TensorShape {
-                path,
-                tensor,
-                found: info.shape.clone(),
-                expected: shape.to_vec(),
-            });
-        }
-        let bytes = &shard.bytes(info)?;
-        let elements = match info.dtype {
-            Dtype::F32 => convert(bytes, f32::from_le_bytes),
-            Dtype::F16 => convert(bytes, f16::from_le_bytes),
-            Dtype::BF16 => convert(bytes, bf16::from_le_bytes),
-            other => {
-                let (found, expected) = (format!("stored as {other}"), "F32, F16 or BF16".to_owned());
-                return Err(Error::Unsupported { path, name: tensor, found, expected });
-            }
-        };
-        elements.map_err(|value| Error::NonFiniteWeight { path, tensor, value, element: T::NAME })
+        let mut elements = Vec::new();
+        self.find(tensor, shape)?.read(|piece| {
+            elements.extend_from_slice(piece);
+            Ok(())
+        })?;
+        Ok(elements)
     }
 
     /// The positive scales in `tensor`: one for each of `heads` or one for all, in any shape.
     pub(crate) fn read_scales(&self, tensor: &str, heads: usize) -> Result<Vec<f32>> {
-        let stored = self.tensors.get(tensor).map(|tensor| &tensor.info.shape[..]);
+        let stored = self.tensors.get(tensor).map(|tensor| &tensor.stored.shape[..]);
         let fitting = stored.filter(|shape| [1, heads].contains(&shape.iter().product()));
         let scales = self.read::<f32>(tensor, fitting.unwrap_or(&[heads]))?;
         match scales.iter().find(|&&scale| scale < f32::MIN_POSITIVE) {
@@ -161,56 +117,77 @@ impl Checkpoint {
         }
     }
 
-    /// [Reads](Self::read) `tensor`, and puts it on the device of `stream`.
+    /// [Reads](Self::read) `tensor` onto the device of `stream`. The host holds only a few megabytes of it at a time.
     pub fn upload<T: Float, const R: usize>(
         &self,
         stream: &Stream,
         tensor: &str,
         shape: [usize; R],
     ) -> Result<Tensor<T, R>> {
-        Ok(stream.upload(&self.read(tensor, &shape)?, shape)?)
+        self.upload_stacked(stream, &[(tensor, shape)], |_| ())
+    }
+
+    /// The same for `parts` that differ only in their first axis, along which it joins them. It tells `progress` how
+    /// many elements each piece had.
+    pub(crate) fn upload_stacked<T: Float, const R: usize>(
+        &self,
+        stream: &Stream,
+        parts: &[(&str, [usize; R])],
+        progress: impl Fn(usize),
+    ) -> Result<Tensor<T, R>> {
+        // All shapes are checked first, so that only sizes which the files hold are allocated.
+        let found =
+            parts.iter().map(|(tensor, shape)| self.find(tensor, shape)).collect::<Result<Vec<_>>>()?;
+        let shape = std::array::from_fn(|axis| match axis {
+            0 => parts.iter().fold(0usize, |rows, (_, shape)| rows.saturating_add(shape[0])),
+            _ => parts.first().map_or(0, |(_, shape)| shape[axis]),
+        });
+        let (mut stacked, mut end) = (stream.zeros(shape)?, 0);
+        let len = shape.iter().product();
+        for part in found {
+            part.read(|piece| {
+                end += piece.len();
+                stream.write(stacked.view_mut().reshape([len])?.slice(0, end - piece.len()..end)?, piece)?;
+                progress(piece.len());
+                Ok(())
+            })?;
+        }
+        Ok(stacked)
+    }
+
+    /// Marks `tensor` as used. It must have this `shape`, and a type that loads.
+    fn find(&self, tensor: &str, shape: &[usize]) -> Result<&Stored> {
+        let Some(Entry { stored, is_used }) = self.tensors.get(tensor) else {
+            return Err(Error::MissingTensor { path: self.path.clone(), tensor: tensor.to_owned() });
+        };
+        is_used.store(true, Ordering::Relaxed);
+        if stored.shape != shape {
+            return Err(Error::TensorShape {
+                path: stored.path.to_path_buf(),
+                tensor: stored.name.clone(),
+                found: stored.shape.clone(),
+                expected: shape.to_vec(),
+            });
+        }
+        stored.format().map(|_| stored)
     }
 }
 
 /// Refuses two tensors of one name, since only one could be used.
 fn by_name(
     path: &Path,
-    tensors: impl Iterator<Item = Stored>,
+    tensors: impl Iterator<Item = Entry>,
     rename: impl Fn(&str) -> String,
-) -> Result<BTreeMap<String, Stored>> {
+) -> Result<BTreeMap<String, Entry>> {
     let mut by_name = BTreeMap::new();
     for tensor in tensors {
-        let name = tensor.name.clone();
+        let name = tensor.stored.name.clone();
         if let Some(other) = by_name.insert(rename(&name), tensor) {
-            let cause = format!("it has one tensor twice, as `{}` and as `{name}`", other.name);
+            let cause = format!("it has one tensor twice, as `{}` and as `{name}`", other.stored.name);
             return Err(Error::Malformed { path: path.to_owned(), cause });
         }
     }
     Ok(by_name)
-}
-
-/// Fails with the first value that is not finite as `T`.
-fn convert<S: Float, T: Float, const BYTES: usize>(
-    bytes: &[u8],
-    decode: impl Fn([u8; BYTES]) -> S,
-) -> Result<Vec<T>, f32> {
-    let round = |&element| {
-        let value = decode(element).to_f32();
-        Some(T::from_f32(value)).filter(|rounded| rounded.to_f32().is_finite()).ok_or(value)
-    };
-    bytes.as_chunks().0.iter().map(round).collect()
-}
-
-fn shard_names(index: &JsonFile) -> Result<BTreeSet<String>> {
-    #[derive(Deserialize)]
-    struct Index {
-        weight_map: BTreeMap<String, String>,
-    }
-    let names: BTreeSet<String> = index.parse::<Index>()?.weight_map.into_values().collect();
-    match names.iter().find(|name| Path::new(name).file_name() != Some(name.as_ref())) {
-        Some(name) => Err(index.unsupported("weight_map", name, "the name of a file beside the index")),
-        None => Ok(names),
-    }
 }
 
 impl fmt::Debug for Checkpoint {

@@ -75,8 +75,13 @@ impl<'a> Loader<'a> {
         projection.quantize(self.stream, quantization).map_err(failed)
     }
 
-    fn read<T: Float>(&self, name: &str, shape: &[usize]) -> Result<Vec<T>> {
-        self.checkpoint.read(name, shape).inspect(|elements| self.bar.inc(elements.len() as u64))
+    fn upload<T: Float, const R: usize>(
+        &self,
+        parts: &[(&str, usize)],
+        shape: impl Fn(usize) -> [usize; R],
+    ) -> Result<Tensor<T, R>> {
+        let parts = Vec::from_iter(parts.iter().map(|&(name, rows)| (name, shape(rows))));
+        self.checkpoint.upload_stacked(self.stream, &parts, |elements| self.bar.inc(elements as u64))
     }
 }
 
@@ -84,23 +89,15 @@ impl<T: Float> Weights<T> for Loader<'_> {
     type Error = Error;
 
     fn vector(&mut self, name: &str, len: usize) -> Result<Tensor<T, 1>> {
-        Ok(self.stream.upload(&self.read(name, &[len])?, [len])?)
+        self.joined(&[(name, len)])
     }
 
     fn joined(&mut self, parts: &[(&str, usize)]) -> Result<Tensor<T, 1>> {
-        let mut elements = Vec::new();
-        for &(name, len) in parts {
-            elements.append(&mut self.read(name, &[len])?);
-        }
-        Ok(self.stream.upload(&elements, [elements.len()])?)
+        self.upload(parts, |len| [len])
     }
 
     fn stacked(&mut self, parts: &[(&str, usize)], columns: usize) -> Result<Tensor<T, 2>> {
-        let mut elements = Vec::new();
-        for &(name, rows) in parts {
-            elements.append(&mut self.read(name, &[rows, columns])?);
-        }
-        Ok(self.stream.upload(&elements, [parts.iter().map(|(_, rows)| rows).sum(), columns])?)
+        self.upload(parts, |rows| [rows, columns])
     }
 
     fn projection(&mut self, parts: &[(&str, usize)], columns: usize) -> Result<Projection<T>> {

@@ -5,6 +5,7 @@ mod command;
 mod decoders;
 mod errors;
 mod forward;
+mod heap;
 #[cfg(feature = "hub")]
 mod hub;
 mod input;

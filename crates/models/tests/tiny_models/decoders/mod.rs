@@ -12,6 +12,7 @@ mod invariance;
 mod quantized;
 mod reference;
 mod requests;
+mod streaming;
 mod tokens;
 
 use std::collections::BTreeMap;
