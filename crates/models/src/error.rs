@@ -115,7 +115,7 @@ pub enum Error {
 
     /// The model is not made for chat, or does not say how.
     #[error(
-        "there is no chat template in {place}: neither a chat_template.jinja nor one in tokenizer_config.json"
+        "there is no chat template in {place}: none in chat_template.jinja, tokenizer_config.json or GGUF metadata"
     )]
     #[non_exhaustive]
     NoChatTemplate { place: String },

@@ -21,6 +21,7 @@ mod embed;
 mod error;
 mod files;
 mod generate;
+mod gguf;
 mod names;
 mod tokenizer;
 

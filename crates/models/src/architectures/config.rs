@@ -25,14 +25,14 @@ const HARMLESS: &[&str] = &[
 
 /// The `model_type` of config.json, which must be one of `expected`.
 pub(crate) fn model_type(files: &ModelFiles, expected: &[&str]) -> Result<String> {
-    take_model_type(&mut files.settings("config.json")?, expected)
+    one_of(&mut files.settings("config.json")?, "model_type", expected)
 }
 
 /// The settings of config.json that are particular to this `model_type`.
 pub(super) fn open(files: &ModelFiles, model_type: &str) -> Result<Settings> {
     let mut config = files.settings("config.json")?;
     // It comes first, so that another architecture is reported as that, and not by its settings.
-    take_model_type(&mut config, &[model_type])?;
+    one_of(&mut config, "model_type", &[model_type])?;
     if let Some(quantization) = config.optional("quantization_config")?.filter(|it| !is_only_an_fp8_cache(it))
     {
         let expected =
@@ -65,13 +65,14 @@ fn is_only_an_fp8_cache(config: &Value) -> bool {
         && ["sparsity_config", "transform_config"].iter().all(|it| is_empty(&config[it]))
 }
 
-fn take_model_type(config: &mut Settings, expected: &[&str]) -> Result<String> {
-    let found: String = config.required("model_type")?;
+/// The setting `name`, which must be one of `expected`.
+pub(super) fn one_of(config: &mut Settings, name: &str, expected: &[&str]) -> Result<String> {
+    let found: String = config.required(name)?;
     if expected.contains(&found.as_str()) {
         return Ok(found);
     }
-    let expected: Vec<_> = expected.iter().map(|name| format!("{name:?}")).collect();
-    Err(config.unsupported("model_type", found, expected.join(" or ")))
+    let expected: Vec<_> = expected.iter().map(|value| format!("{value:?}")).collect();
+    Err(config.unsupported(name, found, expected.join(" or ")))
 }
 
 /// The activation of a feed-forward block other than SwiGLU.
@@ -86,7 +87,10 @@ pub(super) fn activation(config: &mut Settings, name: &str, default: Activation)
 }
 
 pub(super) fn epsilon(config: &mut Settings, name: &str, default: f64) -> Result<f32> {
-    let epsilon = config.or(name, default)?;
+    config.or(name, default).and_then(|epsilon| check_epsilon(config, name, epsilon))
+}
+
+pub(super) fn check_epsilon(config: &Settings, name: &str, epsilon: f64) -> Result<f32> {
     if (0.0..f32::INFINITY).contains(&(epsilon as f32)) {
         return Ok(epsilon as f32);
     }

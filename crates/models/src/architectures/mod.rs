@@ -19,6 +19,9 @@ use crate::{ModelFiles, Result};
 
 /// Whether the model is of the Llama family, or else a GPT-2. Any other is refused.
 pub(crate) fn is_llama(files: &ModelFiles) -> Result<bool> {
+    if let Some(gguf) = files.gguf()? {
+        return llama::gguf::architecture(gguf).map(|_| true);
+    }
     Ok(config::model_type(files, &[llama::MODEL_TYPES, &["gpt2"]].concat())? != "gpt2")
 }
 

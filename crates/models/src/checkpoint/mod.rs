@@ -10,11 +10,12 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use ferrokern::{Float, Stream, Tensor};
-use stored::Stored;
+pub(crate) use stored::Stored;
 
 use crate::{Error, ModelFiles, Result, names};
 
-/// A model's weights, in one file or several. They may be stored as f32, f16 or bf16, and read as any of those.
+/// A model's weights, in safetensors or GGUF, in one file or several. They may be stored as f32, f16 or bf16, and read
+/// as any of those.
 pub struct Checkpoint {
     /// The one file, or the index.
     path: PathBuf,
@@ -23,6 +24,8 @@ pub struct Checkpoint {
 
 struct Entry {
     stored: Stored,
+    /// What is added to each element that is read.
+    shift: Option<f32>,
     is_used: AtomicBool,
 }
 
@@ -34,8 +37,11 @@ impl Checkpoint {
 
     /// Finds the model's weights, and checks that each file is whole.
     pub fn open(files: &ModelFiles) -> Result<Self> {
-        let (path, tensors) = safetensors::open(files)?;
-        let tensors = tensors.into_iter().map(|stored| Entry { stored, is_used: false.into() });
+        let (path, tensors) = match files.gguf()? {
+            Some(gguf) => (gguf.path().to_owned(), gguf.tensors.clone()),
+            None => safetensors::open(files)?,
+        };
+        let tensors = tensors.into_iter().map(|stored| Entry { stored, shift: None, is_used: false.into() });
         Ok(Self { tensors: by_name(&path, tensors, str::to_owned)?, path })
     }
 
@@ -48,6 +54,12 @@ impl Checkpoint {
     pub(crate) fn without(mut self, patterns: &[&str]) -> Self {
         self.tensors.retain(|name, _| !names::fits_any(name, patterns));
         self
+    }
+
+    /// Adds `shift` to the tensors that fit `pattern`, before they are rounded.
+    pub(crate) fn shift(&mut self, pattern: &str, shift: f32) {
+        let fitting = self.tensors.iter_mut().filter(|(name, _)| names::fits(name, pattern));
+        fitting.for_each(|(_, tensor)| tensor.shift = Some(shift));
     }
 
     /// Whether `table` can serve as `head` too, in a model that is configured to tie them.
@@ -94,7 +106,8 @@ impl Checkpoint {
     /// The elements of `tensor`, rounded to `T`. It must have this `shape`, and be finite as `T`.
     pub fn read<T: Float>(&self, tensor: &str, shape: &[usize]) -> Result<Vec<T>> {
         let mut elements = Vec::new();
-        self.find(tensor, shape)?.read(|piece| {
+        let Entry { stored, shift, .. } = self.find(tensor, shape)?;
+        stored.read(*shift, |piece| {
             elements.extend_from_slice(piece);
             Ok(())
         })?;
@@ -105,7 +118,12 @@ impl Checkpoint {
     pub(crate) fn read_scales(&self, tensor: &str, heads: usize) -> Result<Vec<f32>> {
         let stored = self.tensors.get(tensor).map(|tensor| &tensor.stored.shape[..]);
         let fitting = stored.filter(|shape| [1, heads].contains(&shape.iter().product()));
-        let scales = self.read::<f32>(tensor, fitting.unwrap_or(&[heads]))?;
+        self.read_positive(tensor, fitting.unwrap_or(&[heads]))
+    }
+
+    /// [Reads](Self::read) a `tensor` of scales or divisors.
+    pub(crate) fn read_positive(&self, tensor: &str, shape: &[usize]) -> Result<Vec<f32>> {
+        let scales = self.read::<f32>(tensor, shape)?;
         match scales.iter().find(|&&scale| scale < f32::MIN_POSITIVE) {
             None => Ok(scales),
             Some(scale) => Err(Error::Unsupported {
@@ -145,7 +163,7 @@ impl Checkpoint {
         let (mut stacked, mut end) = (stream.zeros(shape)?, 0);
         let len = shape.iter().product();
         for part in found {
-            part.read(|piece| {
+            part.stored.read(part.shift, |piece| {
                 end += piece.len();
                 stream.write(stacked.view_mut().reshape([len])?.slice(0, end - piece.len()..end)?, piece)?;
                 progress(piece.len());
@@ -156,8 +174,8 @@ impl Checkpoint {
     }
 
     /// Marks `tensor` as used. It must have this `shape`, and a type that loads.
-    fn find(&self, tensor: &str, shape: &[usize]) -> Result<&Stored> {
-        let Some(Entry { stored, is_used }) = self.tensors.get(tensor) else {
+    fn find(&self, tensor: &str, shape: &[usize]) -> Result<&Entry> {
+        let Some(entry @ Entry { stored, is_used, .. }) = self.tensors.get(tensor) else {
             return Err(Error::MissingTensor { path: self.path.clone(), tensor: tensor.to_owned() });
         };
         is_used.store(true, Ordering::Relaxed);
@@ -169,7 +187,7 @@ impl Checkpoint {
                 expected: shape.to_vec(),
             });
         }
-        stored.format().map(|_| stored)
+        stored.format().map(|_| entry)
     }
 }
 

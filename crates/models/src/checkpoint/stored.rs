@@ -29,21 +29,28 @@ pub struct Stored {
 
 impl Stored {
     pub fn format(&self) -> Result<Format> {
-        Format::named(&self.dtype).ok_or_else(|| Error::Unsupported {
+        Format::named(&self.dtype).ok_or_else(|| self.unknown_type())
+    }
+
+    pub fn unknown_type(&self) -> Error {
+        Error::Unsupported {
             path: self.path.to_path_buf(),
             name: self.name.clone(),
             found: format!("stored as {}", self.dtype),
             expected: Format::NAMES.to_owned(),
-        })
+        }
     }
 
-    /// Hands `take` the elements in order, a piece at a time. They must be finite once they are rounded to `T`.
-    pub fn read<T: Float>(&self, mut take: impl FnMut(&[T]) -> Result<()>) -> Result<()> {
+    /// Hands `take` the elements plus `shift`, in order and a piece at a time. They must be finite as `T`.
+    pub fn read<T: Float>(&self, shift: Option<f32>, mut take: impl FnMut(&[T]) -> Result<()>) -> Result<()> {
         let (format, mut values, mut rounded) = (self.format()?, Vec::new(), Vec::new());
         let mut pieces = self.pieces(format.bytes(PIECE_ELEMENTS))?;
         while let Some(bytes) = pieces.next()? {
             values.clear();
             format.decode(bytes, &mut values);
+            if let Some(shift) = shift {
+                values.iter_mut().for_each(|value| *value += shift);
+            }
             rounded.clear();
             rounded.extend(values.iter().map(|&value| T::from_f32(value)));
             if let Some(index) = rounded.iter().position(|it| !it.to_f32().is_finite()) {

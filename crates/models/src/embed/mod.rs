@@ -42,6 +42,7 @@ impl<T: Float> Embedder<T> {
     /// Loads the model onto the device of `stream`, which it will run on.
     pub fn load(files: &ModelFiles, stream: &Stream) -> Result<Self> {
         // The small files come first, so that a refusal costs no download of weights.
+        files.refuse_gguf("GGUF files are read only for generating text")?;
         architectures::model_type(files, &["bert"])?;
         let pipeline = Pipeline::load(files)?;
         let mut tokenizer = Tokenizer::load(files)?;

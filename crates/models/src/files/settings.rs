@@ -22,6 +22,11 @@ impl Settings {
         Self { path: path.to_owned(), prefix: String::new(), unread }
     }
 
+    /// Has messages put `prefix` before each name.
+    pub fn prefixed(self, prefix: &str) -> Self {
+        Self { prefix: prefix.to_owned(), ..self }
+    }
+
     pub fn path(&self) -> &Path {
         &self.path
     }
@@ -113,7 +118,8 @@ impl Settings {
         if settings.is_empty() { Ok(()) } else { Err(Error::UnknownSettings { path: self.path, settings }) }
     }
 
-    fn malformed(&self, name: &str, fault: impl Display) -> Error {
+    /// The error for a setting that has a `fault`, such as "is missing".
+    pub fn malformed(&self, name: &str, fault: impl Display) -> Error {
         Error::Malformed { path: self.path.clone(), cause: format!("`{}{name}` {fault}", self.prefix) }
     }
 }

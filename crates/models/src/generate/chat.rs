@@ -48,7 +48,7 @@ struct Named {
 }
 
 impl ChatTemplate {
-    /// Reads chat_template.jinja, or else the `chat_template` of tokenizer_config.json.
+    /// Reads chat_template.jinja, or else the `chat_template` of tokenizer_config.json or of a GGUF file.
     pub fn load(files: &ModelFiles) -> Result<Self> {
         let (path, source) =
             find(files)?.ok_or_else(|| Error::NoChatTemplate { place: files.to_string() })?;
@@ -84,7 +84,8 @@ fn find(files: &ModelFiles) -> Result<Option<(PathBuf, String)>> {
     if let Some(path) = files.find(FILE)? {
         return read_text(&path).map(|source| Some((path, source)));
     }
-    let Some(mut config) = files.optional_settings(CONFIG)? else { return Ok(None) };
+    let in_gguf = files.gguf()?.map(|gguf| gguf.settings("tokenizer."));
+    let Some(mut config) = in_gguf.or(files.optional_settings(CONFIG)?) else { return Ok(None) };
     let source = config.optional(NAME)?.and_then(|templates| match templates {
         Templates::One(source) => Some(source),
         Templates::Named(all) => all.into_iter().find(|it| it.name == "default").map(|it| it.template),

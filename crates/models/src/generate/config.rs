@@ -6,6 +6,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::files::Settings;
+use crate::tokenizer::Tokenizer;
 use crate::{ModelFiles, Result};
 
 /// The settings that a [`Request`](crate::decoder::Request) can give.
@@ -55,7 +56,7 @@ pub(crate) fn setting_names() -> impl Iterator<Item = &'static str> {
     SAMPLING.into_iter().chain(HARMLESS.iter().copied()).chain(not_implemented().map(|(name, _)| name))
 }
 
-/// What a model's generation_config.json asks for, or without that file its config.json.
+/// What a model's generation_config.json asks for, or without that file its config.json, or its GGUF file.
 ///
 /// A [`Generator`](crate::Generator) applies only its end-of-text tokens. The caller chooses how to sample.
 #[derive(Clone, Debug)]
@@ -88,7 +89,10 @@ enum Ids {
 }
 
 impl GenerationConfig {
-    pub(super) fn load(files: &ModelFiles) -> Result<Self> {
+    pub(super) fn load(files: &ModelFiles, tokenizer: &Tokenizer) -> Result<Self> {
+        if let Some(gguf) = files.gguf()? {
+            return Self::parse_gguf(gguf.settings("general.sampling."), tokenizer.end_ids());
+        }
         match files.optional_settings("generation_config.json")? {
             Some(file) => Self::parse(file),
             None => {
@@ -103,6 +107,23 @@ impl GenerationConfig {
                 Ok(config)
             }
         }
+    }
+
+    /// The converter keeps the settings for sampling, but not the switch.
+    fn parse_gguf(mut file: Settings, stop_ids: &[u32]) -> Result<Self> {
+        let (temperature, top_k) = (file.optional("temp")?, file.optional::<isize>("top_k")?);
+        let (top_p, min_p) = (file.optional("top_p")?, file.optional("min_p")?);
+        Ok(Self {
+            path: file.path().to_owned(),
+            do_sample: temperature.or(top_p).or(min_p).is_some() || top_k.is_some(),
+            temperature: temperature.unwrap_or(1.0),
+            top_k: top_k.unwrap_or(50).try_into().unwrap_or(0),
+            top_p: top_p.unwrap_or(1.0),
+            min_p: min_p.unwrap_or(0.0),
+            repetition_penalty: file.or("penalty_repeat", 1.0)?,
+            stop_ids: stop_ids.to_vec(),
+            unsupported: file.unknown(&[]),
+        })
     }
 
     fn parse(mut file: Settings) -> Result<Self> {

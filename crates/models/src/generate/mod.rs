@@ -72,7 +72,8 @@ impl<T: Float> Generator<T> {
     ) -> Result<Self> {
         // The small files come first, so that a refusal costs no download of weights.
         architectures::is_llama(files)?;
-        let (tokenizer, config) = (Tokenizer::load(files)?, GenerationConfig::load(files)?);
+        let tokenizer = Tokenizer::load(files)?;
+        let config = GenerationConfig::load(files, &tokenizer)?;
         let model = architectures::load_decoder(files, stream, quantization)?;
         Ok(Self { stream: stream.clone(), model, tokenizer, config, cache_scales: None })
     }

@@ -60,6 +60,10 @@ impl SpecialTokens {
         self.named.get(name).map(|token| token.content.as_str())
     }
 
+    pub fn name(&mut self, name: &str, text: &str) {
+        self.named.insert(name.to_owned(), AddedToken::from(text, true));
+    }
+
     pub fn names_and_texts(&self) -> impl Iterator<Item = (&str, &str)> {
         self.named.iter().map(|(name, token)| (name.as_str(), token.content.as_str()))
     }

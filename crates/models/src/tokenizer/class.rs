@@ -14,7 +14,7 @@ use crate::files::Settings;
 use crate::{ModelFiles, Result};
 
 /// What SentencePiece writes for a space.
-const SPACE: char = '▁';
+pub const SPACE: char = '▁';
 
 #[derive(Clone, Copy)]
 pub enum Class {

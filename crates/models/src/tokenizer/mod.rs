@@ -1,8 +1,9 @@
-//! Text to token ids, by a model's tokenizer.json and the settings of its tokenizer_config.json.
+//! Text to token ids, by a model's tokenizer.json and the settings of its tokenizer_config.json, or by a GGUF file.
 
 mod added;
 mod class;
 mod file;
+mod gguf;
 
 use std::path::PathBuf;
 
@@ -44,11 +45,15 @@ pub struct Tokenizer {
     truncation_side: TruncationDirection,
     max_tokens: usize,
     special: SpecialTokens,
+    end_ids: Vec<u32>,
 }
 
 impl Tokenizer {
     /// A tokenizer that neither pads nor cuts.
     pub fn load(files: &ModelFiles) -> Result<Self> {
+        if let Some(file) = files.gguf()? {
+            return gguf::load(file);
+        }
         let file = files.json("tokenizer.json")?;
         let mut inner = file::parse(&file)?;
         let mut config = files
@@ -75,6 +80,7 @@ impl Tokenizer {
             truncation_side,
             max_tokens: usize::MAX,
             special: Default::default(),
+            end_ids: Vec::new(),
         };
         tokenizer.set_truncation(None)?;
 
@@ -87,6 +93,11 @@ impl Tokenizer {
     /// The limit in tokenizer_config.json, or `usize::MAX`.
     pub fn model_max_length(&self) -> usize {
         self.model_max_length
+    }
+
+    /// The tokens that end a text. Only a GGUF file's tokenizer knows them.
+    pub fn end_ids(&self) -> &[u32] {
+        &self.end_ids
     }
 
     /// Lowers the case of each text first, except for its special tokens.

@@ -12,6 +12,7 @@ use std::thread;
 use tempfile::TempDir;
 
 use crate::command::{Outcome, assert_embeds, assert_refuses, embed, run};
+use crate::decoders::fixtures;
 use crate::tiny::TinyModel;
 
 const NAME: &str = "owner/tiny";
@@ -60,7 +61,10 @@ impl Hub {
     }
 
     fn command(&self) -> Command {
-        let mut command = embed(NAME);
+        self.served(embed(NAME))
+    }
+
+    fn served(&self, mut command: Command) -> Command {
         command
             .args(["--json", "--device", "sim", "dawn"])
             .envs([("HF_HOME", self.cache.path()), ("HF_HUB_CACHE", self.cache.path())])
@@ -119,6 +123,36 @@ fn a_model_is_downloaded_once_and_then_needs_no_hub() {
     let second = hub.embed();
     assert_embeds(&second, &model, &["dawn"]);
     assert_eq!(second.stderr, "");
+}
+
+#[test]
+fn a_gguf_file_is_named_after_its_model_and_its_parts_come_from_one_commit() {
+    let (model, parts) = (TinyModel::new(), [1, 2].map(|part| format!("mistral-0000{part}-of-00002.gguf")));
+    model.remove("config.json");
+    fs::create_dir(model.path("bf16")).unwrap();
+    for part in &parts {
+        fs::copy(fixtures::path("converted").join(part), model.path("bf16").join(part)).unwrap();
+    }
+    let hub = Hub::serving(&model);
+    let generate = |name: &str| {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_ferrokern-models"));
+        command.args(["generate", "--max-tokens", "2", "--model", name]);
+        run(&mut hub.served(command))
+    };
+    assert_refuses(&generate(NAME), "name the file too");
+    assert_refuses(&generate("owner/tiny/absent.gguf"), "none with that file");
+
+    let local = generate(model.path("bf16").join(&parts[0]).to_str().unwrap());
+    assert_eq!(local.code, Some(0), "{}", local.stderr);
+    hub.answer(|request| match request.revision {
+        COMMIT => Answer::Usual,
+        "main" if request.file.contains("00001-of") => Answer::Usual,
+        _ => Answer::Failure("403 Forbidden"),
+    });
+    let name = format!("{NAME}/bf16/{}", parts[1]);
+    assert_eq!(generate(&name).stdout, local.stdout);
+    hub.answer(|_| Answer::Failure("403 Forbidden"));
+    assert_eq!(generate(&name).stdout, local.stdout);
 }
 
 #[test]

@@ -45,17 +45,10 @@ pub fn settings(file: &mut Settings, dimensions: Dimensions, rotary: Rotary) -> 
 }
 
 pub fn dimensions(file: &mut Settings, defaults: &Defaults) -> Result<Dimensions> {
-    let hidden = file.or("hidden_size", defaults.hidden)?;
-    let heads = file.or("num_attention_heads", defaults.heads)?;
-    let head_dim = match file.or("head_dim", defaults.head_dim)? {
-        Some(dim) if config::is_head_dim(dim) => dim,
-        Some(dim) => return Err(file.unsupported("head_dim", dim, "a multiple of 8, up to 256")),
-        None => config::head_dim(file, "num_attention_heads", hidden, heads)?,
-    };
-    let kv_heads = file.or("num_key_value_heads", defaults.kv_heads)?.unwrap_or(heads);
-    if kv_heads == 0 || !heads.is_multiple_of(kv_heads) {
-        return Err(file.unsupported("num_key_value_heads", kv_heads, format!("a divisor of {heads}")));
-    }
+    let names @ [heads, kv_heads, head_dim] = ["num_attention_heads", "num_key_value_heads", "head_dim"];
+    let (hidden, heads) = (file.or("hidden_size", defaults.hidden)?, file.or(heads, defaults.heads)?);
+    let (kv_heads, head_dim) = (file.or(kv_heads, defaults.kv_heads)?, file.or(head_dim, defaults.head_dim)?);
+    let [kv_heads, head_dim] = check_heads(file, names, hidden, heads, kv_heads, head_dim)?;
     Ok(Dimensions {
         layers: file.or("num_hidden_layers", defaults.layers)?,
         expanded: file.or("intermediate_size", defaults.expanded)?,
@@ -66,6 +59,28 @@ pub fn dimensions(file: &mut Settings, defaults: &Defaults) -> Result<Dimensions
         kv_heads,
         head_dim,
     })
+}
+
+/// The KV heads and the head dim, as they are set or follow from the others. `names` are those of the last three.
+pub fn check_heads(
+    file: &Settings,
+    names: [&str; 3],
+    hidden: usize,
+    heads: usize,
+    kv_heads: Option<usize>,
+    head_dim: Option<usize>,
+) -> Result<[usize; 2]> {
+    let [heads_name, kv_heads_name, head_dim_name] = names;
+    let head_dim = match head_dim {
+        Some(dim) if config::is_head_dim(dim) => dim,
+        Some(dim) => return Err(file.unsupported(head_dim_name, dim, "a multiple of 8, up to 256")),
+        None => config::head_dim(file, heads_name, hidden, heads)?,
+    };
+    let kv_heads = kv_heads.unwrap_or(heads);
+    if kv_heads == 0 || !heads.is_multiple_of(kv_heads) {
+        return Err(file.unsupported(kv_heads_name, kv_heads, format!("a divisor of {heads}")));
+    }
+    Ok([kv_heads, head_dim])
 }
 
 pub fn window(file: &mut Settings) -> Result<Option<NonZeroUsize>> {
@@ -103,7 +118,7 @@ pub fn sliding(
 pub fn require_no_window(file: &mut Settings, name: &str, context: usize) -> Result<()> {
     match file.optional::<usize>(name)?.filter(|&window| window < context) {
         Some(window) => {
-            Err(file.unsupported(name, window, format!("null, or the whole context of {context}")))
+            Err(file.unsupported(name, window, format!("none, or the whole context of {context}")))
         }
         None => Ok(()),
     }

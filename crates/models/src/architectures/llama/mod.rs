@@ -1,6 +1,7 @@
 //! The Llama family. One decoder runs it, and each of the [`variants`] only reads its own config.json.
 
 mod config;
+pub(super) mod gguf;
 mod layer;
 mod names;
 mod residual;
@@ -39,7 +40,10 @@ pub struct Llama<T> {
 impl<T: Float> Llama<T> {
     /// Reads the model's configuration and weights, and puts the weights on the device of `stream`.
     pub fn load(files: &ModelFiles, stream: &Stream, quantization: Option<Quantization>) -> Result<Self> {
-        let (mut settings, mut checkpoint) = variants::open(files, stream)?;
+        let (mut settings, mut checkpoint) = match files.gguf()? {
+            Some(file) => gguf::open(files, file, stream)?,
+            None => variants::open(files, stream)?,
+        };
         settings.tied = settings.tied && checkpoint.tie(settings.names.tokens, settings.names.head)?;
         let block = |index| format!("model.layers.{index}.self_attn");
         let cache_scales = CacheScales::read(&checkpoint, settings.dimensions, block)?;

@@ -39,3 +39,20 @@ pub const POST_NORMS: Names = Names {
 
 /// In any other model, the norm after attention is that of the feed-forward block's input.
 pub const PRE_NORMS: Names = Names { feed_forward_norm: "post_attention_layernorm", ..POST_NORMS };
+
+pub const GGUF: Names = Names {
+    tokens: "token_embd.weight",
+    output_norm: "output_norm.weight",
+    head: "output.weight",
+    layers: "blk",
+    attention_norm: "attn_norm",
+    qkv: ["attn_q", "attn_k", "attn_v"],
+    qk_norms: ["attn_q_norm", "attn_k_norm"],
+    attention_output: "attn_output",
+    post_attention_norm: "post_attention_norm",
+    feed_forward_norm: "ffn_norm",
+    gate: "ffn_gate",
+    up: "ffn_up",
+    down: "ffn_down",
+    post_feed_forward_norm: "post_ffw_norm",
+};

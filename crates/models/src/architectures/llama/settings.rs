@@ -29,6 +29,8 @@ pub struct LlamaSettings {
     pub(super) has_output_bias: bool,
     pub(super) attention_scale: Option<f32>,
     pub(super) rotary: Rotary,
+    /// Neighbours rotate together, and not the two halves of a head.
+    pub(super) is_interleaved: bool,
     pub(super) sliding: Option<Sliding>,
 }
 
@@ -67,6 +69,7 @@ impl LlamaSettings {
             has_output_bias: false,
             attention_scale: None,
             rotary: Rotary { frequencies, scale: 1.0 },
+            is_interleaved: false,
             sliding: None,
         }
     }
@@ -102,6 +105,7 @@ impl LlamaSettings {
     ) -> Rope<'a, T> {
         let rotary = self.sliding(layer).and_then(|it| it.rotary.as_ref()).unwrap_or(&self.rotary);
         let rope = Rope::new(query, &rotary.frequencies, positions).scale(rotary.scale);
+        let rope = if self.is_interleaved { rope.interleaved() } else { rope };
         let Some([query_norm, key_norm]) = qk_norms else { return rope };
         let rope = rope.norm(query_norm).key_norm(key_norm).epsilon(self.epsilon);
         if self.one_plus_weight { rope.one_plus_weight() } else { rope }

@@ -22,7 +22,8 @@ enum Command {
 
 #[derive(Args)]
 struct ModelOptions {
-    /// A Hugging Face name, such as sentence-transformers/all-MiniLM-L6-v2 or openai-community/gpt2, or a folder
+    /// A Hugging Face name, such as sentence-transformers/all-MiniLM-L6-v2 or openai-community/gpt2, or a folder.
+    /// `generate` also takes a .gguf file, or one on Hugging Face as OWNER/NAME/FILE.gguf
     #[arg(long)]
     model: PathBuf,
 

@@ -10,25 +10,31 @@ use std::{env, fmt};
 use client::{Client, Failure};
 use hf_hub::HFError;
 
+use crate::gguf::parts;
 use crate::{Error, Result};
-
-/// Every model has this file, so it shows that a model or a commit exists.
-const CONFIG: &str = "config.json";
 
 #[derive(Debug)]
 pub struct Repository {
     name: String,
+    /// A file that the model must have, so it shows that the model or a commit exists.
+    anchor: String,
     client: Client,
     is_offline: bool,
     commit: OnceLock<String>,
 }
 
 impl Repository {
-    pub fn open(name: &str) -> Result<Self> {
+    pub fn open(name: &str, anchor: &str) -> Result<Self> {
         let client = Client::new(name).map_err(|cause| download_error(name, "files", cause))?;
         let offline = env::var("HF_HUB_OFFLINE").unwrap_or_default().to_lowercase();
         let is_offline = ["1", "on", "yes", "true"].contains(&offline.as_str());
-        Ok(Self { name: name.to_owned(), client, is_offline, commit: OnceLock::new() })
+        Ok(Self {
+            name: name.to_owned(),
+            anchor: anchor.to_owned(),
+            client,
+            is_offline,
+            commit: OnceLock::new(),
+        })
     }
 
     /// The path of `file` in the cache, or `None` if the model has no such file.
@@ -52,34 +58,42 @@ impl Repository {
         outcome.map(Some).map_err(|cause| download_error(&self.name, file, cause))
     }
 
-    /// The commit of the first config.json found, so that an old configuration never meets new weights.
+    /// The commit of the first anchor found, so that an old configuration never meets new weights.
     fn commit(&self) -> Result<&str> {
         if let Some(commit) = self.commit.get() {
             return Ok(commit);
         }
-        let config = match self.client.cached("main", CONFIG) {
+        let anchor = &self.anchor;
+        let is_gguf = parts::is_gguf(anchor);
+        let model = || if is_gguf { format!("{}/{anchor}", self.name) } else { self.name.clone() };
+        let found = match self.client.cached("main", anchor) {
             Err(_) if self.is_offline => {
                 let reason = "not in the Hugging Face cache, and HF_HUB_OFFLINE forbids a download";
-                return Err(Error::NoModel { model: self.name.clone(), reason });
+                return Err(Error::NoModel { model: model(), reason });
             }
-            Err(_) => self.client.download("main", CONFIG),
+            Err(_) => self.client.download("main", anchor),
             cached => cached,
         };
-        let config = config.map_err(|cause| match cause {
-            Failure::Hub(HFError::EntryNotFound { .. }) => Error::NoModel {
-                model: self.name.clone(),
-                reason: "Hugging Face has no model of that name, or none with a config.json",
-            },
-            _ => download_error(&self.name, CONFIG, cause),
+        let found = found.map_err(|cause| match cause {
+            Failure::Hub(HFError::EntryNotFound { .. }) => {
+                let reason = if is_gguf {
+                    "Hugging Face has no model of that name, or none with that file"
+                } else {
+                    "Hugging Face has no model of that name, or none with a config.json \
+                     (for GGUF, name the file too: `owner/name/model.gguf`)"
+                };
+                Error::NoModel { model: model(), reason }
+            }
+            _ => download_error(&self.name, anchor, cause),
         })?;
-        let folder = config.parent().and_then(|folder| folder.file_name());
+        let folder = found.ancestors().nth(anchor.split('/').count()).and_then(|folder| folder.file_name());
         let commit = folder.expect("the cache names a snapshot's folder after its commit");
         Ok(self.commit.get_or_init(|| commit.to_string_lossy().into_owned()))
     }
 
     /// hf-hub reports any 404 as a missing `file`, also if the whole model or commit is gone.
     fn require_commit(&self, commit: &str, file: &str) -> Result<()> {
-        self.client.probe(commit, CONFIG).map_err(|cause| match cause {
+        self.client.probe(commit, &self.anchor).map_err(|cause| match cause {
             Failure::Hub(HFError::EntryNotFound { .. }) => {
                 let cause =
                     format!("it no longer has the cached commit {commit}: delete the model from the cache");

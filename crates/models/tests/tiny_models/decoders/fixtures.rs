@@ -52,6 +52,11 @@ impl Case {
             .unwrap()
     }
 
+    /// The first of the checkpoint `name` that changes `setting`.
+    pub fn setting(name: &str, setting: &str) -> Self {
+        Self::all().into_iter().find(|case| case.model == name && case.set.contains_key(setting)).unwrap()
+    }
+
     pub fn checkpoint(&self) -> TinyModel {
         let model = saved(&self.model);
         self.set.iter().for_each(|(setting, value)| model.set("config.json", setting, value.clone()));

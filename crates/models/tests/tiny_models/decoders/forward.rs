@@ -1,6 +1,7 @@
 //! Logits and tokens, against the reference.
 
 use std::f64::consts::TAU;
+use std::path::Path;
 
 use ferrokern::{Arch, Device, Float, bf16, f16};
 use ferrokern_models::ModelFiles;
@@ -28,8 +29,17 @@ pub fn quantized_logits<T: Float>(
     arch: Arch,
     replays: bool,
 ) -> Vec<Vec<f32>> {
+    logits_at::<T>(model.folder(), quantization, arch, replays)
+}
+
+pub fn logits_at<T: Float>(
+    model: &Path,
+    quantization: Option<Quantization>,
+    arch: Arch,
+    replays: bool,
+) -> Vec<Vec<f32>> {
     let (stream, ids) = (Device::simulated(arch).stream().unwrap(), text(PROMPT + STEPS));
-    let model = load_decoder::<T>(&ModelFiles::open(model.folder()).unwrap(), &stream, quantization).unwrap();
+    let model = load_decoder::<T>(&ModelFiles::open(model).unwrap(), &stream, quantization).unwrap();
     let mut sequence = Sequence::new(model, &stream, ids.len(), Sampling::default()).unwrap();
     let graph = stream.capture(|_| sequence.launch_step()).unwrap();
     sequence.prefill(&ids[..3]).unwrap();

@@ -1,6 +1,6 @@
 //! Each `model_type` of the family, as its class in transformers reads config.json.
 
-mod gemma3;
+pub mod gemma3;
 mod llama;
 mod mistral;
 mod qwen2;
