@@ -14,6 +14,14 @@ pub trait Weights<T: Float> {
     /// The vector `name`.
     fn vector(&mut self, name: &str, len: usize) -> Result<Tensor<T, 1>, Self::Error>;
 
+    /// Vectors, each a name and its length, one after the other: the bias of [stacked](Self::stacked) matrices.
+    ///
+    /// A source that knows its weights by name must implement this. The default suits one that makes them up.
+    fn joined(&mut self, parts: &[(&str, usize)]) -> Result<Tensor<T, 1>, Self::Error> {
+        let name = parts.first().map_or("", |(name, _)| name);
+        self.vector(name, parts.iter().fold(0, |len, part| len.saturating_add(part.1)))
+    }
+
     /// Matrices, each a name and its rows, one below the other: a single product then gives all their outputs.
     fn stacked(&mut self, parts: &[(&str, usize)], columns: usize) -> Result<Tensor<T, 2>, Self::Error>;
 
@@ -67,8 +75,13 @@ impl<'a> Loader<'a> {
         projection.quantize(self.stream, quantization).map_err(failed)
     }
 
-    fn read<T: Float>(&self, name: &str, shape: &[usize]) -> Result<Vec<T>> {
-        self.checkpoint.read(name, shape).inspect(|elements| self.bar.inc(elements.len() as u64))
+    fn upload<T: Float, const R: usize>(
+        &self,
+        parts: &[(&str, usize)],
+        shape: impl Fn(usize) -> [usize; R],
+    ) -> Result<Tensor<T, R>> {
+        let parts = Vec::from_iter(parts.iter().map(|&(name, rows)| (name, shape(rows))));
+        self.checkpoint.upload_stacked(self.stream, &parts, |elements| self.bar.inc(elements as u64))
     }
 }
 
@@ -76,15 +89,15 @@ impl<T: Float> Weights<T> for Loader<'_> {
     type Error = Error;
 
     fn vector(&mut self, name: &str, len: usize) -> Result<Tensor<T, 1>> {
-        Ok(self.stream.upload(&self.read(name, &[len])?, [len])?)
+        self.joined(&[(name, len)])
+    }
+
+    fn joined(&mut self, parts: &[(&str, usize)]) -> Result<Tensor<T, 1>> {
+        self.upload(parts, |len| [len])
     }
 
     fn stacked(&mut self, parts: &[(&str, usize)], columns: usize) -> Result<Tensor<T, 2>> {
-        let mut elements = Vec::new();
-        for &(name, rows) in parts {
-            elements.append(&mut self.read(name, &[rows, columns])?);
-        }
-        Ok(self.stream.upload(&elements, [parts.iter().map(|(_, rows)| rows).sum(), columns])?)
+        self.upload(parts, |rows| [rows, columns])
     }
 
     fn projection(&mut self, parts: &[(&str, usize)], columns: usize) -> Result<Projection<T>> {

@@ -22,6 +22,11 @@ impl Settings {
         Self { path: path.to_owned(), prefix: String::new(), unread }
     }
 
+    /// Has messages put `prefix` before each name.
+    pub fn prefixed(self, prefix: &str) -> Self {
+        Self { prefix: prefix.to_owned(), ..self }
+    }
+
     pub fn path(&self) -> &Path {
         &self.path
     }
@@ -55,6 +60,22 @@ impl Settings {
     pub fn section(&mut self, name: &str) -> Result<Self> {
         let unread = self.optional(name)?.unwrap_or_default();
         Ok(Self { path: self.path.clone(), prefix: format!("{}{name}.", self.prefix), unread })
+    }
+
+    /// Sets `name`, if it is absent or null.
+    pub fn or_insert(&mut self, name: &str, value: impl Into<Value>) {
+        let held = self.unread.entry(name).or_insert(Value::Null);
+        if held.is_null() {
+            *held = value.into();
+        }
+    }
+
+    /// Takes in the settings of `other`, which win, and whose section messages then name.
+    pub fn overlay(&mut self, other: Self) {
+        if !other.is_empty() {
+            self.prefix = other.prefix;
+            self.unread.extend(other.unread);
+        }
     }
 
     /// Removes `name` if it has this `value`.
@@ -97,7 +118,8 @@ impl Settings {
         if settings.is_empty() { Ok(()) } else { Err(Error::UnknownSettings { path: self.path, settings }) }
     }
 
-    fn malformed(&self, name: &str, fault: impl Display) -> Error {
+    /// The error for a setting that has a `fault`, such as "is missing".
+    pub fn malformed(&self, name: &str, fault: impl Display) -> Error {
         Error::Malformed { path: self.path.clone(), cause: format!("`{}{name}` {fault}", self.prefix) }
     }
 }
