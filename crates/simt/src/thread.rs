@@ -93,12 +93,12 @@ pub fn admit_next_kernel() {
 
 /// Hopper: gives this warpgroup's registers above `COUNT` a thread back to the block.
 pub fn release_registers<const COUNT: u32>() {
-    backend!(asm!("setmaxnreg.dec.sync.aligned.u32 {};", const COUNT), ())
+    backend!(asm!("setmaxnreg.dec.sync.aligned.u32 {};", const COUNT), sim::warp::converge("setmaxnreg"))
 }
 
 /// Hopper: waits until this warpgroup can have `COUNT` registers a thread.
 pub fn claim_registers<const COUNT: u32>() {
-    backend!(asm!("setmaxnreg.inc.sync.aligned.u32 {};", const COUNT), ())
+    backend!(asm!("setmaxnreg.inc.sync.aligned.u32 {};", const COUNT), sim::warp::converge("setmaxnreg"))
 }
 
 /// Stops the compiler from if-converting the enclosing branch, that is, running both sides and selecting.

@@ -10,9 +10,10 @@ pub fn lane() -> u32 {
     thread::index() % LANES
 }
 
-/// This warp's index in its block. It goes through a shuffle, so that ptxas knows it to be warp-uniform.
+/// This warp's index in its block. It goes through a shuffle, so that ptxas knows it to be warp-uniform. Every lane must
+/// call it together.
 pub fn index() -> u32 {
-    backend!(broadcast(thread::index() / LANES, 0), thread::index() / LANES)
+    broadcast(thread::index() / LANES, 0)
 }
 
 /// Waits for every lane, and makes their writes visible to each other.

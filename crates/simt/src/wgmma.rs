@@ -113,7 +113,7 @@ impl<const TILES: usize> Accumulator<TILES> {
 
 /// Opens a group: orders this warp's register writes before the products that follow.
 pub fn fence() {
-    backend!(asm!("wgmma.fence.sync.aligned;"), ())
+    backend!(asm!("wgmma.fence.sync.aligned;"), sim::warp::converge("a wgmma fence"))
 }
 
 /// Closes a group.

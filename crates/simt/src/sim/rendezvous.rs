@@ -28,7 +28,7 @@ pub(super) fn rendezvous<A: 'static, const SIZE: usize>(
             _ => &mut machine.warpgroup_rendezvous[warpgroup],
         };
         let (expected, kind) = *rendezvous.instruction.get_or_insert((name, TypeId::of::<A>()));
-        if kind != TypeId::of::<A>() {
+        if kind != TypeId::of::<A>() || name != expected {
             return Err(Cause::Diverged { reached: name, expected });
         }
         rendezvous.operands.resize(SIZE, std::ptr::null_mut());

@@ -7,7 +7,12 @@ use crate::ScalarKind;
 use crate::mma::AccFragment;
 
 pub(crate) fn sync() {
-    rendezvous::<(), 32>("a warp barrier", &mut (), |_, _| Ok(()));
+    converge("a warp barrier");
+}
+
+/// For an instruction that exchanges nothing, but that every lane must reach.
+pub(crate) fn converge(instruction: &'static str) {
+    rendezvous::<(), 32>(instruction, &mut (), |_, _| Ok(()));
 }
 
 struct Shuffle {

@@ -7,7 +7,7 @@ use super::fault::{Checked, require};
 use super::machine::{self, Machine};
 use super::rendezvous::rendezvous;
 use super::shared::swizzle;
-use super::warp::{add_share, left_operand, tile_product, widen};
+use super::warp::{add_share, converge, left_operand, tile_product, widen};
 use crate::ScalarKind;
 
 /// How many groups a thread has committed, and how many of them it knows to have finished.
@@ -171,6 +171,7 @@ pub(crate) fn multiply(
 }
 
 pub(crate) fn commit() {
+    converge("a wgmma commit");
     machine::with(|machine| {
         machine.thread().groups.committed += 1;
         Ok(())
@@ -178,6 +179,7 @@ pub(crate) fn commit() {
 }
 
 pub(crate) fn wait(allowed: u32) {
+    converge("a wgmma wait");
     machine::with(|machine| {
         let groups = &mut machine.thread().groups;
         groups.finished = groups.finished.max(groups.committed.saturating_sub(allowed));

@@ -2,7 +2,7 @@
 
 use ferrokern_simt::sim::Cause;
 use ferrokern_simt::wgmma::{self, Accumulator, Descriptor};
-use ferrokern_simt::{Half, Mbarrier, Shared, Vector, f16, thread, tma};
+use ferrokern_simt::{Half, Mbarrier, Shared, Vector, f16, thread, tma, warp};
 
 use crate::{BOX_ROWS, CULPRIT, Params, THREADS, TestCase, faulty_kernels, input};
 
@@ -21,6 +21,10 @@ faulty_kernels! {
     SKIP_PROXY_FENCE = skip_proxy_fence, Hopper, BOX_BYTES;
     OVERWRITE_AN_OPERAND = overwrite_an_operand, Hopper, OPERAND_BYTES;
     READ_ACCUMULATOR_EARLY = read_accumulator_early, Hopper, OPERAND_BYTES;
+    FENCE_ALONE = fence_alone, Hopper, 0;
+    COMMIT_ALONE = commit_alone, Hopper, 0;
+    WAIT_ALONE = wait_alone, Hopper, 0;
+    RELEASE_REGISTERS_ALONE = release_registers_alone, Hopper, 0;
 }
 
 /// Where the thread's word lies in its block's box.
@@ -234,4 +238,44 @@ fn a_use_of_a_wgmma_accumulator_before_its_wait() {
     TestCase::correct(&READ_ACCUMULATOR_EARLY).assert_gives(|_| 17);
     let cause = TestCase::faulty(&READ_ACCUMULATOR_EARLY).cause_at(CULPRIT);
     assert_eq!(cause, Cause::Misuse("touches the accumulator of a wgmma before its wait"));
+}
+
+/// Runs an `instruction` that PTX wants of every lane, by mistake in only one.
+fn run_alone(params: &Params, instruction: fn()) {
+    thread::await_inputs();
+    if !params.faulty || params.is_culprit() {
+        instruction();
+    }
+    warp::sync();
+    params.own_output().store(1);
+}
+
+fn fence_alone(params: &Params) {
+    run_alone(params, wgmma::fence);
+}
+
+fn commit_alone(params: &Params) {
+    run_alone(params, wgmma::commit);
+}
+
+fn wait_alone(params: &Params) {
+    run_alone(params, wgmma::wait::<0>);
+}
+
+fn release_registers_alone(params: &Params) {
+    run_alone(params, thread::release_registers::<24>);
+}
+
+#[test]
+fn an_instruction_of_the_whole_warp_in_one_lane() {
+    for (kernel, reached) in [
+        (&FENCE_ALONE, "a wgmma fence"),
+        (&COMMIT_ALONE, "a wgmma commit"),
+        (&WAIT_ALONE, "a wgmma wait"),
+        (&RELEASE_REGISTERS_ALONE, "setmaxnreg"),
+    ] {
+        TestCase::correct(kernel).assert_gives(|_| 1);
+        let cause = TestCase::faulty(kernel).cause_at(CULPRIT);
+        assert_eq!(cause, Cause::Diverged { reached, expected: "a warp barrier" });
+    }
 }

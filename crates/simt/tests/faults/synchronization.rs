@@ -13,6 +13,7 @@ faulty_kernels! {
     WAIT_FOR_TOO_FEW_COPIES = wait_for_too_few_copies, Portable, 4 * THREADS;
     MISCOUNT_BARRIER = miscount_barrier, Portable, 4 * THREADS;
     LEAVE_THE_WARP = leave_the_warp, Portable, 0;
+    ASK_FOR_THE_WARP_ALONE = ask_for_the_warp_alone, Portable, 0;
 }
 
 /// Swaps words with the thread whose index differs in the bits of `mask`.
@@ -119,4 +120,20 @@ fn lanes_at_different_instructions() {
     TestCase::correct(&LEAVE_THE_WARP).assert_gives(|index| input(index ^ 1));
     let cause = TestCase::faulty(&LEAVE_THE_WARP).cause_at(CULPRIT);
     assert_eq!(cause, Cause::Diverged { reached: "a warp barrier", expected: "a shuffle" });
+}
+
+/// [`warp::index`] is a shuffle, so on a GPU a lane that calls it alone waits for ever.
+fn ask_for_the_warp_alone(params: &Params) {
+    if params.is_culprit() {
+        params.own_output().store(warp::index());
+    }
+    warp::sync();
+    params.own_output().store(warp::index());
+}
+
+#[test]
+fn the_index_of_a_warp_in_one_lane() {
+    TestCase::correct(&ASK_FOR_THE_WARP_ALONE).assert_gives(|index| index as u32 % THREADS / warp::LANES);
+    let cause = TestCase::faulty(&ASK_FOR_THE_WARP_ALONE).cause_at(CULPRIT);
+    assert_eq!(cause, Cause::Diverged { reached: "a shuffle", expected: "a warp barrier" });
 }

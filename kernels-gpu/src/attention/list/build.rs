@@ -217,9 +217,9 @@ impl Builder<'_> {
             .fold([0.0; 2], |[all, longest]: [f32; 2], load| {
                 [all + load.tiles as f32 * load.keys, longest.max(load.keys)]
             });
-        let own = reduce(own, warp::LANES);
+        let (own, place) = (reduce(own, warp::LANES), stored!(totals).get(warp::index()));
         if warp::lane() == 0 {
-            stored!(totals).get(warp::index()).store(own);
+            place.store(own);
         }
         thread::sync_block();
         reduce(stored!(totals).get(warp::lane() % WARPS).load(), WARPS)
