@@ -40,7 +40,7 @@
 //! | [`CacheAppend`] | that append alone |
 //! | [`CopyPages`] | copies between the pages of a KV cache |
 //! | [`Sample`] | a token from each row of logits: argmax, temperature, top-k, top-p, min-p |
-//! | [`AdjustLogits`], [`TopK`], [`VerifyDrafts`] | penalties and grammar masks, log-probabilities, draft tokens |
+//! | [`AdjustLogits`], [`TopK`], [`VerifyDrafts`] | biases and penalties, the largest logits, draft tokens |
 //!
 //! Ops also run on other libraries' streams and memory, with no copy: see [`Device::wrap_raw`], and with the
 //! features `cudarc` and `cust`, `Device::wrap_cudarc` and `Device::wrap_cust`.

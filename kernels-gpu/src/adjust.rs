@@ -1,9 +1,8 @@
-//! Biases, penalties and a grammar's bitmask, on logits in place. Only the logits that change are touched.
+//! Biases and penalties, on logits in place. Only the logits that change are touched.
 //!
 //! A block takes one chunk of a row's vocabulary. It counts the history's tokens of that chunk in shared memory, with
-//! integer atomics, so the result is deterministic. Block barriers keep the three steps apart.
+//! integer atomics, so the result is deterministic. Block barriers keep the steps apart.
 
-use ferrokern_simt::warp::{self, LANES};
 use ferrokern_simt::{Address, Float, Global, Shared, Vector, bf16, f16, kernels, thread};
 
 use crate::parts::divisor::Divisor;
@@ -22,10 +21,10 @@ culprits! {
     Presence: f32 = "row_presence_penalty", "finite numbers";
 }
 
-/// A thread for each word of a chunk's bitmask.
+/// Enough to take a long history in few passes, with two blocks on an SM.
 const THREADS: u32 = 512;
 /// Tokens in a chunk. Their counts take 64 KiB, so two blocks fit an SM of an A100.
-pub const CHUNK: u32 = 32 * THREADS;
+pub const CHUNK: u32 = 16_384;
 /// Replaces a token's count once a thread has taken that token.
 const TAKEN: u32 = u32::MAX;
 
@@ -63,7 +62,6 @@ pub struct Params {
     pub prompt_lengths: Address,
     /// For repetition, frequency and presence.
     pub penalties: [Address; 3],
-    pub bitmask: Lists,
     pub faults: Faults,
 }
 
@@ -222,18 +220,6 @@ fn tuned<T: Float>(params: &Params) {
             params.report_entries(row, penalties.len);
         }
         thread::sync_block();
-
-        if params.bitmask.address.is_some() {
-            let has_word = is_here(first + 32 * me);
-            let word = if has_word { params.bitmask.at(row, (first / 32 + me) as usize) } else { u32::MAX };
-            // The lanes take each word together, so that their stores are neighbours.
-            for source in 0..LANES {
-                let id = first + (me / LANES * LANES + source) * 32 + warp::lane();
-                if warp::broadcast(word, source) >> warp::lane() & 1 == 0 && id < params.columns {
-                    params.logit(row, id).store(T::from_f32(f32::NEG_INFINITY));
-                }
-            }
-        }
     }
 }
 
@@ -251,11 +237,6 @@ fn naive<T: Float>(params: &Params) {
             };
             if count(0) > 0 {
                 params.update::<T>(row, id, |logit| penalties.apply(logit, count(penalties.prompt_len)));
-            }
-            if params.bitmask.address.is_some()
-                && params.bitmask.at::<u32>(row, id as usize / 32) >> (id % 32) & 1 == 0
-            {
-                params.logit(row, id).store(T::from_f32(f32::NEG_INFINITY));
             }
         }
     }

@@ -10,7 +10,7 @@ use crate::parts::faults::{Faults, culprits};
 use crate::parts::functions::ln;
 use crate::parts::reduce::{Candidate, Partials, Reduce};
 use crate::parts::schedule::{NAIVE_THREADS, thread_items};
-use crate::sample::Active;
+use crate::parts::segments::Active;
 use crate::sample::random::{Draw, gumbel};
 
 culprits! {

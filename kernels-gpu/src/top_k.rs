@@ -1,7 +1,7 @@
 //! The largest logits of each row, in order.
 //!
 //! One kernel finds the largest of each segment of a row. A second holds those in its threads, and takes the largest of
-//! them k times. After each, one warp reads that segment again for its next largest.
+//! them k times. Each time, one warp reads that segment again for the logit's column, and for its next largest.
 
 use ferrokern_simt::warp::{self, LANES};
 use ferrokern_simt::{Address, Float, bf16, f16, kernels, thread};
@@ -10,7 +10,7 @@ use crate::parts::faults::{Faults, culprits};
 use crate::parts::functions::{exp, ln};
 use crate::parts::reduce::{Partials, Reduce, WarpReduce, for_flagged_lanes};
 use crate::parts::schedule::{NAIVE_THREADS, thread_items};
-use crate::parts::segments::{MAX_SEGMENTS, SCAN_WARPS, Segments, segment_of};
+use crate::parts::segments::{Active, Logits, MAX_SEGMENTS, SCAN_WARPS, Segments, segment_of, store_summary};
 
 culprits! {
     op: "TopK";
@@ -24,7 +24,7 @@ culprits! {
 pub struct Params {
     /// Each has a [`Summary`].
     pub segments: Segments,
-    /// From 1 to the number of columns.
+    /// At most the number of columns.
     pub k: u32,
     /// Whether the values are log-probabilities.
     pub normalizes: bool,
@@ -35,19 +35,30 @@ pub struct Params {
     pub value_stride: usize,
     /// An `i32` for each row, and where the value of that column goes. Both may be null.
     pub chosen: [Address; 2],
+    /// Idle rows are left as they are.
+    pub active: Active,
     pub faults: Faults,
 }
 
 /// What a segment holds.
 #[derive(Clone, Copy)]
-#[repr(C, align(16))]
+#[repr(C, align(8))]
 pub struct Summary {
-    /// Of its largest logit.
-    rank: u64,
+    /// Its largest logit, or NaN if any is.
+    top: f32,
     /// The sum of its exponentials, relative to that one's.
     mass: f32,
-    /// A 16-byte access moves no padding.
-    unused: u32,
+}
+
+impl Summary {
+    /// The whole warp calls this, with the segment's `top`. The mass is zero unless it `normalizes`.
+    pub(crate) fn new<T: Float>(logits: &Logits<T>, segment: u32, top: f32, normalizes: bool) -> Self {
+        let add = |sum, logit| sum + weight(logit, top);
+        Self {
+            top,
+            mass: if normalizes { WarpReduce::sum(logits.fold_padded(segment, 0.0, add)) } else { 0.0 },
+        }
+    }
 }
 
 /// A number that is higher for a larger logit, and among equal ones for the first. NaN is the largest. None is 0
@@ -65,7 +76,7 @@ fn logit_of(rank: u64) -> f32 {
 
 /// A segment may be all -∞. With +∞ the sum is NaN, as in `Softmax`.
 fn weight(logit: f32, top: f32) -> f32 {
-    if logit == f32::NEG_INFINITY { 0.0 } else { exp(logit - top) }
+    exp(logit - if top == f32::NEG_INFINITY { 0.0 } else { top })
 }
 
 impl Params {
@@ -99,41 +110,41 @@ impl Params {
 }
 
 fn scan<T: Float>(params: &Params) {
-    let summarize = |row: usize, segment: u32| {
-        let (rank, mut mass) = (params.highest_below::<T>(row, segment, u64::MAX), 0.0);
-        if params.normalizes {
-            let add = |sum, logit, _| sum + weight(logit, logit_of(rank));
-            mass = WarpReduce::sum(params.segments.row::<T>(row).fold(segment, 0.0, add));
-        }
-        Summary { rank, mass, unused: 0 }
-    };
-    params.segments.scan(|_| false, summarize);
+    params.segments.scan(|row, segment, item| {
+        let logits = params.segments.row::<T>(row);
+        let summary = Summary::new(&logits, segment, logits.largest(segment), params.normalizes);
+        store_summary(params.segments.summaries, item, summary);
+    });
 }
 
 fn pick<T: Float, const WARPS: u32>(params: &Params) {
     thread::await_inputs();
     let (row, is_first) = (params.segments.block_row(), thread::index() == 0);
-    let mut mine = params.segments.own_summary::<_, WARPS>(Summary { rank: 0, mass: 0.0, unused: 0 });
-    let mut best = Reduce::<WARPS>::highest(mine.rank);
+    if params.active.is_idle(row) {
+        return;
+    }
+    let mine = params.segments.own_summary::<_, WARPS>(Summary { top: f32::NEG_INFINITY, mass: 0.0 });
     let (mut top, mut log_mass) = (0.0, 0.0);
     if params.normalizes {
-        top = logit_of(best);
-        let share = if mine.rank == 0 { 0.0 } else { mine.mass * weight(logit_of(mine.rank), top) };
-        log_mass = ln(Reduce::<WARPS>::sum(share));
+        top = Reduce::<WARPS>::max_or_nan(mine.top);
+        log_mass = ln(Reduce::<WARPS>::sum(mine.mass * weight(mine.top, top)));
     }
     let value = |logit: f32| logit - top - log_mass;
-    if is_first {
-        params.store(row, 0, best, value);
-    }
-    for place in 1..params.k {
-        for_flagged_lanes(mine.rank == best, |lane| {
-            let next = params.highest_below::<T>(row, segment_of::<WARPS>(lane), best);
-            mine.rank = if lane == warp::lane() { next } else { mine.rank };
+    // A segment's number breaks ties as its columns would. Segments past the last lose every tie.
+    let segment = segment_of::<WARPS>(warp::lane());
+    let (mut standing, mut taken) = (rank(mine.top, segment), u64::MAX);
+    for place in 0..params.k {
+        for_flagged_lanes(standing == Reduce::<WARPS>::highest(standing), |lane| {
+            let is_mine = lane == warp::lane();
+            let limit =
+                [32, 0].map(|shift| u64::from(warp::broadcast((taken >> shift) as u32, lane)) << shift);
+            let found = params.highest_below::<T>(row, segment_of::<WARPS>(lane), limit[0] | limit[1]);
+            let next = params.highest_below::<T>(row, segment_of::<WARPS>(lane), found);
+            if is_mine {
+                params.store(row, place, found, value);
+                (standing, taken) = (if next == 0 { 0 } else { rank(logit_of(next), segment) }, found);
+            }
         });
-        best = Reduce::<WARPS>::highest(mine.rank);
-        if is_first {
-            params.store(row, place, best, value);
-        }
     }
     if is_first {
         params.store_chosen::<T>(row, value);
@@ -142,7 +153,7 @@ fn pick<T: Float, const WARPS: u32>(params: &Params) {
 
 fn naive<T: Float>(params: &Params) {
     let columns = params.segments.columns;
-    for row in thread_items(params.segments.rows) {
+    for row in thread_items(params.segments.rows).filter(|&row| !params.active.is_idle(row)) {
         let logit = |id: u32| params.segments.row::<T>(row).get(id);
         let ranks = || (0..columns).map(|id| rank(logit(id), id));
         let highest_below =

@@ -1,4 +1,4 @@
-//! Biases, penalties and grammar masks on logits.
+//! Biases and penalties on logits.
 
 use std::collections::BTreeMap;
 
@@ -15,7 +15,7 @@ use crate::{Element, Error, Float, Op, Reference, Result, Stream, View};
 
 const PENALTIES: [&str; 3] = ["row_repetition_penalty", "row_frequency_penalty", "row_presence_penalty"];
 
-/// Applies each request's logit biases, then its penalties, then its grammar's bitmask, to its row of the output:
+/// Applies each request's logit biases, then its penalties, to its row of the output:
 /// `[rows, vocabulary]` logits, which change in place. Each step rounds to their type.
 ///
 /// Every setting is read on the device, so one graph serves any requests. In a list of tokens, -1 is padding. A bad
@@ -28,11 +28,10 @@ const PENALTIES: [&str; 3] = ["row_repetition_penalty", "row_frequency_penalty",
 /// # let stream = ferrokern::Device::simulated(ferrokern::Arch::Sm90).stream()?;
 /// let mut logits = stream.upload(&[4.0f32; 4], [1, 4])?;
 /// let (history, lengths) = (stream.upload(&[1, 2, 2], [1, 3])?, stream.upload(&[3], [1])?);
-/// let (frequency, allowed) = (stream.upload(&[0.5], [1])?, stream.upload(&[0b0111], [1, 1])?);
+/// let frequency = stream.upload(&[0.5], [1])?;
 ///
-/// let penalised = AdjustLogits::new().history(&history, &lengths).row_frequency_penalty(&frequency);
-/// penalised.bitmask(&allowed).launch(&stream, &mut logits)?;
-/// assert_eq!(stream.download(&logits)?, [4.0, 3.5, 3.0, f32::NEG_INFINITY]);
+/// AdjustLogits::new().history(&history, &lengths).row_frequency_penalty(&frequency).launch(&stream, &mut logits)?;
+/// assert_eq!(stream.download(&logits)?, [4.0, 3.5, 3.0, 4.0]);
 /// # Ok::<(), ferrokern::Error>(())
 /// ```
 #[derive(Clone, Copy, Debug, Default)]
@@ -44,7 +43,6 @@ pub struct AdjustLogits<'a> {
     lengths: Option<View<'a, i32, 1>>,
     prompt_lengths: Option<View<'a, i32, 1>>,
     penalties: [Option<View<'a, f32, 1>>; 3],
-    bitmask: Option<View<'a, i32, 2>>,
 }
 
 impl<'a> AdjustLogits<'a> {
@@ -56,8 +54,8 @@ impl<'a> AdjustLogits<'a> {
     /// Adds each of `biases` to the logit that `bias_ids` names in the same place. Both are `[rows, count]`. A bias is
     /// finite, or -∞ to ban the token. Those of one token add up.
     ///
-    /// The time grows with the square of `count`. To ban more than a few hundred tokens, use a
-    /// [`bitmask`](Self::bitmask).
+    /// The time grows with the square of `count`. To ban more than a few hundred tokens, use
+    /// [`Sample::bitmask`](crate::Sample::bitmask).
     pub fn biases(self, bias_ids: impl Into<View<'a, i32, 2>>, biases: impl Into<View<'a, f32, 2>>) -> Self {
         Self { bias_ids: Some(bias_ids.into()), biases: Some(biases.into()), ..self }
     }
@@ -93,12 +91,6 @@ impl<'a> AdjustLogits<'a> {
         self
     }
 
-    /// Makes the logit of token `t` -∞ unless bit `t % 32` of word `t / 32` of its row is set, as xgrammar and
-    /// llguidance lay their masks out. `bitmask` is `[rows, ⌈vocabulary / 32⌉]`, and a row of -1 allows every token.
-    pub fn bitmask(self, bitmask: impl Into<View<'a, i32, 2>>) -> Self {
-        Self { bitmask: Some(bitmask.into()), ..self }
-    }
-
     fn params<T: Float>(&self, launcher: &mut Launcher, logits: View<T, 2>) -> Params {
         fn lists<V: Element>(view: Option<View<V, 2>>) -> Lists {
             let lists = |it: View<V, 2>| Lists {
@@ -122,7 +114,6 @@ impl<'a> AdjustLogits<'a> {
             lengths: optional(self.lengths),
             prompt_lengths: optional(self.prompt_lengths),
             penalties: self.penalties.map(optional),
-            bitmask: lists(self.bitmask),
             faults: launcher.faults(),
         }
     }
@@ -140,7 +131,6 @@ impl<T: Float> Steps<T, 2> for AdjustLogits<'_> {
             self.history.map(|it| it.operand("history")),
             self.lengths.map(|it| it.operand("lengths")),
             self.prompt_lengths.map(|it| it.operand("prompt_lengths")),
-            self.bitmask.map(|it| it.operand("bitmask")),
         ];
         let penalties =
             self.penalties.iter().zip(PENALTIES).map(|(view, name)| view.map(|it| it.operand(name)));
@@ -158,11 +148,8 @@ impl<T: Float> Steps<T, 2> for AdjustLogits<'_> {
         }
         axes::require_rows(Argument(op, "output"), output)?;
         let own = |view: Option<View<i32, 2>>| view.map_or(0, |it| it.shape()[1]);
-        let lists = [
-            ("bias_ids", self.bias_ids, own(self.bias_ids)),
-            ("history", self.history, own(self.history)),
-            ("bitmask", self.bitmask, columns.div_ceil(32)),
-        ];
+        let lists =
+            [("bias_ids", self.bias_ids, own(self.bias_ids)), ("history", self.history, own(self.history))];
         for (name, view, len) in lists.into_iter().filter_map(|(name, view, len)| Some((name, view?, len))) {
             Argument(op, name).require_shape(&view.shape(), &[rows, len], ("output", &shape))?;
             axes::require_rows(Argument(op, name), view)?;
@@ -204,7 +191,7 @@ impl<T: Float> Steps<T, 2> for AdjustLogits<'_> {
 
         let (shape @ [rows, columns], logits) = (output.shape(), fetch(stream, output)?);
         let (bias_ids, biases) = (all(stream, self.bias_ids)?, all(stream, self.biases)?);
-        let (history, bitmask) = (all(stream, self.history)?, all(stream, self.bitmask)?);
+        let history = all(stream, self.history)?;
         let lengths = [all(stream, self.lengths)?, all(stream, self.prompt_lengths)?];
         let penalties = self.penalties.iter().map(|&it| all(stream, it)).collect::<Result<Vec<_>>>()?;
         let adjusted = move |row: usize| {
@@ -239,11 +226,6 @@ impl<T: Float> Steps<T, 2> for AdjustLogits<'_> {
                     4.0 * F32_ROUNDING * ((value * factor).abs() + terms[0].abs() + terms[1].abs());
                 let slack = carried * repetition.max(repetition.recip()) + rounding;
                 result[id] = Expected { value: value * factor - terms[0] - terms[1], slack };
-            }
-            for (word, logits) in own(&bitmask, row, rows).iter().zip(result.chunks_mut(32)) {
-                for (_, logit) in logits.iter_mut().enumerate().filter(|(bit, _)| word >> bit & 1 == 0) {
-                    logit.value = f64::NEG_INFINITY;
-                }
             }
             result.iter_mut().filter(|logit| !logit.value.is_finite()).for_each(|logit| logit.slack = 0.0);
             result

@@ -1,7 +1,7 @@
 //! Verification of the draft tokens of speculative decoding.
 
 use ferrokern_kernels::drafts::{Distributions, NAIVE, Params, TUNED, VERDICT_QUAD};
-use ferrokern_kernels::sample::Active;
+use ferrokern_kernels::parts::segments::Active;
 
 use super::Launcher;
 use super::axes::{self, optional, stride_of};

@@ -7,7 +7,8 @@ use ferrokern_simt::{Address, Kernel};
 
 use super::Launcher;
 use super::axes::stride_of;
-use crate::{Float, Result, View};
+use super::launcher::Launch;
+use crate::{Float, View};
 
 /// All the rows, with no room for their summaries yet.
 pub fn of<T: Float>(logits: View<T, 2>) -> Segments {
@@ -24,33 +25,30 @@ pub fn of<T: Float>(logits: View<T, 2>) -> Segments {
         segment_columns: segment_columns as u32,
         per_row: Divisor::<usize>::new(columns.div_ceil(segment_columns)),
         summaries: Address::NULL,
+        bitmask: Address::NULL,
+        bitmask_stride: 0,
     }
 }
 
-/// Launches `scan`, which writes summaries of type `S`, and then each kernel of `by_rows`. They take as many of `all`
-/// the rows at a time as have room in the scratch memory.
-///
-/// # Safety
-/// `params` must keep the kernels to the op's operands and to the summaries that it is given.
-pub unsafe fn launch<T: Float, S, P: Copy + Send + Sync + 'static>(
+/// `all` the rows, as many at a time as have room in the scratch memory for `bytes` of summaries a segment.
+pub fn groups(
     launcher: &mut Launcher,
     all: Segments,
-    (scan, by_rows): (&Kernel<P>, &[&Kernel<P>]),
-    params: impl Fn(Segments) -> P,
-) -> Result<()> {
-    let (summaries, per_row) = (launcher.scratch(), all.per_row.value());
-    let room = launcher.properties().scratch_bytes() / (per_row * size_of::<S>());
-    for first_row in (0..all.rows).step_by(room) {
-        let rows = room.min(all.rows - first_row);
-        let params = params(Segments { first_row, rows, summaries, ..all });
-        let scan = launcher.blocks::<T, _>(scan, (rows * per_row).div_ceil(SCAN_WARPS as usize));
-        // SAFETY: these rows' summaries fit the scratch memory, and the caller vouches for the rest.
-        unsafe {
-            launcher.launch(scan, &params)?;
-            for kernel in by_rows {
-                launcher.launch(launcher.blocks::<T, _>(kernel, 1).with_blocks(rows as u32), &params)?;
-            }
-        }
-    }
-    Ok(())
+    bytes: usize,
+) -> impl Iterator<Item = Segments> + use<> {
+    let summaries = launcher.scratch();
+    let room = launcher.properties().scratch_bytes() / (all.per_row.value() * bytes);
+    let group =
+        move |first_row| Segments { first_row, rows: room.min(all.rows - first_row), summaries, ..all };
+    (0..all.rows).step_by(room).map(group)
+}
+
+/// The launch of a `kernel` with a warp for each segment.
+pub fn by_segments<T: Float, P>(launcher: &Launcher, kernel: &Kernel<P>, group: &Segments) -> Launch<P> {
+    launcher.blocks::<T, _>(kernel, (group.rows * group.per_row.value()).div_ceil(SCAN_WARPS as usize))
+}
+
+/// The launch of a `kernel` with a block for each row.
+pub fn by_rows<T: Float, P>(launcher: &Launcher, kernel: &Kernel<P>, group: &Segments) -> Launch<P> {
+    launcher.blocks::<T, _>(kernel, 1).with_blocks(group.rows as u32)
 }

@@ -1,7 +1,9 @@
 //! The largest logits of each row.
 
+use ferrokern_kernels::parts::segments::Active;
 use ferrokern_kernels::top_k::{NAIVE, PICK, PICK_SHORT, Params, SCAN, Summary};
 use ferrokern_simt::warp::LANES;
+use ferrokern_simt::{Address, Kernel};
 
 use super::axes::{self, optional, stride_of};
 use super::sealed::Steps;
@@ -71,9 +73,15 @@ impl<'a, T: Float> TopK<'a, T> {
             values: optional(self.values),
             value_stride: self.values.map_or(0, |values| stride_of(values, 0)),
             chosen: [optional(self.chosen), optional(self.chosen_values)],
+            active: Active(Address::NULL),
             faults: if self.chosen.is_some() { launcher.faults() } else { Default::default() },
         }
     }
+}
+
+/// The kernel that takes the largest logits, given the summaries.
+pub(super) fn pick_kernel(params: &Params) -> &'static Kernel<Params> {
+    if params.segments.per_row.value() <= LANES as usize { &PICK_SHORT } else { &PICK }
 }
 
 impl<T: Float> Op<i32, 2> for TopK<'_, T> {}
@@ -110,10 +118,17 @@ impl<T: Float> Steps<i32, 2> for TopK<'_, T> {
 
     fn tuned(&self, launcher: &mut Launcher, output: View<i32, 2>) -> Result<()> {
         let all = self.params(launcher, output);
-        let pick = if all.segments.per_row.value() <= LANES as usize { &PICK_SHORT } else { &PICK };
-        let params = |segments| Params { segments, ..all };
-        // SAFETY: the parameters describe the checked views, and the kernel checks the chosen columns.
-        unsafe { segments::launch::<T, Summary, _>(launcher, all.segments, (&SCAN, &[pick]), params) }
+        for segments in segments::groups(launcher, all.segments, size_of::<Summary>()) {
+            let params = Params { segments, ..all };
+            // SAFETY: the parameters describe the checked views, the summaries fit the scratch memory, and the kernel
+            // checks the chosen columns.
+            unsafe {
+                launcher.launch(segments::by_segments::<T, _>(launcher, &SCAN, &segments), &params)?;
+                launcher
+                    .launch(segments::by_rows::<T, _>(launcher, pick_kernel(&params), &segments), &params)?;
+            }
+        }
+        Ok(())
     }
 
     fn naive(&self, launcher: &mut Launcher, output: View<i32, 2>) -> Result<()> {

@@ -18,7 +18,7 @@ pub fn register(suite: &mut Suite) {
 
 /// Random settings, whose tokens repeat and lie at both ends of the vocabulary.
 struct Requests {
-    lists: [Tensor<i32, 2>; 3],
+    lists: [Tensor<i32, 2>; 2],
     biases: Tensor<f32, 2>,
     lengths: [Tensor<i32, 1>; 2],
     penalties: [Tensor<f32, 1>; 3],
@@ -31,8 +31,7 @@ impl Requests {
             let token = |_| [-1, random.i32(0..=last), random.i32(0..=last.min(5)), last][random.usize(..4)];
             stream.upload(&Vec::from_iter((0..rows * len).map(token)), [rows, len])
         };
-        let (bias_ids, history, words) = (tokens(9)?, tokens(room)?, columns.div_ceil(32));
-        let bitmask = Vec::from_iter((0..rows * words).map(|_| random.i32(..) | random.i32(..)));
+        let (bias_ids, history) = (tokens(9)?, tokens(room)?);
         let biases =
             Vec::from_iter((0..rows * 9).map(|i| if i % 20 == 7 { LOW } else { 8.0 * random.f32() - 4.0 }));
         let lengths = Vec::from_iter((0..rows).map(|row| [room, room / 3, 0][row % 3] as i32));
@@ -40,7 +39,7 @@ impl Requests {
         let mut floats =
             |low: f32| stream.upload(&Vec::from_iter((0..rows).map(|_| low + random.f32())), [rows]);
         Ok(Self {
-            lists: [bias_ids, history, stream.upload(&bitmask, [rows, words])?],
+            lists: [bias_ids, history],
             biases: stream.upload(&biases, [rows, 9])?,
             lengths: [stream.upload(&lengths, [rows])?, stream.upload(&prompts, [rows])?],
             penalties: [floats(0.7)?, floats(-0.3)?, floats(-0.3)?],
@@ -70,9 +69,7 @@ fn every_setting_at_every_width<T: Float>(rig: &Rig) -> Outcome {
     for (index, [rows, columns, room]) in rig.cases(&small, &[[128, 128_256, 5000]]).into_iter().enumerate() {
         let (requests, placement) =
             (Requests::new(rig, [rows, columns], room)?, [PACKED, Placement::RAGGED][index % 2]);
-        for op in [requests.op(), requests.op().bitmask(&requests.lists[2])] {
-            rig.check_kernels(&op, || logits::<T>(rig, [rows, columns], placement), columns < 100)?;
-        }
+        rig.check_kernels(&requests.op(), || logits::<T>(rig, [rows, columns], placement), columns < 100)?;
     }
     Ok(())
 }
@@ -80,7 +77,7 @@ fn every_setting_at_every_width<T: Float>(rig: &Rig) -> Outcome {
 fn the_steps_have_their_order(rig: &Rig) -> Outcome {
     let stream = &rig.stream;
     let (ids, biases) = (stream.upload(&[0, 4, 0], [1, 3])?, stream.upload(&[-7.0, 100.0, -1.0], [1, 3])?);
-    let (history, allowed) = (stream.upload(&[1, 0, 2, 2, 3], [1, 5])?, stream.upload(&[0b101111], [1, 1])?);
+    let history = stream.upload(&[1, 0, 2, 2, 3], [1, 5])?;
     let [length, prompt] = [4, 1].map(|len| stream.upload(&[len], [1]).unwrap());
     let [repetition, frequency, presence] = [2.0, 0.25, 1.0].map(|it| stream.upload(&[it], [1]).unwrap());
     let op = AdjustLogits::new().biases(&ids, &biases).history(&history, &length).prompt_lengths(&prompt);
@@ -88,8 +85,8 @@ fn the_steps_have_their_order(rig: &Rig) -> Outcome {
         .row_repetition_penalty(&repetition)
         .row_frequency_penalty(&frequency)
         .row_presence_penalty(&presence);
-    let result: Vec<f32> = rig.check_over(&op.bitmask(&allowed), || rig.constant([1, 6], 6.0))?;
-    assert_eq!(result, [-2.0 * 2.0 - 1.25, 3.0, 3.0 - 1.5, 6.0, LOW, 6.0]);
+    let result: Vec<f32> = rig.check_over(&op, || rig.constant([1, 6], 6.0))?;
+    assert_eq!(result, [-2.0 * 2.0 - 1.25, 3.0, 3.0 - 1.5, 6.0, 106.0, 6.0]);
 
     let (id, ban) = (stream.upload(&[1], [1, 1])?, stream.upload(&[LOW], [1, 1])?);
     let op = AdjustLogits::new().biases(&id, &ban);
@@ -114,7 +111,7 @@ fn bad_entries_are_skipped_and_reported(rig: &Rig) -> Outcome {
         lengths.map(|it| stream.upload(&it, [ROWS]).unwrap()),
         penalties.map(|it| stream.upload(&it, [ROWS]).unwrap()),
     );
-    let requests = Requests { lists: [ids, history, stream.zeros([0, 0])?], biases, lengths, penalties };
+    let requests = Requests { lists: [ids, history], biases, lengths, penalties };
     let expected = [
         ("bias_ids", 0, 3.0),
         ("biases", 1, f64::INFINITY),
@@ -146,7 +143,6 @@ fn bad_arguments(rig: &Rig) -> Outcome {
         "Shape",
         &["AdjustLogits", "`biases`", "[2, 3]"],
     )?;
-    rig.refuses::<f32, 2>(&op.bitmask(&ids), [2, 64], "Shape", &["`bitmask`", "[2, 2]"])?;
     rig.refuses::<f32, 2>(&op.history(&ids, &two), [3, 64], "Shape", &["`history`", "[3, 3]"])?;
     rig.refuses::<f32, 2>(&op.history(&ids, &stream.zeros([1])?), [2, 64], "Shape", &["`lengths`"])?;
     rig.refuses::<f32, 2>(
@@ -159,10 +155,9 @@ fn bad_arguments(rig: &Rig) -> Outcome {
 
 fn adjust_past_i32(rig: &Rig) -> Outcome {
     let (stream, mut logits) = (&rig.stream, huge::ending_in(rig, |_| 2.0)?);
-    let words = Vec::from_iter((0..huge::WIDTH / 32).map(|word| if word == 0 { !1 } else { -1 }));
-    let mask = stream.upload(&words, [1, words.len()])?;
+    let (id, ban, shape) = (stream.upload(&[0], [1, 1])?, stream.upload(&[LOW], [1, 1])?, [huge::ROWS, 1]);
     AdjustLogits::new()
-        .bitmask(mask.view().broadcast([huge::ROWS, words.len()])?)
+        .biases(id.view().broadcast(shape)?, ban.view().broadcast(shape)?)
         .launch(stream, &mut logits)?;
     let last = stream.download(logits.view().slice(0, huge::ROWS - 1..)?.slice(1, ..2)?)?;
     assert_eq!(last, [LOW, 2.0].map(f16::from_f32));
@@ -172,17 +167,15 @@ fn adjust_past_i32(rig: &Rig) -> Outcome {
 fn samples<T: Float>(samples: &Samples) -> Outcome {
     let shape = [samples.rows(2), 17_000];
     let requests = Requests::new(samples.rig, shape, 700)?;
-    samples.run_over(requests.op().bitmask(&requests.lists[2]), || logits::<T>(samples.rig, shape, PACKED))
+    samples.run_over(requests.op(), || logits::<T>(samples.rig, shape, PACKED))
 }
 
 fn benches(bench: &mut Bench) -> Result<()> {
-    let shape @ [rows, columns] = [512, 131_072];
+    let shape @ [rows, _] = [512, 131_072];
     let (history, lengths) = (bench.shuffled(rows * 16)?, bench.stream.upload(&vec![16; rows], [rows])?);
-    let (penalties, mask) =
-        (bench.stream.upload(&vec![0.5; rows], [rows])?, bench.shuffled(rows * columns / 32)?);
+    let penalties = bench.stream.upload(&vec![0.5; rows], [rows])?;
     let op = AdjustLogits::new()
         .history(history.view().reshape([rows, 16])?, &lengths)
         .row_presence_penalty(&penalties);
-    let op = op.bitmask(mask.view().reshape([rows, columns / 32])?);
     bench.compare::<bf16, 2>("adjust_logits/512x131072", op, shape, passes(1))
 }

@@ -1,4 +1,5 @@
 mod calls;
+mod grammars;
 mod probabilities;
 
 use ferrokern::{Float, Op, Sample, Tensor, View, bf16, f16};
@@ -12,6 +13,7 @@ const SEED: u64 = 0x1234_5678_9abc;
 
 pub fn register(suite: &mut Suite) {
     calls::register(suite);
+    grammars::register(suite);
     probabilities::register(suite);
     for_floats!(suite, every_rule_at_every_width);
     for_floats!(suite, rows_without_a_finite_logit);

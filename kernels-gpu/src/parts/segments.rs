@@ -3,10 +3,15 @@
 //! The first kernel has a warp for each segment, which writes a summary of it, so even one row spreads across the SMs.
 //! The second has a block for each row, and a thread for each summary.
 
+use core::array;
+use core::marker::PhantomData;
+
+use ferrokern_simt::math::max_or_nan;
 use ferrokern_simt::warp::{self, LANES};
 use ferrokern_simt::{Address, Float, Global, Vector, thread};
 
 use super::divisor::Divisor;
+use super::reduce::WarpReduce;
 use super::schedule::block_items;
 use super::vectors;
 
@@ -14,6 +19,17 @@ use super::vectors;
 pub const MAX_SEGMENTS: u32 = 1024;
 /// Warps in a block of the first kernel. Small blocks give one row of 128,256 logits to nearly every SM.
 pub const SCAN_WARPS: u32 = 4;
+
+/// An `i32` for each row, which is zero if the row is idle. If null, none is.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub struct Active(pub Address);
+
+impl Active {
+    pub(crate) fn is_idle(self, row: usize) -> bool {
+        self.0.is_some() && self.0.of::<i32>().at(row).load() == 0
+    }
+}
 
 /// The rows of a launch.
 #[derive(Clone, Copy)]
@@ -32,30 +48,27 @@ pub struct Segments {
     pub per_row: Divisor<usize>,
     /// A summary for each segment of this launch's rows.
     pub summaries: Address,
+    /// A bit for each logit, or null. A logit whose bit is clear reads as -∞.
+    pub bitmask: Address,
+    /// In words.
+    pub bitmask_stride: usize,
 }
 
 impl Segments {
-    pub(crate) fn row<T>(&self, row: usize) -> Logits<T> {
-        let &Self { columns, segment_columns, .. } = self;
-        Logits { first: self.logits.of().at(row * self.row_stride), columns, segment_columns }
+    pub(crate) fn row<T>(&self, row: usize) -> Logits<'_, T> {
+        Logits { segments: self, row, element: PhantomData }
     }
 
-    /// The first kernel. A whole warp calls `summarize` with a row and a segment, unless it `skips` that row.
+    /// The first kernel. A whole warp calls `summarize` with a row, a segment and the number of its summary.
     #[inline(always)]
-    pub(crate) fn scan<S: Copy>(&self, skips: impl Fn(usize) -> bool, summarize: impl Fn(usize, u32) -> S) {
+    pub(crate) fn scan(&self, summarize: impl Fn(usize, u32, usize)) {
         thread::await_inputs();
         let items = self.rows * self.per_row.value();
         for block in block_items(items.div_ceil(SCAN_WARPS as usize)) {
             let item = block * SCAN_WARPS as usize + warp::index() as usize;
             if item < items {
                 let (index, segment) = self.per_row.div_rem(item);
-                if skips(self.first_row + index) {
-                    continue;
-                }
-                let summary = summarize(self.first_row + index, segment as u32);
-                if warp::lane() == 0 {
-                    self.summaries.of().at(item).store(summary);
-                }
+                summarize(self.first_row + index, segment as u32, item);
             }
         }
     }
@@ -76,6 +89,13 @@ impl Segments {
     }
 }
 
+/// Has the warp store summary number `item`.
+pub(crate) fn store_summary<S: Copy>(summaries: Address, item: usize, summary: S) {
+    if warp::lane() == 0 {
+        summaries.of().at(item).store(summary);
+    }
+}
+
 /// The segment of a `lane` of this warp, in a block of `WARPS`. Neighbouring segments go to different warps, since a
 /// vocabulary's likely tokens lie close together.
 pub(crate) fn segment_of<const WARPS: u32>(lane: u32) -> u32 {
@@ -83,28 +103,69 @@ pub(crate) fn segment_of<const WARPS: u32>(lane: u32) -> u32 {
 }
 
 /// One row.
-pub(crate) struct Logits<T> {
-    first: Global<T>,
-    columns: u32,
-    segment_columns: u32,
+pub(crate) struct Logits<'a, T> {
+    segments: &'a Segments,
+    row: usize,
+    element: PhantomData<T>,
 }
 
-impl<T: Float> Logits<T> {
-    pub fn get(&self, id: u32) -> f32 {
-        self.first.at(id as usize).load().to_f32()
+impl<T: Float> Logits<'_, T> {
+    /// The row's number. The XOR changes nothing, since no id has its top bit set. It makes ptxas derive the row's
+    /// addresses for each `id`: kept in registers, they would spill.
+    pub fn row(&self, id: u32) -> usize {
+        self.row ^ (id as i32 >> 31) as usize
     }
 
-    /// Visits this lane's vectors of the segment, each with its first id and the number of its logits.
+    fn place(&self, id: u32) -> Global<T> {
+        self.segments.logits.of().at(self.row(id) * self.segments.row_stride + id as usize)
+    }
+
+    /// The bitmask's bits from that of `id` to the end of its word.
+    fn allowed_from(&self, id: u32) -> u32 {
+        let Segments { bitmask, bitmask_stride, .. } = self.segments;
+        if !bitmask.is_some() {
+            return u32::MAX;
+        }
+        bitmask.of::<u32>().at(self.row(id) * bitmask_stride + id as usize / 32).load() >> (id % 32)
+    }
+
+    pub fn get(&self, id: u32) -> f32 {
+        let logit = self.place(id).load().to_f32();
+        if self.allowed_from(id) & 1 == 1 { logit } else { f32::NEG_INFINITY }
+    }
+
+    /// Visits this lane's vectors of the segment, each with its first id and the number of its logits. The rest of a
+    /// vector is -∞.
     #[inline(always)]
     pub fn for_each(&self, segment: u32, mut visit: impl FnMut(u32, u32, Vector<T>)) {
-        let (width, start) = (T::PER_VECTOR as u32, segment * self.segment_columns);
-        let (end, mut first) = (self.columns.min(start + self.segment_columns), start + warp::lane() * width);
+        let (&Segments { columns, segment_columns, .. }, width) = (self.segments, T::PER_VECTOR as u32);
+        let start = segment * segment_columns;
+        let (end, mut first) = (columns.min(start + segment_columns), start + warp::lane() * width);
         while first < end {
             let count = (end - first).min(width);
-            let vectorized = count == width && self.first.address().is_multiple_of(16);
-            visit(first, count, vectors::load(self.first.at(first as usize), count, vectorized));
+            let vectorized = count == width && self.place(first).address().is_multiple_of(16);
+            let mut vector = vectors::load(self.place(first), count, vectorized);
+            if count < width || self.segments.bitmask.is_some() {
+                thread::keep_branch();
+                vector = masked(vector, self.allowed_from(first) & ((1 << count) - 1));
+            }
+            visit(first, count, vector);
             first += LANES * width;
         }
+    }
+
+    /// Folds this lane's logits of the segment, and some more of -∞. That saves a check of each.
+    #[inline(always)]
+    pub fn fold_padded(&self, segment: u32, mut total: f32, add: impl Fn(f32, f32) -> f32) -> f32 {
+        self.for_each(segment, |_, _, vector| {
+            total = (0..T::PER_VECTOR).map(|i| vector.get(i)).fold(total, &add)
+        });
+        total
+    }
+
+    /// The largest logit of the segment, or NaN if any is. The whole warp calls this.
+    pub fn largest(&self, segment: u32) -> f32 {
+        WarpReduce::max_or_nan(self.fold_padded(segment, f32::NEG_INFINITY, max_or_nan))
     }
 
     /// Folds this lane's logits of the segment, each with its id.
@@ -119,4 +180,15 @@ impl<T: Float> Logits<T> {
         });
         total
     }
+}
+
+/// `vector` with -∞ for each element whose bit of `allowed` is clear.
+fn masked<T: Float>(vector: Vector<T>, allowed: u32) -> Vector<T> {
+    let (per_word, lowest) = (T::PER_VECTOR / 4, T::to_word(|_| f32::NEG_INFINITY));
+    let element = u32::MAX >> (32 - 8 * size_of::<T>());
+    Vector::from_words(array::from_fn(|word| {
+        let bits_of = |i: usize| (allowed >> (word * per_word + i) & 1) * (element << (16 * i));
+        let kept = (0..per_word).fold(0, |kept, i| kept | bits_of(i));
+        vector.words[word] & kept | lowest & !kept
+    }))
 }

@@ -16,7 +16,7 @@ use ferrokern_simt::warp::LANES;
 use ferrokern_simt::{Address, Global, bf16, f16, kernels};
 pub use scan::Summary;
 pub(crate) use settings::CHECKED;
-pub use settings::{Active, MAX_TEMPERATURE, Setting, Settings};
+pub use settings::{MAX_TEMPERATURE, Setting, Settings};
 
 use crate::parts::reduce::Partials;
 use crate::parts::schedule::NAIVE_THREADS;
@@ -35,6 +35,8 @@ pub struct Params {
     /// `f32`, one for each logit, or null.
     pub probabilities: Address,
     pub probability_stride: usize,
+    /// Where the scan also leaves `TopK`'s summaries, which saves that op's own. It may be null.
+    pub top_k_summaries: Address,
 }
 
 impl Params {

@@ -30,21 +30,21 @@ pub fn run<T: Float, const WARPS: u32>(params: &Params) {
     }
     let id = picker.pick();
     if is_first {
-        params.ids.of().at(row).store(id);
+        params.ids.of().at(picker.row.logits.row(id)).store(id);
     }
 }
 
 /// A thread's view of its block's row. The whole block calls each method.
-pub(super) struct Picker<T, const WARPS: u32> {
-    pub row: Row<T>,
+pub(super) struct Picker<'a, T, const WARPS: u32> {
+    pub row: Row<'a, T>,
     /// The largest logit of the row.
     pub top: f32,
     mine: Summary,
 }
 
-impl<T: Float, const WARPS: u32> Picker<T, WARPS> {
+impl<'a, T: Float, const WARPS: u32> Picker<'a, T, WARPS> {
     /// One thread `reports` the row's bad settings or logits.
-    pub fn new(params: &Params, row: usize, reports: bool) -> Self {
+    pub fn new(params: &'a Params, row: usize, reports: bool) -> Self {
         let mine = params.segments.own_summary::<_, WARPS>(Summary::ABSENT);
         let logits = Row::new(params, row, reports);
         // This reduction also propagates any segment's NaN, so that a good row needs no second one.

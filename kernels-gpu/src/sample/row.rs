@@ -3,7 +3,6 @@
 use core::array;
 use core::cmp::Ordering;
 
-use ferrokern_simt::math::max_or_nan;
 use ferrokern_simt::{Address, Float, ScalarKind, Vector, thread};
 
 use super::Params;
@@ -12,15 +11,15 @@ use super::settings::Rule;
 use crate::parts::reduce::{Candidate, WarpReduce};
 use crate::parts::segments::Logits;
 
-pub(super) struct Row<T> {
-    pub logits: Logits<T>,
+pub(super) struct Row<'a, T> {
+    pub logits: Logits<'a, T>,
     row_seeds: Address,
     pub rule: Rule,
 }
 
-impl<T: Float> Row<T> {
+impl<'a, T: Float> Row<'a, T> {
     /// One of the threads that take a row `reports` its bad settings.
-    pub fn new(params: &Params, row: usize, reports: bool) -> Self {
+    pub fn new(params: &'a Params, row: usize, reports: bool) -> Self {
         let refuse = |culprit, value| {
             if reports {
                 params.settings.faults.report(culprit, row, value);
@@ -35,11 +34,6 @@ impl<T: Float> Row<T> {
 
     pub fn logit(&self, id: u32) -> f32 {
         self.logits.get(id).max(f32::NEG_INFINITY)
-    }
-
-    /// The largest of this lane's logits of the segment, or NaN if any is.
-    pub fn largest(&self, segment: u32) -> f32 {
-        self.logits.fold(segment, f32::NEG_INFINITY, |top, logit, _| max_or_nan(top, logit))
     }
 
     /// Folds this lane's logits of the segment that reach `threshold` into `total`.

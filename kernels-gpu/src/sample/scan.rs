@@ -5,6 +5,8 @@ use ferrokern_simt::{Float, thread};
 use super::Params;
 use super::row::Row;
 use crate::parts::reduce::{Candidate, WarpReduce};
+use crate::parts::segments::store_summary;
+use crate::top_k;
 
 /// What a segment holds, before any filter. Weights and scores are measured against its own `top`.
 #[derive(Clone, Copy)]
@@ -32,13 +34,21 @@ impl Summary {
 }
 
 pub(super) fn run<T: Float>(params: &Params) {
-    let is_idle = |row| params.settings.active.is_idle(row);
-    params.segments.scan(is_idle, |row, segment| summarize(&Row::<T>::new(params, row, false), segment));
+    params.segments.scan(|index, segment, item| {
+        if params.settings.active.is_idle(index) {
+            return;
+        }
+        let row = Row::<T>::new(params, index, false);
+        let top = row.logits.largest(segment);
+        if params.top_k_summaries.is_some() {
+            store_summary(params.top_k_summaries, item, top_k::Summary::new(&row.logits, segment, top, true));
+        }
+        store_summary(params.segments.summaries, item, summarize(&row, segment, top));
+    });
 }
 
-fn summarize<T: Float>(row: &Row<T>, segment: u32) -> Summary {
+fn summarize<T: Float>(row: &Row<T>, segment: u32, mut top: f32) -> Summary {
     const ALL: f32 = f32::NEG_INFINITY;
-    let mut top = WarpReduce::max_or_nan(row.largest(segment));
     let has_nan = top.is_nan();
     if has_nan {
         thread::keep_branch();

@@ -8,6 +8,7 @@ use ferrokern_simt::math::{exp2, reciprocal};
 use super::random::Draw;
 use crate::parts::faults::{Faults, culprits};
 use crate::parts::functions::ln;
+use crate::parts::segments::Active;
 
 culprits! {
     op: "Sample";
@@ -34,17 +35,6 @@ pub struct Setting<V> {
 impl<V: Copy> Setting<V> {
     fn of(self, row: usize) -> V {
         if self.each.is_some() { self.each.of().at(row).load() } else { self.all }
-    }
-}
-
-/// An `i32` for each row, which is zero if the row is idle. If null, none is.
-#[derive(Clone, Copy)]
-#[repr(transparent)]
-pub struct Active(pub Address);
-
-impl Active {
-    pub(crate) fn is_idle(self, row: usize) -> bool {
-        self.0.is_some() && self.0.of::<i32>().at(row).load() == 0
     }
 }
 

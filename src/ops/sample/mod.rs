@@ -53,7 +53,10 @@ pub struct Sample<'a, T: Float> {
     top_p: Setting<'a, f32>,
     min_p: Setting<'a, f32>,
     active: Option<View<'a, i32, 1>>,
+    bitmask: Option<View<'a, i32, 2>>,
     probabilities: Option<View<'a, f32, 2>>,
+    log_probability: Option<View<'a, f32, 1>>,
+    likeliest: Option<(View<'a, i32, 2>, View<'a, f32, 2>)>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -76,7 +79,10 @@ impl<'a, T: Float> Sample<'a, T> {
             top_p: Setting::All(1.0),
             min_p: Setting::All(0.0),
             active: None,
+            bitmask: None,
             probabilities: None,
+            log_probability: None,
+            likeliest: None,
         }
     }
 
@@ -144,6 +150,43 @@ impl<'a, T: Float> Sample<'a, T> {
     /// settings may be anything, their ids are 0, and their offsets stay as they are.
     pub fn row_active(self, active: impl Into<View<'a, i32, 1>>) -> Self {
         Self { active: Some(active.into()), ..self }
+    }
+
+    /// Reads the logit of token `t` as -∞ unless bit `t % 32` of word `t / 32` of its row is set, as xgrammar and
+    /// llguidance lay their masks out. `bitmask` is `[rows, ⌈vocabulary / 32⌉]`, and a row of -1 allows every token.
+    pub fn bitmask(self, bitmask: impl Into<View<'a, i32, 2>>) -> Self {
+        Self { bitmask: Some(bitmask.into()), ..self }
+    }
+
+    /// Also writes the log-probability of each row's token to `values`, of `[rows]`. An idle row's stays as it is.
+    ///
+    /// It is that of the logits after the [`bitmask`](Self::bitmask), with no temperature and no filter, within 10⁻⁵ plus
+    /// its own rounding.
+    pub fn log_probability(self, values: impl Into<ViewMut<'a, f32, 1>>) -> Self {
+        Self { log_probability: Some(values.into().into_written()), ..self }
+    }
+
+    /// Also writes each row's n likeliest tokens, in the order of [`TopK`](crate::TopK), and the
+    /// [`log_probability`](Self::log_probability) of each. Both are `[rows, n]`, and n is at most the vocabulary.
+    ///
+    /// ```
+    /// use ferrokern::{Op, Sample};
+    ///
+    /// # let stream = ferrokern::Device::simulated(ferrokern::Arch::Sm90).stream()?;
+    /// let (logits, allowed) = (stream.upload(&[0.0f32, 3.0, 9.0, 3.0], [1, 4])?, stream.upload(&[0b1010], [1, 1])?);
+    /// let (mut token, mut ids, mut values) = (stream.zeros([1])?, stream.zeros([1, 2])?, stream.zeros([1, 2])?);
+    ///
+    /// Sample::argmax(&logits).bitmask(&allowed).likeliest(&mut ids, &mut values).launch(&stream, &mut token)?;
+    /// assert_eq!(stream.download(&ids)?, [1, 3]);
+    /// assert!(stream.download(&values)?.iter().all(|value| (value - 0.5f32.ln()).abs() < 1e-5));
+    /// # Ok::<(), ferrokern::Error>(())
+    /// ```
+    pub fn likeliest(
+        self,
+        ids: impl Into<ViewMut<'a, i32, 2>>,
+        values: impl Into<ViewMut<'a, f32, 2>>,
+    ) -> Self {
+        Self { likeliest: Some((ids.into().into_written(), values.into().into_written())), ..self }
     }
 
     /// Also writes the distribution that each row's token is drawn from, in the shape of the logits. That is what
@@ -219,6 +262,10 @@ impl<T: Float> Steps<i32, 1> for Sample<'_, T> {
             self.row_seeds.map(|seeds| seeds.operand("row_seed")),
             self.active.map(|active| active.operand("row_active")),
             self.probabilities.map(|it| it.operand("probabilities").written(Role::Output)),
+            self.bitmask.map(|it| it.operand("bitmask")),
+            self.log_probability.map(|it| it.operand("log_probability").written(Role::Output)),
+            self.likeliest.map(|(ids, _)| ids.operand("ids").written(Role::Output)),
+            self.likeliest.map(|(_, values)| values.operand("values").written(Role::Output)),
             self.temperature.operand("row_temperature"),
             self.top_k.operand("row_top_k"),
             self.top_p.operand("row_top_p"),
@@ -239,6 +286,21 @@ impl<T: Float> Steps<i32, 1> for Sample<'_, T> {
         self.active.map_or(Ok(()), |active| self.require_vector("row_active", active))?;
         require_row_seeds(Self::NAME, self.row_seeds, ("logits", &shape))?;
         axes::require_alike(Self::NAME, ("logits", &shape), &[("probabilities", self.probabilities)])?;
+        axes::require_alike(
+            Self::NAME,
+            ("a bit for each of `logits`", &[rows, columns.div_ceil(32)]),
+            &[("bitmask", self.bitmask)],
+        )?;
+        self.log_probability.map_or(Ok(()), |it| self.require_vector("log_probability", it))?;
+        if let Some((ids, values)) = self.likeliest {
+            let (argument, [own_rows, n]) = (Argument(Self::NAME, "ids"), ids.shape());
+            if own_rows != rows || rows > 0 && n > columns {
+                let expected = format!("{rows} rows of up to {columns} columns, to go with `logits`");
+                return Err(argument.bad_shape(&ids.shape(), expected));
+            }
+            axes::require_rows(argument, ids)?;
+            axes::require_alike(Self::NAME, ("ids", &ids.shape()), &[("values", Some(values))])?;
+        }
         if self.offsets.is_none() && !matches!(self.temperature, Setting::All(0.0)) {
             let (got, expected) = ("a setting".to_owned(), "none with `Sample::argmax`; `Sample::new` draws");
             let name = if let Setting::All(_) = self.temperature { "temperature" } else { "row_temperature" };

@@ -25,9 +25,15 @@ pub fn specify<T: Float>(op: &Sample<T>, stream: &Stream) -> Result<Reference> {
     let (temperature, top_k) = (each(stream, op.temperature, rows)?, each(stream, op.top_k, rows)?);
     let (top_p, min_p) = (each(stream, op.top_p, rows)?, each(stream, op.min_p, rows)?);
     let active = each(stream, op.active.map_or(Setting::All(1), Setting::Each), rows)?;
+    let bitmask = op.bitmask.map(|it| stream.download(it)).transpose()?;
     let token = move |row: usize| {
-        let number = |&logit: &f32| if logit.is_nan() { f64::NEG_INFINITY } else { logit.into() };
-        let logits: Vec<f64> = logits[row * columns..][..columns].iter().map(number).collect();
+        let is_allowed = |id: usize| {
+            bitmask.as_ref().is_none_or(|it| it[row * columns.div_ceil(32) + id / 32] >> (id % 32) & 1 == 1)
+        };
+        let number = |(id, &logit): (usize, &f32)| {
+            if logit.is_nan() || !is_allowed(id) { f64::NEG_INFINITY } else { logit.into() }
+        };
+        let logits: Vec<f64> = logits[row * columns..][..columns].iter().enumerate().map(number).collect();
         let [temperature, top_p, min_p] = [temperature[row], top_p[row], min_p[row]].map(f64::from);
         let is_random = temperature > 0.0
             && temperature.is_finite()

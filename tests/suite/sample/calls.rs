@@ -18,6 +18,10 @@ fn samples<T: Float>(samples: &Samples) -> Outcome {
             (rig.random::<T, 2>([rows, vocabulary], Placement::PACKED), rig.stream.zeros([rows])?);
         samples.run(Sample::argmax(&logits), [rows])?;
         samples.run(Sample::new(&logits, 1, &mut offsets).top_k(20).top_p(0.8), [rows])?;
+        let words = vocabulary.div_ceil(32);
+        let allowed = rig.stream.upload(&vec![0x5a5a_5a5b; rows * words], [rows, words])?;
+        let (mut ids, mut values) = (rig.stream.zeros([rows, 3])?, rig.stream.zeros([rows, 3])?);
+        samples.run(Sample::argmax(&logits).bitmask(&allowed).likeliest(&mut ids, &mut values), [rows])?;
         let mut probabilities = rig.stream.zeros([rows, vocabulary])?;
         let op = Sample::new(&logits, 1, &mut offsets).top_k(20).top_p(0.8);
         samples.run(op.probabilities(&mut probabilities), [rows])?;

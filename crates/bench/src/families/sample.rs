@@ -3,7 +3,7 @@
 //! The option `all` is top-k and top-p with all that a server adds: a seed, biases, penalties and a bitmask for each
 //! row, and the log-probabilities of the chosen token and of the likeliest.
 
-use ferrokern::{AdjustLogits, Float, Result, Sample, TopK};
+use ferrokern::{AdjustLogits, Float, Result, Sample};
 use rand::Rng;
 
 use super::Found;
@@ -73,19 +73,16 @@ impl FloatOp for AllOptions {
             (stream.zeros([rows])?, stream.zeros([rows])?, stream.zeros([rows])?);
         let (mut top_ids, mut top_values) = (stream.zeros([rows, TOP_N])?, stream.zeros([rows, TOP_N])?);
         Ok(Box::new(move |stream, action| {
-            let adjust =
-                AdjustLogits::new().biases(&bias_ids, &biases).bitmask(&bitmask).history(&history, &lengths);
+            let adjust = AdjustLogits::new().biases(&bias_ids, &biases).history(&history, &lengths);
             let adjust = adjust.row_repetition_penalty(&repetition).row_frequency_penalty(&frequency);
             let adjusted =
                 action.apply_over(stream, adjust.row_presence_penalty(&presence), &mut logits, None)?;
 
             let sample = Sample::new(&logits, 0, &mut offsets).row_seed(&seeds).temperature(TEMPERATURE);
-            let sampled = action.apply_over(stream, sample.top_k(TOP_K).top_p(TOP_P), &mut ids, Some(-1))?;
-
-            let top =
-                TopK::new(&logits).log_probabilities().values(&mut top_values).chosen(&ids, &mut chosen);
-            let ranked = action.apply_over(stream, top, &mut top_ids, Some(-1))?;
-            Ok(Box::new(|| adjusted().and_then(|()| sampled()).and_then(|()| ranked())))
+            let sample = sample.top_k(TOP_K).top_p(TOP_P).bitmask(&bitmask);
+            let sample = sample.log_probability(&mut chosen).likeliest(&mut top_ids, &mut top_values);
+            let sampled = action.apply_over(stream, sample, &mut ids, Some(-1))?;
+            Ok(Box::new(|| adjusted().and_then(|()| sampled())))
         }))
     }
 }
