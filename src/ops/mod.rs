@@ -31,7 +31,7 @@ mod transpose;
 pub use activation::Activation;
 pub use adjust::AdjustLogits;
 pub use attention::{Attention, MergeAttention, WorkList};
-pub use bias_activation::{BiasActivation, GatedActivation};
+pub use bias_activation::{BiasActivation, GatedActivation, QuantizedGatedActivation};
 pub use cast::Cast;
 pub use drafts::VerifyDrafts;
 pub use embedding::Embedding;

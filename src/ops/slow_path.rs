@@ -57,6 +57,10 @@ pub(crate) static REREAD_ROWS: SlowPath = SlowPath::new(
      invariance in up to three axes, or run the norm and `Quantize` apart",
 );
 
+pub(crate) static UNALIGNED_BLOCKS: SlowPath = SlowPath::new(
+    "blocks are quantized element by element; make the operands' starts and strides multiples of 16 bytes",
+);
+
 pub(crate) static IDLE_SMS: SlowPath = SlowPath::new(
     "the call is large but its grid leaves most SMs idle; give it more rows, heads or sequences, or run other \
      streams beside it",

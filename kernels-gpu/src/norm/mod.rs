@@ -1,5 +1,6 @@
 //! LayerNorm and RMSNorm of each row, after an optional residual add.
 
+pub mod block_scaled;
 mod moments;
 mod naive;
 pub mod quantized;

@@ -2,18 +2,16 @@
 
 use ferrokern_simt::math::max_or_nan;
 use ferrokern_simt::warp::LANES;
-use ferrokern_simt::{Float, Quantized, Vector, bf16, e4m3, f16, kernels, thread};
+use ferrokern_simt::{Float, Vector, bf16, e4m3, f16, kernels, thread};
 
 use super::moments::{Moments, NormStatistic, Squares};
 use super::naive::Row;
 use super::tuned::{Norm, VECTORS};
-use crate::parts::reduce::{across_lanes, compensated_sum};
-use crate::parts::row_op::{
-    LONG_THREADS, Reducer, RowOp, RowParams, Span, Statistic, ThreadMapping, Weights, plain,
-};
+use crate::parts::reduce::compensated_sum;
+use crate::parts::row_op::{LONG_THREADS, Reducer, RowOp, RowParams, Span, ThreadMapping, Weights, plain};
 use crate::parts::rows::{RowIndex, Rows};
 use crate::parts::schedule::{block_items, every};
-use crate::quantize::{fitted_scale, inverse};
+use crate::quantize::{AbsMax, Encoding, inverse};
 
 /// The parameters of every kernel here.
 #[derive(Clone, Copy)]
@@ -25,32 +23,8 @@ pub struct Params {
     pub scales: Rows,
     /// Whether the scales are written, and not read.
     pub is_dynamic: bool,
-    /// Whether the output is `i8`, and not `e4m3`.
-    pub is_integer: bool,
-}
-
-/// The largest magnitude, or NaN.
-#[derive(Clone, Copy)]
-struct AbsMax(f32);
-
-impl Statistic for AbsMax {
-    const EMPTY: Self = Self(0.0);
-
-    fn merge(self, other: Self) -> Self {
-        Self(max_or_nan(self.0, other.0))
-    }
-
-    fn across_lanes(self, lanes: u32) -> Self {
-        Self(across_lanes(self.0, lanes, max_or_nan))
-    }
-
-    fn to_array(self) -> [f32; 4] {
-        [self.0; 4]
-    }
-
-    fn from_array(array: [f32; 4]) -> Self {
-        Self(array[0])
-    }
+    /// The output's type.
+    pub encoding: Encoding,
 }
 
 impl Params {
@@ -66,7 +40,7 @@ impl Params {
         if !self.is_dynamic {
             return if exists { inverse(place.load()) } else { 0.0 };
         }
-        let scale = fitted_scale(largest().0, if self.is_integer { i8::LARGEST } else { e4m3::LARGEST });
+        let scale = self.encoding.fitted_scale(largest());
         if exists && is_first {
             place.store(scale);
         }
@@ -113,7 +87,7 @@ impl<T: Float, S: NormStatistic> RowOp<T> for Quantizing<'_, S> {
             let (result, place) = (results[i].opaque(), quantized.at(span.column_of(i)));
             let word = |first: usize| {
                 let steps = |j: usize| result.get(first + j) * factor;
-                if params.is_integer { i8::to_word(steps) } else { e4m3::to_word(steps) }
+                if params.encoding == Encoding::I8 { i8::to_word(steps) } else { e4m3::to_word(steps) }
             };
             if size_of::<T>() == 2 {
                 place.cast().store([word(0), word(4)])
@@ -128,31 +102,45 @@ fn held<T: Float, S: NormStatistic>(params: &Params) {
     plain::run::<T, _, VECTORS>(&params.norm.rows, &Quantizing::<S>(Norm::from(&params.norm), params), 0)
 }
 
-const LOOPING_THREADS: u32 = 256;
+pub(super) const LOOPING_THREADS: u32 = 256;
 
-/// A block takes each row, and reads it again for each statistic.
-fn looping<T: Float>(params: &Params) {
-    let (rows, warps) = (&params.norm.rows, LOOPING_THREADS / LANES);
+/// This thread's share of a row, in a block of [`LOOPING_THREADS`].
+fn own_columns(rows: &RowParams) -> impl Iterator<Item = usize> {
+    every(thread::index() as usize, LOOPING_THREADS as usize, rows.columns)
+}
+
+/// Has a block of [`LOOPING_THREADS`] measure each of its rows, and then `visit` it.
+pub(super) fn for_each_row<T: Float>(
+    norm: &super::Params,
+    mut visit: impl FnMut(RowIndex, Row, &mut Reducer),
+) {
+    let (rows, warps) = (&norm.rows, LOOPING_THREADS / LANES);
     let mapping =
         ThreadMapping { row_threads_log2: LOOPING_THREADS.ilog2(), warps, ..ThreadMapping::default() };
     let mut reducer = Reducer::new(&mapping, false);
-    let columns = || every(thread::index() as usize, LOOPING_THREADS as usize, rows.columns);
     for index in block_items(rows.space.count).map(|row| rows.space.index(row)) {
         let sum = |term: &dyn Fn(usize) -> f32| {
-            reducer.reduce(Squares(compensated_sum(columns().map(term))), LANES).0
+            reducer.reduce(Squares(compensated_sum(own_columns(rows).map(term))), LANES).0
         };
-        let row = Row::measure::<T>(&params.norm, index, sum);
+        let row = Row::measure::<T>(norm, index, sum);
+        visit(index, row, &mut reducer);
+    }
+}
+
+/// A block takes each row, and reads it again for each statistic.
+fn looping<T: Float>(params: &Params) {
+    let rows = &params.norm.rows;
+    for_each_row::<T>(&params.norm, |index, row, reducer| {
         let factor = params.factor(index, [true, thread::index() == 0], || {
-            let magnitudes = columns().map(|column| row.result::<T>(column).to_f32().abs());
+            let magnitudes = own_columns(rows).map(|column| row.result::<T>(column).to_f32().abs());
             reducer.reduce(AbsMax(magnitudes.fold(0.0, max_or_nan)), LANES)
         });
-        for column in columns() {
+        for column in own_columns(rows) {
             let steps = row.result::<T>(column).to_f32() * factor;
             row.store_sum::<T>(column);
-            let q = if params.is_integer { i8::from_f32(steps) as u8 } else { e4m3::from_f32(steps).0 };
-            rows.output.row(index).at(column).store(q);
+            rows.output.row(index).at(column).store(params.encoding.byte(steps));
         }
-    }
+    });
 }
 
 kernels! {

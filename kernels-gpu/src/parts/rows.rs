@@ -109,3 +109,22 @@ impl Scales {
         self.address.of().at(row * self.stride)
     }
 }
+
+/// The elements along each axis of a block that shares a scale, as DeepSeek's and Qwen's checkpoints have it.
+pub const SCALE_BLOCK: usize = 128;
+
+/// An `f32` for each block of an operand.
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(C)]
+#[allow(missing_docs)]
+pub struct BlockScales {
+    pub address: Address,
+    /// From one row of scales to the next, and along a row.
+    pub strides: [usize; 2],
+}
+
+impl BlockScales {
+    pub(crate) fn at(&self, row: usize, block: usize) -> Global<f32> {
+        self.address.of().at(row * self.strides[0] + block * self.strides[1])
+    }
+}

@@ -1,8 +1,8 @@
-use super::BiasActivation;
+use super::{BiasActivation, QuantizedGatedActivation};
 use crate::device::Operands;
 use crate::ops::sealed::Steps;
 use crate::ops::{Launcher, axes};
-use crate::{Activation, Float, Op, Reference, Result, Stream, View};
+use crate::{Activation, Float, Op, Reference, Result, Stream, View, ViewMut};
 
 /// `output = activation(gate) · up`, in one pass, for up to four axes: SwiGLU with [`Activation::Silu`], and
 /// GeGLU with either GELU.
@@ -25,9 +25,9 @@ use crate::{Activation, Float, Op, Reference, Result, Stream, View};
 #[derive(Clone, Copy, Debug)]
 #[must_use = "an op does nothing until it is launched"]
 pub struct GatedActivation<'a, T: Float, const R: usize> {
-    activation: Activation,
-    gate: View<'a, T, R>,
-    up: View<'a, T, R>,
+    pub(super) activation: Activation,
+    pub(super) gate: View<'a, T, R>,
+    pub(super) up: View<'a, T, R>,
 }
 
 impl<'a, T: Float, const R: usize> GatedActivation<'a, T, R> {
@@ -39,6 +39,15 @@ impl<'a, T: Float, const R: usize> GatedActivation<'a, T, R> {
     ) -> Self {
         const { assert!(R <= 4, "GatedActivation takes up to four axes") };
         Self { activation, gate: gate.into(), up: up.into() }
+    }
+
+    /// Quantizes the result to 8 bits and writes each block's scale, as
+    /// [`Quantize::block_scaled`](crate::Quantize::block_scaled) does.
+    pub fn quantize_blocks(
+        self,
+        scales: impl Into<ViewMut<'a, f32, 2>>,
+    ) -> QuantizedGatedActivation<'a, T, R> {
+        QuantizedGatedActivation { gated: self, scales: scales.into().into_written() }
     }
 
     fn general(&self) -> BiasActivation<'a, T, R> {

@@ -2,9 +2,11 @@
 
 mod gated;
 mod plan;
+mod quantized;
 mod reference;
 
 pub use gated::GatedActivation;
+pub use quantized::QuantizedGatedActivation;
 
 use super::sealed::Steps;
 use super::{Launcher, axes};

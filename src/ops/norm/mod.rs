@@ -6,6 +6,7 @@ mod reference;
 
 pub use quantized::QuantizedNorm;
 
+use super::quantize::Scales;
 use super::sealed::Steps;
 use super::{Launcher, axes};
 use crate::device::Operands;
@@ -123,13 +124,19 @@ macro_rules! norms {
             /// Quantizes the result to 8 bits under calibrated `scales`, as [`Quantize::new`](crate::Quantize::new)
             /// does.
             pub fn quantize(self, scales: impl Into<View<'a, f32, 1>>) -> QuantizedNorm<'a, T, R> {
-                QuantizedNorm { norm: self.0, scales: scales.into(), is_dynamic: false }
+                QuantizedNorm { norm: self.0, scales: Scales::Rows(scales.into()), is_dynamic: false }
             }
 
             /// Quantizes the result to 8 bits and writes each row's scale, as
             /// [`Quantize::dynamic`](crate::Quantize::dynamic) does.
             pub fn quantize_dynamic(self, scales: impl Into<ViewMut<'a, f32, 1>>) -> QuantizedNorm<'a, T, R> {
-                QuantizedNorm { norm: self.0, scales: scales.into().into_written(), is_dynamic: true }
+                QuantizedNorm { norm: self.0, scales: Scales::Rows(scales.into().into_written()), is_dynamic: true }
+            }
+
+            /// Quantizes the result to 8 bits and writes each block's scale, as
+            /// [`Quantize::block_scaled`](crate::Quantize::block_scaled) does.
+            pub fn quantize_blocks(self, scales: impl Into<ViewMut<'a, f32, 2>>) -> QuantizedNorm<'a, T, R> {
+                QuantizedNorm { norm: self.0, scales: Scales::Blocks(scales.into().into_written()), is_dynamic: true }
             }
         }
 

@@ -1,10 +1,11 @@
-use ferrokern_kernels::norm::{LAYER, NAIVE, Params, Prescale, RMS, VECTORS, quantized};
+use ferrokern_kernels::norm::{LAYER, NAIVE, Params, Prescale, RMS, VECTORS, block_scaled, quantized};
 use ferrokern_kernels::parts::row_op::RowParams;
-use ferrokern_kernels::parts::rows::Rows;
-use ferrokern_simt::ScalarKind;
+use ferrokern_simt::Kernel;
 
 use super::{Norm, QuantizedNorm};
 use crate::ops::axes::{Leading, Placed, optional, placed, stride_of};
+use crate::ops::launcher::Launch;
+use crate::ops::quantize::{Scales, encoding};
 use crate::ops::row_op::{RowCall, in_one_step};
 use crate::ops::{Launcher, slow_path};
 use crate::{Float, Quantized, Result, View};
@@ -75,34 +76,40 @@ pub fn quantized<T: Float, Q: Quantized, const R: usize>(
     output: View<Q, R>,
     naive: bool,
 ) -> Result<()> {
-    let (norm, call) = (&op.norm, call(&op.norm, op.input()?, placed(Some(output))));
+    let call = call(&op.norm, op.input()?, placed(Some(output)));
+    let may_hold = !naive && (!launcher.is_batch_invariant || is_held_in_any_batch(op, output)?);
+    let (scales, encoding) = (op.scales.in_space(call.leading.sizes), encoding::<Q>());
+    if let Scales::Blocks(view) = op.scales {
+        let kernels = [&block_scaled::LAYER, &block_scaled::RMS, &block_scaled::NAIVE];
+        let (launch, norm) = choose(&op.norm, &call, kernels, [may_hold, naive], launcher);
+        let params = block_scaled::Params { norm, scales, scale_stride: stride_of(view, 1), encoding };
+        // SAFETY: the parameters describe the checked views, with a writable scale for each block.
+        return unsafe { launcher.launch(launch, &params) };
+    }
+    let kernels = [&quantized::LAYER, &quantized::RMS, &quantized::NAIVE];
+    let (launch, norm) = choose(&op.norm, &call, kernels, [may_hold, naive], launcher);
+    // SAFETY: the parameters describe the checked views, with a scale for each row or one for all.
+    unsafe {
+        launcher.launch(launch, &quantized::Params { norm, scales, is_dynamic: op.is_dynamic, encoding })
+    }
+}
+
+/// Chooses between the quantizing kernels that hold a row, and the one that loops over it.
+fn choose<T: Float, P, const R: usize>(
+    norm: &Norm<T, R>,
+    call: &RowCall<4>,
+    [layer, rms, looping]: [&Kernel<P>; 3],
+    [may_hold, naive]: [bool; 2],
+    launcher: &mut Launcher,
+) -> (Launch<P>, Params) {
     let rows = call.rows::<T>();
-    let is_held = !naive
-        && rows.vectorized
-        && rows.space.is_small()
-        && (!launcher.is_batch_invariant || is_held_in_any_batch(op, output)?);
+    let is_held = may_hold && rows.vectorized && rows.space.is_small();
     let (launch, rows) = match call.plain_mapping::<T>().filter(|_| is_held) {
-        Some(mapping) => in_one_step::<T, _>(
-            launcher,
-            if norm.centred { &quantized::LAYER } else { &quantized::RMS },
-            mapping,
-            rows,
-        ),
+        Some(mapping) => in_one_step::<T, _>(launcher, if norm.centred { layer } else { rms }, mapping, rows),
         None => {
             launcher.slow_if(!naive, &slow_path::REREAD_ROWS);
-            (launcher.blocks::<T, _>(&quantized::NAIVE, rows.space.count), rows)
+            (launcher.blocks::<T, _>(looping, rows.space.count), rows)
         }
     };
-    let ([inner, middle, _], stride) = (call.leading.sizes, stride_of(op.scales, 0));
-    let params = quantized::Params {
-        norm: params(norm, &call, rows),
-        scales: Rows {
-            address: op.scales.address(),
-            strides: [1, inner, inner * middle].map(|rows| rows * stride),
-        },
-        is_dynamic: op.is_dynamic,
-        is_integer: Q::KIND == ScalarKind::I8,
-    };
-    // SAFETY: the parameters describe the checked views, with a scale for each row or one for all.
-    unsafe { launcher.launch(launch, &params) }
+    (launch, params(norm, call, rows))
 }

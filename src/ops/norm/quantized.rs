@@ -3,12 +3,14 @@
 use super::{Norm, plan, reference};
 use crate::device::Operands;
 use crate::error::Argument;
+use crate::ops::quantize::{self, Scales};
 use crate::ops::sealed::Steps;
-use crate::ops::{Launcher, axes, quantize};
+use crate::ops::{Launcher, axes};
 use crate::{Float, Op, Quantized, Reference, Result, Stream, View};
 
 /// A [`LayerNorm`](crate::LayerNorm) or an [`RmsNorm`](crate::RmsNorm), and then [`Quantize`](crate::Quantize), in
-/// one pass. Their `quantize` and `quantize_dynamic` make it. Its output is `i8` or [`e4m3`](crate::e4m3).
+/// one pass. Their `quantize`, `quantize_dynamic` and `quantize_blocks` make it. Its output is `i8` or
+/// [`e4m3`](crate::e4m3).
 ///
 /// The norm's result is rounded to `T` first, so the tolerance is that of the two ops in turn. Rows of up to 32 KiB
 /// that are aligned multiples of 16 bytes are read once. Any others are read several times, far more slowly.
@@ -29,7 +31,7 @@ use crate::{Float, Op, Quantized, Reference, Result, Stream, View};
 #[must_use = "an op does nothing until it is launched"]
 pub struct QuantizedNorm<'a, T: Float, const R: usize> {
     pub(super) norm: Norm<'a, T, R>,
-    pub(super) scales: View<'a, f32, 1>,
+    pub(super) scales: Scales<'a>,
     /// Whether the op writes the scales.
     pub(super) is_dynamic: bool,
 }
@@ -52,7 +54,7 @@ impl<T: Float, Q: Quantized, const R: usize> Steps<Q, R> for QuantizedNorm<'_, T
 
     fn inputs(&self) -> Operands<'_> {
         let mut operands = self.norm.operands();
-        operands.push(quantize::scales_operand(self.scales, self.is_dynamic));
+        operands.push(self.scales.operand("scales", self.is_dynamic));
         operands
     }
 
@@ -60,7 +62,7 @@ impl<T: Float, Q: Quantized, const R: usize> Steps<Q, R> for QuantizedNorm<'_, T
         let input = self.input()?;
         self.norm.check(NAME, input)?;
         axes::require_alike(NAME, ("input", &input.shape()), &[("output", Some(output))])?;
-        quantize::require_scales(NAME, self.scales, self.is_dynamic, &input.shape())
+        self.scales.check(Argument(NAME, "scales"), self.is_dynamic, ("input", &input.shape()))
     }
 
     fn tuned(&self, launcher: &mut Launcher, output: View<Q, R>) -> Result<()> {
@@ -72,6 +74,7 @@ impl<T: Float, Q: Quantized, const R: usize> Steps<Q, R> for QuantizedNorm<'_, T
     }
 
     fn specify(&self, stream: &Stream, _: View<Q, R>) -> Result<Reference> {
-        reference::specify_quantized::<T, Q, R>(self, stream)
+        let floats = reference::specify(&self.norm, stream, self.input()?)?;
+        quantize::reference::fused::<T, Q>(floats, self.scales, self.is_dynamic, stream)
     }
 }

@@ -1,8 +1,6 @@
-use ferrokern_simt::ScalarKind;
-
-use super::{Norm, QuantizedNorm};
+use super::Norm;
 use crate::reference::{Expected, fetch, sum_error};
-use crate::{Float, Quantized, Reference, Result, Stream, View};
+use crate::{Float, Reference, Result, Stream, View};
 
 pub fn specify<T: Float, const R: usize>(
     op: &Norm<T, R>,
@@ -31,35 +29,5 @@ pub fn specify<T: Float, const R: usize>(
             Expected { value: normalized * weight + f64::from(bias[column]), slack }
         };
         (0..columns).map(element).collect()
-    }))
-}
-
-pub fn specify_quantized<T: Float, Q: Quantized, const R: usize>(
-    op: &QuantizedNorm<T, R>,
-    stream: &Stream,
-) -> Result<Reference> {
-    let (input, calibrated) = (op.input()?, (!op.is_dynamic).then(|| fetch(stream, op.scales)).transpose()?);
-    let (norm, most) = (specify(&op.norm, stream, input)?, f64::from(Q::MAX_VALUE));
-    let is_integer = Q::KIND == ScalarKind::I8;
-    Ok(Reference::new(&input.shape(), move |row| {
-        let results = (norm.compute)(&[row]).remove(0);
-        let error = |result: &Expected| result.slack + T::last_place(result.value);
-        let (scale, relative_error) = match &calibrated {
-            Some(scales) => (scales[row % scales.len()].into(), 0.0),
-            None => {
-                let largest =
-                    results.iter().map(|result| result.value.abs()).max_by(f64::total_cmp).unwrap_or(0.0);
-                let scale =
-                    if largest.is_nan() { largest } else { (largest / most).max(f32::MIN_POSITIVE.into()) };
-                (scale, results.iter().map(error).fold(0.0, f64::max) / (scale * most))
-            }
-        };
-        let factor = f64::recip(scale).clamp(f32::MIN.into(), f32::MAX.into());
-        let q = |result: &Expected| {
-            let steps = (result.value * factor).clamp(-most - f64::from(is_integer), most);
-            let value = if is_integer && steps.is_nan() { 0.0 } else { steps };
-            Expected { value, slack: error(result) * factor.abs() + relative_error * value.abs() }
-        };
-        results.iter().map(q).collect()
     }))
 }

@@ -1,15 +1,20 @@
 //! Quantization to 8 bits, and back.
 
+pub(super) mod blocks;
 mod plan;
-mod reference;
+pub(super) mod reference;
+mod scales;
+
+pub(super) use scales::{Scales, encoding};
 
 use super::sealed::Steps;
 use super::{Launcher, axes};
-use crate::device::{Operand, Operands};
+use crate::device::Operands;
 use crate::error::Argument;
 use crate::{Element, Float, Op, Quantized, Reference, Result, Stream, View, ViewMut};
 
-/// Rounds `input · (1 / scale)` to `i8` or [`e4m3`](crate::e4m3), with a scale for each row or one for all.
+/// Rounds `input · (1 / scale)` to `i8` or [`e4m3`](crate::e4m3), with a scale for each row, one for all, or one
+/// for each block of a row.
 ///
 /// It takes up to four axes, and the last must be contiguous. The arithmetic is `f32`. Rounding is to nearest,
 /// ties to even, and saturates: at -128 and 127, or at ±448. Zero stays zero, under a scale of zero too. NaN
@@ -31,7 +36,7 @@ use crate::{Element, Float, Op, Quantized, Reference, Result, Stream, View, View
 #[must_use = "an op does nothing until it is launched"]
 pub struct Quantize<'a, T: Float, const R: usize> {
     input: View<'a, T, R>,
-    scales: View<'a, f32, 1>,
+    scales: Scales<'a>,
     /// Whether the op writes the scales first.
     is_dynamic: bool,
 }
@@ -39,16 +44,38 @@ pub struct Quantize<'a, T: Float, const R: usize> {
 impl<'a, T: Float, const R: usize> Quantize<'a, T, R> {
     /// Reads `input`, which has the output's shape, and calibrated `scales`.
     pub fn new(input: impl Into<View<'a, T, R>>, scales: impl Into<View<'a, f32, 1>>) -> Self {
-        const { assert!(R <= 4, "Quantize takes up to four axes") };
-        Self { input: input.into(), scales: scales.into(), is_dynamic: false }
+        Self::with(input.into(), Scales::Rows(scales.into()), false)
     }
 
     /// First writes a scale for each row: its largest magnitude over [`Quantized::MAX_VALUE`], and at least 2⁻¹²⁶.
     ///
-    /// That reads the input twice. A row with NaN or infinity gets it as its scale, and so passes it on. An
-    /// empty input leaves the scales as they are.
+    /// Rows of up to 64 KiB that are aligned multiples of 16 bytes are read once, and any others twice. A row with NaN
+    /// or infinity gets it as its scale, and so passes it on. An empty input leaves the scales as they are.
     pub fn dynamic(input: impl Into<View<'a, T, R>>, scales: impl Into<ViewMut<'a, f32, 1>>) -> Self {
-        Self { is_dynamic: true, ..Self::new(input, scales.into().into_written()) }
+        Self::with(input.into(), Scales::Rows(scales.into().into_written()), true)
+    }
+
+    /// As [`dynamic`](Self::dynamic), with a scale for each 128 elements of a row. The last block of a row may be
+    /// shorter. `scales` are `[rows, ⌈width / 128⌉]`, with any strides. The input is read once.
+    ///
+    /// ```
+    /// use ferrokern::{Op, Quantize, e4m3};
+    ///
+    /// # let stream = ferrokern::Device::simulated(ferrokern::Arch::Sm90).stream()?;
+    /// let x = stream.upload(&[[224.0f32; 128], [896.0; 128]].concat(), [1, 256])?;
+    /// let (mut quantized, mut scales) = (stream.zeros::<e4m3, 2>([1, 256])?, stream.zeros([1, 2])?);
+    ///
+    /// Quantize::block_scaled(&x, &mut scales).launch(&stream, &mut quantized)?;
+    /// assert_eq!(stream.download(&scales)?, [0.5, 2.0]);
+    /// # Ok::<(), ferrokern::Error>(())
+    /// ```
+    pub fn block_scaled(input: impl Into<View<'a, T, R>>, scales: impl Into<ViewMut<'a, f32, 2>>) -> Self {
+        Self::with(input.into(), Scales::Blocks(scales.into().into_written()), true)
+    }
+
+    fn with(input: View<'a, T, R>, scales: Scales<'a>, is_dynamic: bool) -> Self {
+        const { assert!(R <= 4, "Quantize takes up to four axes") };
+        Self { input, scales, is_dynamic }
     }
 }
 
@@ -58,7 +85,7 @@ impl<T: Float, Q: Quantized, const R: usize> Steps<Q, R> for Quantize<'_, T, R> 
     const NAME: &'static str = "Quantize";
 
     fn inputs(&self) -> Operands<'_> {
-        [self.input.operand("input"), scales_operand(self.scales, self.is_dynamic)].into_iter().collect()
+        [self.input.operand("input"), self.scales.operand("scales", self.is_dynamic)].into_iter().collect()
     }
 
     fn check(&self, output: View<Q, R>) -> Result<()> {
@@ -78,7 +105,7 @@ impl<T: Float, Q: Quantized, const R: usize> Steps<Q, R> for Quantize<'_, T, R> 
     }
 }
 
-/// `quantized · scale`, with a scale for each row or one for all, into an output of any [`Float`] type.
+/// `quantized · scale`, with any of the scales of [`Quantize`], into an output of any [`Float`] type.
 ///
 /// It takes up to four axes, and the last must be contiguous. The product is rounded to `f32`, and then to the
 /// output's type.
@@ -98,14 +125,23 @@ impl<T: Float, Q: Quantized, const R: usize> Steps<Q, R> for Quantize<'_, T, R> 
 #[must_use = "an op does nothing until it is launched"]
 pub struct Dequantize<'a, Q: Quantized, const R: usize> {
     input: View<'a, Q, R>,
-    scales: View<'a, f32, 1>,
+    scales: Scales<'a>,
 }
 
 impl<'a, Q: Quantized, const R: usize> Dequantize<'a, Q, R> {
-    /// Reads `input`, which has the output's shape.
+    /// Reads `input`, which has the output's shape, with a scale for each row or one for all.
     pub fn new(input: impl Into<View<'a, Q, R>>, scales: impl Into<View<'a, f32, 1>>) -> Self {
+        Self::with(input.into(), Scales::Rows(scales.into()))
+    }
+
+    /// The same with a scale for each 128 elements of a row: `[rows, ⌈width / 128⌉]`, with any strides.
+    pub fn block_scaled(input: impl Into<View<'a, Q, R>>, scales: impl Into<View<'a, f32, 2>>) -> Self {
+        Self::with(input.into(), Scales::Blocks(scales.into()))
+    }
+
+    fn with(input: View<'a, Q, R>, scales: Scales<'a>) -> Self {
         const { assert!(R <= 4, "Dequantize takes up to four axes") };
-        Self { input: input.into(), scales: scales.into() }
+        Self { input, scales }
     }
 }
 
@@ -115,7 +151,7 @@ impl<Q: Quantized, T: Float, const R: usize> Steps<T, R> for Dequantize<'_, Q, R
     const NAME: &'static str = "Dequantize";
 
     fn inputs(&self) -> Operands<'_> {
-        [self.input.operand("input"), self.scales.operand("scales")].into_iter().collect()
+        [self.input.operand("input"), self.scales.operand("scales", false)].into_iter().collect()
     }
 
     fn check(&self, output: View<T, R>) -> Result<()> {
@@ -138,30 +174,12 @@ impl<Q: Quantized, T: Float, const R: usize> Steps<T, R> for Dequantize<'_, Q, R
 fn check<In: Element, Out: Element, const R: usize>(
     op: &'static str,
     input: View<In, R>,
-    scales: View<f32, 1>,
+    scales: Scales,
     is_dynamic: bool,
     output: View<Out, R>,
 ) -> Result<()> {
     let model = ("input", &input.shape()[..]);
     axes::require_alike(op, model, &[("input", Some(input))])?;
     axes::require_alike(op, model, &[("output", Some(output))])?;
-    require_scales(op, scales, is_dynamic, model.1)
-}
-
-/// Requires scales for an input of `shape`. Dynamic ones cannot be shared.
-pub(super) fn require_scales(
-    op: &'static str,
-    scales: View<f32, 1>,
-    is_dynamic: bool,
-    shape: &[usize],
-) -> Result<()> {
-    let (argument, rows) = (Argument(op, "scales"), shape[..shape.len() - 1].iter().product());
-    if is_dynamic {
-        return argument.require_shape(&scales.shape(), &[rows], ("input", shape));
-    }
-    axes::require_scales(argument, scales, ("input", shape))
-}
-
-pub(super) fn scales_operand(scales: View<'_, f32, 1>, is_dynamic: bool) -> Operand<'_> {
-    if is_dynamic { scales.written_operand("scales") } else { scales.operand("scales") }
+    scales.check(Argument(op, "scales"), is_dynamic, model)
 }

@@ -8,6 +8,7 @@ use crate::support::{Outcome, Placement, Rig, Suite, assert_refused, floats};
 pub fn register(suite: &mut Suite) {
     for_floats!(suite, any_layout_converts; i8 e4m3);
     for_floats!(suite, the_largest_value_is_found_anywhere; i8 e4m3);
+    for_floats!(suite, rows_of_up_to_64_kib_take_one_pass; i8 e4m3);
     for_floats!(suite, vanishing_rows_keep_finite_scales; i8 e4m3);
     for_floats!(suite, a_row_that_is_not_finite_stays_so; i8 e4m3);
     for_floats!(suite, a_quantized_layer_is_near_the_float_one; i8 e4m3);
@@ -66,6 +67,22 @@ fn the_largest_value_is_found_anywhere<Q: QuantizedElement>(rig: &Rig) -> Outcom
         let [scales, restored] = round_trip::<Q>(rig, [4, width], x)?;
         assert_eq!(scales, [1.0, 2.0, 4.0, 8.0]);
         assert!(restored.into_iter().eq((0..4 * width).map(x)), "rows of {width}");
+    }
+    Ok(())
+}
+
+fn rows_of_up_to_64_kib_take_one_pass<Q: QuantizedElement>(rig: &Rig) -> Outcome {
+    for width in [8, 200, 4096, 16_384, 18_944, 32_768, 32_776] {
+        let shape = [2, 2, width];
+        // Each row's largest value lies in another part of it.
+        let x =
+            |i: usize| if i % width == i / width * (width - 1) / 3 { (i / width + 1) as f32 } else { 0.5 };
+        let (x, mut scales) = (rig.tensor::<bf16, 3>(shape, Placement::STRIDED, x), rig.blank([4], PACKED));
+        let op = Quantize::dynamic(&x, scales.view_mut());
+        let plan = op.plan(&rig.blank::<Q, 3>(shape, PACKED))?;
+        assert_eq!(plan.launches.len(), if width <= 32_768 { 1 } else { 2 }, "{plan}");
+        rig.check_kernels::<Q, 3>(&op, || rig.blank(shape, PACKED), false)?;
+        assert_eq!(scales.download(rig)?, [1.0, 2.0, 3.0, 4.0].map(|largest| largest / Q::MAX_VALUE));
     }
     Ok(())
 }

@@ -1,5 +1,6 @@
 //! The quantized ops, and what their tests share.
 
+mod blocks;
 mod calls;
 mod convert;
 pub mod int4;
@@ -15,6 +16,7 @@ use crate::support::{Placement, Rig, Suite};
 const PACKED: Placement = Placement::PACKED;
 
 pub fn register(suite: &mut Suite) {
+    blocks::register(suite);
     calls::register(suite);
     convert::register(suite);
     linear::register(suite);

@@ -1,10 +1,18 @@
-//! Quantization to 8 bits and back, and the search for each row's dynamic scale.
+//! Quantization to 8 bits and back, and the search for the dynamic scale of a row that no block can hold.
+
+pub mod blocks;
+pub mod from_blocks;
+pub mod held;
+mod scale;
 
 use core::array;
 
 use ferrokern_simt::math::max_or_nan;
 use ferrokern_simt::warp::{self, LANES};
 use ferrokern_simt::{Float, Quantized, Shared, Vector, bf16, e4m3, f16, kernels, thread};
+pub use scale::Encoding;
+use scale::fitted_scale;
+pub(crate) use scale::{AbsMax, Fitted, inverse};
 
 use crate::parts::elementwise::{Elementwise, Piece, THREADS};
 use crate::parts::reduce::across_lanes;
@@ -45,16 +53,6 @@ pub struct SearchParams {
     pub threads: u32,
     /// Whether every row is whole, aligned vectors.
     pub vectorized: bool,
-}
-
-/// The inverse of `scale`, clamped to be finite, so that zero stays zero under any scale.
-pub(crate) fn inverse(scale: f32) -> f32 {
-    (1.0 / scale).clamp(f32::MIN, f32::MAX)
-}
-
-/// The scale that maps the `largest` magnitude of a row to the largest quantized value.
-pub(crate) fn fitted_scale(largest: f32, largest_quantized: f32) -> f32 {
-    max_or_nan(largest / largest_quantized, f32::MIN_POSITIVE)
 }
 
 impl Params {
