@@ -35,7 +35,9 @@ pub use bias_activation::{BiasActivation, GatedActivation};
 pub use cast::Cast;
 pub use drafts::VerifyDrafts;
 pub use embedding::Embedding;
-pub use gemm::{Int4Linear, Int4Weight, Linear, MatMul, QuantizedLinear};
+pub use gemm::{
+    GgufType, Linear, MatMul, QuantizedLinear, QuantizedWeight, StoredScales, StoredWeight, WeightOnlyLinear,
+};
 use launcher::Launcher;
 pub use norm::{LayerNorm, QuantizedNorm, RmsNorm};
 pub use pages::CopyPages;

@@ -1,7 +1,6 @@
 //! An op's result in `f64`, and how far from it a kernel may be.
 
 mod comparison;
-mod parallel;
 
 use std::collections::BTreeSet;
 use std::fmt;
@@ -134,7 +133,7 @@ impl Reference {
     /// Computes `rows` on all cores.
     fn map_rows<U: Send>(&self, rows: &[usize], map: impl Fn(usize, Vec<Expected>) -> U + Sync) -> Vec<U> {
         let operations = rows.len().saturating_mul(self.columns).saturating_mul(self.work);
-        parallel::map_groups(rows, operations, |group| {
+        crate::parallel::map_groups(rows, operations, |group| {
             group.iter().zip((self.compute)(group)).map(|(&row, expected)| map(row, expected)).collect()
         })
     }

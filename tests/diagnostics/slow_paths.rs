@@ -3,8 +3,8 @@
 use std::num::NonZeroU32;
 
 use ferrokern::{
-    Arch, Attention, CacheAppend, Device, Embedding, Error, Int4Linear, Int4Weight, Linear, MatMul, Op, Plan,
-    Result, Sample, Simulator, Softmax, Stream, bf16,
+    Arch, Attention, CacheAppend, Device, Embedding, Error, Linear, MatMul, Op, Plan, QuantizedWeight,
+    Result, Sample, Simulator, Softmax, Stream, WeightOnlyLinear, bf16,
 };
 
 fn streams() -> [Stream; 2] {
@@ -52,9 +52,9 @@ fn a_misaligned_or_crosswise_operand_is_gathered() -> Result<()> {
 #[test]
 fn an_aligned_product_of_4_bit_weights_is_fast() -> Result<()> {
     for stream in streams() {
-        let weight = Int4Weight::quantize(&stream, &[ferrokern::f16::ONE; 64 * 64], [64, 64], 32)?;
+        let weight = QuantizedWeight::quantize(&stream, &[ferrokern::f16::ONE; 64 * 64], [64, 64], 32)?;
         let x = stream.zeros([64, 64])?;
-        assert_fast(Int4Linear::new(&x, &weight).plan(&x)?);
+        assert_fast(WeightOnlyLinear::new(&x, &weight).plan(&x)?);
     }
     Ok(())
 }

@@ -70,8 +70,8 @@ pub mod mixed_types {
         let _ = QuantizedLinear::<_, f16, 2>::new(&x, &scales, &weight, &scales); // E0277
     }
 
-    pub fn of_a_packed_weight(x: Matrix, weight: Int4Weight<bf16>) {
-        let _ = Int4Linear::new(&x, &weight); // E0308
+    pub fn of_a_packed_weight(x: Matrix, weight: QuantizedWeight<bf16>) {
+        let _ = WeightOnlyLinear::new(&x, &weight); // E0308
     }
 
     pub fn of_host_data(stream: &Stream, mut x: Matrix) -> Result<()> {

@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 
 use ferrokern::conformance::{Cluster, Shape, Tiling, with_chooser};
 use ferrokern::{
-    Activation, Arch, Attention, Error, Int4Linear, LayerNorm, Linear, Op, Plan, QuantizedLinear, RmsNorm,
-    Softmax, Stream, Tensor, Transpose, bf16,
+    Activation, Arch, Attention, Error, LayerNorm, Linear, Op, Plan, QuantizedLinear, RmsNorm, Softmax,
+    Stream, Tensor, Transpose, WeightOnlyLinear, bf16,
 };
 
 use crate::quantized::int4::Plain;
@@ -112,7 +112,7 @@ fn eight_streams_agree(rig: &Rig, duration: Duration) -> Outcome {
         Job::new(rig, Softmax::new(&long_row), [1, 40_000])?,
         Job::in_clusters(rig, Linear::new(&square, &square), [side, side])?,
         Job::new(rig, Linear::new(&square, &square).activation(Activation::Silu).gated(), [side, side / 2])?,
-        Job::new(rig, Int4Linear::new(&row, &int4), [1, side / 2])?,
+        Job::new(rig, WeightOnlyLinear::new(&row, &int4), [1, side / 2])?,
         Job::new(
             rig,
             QuantizedLinear::new(quantized.view(), &scales, quantized.view(), &scales),

@@ -3,7 +3,7 @@
 use std::any::Any;
 use std::sync::OnceLock;
 
-use ferrokern::{Element, Float, Int4Weight, Result, Stream, Tensor};
+use ferrokern::{Element, Float, QuantizedWeight, Result, Stream, Tensor};
 use rand::rngs::SmallRng;
 use rand::seq::SliceRandom;
 use rand::{Rng, SeedableRng};
@@ -85,14 +85,14 @@ impl<'a> Tensors<'a> {
     }
 
     /// Uniform 4-bit values and zero points, and normal scales. A zero point counts as a `T`, as in the peers.
-    pub fn int4_weight<T: Float>(&mut self, shape: [usize; 2], group: usize) -> Result<Int4Weight<T>> {
+    pub fn int4_weight<T: Float>(&mut self, shape: [usize; 2], group: usize) -> Result<QuantizedWeight<T>> {
         // As in `pooled`, the device goes first.
         let len = self.stream.zeros::<u8, 2>(shape).map(|_| shape[0] * shape[1])?;
         let [quantized, zeros] =
             [len, len / group].map(|len| self.draw(len, |random| random.random::<u8>() % 16));
         let scales = self.draw(zeros.len(), |random| T::from_f32(random.sample(StandardNormal)));
         self.bytes += len / 2 + 2 * size_of_val(&scales[..]);
-        Int4Weight::pack(self.stream, &quantized, &scales, &zeros, shape, group)
+        QuantizedWeight::pack(self.stream, &quantized, &scales, &zeros, shape, group)
     }
 
     /// Each id from zero once. Like [`lengths`](Self::lengths), it is not counted: the peers read none.

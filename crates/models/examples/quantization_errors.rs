@@ -12,8 +12,8 @@ use std::path::PathBuf;
 use anyhow::{Result, anyhow};
 use clap::Parser;
 use ferrokern::{
-    Activation, Attention, Embedding, Int4Linear, Int4Weight, Linear, Op, Quantize, Quantized,
-    QuantizedLinear, RmsNorm, Rope, RopeFrequencies, Stream, Tensor, bf16, e4m3,
+    Activation, Attention, Embedding, Linear, Op, Quantize, Quantized, QuantizedLinear, QuantizedWeight,
+    RmsNorm, Rope, RopeFrequencies, Stream, Tensor, WeightOnlyLinear, bf16, e4m3,
 };
 use ferrokern_models::decoder::{Loader, Weights};
 use ferrokern_models::{Checkpoint, DeviceKind, ModelFiles};
@@ -139,8 +139,8 @@ impl Errors<'_> {
         in_bytes::<e4m3>(stream, input, weight, &mut output)?;
         fp8.push(mean_error(&stream.download(&output)?, &exact, outputs));
         for (errors, group) in int4.iter_mut().zip([32, 64, 128]).filter(|(_, group)| k % group == 0) {
-            let packed = Int4Weight::quantize(stream, &values, shape, group)?;
-            Int4Linear::new(input, &packed).launch(stream, &mut output)?;
+            let packed = QuantizedWeight::quantize(stream, &values, shape, group)?;
+            WeightOnlyLinear::new(input, &packed).launch(stream, &mut output)?;
             errors.push(mean_error(&stream.download(&output)?, &exact, outputs));
         }
         Ok(())

@@ -49,7 +49,10 @@ impl Package {
             let path = compile::dep_info(self, target);
             let rule =
                 fs::read_to_string(&path).with_context(|| format!("cannot read {}", path.display()))?;
-            let files = prerequisites(&rule).into_iter().filter(|file| !file.starts_with(&self.build));
+            // A build script may watch a whole folder, which has no bytes to hash.
+            let files = prerequisites(&rule)
+                .into_iter()
+                .filter(|file| !file.starts_with(&self.build) && !file.is_dir());
             sources.extend(files.filter_map(|file| Some(file.strip_prefix(&self.root).ok()?.to_owned())));
         }
         ensure!(!sources.is_empty(), "cargo names no source file in {}", self.root.display());

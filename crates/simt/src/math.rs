@@ -9,6 +9,21 @@ pub fn fma(a: f32, b: f32, c: f32) -> f32 {
     )
 }
 
+/// `prmt`: byte `i` of the result is the byte of `low`, then `high`, that nibble `i` of `selector` counts, from 0 to 7.
+/// Unlike the rest, the host may call it without the simulator.
+#[inline]
+pub fn permute_bytes(low: u32, high: u32, selector: u32) -> u32 {
+    core::cfg_select! {
+        target_arch = "nvptx64" => {
+            backend!(pure!(reg32, "prmt.b32 {}, {}, {}, {};", in(reg32) low, in(reg32) high, in(reg32) selector), ())
+        }
+        _ => {
+            let bytes = (u64::from(high) << 32 | u64::from(low)).to_le_bytes();
+            u32::from_le_bytes(core::array::from_fn(|i| bytes[selector as usize >> (4 * i) & 0xf]))
+        }
+    }
+}
+
 /// Approximately 2^`x`; a subnormal result becomes zero.
 #[inline]
 pub fn exp2(x: f32) -> f32 {

@@ -142,6 +142,10 @@ kernels! {
     pub static NIBBLES: Buffers = probe_nibbles<T in [f16, bf16]> {
         body: quantized::nibbles::<T>, targets: Both, threads: LANES, blocks_per_sm: 1, shared_bytes: 0,
     }
+    /// `prmt`.
+    pub static PERMUTE_BYTES: Buffers = probe_permute_bytes<T in [u32]> {
+        body: quantized::permutations, targets: Both, threads: LANES, blocks_per_sm: 1, shared_bytes: 0,
+    }
     /// `wgmma` of 8-bit operands.
     pub static WGMMA_QUANTIZED: Buffers = probe_wgmma<T in [i8, e4m3]> {
         body: quantized::product::<T>, targets: Hopper, threads: ferrokern_simt::wgmma::THREADS, blocks_per_sm: 1,

@@ -2,6 +2,7 @@
 
 use core::array;
 
+use ferrokern_simt::math::permute_bytes;
 use ferrokern_simt::quantized::decode_nibbles;
 use ferrokern_simt::tma::{self, ROW_BYTES};
 use ferrokern_simt::warp::LANES;
@@ -34,6 +35,13 @@ pub(super) fn nibbles<T: Half>(buffers: &Buffers) {
     thread::await_inputs();
     let [word, scale_zero] = read(buffers.input, in_grid(LANES));
     write(buffers.output, in_grid(LANES), [decode_nibbles::<T>(word, scale_zero)]);
+}
+
+/// Reads two words and a selector. Writes the bytes that it selects.
+pub(super) fn permutations(buffers: &Buffers) {
+    thread::await_inputs();
+    let [low, high, selector] = read(buffers.input, in_grid(LANES));
+    write(buffers.output, in_grid(LANES), [permute_bytes(low, high, selector)]);
 }
 
 /// The input is an image of shared memory. A record is a thread's accumulator of `a · bᵀ`, over 128 bytes of K.

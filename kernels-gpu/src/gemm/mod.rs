@@ -11,7 +11,6 @@ pub mod custom;
 mod epilogue;
 pub mod expand;
 pub mod gemv;
-pub mod int4;
 pub mod naive;
 pub mod pack;
 pub mod portable;
@@ -23,17 +22,18 @@ pub mod split_k;
 use epilogue::Scaled;
 pub use epilogue::{Addend, Epilogue, Function, FunctionParams, Fusion, Matrix};
 use ferrokern_simt::{Variant, bf16, e4m3, f16, kernels};
-use portable::{Fma, Rows16, Rows64, Rows128, TensorCores};
+use portable::{Fma, Rows16, Rows64, Rows128, TensorCores, weight_only};
 pub use problem::{Access, Format, Operand, Problem};
-pub use schedule::{Partition, Schedule};
+pub use schedule::{Partition, STEP_UNITS, Schedule};
 use sm90::{Plain, Promoting};
 
 use crate::parts::schedule::NAIVE_THREADS;
+use crate::parts::weight::runs;
 
 /// [`kernels!`], with a line for each kernel whose driver knows its launch bounds.
 macro_rules! drivers {
     (sm90 { $($hopper:ident = $hopper_name:ident<$($hopper_type:ident),+>: $hopper_driver:ty;)+ }
-     portable { $($handle:ident = $name:ident<$($type:ident),+>: $driver:ty;)+ } $($others:tt)+) => {
+     portable { $($handle:ident = $name:ident<$($type:ident),+> on $targets:ident: $driver:ty;)+ } $($others:tt)+) => {
         kernels! {
             $(#[doc = concat!("`", stringify!($hopper_driver), "`")]
             pub static $hopper: sm90::Params = $hopper_name<T in [$($hopper_type),+]> {
@@ -42,7 +42,7 @@ macro_rules! drivers {
             })+
             $(#[doc = concat!("`", stringify!($driver), "`")]
             pub static $handle: portable::Params = $name<T in [$($type),+]> {
-                body: <$driver>::run, targets: Portable, threads: <$driver>::THREADS,
+                body: <$driver>::run, targets: $targets, threads: <$driver>::THREADS,
                 blocks_per_sm: <$driver>::BLOCKS_PER_SM, shared_bytes: <$driver>::SHARED_BYTES,
             })+
             $($others)+
@@ -62,20 +62,22 @@ drivers! {
         INT4_SM90_16 = int4_gemm_sm90_m16<f16, bf16>: sm90::int4::Rows16<T>;
     }
     portable {
-        SM80_128 = gemm_sm80_m128<f16, bf16, f32>: Rows128<TensorCores<T>, T>;
-        SM80_64 = gemm_sm80_m64<f16, bf16, f32>: Rows64<TensorCores<T>, T>;
-        SM80_16 = gemm_sm80_m16<f16, bf16, f32>: Rows16<TensorCores<T>, T>;
-        FMA_128 = gemm_fma_m128<f32>: Rows128<Fma, T>;
-        FMA_64 = gemm_fma_m64<f32>: Rows64<Fma, T>;
-        FMA_16 = gemm_fma_m16<f32>: Rows16<Fma, T>;
-        I8_SM80_128 = i8_gemm_sm80_m128<f16, bf16>: Rows128<TensorCores<i8>, Scaled<T>>;
-        I8_SM80_64 = i8_gemm_sm80_m64<f16, bf16>: Rows64<TensorCores<i8>, Scaled<T>>;
-        I8_SM80_16 = i8_gemm_sm80_m16<f16, bf16>: Rows16<TensorCores<i8>, Scaled<T>>;
+        SM80_128 = gemm_sm80_m128<f16, bf16, f32> on Portable: Rows128<TensorCores<T>, T>;
+        SM80_64 = gemm_sm80_m64<f16, bf16, f32> on Portable: Rows64<TensorCores<T>, T>;
+        SM80_16 = gemm_sm80_m16<f16, bf16, f32> on Portable: Rows16<TensorCores<T>, T>;
+        FMA_128 = gemm_fma_m128<f32> on Portable: Rows128<Fma, T>;
+        FMA_64 = gemm_fma_m64<f32> on Portable: Rows64<Fma, T>;
+        FMA_16 = gemm_fma_m16<f32> on Portable: Rows16<Fma, T>;
+        I8_SM80_128 = i8_gemm_sm80_m128<f16, bf16> on Portable: Rows128<TensorCores<i8>, Scaled<T>>;
+        I8_SM80_64 = i8_gemm_sm80_m64<f16, bf16> on Portable: Rows64<TensorCores<i8>, Scaled<T>>;
+        I8_SM80_16 = i8_gemm_sm80_m16<f16, bf16> on Portable: Rows16<TensorCores<i8>, Scaled<T>>;
         // Widening FP8 to `f16` leaves too few registers for a tile of 128 rows.
-        E4M3_SM80_64 = e4m3_gemm_sm80_m64<f16, bf16>: Rows64<TensorCores<e4m3>, Scaled<T>>;
-        E4M3_SM80_16 = e4m3_gemm_sm80_m16<f16, bf16>: Rows16<TensorCores<e4m3>, Scaled<T>>;
-        INT4_SM80_32 = int4_gemm_sm80_m32<f16, bf16>: portable::int4::Rows32<T>;
-        INT4_SM80_16 = int4_gemm_sm80_m16<f16, bf16>: portable::int4::Rows16<T>;
+        E4M3_SM80_64 = e4m3_gemm_sm80_m64<f16, bf16> on Portable: Rows64<TensorCores<e4m3>, Scaled<T>>;
+        E4M3_SM80_16 = e4m3_gemm_sm80_m16<f16, bf16> on Portable: Rows16<TensorCores<e4m3>, Scaled<T>>;
+        INT4_SM80_32 = int4_gemm_sm80_m32<f16, bf16> on Portable: portable::int4::Rows32<T>;
+        INT4_SM80_16 = int4_gemm_sm80_m16<f16, bf16> on Portable: portable::int4::Rows16<T>;
+        WEIGHT_ONLY_32 = weight_only_gemm_m32<f16, bf16> on Both: weight_only::Rows32<T>;
+        WEIGHT_ONLY_16 = weight_only_gemm_m16<f16, bf16> on Both: weight_only::Rows16<T>;
     }
     /// One row, by FMA.
     pub static GEMV: gemv::Params = gemv<T in [f16, bf16, f32]> {
@@ -90,9 +92,10 @@ drivers! {
     pub static SCALED_SPLIT_K_REDUCE: split_k::Params = scaled_gemm_split_k_reduce<T in [f16, bf16]> {
         body: split_k::run::<Scaled<T>>, targets: Both, threads: split_k::THREADS, blocks_per_sm: 5, shared_bytes: 0,
     }
-    /// Decodes some rows of a 4-bit weight into a 16-bit matrix.
-    pub static EXPAND: expand::Params = int4_expand<T in [f16, bf16]> {
-        body: expand::run::<T>, targets: Both, threads: expand::THREADS, blocks_per_sm: 6, shared_bytes: 0,
+    /// Decodes some rows of a quantized weight into a 16-bit matrix.
+    pub static EXPAND: expand::Params = weight_expand<T in [f16, bf16]> {
+        body: expand::run::<T>, targets: Both, threads: runs::THREADS, blocks_per_sm: 4,
+        shared_bytes: runs::SHARED_BYTES,
     }
     /// Copies an operand into packed, aligned rows.
     pub static PACK: pack::Params = gemm_pack<T in [u8, u16, u32]> {

@@ -1,15 +1,14 @@
 //! The naive product: one kernel for `a · bᵀ`, and one for the epilogue.
 
 use ferrokern_simt::math::fma;
-use ferrokern_simt::quantized::decode_nibbles;
-use ferrokern_simt::{Address, Float, ScalarKind, bf16, e4m3, f16};
+use ferrokern_simt::{Address, Float, e4m3};
 
 use super::epilogue::Matrix;
-use super::int4::{UNIT, nibble_place};
 use super::problem::{Format, Problem};
 use super::schedule::TileOrigin;
 use crate::parts::divisor::Divisor;
 use crate::parts::schedule::thread_items;
+use crate::parts::weight::{UNIT, Weight};
 
 /// The parameters of both kernels.
 #[derive(Clone, Copy)]
@@ -40,19 +39,12 @@ pub(super) fn product<T: Float>(params: &Params) {
     for (TileOrigin { batch, row, column }, index) in params.own_elements() {
         let (x, w) = (|k| a.at::<T>(batch, row, k).load(), |k| b.at::<T>(batch, column, k).load());
         let bytes = |k| [a.at::<u8>(batch, row, k).load(), b.at::<u8>(batch, column, k).load()];
-        let decoded = |k: usize| {
-            let ((word, bit), scale_zero) = (nibble_place(k), weight.scale_zero(column, k / UNIT).load());
-            let quantized: u32 = weight.quantized(column, k / UNIT).cast().at(word).load();
-            let decode =
-                if T::KIND == ScalarKind::F16 { decode_nibbles::<f16> } else { decode_nibbles::<bf16> };
-            T::from_word(decode(quantized >> bit, scale_zero), 0)
-        };
         let scaled =
             |sum: f32| sum * epilogue.scales[0].at(row).load() * epilogue.scales[1].at(column).load();
         let widened = |k| bytes(k).map(|byte| i32::from(byte as i8));
         params.product.of().at(index).store(match format {
             Format::Float => dot(*k, |k| [x(k).to_f32(), w(k).to_f32()]),
-            Format::Int4 => dot(*k, |k| [x(k).to_f32(), decoded(k)]),
+            Format::WeightOnly | Format::Int4 if size_of::<T>() == 2 => decoded_dot(weight, column, *k, x),
             Format::I8 => scaled((0..*k).map(widened).map(|[a, b]| a * b).sum::<i32>() as f32),
             _ => scaled(dot(*k, |k| bytes(k).map(|byte| e4m3(byte).to_f32()))),
         });
@@ -61,6 +53,20 @@ pub(super) fn product<T: Float>(params: &Params) {
 
 fn dot(len: usize, pair: impl Fn(usize) -> [f32; 2]) -> f32 {
     (0..len).map(pair).fold(0.0, |sum, [a, b]| fma(a, b, sum))
+}
+
+/// The dot product of a `row` of `weight` with the `k` elements of `input`.
+fn decoded_dot<T: Float>(weight: &Weight, row: usize, k: usize, input: impl Fn(usize) -> T) -> f32 {
+    let row = weight.row(row);
+    (0..weight.units).fold(0.0, |sum, unit| {
+        let pairs = row.encoding.decode::<T>(row.load(unit as u32));
+        (0..UNIT).fold(sum, |sum, i| match unit * UNIT + i {
+            packed if packed < k => {
+                fma(input(weight.column(packed)).to_f32(), T::from_word(pairs[i / 2], i % 2), sum)
+            }
+            _ => sum,
+        })
+    })
 }
 
 pub(super) fn epilogue<T: Float>(params: &Params) {

@@ -3,7 +3,7 @@
 use ferrokern_simt::{Address, Global};
 
 use super::epilogue::{Epilogue, batch_offset};
-use super::int4::Weight;
+use crate::parts::weight::Weight;
 
 /// The operands' types, and how their products are accumulated.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -18,7 +18,17 @@ pub enum Format {
     /// Hopper accumulates all of K in 14 bits.
     E4m3FastAccumulation,
     /// `a` has the kernel's type, and `b` is a [`Weight`].
+    WeightOnly,
+    /// The same, for one part of 4-bit values in order, with zero points and scales of the kernel's type for groups of
+    /// 32, 64 or 128. Those decode in pairs of 16 bits.
     Int4,
+}
+
+impl Format {
+    /// Whether `b` is a [`Weight`].
+    pub fn has_weight(self) -> bool {
+        matches!(self, Self::WeightOnly | Self::Int4)
+    }
 }
 
 /// How a portable kernel brings an operand into shared memory.
@@ -71,6 +81,6 @@ pub struct Problem {
     pub epilogue: Epilogue,
     /// What the operands hold.
     pub format: Format,
-    /// With [`Format::Int4`] it stands for `b`, which then has only its number of rows.
+    /// If the format [has one](Format::has_weight), it stands for `b`, which then has only its number of rows.
     pub weight: Weight,
 }

@@ -3,6 +3,9 @@
 use crate::parts::divisor::Divisor;
 use crate::parts::schedule::Rasterization;
 
+/// Units of a quantized weight in a step of its main loops: 128 bytes of a row of 4-bit values.
+pub const STEP_UNITS: u32 = 8;
+
 /// Where a tile starts in the output.
 #[derive(Clone, Copy)]
 pub struct TileOrigin {

@@ -11,6 +11,12 @@ pub struct Divisor<U> {
 
 macro_rules! divisors {
     ($($unsigned:ty, $double:ty;)+) => {$(
+        impl Default for Divisor<$unsigned> {
+            fn default() -> Self {
+                Self::new(1)
+            }
+        }
+
         impl Divisor<$unsigned> {
             /// The top bit of `value` is clear. Zero, which only an empty tensor has, counts as one.
             pub fn new(value: $unsigned) -> Self {
@@ -23,6 +29,11 @@ macro_rules! divisors {
             /// The number divided by.
             pub fn value(self) -> $unsigned {
                 self.value
+            }
+
+            /// The base-2 logarithm of the number divided by, rounded up.
+            pub fn log2(self) -> u32 {
+                self.shift
             }
 
             /// The quotient and the remainder.

@@ -14,3 +14,4 @@ pub mod schedule;
 pub mod segments;
 pub(crate) mod tile;
 pub(crate) mod vectors;
+pub mod weight;

@@ -1,7 +1,8 @@
-//! With many rows of input, a 4-bit weight is decoded once into scratch memory, for the 16-bit kernels.
+//! With many rows of input, a quantized weight is decoded once into scratch memory, for the 16-bit kernels.
 
 use ferrokern_kernels::gemm::{EXPAND, Format, Matrix, Operand, Problem, expand};
-use ferrokern_kernels::parts::divisor::Divisor;
+use ferrokern_kernels::parts::weight::UNIT;
+use ferrokern_kernels::parts::weight::runs::{self, Runs};
 use ferrokern_simt::Address;
 
 use super::problem::Call;
@@ -19,8 +20,9 @@ const PART_STEP: usize = 128;
 /// The columns of the output whose weights to expand at a time, if that pays and any fit the scratch memory.
 pub fn part_columns(shape @ &Shape { k, gated, scratch_bytes, .. }: &Shape) -> Option<usize> {
     let most_rows = MOST_ROWS_IN_REGISTERS[usize::from(shape.family == Family::Hopper)];
-    let pays = shape.format == Format::Int4 && k > 0 && shape.rows > most_rows;
-    let (columns, column_bytes) = (shape.columns >> u32::from(gated), (2 * (k + 1)) << u32::from(gated));
+    let pays = shape.format.has_weight() && k > 0 && shape.rows > most_rows;
+    let (columns, column_bytes) =
+        (shape.columns >> u32::from(gated), (2 * (k.next_multiple_of(UNIT) + 1)) << u32::from(gated));
     let most = scratch_bytes / column_bytes / PART_STEP * PART_STEP;
     (pays && most > 0).then(|| columns.div_ceil(columns.div_ceil(most)).next_multiple_of(PART_STEP))
 }
@@ -35,18 +37,16 @@ pub fn in_parts(
     let (Problem { k, epilogue: whole, weight, .. }, matrix) = (call.problem, launcher.scratch());
     for first in (0..whole.columns).step_by(width) {
         let columns = width.min(whole.columns - first);
-        let (rows, row_runs) = (columns << u32::from(whole.gated), weight.units.div_ceil(expand::RUN_UNITS));
+        let (rows, row_stride) = (columns << u32::from(whole.gated), weight.units * UNIT);
         let params = expand::Params {
-            weight,
+            runs: Runs::new(weight, rows, k),
             bias: whole.bias,
             first_rows: [first, whole.columns + first],
-            half_rows: columns as u32,
-            row_runs: Divisor::<u32>::new(row_runs as u32),
-            runs: (rows * row_runs) as u32,
+            half_rows: columns,
             matrix,
-            matrix_bias: Address(matrix.0 + (2 * rows * k) as u64),
+            matrix_bias: Address(matrix.0 + (2 * rows * row_stride) as u64),
         };
-        let launch = launcher.blocks_of(&EXPAND, call.kind, (rows * row_runs).div_ceil(expand::WARPS));
+        let launch = launcher.blocks_of(&EXPAND, call.kind, params.runs.count.div_ceil(runs::WARPS));
         // SAFETY: the rows lie in the weight and in its bias, and `part_columns` made them fit the scratch memory.
         unsafe { launcher.launch(launch, &params) }?;
 
@@ -55,8 +55,14 @@ pub fn in_parts(
         epilogue.bias = if whole.bias.is_some() { params.matrix_bias } else { Address::NULL };
         epilogue.output = from_column(whole.output, first);
         epilogue.addends.iter_mut().for_each(|addend| addend.matrix = from_column(addend.matrix, first));
-        let b =
-            Operand { address: matrix, rows, row_stride: k, k_stride: 1, line_stride: k, ..call.problem.b };
+        let b = Operand {
+            address: matrix,
+            rows,
+            row_stride,
+            k_stride: 1,
+            line_stride: row_stride,
+            ..call.problem.b
+        };
         let problem = Problem { b, epilogue, format: Format::Float, ..call.problem };
         multiply(&Call { problem, ..*call }, launcher)?;
     }

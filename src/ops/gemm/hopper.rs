@@ -1,8 +1,9 @@
 //! The parameters of the Hopper kernels: tensor maps, and the boxes that fill a stage.
 
-use ferrokern_kernels::gemm::int4::{STEP_UNITS, Weight};
+use ferrokern_kernels::gemm::STEP_UNITS;
 use ferrokern_kernels::gemm::sm90::{self, Axes, BUFFER_BYTES, BoxLayout, CONSUMER_ROWS, PART_COLUMNS};
 use ferrokern_kernels::gemm::{self, Access, Format, Operand, Problem, Schedule};
+use ferrokern_kernels::parts::weight::{Part, Weight};
 use ferrokern_simt::tma::{ROW_BYTES, TensorMap, TensorSpec};
 
 use super::problem::Call;
@@ -33,10 +34,11 @@ fn boxes(call: &Call, operand: &Operand, axes: Axes, [box_rows, box_atoms]: [u32
 
 /// The 4-bit values, and their scales and zero points, both as 32-bit words.
 fn int4_boxes(weight: &Weight) -> [TensorSpec; 2] {
-    let &Weight { rows, units, scale_zero_stride: stride, group_shift: shift, .. } = weight;
+    let (Part { low, coarse, rows, stride, group, .. }, units) = (weight.parts[0], weight.units);
+    let shift = group.log2();
     [
-        spec(weight.quantized.0, 4, [4 * units, rows, 1, 1], [4 * units, 0, 0], sm90::int4::HALF_COLUMNS),
-        spec(weight.scale_zero.0, 4, [stride, units >> shift, 1, 1], [stride, 0, 0], STEP_UNITS >> shift),
+        spec(low.0, 4, [4 * units, rows, 1, 1], [4 * units, 0, 0], sm90::int4::HALF_COLUMNS),
+        spec(coarse.0, 4, [stride, units >> shift, 1, 1], [stride, 0, 0], STEP_UNITS >> shift),
     ]
 }
 
@@ -61,7 +63,11 @@ pub fn can_address(call: &Call) -> bool {
             && (!epilogue.gated || epilogue.columns.is_multiple_of(4))
             && int4_boxes(weight).iter().all(TensorSpec::is_addressable)
     };
-    takes(a) && if *format == Format::Int4 { takes_int4() } else { takes(b) }
+    match format {
+        Format::WeightOnly => false,
+        Format::Int4 => takes(a) && takes_int4(),
+        _ => takes(a) && takes(b),
+    }
 }
 
 /// An operand's boxes in a stage, and its maps for whole boxes and for the one at the edge.
@@ -171,14 +177,14 @@ pub fn launch(call: &Call, shape: &Shape, tiling: &Tiling, launcher: &mut Launch
         buffers,
         prefetched_steps: tiling.prefetched_bytes / stage_bytes,
         stores_boxes: output.is_some(),
-        group_shift: problem.weight.group_shift,
+        group_shift: problem.weight.parts[0].group.log2(),
         epilogue,
     };
     let kernels = match shape.format {
         Format::Float => call.custom.map_or([&gemm::SM90_64, &gemm::SM90_128], |it| it.sm90.each_ref()),
         Format::I8 | Format::E4m3FastAccumulation => [&gemm::SCALED_SM90_64, &gemm::SCALED_SM90_128],
         Format::E4m3 => [&gemm::PROMOTING_SM90_64, &gemm::PROMOTING_SM90_128],
-        Format::Int4 => [&gemm::INT4_SM90_16, &gemm::INT4_SM90_64],
+        Format::Int4 | Format::WeightOnly => [&gemm::INT4_SM90_16, &gemm::INT4_SM90_64],
     };
     let launch =
         launcher.blocks_of(kernels[usize::from(is_tall)], call.kind, (clusters * cluster.blocks()) as usize);

@@ -1,7 +1,7 @@
 //! Plans a product whose rows get the same bits in any batch.
 //!
 //! Tiles of any size add up K in the same order. What changes that order is the family of kernels and the split of K,
-//! so both are chosen from the weight alone. There is no GEMV, and a 4-bit weight is never expanded.
+//! so both are chosen from the weight alone. There is no GEMV, and a quantized weight is never expanded.
 
 use ferrokern_simt::Address;
 

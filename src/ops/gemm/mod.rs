@@ -1,10 +1,9 @@
 //! Matrix products. [`Linear`] and [`MatMul`] differ only in how they name and check their operands.
-//! [`QuantizedLinear`] and [`Int4Linear`] share their options, their plans and their references.
+//! [`QuantizedLinear`] and [`WeightOnlyLinear`] share their options, their plans and their references.
 
 mod expand;
 mod gemv;
 mod hopper;
-mod int4;
 mod invariant;
 mod linear;
 mod matmul;
@@ -20,8 +19,9 @@ mod split_k;
 #[cfg(test)]
 mod tests;
 pub(crate) mod tiling;
+mod weight_only;
 
-pub use int4::{Int4Linear, Int4Weight};
 pub use linear::Linear;
 pub use matmul::MatMul;
 pub use quantized::QuantizedLinear;
+pub use weight_only::{GgufType, QuantizedWeight, StoredScales, StoredWeight, WeightOnlyLinear};

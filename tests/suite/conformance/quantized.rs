@@ -5,7 +5,7 @@ use std::array;
 use bytemuck::pod_collect_to_vec;
 use ferrokern::{bf16, e4m3, f16};
 use ferrokern_kernels::conformance::quantized::{COLUMNS, IMAGE_BYTES, ROWS};
-use ferrokern_kernels::conformance::{MMA, NIBBLES, QUANTIZED, WGMMA_QUANTIZED};
+use ferrokern_kernels::conformance::{MMA, NIBBLES, PERMUTE_BYTES, QUANTIZED, WGMMA_QUANTIZED};
 use ferrokern_simt::quantized::pack_scale_zero;
 use ferrokern_simt::{Scalar, ScalarKind};
 
@@ -17,6 +17,7 @@ pub fn register(suite: &mut Suite) {
     for_floats!(suite, conversions; i8 e4m3);
     for_floats!(suite, nibbles; f16 bf16);
     suite.add("the_host_converts_e4m3_alike", the_host_converts_e4m3_alike);
+    suite.add("byte_permutations", byte_permutations);
     suite.add("mma_i8", mma_i8);
     for_floats!(suite, wgmma, Place::hopper; i8 e4m3);
     suite.add_where("wgmma_e4m3_keeps_14_bits", Place::hopper, wgmma_e4m3_keeps_14_bits);
@@ -107,6 +108,17 @@ fn nibbles<T: Scalar>(rig: &Rig) -> Outcome {
     }
     let got = run::<T>(rig, &NIBBLES, input.len() as u32 / 64, &input, input.len() / 2)?;
     require_words("threads", &got, &pod_collect_to_vec(&expected), 1)
+}
+
+/// Every selector, over bytes that are 0x80 plus their own numbers.
+fn byte_permutations(rig: &Rig) -> Outcome {
+    let choices = (0..8 * 8 * 8 * 8u32).map(|index| array::from_fn::<_, 4, _>(|i| index >> (3 * i) & 7));
+    let joined = |choice: [u32; 4], bits: usize| (0..4).map(|i| choice[i] << (bits * i)).sum::<u32>();
+    let input =
+        Vec::from_iter(choices.clone().flat_map(|choice| [0x8382_8180, 0x8786_8584, joined(choice, 4)]));
+    let expected = Vec::from_iter(choices.map(|choice| 0x8080_8080 | joined(choice, 8)));
+    let got = run::<u32>(rig, &PERMUTE_BYTES, expected.len() as u32 / 32, &input, expected.len())?;
+    require_words("threads", &got, &expected, 1)
 }
 
 fn integer_sum(a: &[u8], b: &[u8]) -> i32 {

@@ -8,7 +8,8 @@ use std::rc::Rc;
 
 use ferrokern::conformance::{Shape, Tiling, with_chooser};
 use ferrokern::{
-    Activation, Float, Int4Linear, Linear, MatMul, Op, QuantizedLinear, Simulator, View, bf16, e4m3, f16,
+    Activation, Float, Linear, MatMul, Op, QuantizedLinear, Simulator, View, WeightOnlyLinear, bf16, e4m3,
+    f16,
 };
 
 use super::{PACKED, assert_invariant};
@@ -186,7 +187,7 @@ fn int4_linear<T: Float>(rig: &Rig) -> Outcome {
     let rig = &rig.batch_invariant()?;
     for [m, n, k] in rig.cases(&[[70, 72, 3200], [520, 40, 256], [20, 24, 2080]], &LARGE[..2]) {
         let (x, weight) = (rig.random::<T, 2>([m, k], PACKED), Plain::random(rig, [n, k], 32).pack(rig)?);
-        let op = |rows| Ok(Int4Linear::new(x.view().slice(0, rows)?, &weight));
+        let op = |rows| Ok(WeightOnlyLinear::new(x.view().slice(0, rows)?, &weight));
         check(rig, [m, n], op)?;
         // A 16-bit output hides most differences, but one split of K shows in the kernels.
         let is_split = |rows: usize| -> Outcome<bool> {

@@ -2,8 +2,8 @@
 
 use criterion::Throughput;
 use ferrokern::{
-    Dequantize, Float, Int4Linear, Int4Weight, Op, Quantize, Quantized, QuantizedLinear, Result, RmsNorm,
-    bf16, e4m3, f16,
+    Dequantize, Float, Op, Quantize, Quantized, QuantizedLinear, QuantizedWeight, Result, RmsNorm,
+    WeightOnlyLinear, bf16, e4m3, f16,
 };
 
 use super::int4::Plain;
@@ -66,7 +66,7 @@ fn int4_products<T: Float>(samples: &Samples) -> Outcome {
         let m = samples.rows(m);
         let (x, weight) =
             (samples.rig.random::<T, 2>([m, k], PACKED), Plain::random(samples.rig, [n, k], 64));
-        samples.run(Int4Linear::new(&x, &weight.pack(samples.rig)?), [m, n])?;
+        samples.run(WeightOnlyLinear::new(&x, &weight.pack(samples.rig)?), [m, n])?;
     }
     Ok(())
 }
@@ -90,7 +90,7 @@ fn quantized_past_i32(rig: &Rig) -> Outcome {
         .launch(&rig.stream, &mut thin)?;
     huge::assert_rows(rig, thin.view(), 0.0, |_| 254.0)?;
 
-    let weight = Int4Weight::pack(
+    let weight = QuantizedWeight::pack(
         &rig.stream,
         &[1; 8 * huge::WIDTH],
         &[f16::ONE; 256],
@@ -98,7 +98,7 @@ fn quantized_past_i32(rig: &Rig) -> Outcome {
         [8, huge::WIDTH],
         128,
     )?;
-    Int4Linear::new(&x, &weight).launch(&rig.stream, &mut thin)?;
+    WeightOnlyLinear::new(&x, &weight).launch(&rig.stream, &mut thin)?;
     huge::assert_rows(rig, thin.view(), 0.0, |_| 8192.0)
 }
 
@@ -133,10 +133,10 @@ fn byte_benches<Q: Quantized>(bench: &mut Bench) -> Result<()> {
 fn int4_benches(bench: &mut Bench) -> Result<()> {
     let [m, n, k] = [16, 14336, 4096];
     let (x, values) = (bench.random([m, k])?, bench.stream.download(&bench.random([n, k])?)?);
-    let weight = Int4Weight::quantize(&bench.stream, &values, [n, k], 128)?;
+    let weight = QuantizedWeight::quantize(&bench.stream, &values, [n, k], 128)?;
     bench.compare(
         &format!("linear_int4/{m}x{n}x{k}"),
-        Int4Linear::new(&x, &weight),
+        WeightOnlyLinear::new(&x, &weight),
         [m, n],
         operations(2 * m * n * k),
     )

@@ -3,7 +3,7 @@
 use std::num::NonZeroU32;
 
 use approx::abs_diff_eq;
-use ferrokern::{Activation, Float, Int4Linear, Int4Weight, Op, Simulator, bf16, f16};
+use ferrokern::{Activation, Float, Op, QuantizedWeight, Simulator, WeightOnlyLinear, bf16, f16};
 
 use super::PACKED;
 use crate::support::{Outcome, Placement, Rig, Suite, assert_all, assert_refused, floats};
@@ -40,8 +40,8 @@ impl<T: Float> Plain<T> {
         }
     }
 
-    pub fn pack(&self, rig: &Rig) -> ferrokern::Result<Int4Weight<T>> {
-        Int4Weight::pack(&rig.stream, &self.quantized, &self.scales, &self.zeros, self.shape, self.group)
+    pub fn pack(&self, rig: &Rig) -> ferrokern::Result<QuantizedWeight<T>> {
+        QuantizedWeight::pack(&rig.stream, &self.quantized, &self.scales, &self.zeros, self.shape, self.group)
     }
 
     fn value(&self, index: usize) -> T {
@@ -65,7 +65,7 @@ fn int4_shapes<T: Float>(rig: &Rig) -> Outcome {
     let large = [[1, 14336, 4096, 128], [16, 4096, 14336, 128], [100, 5027, 768, 32], [2048, 9000, 4096, 64]];
     for [m, n, k, group] in rig.cases(&small, &large) {
         let (x, weight) = (rig.random::<T, 2>([m, k], PACKED), Plain::random(rig, [n, k], group).pack(rig)?);
-        rig.check(&Int4Linear::new(&x, &weight).bias(&rig.random([n], PACKED)), [m, n], PACKED)?;
+        rig.check(&WeightOnlyLinear::new(&x, &weight).bias(&rig.random([n], PACKED)), [m, n], PACKED)?;
     }
     Ok(())
 }
@@ -84,7 +84,7 @@ fn each_quantized_value_decodes<T: Float>(rig: &Rig) -> Outcome {
         );
         for rows in [0..K, 250..266, 30..60, 100..164] {
             let mut output = rig.blank([rows.len(), N], PACKED);
-            Int4Linear::new(identity.view().slice(0, rows.clone())?, &weight)
+            WeightOnlyLinear::new(identity.view().slice(0, rows.clone())?, &weight)
                 .launch(&rig.stream, output.view_mut())?;
             let expected = rows.flat_map(|k| (0..N).map(move |row| row * K + k)).map(|i| plain.value(i));
             assert_eq!(output.download(rig)?, expected.collect::<Vec<_>>(), "groups of {group}");
@@ -100,7 +100,7 @@ fn quantizing_keeps_within_half_a_step<T: Float>(rig: &Rig) -> Outcome {
         (0..32).map(move |i| i as f32 / 31.0).map(move |t| low * (1.0 - t) + high * t)
     };
     let values: Vec<T> = ranges.into_iter().flat_map(within).map(T::from_f32).collect();
-    let restored = Int4Weight::quantize(&rig.stream, &values, [2, 96], 32)?.dequantize(&rig.stream)?;
+    let restored = QuantizedWeight::quantize(&rig.stream, &values, [2, 96], 32)?.dequantize(&rig.stream)?;
     for (index, (value, restored)) in floats(&values).into_iter().zip(floats(&restored)).enumerate() {
         let [low, high] = ranges[index / 32];
         // A scale and a value are each rounded to `T`, whose last place is at most 2⁻⁷ of it or else 6e-8.
@@ -120,8 +120,11 @@ fn a_wide_weight_is_expanded_in_parts(rig: &Rig) -> Outcome {
     let (rig, [m, n, k]) = if rig.on_gpu { (rig, [530, 5001, 4096]) } else { (&on_small, [513, 141, 256]) };
     let (x, weight) = (rig.random::<bf16, 2>([m, k], PACKED), Plain::random(rig, [2 * n, k], 64).pack(rig)?);
     let (bias, residual) = (rig.random([2 * n], PACKED), rig.random([m, n], Placement::RAGGED));
-    let op =
-        Int4Linear::new(&x, &weight).bias(&bias).activation(Activation::Silu).gated().residual(&residual);
+    let op = WeightOnlyLinear::new(&x, &weight)
+        .bias(&bias)
+        .activation(Activation::Silu)
+        .gated()
+        .residual(&residual);
     assert!(op.plan(&rig.blank([m, n], PACKED))?.launches.len() >= 4);
     rig.check(&op, [m, n], PACKED).map(drop)
 }
@@ -129,14 +132,18 @@ fn a_wide_weight_is_expanded_in_parts(rig: &Rig) -> Outcome {
 fn repeats_bit_for_bit(rig: &Rig) -> Outcome {
     let [n, k] = if rig.on_gpu { [512, 8192] } else { [64, 2048] };
     let (x, weight) = (rig.random::<bf16, 2>([3, k], PACKED), Plain::random(rig, [n, k], 128).pack(rig)?);
-    rig.repeats(&Int4Linear::new(&x, &weight), [3, n], rig.runs(3, 200))
+    rig.repeats(&WeightOnlyLinear::new(&x, &weight), [3, n], rig.runs(3, 200))
 }
 
 fn an_empty_k_gives_the_bias(rig: &Rig) -> Outcome {
     let (weight, bias) = (Plain::<f16>::random(rig, [4, 0], 32).pack(rig)?, rig.constant([4], 3.0));
     for m in [4, 400] {
         assert_all(
-            &rig.check(&Int4Linear::new(&rig.constant([m, 0], 0.0), &weight).bias(&bias), [m, 4], PACKED)?,
+            &rig.check(
+                &WeightOnlyLinear::new(&rig.constant([m, 0], 0.0), &weight).bias(&bias),
+                [m, 4],
+                PACKED,
+            )?,
             3.0,
         );
     }
@@ -147,7 +154,7 @@ fn one_row_keeps_the_sms_busy(rig: &Rig) -> Outcome {
     let sms = rig.device.properties().sm_count;
     let [n, k] = [16 * sms as usize, 8192];
     let (x, weight) = (rig.constant::<f16, 2>([1, k], 1.0), Plain::random(rig, [n, k], 128).pack(rig)?);
-    let plan = Int4Linear::new(&x, &weight).plan(&rig.blank([1, n], PACKED))?;
+    let plan = WeightOnlyLinear::new(&x, &weight).plan(&rig.blank([1, n], PACKED))?;
     assert!((sms * 3 / 4..=2 * sms).contains(&plan.launches[0].blocks), "{plan}");
     Ok(())
 }
@@ -168,15 +175,20 @@ fn bad_arguments(rig: &Rig) -> Outcome {
     assert_refused(changed(|plain| plain.zeros[2] = 17), "Value", &["`zeros`", "17 at index 2"]);
     assert_refused(Plain::<f32>::random(rig, [1, 32], 32).pack(rig), "Value", &["f32", "f16 or bf16"]);
     assert_refused(
-        Int4Weight::quantize(&rig.stream, &[f16::NAN; 32], [1, 32], 32),
+        QuantizedWeight::quantize(&rig.stream, &[f16::NAN; 32], [1, 32], 32),
         "Value",
         &["`values`", "NaN"],
     );
 
     let (weight, [x, short]) = (changed(|_| ())?, [96, 64].map(|k| rig.constant([4, k], 1.0)));
-    rig.refuses(&Int4Linear::new(&short, &weight), [4, 3], "Shape", &["Int4Linear", "`weight`", "[3, 96]"])?;
-    rig.refuses(&Int4Linear::new(&x, &weight), [4, 4], "Shape", &["`output`", "[4, 3]"])?;
-    rig.refuses(&Int4Linear::new(&x, &weight).gated(), [4, 1], "Shape", &["`weight`", "even"])?;
-    let foreign = Int4Weight::quantize(&rig.second_device()?.stream()?, &[f16::ONE; 96], [1, 96], 32)?;
-    rig.refuses(&Int4Linear::new(&x, &foreign), [4, 1], "WrongDevice", &["`weight`"])
+    rig.refuses(
+        &WeightOnlyLinear::new(&short, &weight),
+        [4, 3],
+        "Shape",
+        &["WeightOnlyLinear", "`weight`", "[3, 96]"],
+    )?;
+    rig.refuses(&WeightOnlyLinear::new(&x, &weight), [4, 4], "Shape", &["`output`", "[4, 3]"])?;
+    rig.refuses(&WeightOnlyLinear::new(&x, &weight).gated(), [4, 1], "Shape", &["`weight`", "even"])?;
+    let foreign = QuantizedWeight::quantize(&rig.second_device()?.stream()?, &[f16::ONE; 96], [1, 96], 32)?;
+    rig.refuses(&WeightOnlyLinear::new(&x, &foreign), [4, 1], "WrongDevice", &["`weight`"])
 }

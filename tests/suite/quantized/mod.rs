@@ -7,6 +7,7 @@ mod linear;
 mod norm;
 mod properties;
 mod pytorch;
+mod weight_only;
 
 use ferrokern::{Quantized, Tensor, View, e4m3};
 
@@ -19,6 +20,7 @@ pub fn register(suite: &mut Suite) {
     convert::register(suite);
     linear::register(suite);
     int4::register(suite);
+    weight_only::register(suite);
     norm::register(suite);
     properties::register(suite);
     pytorch::register(suite);

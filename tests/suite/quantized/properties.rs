@@ -1,7 +1,7 @@
 //! Quantized products of arbitrary shapes, layouts and epilogues, each cut into tiles in an arbitrary way.
 
 use ferrokern::conformance::with_chooser;
-use ferrokern::{Activation, Float, Int4Linear, QuantizedLinear, bf16, e4m3, f16};
+use ferrokern::{Activation, Float, QuantizedLinear, WeightOnlyLinear, bf16, e4m3, f16};
 use proptest::prelude::*;
 use proptest::sample::select;
 
@@ -114,5 +114,5 @@ fn int4<T: Float>(rig: &Rig, case: &Case) -> Outcome {
     let k = (case.sizes[2] * if case.sizes[0] < 20 { 5 } else { 1 }).next_multiple_of(case.group);
     let x = rig.random::<T, 2>([case.sizes[0], k], case.placements[0].unwrap_or(PACKED));
     let weight = Plain::random(rig, [case.weight_rows(), k], case.group).pack(rig)?;
-    check_with_epilogue!(rig, case, Int4Linear::new(&x, &weight))
+    check_with_epilogue!(rig, case, WeightOnlyLinear::new(&x, &weight))
 }

@@ -1,6 +1,6 @@
 //! Quantized layers, with an output of bf16. The shape is M x N x K.
 
-use ferrokern::{Int4Linear, Quantized, QuantizedLinear, Result, bf16, e4m3};
+use ferrokern::{Quantized, QuantizedLinear, Result, WeightOnlyLinear, bf16, e4m3};
 use rand::Rng;
 use rand::rngs::SmallRng;
 use rand_distr::StandardNormal;
@@ -52,5 +52,5 @@ fn of_codes<Q: Quantized>(
 fn int4(tensors: &mut Tensors, [m, n, k]: [usize; 3]) -> Result<BufferSet> {
     let (x, weight) = (tensors.normal([m, k])?, tensors.int4_weight([n, k], GROUP)?);
     let mut y = tensors.output::<bf16, 2>([m, n])?;
-    Ok(Box::new(move |stream, action| action.apply(stream, Int4Linear::new(&x, &weight), &mut y)))
+    Ok(Box::new(move |stream, action| action.apply(stream, WeightOnlyLinear::new(&x, &weight), &mut y)))
 }

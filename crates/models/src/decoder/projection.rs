@@ -1,6 +1,8 @@
 //! A layer's matrix product, with weights of 16, 8 or 4 bits.
 
-use ferrokern::{Activation, Float, Int4Linear, Int4Weight, Linear, Op, Result, Stream, Tensor, Transpose};
+use ferrokern::{
+    Activation, Float, Linear, Op, QuantizedWeight, Result, Stream, Tensor, Transpose, WeightOnlyLinear,
+};
 
 use super::input::Input;
 use super::quantization::{Bytes, Quantization};
@@ -15,7 +17,7 @@ enum Weight<T> {
     Float(Tensor<T, 2>),
     Transposed(Tensor<T, 2>),
     Bytes(Bytes),
-    Int4(Int4Weight<T>),
+    Int4(QuantizedWeight<T>),
 }
 
 impl<T: Float> Projection<T> {
@@ -50,7 +52,7 @@ impl<T: Float> Projection<T> {
             Some(mut bytes) => bytes.quantize(stream, &rows).map(|()| Weight::Bytes(bytes))?,
             None => {
                 let group = [128, 64].into_iter().find(|&group| shape[1].is_multiple_of(group)).unwrap_or(32);
-                Weight::Int4(Int4Weight::quantize(stream, &stream.download(&rows)?, shape, group)?)
+                Weight::Int4(QuantizedWeight::quantize(stream, &stream.download(&rows)?, shape, group)?)
             }
         };
         Ok(Self { weight, ..self })
@@ -115,7 +117,7 @@ impl<T: Float> Product<'_, T> {
         match (&self.projection.weight, bytes) {
             (Weight::Float(weight), _) => launch!(Linear::new(floats, weight)),
             (Weight::Transposed(weight), _) => launch!(Linear::new(floats, weight.view().transpose())),
-            (Weight::Int4(weight), _) => launch!(Int4Linear::new(floats, weight)),
+            (Weight::Int4(weight), _) => launch!(WeightOnlyLinear::new(floats, weight)),
             (Weight::Bytes(Bytes::Int8(weight)), Some(Bytes::Int8(input))) => launch!(input.times(weight)),
             (Weight::Bytes(Bytes::Fp8(weight)), Some(Bytes::Fp8(input))) => launch!(input.times(weight)),
             (Weight::Bytes(_), _) => panic!("a decoder's layers must have the quantization that it reports"),

@@ -7,6 +7,7 @@ pub mod int4;
 mod loader;
 mod panels;
 mod tensor_cores;
+pub mod weight_only;
 
 pub use driver::{Driver, Params};
 pub use fma::Fma;

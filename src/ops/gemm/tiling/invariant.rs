@@ -1,9 +1,7 @@
 //! The one split of K that a weight gets under batch invariance, whatever the rows of its input.
 
-use ferrokern_kernels::gemm::Format;
-
 use super::shape::{Shape, TALLEST_TILE};
-use super::{cache, cheapest, int4};
+use super::{cache, cheapest, weight_only};
 
 /// The splits that are tried. Those between them differ little, and would delay a weight's first launch.
 const SPLITS: [u32; 8] = [1, 2, 3, 4, 6, 8, 12, 16];
@@ -13,8 +11,8 @@ const ROWS: [usize; 4] = [1, 16, 64, 1024];
 /// `one_row` is the product of one aligned row. The scratch memory holds the splits of [`TALLEST_TILE`] rows.
 pub fn splits(one_row: &Shape) -> u32 {
     let scratch_bytes = one_row.scratch_bytes / TALLEST_TILE;
-    if one_row.format == Format::Int4 {
-        return int4::tiling(&Shape { scratch_bytes, ..*one_row }).splits;
+    if one_row.format.has_weight() {
+        return weight_only::tiling(&Shape { scratch_bytes, ..*one_row }).splits;
     }
     // No call has zero rows, so this key is no other's.
     let choice = cache::get_or_insert_with(&Shape { rows: 0, ..*one_row }, || {

@@ -5,10 +5,10 @@ mod candidates;
 #[cfg(feature = "conformance")]
 mod chooser;
 mod cost;
-mod int4;
 mod invariant;
 mod shape;
 mod tiles;
+mod weight_only;
 
 #[cfg(feature = "conformance")]
 pub use chooser::with_chooser;
@@ -19,8 +19,8 @@ pub use tiles::{Cluster, Tiling};
 pub(super) use tiles::{HALF_AN_SM, Memory};
 
 pub(super) fn choose(shape: &Shape) -> Tiling {
-    if shape.format == ferrokern_kernels::gemm::Format::Int4 {
-        return int4::tiling(shape);
+    if shape.format.has_weight() {
+        return weight_only::tiling(shape);
     }
     #[cfg(feature = "conformance")]
     if let Some(tiling) = chooser::chosen(shape) {

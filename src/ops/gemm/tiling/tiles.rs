@@ -142,6 +142,7 @@ impl Tiling {
             Format::Float => &[&gemm::SM80_16, &gemm::SM80_64, &gemm::SM80_128],
             Format::I8 => &[&gemm::I8_SM80_16, &gemm::I8_SM80_64, &gemm::I8_SM80_128],
             Format::E4m3 | Format::E4m3FastAccumulation => &[&gemm::E4M3_SM80_16, &gemm::E4M3_SM80_64],
+            Format::WeightOnly => &[&gemm::WEIGHT_ONLY_16, &gemm::WEIGHT_ONLY_32],
             Format::Int4 => &[&gemm::INT4_SM80_16, &gemm::INT4_SM80_32],
         };
         kernels[usize::from(self.rows > 16) + usize::from(self.rows > 64)]

@@ -1,6 +1,6 @@
 //! Layers whose weights are quantized at load.
 
-use ferrokern::{Arch, Device, Int4Weight, bf16, f16};
+use ferrokern::{Arch, Device, QuantizedWeight, bf16, f16};
 use ferrokern_models::decoder::Quantization::{Fp8, Int4, Int8};
 
 use super::forward::{largest_error, quantized_logits};
@@ -57,7 +57,7 @@ fn round_layers_to_int4(model: &mut TinyModel) {
         let values: Vec<_> =
             (0..rows * columns).map(|index| f16::from_f32(weight.values[place(index)])).collect();
         let group = if inputs == 64 { 64 } else { 32 };
-        let packed = Int4Weight::quantize(&stream, &values, [outputs, inputs], group).unwrap();
+        let packed = QuantizedWeight::quantize(&stream, &values, [outputs, inputs], group).unwrap();
         for (index, value) in packed.dequantize(&stream).unwrap().into_iter().enumerate() {
             weight.values[place(index)] = value.to_f32();
         }

@@ -2,11 +2,11 @@
 
 use ferrokern_simt::{Global, Half, Shared, Vector, copy, field, thread, warp};
 
-use crate::gemm::int4::{STEP_UNITS, UNIT};
 use crate::gemm::problem::{Access, Operand, Problem};
-use crate::gemm::schedule::Work;
+use crate::gemm::schedule::{STEP_UNITS, Work};
 use crate::parts::schedule::remaining;
 use crate::parts::tile::{SharedTile, Tile, Window};
+use crate::parts::weight::UNIT;
 
 /// Columns of a block's accumulator.
 pub const COLUMNS: u32 = 2 * HALF_COLUMNS;
@@ -43,18 +43,18 @@ pub struct Loader<T, const ROWS: usize> {
 
 impl<T: Half, const ROWS: usize> Loader<T, ROWS> {
     pub fn new(Problem { a, weight, epilogue, .. }: &Problem, work: Work) -> Self {
-        let (tile, thread) = (work.origin, thread::index());
+        let (tile, thread, part) = (work.origin, thread::index(), &weight.parts[0]);
         let first_unit = work.first_step as usize * STEP_UNITS as usize;
         let gap = if epilogue.gated { epilogue.columns } else { HALF_COLUMNS as usize };
         // Rows past the weight's edge are clamped to it, which spares a test in every step.
-        let weight_row = |half: u32, column: u32| {
-            (tile.column + half as usize * gap + column as usize).min(weight.rows - 1)
-        };
+        let weight_row =
+            |half: u32, column: u32| (tile.column + half as usize * gap + column as usize).min(part.rows - 1);
         let unit = first_unit + (thread % STEP_UNITS) as usize;
-        let quantized = [0, 1].map(|half| weight.quantized(weight_row(half, thread / STEP_UNITS), unit));
+        let quantized =
+            [0, 1].map(|half| part.low.of().at(weight_row(half, thread / STEP_UNITS) * weight.units + unit));
         let row = weight_row(thread % COLUMNS / HALF_COLUMNS, thread % HALF_COLUMNS);
-        let scale_zero =
-            weight.scale_zero(row, first_unit).at((thread / COLUMNS) as usize * weight.scale_zero_stride);
+        let group = (first_unit >> part.group.log2()) + (thread / COLUMNS) as usize;
+        let scale_zero = part.coarse.of().at(group * part.stride + row);
         let k = first_unit * UNIT + (thread % STEP_VECTORS * 8) as usize;
         let input = a.at([0; 2], tile.row + (thread / STEP_VECTORS) as usize, k);
         let units = remaining(first_unit, weight.units, work.steps * STEP_UNITS);
@@ -63,7 +63,7 @@ impl<T: Half, const ROWS: usize> Loader<T, ROWS> {
 
     /// Starts filling `stage` with the next step.
     pub fn advance(&mut self, problem: &Problem, stage: Shared<Stage<T, ROWS>>) {
-        let (weight, thread, units) = (&problem.weight, thread::index(), self.units.min(STEP_UNITS));
+        let (part, thread, units) = (&problem.weight.parts[0], thread::index(), self.units.min(STEP_UNITS));
         let (column, unit) = (thread / STEP_UNITS, thread % STEP_UNITS);
         let target = field!(stage => Stage<T, ROWS>, quantized).vector(column, unit);
         for half in 0..2 {
@@ -76,12 +76,12 @@ impl<T: Half, const ROWS: usize> Loader<T, ROWS> {
             (thread / COLUMNS, thread % COLUMNS / HALF_COLUMNS, thread % HALF_COLUMNS);
         let target = field!(stage => Stage<T, ROWS>, scale_zero).get(group).get(half).get(column % 8);
         for later in (0..STEP_UNITS / PASS_GROUPS).map(|pass| pass * PASS_GROUPS) {
-            let source = self.scale_zero.at(later as usize * weight.scale_zero_stride);
-            let exists = (group + later) << weight.group_shift < units;
+            let source = self.scale_zero.at(later as usize * part.stride);
+            let exists = (group + later) << part.group.log2() < units;
             copy::start_if(target.cast::<u32>().at(later * COLUMNS + column / 8), source, exists);
         }
-        let groups = (STEP_UNITS >> weight.group_shift) as usize;
-        self.scale_zero = self.scale_zero.at(groups * weight.scale_zero_stride);
+        let groups = (STEP_UNITS >> part.group.log2()) as usize;
+        self.scale_zero = self.scale_zero.at(groups * part.stride);
 
         self.fill_input(&problem.a, field!(stage => Stage<T, ROWS>, input), units);
         self.input = self.input.at(STEP_UNITS as usize * UNIT);

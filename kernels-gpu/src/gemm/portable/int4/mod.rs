@@ -17,9 +17,8 @@ use loader::{HALF_COLUMNS, Loader, QUARTERS, Stage, THREADS};
 
 use super::driver::{Driver, MainLoop};
 use crate::gemm::epilogue::{Epilogue, Fusion, combine};
-use crate::gemm::int4::STEP_UNITS;
 use crate::gemm::problem::Problem;
-use crate::gemm::schedule::{TileOrigin, Work};
+use crate::gemm::schedule::{STEP_UNITS, TileOrigin, Work};
 use crate::parts::fragment::{self, WarpTile};
 use crate::parts::tile::SharedTile;
 
@@ -54,7 +53,7 @@ impl<T: Half, const ROWS: usize, const M: usize> MainLoop for Decoding<T, ROWS, 
         const { assert!(ROWS == 16 * M && size_of::<Exchange<M>>() <= 2 * size_of::<Stage<T, ROWS>>()) };
         let loader = Loader::new(problem, work);
         let (half, first_unit) = (warp::index() % 2, warp::index() / 2 * WARP_UNITS);
-        let shift = problem.weight.group_shift;
+        let shift = problem.weight.parts[0].group.log2();
         let places = array::from_fn(|i| Places::new::<T, ROWS>(half, first_unit + i as u32, shift));
         Self { units: loader.units.saturating_sub(first_unit), loader, places, acc: [[[0.0; 4]; TILES]; M] }
     }

@@ -3,8 +3,7 @@
 use ferrokern_simt::tma::{self, ROW_BYTES, Tensor};
 use ferrokern_simt::{thread, warp};
 
-use crate::gemm::int4::STEP_UNITS;
-use crate::gemm::schedule::Work;
+use crate::gemm::schedule::{STEP_UNITS, Work};
 use crate::gemm::sm90::params::Params;
 use crate::gemm::sm90::producer::Loader;
 use crate::parts::pipeline::Pipeline;

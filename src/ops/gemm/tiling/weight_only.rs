@@ -1,4 +1,4 @@
-//! The tiling of a 4-bit product. Reading the weight is its limit, so it needs no cost model.
+//! The tiling of a weight-only product. Reading the weight is its limit, so it needs no cost model.
 
 use ferrokern_kernels::gemm::{portable, sm90};
 use ferrokern_simt::Variant;

@@ -1,9 +1,13 @@
-//! The layer of 4-bit weights.
+//! The layer whose weight alone is quantized.
 
+mod formats;
+mod planes;
+mod rounding;
 mod weight;
 
-use ferrokern_kernels::gemm::{Access, Format};
-pub use weight::Int4Weight;
+use ferrokern_kernels::gemm::Access;
+pub use formats::{GgufType, StoredScales, StoredWeight};
+pub use weight::QuantizedWeight;
 
 use super::options::{Options, epilogue_methods, shared_steps};
 use super::problem::{Call, Strided};
@@ -12,37 +16,37 @@ use crate::device::Operands;
 use crate::ops::sealed::Steps;
 use crate::{Float, Op, Reference, Result, Stream, View};
 
-/// [`Linear`](crate::Linear) for an `f16` or `bf16` input and an [`Int4Weight`], also known as W4A16.
+/// [`Linear`](crate::Linear) for an `f16` or `bf16` input and a [`QuantizedWeight`], as in W4A16 or W8A16.
 ///
 /// The input is `[..., K]` with up to four axes. Every last axis is contiguous, and a tensor's rows lie evenly
 /// apart. The result is as accurate as `Linear`'s on the weight's values.
 ///
 /// ```
-/// use ferrokern::{Int4Linear, Int4Weight, Op, f16};
+/// use ferrokern::{WeightOnlyLinear, QuantizedWeight, Op, f16};
 ///
 /// # let stream = ferrokern::Device::simulated(ferrokern::Arch::Sm90).stream()?;
 /// // Two rows of one group: all (9 - 8) · 0.5, and all (0 - 3) · 2.
 /// let (codes, scales) = ([[9; 32], [0; 32]], [0.5, 2.0].map(f16::from_f32));
-/// let weight = Int4Weight::pack(&stream, codes.as_flattened(), &scales, &[8, 3], [2, 32], 32)?;
+/// let weight = QuantizedWeight::pack(&stream, codes.as_flattened(), &scales, &[8, 3], [2, 32], 32)?;
 /// let x = stream.upload(&[f16::ONE; 32], [1, 32])?;
 /// let mut y = stream.zeros([1, 2])?;
 ///
-/// Int4Linear::new(&x, &weight).launch(&stream, &mut y)?;
+/// WeightOnlyLinear::new(&x, &weight).launch(&stream, &mut y)?;
 /// assert_eq!(stream.download(&y)?, [16.0, -192.0].map(f16::from_f32));
 /// # Ok::<(), ferrokern::Error>(())
 /// ```
 #[derive(Clone, Copy, Debug)]
 #[must_use = "an op does nothing until it is launched"]
-pub struct Int4Linear<'a, T: Float, const R: usize> {
+pub struct WeightOnlyLinear<'a, T: Float, const R: usize> {
     input: View<'a, T, R>,
-    weight: &'a Int4Weight<T>,
+    weight: &'a QuantizedWeight<T>,
     options: Options<'a, T, R>,
 }
 
-impl<'a, T: Float, const R: usize> Int4Linear<'a, T, R> {
+impl<'a, T: Float, const R: usize> WeightOnlyLinear<'a, T, R> {
     /// Multiplies each row of `input` by each row of `weight`.
-    pub fn new(input: impl Into<View<'a, T, R>>, weight: &'a Int4Weight<T>) -> Self {
-        const { assert!(R <= 4, "Int4Linear takes up to four axes") };
+    pub fn new(input: impl Into<View<'a, T, R>>, weight: &'a QuantizedWeight<T>) -> Self {
+        const { assert!(R <= 4, "WeightOnlyLinear takes up to four axes") };
         Self { input: input.into(), weight, options: Options::new() }
     }
 
@@ -50,21 +54,21 @@ impl<'a, T: Float, const R: usize> Int4Linear<'a, T, R> {
 
     fn call(&self, output: View<T, R>) -> Call {
         let mut call = Call::new(self.input, Strided::default(), &self.options, output);
-        (call.problem.format, call.problem.weight) = (Format::Int4, self.weight.on_device());
+        (call.problem.format, call.problem.weight) = (self.weight.format(), self.weight.on_device());
         call.problem.b.access = Access::KMajor;
         call
     }
 }
 
-impl<T: Float, const R: usize> Op<T, R> for Int4Linear<'_, T, R> {}
+impl<T: Float, const R: usize> Op<T, R> for WeightOnlyLinear<'_, T, R> {}
 
-impl<T: Float, const R: usize> Steps<T, R> for Int4Linear<'_, T, R> {
-    const NAME: &'static str = "Int4Linear";
+impl<T: Float, const R: usize> Steps<T, R> for WeightOnlyLinear<'_, T, R> {
+    const NAME: &'static str = "WeightOnlyLinear";
 
     shared_steps!(T);
 
     fn inputs(&self) -> Operands<'_> {
-        self.options.inputs(self.weight.operands().into_iter().chain([self.input.operand("input")]))
+        self.options.inputs(self.weight.operands("weight").chain([self.input.operand("input")]))
     }
 
     fn check(&self, output: View<T, R>) -> Result<()> {

@@ -1,4 +1,4 @@
-//! Spreads the rows of a reference over the CPU's cores.
+//! Spreads rows of work over the CPU's cores.
 
 use std::sync::LazyLock;
 use std::thread;
@@ -25,7 +25,7 @@ pub fn map_groups<U: Send>(
         |core: usize| -> Vec<Vec<U>> { groups.clone().skip(core).step_by(cores).map(&work).collect() };
     thread::scope(|scope| {
         let workers: Vec<_> = (1..cores).map(|core| scope.spawn(move || share(core))).collect();
-        let others = workers.into_iter().map(|worker| worker.join().expect("a reference does not panic"));
+        let others = workers.into_iter().map(|worker| worker.join().expect("the work does not panic"));
         let mut shares: Vec<_> = [share(0)].into_iter().chain(others).map(Vec::into_iter).collect();
         (0..groups.len()).filter_map(|index| shares[index % cores].next()).flatten().collect()
     })
