@@ -8,6 +8,7 @@ mod linear;
 mod norm;
 mod properties;
 mod pytorch;
+mod weight_only;
 
 use ferrokern::{Quantized, Tensor, View, e4m3};
 
@@ -21,6 +22,7 @@ pub fn register(suite: &mut Suite) {
     convert::register(suite);
     linear::register(suite);
     int4::register(suite);
+    weight_only::register(suite);
     norm::register(suite);
     properties::register(suite);
     pytorch::register(suite);
