@@ -24,6 +24,22 @@ pub fn permute_bytes(low: u32, high: u32, selector: u32) -> u32 {
     }
 }
 
+/// [`fma`] into the register of `total`. A loop that carries many totals then needs no copies of them.
+#[inline]
+pub fn accumulate(total: f32, a: f32, b: f32) -> f32 {
+    backend!(
+        {
+            let mut total = total;
+            asm!(
+                "fma.rn.f32 {0}, {1}, {2}, {0};",
+                inout(reg32) total, in(reg32) a, in(reg32) b, options(pure, nomem, nostack),
+            );
+            total
+        },
+        a.mul_add(b, total),
+    )
+}
+
 /// Approximately 2^`x`; a subnormal result becomes zero.
 #[inline]
 pub fn exp2(x: f32) -> f32 {

@@ -7,6 +7,7 @@
 //! Each target has one driver, [`sm90::Driver`] and [`portable::Driver`]. A kernel is a driver with a main loop and a
 //! [`Fusion`]. Its type is that of the bias, the addends and the output, and of the operands unless they are quantized.
 
+mod block_scales;
 pub mod custom;
 mod epilogue;
 pub mod expand;
@@ -19,13 +20,14 @@ mod schedule;
 pub mod sm90;
 pub mod split_k;
 
-use epilogue::Scaled;
+pub use block_scales::BlockScaling;
 pub use epilogue::{Addend, Epilogue, Function, FunctionParams, Fusion, Matrix};
+use epilogue::{Prescaled, Scaled};
 use ferrokern_simt::{Variant, bf16, e4m3, f16, kernels};
-use portable::{Fma, Rows16, Rows64, Rows128, TensorCores, weight_only};
+use portable::{Fma, Rows16, Rows64, Rows128, TensorCores, block_scaled, weight_only};
 pub use problem::{Access, Format, Operand, Problem};
 pub use schedule::{Partition, STEP_UNITS, Schedule};
-use sm90::{Plain, Promoting};
+use sm90::{BlockScaled, Plain, Promoting};
 
 use crate::parts::schedule::NAIVE_THREADS;
 use crate::parts::weight::runs;
@@ -58,6 +60,8 @@ drivers! {
         SCALED_SM90_64 = scaled_gemm_sm90_m64<f16, bf16>: sm90::Rows64<Plain<i8>, Scaled<T>>;
         PROMOTING_SM90_128 = promoting_gemm_sm90_m128<f16, bf16>: sm90::Rows128<Promoting, Scaled<T>>;
         PROMOTING_SM90_64 = promoting_gemm_sm90_m64<f16, bf16>: sm90::Rows64<Promoting, Scaled<T>>;
+        BLOCK_SCALED_SM90_128 = block_scaled_gemm_sm90_m128<f16, bf16>: sm90::Rows128<Promoting<BlockScaled>, Prescaled<T>>;
+        BLOCK_SCALED_SM90_64 = block_scaled_gemm_sm90_m64<f16, bf16>: sm90::Rows64<Promoting<BlockScaled>, Prescaled<T>>;
         INT4_SM90_64 = int4_gemm_sm90_m64<f16, bf16>: sm90::int4::Rows64<T>;
         INT4_SM90_16 = int4_gemm_sm90_m16<f16, bf16>: sm90::int4::Rows16<T>;
     }
@@ -74,6 +78,8 @@ drivers! {
         // Widening FP8 to `f16` leaves too few registers for a tile of 128 rows.
         E4M3_SM80_64 = e4m3_gemm_sm80_m64<f16, bf16> on Portable: Rows64<TensorCores<e4m3>, Scaled<T>>;
         E4M3_SM80_16 = e4m3_gemm_sm80_m16<f16, bf16> on Portable: Rows16<TensorCores<e4m3>, Scaled<T>>;
+        BLOCK_SCALED_SM80_64 = block_scaled_gemm_sm80_m64<f16, bf16> on Portable: block_scaled::Rows64<Prescaled<T>>;
+        BLOCK_SCALED_SM80_16 = block_scaled_gemm_sm80_m16<f16, bf16> on Portable: block_scaled::Rows16<Prescaled<T>>;
         INT4_SM80_32 = int4_gemm_sm80_m32<f16, bf16> on Portable: portable::int4::Rows32<T>;
         INT4_SM80_16 = int4_gemm_sm80_m16<f16, bf16> on Portable: portable::int4::Rows16<T>;
         WEIGHT_ONLY_32 = weight_only_gemm_m32<f16, bf16> on Both: weight_only::Rows32<T>;
@@ -88,7 +94,7 @@ drivers! {
     pub static SPLIT_K_REDUCE: split_k::Params = gemm_split_k_reduce<T in [f16, bf16, f32]> {
         body: split_k::run::<T>, targets: Both, threads: split_k::THREADS, blocks_per_sm: 5, shared_bytes: 0,
     }
-    /// The same for 8-bit operands.
+    /// The same for 8-bit operands with a scale for each row.
     pub static SCALED_SPLIT_K_REDUCE: split_k::Params = scaled_gemm_split_k_reduce<T in [f16, bf16]> {
         body: split_k::run::<Scaled<T>>, targets: Both, threads: split_k::THREADS, blocks_per_sm: 5, shared_bytes: 0,
     }

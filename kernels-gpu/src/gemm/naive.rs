@@ -3,10 +3,12 @@
 use ferrokern_simt::math::fma;
 use ferrokern_simt::{Address, Float, e4m3};
 
+use super::block_scales::b_row;
 use super::epilogue::Matrix;
 use super::problem::{Format, Problem};
 use super::schedule::TileOrigin;
 use crate::parts::divisor::Divisor;
+use crate::parts::rows::SCALE_BLOCK;
 use crate::parts::schedule::thread_items;
 use crate::parts::weight::{UNIT, Weight};
 
@@ -46,6 +48,7 @@ pub(super) fn product<T: Float>(params: &Params) {
             Format::Float => dot(*k, |k| [x(k).to_f32(), w(k).to_f32()]),
             Format::WeightOnly | Format::Int4 if size_of::<T>() == 2 => decoded_dot(weight, column, *k, x),
             Format::I8 => scaled((0..*k).map(widened).map(|[a, b]| a * b).sum::<i32>() as f32),
+            Format::E4m3Blocks => block_scaled_dot(&params.problem, row, column),
             _ => scaled(dot(*k, |k| bytes(k).map(|byte| e4m3(byte).to_f32()))),
         });
     }
@@ -53,6 +56,21 @@ pub(super) fn product<T: Float>(params: &Params) {
 
 fn dot(len: usize, pair: impl Fn(usize) -> [f32; 2]) -> f32 {
     (0..len).map(pair).fold(0.0, |sum, [a, b]| fma(a, b, sum))
+}
+
+/// The dot product of a `row` of A with the row `column` of B, each block under its scales.
+fn block_scaled_dot(problem: &Problem, row: usize, column: usize) -> f32 {
+    let Problem { a, b, k, epilogue, block_scaling: scaling, .. } = problem;
+    let second = column >= epilogue.columns;
+    let b_row = b_row(epilogue, column - if second { epilogue.columns } else { 0 }, second);
+    let pair = |k: usize| {
+        [a.at::<e4m3>([0; 2], row, k).load().to_f32(), b.at::<e4m3>([0; 2], column, k).load().to_f32()]
+    };
+    dot(scaling.blocks as usize, |block| {
+        let first = block * SCALE_BLOCK;
+        let sum = dot(SCALE_BLOCK.min(k - first), |i| pair(first + i));
+        [sum, scaling.a.at(row, block).load() * scaling.b.at(b_row, block).load()]
+    })
 }
 
 /// The dot product of a `row` of `weight` with the `k` elements of `input`.

@@ -2,6 +2,7 @@
 
 use ferrokern_simt::{Address, Global};
 
+use super::block_scales::BlockScaling;
 use super::epilogue::{Epilogue, batch_offset};
 use crate::parts::weight::Weight;
 
@@ -17,6 +18,8 @@ pub enum Format {
     E4m3,
     /// Hopper accumulates all of K in 14 bits.
     E4m3FastAccumulation,
+    /// As [`E4m3`](Self::E4m3), with each sum of 128 elements multiplied by its [`BlockScaling`].
+    E4m3Blocks,
     /// `a` has the kernel's type, and `b` is a [`Weight`].
     WeightOnly,
     /// The same, for one part of 4-bit values in order, with zero points and scales of the kernel's type for groups of
@@ -83,4 +86,6 @@ pub struct Problem {
     pub format: Format,
     /// If the format [has one](Format::has_weight), it stands for `b`, which then has only its number of rows.
     pub weight: Weight,
+    /// For [`Format::E4m3Blocks`].
+    pub block_scaling: BlockScaling,
 }

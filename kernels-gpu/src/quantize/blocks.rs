@@ -80,13 +80,11 @@ fn load<T: Float>(first: Global<T>, left: u32) -> Held<T> {
 
 /// The gated activation, rounded to `T` as the separate op would round it. Padding stays zero, since `up` is.
 fn gate<T: Float>(activation: Activation, gates: Held<T>, up: Held<T>) -> Held<T> {
-    let mut values = gates.map(vectors::widen);
-    if size_of::<T>() == 2 {
-        activation.apply(values.as_flattened_mut());
-    } else {
-        (0..4).for_each(|vector| activation.apply(&mut values[vector][..T::PER_VECTOR]));
-    }
-    array::from_fn(|vector| Vector::from_fn(|i| values[vector][i] * up[vector].get(i)))
+    array::from_fn(|vector| {
+        let mut values = vectors::widen(gates[vector]);
+        activation.apply(&mut values[..T::PER_VECTOR]);
+        Vector::from_fn(|i| values[i] * up[vector].get(i))
+    })
 }
 
 fn run<T: Float, const GATED: bool>(params: &Params) {

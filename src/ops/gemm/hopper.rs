@@ -179,11 +179,13 @@ pub fn launch(call: &Call, shape: &Shape, tiling: &Tiling, launcher: &mut Launch
         stores_boxes: output.is_some(),
         group_shift: problem.weight.parts[0].group.log2(),
         epilogue,
+        block_scaling: problem.block_scaling,
     };
     let kernels = match shape.format {
         Format::Float => call.custom.map_or([&gemm::SM90_64, &gemm::SM90_128], |it| it.sm90.each_ref()),
         Format::I8 | Format::E4m3FastAccumulation => [&gemm::SCALED_SM90_64, &gemm::SCALED_SM90_128],
         Format::E4m3 => [&gemm::PROMOTING_SM90_64, &gemm::PROMOTING_SM90_128],
+        Format::E4m3Blocks => [&gemm::BLOCK_SCALED_SM90_64, &gemm::BLOCK_SCALED_SM90_128],
         Format::Int4 | Format::WeightOnly => [&gemm::INT4_SM90_16, &gemm::INT4_SM90_64],
     };
     let launch =

@@ -102,15 +102,15 @@ impl Call {
         };
         let second_half = if gated { columns } else { 0 };
         let (a, b) = (a.operand(rows, k, 0), b.operand(columns + second_half, k, second_half));
-        let (batches, weight) = ([outer, inner], Default::default());
-        let problem = Problem { a, b, k, batches, epilogue, format: Format::Float, weight };
+        let (batches, (weight, block_scaling)) = ([outer, inner], Default::default());
+        let problem = Problem { a, b, k, batches, epilogue, format: Format::Float, weight, block_scaling };
         Self { problem, kind: T::KIND, element_bytes: size_of::<E>() as u32, tf32, custom: None }
     }
 
     /// The two halves of the batch along its longer axis, or of a single matrix's rows, which must be several.
     pub fn halves(self) -> [Self; 2] {
         let (mut first, mut second) = (self, self);
-        let Problem { a, b, batches, epilogue, .. } = &mut second.problem;
+        let Problem { a, b, batches, epilogue, block_scaling, .. } = &mut second.problem;
         let mut steps = [0; 3];
         if *batches == [1; 2] {
             // Whole tiles waste no work, and keep an MN-major operand aligned.
@@ -134,6 +134,7 @@ impl Call {
             advance(address, *batch_strides, *row_stride, if *is_f32 { 4 } else { 2 });
         }
         advance(&mut scales.address, [0; 2], scales.stride, 4);
+        advance(&mut block_scaling.a.address, [0; 2], block_scaling.a.strides[0], 4);
         *first_row += steps[2];
         [first, second]
     }

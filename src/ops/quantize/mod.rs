@@ -5,7 +5,7 @@ mod plan;
 pub(super) mod reference;
 mod scales;
 
-pub(super) use scales::{Scales, encoding};
+pub(super) use scales::{Scales, block_scales, encoding};
 
 use super::sealed::Steps;
 use super::{Launcher, axes};

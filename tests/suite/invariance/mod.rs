@@ -20,7 +20,7 @@ pub fn register(suite: &mut Suite) {
 ///
 /// The parts start at rows of every parity, and their sizes lie on both sides of each height of tile.
 #[track_caller]
-fn assert_invariant<T: Element>(
+pub fn assert_invariant<T: Element>(
     rig: &Rig,
     [rows, columns]: [usize; 2],
     call: impl Fn(Range<usize>, ViewMut<T, 2>) -> ferrokern::Result<()>,

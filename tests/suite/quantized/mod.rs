@@ -1,5 +1,6 @@
 //! The quantized ops, and what their tests share.
 
+mod block_linear;
 mod blocks;
 mod calls;
 mod convert;
@@ -17,6 +18,7 @@ use crate::support::{Placement, Rig, Suite};
 const PACKED: Placement = Placement::PACKED;
 
 pub fn register(suite: &mut Suite) {
+    block_linear::register(suite);
     blocks::register(suite);
     calls::register(suite);
     convert::register(suite);

@@ -39,7 +39,7 @@ impl Epilogue {
     pub(crate) fn row_scales<F: Fusion>(&self, row: usize) -> [f32; 2] {
         // Rows and columns past the edge are clamped to it, which spares a branch.
         let place = |half| self.scales[0].at((row + fragment::row(half) as usize).min(self.rows - 1));
-        [0, 1].map(|half| f32::from_bits(load_bits(place(half), F::IS_SCALED && self.is_affine)))
+        [0, 1].map(|half| f32::from_bits(load_bits(place(half), F::APPLIES_SCALES && self.is_affine)))
     }
 
     /// Starts loading the scales and biases from the output's `column`; those of the `second` half, for a gated
@@ -52,7 +52,10 @@ impl Epilogue {
         } else {
             load_bits(self.bias.of::<F::Output>().at(column), self.bias.is_some())
         };
-        ScaleAndBias { scale: load_bits(self.scales[1].at(column), F::IS_SCALED && self.is_affine), bias }
+        ScaleAndBias {
+            scale: load_bits(self.scales[1].at(column), F::APPLIES_SCALES && self.is_affine),
+            bias,
+        }
     }
 
     /// Starts loading the terms of the warp tile at `origin`.
@@ -75,6 +78,9 @@ impl Epilogue {
             if varies { spread::<f32, N>(bits) } else { [[f32::from_bits(bits); 2]; N] }
         };
         let bias = if self.output.is_f32 { bias } else { F::Output::from_word(bias, 0).to_bits() };
+        if !F::APPLIES_SCALES {
+            return add_biases(self.alpha, warp_tile, spread(self.bias.is_some(), bias));
+        }
         let (scales, biases) = (spread(self.scales[1].stride > 0, scale), spread(self.bias.is_some(), bias));
         if self.has_i32_sums {
             thread::keep_branch();

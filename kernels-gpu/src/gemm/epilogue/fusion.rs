@@ -9,8 +9,10 @@ use ferrokern_simt::Float;
 pub trait Fusion {
     /// The type of the bias, and of the addends and the output unless they are `f32`.
     type Output: Float;
-    /// Whether the operands are 8-bit, with a scale for each row. An `f32` output then has an `f32` bias.
+    /// Whether the operands are 8-bit, with scales. An `f32` output then has an `f32` bias.
     const IS_SCALED: bool = false;
+    /// Whether those are scales of rows, which the epilogue applies.
+    const APPLIES_SCALES: bool = Self::IS_SCALED;
     /// Another crate's function, which takes the place of the activation.
     const FUNCTION: Option<Function> = None;
 }
@@ -24,6 +26,15 @@ pub struct Scaled<T>(PhantomData<T>);
 impl<T: Float> Fusion for Scaled<T> {
     type Output = T;
     const IS_SCALED: bool = true;
+}
+
+/// For 8-bit operands whose scales the main loop has applied.
+pub struct Prescaled<T>(PhantomData<T>);
+
+impl<T: Float> Fusion for Prescaled<T> {
+    type Output = T;
+    const IS_SCALED: bool = true;
+    const APPLIES_SCALES: bool = false;
 }
 
 /// A function of an element, its row and its column.

@@ -8,7 +8,7 @@ use core::array;
 pub(super) use affine::{ScaleAndBias, add_biases, spread};
 use ferrokern_simt::math::fma;
 use ferrokern_simt::{Address, thread};
-pub use fusion::{Function, FunctionParams, Fusion, Scaled};
+pub use fusion::{Function, FunctionParams, Fusion, Prescaled, Scaled};
 
 use super::schedule::TileOrigin;
 use crate::parts::activation::Activation;

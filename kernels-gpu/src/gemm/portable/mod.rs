@@ -1,5 +1,6 @@
 //! The portable kernels. A block copies stages ahead with `cp.async`, and one block barrier for each step guards them.
 
+pub mod block_scaled;
 mod driver;
 mod engine;
 mod fma;

@@ -11,6 +11,7 @@
 //! The host chooses the tile's width, the number of stages and the cluster. Only the few instructions of the main
 //! loop are compiled for each width and layout.
 
+mod block_scaled;
 mod boxes;
 mod consumer;
 pub mod int4;
@@ -22,6 +23,7 @@ mod store;
 
 use core::marker::PhantomData;
 
+pub use block_scaled::BlockScaled;
 pub use boxes::{Axes, BoxLayout};
 use consumer::{Consumer, MainLoop};
 use ferrokern_simt::wgmma::{self, Accumulator};

@@ -4,6 +4,7 @@ use ferrokern_simt::tma::TensorMap;
 use ferrokern_simt::{cluster, thread};
 
 use super::boxes::BoxLayout;
+use crate::gemm::block_scales::BlockScaling;
 use crate::gemm::epilogue::Epilogue;
 use crate::gemm::schedule::Schedule;
 use crate::parts::pipeline::StageBarriers;
@@ -43,6 +44,7 @@ pub struct Params {
     /// For a 4-bit weight, the base-2 logarithm of the units in a group.
     pub group_shift: u32,
     pub epilogue: Epilogue,
+    pub block_scaling: BlockScaling,
 }
 
 impl Params {

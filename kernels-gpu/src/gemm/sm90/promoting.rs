@@ -4,19 +4,56 @@
 //! stage after the last such wait. Two whole accumulators of a wide tile would not fit the registers, so such a tile
 //! goes in two pieces.
 
+use core::marker::PhantomData;
+
 use ferrokern_simt::tma::ROW_BYTES;
 use ferrokern_simt::wgmma::{self, Accumulator, Descriptor};
 use ferrokern_simt::{e4m3, thread, warp};
 
 use super::consumer::{Consumer, MainLoop};
-use super::params::CONSUMER_ROWS;
+use super::params::{CONSUMER_ROWS, Params};
 use super::producer::Strided;
 use crate::gemm::schedule::Work;
 
-/// It has kernels of its own: beside the plain main loops, ptxas serialises the `wgmma`s.
-pub struct Promoting;
+/// How the sum of an atom joins the total. The whole warp calls each method.
+pub trait Promotion {
+    /// What a fragment is scaled by.
+    type Factor: Copy;
 
-impl MainLoop for Promoting {
+    fn new<const WIDTH: usize>(params: &Params, work: Work) -> Self;
+    /// The factors of the next piece: the `N` fragments from `first`, in a tile of `WIDTH`.
+    fn factors<const WIDTH: usize, const N: usize>(
+        &mut self,
+        params: &Params,
+        first: usize,
+    ) -> [Self::Factor; N];
+    /// `row` is which of the lane's two the sum is in.
+    fn add(total: f32, sum: f32, factor: Self::Factor, row: usize) -> f32;
+}
+
+/// The promotion of operands whose scales are the same along K, and so wait for the epilogue.
+pub struct Unscaled;
+
+impl Promotion for Unscaled {
+    type Factor = ();
+
+    fn new<const WIDTH: usize>(_: &Params, _: Work) -> Self {
+        Self
+    }
+
+    fn factors<const WIDTH: usize, const N: usize>(&mut self, _: &Params, _: usize) -> [(); N] {
+        [(); N]
+    }
+
+    fn add(total: f32, sum: f32, (): (), _: usize) -> f32 {
+        total + sum
+    }
+}
+
+/// It has kernels of its own: beside the plain main loops, ptxas serialises the `wgmma`s.
+pub struct Promoting<P = Unscaled>(PhantomData<P>);
+
+impl<P: Promotion> MainLoop for Promoting<P> {
     type LoaderA = Strided<false>;
     type LoaderB = Strided<true>;
 
@@ -28,18 +65,17 @@ impl MainLoop for Promoting {
             return consumer.multiply::<e4m3>(work);
         }
         macro_rules! widths {
-            ($($tiles:literal: $first:literal $last:literal),+) => {$(
+            ($($tiles:literal: $piece:literal),+) => {$(
                 if const { $tiles <= TILES } && consumer.params.width == 8 * $tiles {
-                    return consumer.promoting_loop::<$tiles, $first, $last>(work);
+                    return consumer.promoting_loop::<P, $tiles, $piece>(work);
                 }
             )+};
         }
-        // Each entry is the width in fragments, then that of the first piece and of the last. With more widths, ptxas
-        // serialises the `wgmma`s.
+        // Each entry is the width in fragments, then that of a piece. With more widths, ptxas serialises the `wgmma`s.
         if const { TILES > 16 } {
-            widths!(8: 8 8, 16: 16 16, 24: 12 12, 32: 16 16);
+            widths!(8: 8, 16: 16, 24: 12, 32: 16);
         } else {
-            widths!(4: 4 4, 8: 8 8, 12: 12 12, 16: 16 16);
+            widths!(4: 4, 8: 8, 12: 12, 16: 16);
         }
     }
 }
@@ -47,19 +83,19 @@ impl MainLoop for Promoting {
 impl<const TILES: usize> Consumer<'_, TILES> {
     /// While one consumer promotes, the other's `wgmma`s run. On an H200, making them take strict turns gains
     /// nothing, and holding A in registers loses 6%.
-    fn promoting_loop<const WIDTH: usize, const FIRST: usize, const LAST: usize>(&mut self, work: Work) {
+    fn promoting_loop<P: Promotion, const WIDTH: usize, const PIECE: usize>(&mut self, work: Work) {
         let Self { params, pipeline, index, accumulator } = self;
         let atom_bytes =
             [params.a.atom_bytes(work.origin.row as u32), params.b.atom_bytes(work.origin.column as u32)];
-        let (totals, mut piece) = (accumulator.fragments(), Accumulator::<FIRST>::ZERO);
+        let (totals, mut piece) = (accumulator.fragments(), Accumulator::<PIECE>::ZERO);
         (0..WIDTH).for_each(|tile| totals[tile] = [0.0; 4]);
-        let mut promote = |piece: &mut Accumulator<FIRST>, first: usize, tiles: usize| {
+        let mut promote = |piece: &mut Accumulator<PIECE>, first: usize, factors: [P::Factor; PIECE]| {
             let acc = piece.fragments();
-            for (tile, i) in (0..4 * tiles).map(|index| (index / 4, index % 4)) {
-                totals[first + tile][i] += acc[tile][i];
+            for (tile, i) in (0..4 * PIECE).map(|index| (index / 4, index % 4)) {
+                totals[first + tile][i] = P::add(totals[first + tile][i], acc[tile][i], factors[tile], i / 2);
             }
         };
-        let mut steps = work.steps;
+        let (mut steps, mut promotion) = (work.steps, P::new::<WIDTH>(params, work));
         loop {
             let (slot, mut atoms) = (pipeline.wait(), params.atoms);
             let mut a =
@@ -68,13 +104,17 @@ impl<const TILES: usize> Consumer<'_, TILES> {
             loop {
                 thread::keep_rolled();
                 atoms = thread::opaque(atoms - 1);
-                if LAST < WIDTH {
-                    sum_atom::<FIRST, FIRST>(&mut piece, a, b);
-                    promote(&mut piece, 0, FIRST);
+                // Factors come before their `wgmma`s, while the piece's registers are free for addresses.
+                if PIECE < WIDTH {
+                    let factors = promotion.factors::<WIDTH, PIECE>(params, 0);
+                    sum_atom(&mut piece, a, b);
+                    promote(&mut piece, 0, factors);
                 }
-                sum_atom::<FIRST, LAST>(&mut piece, a, b.bytes_on(8 * (WIDTH - LAST) as u32 * ROW_BYTES));
+                let last = WIDTH - PIECE;
+                let factors = promotion.factors::<WIDTH, PIECE>(params, last);
+                sum_atom(&mut piece, a, b.bytes_on(8 * last as u32 * ROW_BYTES));
                 slot.release_to_cluster(if atoms == 0 { params.cluster() } else { 0 });
-                promote(&mut piece, WIDTH - LAST, LAST);
+                promote(&mut piece, last, factors);
                 (a, b) = (a.bytes_on(atom_bytes[0]), b.bytes_on(atom_bytes[1]));
                 if atoms == 0 {
                     break;
@@ -88,12 +128,12 @@ impl<const TILES: usize> Consumer<'_, TILES> {
     }
 }
 
-/// Sets the first `WIDTH` fragments to the product over one atom, and waits for it.
-fn sum_atom<const N: usize, const WIDTH: usize>(acc: &mut Accumulator<N>, a: Descriptor, b: Descriptor) {
+/// Sets `acc` to the product over one atom, and waits for it.
+fn sum_atom<const N: usize>(acc: &mut Accumulator<N>, a: Descriptor, b: Descriptor) {
     acc.pin();
     wgmma::fence();
     for k in 0..4 {
-        acc.multiply_first::<e4m3, WIDTH, false, false>(a.bytes_on(32 * k), b.bytes_on(32 * k), k > 0);
+        acc.multiply_first::<e4m3, N, false, false>(a.bytes_on(32 * k), b.bytes_on(32 * k), k > 0);
     }
     wgmma::commit();
     wgmma::wait::<0>();

@@ -70,7 +70,7 @@ impl<'a, F: Fusion> Output<'a, F> {
         let (params, epilogue, (rows, mut runs)) = (self.params, &self.params.epilogue, loaded);
         // An 8-bit product is scaled in place. Any other gets its biases as each part leaves the accumulator.
         if F::IS_SCALED && epilogue.is_affine {
-            if epilogue.scales[1].stride > 0 || epilogue.bias.is_some() {
+            if F::APPLIES_SCALES && epilogue.scales[1].stride > 0 || epilogue.bias.is_some() {
                 (1..N / RUN_TILES).for_each(|run| runs[run] = self.load_run(origin, run));
             }
             let (pieces, _) = acc.as_chunks_mut::<RUN_TILES>();

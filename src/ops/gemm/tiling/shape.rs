@@ -1,6 +1,7 @@
 //! The facts about a product and its device that decide its tiling.
 
 use ferrokern_kernels::gemm::Format;
+use ferrokern_kernels::parts::rows::SCALE_BLOCK;
 use ferrokern_simt::tma::ROW_BYTES;
 
 /// A product of so few rows is bound by reading its weights, so a slow way to multiply or store does not show.
@@ -63,8 +64,13 @@ impl Shape {
 
     /// As many splits as fit the scratch memory. Their reduction reads the gates and the values in aligned pairs.
     pub(crate) fn most_splits(&self) -> usize {
-        let is_paired = !self.gated || self.columns.is_multiple_of(4);
-        if is_paired { self.scratch_bytes / self.partial_bytes() } else { 1 }
+        // A split takes all of N as one matrix, so block scales must not start anew in its middle.
+        let half_step = if self.format == Format::E4m3Blocks { SCALE_BLOCK } else { 2 };
+        if !self.gated || self.columns.is_multiple_of(2 * half_step) {
+            self.scratch_bytes / self.partial_bytes()
+        } else {
+            1
+        }
     }
 
     /// The bytes of one split's partial product.

@@ -124,7 +124,7 @@ impl Tiling {
         [64, 128].contains(&self.rows)
             && (1..=2 * self.rows).contains(&self.width)
             && sm90::takes_width(self.width, mn_major)
-            && (shape.format != Format::E4m3 || self.width.is_multiple_of(self.rows / 2))
+            && (!matches!(shape.format, Format::E4m3 | Format::E4m3Blocks) || self.width.is_multiple_of(self.rows / 2))
             && (!gated || self.width.is_multiple_of(2 * sm90::PART_COLUMNS))
             && (self.atoms == 1 || self.atoms.is_multiple_of(2) && has_whole_steps && !mn_major && !gated)
             // A tensor map has one axis for either the atoms or the batch's inner axis.
@@ -142,6 +142,7 @@ impl Tiling {
             Format::Float => &[&gemm::SM80_16, &gemm::SM80_64, &gemm::SM80_128],
             Format::I8 => &[&gemm::I8_SM80_16, &gemm::I8_SM80_64, &gemm::I8_SM80_128],
             Format::E4m3 | Format::E4m3FastAccumulation => &[&gemm::E4M3_SM80_16, &gemm::E4M3_SM80_64],
+            Format::E4m3Blocks => &[&gemm::BLOCK_SCALED_SM80_16, &gemm::BLOCK_SCALED_SM80_64],
             Format::WeightOnly => &[&gemm::WEIGHT_ONLY_16, &gemm::WEIGHT_ONLY_32],
             Format::Int4 => &[&gemm::INT4_SM80_16, &gemm::INT4_SM80_32],
         };
