@@ -1,6 +1,7 @@
 //! The op families. Each knows which cases are its own, and makes the inputs that `peers.py` makes.
 
 mod attention;
+mod block_scaled;
 mod copy;
 mod decode;
 mod elementwise;
@@ -22,6 +23,7 @@ type Found = Result<Option<Workload>, Malformed>;
 pub fn find(case: &Case) -> Found {
     let families = [
         attention::find,
+        block_scaled::find,
         copy::find,
         decode::find,
         elementwise::find,
