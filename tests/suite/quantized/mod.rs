@@ -5,6 +5,7 @@ mod convert;
 pub mod int4;
 mod linear;
 mod norm;
+mod oracles;
 mod properties;
 mod pytorch;
 mod weight_only;
@@ -22,6 +23,7 @@ pub fn register(suite: &mut Suite) {
     int4::register(suite);
     weight_only::register(suite);
     norm::register(suite);
+    oracles::register(suite);
     properties::register(suite);
     pytorch::register(suite);
 }

@@ -169,7 +169,13 @@ impl GroupReader<'_> {
     fn zero(&self, row: usize, group: usize) -> u16 {
         let of_group = [group * self.words(self.stored.shape[0]), 1];
         match self.stored.packing {
-            Packing::Gptq { qzeros, added, .. } => u16::from(self.field(qzeros, of_group, row)) + added,
+            Packing::Gptq { qzeros, added, .. } => {
+                // GPTQModel subtracts from whole words, so a zero point of 0 has borrowed from its neighbour.
+                let per_word = 32 / self.stored.bits as usize;
+                let ones = if self.stored.bits == 4 { 0x1111_1111 } else { 0x0101_0101 };
+                let word = qzeros[of_group[0] + row / per_word].wrapping_add(ones * i32::from(added));
+                self.field(&[word], [0, 1], row % per_word).into()
+            }
             Packing::Awq { qzeros, .. } => self.field(qzeros, of_group, awq_index(row)).into(),
             Packing::CompressedTensors { zero_points: Some(zeros), .. } => {
                 self.field(zeros, [group, self.groups], row).into()
