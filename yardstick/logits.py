@@ -1,19 +1,24 @@
 #!/usr/bin/env python3
 """Holds ferrokern's logits against those of transformers, on random checkpoints of a few layers.
 
-usage: logits.py CHECK_DECODING [--device gpu|sim] [--soak STEPS] [--only MODEL...]
+usage: logits.py CHECK_DECODING [--device gpu|sim] [--soak STEPS] [--only MODEL...] [--formats FORMAT...]
 
 CHECK_DECODING is the example of that name. For each model, transformers writes a 16-bit checkpoint and
 runs it twice over a prefill and 32 decode steps: in f32, and in the checkpoint's type. Exits 1 if
 ferrokern is more than twice as far from the first as the second is, by the largest error or by the root
 mean square, or if the example's own checks of graph replay and of memory fail.
+
+With --formats, the projections are stored in each of those, and transformers gets the weights that the
+format's own package reads from them. packers.py names the packages.
 """
 
 import argparse
+import itertools
 import json
 import subprocess
 import sys
 import tempfile
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -29,6 +34,8 @@ from transformers import (
     Qwen3Config,
 )
 
+import packers
+
 PROMPT_TOKENS = 150
 STEPS = 32
 VOCABULARY = 1003
@@ -39,6 +46,18 @@ ALLOWED_RATIO = 2.0
 DTYPES = {"bf16": torch.bfloat16, "f16": torch.float16}
 # Every shard is smaller than a model, so that the index is tested too.
 SHARD_SIZE = "2MB"
+FORMATS = {
+    "gptq": packers.gptq(4, 128),
+    "gptq-act-order": packers.gptq(4, 128, desc_act=True),
+    "gptq-8": packers.gptq(8, -1),
+    "gptq-v2": packers.gptq(4, 32, checkpoint_format="gptq_v2"),
+    "awq": packers.awq(128),
+    "packed": packers.compressed("pack", 4, "group", group_size=128),
+    "packed-zeros": packers.compressed("pack", 4, "group", group_size=128, symmetric=False, actorder="group"),
+    "int8": packers.compressed("int", 8, "channel"),
+    "float8": packers.compressed("float", 8, "channel"),
+    "block-fp8": packers.fp8([128, 128]),
+}
 
 
 def configs() -> dict[str, Any]:
@@ -125,14 +144,18 @@ def errors(logits: Tensor, exact: Tensor) -> tuple[float, float]:
     return float((logits - exact).abs().max()), float((logits - exact).square().mean().sqrt())
 
 
-def holds(arguments: argparse.Namespace, name: str, config: Any, dtype: str) -> bool:
+def holds(arguments: argparse.Namespace, name: str, config: Any, dtype: str, form: str | None) -> bool:
     torch.manual_seed(0)
     ids = torch.randint(VOCABULARY, (PROMPT_TOKENS + STEPS,))
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = stored = f"{scratch}/floats"
         write_checkpoint(config, DTYPES[dtype], folder)
+        if form:
+            name, stored, folder = f"{name} {form} ", f"{scratch}/quantized", f"{scratch}/dequantized"
+            packers.write_twins(Path(scratch, "floats"), FORMATS[form], Path(stored), Path(folder))
         exact = their_logits(folder, torch.float32, ids, "cpu")
         theirs = errors(their_logits(folder, DTYPES[dtype], ids, "cuda" if arguments.device == "gpu" else "cpu"), exact)
-        logits = our_logits(arguments, folder, dtype, ids)
+        logits = our_logits(arguments, stored, dtype, ids)
     if logits is None:
         print(f"{name:12}{dtype:5} FAILED: the example did")
         return False
@@ -152,9 +175,11 @@ def main() -> int:
     parser.add_argument("--soak", type=int, metavar="STEPS", help="then watch memory over this many steps")
     models = configs()
     parser.add_argument("--only", nargs="+", choices=models, default=models, help="check only these models")
+    parser.add_argument("--formats", nargs="+", choices=FORMATS, default=[None], help="store the weights as these")
     arguments = parser.parse_args()
     torch.set_grad_enabled(False)
-    verdicts = [holds(arguments, name, models[name], dtype) for dtype in DTYPES for name in arguments.only]
+    cases = itertools.product(DTYPES, arguments.only, arguments.formats)
+    verdicts = [holds(arguments, name, models[name], dtype, form) for dtype, name, form in cases]
     return 0 if all(verdicts) else 1
 
 

@@ -83,6 +83,16 @@ pub enum Error {
     #[non_exhaustive]
     Quantize { tensor: String, quantization: Quantization, cause: Box<ferrokern::Error> },
 
+    /// The library cannot take a quantized matrix, for its shape or its contents or in the type that the model runs in.
+    #[error("{path}: cannot load {}: {cause}", names::list(tensors))]
+    #[non_exhaustive]
+    StoredWeight { path: PathBuf, tensors: Vec<String>, cause: Box<ferrokern::Error> },
+
+    /// The weights were to be rounded at load, but are stored quantized.
+    #[error("cannot quantize {path} to {quantization}: it is quantized already")]
+    #[non_exhaustive]
+    AlreadyQuantized { path: PathBuf, quantization: Quantization },
+
     /// The tokenizer refused a text.
     #[error("{path} cannot encode the text: {cause}")]
     #[non_exhaustive]

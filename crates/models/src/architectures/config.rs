@@ -3,6 +3,7 @@
 use ferrokern::Activation;
 use serde_json::Value;
 
+use crate::checkpoint::Scheme;
 use crate::files::Settings;
 use crate::{ModelFiles, Result, generate};
 
@@ -28,17 +29,24 @@ pub(crate) fn model_type(files: &ModelFiles, expected: &[&str]) -> Result<String
     one_of(&mut files.settings("config.json")?, "model_type", expected)
 }
 
-/// The settings of config.json that are particular to this `model_type`.
+/// The settings of config.json that are particular to this `model_type`, which runs only from floats.
 pub(super) fn open(files: &ModelFiles, model_type: &str) -> Result<Settings> {
+    let mut config = open_quantized(files, model_type)?;
+    let has_only_floats = Scheme::read(&mut config).is_ok_and(|schemes| schemes.is_empty());
+    if has_only_floats {
+        return Ok(config);
+    }
+    let found: Value = files.settings("config.json")?.required("quantization_config")?;
+    let expected =
+        format!("none: a quantized {model_type} is not read, so use the model that it was made from");
+    Err(config.unsupported("quantization_config", found, expected))
+}
+
+/// The same with its `quantization_config`.
+pub(super) fn open_quantized(files: &ModelFiles, model_type: &str) -> Result<Settings> {
     let mut config = files.settings("config.json")?;
     // It comes first, so that another architecture is reported as that, and not by its settings.
     one_of(&mut config, "model_type", &[model_type])?;
-    if let Some(quantization) = config.optional("quantization_config")?.filter(|it| !is_only_an_fp8_cache(it))
-    {
-        let expected =
-            "none: quantized checkpoints are not read, so use the model that this one was made from";
-        return Err(config.unsupported("quantization_config", quantization, expected));
-    }
     config.only("add_cross_attention", false)?;
     config.only("is_encoder_decoder", false)?;
     config.only("pruned_heads", serde_json::Map::new())?;
@@ -50,19 +58,6 @@ pub(super) fn finish(config: Settings, harmless: &[&str]) -> Result<()> {
     // Old versions of transformers saved the settings for generation here.
     let generation: Vec<_> = generate::setting_names().collect();
     config.finish(&[harmless, HARMLESS, &generation].concat())
-}
-
-/// Whether a `quantization_config` of compressed-tensors leaves the model as it is, and only adds scales for its cache.
-fn is_only_an_fp8_cache(config: &Value) -> bool {
-    let is_empty = |value: &Value| value.is_null() || value.as_object().is_some_and(|it| it.is_empty());
-    let is_idle = |group: &Value| {
-        ["weights", "input_activations", "output_activations"].iter().all(|it| group[it].is_null())
-    };
-    let cache = &config["kv_cache_scheme"];
-    config["quant_method"] == "compressed-tensors"
-        && (cache["type"] == "float" && cache["num_bits"] == 8)
-        && config["config_groups"].as_object().is_none_or(|groups| groups.values().all(is_idle))
-        && ["sparsity_config", "transform_config"].iter().all(|it| is_empty(&config[it]))
 }
 
 /// The setting `name`, which must be one of `expected`.

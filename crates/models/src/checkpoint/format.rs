@@ -1,8 +1,33 @@
-//! The types that weights are stored in. For every kind of file, this is where stored bytes become a weight's values.
+//! The types that weights are stored in.
 
-use ferrokern::{Float, bf16, f16};
+use ferrokern::{Float, GgufType, bf16, f16};
 
-/// A stored type that loads.
+const BLOCKS: [(&str, GgufType); 12] = [
+    ("Q4_0", GgufType::Q4_0),
+    ("Q4_1", GgufType::Q4_1),
+    ("Q5_0", GgufType::Q5_0),
+    ("Q5_1", GgufType::Q5_1),
+    ("Q8_0", GgufType::Q8_0),
+    ("Q2_K", GgufType::Q2_K),
+    ("Q3_K", GgufType::Q3_K),
+    ("Q4_K", GgufType::Q4_K),
+    ("Q5_K", GgufType::Q5_K),
+    ("Q6_K", GgufType::Q6_K),
+    ("IQ4_NL", GgufType::IQ4_NL),
+    ("MXFP4", GgufType::MXFP4),
+];
+
+/// The quantized type that GGUF calls `name`, if it loads.
+pub fn blocks(name: &str) -> Option<GgufType> {
+    BLOCKS.iter().find(|(known, _)| *known == name).map(|&(_, blocks)| blocks)
+}
+
+/// All that load from a GGUF file, for a message.
+pub fn gguf_names() -> String {
+    format!("{}, {}", BLOCKS.map(|(name, _)| name).join(", "), Format::NAMES)
+}
+
+/// A stored type of floats.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Format {
     F32,

@@ -1,7 +1,10 @@
 //! A model's weights on disk, by name.
 
 mod format;
+mod matrix;
+mod quantized;
 mod safetensors;
+mod scheme;
 mod stored;
 
 use std::collections::BTreeMap;
@@ -10,16 +13,21 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use ferrokern::{Float, Stream, Tensor};
+pub(crate) use format::gguf_names;
+pub(crate) use matrix::QuantizedMatrix;
+pub(crate) use scheme::Scheme;
 pub(crate) use stored::Stored;
 
 use crate::{Error, ModelFiles, Result, names};
 
-/// A model's weights, in safetensors or GGUF, in one file or several. They may be stored as f32, f16 or bf16, and read
-/// as any of those.
+/// A model's weights, in safetensors or GGUF, in one file or several. Those of f32, f16 or bf16 may be read as
+/// any of the three. A [`Loader`](crate::decoder::Loader) also takes quantized matrices.
 pub struct Checkpoint {
     /// The one file, or the index.
     path: PathBuf,
     tensors: BTreeMap<String, Entry>,
+    /// How a safetensors checkpoint stores its quantized matrices.
+    schemes: Vec<Scheme>,
 }
 
 struct Entry {
@@ -42,7 +50,25 @@ impl Checkpoint {
             None => safetensors::open(files)?,
         };
         let tensors = tensors.into_iter().map(|stored| Entry { stored, shift: None, is_used: false.into() });
-        Ok(Self { tensors: by_name(&path, tensors, str::to_owned)?, path })
+        Ok(Self { tensors: by_name(&path, tensors, str::to_owned)?, path, schemes: Vec::new() })
+    }
+
+    pub(crate) fn with_schemes(self, schemes: Vec<Scheme>) -> Self {
+        Self { schemes, ..self }
+    }
+
+    /// Whether any of its matrices may be quantized.
+    pub(crate) fn is_quantized(&self) -> bool {
+        !self.schemes.is_empty() || self.tensors.values().any(|it| format::blocks(&it.stored.dtype).is_some())
+    }
+
+    pub(crate) fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// The bytes of all its tensors.
+    pub(crate) fn size(&self) -> u64 {
+        self.tensors.values().map(|entry| entry.stored.size()).sum()
     }
 
     /// Gives each tensor the name that `rename` makes of its stored one, so that a model asks for one spelling.
@@ -106,7 +132,7 @@ impl Checkpoint {
     /// The elements of `tensor`, rounded to `T`. It must have this `shape`, and be finite as `T`.
     pub fn read<T: Float>(&self, tensor: &str, shape: &[usize]) -> Result<Vec<T>> {
         let mut elements = Vec::new();
-        let Entry { stored, shift, .. } = self.find(tensor, shape)?;
+        let Entry { stored, shift, .. } = self.find_floats(tensor, shape)?;
         stored.read(*shift, |piece| {
             elements.extend_from_slice(piece);
             Ok(())
@@ -146,16 +172,18 @@ impl Checkpoint {
     }
 
     /// The same for `parts` that differ only in their first axis, along which it joins them. It tells `progress` how
-    /// many elements each piece had.
+    /// many bytes each piece had.
     pub(crate) fn upload_stacked<T: Float, const R: usize>(
         &self,
         stream: &Stream,
         parts: &[(&str, [usize; R])],
-        progress: impl Fn(usize),
+        progress: impl Fn(u64),
     ) -> Result<Tensor<T, R>> {
         // All shapes are checked first, so that only sizes which the files hold are allocated.
-        let found =
-            parts.iter().map(|(tensor, shape)| self.find(tensor, shape)).collect::<Result<Vec<_>>>()?;
+        let found = parts
+            .iter()
+            .map(|(tensor, shape)| self.find_floats(tensor, shape))
+            .collect::<Result<Vec<_>>>()?;
         let shape = std::array::from_fn(|axis| match axis {
             0 => parts.iter().fold(0usize, |rows, (_, shape)| rows.saturating_add(shape[0])),
             _ => parts.first().map_or(0, |(_, shape)| shape[axis]),
@@ -166,14 +194,18 @@ impl Checkpoint {
             part.stored.read(part.shift, |piece| {
                 end += piece.len();
                 stream.write(stacked.view_mut().reshape([len])?.slice(0, end - piece.len()..end)?, piece)?;
-                progress(piece.len());
+                progress(part.stored.format()?.bytes(piece.len()) as u64);
                 Ok(())
             })?;
         }
         Ok(stacked)
     }
 
-    /// Marks `tensor` as used. It must have this `shape`, and a type that loads.
+    fn find_floats(&self, tensor: &str, shape: &[usize]) -> Result<&Entry> {
+        self.find(tensor, shape).and_then(|entry| entry.stored.format().map(|_| entry))
+    }
+
+    /// Marks `tensor` as used. It must have this `shape`.
     fn find(&self, tensor: &str, shape: &[usize]) -> Result<&Entry> {
         let Some(entry @ Entry { stored, is_used, .. }) = self.tensors.get(tensor) else {
             return Err(Error::MissingTensor { path: self.path.clone(), tensor: tensor.to_owned() });
@@ -187,7 +219,7 @@ impl Checkpoint {
                 expected: shape.to_vec(),
             });
         }
-        stored.format().map(|_| entry)
+        Ok(entry)
     }
 }
 

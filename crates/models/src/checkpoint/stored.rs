@@ -1,14 +1,16 @@
-//! One tensor in a file. It is read in pieces, so the host never holds all of it.
+//! One tensor in a file. Floats are read in pieces, so the host never holds all of them.
 
+use std::fmt::Display;
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom};
 use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
+use bytemuck::Pod;
 use ferrokern::Float;
 
-use super::format::Format;
+use super::format::{self, Format};
 use crate::{Error, Result};
 
 /// Enough to hide the start of a read and of a copy to the device.
@@ -29,16 +31,44 @@ pub struct Stored {
 
 impl Stored {
     pub fn format(&self) -> Result<Format> {
-        Format::named(&self.dtype).ok_or_else(|| self.unknown_type())
+        Format::named(&self.dtype).ok_or_else(|| self.wrong_type(Format::NAMES))
     }
 
-    pub fn unknown_type(&self) -> Error {
-        Error::Unsupported {
-            path: self.path.to_path_buf(),
-            name: self.name.clone(),
-            found: format!("stored as {}", self.dtype),
-            expected: Format::NAMES.to_owned(),
+    /// Refuses a type of GGUF that no tensor may have.
+    pub fn check_gguf_type(&self) -> Result<()> {
+        let is_known = Format::named(&self.dtype).is_some() || format::blocks(&self.dtype).is_some();
+        if is_known { Ok(()) } else { Err(self.wrong_type(format::gguf_names())) }
+    }
+
+    pub fn wrong_type(&self, expected: impl Display) -> Error {
+        self.unsupported(format!("stored as {}", self.dtype), expected)
+    }
+
+    pub fn unsupported(&self, found: impl Display, expected: impl Display) -> Error {
+        let (found, expected) = (found.to_string(), expected.to_string());
+        Error::Unsupported { path: self.path.to_path_buf(), name: self.name.clone(), found, expected }
+    }
+
+    pub fn size(&self) -> u64 {
+        self.bytes.end - self.bytes.start
+    }
+
+    /// Its bytes as they are stored, at once. The last `E` is padded with zeros.
+    pub fn read_whole<E: Pod>(&self) -> Result<Vec<E>> {
+        let mut elements = vec![E::zeroed(); (self.size() as usize).div_ceil(size_of::<E>())];
+        let bytes = &mut bytemuck::cast_slice_mut(&mut elements)[..self.size() as usize];
+        self.open()?.read_exact(bytes).map_err(|cause| self.unreadable(cause))?;
+        Ok(elements)
+    }
+
+    pub fn is_all_zeros(&self) -> Result<bool> {
+        let mut pieces = self.pieces(PIECE_ELEMENTS)?;
+        while let Some(piece) = pieces.next()? {
+            if piece.iter().any(|&byte| byte != 0) {
+                return Ok(false);
+            }
         }
+        Ok(true)
     }
 
     /// Hands `take` the elements plus `shift`, in order and a piece at a time. They must be finite as `T`.
@@ -76,10 +106,13 @@ impl Stored {
         Ok(true)
     }
 
+    fn open(&self) -> Result<File> {
+        let seek = |mut file: File| file.seek(SeekFrom::Start(self.bytes.start)).map(|_| file);
+        File::open(&self.path).and_then(seek).map_err(|cause| self.unreadable(cause))
+    }
+
     fn pieces(&self, piece_bytes: usize) -> Result<Pieces<'_>> {
-        let open = |mut file: File| file.seek(SeekFrom::Start(self.bytes.start)).map(|_| file);
-        let file = File::open(&self.path).and_then(open).map_err(|cause| self.unreadable(cause))?;
-        let left = self.bytes.end - self.bytes.start;
+        let (file, left) = (self.open()?, self.size());
         Ok(Pieces { tensor: self, file, left, buffer: vec![0; left.min(piece_bytes as u64) as usize] })
     }
 

@@ -15,6 +15,7 @@ mod scales;
 mod scheduler;
 mod sequence;
 mod step_inputs;
+mod table;
 mod weights;
 
 pub use batch::{Batch, Step};
@@ -31,6 +32,7 @@ pub use sampling::{Penalties, Sampling};
 pub use scales::CacheScales;
 pub use scheduler::Scheduler;
 pub use sequence::Sequence;
+pub use table::Table;
 pub use weights::{Loader, Weights};
 
 /// A causal language model whose weights and activations are `T`.
@@ -40,6 +42,11 @@ pub trait Decoder<T>: Send + Sync {
 
     /// That of all its layers' weights.
     fn quantization(&self) -> Option<Quantization>;
+
+    /// Whether its head is a [`Table::Quantized`], which needs a buffer of its own.
+    fn has_quantized_head(&self) -> bool {
+        false
+    }
 
     /// The scales for an FP8 cache, if its checkpoint has them.
     fn cache_scales(&self) -> Option<&CacheScales> {

@@ -23,6 +23,8 @@ pub struct Pass<T> {
     pub gathered: Tensor<T, 2>,
     /// A row for each sequence: what the head reads.
     pub last: Tensor<T, 2>,
+    /// What a quantized head writes. It is large, so a batch lends the same one to each of its passes.
+    pub(super) rounded_logits: Option<Tensor<T, 2>>,
 }
 
 impl<T: Float> Pass<T> {
@@ -45,6 +47,7 @@ impl<T: Float> Pass<T> {
             expanded: input(expanded)?,
             gathered: stream.zeros([rows, hidden])?,
             last: stream.zeros([rows, hidden])?,
+            rounded_logits: None,
         })
     }
 

@@ -1,4 +1,4 @@
-//! A layer's matrix product, with weights of 16, 8 or 4 bits.
+//! A layer's matrix product, with weights that may be quantized.
 
 use ferrokern::{
     Activation, Float, Linear, Op, QuantizedWeight, Result, Stream, Tensor, Transpose, WeightOnlyLinear,
@@ -18,6 +18,7 @@ enum Weight<T> {
     Transposed(Tensor<T, 2>),
     Bytes(Bytes),
     Int4(QuantizedWeight<T>),
+    Stored(QuantizedWeight<T>),
 }
 
 impl<T: Float> Projection<T> {
@@ -29,6 +30,11 @@ impl<T: Float> Projection<T> {
     /// With a `weight` of `[inputs, outputs]`.
     pub fn transposed(weight: Tensor<T, 2>) -> Self {
         Self { weight: Weight::Transposed(weight), bias: None }
+    }
+
+    /// With a `weight` of `[outputs, inputs]` that its checkpoint stores quantized.
+    pub fn weight_only(weight: QuantizedWeight<T>) -> Self {
+        Self { weight: Weight::Stored(weight), bias: None }
     }
 
     /// Adds `bias` to each row of the output.
@@ -45,7 +51,7 @@ impl<T: Float> Projection<T> {
                 let mut rows = stream.zeros(columns.view().transpose().shape())?;
                 Transpose::new(&columns).launch(stream, &mut rows).map(|()| rows)?
             }
-            Weight::Bytes(_) | Weight::Int4(_) => return Ok(self),
+            Weight::Bytes(_) | Weight::Int4(_) | Weight::Stored(_) => return Ok(self),
         };
         let shape = rows.shape();
         let weight = match Bytes::zeros(stream, shape, quantization)? {
@@ -58,10 +64,10 @@ impl<T: Float> Projection<T> {
         Ok(Self { weight, ..self })
     }
 
-    /// The form of its weight, unless that is `T`.
+    /// What [`quantize`](Self::quantize) has rounded its weight to.
     pub fn quantization(&self) -> Option<Quantization> {
         match self.weight {
-            Weight::Float(_) | Weight::Transposed(_) => None,
+            Weight::Float(_) | Weight::Transposed(_) | Weight::Stored(_) => None,
             Weight::Bytes(Bytes::Int8(_)) => Some(Quantization::Int8),
             Weight::Bytes(Bytes::Fp8(_)) => Some(Quantization::Fp8),
             Weight::Int4(_) => Some(Quantization::Int4),
@@ -117,7 +123,9 @@ impl<T: Float> Product<'_, T> {
         match (&self.projection.weight, bytes) {
             (Weight::Float(weight), _) => launch!(Linear::new(floats, weight)),
             (Weight::Transposed(weight), _) => launch!(Linear::new(floats, weight.view().transpose())),
-            (Weight::Int4(weight), _) => launch!(WeightOnlyLinear::new(floats, weight)),
+            (Weight::Int4(weight) | Weight::Stored(weight), _) => {
+                launch!(WeightOnlyLinear::new(floats, weight))
+            }
             (Weight::Bytes(Bytes::Int8(weight)), Some(Bytes::Int8(input))) => launch!(input.times(weight)),
             (Weight::Bytes(Bytes::Fp8(weight)), Some(Bytes::Fp8(input))) => launch!(input.times(weight)),
             (Weight::Bytes(_), _) => panic!("a decoder's layers must have the quantization that it reports"),

@@ -1,9 +1,10 @@
 //! Where a model's weights come from.
 
-use ferrokern::{Float, Stream, Tensor};
-use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use ferrokern::{BiasActivation, Float, Op, QuantizedWeight, Stream, Tensor};
+use indicatif::{DecimalBytes, ProgressBar, ProgressFinish, ProgressStyle};
 
-use super::{Projection, Quantization};
+use super::{Projection, Quantization, Table};
+use crate::checkpoint::QuantizedMatrix;
 use crate::{Checkpoint, Error, Result};
 
 /// A source of weights on a device: a checkpoint, or for a benchmark a random number generator.
@@ -34,6 +35,11 @@ pub trait Weights<T: Float> {
     fn projection(&mut self, parts: &[(&str, usize)], columns: usize) -> Result<Projection<T>, Self::Error> {
         self.stacked(parts, columns).map(Projection::new)
     }
+
+    /// The [matrix](Self::matrix) `name` as embeddings or a head, which the source may hold quantized.
+    fn table(&mut self, name: &str, shape: [usize; 2]) -> Result<Table<T>, Self::Error> {
+        self.matrix(name, shape).map(Table::Float)
+    }
 }
 
 /// Moves a checkpoint's weights to a device. It shows that on stderr: as a bar on a terminal, else as one line.
@@ -47,12 +53,11 @@ pub struct Loader<'a> {
 impl<'a> Loader<'a> {
     /// Loads onto the device of `stream`, and gives each [`Projection`] this `quantization`.
     pub fn new(checkpoint: &'a Checkpoint, stream: &'a Stream, quantization: Option<Quantization>) -> Self {
-        let elements: usize =
-            checkpoint.float_tensors().map(|(_, shape)| shape.iter().product::<usize>()).sum();
+        let bytes = checkpoint.size();
         let style =
             ProgressStyle::with_template("{msg} {wide_bar} {percent}%").expect("the template is valid");
-        let bar = ProgressBar::new(elements as u64).with_style(style).with_finish(ProgressFinish::AndClear);
-        let bar = bar.with_message(format!("Loading {:.1} million weights", elements as f64 / 1e6));
+        let bar = ProgressBar::new(bytes).with_style(style).with_finish(ProgressFinish::AndClear);
+        let bar = bar.with_message(format!("Loading {} of weights", DecimalBytes(bytes)));
         if bar.is_hidden() {
             eprintln!("{}", bar.message());
         }
@@ -81,7 +86,40 @@ impl<'a> Loader<'a> {
         shape: impl Fn(usize) -> [usize; R],
     ) -> Result<Tensor<T, R>> {
         let parts = Vec::from_iter(parts.iter().map(|&(name, rows)| (name, shape(rows))));
-        self.checkpoint.upload_stacked(self.stream, &parts, |elements| self.bar.inc(elements as u64))
+        self.checkpoint.upload_stacked(self.stream, &parts, |bytes| self.bar.inc(bytes))
+    }
+
+    /// Each of `parts`, if it is stored quantized.
+    fn find_quantized(
+        &self,
+        parts: &[(&str, usize)],
+        columns: usize,
+    ) -> Result<Vec<Option<QuantizedMatrix<'a>>>> {
+        if let Some(quantization) = self.quantization.filter(|_| self.checkpoint.is_quantized()) {
+            return Err(Error::AlreadyQuantized { path: self.checkpoint.path().to_owned(), quantization });
+        }
+        parts.iter().map(|&(name, rows)| self.checkpoint.quantized(name, [rows, columns])).collect()
+    }
+
+    fn load<T: Float>(&self, parts: &[QuantizedMatrix]) -> Result<QuantizedWeight<T>> {
+        let weight = QuantizedMatrix::load(self.stream, parts)?;
+        self.bar.inc(parts.iter().map(QuantizedMatrix::size).sum());
+        Ok(weight)
+    }
+
+    /// `parts` as one weight in their stored formats, if those can share a product.
+    fn stored<T: Float>(
+        &self,
+        parts: &[(&str, usize)],
+        columns: usize,
+    ) -> Result<Option<QuantizedWeight<T>>> {
+        let found: Option<Vec<_>> = self.find_quantized(parts, columns)?.into_iter().collect();
+        match found {
+            Some(found) if !found.is_empty() && QuantizedMatrix::share_an_order(&found)? => {
+                self.load(&found).map(Some)
+            }
+            _ => Ok(None),
+        }
     }
 }
 
@@ -97,11 +135,38 @@ impl<T: Float> Weights<T> for Loader<'_> {
     }
 
     fn stacked(&mut self, parts: &[(&str, usize)], columns: usize) -> Result<Tensor<T, 2>> {
-        self.upload(parts, |rows| [rows, columns])
+        let found = self.find_quantized(parts, columns)?;
+        if found.iter().all(Option::is_none) {
+            return self.upload(parts, |rows| [rows, columns]);
+        }
+        // Each part has shown that its file holds it before their sum is allocated.
+        let part = |(found, &part): (_, &(&str, usize))| match found {
+            Some(matrix) => {
+                Ok(self.stream.upload(&self.load(&[matrix])?.dequantize(self.stream)?, [part.1, columns])?)
+            }
+            None => self.upload(&[part], |rows| [rows, columns]),
+        };
+        let matrices = found.into_iter().zip(parts).map(part).collect::<Result<Vec<_>>>()?;
+        let (mut stacked, mut end) = (self.stream.zeros([parts.iter().map(|it| it.1).sum(), columns])?, 0);
+        for (matrix, (_, rows)) in matrices.iter().zip(parts) {
+            end += rows;
+            BiasActivation::new(matrix).launch(self.stream, stacked.view_mut().slice(0, end - rows..end)?)?;
+        }
+        Ok(stacked)
     }
 
     fn projection(&mut self, parts: &[(&str, usize)], columns: usize) -> Result<Projection<T>> {
+        if let Some(weight) = self.stored(parts, columns)? {
+            return Ok(Projection::weight_only(weight));
+        }
         let name = parts.first().map_or("", |(name, _)| name);
         self.stacked(parts, columns).and_then(|weight| self.quantized(name, Projection::new(weight)))
+    }
+
+    fn table(&mut self, name: &str, shape @ [rows, columns]: [usize; 2]) -> Result<Table<T>> {
+        match self.stored(&[(name, rows)], columns)? {
+            Some(weight) => Ok(Table::Quantized(weight)),
+            None => self.matrix(name, shape).map(Table::Float),
+        }
     }
 }

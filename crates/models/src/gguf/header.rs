@@ -12,7 +12,7 @@ use gguf_rs_lib::format::{
 };
 use serde_json::{Map, Number, Value};
 
-use crate::checkpoint::Stored;
+use crate::checkpoint::{Stored, gguf_names};
 use crate::{Error, Result};
 
 pub struct Header {
@@ -109,7 +109,9 @@ impl Reader {
             dtype: format!("type {}", info.tensor_type),
             bytes: 0..0,
         };
-        let Ok(dtype) = GGUFTensorType::from_u32(info.tensor_type) else { return Err(stored.unknown_type()) };
+        let Ok(dtype) = GGUFTensorType::from_u32(info.tensor_type) else {
+            return Err(stored.wrong_type(gguf_names()));
+        };
         info.validate().map_err(|cause| self.fault(&format!("`{name}`"), cause))?;
         if !info.offset.is_multiple_of(alignment) {
             return Err(self.malformed(format!("the offset of `{name}` is no multiple of {alignment}")));

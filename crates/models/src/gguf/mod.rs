@@ -43,7 +43,7 @@ impl Gguf {
     fn part(path: PathBuf, index: usize, count: usize) -> Result<Self> {
         let Header { metadata, tensors } = Header::read(&path)?;
         // A type that does not load is refused now, before further parts are fetched or any memory is taken.
-        tensors.iter().try_for_each(|tensor| tensor.format().map(drop))?;
+        tensors.iter().try_for_each(Stored::check_gguf_type)?;
         let part = Self { path, metadata, tensors };
         let mut split = part.settings("split.");
         // Merging the parts leaves a count of 0.

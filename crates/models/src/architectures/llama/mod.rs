@@ -8,16 +8,14 @@ mod residual;
 mod settings;
 mod variants;
 
-use ferrokern::{
-    Activation, Embedding, Float, GatedActivation, Linear, Op, RmsNorm, Stream, Tensor, View, ViewMut,
-};
+use ferrokern::{Activation, Float, GatedActivation, Op, RmsNorm, Stream, Tensor, View, ViewMut};
 use layer::Layer;
 use residual::Residual;
 pub use settings::LlamaSettings;
 pub(super) use variants::MODEL_TYPES;
 
 use crate::decoder::{
-    CacheScales, Decoder, Dimensions, Loader, PagedCache, Pass, Places, Quantization, Weights,
+    CacheScales, Decoder, Dimensions, Loader, PagedCache, Pass, Places, Quantization, Table, Weights,
 };
 use crate::{ModelFiles, Result};
 
@@ -27,13 +25,13 @@ const HARMLESS_TENSORS: &[&str] = &["*.rotary_emb.inv_freq"];
 /// A Llama, Mistral, Qwen2, Qwen3 or Gemma 3 whose weights and activations are `T`.
 pub struct Llama<T> {
     settings: LlamaSettings,
-    tokens: Tensor<T, 2>,
+    tokens: Table<T>,
     /// A row of the factor on the embeddings, since no op multiplies by a number.
     token_scale: Option<Tensor<T, 1>>,
     layers: Vec<Layer<T>>,
     output_norm: Tensor<T, 1>,
     /// Without one, the table of tokens serves.
-    head: Option<Tensor<T, 2>>,
+    head: Option<Table<T>>,
     cache_scales: Option<CacheScales>,
 }
 
@@ -60,22 +58,27 @@ impl<T: Float> Llama<T> {
     pub fn new<W: Weights<T>>(settings: LlamaSettings, weights: &mut W) -> Result<Self, W::Error> {
         let (Dimensions { layers, hidden, vocabulary, .. }, names) = (settings.dimensions, settings.names);
         Ok(Self {
-            tokens: weights.matrix(names.tokens, [vocabulary, hidden])?,
+            tokens: weights.table(names.tokens, [vocabulary, hidden])?,
             layers: (0..layers)
                 .map(|index| Layer::new(&settings, index, weights))
                 .collect::<Result<_, _>>()?,
             output_norm: weights.vector(names.output_norm, hidden)?,
-            head: (!settings.tied).then(|| weights.matrix(names.head, [vocabulary, hidden])).transpose()?,
+            head: (!settings.tied).then(|| weights.table(names.head, [vocabulary, hidden])).transpose()?,
             token_scale: None,
             cache_scales: None,
             settings,
         })
     }
 
+    fn head(&self) -> &Table<T> {
+        self.head.as_ref().unwrap_or(&self.tokens)
+    }
+
     fn embed(&self, stream: &Stream, ids: View<i32, 1>, pass: &mut Pass<T>) -> ferrokern::Result<()> {
-        let look_up = Embedding::new(&self.tokens, ids);
-        let Some(scale) = &self.token_scale else { return look_up.launch(stream, &mut pass.hidden) };
-        look_up.launch(stream, &mut pass.branch)?;
+        let Some(scale) = &self.token_scale else {
+            return self.tokens.look_up(stream, ids, &mut pass.hidden);
+        };
+        self.tokens.look_up(stream, ids, &mut pass.branch)?;
         let scale = scale.view().broadcast(pass.branch.shape())?;
         GatedActivation::new(Activation::Identity, &pass.branch, scale).launch(stream, &mut pass.hidden)
     }
@@ -88,6 +91,10 @@ impl<T: Float> Decoder<T> for Llama<T> {
 
     fn quantization(&self) -> Option<Quantization> {
         self.layers.first()?.qkv.quantization()
+    }
+
+    fn has_quantized_head(&self) -> bool {
+        matches!(self.head(), Table::Quantized(_))
     }
 
     fn cache_scales(&self) -> Option<&CacheScales> {
@@ -111,7 +118,7 @@ impl<T: Float> Decoder<T> for Llama<T> {
         logits: ViewMut<f32, 2>,
     ) -> ferrokern::Result<()> {
         self.embed(stream, places.ids, pass)?;
-        let Pass { hidden, branch, normed, qkv, query, mixed, expanded, gathered, last } = pass;
+        let Pass { hidden, branch, normed, qkv, query, mixed, expanded, gathered, last, .. } = pass;
         let settings = &self.settings;
         let mut residual = Residual::new(stream, settings, hidden, branch);
         for (index, layer) in self.layers.iter().enumerate() {
@@ -130,6 +137,6 @@ impl<T: Float> Decoder<T> for Llama<T> {
         }
         let last_hidden = places.last_rows(stream, residual.finish()?, gathered)?;
         settings.norm(RmsNorm::new(last_hidden, &self.output_norm)).launch(stream, &mut *last)?;
-        Linear::new(&*last, self.head.as_ref().unwrap_or(&self.tokens)).f32_output().launch(stream, logits)
+        self.head().logits(stream, pass, logits)
     }
 }

@@ -36,7 +36,7 @@ fn a_setting_that_is_not_implemented() {
             json!({"partial_rotary_factor": 0.5}),
             "rope_parameters.partial_rotary_factor",
         ),
-        (llama(), "quantization_config", json!({"quant_method": "awq"}), "quantization_config"),
+        (gpt2(), "quantization_config", json!({"quant_method": "awq"}), "quantization_config"),
         (gpt2(), "is_causal", json!(false), "is_causal"),
         (gpt2(), "n_head", json!(3), "n_head"),
         (gpt2(), "activation_function", json!("swish"), "swish"),

@@ -123,7 +123,7 @@ fn a_setting_that_is_not_implemented() {
         ("gemma3", "query_pre_attn_scalar", json!(0), "positive"),
         ("gemma3", "rope_scaling", json!({"rope_type": "dynamic"}), "dynamic"),
         ("gemma3-multimodal", "text_config", json!({"model_type": "llama"}), "text_config.model_type"),
-        ("gemma3-multimodal", "quantization_config", json!({"quant_method": "awq"}), "awq"),
+        ("gemma3-multimodal", "quantization_config", json!({"quant_method": "hqq"}), "hqq"),
     ] {
         let model = saved(name);
         model.set("config.json", setting, value);

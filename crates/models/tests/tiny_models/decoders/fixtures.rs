@@ -29,11 +29,20 @@ pub fn saved(name: &str) -> TinyModel {
     model
 }
 
+/// The logits of a `model` that `make_quantized.py` wrote.
+pub fn quantized_logits_of(model: &str) -> Rows {
+    let lines = fs::read_to_string(path("quantized/logits.jsonl")).unwrap();
+    let mut cases = lines.lines().map(|line| serde_json::from_str::<Case>(line).unwrap());
+    cases.find(|case| case.model == model).unwrap().logits
+}
+
 /// A checkpoint, some changes to its config.json, and the logits at the places of `forward::logits`.
 #[derive(Deserialize)]
 pub struct Case {
     pub model: String,
+    #[serde(default)]
     set: Map<String, Value>,
+    #[serde(default)]
     unset: Vec<String>,
     pub logits: Rows,
 }

@@ -13,6 +13,7 @@ mod invariance;
 mod quantized;
 mod reference;
 mod requests;
+mod stored;
 mod streaming;
 mod tokens;
 

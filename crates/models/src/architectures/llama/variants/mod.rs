@@ -10,6 +10,7 @@ use ferrokern::Stream;
 
 use super::LlamaSettings;
 use crate::architectures::config;
+use crate::checkpoint::Scheme;
 use crate::{Checkpoint, ModelFiles, Result};
 
 pub const MODEL_TYPES: &[&str] = &["llama", "mistral", "qwen2", "qwen3", "gemma3_text", "gemma3"];
@@ -17,7 +18,8 @@ pub const MODEL_TYPES: &[&str] = &["llama", "mistral", "qwen2", "qwen3", "gemma3
 /// The model's settings, and its checkpoint under the names that those give.
 pub fn open(files: &ModelFiles, stream: &Stream) -> Result<(LlamaSettings, Checkpoint)> {
     let model_type = config::model_type(files, MODEL_TYPES)?;
-    let file = config::open(files, &model_type)?;
+    let mut file = config::open_quantized(files, &model_type)?;
+    let schemes = Scheme::read(&mut file)?;
     let settings = match model_type.as_str() {
         "mistral" => mistral::settings(file, stream),
         "qwen2" => qwen2::settings(file, stream),
@@ -26,7 +28,7 @@ pub fn open(files: &ModelFiles, stream: &Stream) -> Result<(LlamaSettings, Check
         "gemma3" => gemma3::text_settings(file, stream),
         _ => llama::settings(file, stream),
     }?;
-    let checkpoint = Checkpoint::open(files)?;
+    let checkpoint = Checkpoint::open(files)?.with_schemes(schemes);
     let checkpoint =
         if model_type == "gemma3" { gemma3::text_model(checkpoint) } else { checkpoint.renamed(with_prefix) };
     Ok((settings, checkpoint?))

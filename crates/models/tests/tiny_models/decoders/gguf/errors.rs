@@ -7,7 +7,7 @@ use ferrokern_models::{ChatTemplate, Embedder, Error, ModelFiles};
 use gguf_rs_lib::format::MetadataValue::{Bool, F32, I32, U32};
 use gguf_rs_lib::format::TensorInfo;
 
-use super::{Edited, MISTRAL, fixture, list, load, string};
+use super::{BLOCKS, Edited, MISTRAL, fixture, list, load, string};
 use crate::errors::assert_fails;
 use crate::heap;
 
@@ -20,9 +20,9 @@ fn llama() -> Edited {
 
 #[test]
 fn a_type_that_does_not_load() {
-    for (number, name) in [(8, "Q8_0"), (39, "MXFP4"), (24, "I8"), (999, "type 999")] {
-        let file = llama().tensor(UP, |tensor| tensor.tensor_type = number);
-        assert_fails!(file.load(), Unsupported, FILE, UP, name, "F32, F16 or BF16");
+    for (number, name) in [(23, "IQ4_XS"), (35, "TQ2_0"), (24, "I8"), (999, "type 999")] {
+        let file = llama().tensor(UP, |it| (it.tensor_type, it.dimensions) = (number, vec![256, 1]));
+        assert_fails!(file.load(), Unsupported, FILE, UP, name, "Q4_0, Q4_1", "MXFP4, F32, F16 or BF16");
     }
 }
 
@@ -173,7 +173,7 @@ fn any_damage_to_a_header_loads_or_is_refused_by_name_in_little_memory() {
     const EXTREMES: [u64; 8] = [0, 1, 5, 255, 1 << 22, u32::MAX as u64, 1 << 62, u64::MAX];
     let mut random = fastrand::Rng::with_seed(17);
     let (mut loaded, mut refused) = (0, 0);
-    for name in ["llama.gguf", "qwen2.gguf", "gemma3.gguf"] {
+    for name in ["llama.gguf", "qwen2.gguf", "gemma3.gguf", BLOCKS] {
         let (file, whole) = (Edited::new(name), fs::read(fixture(name)).unwrap());
         for case in 0..700 {
             let mut bytes = whole.clone();
@@ -188,7 +188,7 @@ fn any_damage_to_a_header_loads_or_is_refused_by_name_in_little_memory() {
                 }
             }
             let path = file.write(FILE, &bytes);
-            let (outcome, peak) = heap::peak(|| load::<f32>(&path).and_then(|it| it.tokenize("the river")));
+            let (outcome, peak) = heap::peak(|| load::<f16>(&path).and_then(|it| it.tokenize("the river")));
             assert!(peak < 8 << 20, "case {case} of {name} took {peak} bytes");
             match outcome {
                 Ok(_) => loaded += 1,

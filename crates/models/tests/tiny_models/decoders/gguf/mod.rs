@@ -2,6 +2,7 @@
 
 mod errors;
 mod models;
+mod quantized;
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -14,6 +15,7 @@ use tempfile::TempDir;
 use super::fixtures;
 
 const ALIGNMENT: usize = 32;
+const BLOCKS: &str = "../quantized/blocks.gguf";
 const MISTRAL: [&str; 2] = ["mistral-00001-of-00002.gguf", "mistral-00002-of-00002.gguf"];
 
 fn fixture(name: &str) -> PathBuf {

@@ -1,0 +1,138 @@
+//! Takes a quantized matrix from its file to a device.
+
+use bytemuck::{Pod, cast_slice};
+use ferrokern::{Float, QuantizedWeight, StoredScales, StoredWeight, Stream, bf16, f16};
+
+use super::Stored;
+use super::format::Format;
+use super::scheme::Layout;
+use crate::{Error, Result};
+
+/// The tensors of one matrix, whose types and shapes have been checked.
+pub struct QuantizedMatrix<'a> {
+    pub(super) layout: Layout,
+    pub(super) shape: [usize; 2],
+    /// The rows and the columns that share a scale.
+    pub(super) block: [usize; 2],
+    pub(super) values: &'a Stored,
+    pub(super) scales: Option<&'a Stored>,
+    pub(super) zeros: Option<&'a Stored>,
+    pub(super) g_idx: Option<&'a Stored>,
+}
+
+impl<'a> QuantizedMatrix<'a> {
+    pub(super) fn new(layout: Layout, shape: [usize; 2], block: [usize; 2], values: &'a Stored) -> Self {
+        Self { layout, shape, block, values, scales: None, zeros: None, g_idx: None }
+    }
+
+    /// Its bytes in the file.
+    pub fn size(&self) -> u64 {
+        [Some(self.values), self.scales, self.zeros, self.g_idx].into_iter().flatten().map(Stored::size).sum()
+    }
+
+    /// Whether `parts` have one act-order, as those of one product must.
+    pub fn share_an_order(parts: &[Self]) -> Result<bool> {
+        let orders = parts.iter().map(Self::read_g_idx).collect::<Result<Vec<_>>>()?;
+        Ok(orders.array_windows().all(|[a, b]| a == b))
+    }
+
+    /// `parts`, one below the other. There must be at least one.
+    pub fn load<T: Float>(stream: &Stream, parts: &[Self]) -> Result<QuantizedWeight<T>> {
+        let contents = parts.iter().map(Self::read).collect::<Result<Vec<_>>>()?;
+        let stored =
+            Vec::from_iter(parts.iter().zip(&contents).map(|(part, contents)| part.stored(contents)));
+        QuantizedWeight::load(stream, &stored).map_err(|cause| Error::StoredWeight {
+            path: parts[0].values.path.to_path_buf(),
+            tensors: parts.iter().map(|part| part.values.name.clone()).collect(),
+            cause: Box::new(cause),
+        })
+    }
+
+    /// The small tensors come first, so that a fault in them shows before the large one is read.
+    fn read(&self) -> Result<Contents> {
+        let g_idx = self.read_g_idx()?;
+        if let Some(scales) = self.scales {
+            scales.read::<f32>(None, |_| Ok(()))?;
+        }
+        Ok(Contents {
+            g_idx,
+            scales: Bytes::read(self.scales)?,
+            zeros: Bytes::read(self.zeros)?,
+            values: Bytes::read(Some(self.values))?,
+        })
+    }
+
+    /// The group of each column, unless they are in order. The library would not say which part has a bad one.
+    fn read_g_idx(&self) -> Result<Option<Vec<i32>>> {
+        let Some(stored) = self.g_idx else { return Ok(None) };
+        let ([_, k], [_, group], ids) = (self.shape, self.block, stored.read_whole::<i32>()?);
+        let mut sizes = vec![0; k.div_ceil(group)];
+        for (column, &id) in ids.iter().enumerate() {
+            let expected = match usize::try_from(id).ok().and_then(|id| sizes.get_mut(id)) {
+                Some(size) if *size < group => {
+                    *size += 1;
+                    continue;
+                }
+                Some(_) => format!("each group only {group} times"),
+                None => format!("a group below {}", sizes.len()),
+            };
+            return Err(stored.unsupported(format!("{id} in column {column}"), expected));
+        }
+        Ok((!ids.is_sorted()).then_some(ids))
+    }
+
+    fn stored<'b>(&self, Contents { values, scales, zeros, g_idx }: &'b Contents) -> StoredWeight<'b> {
+        let Self { shape, block: block @ [_, group], .. } = *self;
+        let scales: StoredScales = match self.scales.and_then(|stored| stored.format().ok()) {
+            Some(Format::F16) => scales.get::<f16>().into(),
+            Some(Format::Bf16) => scales.get::<bf16>().into(),
+            Some(Format::F32) | None => scales.get::<f32>().into(),
+        };
+        let weight = match self.layout {
+            Layout::Gguf(blocks) => StoredWeight::gguf(blocks, values.get(), shape),
+            Layout::Gptq { bits, is_v2: false } => {
+                StoredWeight::gptq(bits, values.get(), zeros.get(), scales, shape, group)
+            }
+            Layout::Gptq { bits, is_v2: true } => {
+                StoredWeight::gptq_v2(bits, values.get(), zeros.get(), scales, shape, group)
+            }
+            Layout::Awq => StoredWeight::awq(values.get(), zeros.get(), scales, shape, group),
+            Layout::Packed { bits, has_zeros } => {
+                let zeros = has_zeros.then(|| zeros.get());
+                StoredWeight::compressed_tensors(bits, values.get(), zeros, scales, shape, group)
+            }
+            Layout::Int8 => StoredWeight::int8(values.get(), scales, shape, block),
+            Layout::E4m3 | Layout::BlockFp8 => StoredWeight::e4m3(values.get(), scales, shape, block),
+        };
+        match g_idx {
+            Some(g_idx) => weight.g_idx(g_idx),
+            None => weight,
+        }
+    }
+}
+
+struct Contents {
+    values: Bytes,
+    scales: Bytes,
+    zeros: Bytes,
+    g_idx: Option<Vec<i32>>,
+}
+
+/// A tensor as it is stored, aligned for any of its types.
+#[derive(Default)]
+struct Bytes {
+    words: Vec<u32>,
+    len: usize,
+}
+
+impl Bytes {
+    /// A tensor that the format lacks has none.
+    fn read(stored: Option<&Stored>) -> Result<Self> {
+        let Some(stored) = stored else { return Ok(Self::default()) };
+        Ok(Self { words: stored.read_whole()?, len: stored.size() as usize })
+    }
+
+    fn get<E: Pod>(&self) -> &[E] {
+        cast_slice(&cast_slice::<_, u8>(&self.words)[..self.len])
+    }
+}
