@@ -7,10 +7,11 @@
 //! The prompts run together, in steps so small that one is cut into chunks and shares a step with a decode.
 //!
 //! expected.jsonl is from transformers 5.17, on a CPU, in f32. A margin is the gap between a step's two best
-//! logits.
+//! logits. quantized.jsonl is the same from transformers 5.27, for the files that quantize_smollm2.py has build 9222 of
+//! llama.cpp write.
 
 use std::cmp::Reverse;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
@@ -20,7 +21,7 @@ use ferrokern_models::decoder::{Limits, Request};
 use ferrokern_models::{DeviceKind, Generator, ModelFiles, Precision};
 use serde::Deserialize;
 
-const EXPECTED: &str = include_str!("expected.jsonl");
+const EXPECTED: &str = concat!(include_str!("expected.jsonl"), include_str!("quantized.jsonl"));
 /// Rounding to 16 bits may decide a closer step either way, so the comparison ends before it.
 const LEAST_MARGIN: f32 = 0.3;
 const STEP_TOKENS: usize = 6;
@@ -28,7 +29,7 @@ const STEP_TOKENS: usize = 6;
 /// Checks a model's greedy tokens against those of Hugging Face transformers
 #[derive(Parser)]
 struct Options {
-    /// HuggingFaceTB/SmolLM2-135M-Instruct or openai-community/gpt2
+    /// HuggingFaceTB/SmolLM2-135M-Instruct or openai-community/gpt2, or the path of a file from quantize_smollm2.py
     model: String,
 
     /// A folder that holds the model, in place of a download
@@ -63,8 +64,8 @@ impl Case {
 fn main() -> Result<()> {
     let options = Options::parse();
     let mut cases: Vec<Case> = EXPECTED.lines().map(serde_json::from_str).collect::<Result<_, _>>()?;
-    cases.retain(|case| case.model == options.model);
-    ensure!(!cases.is_empty(), "expected.jsonl has no prompts for {}", options.model);
+    cases.retain(|case| Path::new(&options.model).ends_with(&case.model));
+    ensure!(!cases.is_empty(), "there are no prompts for {}", options.model);
     ensure!(options.quick != Some(0), "no tokens would check nothing");
     // The prompt with the most steps goes first, so that it decodes while the others prefill.
     cases.sort_by_key(|case| Reverse(case.clear_steps()));
