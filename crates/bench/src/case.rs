@@ -2,6 +2,8 @@
 
 use std::str::FromStr;
 
+use crate::formats::Format;
+
 /// One problem to time.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Case {
@@ -22,6 +24,8 @@ pub enum Dtype {
     I8,
     E4m3,
     W4a16,
+    /// A published format of weights, with an input of bf16.
+    WeightOnly(Format),
     /// A format that the lists name and the library lacks.
     Unsupported,
 }
@@ -74,8 +78,8 @@ impl FromStr for Dtype {
             "i8" => Self::I8,
             "e4m3" => Self::E4m3,
             "w4a16" => Self::W4a16,
-            "e4m3b" | "mxfp4" | "q4_k" | "q6_k" | "q8_0" | "w8a16" => Self::Unsupported,
-            _ => return Err(Malformed::Dtype(text.to_owned())),
+            "e4m3b" => Self::Unsupported,
+            _ => Self::WeightOnly(Format::named(text).ok_or_else(|| Malformed::Dtype(text.to_owned()))?),
         })
     }
 }

@@ -9,6 +9,8 @@ use rand::seq::SliceRandom;
 use rand::{Rng, SeedableRng};
 use rand_distr::StandardNormal;
 
+use crate::formats::Format;
+
 /// A tensor is made of runs of up to this many values, each from its own place in a pool of twice as many.
 /// Drawing every value anew would take longer than the timing does.
 const RUN: usize = 1 << 22;
@@ -93,6 +95,19 @@ impl<'a> Tensors<'a> {
         let scales = self.draw(zeros.len(), |random| T::from_f32(random.sample(StandardNormal)));
         self.bytes += len / 2 + 2 * size_of_val(&scales[..]);
         QuantizedWeight::pack(self.stream, &quantized, &scales, &zeros, shape, group)
+    }
+
+    /// A weight in a published `format`, which counts as its bytes in a file.
+    pub fn stored_weight<T: Float>(
+        &mut self,
+        format: Format,
+        shape: [usize; 2],
+    ) -> Result<QuantizedWeight<T>> {
+        // As in `pooled`, the device goes first.
+        self.stream.zeros::<u8, 2>(shape)?;
+        let (weight, bytes) = format.random(self.stream, &mut self.seeds, shape)?;
+        self.bytes += bytes;
+        Ok(weight)
     }
 
     /// Each id from zero once. Like [`lengths`](Self::lengths), it is not counted: the peers read none.

@@ -2,6 +2,7 @@
 
 mod case;
 mod families;
+mod formats;
 mod inputs;
 mod kernels;
 mod method;

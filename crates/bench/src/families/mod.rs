@@ -116,6 +116,21 @@ mod tests {
     }
 
     #[test]
+    fn a_published_format_passes_its_check_and_counts_its_stored_bytes() {
+        for arch in [Arch::Sm80, Arch::Sm90] {
+            let stream = Device::simulated(arch).stream().unwrap();
+            for (format, row) in [("q4_k", 144), ("q6_k", 210), ("q8_0", 272), ("mxfp4", 136), ("w8a16", 258)]
+            {
+                let name = format!("linear/{format}/3x8x256");
+                let workload = workload(&name).expect(&name);
+                let checked = Checked::new(&stream, &workload, &Default::default())
+                    .unwrap_or_else(|e| panic!("{name}, {arch}: {e}"));
+                assert_eq!(checked.bytes, 1536 + 8 * row + 48, "{name}");
+            }
+        }
+    }
+
+    #[test]
     fn serving_over_fp8_passes_its_check_and_counts_a_byte_for_each_code() {
         let stream = Device::simulated(Arch::Sm90).stream().unwrap();
         let workload = workload("serve/e4m3/2x1x64/2x1x32+1x6x20").unwrap();
@@ -145,7 +160,7 @@ mod tests {
         for name in [
             "fft/f32/8",
             "transpose/i8/8x8",
-            "linear/q4_k/8x8x256",
+            "transpose/q4_k/8x256",
             "transpose/f32/8x8/conjugate",
             "linear/f32/8x8x8/causal",
             "attention/f16/1x1x1x8x64/causal_local",

@@ -1,12 +1,13 @@
 //! Quantized layers, with an output of bf16. The shape is M x N x K.
 
-use ferrokern::{Quantized, QuantizedLinear, Result, WeightOnlyLinear, bf16, e4m3};
+use ferrokern::{Quantized, QuantizedLinear, QuantizedWeight, Result, WeightOnlyLinear, bf16, e4m3};
 use rand::Rng;
 use rand::rngs::SmallRng;
 use rand_distr::StandardNormal;
 
 use super::Found;
 use crate::case::{Case, Dtype};
+use crate::formats::Format;
 use crate::inputs::Tensors;
 use crate::workload::{BufferSet, Workload};
 
@@ -18,8 +19,18 @@ pub fn find(case: &Case) -> Found {
         ("linear", Dtype::I8, None) => int8,
         ("linear", Dtype::E4m3, None) => fp8,
         ("linear", Dtype::W4a16, None) => int4,
+        ("linear", Dtype::WeightOnly(format), None) => {
+            return product(case, move |tensors, sizes| stored(tensors, format, sizes));
+        }
         _ => return Ok(None),
     };
+    product(case, buffer_set)
+}
+
+fn product(
+    case: &Case,
+    buffer_set: impl Fn(&mut Tensors, [usize; 3]) -> Result<BufferSet> + 'static,
+) -> Found {
     let sizes = case.sizes()?;
     Ok(Some(Workload {
         operations: Some(2.0 * sizes.iter().map(|&size| size as f64).product::<f64>()),
@@ -50,7 +61,15 @@ fn of_codes<Q: Quantized>(
 }
 
 fn int4(tensors: &mut Tensors, [m, n, k]: [usize; 3]) -> Result<BufferSet> {
-    let (x, weight) = (tensors.normal([m, k])?, tensors.int4_weight([n, k], GROUP)?);
-    let mut y = tensors.output::<bf16, 2>([m, n])?;
+    tensors.int4_weight([n, k], GROUP).and_then(|weight| weight_only(tensors, m, weight))
+}
+
+fn stored(tensors: &mut Tensors, format: Format, [m, n, k]: [usize; 3]) -> Result<BufferSet> {
+    tensors.stored_weight(format, [n, k]).and_then(|weight| weight_only(tensors, m, weight))
+}
+
+fn weight_only(tensors: &mut Tensors, m: usize, weight: QuantizedWeight<bf16>) -> Result<BufferSet> {
+    let [n, k] = weight.shape();
+    let (x, mut y) = (tensors.normal([m, k])?, tensors.output([m, n])?);
     Ok(Box::new(move |stream, action| action.apply(stream, WeightOnlyLinear::new(&x, &weight), &mut y)))
 }

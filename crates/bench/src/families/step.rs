@@ -9,10 +9,13 @@ use std::sync::Arc;
 
 use ferrokern::{BiasActivation, Float, Op, Result, RopeFrequencies, Stream, Tensor};
 use ferrokern_models::architectures::{Llama, LlamaSettings};
-use ferrokern_models::decoder::{self, Batch, Chunk, Dimensions, Limits, PAGE_TOKENS, Sampling, Weights};
+use ferrokern_models::decoder::{
+    self, Batch, Chunk, Dimensions, Limits, PAGE_TOKENS, Projection, Sampling, Table, Weights,
+};
 
 use super::Found;
-use crate::case::Case;
+use crate::case::{Case, Dtype};
+use crate::formats::Format;
 use crate::inputs::Tensors;
 use crate::workload::{Action, BufferSet, Failure, FloatOp, Workload};
 
@@ -28,21 +31,27 @@ pub fn find(case: &Case) -> Found {
     let [layers, hidden, heads, kv_heads, expanded, vocabulary, context] = case.sizes()?;
     let head_dim = hidden / heads;
     let dimensions = Dimensions { layers, hidden, heads, kv_heads, head_dim, expanded, vocabulary, context };
-    Ok(Workload::of_floats(case.dtype, Step { dimensions, sequences }))
+    let (dtype, format) = match case.dtype {
+        Dtype::WeightOnly(format) => (Dtype::Bf16, Some(format)),
+        other => (other, None),
+    };
+    Ok(Workload::of_floats(dtype, Step { dimensions, sequences, format }))
 }
 
 struct Step {
     dimensions: Dimensions,
     sequences: usize,
+    /// That of every matrix, the table too.
+    format: Option<Format>,
 }
 
 impl FloatOp for Step {
     fn buffer_set<T: Float>(&self, tensors: &mut Tensors) -> Result<BufferSet> {
-        let (&Self { dimensions, sequences }, stream) = (self, tensors.stream());
+        let (&Self { dimensions, sequences, format }, stream) = (self, tensors.stream());
         let Dimensions { layers, kv_heads, head_dim, vocabulary, context, .. } = dimensions;
         let frequencies = RopeFrequencies::new(head_dim, 500_000.0).upload(stream)?;
         let settings = LlamaSettings::new(dimensions, frequencies, 1e-5).tied();
-        let model = Arc::new(Llama::<T>::new(settings, &mut RandomWeights(tensors))?);
+        let model = Arc::new(Llama::<T>::new(settings, &mut RandomWeights(tensors, format))?);
         let sequence_pages = context.div_ceil(PAGE_TOKENS);
         let step_tokens = Limits::one_sequence(context).step_tokens.max(sequences);
         let cache_tokens = sequences.saturating_mul(sequence_pages).saturating_mul(PAGE_TOKENS);
@@ -125,7 +134,7 @@ fn relative_distance(actual: &[f32], expected: &[f32]) -> f64 {
 }
 
 /// Matrices keep the size of their inputs, as the peers' do, and gains are one.
-struct RandomWeights<'a, 'b>(&'a mut Tensors<'b>);
+struct RandomWeights<'a, 'b>(&'a mut Tensors<'b>, Option<Format>);
 
 impl<T: Float> Weights<T> for RandomWeights<'_, '_> {
     type Error = ferrokern::Error;
@@ -136,7 +145,7 @@ impl<T: Float> Weights<T> for RandomWeights<'_, '_> {
     }
 
     fn stacked(&mut self, parts: &[(&str, usize)], columns: usize) -> Result<Tensor<T, 2>> {
-        let rows = parts.iter().fold(0usize, |rows, part| rows.saturating_add(part.1));
+        let rows = rows(parts);
         let (stream, mut matrix) = (self.0.stream(), self.0.output([rows, columns])?);
         let drawn = self.0.scaled_normal::<T>([DRAWN_ROWS, columns], (columns as f32).sqrt().recip())?;
         for first in (0..rows).step_by(DRAWN_ROWS) {
@@ -146,6 +155,24 @@ impl<T: Float> Weights<T> for RandomWeights<'_, '_> {
         }
         Ok(matrix)
     }
+
+    fn projection(&mut self, parts: &[(&str, usize)], columns: usize) -> Result<Projection<T>> {
+        match self.1 {
+            Some(format) => self.0.stored_weight(format, [rows(parts), columns]).map(Projection::weight_only),
+            None => self.stacked(parts, columns).map(Projection::new),
+        }
+    }
+
+    fn table(&mut self, name: &str, shape: [usize; 2]) -> Result<Table<T>> {
+        match self.1 {
+            Some(format) => self.0.stored_weight(format, shape).map(Table::Quantized),
+            None => self.matrix(name, shape).map(Table::Float),
+        }
+    }
+}
+
+fn rows(parts: &[(&str, usize)]) -> usize {
+    parts.iter().fold(0, |rows, part| rows.saturating_add(part.1))
 }
 
 #[cfg(test)]
@@ -166,5 +193,16 @@ mod tests {
             set(&stream, Action::Check).unwrap()().unwrap();
             assert_eq!(tensors.bytes(), 2 * (2 * layer + 300 * 64 + 64));
         }
+    }
+
+    #[test]
+    fn a_quantized_step_passes_its_check_and_counts_its_stored_bytes() {
+        let workload = super::find(&"step/q4_k/1x256x4x1x256x100x5".parse().unwrap()).unwrap().unwrap();
+        let stream = Device::simulated(Arch::Sm90).stream().unwrap();
+        let mut tensors = Tensors::new(&stream);
+        let mut set = (workload.buffer_set)(&mut tensors).unwrap();
+        set(&stream, Action::Check).unwrap()().unwrap();
+        let (rows, floats) = (384 + 4 * 256 + 100, 3 * 256 + 2 * 5 * 64);
+        assert_eq!(tensors.bytes(), 144 * rows + 2 * floats);
     }
 }

@@ -30,8 +30,8 @@ pub enum Unit {
 impl Unit {
     pub fn of(case: &Case) -> Self {
         match case.dtype {
-            // 4-bit weights are decoded to 16 bits. An unsupported format is never timed.
-            Dtype::F16 | Dtype::Bf16 | Dtype::W4a16 | Dtype::Unsupported => Self::Half,
+            // Quantized weights alone are decoded to 16 bits. An unsupported format is never timed.
+            Dtype::F16 | Dtype::Bf16 | Dtype::W4a16 | Dtype::WeightOnly(_) | Dtype::Unsupported => Self::Half,
             Dtype::F32 if case.option.as_deref() == Some("tf32") => Self::Tf32,
             Dtype::F32 => Self::F32,
             Dtype::I8 => Self::I8,
