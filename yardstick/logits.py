@@ -174,11 +174,13 @@ def main() -> int:
     parser.add_argument("--device", choices=["gpu", "sim"], default="gpu")
     parser.add_argument("--soak", type=int, metavar="STEPS", help="then watch memory over this many steps")
     models = configs()
-    parser.add_argument("--only", nargs="+", choices=models, default=models, help="check only these models")
+    parser.add_argument("--only", nargs="+", choices=models, help="check only these models")
     parser.add_argument("--formats", nargs="+", choices=FORMATS, default=[None], help="store the weights as these")
     arguments = parser.parse_args()
     torch.set_grad_enabled(False)
-    cases = itertools.product(DTYPES, arguments.only, arguments.formats)
+    # Groups of 128 do not divide the rows of the small models.
+    usual = models if arguments.formats == [None] else published_widths({"num_hidden_layers": 2})
+    cases = itertools.product(DTYPES, arguments.only or usual, arguments.formats)
     verdicts = [holds(arguments, name, models[name], dtype, form) for dtype, name, form in cases]
     return 0 if all(verdicts) else 1
 

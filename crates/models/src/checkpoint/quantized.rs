@@ -113,7 +113,7 @@ impl<'a> Module<'a, '_> {
         stored.format().map(|_| stored)
     }
 
-    /// `part` holds the matrix's shape, which tells apart two schemes whose tensors are otherwise alike.
+    /// Requires that `part` holds the matrix's shape.
     fn check_shape(&self, part: &str) -> Result<()> {
         let stored = self.find(part, &[2])?;
         let found: Vec<i64> = match stored.dtype.as_str() {

@@ -172,9 +172,8 @@ fn compressed_weights(mut weights: Settings, is_packed: bool) -> Result<Scheme> 
             other => return Err(weights.unsupported("type", other, "int or float")),
         }
     };
-    let implied =
-        if weights.unknown(&[]).iter().any(|it| it.ends_with("group_size")) { "group" } else { "tensor" };
     let rows = Scheme::by_rows(layout, group(&mut weights, -1)?);
+    let implied = if rows.block[1].is_some() { "group" } else { "tensor" };
     let block = match (weights.optional::<String>("strategy")?.as_deref().unwrap_or(implied), is_packed) {
         ("group" | "channel", _) => rows.block,
         ("tensor", false) => [None; 2],
