@@ -70,6 +70,6 @@ pub fn in_parts(
 }
 
 fn from_column(matrix: Matrix, column: usize) -> Matrix {
-    let offset = if matrix.address.is_some() { 2 * column as u64 } else { 0 };
+    let offset = if matrix.address.is_some() { (2 * column as u64) << u32::from(matrix.is_f32) } else { 0 };
     Matrix { address: Address(matrix.address.0 + offset), ..matrix }
 }

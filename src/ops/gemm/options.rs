@@ -49,11 +49,11 @@ impl<'a, T: Float, const R: usize> Options<'a, T, R> {
     }
 
     /// Checks the strides of a layer with a quantized weight, whose kernels take no batch.
-    pub fn require_even<E: Element>(
+    pub fn require_even<E: Element, O: Float>(
         &self,
         op: &'static str,
         input: View<E, R>,
-        output: View<T, R>,
+        output: View<O, R>,
     ) -> Result<()> {
         require_even_rows(Argument(op, "input"), input)?;
         self.residual.map_or(Ok(()), |it| require_even_rows(Argument(op, "residual"), it))?;

@@ -19,7 +19,7 @@ pub fn register(suite: &mut Suite) {
     suite.add("bad_int4_arguments", bad_arguments);
 }
 
-/// A weight as a checkpoint holds it.
+/// A weight as `pack` takes it.
 pub struct Plain<T> {
     quantized: Vec<u8>,
     scales: Vec<T>,
@@ -126,6 +126,7 @@ fn a_wide_weight_is_expanded_in_parts(rig: &Rig) -> Outcome {
         .gated()
         .residual(&residual);
     assert!(op.plan(&rig.blank([m, n], PACKED))?.launches.len() >= 4);
+    rig.check(&op.f32_output(), [m, n], PACKED)?;
     rig.check(&op, [m, n], PACKED).map(drop)
 }
 

@@ -182,6 +182,8 @@ fn mixed_parts_with_every_epilogue<T: Float>(rig: &Rig) -> Outcome {
             let (x, residual) = (rig.random([m, k], placement), rig.random([m, n / 2], Placement::RAGGED));
             let op = WeightOnlyLinear::new(&x, &weight).alpha(0.5).bias(&bias);
             rig.check(&op.activation(Activation::Gelu), [m, n], placement)?;
+            let wide = rig.random::<f32, 2>([m, n], PACKED);
+            rig.check(&op.f32_output().residual(&wide), [m, n], placement)?;
             let gated = op.activation(Activation::Silu).gated().residual(&residual);
             rig.check(&gated, [m, n / 2], PACKED).inspect_err(|_| eprintln!("{each} parts, {m} rows"))?;
         }

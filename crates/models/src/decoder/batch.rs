@@ -25,7 +25,6 @@ pub struct Batch<T> {
     inputs: StepInputs,
     limits: Limits,
     logits: Tensor<f32, 2>,
-    rounded_logits: Option<Tensor<T, 2>>,
     passes: HashMap<Shape, Pass<T>>,
     /// A step has one for each window.
     work_lists: HashMap<Step, Vec<(Option<usize>, WorkList)>>,
@@ -62,10 +61,6 @@ impl<T: Float> Batch<T> {
             cache: PagedCache::new(stream, &*model, limits.pages(), scales)?,
             inputs: StepInputs::new(stream, limits)?,
             logits: stream.zeros([limits.sequences, dimensions.vocabulary])?,
-            rounded_logits: model
-                .has_quantized_head()
-                .then(|| stream.zeros([limits.sequences, dimensions.vocabulary]))
-                .transpose()?,
             stream: stream.clone(),
             passes: HashMap::new(),
             work_lists: HashMap::new(),
@@ -136,10 +131,7 @@ impl<T: Float> Batch<T> {
             }
             places.work_lists = lists;
         }
-        pass.rounded_logits = self.rounded_logits.take();
-        let outcome = self.model.forward(stream, &places, pass, &mut self.cache, logits.reborrow());
-        self.rounded_logits = pass.rounded_logits.take();
-        outcome?;
+        self.model.forward(stream, &places, pass, &mut self.cache, logits.reborrow())?;
         self.inputs.pick(stream, step, logits)
     }
 

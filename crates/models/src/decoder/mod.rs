@@ -43,11 +43,6 @@ pub trait Decoder<T>: Send + Sync {
     /// That of all its layers' weights.
     fn quantization(&self) -> Option<Quantization>;
 
-    /// Whether its head is a [`Table::Quantized`], which needs a buffer of its own.
-    fn has_quantized_head(&self) -> bool {
-        false
-    }
-
     /// The scales for an FP8 cache, if its checkpoint has them.
     fn cache_scales(&self) -> Option<&CacheScales> {
         None

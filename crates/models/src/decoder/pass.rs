@@ -23,8 +23,6 @@ pub struct Pass<T> {
     pub gathered: Tensor<T, 2>,
     /// A row for each sequence: what the head reads.
     pub last: Tensor<T, 2>,
-    /// What a quantized head writes. It is large, so a batch lends the same one to each of its passes.
-    pub(super) rounded_logits: Option<Tensor<T, 2>>,
 }
 
 impl<T: Float> Pass<T> {
@@ -47,7 +45,6 @@ impl<T: Float> Pass<T> {
             expanded: input(expanded)?,
             gathered: stream.zeros([rows, hidden])?,
             last: stream.zeros([rows, hidden])?,
-            rounded_logits: None,
         })
     }
 

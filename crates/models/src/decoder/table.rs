@@ -1,11 +1,8 @@
 //! A matrix with a row for each token, which serves as the embeddings, the head or both.
 
 use ferrokern::{
-    Cast, Embedding, Float, Linear, Op, QuantizedWeight, Result, Stream, Tensor, View, ViewMut,
-    WeightOnlyLinear,
+    Embedding, Float, Linear, Op, QuantizedWeight, Result, Stream, Tensor, View, ViewMut, WeightOnlyLinear,
 };
-
-use super::Pass;
 
 /// A matrix of `[vocabulary, hidden]`.
 #[non_exhaustive]
@@ -30,16 +27,16 @@ impl<T: Float> Table<T> {
         }
     }
 
-    /// Queues the product of the `last` rows of `pass` with each of its own.
-    pub(crate) fn logits(&self, stream: &Stream, pass: &mut Pass<T>, logits: ViewMut<f32, 2>) -> Result<()> {
-        let table = match self {
-            Self::Float(table) => return Linear::new(&pass.last, table).f32_output().launch(stream, logits),
-            Self::Quantized(table) => table,
-        };
-        // This product writes only `T`.
-        let rounded = pass.rounded_logits.as_mut().expect("a decoder says if its head is quantized");
-        let rows = ..pass.last.shape()[0];
-        WeightOnlyLinear::new(&pass.last, table).launch(stream, rounded.view_mut().slice(0, rows)?)?;
-        Cast::new(rounded.view().slice(0, rows)?).launch(stream, logits)
+    /// Queues the product of each row of `input` with each of its own.
+    pub(crate) fn logits(
+        &self,
+        stream: &Stream,
+        input: &Tensor<T, 2>,
+        logits: ViewMut<f32, 2>,
+    ) -> Result<()> {
+        match self {
+            Self::Float(table) => Linear::new(input, table).f32_output().launch(stream, logits),
+            Self::Quantized(table) => WeightOnlyLinear::new(input, table).f32_output().launch(stream, logits),
+        }
     }
 }

@@ -5,6 +5,8 @@ mod planes;
 mod rounding;
 mod weight;
 
+use std::marker::PhantomData;
+
 use ferrokern_kernels::gemm::Access;
 pub use formats::{GgufType, StoredScales, StoredWeight};
 pub use weight::QuantizedWeight;
@@ -37,22 +39,35 @@ use crate::{Float, Op, Reference, Result, Stream, View};
 /// ```
 #[derive(Clone, Copy, Debug)]
 #[must_use = "an op does nothing until it is launched"]
-pub struct WeightOnlyLinear<'a, T: Float, const R: usize> {
+pub struct WeightOnlyLinear<'a, T: Float, const R: usize, O: Float = T> {
     input: View<'a, T, R>,
     weight: &'a QuantizedWeight<T>,
     options: Options<'a, T, R>,
+    output: PhantomData<O>,
 }
 
 impl<'a, T: Float, const R: usize> WeightOnlyLinear<'a, T, R> {
     /// Multiplies each row of `input` by each row of `weight`.
     pub fn new(input: impl Into<View<'a, T, R>>, weight: &'a QuantizedWeight<T>) -> Self {
         const { assert!(R <= 4, "WeightOnlyLinear takes up to four axes") };
-        Self { input: input.into(), weight, options: Options::new() }
+        Self { input: input.into(), weight, options: Options::new(), output: PhantomData }
+    }
+}
+
+impl<'a, T: Float, const R: usize, O: Float> WeightOnlyLinear<'a, T, R, O> {
+    epilogue_methods!(O);
+
+    /// Writes `f32`, as for logits. A residual given after this is `f32` too.
+    pub fn f32_output(self) -> WeightOnlyLinear<'a, T, R, f32> {
+        WeightOnlyLinear {
+            input: self.input,
+            weight: self.weight,
+            options: self.options,
+            output: PhantomData,
+        }
     }
 
-    epilogue_methods!(T);
-
-    fn call(&self, output: View<T, R>) -> Call {
+    fn call(&self, output: View<O, R>) -> Call {
         let mut call = Call::new(self.input, Strided::default(), &self.options, output);
         (call.problem.format, call.problem.weight) = (self.weight.format(), self.weight.on_device());
         call.problem.b.access = Access::KMajor;
@@ -60,23 +75,23 @@ impl<'a, T: Float, const R: usize> WeightOnlyLinear<'a, T, R> {
     }
 }
 
-impl<T: Float, const R: usize> Op<T, R> for WeightOnlyLinear<'_, T, R> {}
+impl<T: Float, const R: usize, O: Float> Op<O, R> for WeightOnlyLinear<'_, T, R, O> {}
 
-impl<T: Float, const R: usize> Steps<T, R> for WeightOnlyLinear<'_, T, R> {
+impl<T: Float, const R: usize, O: Float> Steps<O, R> for WeightOnlyLinear<'_, T, R, O> {
     const NAME: &'static str = "WeightOnlyLinear";
 
-    shared_steps!(T);
+    shared_steps!(O);
 
     fn inputs(&self) -> Operands<'_> {
         self.options.inputs(self.weight.operands("weight").chain([self.input.operand("input")]))
     }
 
-    fn check(&self, output: View<T, R>) -> Result<()> {
+    fn check(&self, output: View<O, R>) -> Result<()> {
         self.options.check_layer(Self::NAME, (self.input.shape(), self.weight.shape()), output)?;
         self.options.require_even(Self::NAME, self.input, output)
     }
 
-    fn specify(&self, stream: &Stream, output: View<T, R>) -> Result<Reference> {
+    fn specify(&self, stream: &Stream, output: View<O, R>) -> Result<Reference> {
         let values = self.weight.dequantize(stream)?.into_iter().map(T::to_f32).collect();
         let operands = [Fetched::of(stream, self.input)?, Fetched::new(values, self.weight.shape())];
         specify(stream, operands, float_sum(false), &self.options, output)

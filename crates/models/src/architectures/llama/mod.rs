@@ -93,10 +93,6 @@ impl<T: Float> Decoder<T> for Llama<T> {
         self.layers.first()?.qkv.quantization()
     }
 
-    fn has_quantized_head(&self) -> bool {
-        matches!(self.head(), Table::Quantized(_))
-    }
-
     fn cache_scales(&self) -> Option<&CacheScales> {
         self.cache_scales.as_ref()
     }
@@ -137,6 +133,6 @@ impl<T: Float> Decoder<T> for Llama<T> {
         }
         let last_hidden = places.last_rows(stream, residual.finish()?, gathered)?;
         settings.norm(RmsNorm::new(last_hidden, &self.output_norm)).launch(stream, &mut *last)?;
-        self.head().logits(stream, pass, logits)
+        self.head().logits(stream, &pass.last, logits)
     }
 }

@@ -74,7 +74,8 @@ impl<'a> StoredWeight<'a> {
         Self::new(Source::Mxfp4 { blocks, scales }, shape)
     }
 
-    /// GPTQ of 4 or 8 `bits`, whose zero points are stored minus one. A `group` is a multiple of 32, or K.
+    /// GPTQ of 4 or 8 `bits`, whose zero points are stored minus one. That is subtracted from whole
+    /// words, so a zero point of 0 borrows from its neighbour. A `group` is a multiple of 32, or K.
     ///
     /// `qweight` is `[K, N]`, packed along K. `qzeros` and `scales` are `[groups, N]`, and `qzeros` is packed along N.
     pub fn gptq(
