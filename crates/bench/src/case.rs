@@ -26,8 +26,8 @@ pub enum Dtype {
     W4a16,
     /// A published format of weights, with an input of bf16.
     WeightOnly(Format),
-    /// A format that the lists name and the library lacks.
-    Unsupported,
+    /// FP8 with scales for blocks.
+    E4m3Blocks,
 }
 
 /// What is wrong with a line.
@@ -78,7 +78,7 @@ impl FromStr for Dtype {
             "i8" => Self::I8,
             "e4m3" => Self::E4m3,
             "w4a16" => Self::W4a16,
-            "e4m3b" => Self::Unsupported,
+            "e4m3b" => Self::E4m3Blocks,
             _ => Self::WeightOnly(Format::named(text).ok_or_else(|| Malformed::Dtype(text.to_owned()))?),
         })
     }

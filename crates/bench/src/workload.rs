@@ -116,7 +116,7 @@ impl Workload {
             Dtype::F16 => O::buffer_set::<f16>,
             Dtype::Bf16 => O::buffer_set::<bf16>,
             Dtype::F32 => O::buffer_set::<f32>,
-            Dtype::I8 | Dtype::E4m3 | Dtype::W4a16 | Dtype::WeightOnly(_) | Dtype::Unsupported => {
+            Dtype::I8 | Dtype::E4m3 | Dtype::W4a16 | Dtype::WeightOnly(_) | Dtype::E4m3Blocks => {
                 return None;
             }
         };

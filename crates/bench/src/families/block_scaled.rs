@@ -6,7 +6,7 @@ use rand::rngs::SmallRng;
 use rand_distr::StandardNormal;
 
 use super::Found;
-use crate::case::Case;
+use crate::case::{Case, Dtype};
 use crate::inputs::Tensors;
 use crate::workload::{BufferSet, Workload};
 
@@ -14,7 +14,7 @@ use crate::workload::{BufferSet, Workload};
 const BLOCK: usize = 128;
 
 pub fn find(case: &Case) -> Found {
-    if !case.name.starts_with("linear/e4m3b/") || case.option.is_some() {
+    if (case.op.as_str(), case.dtype, &case.option) != ("linear", Dtype::E4m3Blocks, &None) {
         return Ok(None);
     }
     let sizes = case.sizes()?;

@@ -30,14 +30,14 @@ pub enum Unit {
 impl Unit {
     pub fn of(case: &Case) -> Self {
         match case.dtype {
-            // Quantized weights alone are decoded to 16 bits. An unsupported format is never timed.
-            Dtype::F16 | Dtype::Bf16 | Dtype::W4a16 | Dtype::WeightOnly(_) | Dtype::Unsupported => Self::Half,
+            // Quantized weights alone are decoded to 16 bits.
+            Dtype::F16 | Dtype::Bf16 | Dtype::W4a16 | Dtype::WeightOnly(_) => Self::Half,
             Dtype::F32 if case.option.as_deref() == Some("tf32") => Self::Tf32,
             Dtype::F32 => Self::F32,
             Dtype::I8 => Self::I8,
             // Attention widens an FP8 cache.
             Dtype::E4m3 if case.op == "serve" => Self::Half,
-            Dtype::E4m3 => Self::E4m3,
+            Dtype::E4m3 | Dtype::E4m3Blocks => Self::E4m3,
         }
     }
 
