@@ -64,8 +64,8 @@ impl<'a, T: Float> CacheAppend<'a, T> {
 impl<'a, T: Float> CacheAppend<'a, T, e4m3> {
     /// Appends `key / key_scales` to an FP8 output, rounded to nearest and saturating at ±448.
     ///
-    /// `key_scales` is `[kv_heads]`, or `[1]` for all heads, and is read on the device. A head whose scale is not finite
-    /// and above 0 is skipped, and then reading the cache gives [`Error::Index`](crate::Error::Index).
+    /// `key_scales` is `[kv_heads]`, or `[1]` for all heads, and is read on the device. A head whose scale is not
+    /// finite and above 0 is skipped, and then reading the cache gives [`Error::Index`](crate::Error::Index).
     ///
     /// ```
     /// use ferrokern::{CacheAppend, Op, e4m3};

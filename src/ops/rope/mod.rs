@@ -117,8 +117,8 @@ impl<'a, T: Float> Rope<'a, T> {
         Self { append: Some(Append { op, key_cache: key_cache.into().into_written() }), ..self }
     }
 
-    /// [`append`](Self::append) to FP8 caches, as [`CacheAppend::quantized`] does. The rotated key is rounded only once,
-    /// straight from `f32`.
+    /// [`append`](Self::append) to FP8 caches, as [`CacheAppend::quantized`] does. The rotated key is rounded only
+    /// once, straight from `f32`.
     #[expect(clippy::too_many_arguments, reason = "they are those of `append`, and the scales")]
     pub fn append_quantized(
         self,

@@ -160,8 +160,8 @@ impl<'a, T: Float> Sample<'a, T> {
 
     /// Also writes the log-probability of each row's token to `values`, of `[rows]`. An idle row's stays as it is.
     ///
-    /// It is that of the logits after the [`bitmask`](Self::bitmask), with no temperature and no filter, within 10⁻⁵ plus
-    /// its own rounding.
+    /// It is that of the logits after the [`bitmask`](Self::bitmask), with no temperature and no filter, within 10⁻⁵
+    /// plus its own rounding.
     pub fn log_probability(self, values: impl Into<ViewMut<'a, f32, 1>>) -> Self {
         Self { log_probability: Some(values.into().into_written()), ..self }
     }

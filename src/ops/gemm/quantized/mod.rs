@@ -23,8 +23,8 @@ const LARGEST_I8_K: usize = (1 << 17) - 1;
 ///
 /// An element stands for its value times the scale of its row, or [of its block](Self::block_scaled).
 /// [`Quantize`](crate::Quantize) makes both. The input is `[..., K]` with up to four axes, and the weight `[N, K]`. The
-/// bias, the residual and the output are `T`. Their last axes are contiguous, and a tensor's rows lie evenly apart. Rows
-/// that start at multiples of 16 bytes are several times faster.
+/// bias, the residual and the output are `T`. Their last axes are contiguous, and a tensor's rows lie evenly apart.
+/// Rows that start at multiples of 16 bytes are several times faster.
 ///
 /// Sums of `i8` are exact, and K is at most 131,071. Sums of [`e4m3`] are kept in `f32`, but Hopper first adds each
 /// 128 terms in 14 bits: there each term may lose 2⁻¹³ of the largest term or sum among them.
@@ -99,7 +99,8 @@ impl<'a, Q: Quantized, T: Float, const R: usize> QuantizedLinear<'a, Q, T, R> {
 impl<'a, T: Float, const R: usize> QuantizedLinear<'a, e4m3, T, R> {
     /// Block-scaled FP8, as DeepSeek and Qwen publish it. The input has a scale for each 1 × 128 block,
     /// `[rows, ⌈K / 128⌉]`, which [`Quantize::block_scaled`](crate::Quantize::block_scaled) makes. The weight has one
-    /// for each 128 × 128 block, `[⌈N / 128⌉, ⌈K / 128⌉]`: a checkpoint's `weight_scale_inv`. Both may have any strides.
+    /// for each 128 × 128 block, `[⌈N / 128⌉, ⌈K / 128⌉]`: a checkpoint's `weight_scale_inv`. Both may have any
+    /// strides.
     ///
     /// In a [`gated`](Self::gated) product each half of the weight has blocks of its own, so stack the scales of the
     /// two projections as their weights are stacked.

@@ -13,8 +13,8 @@ const LARGEST_QUANTIZED: u8 = 15;
 const LARGEST_ZERO: u8 = 16;
 
 impl<T: Float> QuantizedWeight<T> {
-    /// Packs and uploads a weight of `shape` `[N, K]`, of 4-bit values in groups of 32, 64 or 128. A value `q` stands for
-    /// `(q - zero) · scale`.
+    /// Packs and uploads a weight of `shape` `[N, K]`, of 4-bit values in groups of 32, 64 or 128. A value `q` stands
+    /// for `(q - zero) · scale`.
     ///
     /// `codes` has the quantized values, row-major: a byte from 0 to 15 for each element. `scales` and `zeros` are
     /// `[N, K / group]`, and a zero point is at most 16. Blocks until the copy is done.

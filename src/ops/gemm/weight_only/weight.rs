@@ -17,8 +17,8 @@ use crate::{Error, Float, Result, Stream, Tensor};
 /// A quantized weight of `[N, K]` on a device, for [`WeightOnlyLinear`](crate::WeightOnlyLinear) and
 /// [`Embedding::quantized`](crate::Embedding::quantized).
 ///
-/// An element stands for what its format gives in `f32`, rounded to `T`, which is `f16` or `bf16`. The layout may change
-/// between releases, so it cannot be read or stored: repack a weight when it is loaded.
+/// An element stands for what its format gives in `f32`, rounded to `T`, which is `f16` or `bf16`. The layout may
+/// change between releases, so it cannot be read or stored: repack a weight when it is loaded.
 pub struct QuantizedWeight<T> {
     parts: Vec<Planes>,
     /// Under act-order, the column that each packed one stands for.
@@ -31,8 +31,8 @@ impl<T: Float> QuantizedWeight<T> {
     /// Repacks and uploads one to four `parts`, on all cores and with no change to any value. Blocks until the copy is
     /// done.
     ///
-    /// The parts are stacked by rows, as Q, K and V are in a fused projection. Their formats may differ, but not their K
-    /// or their order under [`g_idx`](StoredWeight::g_idx).
+    /// The parts are stacked by rows, as Q, K and V are in a fused projection. Their formats may differ, but not their
+    /// K or their order under [`g_idx`](StoredWeight::g_idx).
     ///
     /// ```
     /// use ferrokern::{GgufType, QuantizedWeight, StoredWeight, f16};

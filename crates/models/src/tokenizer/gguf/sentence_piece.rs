@@ -15,7 +15,8 @@ use crate::files::Settings;
 use crate::tokenizer::class::SPACE;
 
 const SCORES: &str = "ggml.scores";
-/// SentencePiece's trainer allows no more. Finding a token's merges takes time that grows with the square of its length.
+/// SentencePiece's trainer allows no more. Finding a token's merges takes time that grows with the square of its
+/// length.
 const LONGEST_TOKEN: usize = 512;
 
 pub fn model(file: &mut Settings, vocabulary: &Vocabulary) -> Result<Model> {

@@ -32,8 +32,9 @@ pub(super) trait Reader: Sync {
     }
 }
 
-/// A quantized weight of `[N, K]` as a checkpoint stores it, for [`QuantizedWeight::load`](crate::QuantizedWeight::load),
-/// which checks it. Every tensor is row-major, and a word of packed values has the first in its lowest bits.
+/// A quantized weight of `[N, K]` as a checkpoint stores it, for
+/// [`QuantizedWeight::load`](crate::QuantizedWeight::load), which checks it. Every tensor is row-major, and a word of
+/// packed values has the first in its lowest bits.
 #[derive(Clone, Copy)]
 pub struct StoredWeight<'a> {
     pub(super) shape: [usize; 2],
@@ -132,8 +133,8 @@ impl<'a> StoredWeight<'a> {
         )
     }
 
-    /// `values` times a scale for each `block` of rows and columns. Blocks at the edges may be smaller. A block's columns
-    /// are a multiple of 32, or K.
+    /// `values` times a scale for each `block` of rows and columns. Blocks at the edges may be smaller. A block's
+    /// columns are a multiple of 32, or K.
     pub fn int8(
         values: &'a [i8],
         scales: impl Into<StoredScales<'a>>,
