@@ -6,9 +6,10 @@ use rand::rngs::SmallRng;
 use rand_distr::StandardNormal;
 
 use super::Found;
+use super::quantized::product;
 use crate::case::{Case, Dtype};
 use crate::inputs::Tensors;
-use crate::workload::{BufferSet, Workload};
+use crate::workload::BufferSet;
 
 /// The side of a block that shares a scale.
 const BLOCK: usize = 128;
@@ -17,11 +18,7 @@ pub fn find(case: &Case) -> Found {
     if (case.op.as_str(), case.dtype, &case.option) != ("linear", Dtype::E4m3Blocks, &None) {
         return Ok(None);
     }
-    let sizes = case.sizes()?;
-    Ok(Some(Workload {
-        operations: Some(2.0 * sizes.iter().map(|&size| size as f64).product::<f64>()),
-        buffer_set: Box::new(move |tensors| buffer_set(tensors, sizes)),
-    }))
+    product(case, buffer_set)
 }
 
 fn buffer_set(tensors: &mut Tensors, [m, n, k]: [usize; 3]) -> Result<BufferSet> {

@@ -27,7 +27,7 @@ pub fn find(case: &Case) -> Found {
     product(case, buffer_set)
 }
 
-fn product(
+pub(super) fn product(
     case: &Case,
     buffer_set: impl Fn(&mut Tensors, [usize; 3]) -> Result<BufferSet> + 'static,
 ) -> Found {
