@@ -1,4 +1,6 @@
 //! `cp.async`: a thread's asynchronous copies from global to shared memory.
+//!
+//! None takes an L2 cache hint. Driver 580, among others, can compile one into an illegal instruction.
 
 use crate::{Global, Shared, Vector};
 

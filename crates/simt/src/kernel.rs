@@ -46,6 +46,11 @@ impl Variant {
     pub const PORTABLE_SHARED_BYTES: u32 = 99 * 1024;
     /// The most shared memory that Hopper gives a block.
     pub const HOPPER_SHARED_BYTES: u32 = 227 * 1024;
+
+    /// A `blocks_per_sm` for a kernel whose portable build needs more registers. The host sees Hopper's.
+    pub const fn blocks_by_target(hopper: u32, portable: u32) -> u32 {
+        if cfg!(all(target_arch = "nvptx64", not(simt_hopper))) { portable } else { hopper }
+    }
     /// The most blocks in a cluster on a whole Hopper GPU.
     pub const MAX_CLUSTER: u32 = 8;
 

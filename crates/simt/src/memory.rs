@@ -249,6 +249,24 @@ impl Shared<u32> {
             },
         )
     }
+
+    /// [`swap`](Self::swap), which writes only if it finds `expected`.
+    pub fn compare_and_swap(self, expected: u32, value: u32) -> u32 {
+        backend!(
+            {
+                let before;
+                asm!(
+                    "atom.shared.cas.b32 {}, [{}], {}, {};",
+                    out(reg32) before, in(reg32) self.address, in(reg32) expected, in(reg32) value,
+                );
+                before
+            },
+            match self.load() {
+                before if before == expected => self.swap(value),
+                before => before,
+            },
+        )
+    }
 }
 
 /// A field of a struct in shared memory: `field!(pointer => Struct, name)`.

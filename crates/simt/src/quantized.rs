@@ -141,7 +141,7 @@ const fn anchor(kind: ScalarKind) -> u32 {
     if matches!(kind, ScalarKind::F16) { 0x6400 } else { 0x4300 }
 }
 
-/// Packs a group's zero point, which is below 128, and its scale, as bits of `kind`, for [`decode_nibbles`].
+/// Packs a group's zero point, which for `bf16` is below 128, and its scale, as bits of `kind`, for [`decode_nibbles`].
 pub const fn pack_scale_zero(kind: ScalarKind, zero: u8, scale: u16) -> u32 {
     (scale as u32) << 16 | 0x8000 | anchor(kind) | zero as u32
 }
@@ -151,9 +151,18 @@ pub const fn unpack_scale_zero(scale_zero: u32) -> (u8, u16) {
     (scale_zero as u8, (scale_zero >> 16) as u16)
 }
 
-/// `(q - zero) · scale`, rounded once, for the 4-bit value `q` at the bottom of each half of `word`.
-pub fn decode_nibbles<T: Half>(word: u32, scale_zero: u32) -> u32 {
-    const NIBBLES: u32 = 0x000f_000f;
+/// `(q - zero) · scale`, rounded once, for the 4-bit value `q` at the bottom of each half of `word`. `T` has 16
+/// bits.
+pub fn decode_nibbles<T: Float>(word: u32, scale_zero: u32) -> u32 {
+    decode_pair::<T, 0x000f_000f>(word, scale_zero)
+}
+
+/// [`decode_nibbles`] for a byte at the bottom of each half, which for `bf16` is below 128.
+pub fn decode_bytes<T: Float>(word: u32, scale_zero: u32) -> u32 {
+    decode_pair::<T, 0x00ff_00ff>(word, scale_zero)
+}
+
+fn decode_pair<T: Float, const MASK: u32>(word: u32, scale_zero: u32) -> u32 {
     let anchors = anchor(T::KIND) * 0x1_0001;
     backend!(
         {
@@ -166,11 +175,11 @@ pub fn decode_nibbles<T: Half>(word: u32, scale_zero: u32) -> u32 {
                         "mov.b32 {{low, high}}, {scale_zero}; mov.b32 offsets, {{low, low}}; \
                          mov.b32 scales, {{high, high}};",
                         concat!("mov.b32 ones, ", $ones, "; mov.b32 zeros, 0x80008000;"),
-                        "lop3.b32 x, {word}, {nibbles}, {anchors}, 0xea;",
+                        "lop3.b32 x, {word}, {mask}, {anchors}, 0xea;",
                         concat!("fma.rn.", $pairs, " x, x, ones, offsets; fma.rn.",
                                 $pairs, " {pair}, x, scales, zeros; }}"),
                         pair = out(reg32) pair, word = in(reg32) word, scale_zero = in(reg32) scale_zero,
-                        nibbles = const NIBBLES, anchors = in(reg32) anchors, options(pure, nomem, nostack),
+                        mask = const MASK, anchors = in(reg32) anchors, options(pure, nomem, nostack),
                     )
                 };
             }
@@ -181,7 +190,7 @@ pub fn decode_nibbles<T: Half>(word: u32, scale_zero: u32) -> u32 {
             pair
         },
         T::to_word(|i| {
-            (T::from_word(word & NIBBLES | anchors, i) + T::from_word(scale_zero, 0))
+            (T::from_word(word & MASK | anchors, i) + T::from_word(scale_zero, 0))
                 * T::from_word(scale_zero, 1)
         }),
     )

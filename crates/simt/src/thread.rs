@@ -33,6 +33,21 @@ pub fn sync_roles() {
     backend!(asm!("barrier.sync 0;"), sim::barrier::block(0, None, true))
 }
 
+/// [`sync_block`], which also counts the threads whose `flag` is set.
+pub fn sync_and_count(flag: bool) -> u32 {
+    backend!(
+        {
+            let count;
+            asm!(
+                "{{ .reg .pred p; setp.ne.u32 p, {1}, 0; bar.red.popc.u32 {0}, 0, p; }}",
+                out(reg32) count, in(reg32) u32::from(flag),
+            );
+            count
+        },
+        sim::barrier::count(flag),
+    )
+}
+
 /// One of a block's 16 hardware barriers, for whole warps. Number 0 belongs to [`sync_block`].
 #[derive(Clone, Copy)]
 pub struct NamedBarrier {
@@ -43,7 +58,7 @@ pub struct NamedBarrier {
 }
 
 impl NamedBarrier {
-    /// Arrives and waits.
+    /// Arrives and waits. All the warps that wait together must call it from the same place in the code.
     pub fn sync(self) {
         backend!(
             asm!("bar.sync {}, {};", in(reg32) self.id, in(reg32) self.threads),

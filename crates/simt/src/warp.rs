@@ -36,6 +36,21 @@ pub fn elect() -> bool {
     )
 }
 
+/// Every lane's `flag`, as the bit of its index.
+pub fn ballot(flag: bool) -> u32 {
+    backend!(
+        {
+            let bits;
+            asm!(
+                "{{ .reg .pred p; setp.ne.u32 p, {1}, 0; vote.sync.ballot.b32 {0}, p, -1; }}",
+                out(reg32) bits, in(reg32) u32::from(flag),
+            );
+            bits
+        },
+        sim::warp::ballot(flag),
+    )
+}
+
 /// The `value` of lane `source`.
 pub fn broadcast(value: u32, source: u32) -> u32 {
     backend!(

@@ -37,7 +37,9 @@ pub(super) fn atomics(buffers: &Buffers) {
     }
     warp::sync();
     let slot = lanes.at(counter.fetch_add(1));
-    let number = u64::from(thread::block() * LANES + slot.swap(1) + slot.load());
+    // Only the second of these finds what it expects, so they give 7 + 7, and leave 15.
+    let (own, found) = (slot.swap(7), slot.compare_and_swap(6, 20) + slot.compare_and_swap(7, 15));
+    let number = u64::from(thread::block() * LANES + own + slot.load() - found);
     buffers.output.of().at(1 + place as usize).store_for_host(number << 32 | number);
 }
 

@@ -34,6 +34,27 @@ pub(crate) fn block(id: u32, threads: Option<u32>, waits: bool) {
     }
 }
 
+/// The flags of a counting barrier. No thread can end the next count before all have read this one.
+#[derive(Default)]
+pub(super) struct Flags {
+    given: usize,
+    set: u32,
+    last_count: u32,
+}
+
+pub(crate) fn count(flag: bool) -> u32 {
+    machine::with(|machine| {
+        let (threads, flags) = (machine.block_threads, &mut machine.block().flags);
+        (flags.given, flags.set) = (flags.given + 1, flags.set + u32::from(flag));
+        if flags.given == threads {
+            *flags = Flags { last_count: flags.set, ..Flags::default() };
+        }
+        Ok(())
+    });
+    block(0, None, true);
+    machine::with(|machine| Ok(machine.block().flags.last_count))
+}
+
 pub(crate) fn cluster() {
     machine::with(|machine| {
         let woken = machine.cluster_barrier.arrive(Some(machine.current), machine.threads.len());

@@ -66,6 +66,7 @@ pub(super) struct Thread {
 pub(super) struct Block {
     pub shared: SharedMemory,
     pub barriers: [barrier::Barrier; 16],
+    pub flags: barrier::Flags,
     pub mbarriers: Vec<mbarrier::State>,
     pub running_threads: usize,
 }
@@ -101,6 +102,7 @@ impl Machine {
         let block = || Block {
             shared: SharedMemory::new(launch.shared_bytes as usize),
             barriers: Default::default(),
+            flags: Default::default(),
             mbarriers: Vec::new(),
             running_threads: block_threads,
         };

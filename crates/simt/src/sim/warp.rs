@@ -20,6 +20,16 @@ struct Shuffle {
     source: u32,
 }
 
+pub(crate) fn ballot(flag: bool) -> u32 {
+    let mut bits = u32::from(flag);
+    rendezvous::<_, 32>("vote", &mut bits, |_, lanes| {
+        let all = lanes.iter().enumerate().fold(0, |all, (lane, flag)| all | **flag << lane);
+        lanes.into_iter().for_each(|bits| *bits = all);
+        Ok(())
+    });
+    bits
+}
+
 pub(crate) fn shuffle(value: u32, source: u32) -> u32 {
     let mut mine = Shuffle { value, source };
     rendezvous::<_, 32>("a shuffle", &mut mine, |_, lanes| {
