@@ -9,12 +9,12 @@ use ferrokern_simt::{Global, Half, thread, warp};
 use super::Problem;
 use super::list::{Join, QueueAddress};
 use super::output::partial_len;
-use super::problem::opaque_pointer;
 use super::scoring::Row;
 use super::sequences::Sequence;
 use crate::parts::divisor::Divisor;
 use crate::parts::reduce::across_lanes;
 use crate::parts::schedule::{NAIVE_THREADS, thread_items};
+use crate::parts::vectors::opaque_pointer;
 
 /// Four columns of a row, not yet normalised.
 #[derive(Clone, Copy)]
@@ -124,23 +124,31 @@ fn lanes_for(splits: u32) -> u32 {
 pub(super) fn run<T: Half>(params: &Params) {
     thread::admit_next_kernel();
     if params.tokens > 0 {
-        return combine::<T>(params, params.tokens, lanes_for(params.splits), |token| {
+        return combine::<T, true>(params, params.tokens, lanes_for(params.splits), |token| {
             let (index, query) = params.queries.div_rem(token);
             Join { index: index as usize, query, slot: token * params.splits, splits: params.splits }
         });
+    }
+    if thread::index() == 0 {
+        (0..2).for_each(|queue| params.queues[queue].prefetch_join(thread::block()));
     }
     thread::await_previous_kernel();
     let ([early, narrow_splits], [late, wide_splits]) = (params.queues[0].joins(), params.queues[1].joins());
     // More lanes than one pass of the grid holds would only make more passes.
     let room = thread::blocks() * NAIVE_THREADS / params.quads_in(early + late).max(1);
     let lanes = lanes_for(narrow_splits.max(wide_splits)).min(1 << room.max(1).ilog2());
-    combine::<T>(params, early + late, lanes, |token| {
+    combine::<T, false>(params, early + late, lanes, |token| {
         if token < early { params.queues[0].join(token) } else { params.queues[1].join(token - early) }
     });
 }
 
 /// `join` gives each of `tokens` queries.
-fn combine<T: Half>(params: &Params, tokens: u32, lanes: u32, join: impl Fn(u32) -> Join) {
+fn combine<T: Half, const IS_EVEN: bool>(
+    params: &Params,
+    tokens: u32,
+    lanes: u32,
+    join: impl Fn(u32) -> Join,
+) {
     let (problem, quads) = (&params.problem, params.quads_in(tokens));
     let (scale_log2, slot_len) =
         (problem.scoring.scale_log2, problem.heads.value() * partial_len(problem.value_dim));
@@ -154,7 +162,9 @@ fn combine<T: Half>(params: &Params, tokens: u32, lanes: u32, join: impl Fn(u32)
         thread::await_previous_kernel();
         // The sequence may have fewer queries than there is room for, or than a stale work list says.
         let (first_query, queries) = problem.sequences.queries_of(index);
-        while split < splits && query < queries {
+        // Only an even schedule leaves some unwritten, so a work list's need not wait for that load.
+        let written = if IS_EVEN && query >= queries { 0 } else { splits };
+        while split < written {
             let place = first.at((split * slot_len) as usize);
             joined = joined.join(Partial::load(place, column, problem.value_dim), scale_log2);
             split += lanes;

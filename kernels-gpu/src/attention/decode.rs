@@ -1,32 +1,41 @@
 //! Decoding: a few queries over a long cache, at the speed of memory.
 //!
 //! A block takes one split of one KV head's keys, for a tile of 16 rows. Each warp streams 16 keys at a time through a
-//! pipeline of its own, so the loop has no barrier.
+//! pipeline of its own, so the loop has no barrier. Further blocks, after those of the items, check the lengths and ids.
 
 use core::array;
 use core::marker::PhantomData;
 
 use ferrokern_simt::mma::AccFragment;
-use ferrokern_simt::{Half, Shared, Vector, copy, e4m3, thread, warp};
+use ferrokern_simt::{Half, Shared, Variant, Vector, copy, e4m3, thread, warp};
 
+use super::Params;
 use super::combine::Partial;
 use super::loader::{KvLoader, RUN_KEYS, Run, Side};
 use super::output::partial_len;
-use super::problem::opaque_pointer;
 use super::products::{self, Products, column, column_offset};
 use super::softmax::{self, Softmax};
 use super::work::Work;
-use super::{Params, Problem};
 use crate::parts::tile::Tile;
+use crate::parts::vectors::opaque_pointer;
 use crate::parts::{fragment, vectors};
 
 /// Rows that share one read of the keys and values.
 pub const ROWS: u32 = 16;
 /// Keys that a warp takes at a time.
 pub const STEP: u32 = RUN_KEYS;
-/// The most that the warps' pipelines take. Two blocks then keep nearly 200 KB in flight on a Hopper SM, which it needs
-/// to stream at full speed.
-pub const SHARED_BYTES: u32 = 96 * 1024;
+
+/// The blocks on an SM, for heads of up to `dim`. Memory idles whenever a whole wave of blocks starts or ends, so there
+/// are as many as have registers.
+pub const fn blocks_per_sm(dim: u32) -> u32 {
+    if dim <= 64 { 4 } else { 2 }
+}
+
+/// The most that a block's pipelines take. A Hopper SM then has nearly 200 KB in flight, which it needs to stream at
+/// full speed.
+pub const fn pipeline_bytes(dim: u32) -> u32 {
+    192 * 1024 / blocks_per_sm(dim)
+}
 
 /// The keys and the values of a step.
 type Stage<C, const ATOMS: usize> = [Tile<C, { STEP as usize }, ATOMS>; 2];
@@ -39,10 +48,10 @@ pub struct Kernel<T, C, const DIM_TILES: usize, const ATOMS: usize, const STAGES
     PhantomData<(T, C)>,
 );
 
-pub(super) type Heads64<T> = Kernel<T, T, 8, 1, 6, 5>;
+pub(super) type Heads64<T> = Kernel<T, T, 8, 1, 3, 2>;
 pub(super) type Heads128<T> = Kernel<T, T, 16, 2, 3, 2>;
 pub(super) type Heads256<T> = Kernel<T, T, 32, 4, 3, 2>;
-pub(super) type Fp8Heads64<T> = Kernel<T, e4m3, 8, 1, 6, 5>;
+pub(super) type Fp8Heads64<T> = Kernel<T, e4m3, 8, 1, 3, 2>;
 pub(super) type Fp8Heads128<T> = Kernel<T, e4m3, 16, 1, 6, 5>;
 pub(super) type Fp8Heads256<T> = Kernel<T, e4m3, 32, 2, 5, 4>;
 
@@ -55,9 +64,15 @@ impl<
     const LATER: usize,
 > Kernel<T, C, DIM_TILES, ATOMS, STAGES, LATER>
 {
-    const WARPS: u32 = SHARED_BYTES / size_of::<[Stage<C, ATOMS>; STAGES]>() as u32;
+    const WARPS: u32 = pipeline_bytes(Self::DIM) / size_of::<[Stage<C, ATOMS>; STAGES]>() as u32;
     const DIM: u32 = 8 * DIM_TILES as u32;
     const IS_FP8: bool = size_of::<C>() == 1;
+    /// No older GPU has the shared memory for four.
+    pub(super) const BLOCKS_PER_SM: u32 = if DIM_TILES <= 8 {
+        Variant::blocks_by_target(blocks_per_sm(Self::DIM), 3)
+    } else {
+        blocks_per_sm(Self::DIM)
+    };
     pub(super) const THREADS: u32 = Self::WARPS * warp::LANES;
     const PIPELINE_BYTES: u32 = Self::WARPS * size_of::<[Stage<C, ATOMS>; STAGES]>() as u32;
     /// The widest heads have too few registers for all of Q, so as many of its first steps as fit stay in shared
@@ -80,8 +95,18 @@ impl<
 
     pub(super) fn run(params: &Params) {
         const { assert!(STAGES == LATER + 1 && ATOMS == (8 * DIM_TILES * size_of::<C>()).div_ceil(128)) };
-        prefetch_indices(params);
+        // With the widest heads, ptxas would keep some of its addresses for later, and spill.
+        if DIM_TILES <= 16 {
+            params.schedule.prefetch(&params.problem, params.own_item(), thread::index());
+        }
         thread::await_inputs();
+        if let Some(block) = params.own_item().checked_sub(params.schedule.items) {
+            let member = block * Self::THREADS as usize + thread::index() as usize;
+            if member < params.problem.validation.members {
+                params.problem.validate_as(member);
+            }
+            return;
+        }
         let work = params.own_work(STEP);
         if !work.is_padding() {
             let (output, softmax) = Self::attend(params, &work);
@@ -89,7 +114,6 @@ impl<
             thread::sync_block();
             Self::join_warps(params, &work);
         }
-        params.problem.validate(thread::index(), Self::THREADS);
     }
 
     /// This warp's result over every [`WARPS`](Self::WARPS)th step of the split.
@@ -115,7 +139,9 @@ impl<
             copy::commit();
         };
 
-        let (mut key, mut stage, ahead) = (first + own_warp * STEP, 0, STAGES as u32 * stride);
+        // For batch invariance, a key has the same warp wherever the tile's keys start.
+        let own_keys = (own_warp * STEP + stride - first % stride) % stride;
+        let (mut key, mut stage, ahead) = (first + own_keys, 0, STAGES as u32 * stride);
         // Memory is the limit, so the first copies start before anything else.
         refill(0, loader.pages_of_run(key), key);
         let pages: [u32; LATER] =
@@ -133,6 +159,7 @@ impl<
         let tile_queries = || {
             [work.split.query, (work.split.query + schedule.tile.queries.value()).min(sequence.queries) - 1]
         };
+        let untouched = problem.scoring.untouched_keys(sequence, tile_queries());
         while key < end {
             let (next_pages, tiles) = (loader.pages_of_run(key + ahead), Self::pipeline(own_warp).get(stage));
             copy::wait::<LATER>();
@@ -147,7 +174,7 @@ impl<
             };
             products::qk_by_mma::<T, C, 1, 2>(array::from_mut(&mut scores), left, tiles.get(0), Self::DIM);
             softmax::for_each(&mut scores, |score, _| *score *= key_scale);
-            if key + STEP > problem.scoring.untouched(sequence, key, tile_queries()) {
+            if key < untouched[0] || key + STEP > untouched[1] {
                 thread::keep_branch();
                 // The shuffle makes ptxas recompute the rows here, where it would keep them in registers across
                 // the loop.
@@ -155,8 +182,12 @@ impl<
                 let row = |half: usize| schedule.row(problem, work, upper + 8 * half as u32);
                 problem.scoring.apply::<T>(&mut scores, sequence, key, tile_queries(), row);
             }
-            let correction = softmax.update::<T, 2>(&mut scores, problem.scoring.scale_log2);
-            softmax::rescale(&mut output, correction);
+            softmax::update::<T, 1, _, _>(
+                array::from_mut(&mut softmax),
+                array::from_mut(&mut scores),
+                array::from_mut(&mut output),
+                problem.scoring.scale_log2,
+            );
             C::pv_product(array::from_mut(&mut output), array::from_ref(&scores), tiles.get(1));
             warp::sync();
             refill(stage, next_pages, key + ahead);
@@ -207,7 +238,7 @@ impl<
     /// Combines the warps' partial results, and stores the output or, if the keys are split, this split's partial
     /// result.
     fn join_warps(Params { problem, schedule, .. }: &Params, work: &Work) {
-        for pass in 0..thread::opaque(ROWS * Self::DIM / 4 / Self::THREADS) {
+        for pass in 0..thread::opaque((ROWS * Self::DIM / 4).div_ceil(Self::THREADS)) {
             let first = 4 * (pass * Self::THREADS + thread::index());
             let (index, column) = (first / Self::DIM, first % Self::DIM);
             let (row, is_real) = schedule.real_row(problem, work, index);
@@ -227,19 +258,5 @@ impl<
                 }
             }
         }
-    }
-}
-
-/// Prefetches this block's length and page ids into L2. They would otherwise be two dependent loads from memory.
-fn prefetch_indices(params @ Params { problem: Problem { sequences, .. }, schedule, .. }: &Params) {
-    if schedule.is_listed() {
-        return;
-    }
-    let ([batch, ..], entry) = (schedule.place(params.own_item()), 32 * thread::index());
-    if sequences.key_lengths.is_some() && entry == 0 {
-        sequences.key_lengths.of::<i32>().at(batch).prefetch();
-    }
-    if sequences.pages.table.is_some() && entry < sequences.pages.size.div_rem(sequences.keys).0 {
-        sequences.pages.table.of::<i32>().at(batch * sequences.pages.row_stride + entry as usize).prefetch();
     }
 }

@@ -6,10 +6,10 @@
 use ferrokern_simt::tma::{CachePolicy, Tensor};
 use ferrokern_simt::{Global, Mbarrier, Scalar, Shared, Vector, copy, e4m3, thread, warp};
 
-use super::problem::opaque_pointer;
 use super::sequences::Sequence;
 use super::{Heads, Problem};
 use crate::parts::tile::SharedTile;
+use crate::parts::vectors::opaque_pointer;
 use crate::parts::{fragment, vectors};
 
 /// The most keys that a warp copies at a time, from a multiple of their number.
@@ -110,22 +110,26 @@ impl KvLoader<'_> {
         [pages, key]: [u32; 2],
     ) {
         let (batch, token, keys) = self.locate(pages, key);
-        if keys >= run.rows && self.problem.whole_dim == run.width * C::PER_VECTOR as u32 {
-            (0..tiles.len()).for_each(|i| self.copy_whole(tiles[i], run, batch, token));
-        } else {
+        if keys < run.rows || self.problem.whole_dim != run.width * C::PER_VECTOR as u32 {
             (0..tiles.len()).for_each(|i| self.copy_ragged(tiles[i], run, [pages, key]));
+        } else {
+            (0..tiles.len()).for_each(|i| self.copy_whole(tiles[i], run, batch, token));
         }
     }
 
-    /// A short cut for [`copy_run`](Self::copy_run), if the run is whole and the cache dense. Returns whether it was.
-    pub fn copy_if_dense<C: Scalar>(&self, tile: (impl SharedTile<C>, Side), run: Run, key: u32) -> bool {
-        let (Problem { sequences, whole_dim, .. }, sequence) = (self.problem, self.sequence);
-        let is_whole = key + run.rows <= sequence.keys && *whole_dim == run.width * C::PER_VECTOR as u32;
-        if is_whole && !sequences.pages.table.is_some() {
-            self.copy_whole(tile, run, sequence.index, sequence.first_key + key);
-            return true;
+    /// The keys that [`copy_dense`](Self::copy_dense) can take, in rows of `width` vectors: all of them, or none.
+    pub fn dense_keys<C: Scalar>(&self, width: u32) -> u32 {
+        let Problem { sequences, whole_dim, .. } = self.problem;
+        if *whole_dim == width * C::PER_VECTOR as u32 && !sequences.pages.table.is_some() {
+            self.sequence.keys
+        } else {
+            0
         }
-        false
+    }
+
+    /// A short cut for [`copy_run`](Self::copy_run).
+    pub fn copy_dense<C: Scalar>(&self, tile: (impl SharedTile<C>, Side), run: Run, key: u32) {
+        self.copy_whole(tile, run, self.sequence.index, self.sequence.first_key + key);
     }
 
     /// Copies a run that needs no bounds, which takes a third of the instructions. Eight lanes take each row's atoms.
@@ -197,6 +201,7 @@ impl KvLoader<'_> {
         tensor: Tensor,
         [page, key]: [u32; 2],
         full: Shared<Mbarrier>,
+        policy: CachePolicy,
     ) {
         let (sequences, pages) = (&self.problem.sequences, &self.problem.sequences.pages);
         let [token, batch] = if pages.table.is_some() {
@@ -206,7 +211,7 @@ impl KvLoader<'_> {
         };
         for atom in 0..Step::ATOMS {
             let origin = [atom * Step::ATOM_COLUMNS, token, self.kv_head, batch];
-            tensor.load(tile.atom_row(atom, row), origin, full, CachePolicy::Normal);
+            tensor.load(tile.atom_row(atom, row), origin, full, policy);
         }
     }
 }

@@ -37,8 +37,8 @@ macro_rules! tiled {
         kernels! {
             $(#[doc = concat!("`", stringify!($kernel), "`")]
             pub static $handle: Params = $name<T in [$($type),+]> {
-                body: <$kernel>::run, targets: $targets, threads: <$kernel>::THREADS, blocks_per_sm: 2,
-                shared_bytes: <$kernel>::SHARED_BYTES,
+                body: <$kernel>::run, targets: $targets, threads: <$kernel>::THREADS,
+                blocks_per_sm: <$kernel>::BLOCKS_PER_SM, shared_bytes: <$kernel>::SHARED_BYTES,
             })+
             $($others)+
         }
@@ -67,33 +67,33 @@ tiled! {
     }
     /// TMA and `wgmma`, for heads of up to 64.
     pub static SM90_64: sm90::Params = attention_sm90_d64<T in [f16, bf16]> {
-        body: sm90::run::<T, 128, 16, 1, 8, false>, targets: Hopper, threads: sm90::THREADS, blocks_per_sm: 1,
-        shared_bytes: size_of::<sm90::Storage<T, 128, 1>>(),
+        body: sm90::run::<T, 128, 16, 1, 8, 2, false>, targets: Hopper, threads: sm90::THREADS, blocks_per_sm: 1,
+        shared_bytes: size_of::<sm90::Storage<T, 128, 1, 2>>(),
     }
     /// TMA and `wgmma`, for heads of up to 128.
     pub static SM90_128: sm90::Params = attention_sm90_d128<T in [f16, bf16]> {
-        body: sm90::run::<T, 128, 16, 2, 16, false>, targets: Hopper, threads: sm90::THREADS, blocks_per_sm: 1,
-        shared_bytes: size_of::<sm90::Storage<T, 128, 2>>(),
+        body: sm90::run::<T, 128, 16, 2, 16, 2, false>, targets: Hopper, threads: sm90::THREADS, blocks_per_sm: 1,
+        shared_bytes: size_of::<sm90::Storage<T, 128, 2, 2>>(),
     }
     /// TMA and `wgmma`, for heads of up to 256.
     pub static SM90_256: sm90::Params = attention_sm90_d256<T in [f16, bf16]> {
-        body: sm90::run::<T, 64, 8, 4, 32, false>, targets: Hopper, threads: sm90::THREADS, blocks_per_sm: 1,
-        shared_bytes: size_of::<sm90::Storage<T, 64, 4>>(),
+        body: sm90::run::<T, 64, 8, 4, 32, 2, false>, targets: Hopper, threads: sm90::THREADS, blocks_per_sm: 1,
+        shared_bytes: size_of::<sm90::Storage<T, 64, 4, 2>>(),
     }
-    /// TMA and `wgmma`, for heads of up to 64, with every option.
+    /// TMA and `wgmma`, for heads of up to 64, with every option. Decoding needs four stages to keep memory busy.
     pub static SM90_GENERAL_64: sm90::Params = attention_sm90_general_d64<T in [f16, bf16]> {
-        body: sm90::run::<T, 128, 16, 1, 8, true>, targets: Hopper, threads: sm90::THREADS, blocks_per_sm: 1,
-        shared_bytes: size_of::<sm90::Storage<T, 128, 1>>(),
+        body: sm90::run::<T, 128, 16, 1, 8, 4, true>, targets: Hopper, threads: sm90::THREADS, blocks_per_sm: 1,
+        shared_bytes: size_of::<sm90::Storage<T, 128, 1, 4>>(),
     }
     /// TMA and `wgmma`, for heads of up to 128, with every option.
     pub static SM90_GENERAL_128: sm90::Params = attention_sm90_general_d128<T in [f16, bf16]> {
-        body: sm90::run::<T, 128, 16, 2, 16, true>, targets: Hopper, threads: sm90::THREADS, blocks_per_sm: 1,
-        shared_bytes: size_of::<sm90::Storage<T, 128, 2>>(),
+        body: sm90::run::<T, 128, 16, 2, 16, 2, true>, targets: Hopper, threads: sm90::THREADS, blocks_per_sm: 1,
+        shared_bytes: size_of::<sm90::Storage<T, 128, 2, 2>>(),
     }
     /// TMA and `wgmma`, for heads of up to 256, with every option.
     pub static SM90_GENERAL_256: sm90::Params = attention_sm90_general_d256<T in [f16, bf16]> {
-        body: sm90::run::<T, 64, 8, 4, 32, true>, targets: Hopper, threads: sm90::THREADS, blocks_per_sm: 1,
-        shared_bytes: size_of::<sm90::Storage<T, 64, 4>>(),
+        body: sm90::run::<T, 64, 8, 4, 32, 2, true>, targets: Hopper, threads: sm90::THREADS, blocks_per_sm: 1,
+        shared_bytes: size_of::<sm90::Storage<T, 64, 4, 2>>(),
     }
     /// Writes a work list.
     pub static WORK_LIST: list::Params = attention_work_list<T in [f32]> {

@@ -7,13 +7,13 @@ use ferrokern_simt::mma::AccFragment;
 use ferrokern_simt::{Float, Global, warp};
 
 use super::Problem;
-use super::problem::opaque_pointer;
 use super::products::{column, column_offset};
 use super::scoring::Row;
 use super::sequences::Sequence;
 use super::softmax::{self, log_sum_exp, normalizer, sink_weight};
 use super::work::Split;
 use crate::parts::functions::ln;
+use crate::parts::vectors::opaque_pointer;
 
 /// The `f32`s in a row's partial result: its accumulator, then its max and sum, padded to 16 bytes.
 pub const fn partial_len(value_dim: u32) -> u32 {

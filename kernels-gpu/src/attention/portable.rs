@@ -3,7 +3,6 @@
 //! With two stages, the next K and V arrive during a step. With one, a step's V arrives during its QKᵀ, and the next
 //! K during its PV product.
 
-use core::array;
 use core::marker::PhantomData;
 
 use ferrokern_simt::{Float, Shared, copy, field, thread, warp};
@@ -80,6 +79,7 @@ impl<
     const DIM: u32 = 8 * DIM_TILES as u32;
     const STEP: u32 = KEYS as u32;
     const IS_FP8: bool = size_of::<C>() == 1;
+    pub(super) const BLOCKS_PER_SM: u32 = 2;
     pub(super) const THREADS: u32 = THREADS;
     pub(super) const SHARED_BYTES: u32 = size_of::<Storage<T, C, ROWS, KEYS, ATOMS, STAGES>>() as u32;
 
@@ -128,9 +128,11 @@ impl<
         let own_queries = schedule.queries(work, [own_row, own_row + 16 * WARP_TILES as u32 - 1]);
         let untouched = scoring.untouched(sequence, key, own_queries);
         let loader = KvLoader { problem, sequence, kv_head: work.kv_head };
+        let width = Self::DIM / C::PER_VECTOR as u32;
+        let dense_keys = thread::opaque(loader.dense_keys::<C>(width));
         let fetch = |tile: Shared<Tile<C, KEYS, ATOMS>>, side: Side, key: u32| {
             if key < end {
-                let (rows, width) = (step / WARPS, Self::DIM / C::PER_VECTOR as u32);
+                let rows = step / WARPS;
                 let run = Run {
                     first_row: own_row / (16 * WARP_TILES as u32) * rows,
                     rows,
@@ -138,7 +140,9 @@ impl<
                     may_gather: true,
                 };
                 let key = key + run.first_row;
-                if !loader.copy_if_dense((tile, side), run, key) {
+                if key + rows <= dense_keys {
+                    loader.copy_dense((tile, side), run, key);
+                } else {
                     thread::keep_branch();
                     let work = Self::posted(work);
                     let loader = KvLoader { problem, sequence: &work.split.sequence, kv_head: work.kv_head };
@@ -193,18 +197,7 @@ impl<
                     );
                 }
             }
-            // Each part of the softmax runs for all the warp tiles before the next part. They then hide each other's
-            // latencies, and PV overlaps `exp2`.
-            let corrections: [_; WARP_TILES] = array::from_fn(|warp_tile| {
-                softmax[warp_tile].update_max::<T>(&scores[warp_tile], scoring.scale_log2)
-            });
-            (0..WARP_TILES)
-                .for_each(|warp_tile| softmax::rescale(&mut output[warp_tile], corrections[warp_tile]));
-            (0..WARP_TILES).for_each(|warp_tile| {
-                scores[warp_tile] =
-                    softmax[warp_tile].exponents::<T, KEY_TILES>(&mut scores[warp_tile], scoring.scale_log2)
-            });
-            (0..WARP_TILES).for_each(|warp_tile| softmax[warp_tile].exp2_and_sum(&mut scores[warp_tile]));
+            softmax::update::<T, _, _, _>(&mut softmax, &mut scores, &mut output, scoring.scale_log2);
             C::pv_product(&mut output, &scores, v.get(stage(key)));
             land();
             key = next;

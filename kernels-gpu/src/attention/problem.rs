@@ -1,6 +1,6 @@
 //! The description of a call that every attention kernel takes.
 
-use ferrokern_simt::{Address, Global, thread};
+use ferrokern_simt::{Address, Global};
 
 use super::scoring::{Row, Scoring};
 use super::sequences::{Sequence, Sequences};
@@ -21,13 +21,6 @@ pub struct Heads {
     pub head_stride: usize,
     /// Whether every head starts at a multiple of 16 bytes.
     pub aligned: bool,
-}
-
-/// Returns `pointer`, hidden from the optimiser. It would otherwise add each constant offset to the tensor's address
-/// ahead of the main loop, and keep all those addresses in registers.
-pub(super) fn opaque_pointer<T>(pointer: Global<T>) -> Global<T> {
-    let [low, high] = [0, 32].map(|shift| u64::from(thread::opaque((pointer.address() >> shift) as u32)));
-    Address(high << 32 | low).of()
 }
 
 impl Heads {

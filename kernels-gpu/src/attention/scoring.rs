@@ -7,11 +7,11 @@ use ferrokern_simt::mma::AccFragment;
 use ferrokern_simt::{Address, Float, Global, thread};
 
 use super::Heads;
-use super::problem::opaque_pointer;
 use super::sequences::Sequence;
 use super::softmax;
 use super::tree::Tree;
 use crate::parts::functions::tanh;
+use crate::parts::vectors::opaque_pointer;
 use crate::parts::{fragment, vectors};
 
 /// Fragments whose biases are loaded together. Each takes four registers.
@@ -76,6 +76,12 @@ impl Scoring {
         } else {
             self.visible(sequence, earliest)[1]
         }
+    }
+
+    /// The first and the end of all such keys.
+    pub(super) fn untouched_keys(&self, sequence: &Sequence, queries: [u32; 2]) -> [u32; 2] {
+        let first = self.visible(sequence, queries[1])[0];
+        [first, self.untouched(sequence, first, queries)]
     }
 
     fn slope(&self, row: Row) -> f32 {

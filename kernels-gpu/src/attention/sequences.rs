@@ -4,6 +4,7 @@
 use ferrokern_simt::Address;
 
 use crate::parts::divisor::Divisor;
+use crate::parts::vectors::load_bits;
 
 /// The most tokens along an axis, and the most heads. A position plus a distance then fits an `i32`.
 pub const MAX_TOKENS: u32 = 1_000_000_000;
@@ -90,6 +91,11 @@ impl Sequences {
         self.query_starts.is_some() || self.have_ragged_keys()
     }
 
+    /// Whether only the device knows how the queries divide among several sequences.
+    pub fn have_ragged_queries(&self) -> bool {
+        self.query_starts.is_some() && self.count > 1
+    }
+
     /// Whether what follows a sequence's last key may be another sequence's, or unused.
     pub(super) fn have_ragged_keys(&self) -> bool {
         self.key_starts.is_some() || self.key_lengths.is_some()
@@ -102,6 +108,8 @@ impl Sequences {
     }
 
     pub(super) fn get(&self, index: usize) -> Sequence {
+        // This load goes first, so that it does not wait for the others.
+        let length = load_bits(self.key_lengths.of::<i32>().at(index), self.key_lengths.is_some());
         let (first_query, queries) = self.queries_of(index);
         let mut sequence = Sequence { index, first_query, queries, first_key: 0, keys: self.keys };
         if self.key_starts.is_some() {
@@ -109,10 +117,21 @@ impl Sequences {
                 packed_span(self.key_starts, index, self.keys, self.longest);
         }
         if self.key_lengths.is_some() {
-            let length = entry(self.key_lengths, index);
             sequence.keys = if length <= self.keys { length } else { 0 };
         }
         sequence
+    }
+
+    /// Prefetches into L2 what [`get`](Self::get) loads.
+    pub(super) fn prefetch(&self, index: usize) {
+        let prefetch = |array: Address| {
+            if array.is_some() {
+                array.of::<i32>().at(index).prefetch();
+            }
+        };
+        prefetch(self.query_starts);
+        prefetch(self.key_starts);
+        prefetch(self.key_lengths);
     }
 
     /// An upper bound on the tiles of `tile` packed queries, which the host can compute without any length.

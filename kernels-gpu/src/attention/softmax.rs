@@ -5,8 +5,9 @@ use core::f32::consts::{LN_2, LOG2_E};
 
 use ferrokern_simt::math::{exp2, fma, reciprocal};
 use ferrokern_simt::mma::AccFragment;
-use ferrokern_simt::{Float, ScalarKind, thread};
+use ferrokern_simt::{Float, ScalarKind, thread, warp};
 
+use super::products::WarpTiles;
 use crate::parts::fragment;
 use crate::parts::functions::ln;
 use crate::parts::reduce::across_lanes;
@@ -41,32 +42,40 @@ pub struct Softmax {
 impl Softmax {
     pub const NEW: Self = Self { max: [f32::MIN; 2], sum: [0.0; 2] };
 
-    /// Turns scores into weights, and returns the output's rescale factor.
-    pub fn update<T: Float, const N: usize>(
-        &mut self,
-        scores: &mut [AccFragment; N],
-        scale_log2: f32,
-    ) -> [f32; 2] {
-        let correction = self.update_max::<T>(scores, scale_log2);
-        *scores = self.exponents::<T, N>(scores, scale_log2);
-        self.exp2_and_sum(scores);
-        correction
-    }
-
     /// Updates the row max and rescales the row sum. Returns the output's rescale factor.
     pub fn update_max<T: Float>(&mut self, scores: &[AccFragment], scale_log2: f32) -> [f32; 2] {
-        // Four independent chains of `max`, since two would stall on their own results.
-        let own =
-            (1..scores.len()).fold(scores[0], |max, tile| array::from_fn(|i| max[i].max(scores[tile][i])));
+        let own = own_max(scores);
         let max = [0, 1].map(|half| {
-            let largest =
-                across_lanes(own[2 * half].max(own[2 * half + 1]), ROW_LANES, f32::max).max(self.max[half]);
-            let lags = size_of::<T>() == 2 && (largest - self.max[half]) * scale_log2 <= LARGEST_LAG as f32;
-            if lags { self.max[half] } else { largest }
+            let largest = across_lanes(own[half], ROW_LANES, f32::max).max(self.max[half]);
+            if self.may_lag::<T>(half, largest, scale_log2) { self.max[half] } else { largest }
         });
         let correction = [0, 1].map(|half| exp2((self.max[half] - max[half]) * scale_log2));
         *self = Self { max, sum: [0, 1].map(|half| self.sum[half] * correction[half]) };
         correction
+    }
+
+    fn may_lag<T: Float>(&self, half: usize, score: f32, scale_log2: f32) -> bool {
+        size_of::<T>() == 2 && (score - self.max[half]) * scale_log2 <= LARGEST_LAG as f32
+    }
+
+    /// What each row adds to its scaled scores, unless that is above [`LARGEST_FOLDED_EXPONENT`].
+    fn folded_offsets<T: Float>(&self, scale_log2: f32) -> [f32; 2] {
+        let at_max = 0.0 - headroom::<T>() as f32;
+        self.max.map(|max| if at_max == 0.0 { -max * scale_log2 } else { fma(max, -scale_log2, at_max) })
+    }
+
+    /// The same for any max, which it may first subtract from `scores`.
+    fn offsets<T: Float>(&self, scores: &mut [AccFragment], scale_log2: f32) -> [f32; 2] {
+        let offsets = self.folded_offsets::<T>(scale_log2);
+        if size_of::<T>() == 2 && !is_large(offsets[0].abs().max(offsets[1].abs())) {
+            return offsets;
+        }
+        thread::keep_branch();
+        // Each row decides for itself, so that its bits do not depend on its neighbour.
+        let subtracts = offsets.map(|offset| size_of::<T>() == 4 || is_large(offset));
+        let subtracted = [0, 1].map(|half| if subtracts[half] { self.max[half] } else { 0.0 });
+        for_each(scores, |score, half| *score -= subtracted[half]);
+        [0, 1].map(|half| if subtracts[half] { 0.0 - headroom::<T>() as f32 } else { offsets[half] })
     }
 
     /// Returns (score − row max) · `scale_log2`, less the [`headroom`], for `exp2`. May overwrite `scores`.
@@ -75,18 +84,8 @@ impl Softmax {
         scores: &mut [AccFragment; N],
         scale_log2: f32,
     ) -> [AccFragment; N] {
-        let at_max = 0.0 - headroom::<T>() as f32;
-        let mut offset =
-            self.max.map(|max| if at_max == 0.0 { -max * scale_log2 } else { fma(max, -scale_log2, at_max) });
-        if size_of::<T>() == 4 || offset[0].abs().max(offset[1].abs()) > LARGEST_FOLDED_EXPONENT {
-            thread::keep_branch();
-            // Each row decides for itself, so that its bits do not depend on its neighbour.
-            let is_large = offset.map(|offset| size_of::<T>() == 4 || offset.abs() > LARGEST_FOLDED_EXPONENT);
-            let subtracted = [0, 1].map(|half| if is_large[half] { self.max[half] } else { 0.0 });
-            for_each(scores, |score, half| *score -= subtracted[half]);
-            offset = [0, 1].map(|half| if is_large[half] { at_max } else { offset[half] });
-        }
-        array::from_fn(|tile| array::from_fn(|i| fma(scores[tile][i], scale_log2, offset[i / 2])))
+        let offsets = self.offsets::<T>(scores, scale_log2);
+        array::from_fn(|tile| array::from_fn(|i| fma(scores[tile][i], scale_log2, offsets[i / 2])))
     }
 
     /// Turns exponents into weights in place, and adds those to the row sum.
@@ -105,6 +104,46 @@ impl Softmax {
     /// What the finished output must be multiplied by: zero for a query that saw no key.
     pub fn normalizers(&self) -> [f32; 2] {
         self.sum.map(|sum| normalizer(across_lanes(sum, ROW_LANES, |a, b| a + b)))
+    }
+}
+
+fn is_large(offset: f32) -> bool {
+    offset.abs() > LARGEST_FOLDED_EXPONENT
+}
+
+/// The largest of this lane's scores in each row.
+fn own_max(scores: &[AccFragment]) -> [f32; 2] {
+    // Four independent chains of `max`, since two would stall on their own results.
+    let own = (1..scores.len()).fold(scores[0], |max, tile| array::from_fn(|i| max[i].max(scores[tile][i])));
+    [own[0].max(own[1]), own[2].max(own[3])]
+}
+
+/// Turns the scores of a warp's tiles into weights, and rescales their `output` to match.
+///
+/// In most steps no row's max moves. One vote finds that out, and spares the shuffles and the branches of each row.
+pub fn update<T: Float, const S: usize, const N: usize, const D: usize>(
+    softmax: &mut [Softmax; S],
+    scores: &mut WarpTiles<S, N>,
+    output: &mut WarpTiles<S, D>,
+    scale_log2: f32,
+) {
+    let mut offsets: [_; S] = array::from_fn(|tile| softmax[tile].folded_offsets::<T>(scale_log2));
+    let is_steady = (0..S).fold(true, |is_steady, tile| {
+        let own = own_max(&scores[tile]);
+        let holds =
+            |half| softmax[tile].may_lag::<T>(half, own[half], scale_log2) & !is_large(offsets[tile][half]);
+        is_steady & holds(0) & holds(1)
+    });
+    if size_of::<T>() == 4 || warp::ballot(!is_steady) != 0 {
+        thread::keep_branch();
+        for tile in 0..S {
+            rescale(&mut output[tile], softmax[tile].update_max::<T>(&scores[tile], scale_log2));
+            offsets[tile] = softmax[tile].offsets::<T>(&mut scores[tile], scale_log2);
+        }
+    }
+    for tile in 0..S {
+        for_each(&mut scores[tile], |score, half| *score = fma(*score, scale_log2, offsets[tile][half]));
+        softmax[tile].exp2_and_sum(&mut scores[tile]);
     }
 }
 

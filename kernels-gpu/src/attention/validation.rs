@@ -36,26 +36,48 @@ pub struct Validation {
 impl Problem {
     /// `threads` threads of each block call this, numbered by `thread`.
     pub(super) fn validate(&self, thread: u32, threads: u32) {
-        let Validation { team, members, .. } = self.validation;
         let first = thread::block() as usize * threads as usize + thread as usize;
-        for item in every(first, thread::blocks() as usize * threads as usize, members) {
-            let (index, member) = team.div_rem(item);
-            let (sequence, team) = (self.sequences.get(index), team.value());
-            let (pages, drafts) =
-                (self.pages_to_check(&sequence), self.scoring.tree.drafts().min(sequence.queries));
-            // One loop takes the lengths, then the masks, then the pages, so that the code to report is there once.
-            for check in every(member, team, (1 + drafts + pages[1] - pages[0]) as usize).map(|it| it as u32)
-            {
-                let fault = match check {
-                    0 => self.bad_length(&sequence),
-                    _ if check <= drafts => self.bad_mask(&sequence, check - 1),
-                    _ => self.bad_page(index, pages[0], check - 1 - drafts),
-                };
-                if let Some((culprit, value)) = fault {
-                    self.validation.faults.report(culprit, index, value);
-                }
+        for item in every(first, thread::blocks() as usize * threads as usize, self.validation.members) {
+            self.validate_as(item);
+        }
+    }
+
+    /// Makes the checks of one of the [`members`](Validation::members).
+    pub(super) fn validate_as(&self, item: usize) {
+        let team = self.validation.team;
+        let (index, member) = team.div_rem(item);
+        let (sequence, team) = (self.sequences.get(index), team.value());
+        let (pages, drafts) =
+            (self.pages_to_check(&sequence), self.scoring.tree.drafts().min(sequence.queries));
+        let own_page = (pages[0] + member as u32) as i32 - (1 + drafts) as i32;
+        let suspects =
+            if self.has_bad_page(index, own_page, team as u32, pages) { pages[1] - pages[0] } else { 0 };
+        // One loop takes the lengths, then the masks, then the pages, so that the code to report is there once.
+        for check in every(member, team, (1 + drafts + suspects) as usize).map(|it| it as u32) {
+            let fault = match check {
+                0 => self.bad_length(&sequence),
+                _ if check <= drafts => self.bad_mask(&sequence, check - 1),
+                _ => self.bad_page(index, pages[0], check - 1 - drafts),
+            };
+            if let Some((culprit, value)) = fault {
+                self.validation.faults.report(culprit, index, value);
             }
         }
+    }
+
+    /// Whether a page from `start` to `end` is bad, of every `step`th from `page`. Several loads are in flight at once, so
+    /// that a long sequence does not delay its block.
+    fn has_bad_page(&self, index: usize, mut page: i32, step: u32, [start, end]: [u32; 2]) -> bool {
+        const BURST: usize = 8;
+        let (pages, [start, end], mut is_bad) = (&self.sequences.pages, [start as i32, end as i32], false);
+        while start < end && page < end {
+            thread::keep_rolled();
+            for _ in 0..BURST {
+                is_bad |= pages.id(index, page.min(end - 1).max(start) as u32) >= pages.count;
+                page = page.saturating_add_unsigned(step);
+            }
+        }
+        is_bad
     }
 
     /// The first page that a query sees, and the one after the last.

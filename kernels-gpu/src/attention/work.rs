@@ -158,7 +158,7 @@ impl Schedule {
     /// Without a work list, with the keys of each tile in `splits` parts.
     pub fn even(problem: &Problem, tile: TileShape, splits: u32) -> Self {
         let (sequences, queries) = (&problem.sequences, tile.queries.value());
-        let (batches, query_tiles) = if sequences.query_starts.is_some() && sequences.count > 1 {
+        let (batches, query_tiles) = if sequences.have_ragged_queries() {
             (1, sequences.slots(queries))
         } else {
             (sequences.count, sequences.queries.div_ceil(queries) as usize)
@@ -203,8 +203,22 @@ impl Schedule {
         work
     }
 
+    /// Prefetches into L2 an item's entry, or else its lengths and page ids, which would be two dependent loads from
+    /// memory. Each `thread` takes a line of those. It may precede the wait for the inputs, and the
+    /// item need not exist.
+    pub(super) fn prefetch(&self, Problem { sequences, .. }: &Problem, item: usize, thread: u32) {
+        if self.is_listed() {
+            return self.queue.prefetch_entry(self.tile.head_tiles.div_rem(item).0);
+        }
+        let ([batch, split, ..], pages, page) = (self.place(item), &sequences.pages, 32 * thread);
+        sequences.prefetch(batch);
+        if split == 0 && pages.table.is_some() && page < pages.size.div_rem(sequences.keys).0 {
+            pages.table.of::<i32>().at(batch * pages.row_stride + page as usize).prefetch();
+        }
+    }
+
     /// An item's place in the batch, its split, its tile of heads and its tile of queries, without a work list.
-    pub(super) fn place(&self, item: usize) -> [usize; 4] {
+    fn place(&self, item: usize) -> [usize; 4] {
         let (rest, from_last) = self.query_tiles.div_rem(item);
         let (rest, head_tile) = self.tile.head_tiles.div_rem(rest);
         // Keys are split only while the items are few.
@@ -217,7 +231,7 @@ impl Schedule {
     /// The sequence and the first query of a tile, without a work list.
     pub(super) fn tile_of(&self, problem: &Problem, batch: usize, tile: usize) -> (Sequence, u32) {
         let sequences = &problem.sequences;
-        if sequences.query_starts.is_some() && sequences.count > 1 {
+        if sequences.have_ragged_queries() {
             sequences.in_slot(tile, self.tile.queries)
         } else {
             (sequences.get(batch), tile as u32 * self.tile.queries.value())
@@ -240,6 +254,12 @@ impl Schedule {
     pub(super) fn of_heads(&self, problem: &Problem, split: Split, head_tile: u32) -> Work {
         let (kv_head, in_group) = self.tile.group_tiles.div_rem(head_tile);
         Work { split, head: kv_head * problem.group.value() + in_group * self.tile.heads.value(), kv_head }
+    }
+
+    /// Whether the tile has all of its sequence's rows for its KV head. Its keys then need not stay in L2, where they
+    /// would push out what the next kernels read.
+    pub(super) fn reads_once(&self, work: &Work) -> bool {
+        work.split.sequence.queries <= self.tile.queries.value() && self.tile.group_tiles.value() == 1
     }
 
     /// The queries of the tile's rows `first` and `last`.

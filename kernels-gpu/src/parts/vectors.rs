@@ -7,7 +7,7 @@ use core::array;
 use core::hint::select_unpredictable;
 use core::ops::Range;
 
-use ferrokern_simt::{Float, Global, Scalar, Vector};
+use ferrokern_simt::{Address, Float, Global, Scalar, Vector, thread};
 
 /// One element, in the low bits of a word; zero unless it `exists`.
 pub fn load_bits<T: Scalar>(source: Global<T>, exists: bool) -> u32 {
@@ -102,4 +102,11 @@ pub type Widened = [f32; 8];
 
 pub fn widen<T: Float>(vector: Vector<T>) -> Widened {
     array::from_fn(|i| if i < T::PER_VECTOR { vector.get(i) } else { 0.0 })
+}
+
+/// Returns `pointer`, hidden from the optimiser. It would otherwise keep its terms in registers, or add each constant
+/// offset to it ahead of a loop and keep all those addresses.
+pub fn opaque_pointer<T>(pointer: Global<T>) -> Global<T> {
+    let [low, high] = [0, 32].map(|shift| u64::from(thread::opaque((pointer.address() >> shift) as u32)));
+    Address(high << 32 | low).of()
 }

@@ -8,6 +8,9 @@ use crate::{Arch, Float, Properties, View};
 
 /// The most queries of a sequence for which the decode kernel needs no work list.
 const DECODE_QUERIES: u32 = 8;
+/// The most rows of a sequence that the decode kernel takes beside the portable one. It reads the keys again, from L2,
+/// for each 16, which is still quicker than a mostly empty tile.
+const DECODE_ROWS_BESIDE_PORTABLE: u32 = 64;
 /// A split shorter than two steps for each of a block's warps would be all start-up and merging.
 const LEAST_SPLIT_KEYS: usize = 128;
 /// The same for blocks that share an SM. On an H200, two splits of 256 keys take 10% longer than one of 512.
@@ -19,8 +22,10 @@ pub struct Choice {
     pub is_aligned: bool,
     /// Whether the Hopper kernel takes the tiles of many rows, and not the portable one.
     pub is_hopper: bool,
-    /// Whether keys may be split, and the decode kernel used. Both change the order of a row's sums.
+    /// Whether keys may be split, which changes the order of a row's sums.
     pub can_split: bool,
+    /// The most queries of a sequence that a work list gives to the decode kernel.
+    pub decode_queries: u32,
     /// Rows in a tile of the Hopper or the portable kernel, and keys in its step.
     pub wide: [u32; 2],
 }
@@ -44,7 +49,16 @@ impl Choice {
         } else {
             portable::tile(width, size_of::<T>())
         };
-        Self { problem, is_aligned, is_hopper, can_split: is_half && is_aligned && !is_invariant, wide }
+        let (can_decode, is_fp8) = (is_half && is_aligned, problem.scales[0].address.is_some());
+        let decode_queries = match (can_decode, is_invariant) {
+            // Widening FP8 limits the portable kernel as much as this one, so one kernel may as well take everything.
+            (true, _) if is_fp8 && (is_invariant || device.arch == Arch::Sm90) => u32::MAX,
+            (true, false) if !is_hopper => DECODE_ROWS_BESIDE_PORTABLE / problem.group.value(),
+            // In a mixed batch, the Hopper kernel decodes as fast, and a second kernel would cost its launch.
+            (true, false) if !problem.sequences.have_ragged_queries() => decode::ROWS / problem.group.value(),
+            _ => 0,
+        };
+        Self { problem, is_aligned, is_hopper, can_split: can_decode && !is_invariant, decode_queries, wide }
     }
 
     /// The larger of the two head dims.
@@ -56,9 +70,9 @@ impl Choice {
         self.problem.scales[0].address.is_some()
     }
 
-    /// Whether only the device knows how the queries divide among several sequences.
-    pub fn has_ragged_queries(&self) -> bool {
-        self.problem.sequences.query_starts.is_some() && self.problem.sequences.count > 1
+    /// Whether the decode kernel takes every sequence, however many queries it has.
+    pub fn only_decodes(&self) -> bool {
+        self.decode_queries == u32::MAX
     }
 
     /// The narrowest of `kernels` that fits the heads. The last is for heads of up to 256, and each is twice as wide as
@@ -74,8 +88,9 @@ impl Choice {
 
     /// The other kernels' tile. Heads share one unless the queries are sure to fill it.
     pub fn wide_tile(&self, is_listed: bool) -> TileShape {
-        let is_full =
-            !is_listed && !self.has_ragged_queries() && self.problem.sequences.queries >= self.wide[0];
+        let is_full = !is_listed
+            && !self.problem.sequences.have_ragged_queries()
+            && self.problem.sequences.queries >= self.wide[0];
         TileShape::new(&self.problem, self.wide[0], if is_full { 1 } else { u32::MAX })
     }
 
@@ -84,10 +99,19 @@ impl Choice {
         self.problem.heads.value() as usize * partial_len(self.problem.value_dim) as usize * size_of::<f32>()
     }
 
+    /// The decode kernel's blocks that run at once.
+    pub fn decode_blocks(&self, device: &Properties) -> u32 {
+        let fitting = device.shared_bytes_per_block / decode::pipeline_bytes(self.width());
+        device.sm_count * fitting.clamp(1, decode::blocks_per_sm(self.width()))
+    }
+
     /// The splits of each sequence, if the decode kernel takes the whole call without a work list.
     pub fn even_splits(&self, device: &Properties) -> Option<u32> {
         let Problem { sequences, scoring, .. } = &self.problem;
-        if !self.can_split || self.has_ragged_queries() || sequences.queries > DECODE_QUERIES {
+        if !self.can_split
+            || self.problem.sequences.have_ragged_queries()
+            || sequences.queries > DECODE_QUERIES
+        {
             return None;
         }
         // Take as many splits as can run at once. The lengths are on the device, so the choice uses their upper bound.
@@ -96,13 +120,11 @@ impl Choice {
         let room =
             device.scratch_bytes() / self.slot_bytes() / (sequences.count * sequences.queries as usize);
         let most = |blocks: u32, keys: usize| (blocks as usize / items).min(seen / keys);
-        let splits = most(device.sm_count, LEAST_SPLIT_KEYS)
-            .max(most(resident(device, decode::SHARED_BYTES), LEAST_SHARED_SPLIT_KEYS));
+        // One block on an SM streams nearly as fast as several, and leaves room for the next kernel to start.
+        let mut splits = most(device.sm_count, LEAST_SPLIT_KEYS);
+        if 8 * splits * items < 7 * device.sm_count as usize {
+            splits = splits.max(most(self.decode_blocks(device), LEAST_SHARED_SPLIT_KEYS));
+        }
         Some(splits.min(room).max(1) as u32)
     }
-}
-
-/// The blocks of `shared_bytes` that run at once, of a kernel that has registers for two on an SM.
-pub fn resident(device: &Properties, shared_bytes: u32) -> u32 {
-    device.sm_count * (device.shared_bytes_per_block / shared_bytes).clamp(1, 2)
 }

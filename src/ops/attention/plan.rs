@@ -4,7 +4,7 @@ use ferrokern_kernels::attention::list::{self, QueueAddress};
 use ferrokern_kernels::attention::{self as kernels, Params, Problem, Schedule, combine, naive};
 use ferrokern_kernels::parts::divisor::Divisor;
 use ferrokern_kernels::parts::schedule::NAIVE_THREADS;
-use ferrokern_simt::{Address, Kernel};
+use ferrokern_simt::Address;
 
 use super::choice::Choice;
 use super::work_list::Layout;
@@ -15,6 +15,10 @@ use crate::{Arch, Float, Result, View};
 
 /// Blocks of the combining kernel for each SM, when only the device knows its work. These fill half an SM's threads.
 const COMBINING_BLOCKS: usize = 4;
+/// A block reads this many keys in a few microseconds, which is about what splitting them costs.
+const SHORT_KEYS: u32 = 1024;
+/// The checks of a thread in the decode kernel: four rounds of loads.
+const CHECKS_PER_THREAD: usize = 32;
 
 /// A call on its way to the launcher.
 struct Call<'a, T: Float> {
@@ -28,7 +32,11 @@ pub fn tuned<T: Float>(op: &Attention<T>, launcher: &mut Launcher, output: View<
     let mut call = Call { op, output, choice };
     if let Some(list) = op.work_list {
         let layout = list.require_suits(&choice, launcher.properties())?;
-        return call.listed(layout, layout.queue_addresses(list.queues()), launcher);
+        // A few queries start sooner without their list, if it has little to balance.
+        let is_uneven = layout.sequences > 1 && choice.problem.sequences.keys > SHORT_KEYS;
+        if is_uneven || choice.even_splits(launcher.properties()).is_none() {
+            return call.listed(layout, layout.queue_addresses(list.queues()), launcher);
+        }
     }
     if let Some(splits) = choice.even_splits(launcher.properties()) {
         return call.decode_evenly(splits, launcher);
@@ -39,6 +47,7 @@ pub fn tuned<T: Float>(op: &Attention<T>, launcher: &mut Launcher, output: View<
             write_list(&choice.problem, &layout, (queues, Address::NULL), launcher)?;
             call.listed(&layout, queues, launcher)
         }
+        None if choice.only_decodes() => call.decode_evenly(1, launcher),
         None => call.wide(Schedule::even(&choice.problem, choice.wide_tile(false), 1), true, launcher),
     }
 }
@@ -62,12 +71,7 @@ impl<T: Float> Call<'_, T> {
             self.choice.problem.partials = launcher.scratch();
         }
         let problem = self.choice.problem;
-        self.tiled(
-            self.decode_kernel(),
-            Schedule::even(&problem, self.choice.narrow_tile(), splits),
-            true,
-            launcher,
-        )?;
+        self.decode(Schedule::even(&problem, self.choice.narrow_tile(), splits), launcher)?;
         let params = combine::Params::even(problem, splits);
         if splits > 1 { Self::combine(&params, params.threads(), launcher) } else { Ok(()) }
     }
@@ -84,7 +88,7 @@ impl<T: Float> Call<'_, T> {
         }
         if narrow.entries > 0 {
             let schedule = Schedule::listed(&problem, choice.narrow_tile(), queues[0], narrow.entries);
-            self.tiled(self.decode_kernel(), schedule, true, launcher)?;
+            self.decode(schedule, launcher)?;
         }
         let threads = launcher.properties().sm_count as usize * COMBINING_BLOCKS * NAIVE_THREADS as usize;
         if splits {
@@ -111,25 +115,7 @@ impl<T: Float> Call<'_, T> {
             2 => &[&kernels::SM80_32, &kernels::SM80_64, &kernels::SM80_128, &kernels::SM80_256],
             _ => &[&kernels::FMA_32, &kernels::FMA_64, &kernels::FMA_128, &kernels::FMA_256],
         };
-        self.tiled(choice.narrowest(kernels), schedule, validates, launcher)
-    }
-
-    fn decode_kernel(&self) -> &'static Kernel<Params> {
-        self.choice.narrowest(&match self.choice.is_fp8() {
-            true => [&kernels::DECODE_FP8_64, &kernels::DECODE_FP8_128, &kernels::DECODE_FP8_256],
-            false => [&kernels::DECODE_64, &kernels::DECODE_128, &kernels::DECODE_256],
-        })
-    }
-
-    /// Launches a `kernel` that takes a block for each item.
-    fn tiled(
-        &self,
-        kernel: &Kernel<Params>,
-        schedule: Schedule,
-        validates: bool,
-        launcher: &mut Launcher,
-    ) -> Result<()> {
-        let mut problem = self.choice.problem;
+        let (kernel, mut problem) = (choice.narrowest(kernels), choice.problem);
         if validates {
             let threads = schedule.items * variant(kernel, T::KIND).threads as usize;
             problem.validation = problem::validation(self.op, threads, launcher);
@@ -139,6 +125,26 @@ impl<T: Float> Call<'_, T> {
             // was made for this layout, and the partial results fit the scratch memory.
             unsafe { launcher.launch(launch, &Params { schedule, first_item, problem }) }?;
             problem.validation.members = 0;
+        }
+        Ok(())
+    }
+
+    /// Launches the decode kernel, which validates the call.
+    fn decode(&self, schedule: Schedule, launcher: &mut Launcher) -> Result<()> {
+        let kernel = self.choice.narrowest(&match self.choice.is_fp8() {
+            true => [&kernels::DECODE_FP8_64, &kernels::DECODE_FP8_128, &kernels::DECODE_FP8_256],
+            false => [&kernels::DECODE_64, &kernels::DECODE_128, &kernels::DECODE_256],
+        });
+        // The blocks that validate take the places of blocks that stream, so there are few.
+        let threads = variant(kernel, T::KIND).threads as usize;
+        let wanted = self.op.sequences() * problem::checks(self.op).div_ceil(CHECKS_PER_THREAD);
+        let most = launcher.properties().sm_count.div_ceil(4) as usize * threads;
+        let validation = problem::validation(self.op, wanted.max(threads).min(most), launcher);
+        let problem = Problem { validation, ..self.choice.problem };
+        let blocks = schedule.items + validation.members.div_ceil(threads);
+        for (first_item, launch) in launcher.one_block_each::<T, _>(kernel, blocks) {
+            // SAFETY: as for the portable kernel.
+            unsafe { launcher.launch(launch, &Params { schedule, first_item, problem }) }?;
         }
         Ok(())
     }

@@ -47,15 +47,19 @@ pub fn describe<T: Float>(op: &Attention<T>, output: Option<View<T, 4>>) -> Prob
 /// Has a launch of `threads` check whatever the call has on the device. A call asks once.
 pub fn validation<T: Float>(op: &Attention<T>, threads: usize, launcher: &mut Launcher) -> Validation {
     let is_needed = op.length_operands().next().is_some() || op.tree.is_some() || op.work_list.is_some();
-    let drafts = op.tree.map_or(0, |masks| (32 * masks.shape()[2]).min(masks.shape()[1]));
-    let checks = 1 + drafts + op.keys.table().map_or(0, |table| table.shape()[1]);
-    let team = (threads / op.sequences().max(1)).clamp(1, checks);
+    let team = (threads / op.sequences().max(1)).clamp(1, checks(op));
     Validation {
         team: Divisor::<usize>::new(team),
         members: if is_needed { team * op.sequences() } else { 0 },
         listed_spans: op.work_list.map_or(Address::NULL, WorkList::spans),
         faults: if is_needed { launcher.faults() } else { Faults::default() },
     }
+}
+
+/// The most checks of one sequence.
+pub fn checks<T: Float>(op: &Attention<T>) -> usize {
+    let drafts = op.tree.map_or(0, |masks| (32 * masks.shape()[2]).min(masks.shape()[1]));
+    1 + drafts + op.keys.table().map_or(0, |table| table.shape()[1])
 }
 
 /// `axes` are those of the batch, the tokens and the heads.

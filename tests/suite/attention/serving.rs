@@ -1,6 +1,6 @@
 //! Mixed batches over a paged cache, and their work lists.
 
-use ferrokern::{Attention, Float, Op, WorkList, bf16, f16};
+use ferrokern::{Arch, Attention, Float, Op, WorkList, bf16, f16};
 
 use super::PACKED;
 use super::batch::{Batch, Cache, Case, starts};
@@ -35,8 +35,10 @@ fn long_and_short_sequences_together<T: Float>(rig: &Rig) -> Outcome {
     let (op, shape) = (batch.op(), batch.shape);
     let kernels =
         Vec::from_iter(op.plan(&rig.blank(shape, PACKED))?.launches.iter().map(|launch| launch.kernel));
+    // Hopper's kernel takes the decodes too.
+    let (count, decoder) = if rig.arch == Arch::Sm90 { (3, "sm90") } else { (4, "decode") };
     assert!(
-        kernels.len() == 4 && kernels[0].contains("work_list") && kernels[2].contains("decode"),
+        kernels.len() == count && kernels[0].contains("work_list") && kernels[count - 2].contains(decoder),
         "{kernels:?}"
     );
     rig.check(&op, shape, PACKED)?;
@@ -44,7 +46,7 @@ fn long_and_short_sequences_together<T: Float>(rig: &Rig) -> Outcome {
 
     let mut list = WorkList::new(&rig.stream, &op)?;
     list.update(&rig.stream, &op)?;
-    assert_eq!(op.work_list(&list).plan(&rig.blank(shape, PACKED))?.launches.len(), 3);
+    assert_eq!(op.work_list(&list).plan(&rig.blank(shape, PACKED))?.launches.len(), count - 1);
     assert!(bits(&output_of(rig, op.work_list(&list), shape)?) == bits(&output_of(rig, op, shape)?));
     Ok(())
 }

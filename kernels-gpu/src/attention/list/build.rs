@@ -81,6 +81,8 @@ struct Storage {
     totals: [[f32; 2]; WARPS as usize],
     /// Each warp's [`Tally`] for each budget.
     tallies: [[Tally; LANES]; WARPS as usize],
+    /// The part of each tally's time that is in split sequences.
+    split_times: [[f32; LANES]; WARPS as usize],
     /// Entries in each bucket of the sort, and those placed so far.
     counts: [u32; LANES],
     placed: [u32; LANES],
@@ -231,6 +233,7 @@ impl Builder<'_> {
         let budget = (fair_share * exp2(lane as f32 * BUDGET_STEP - 2.0)).max(cost.least_keys);
         // The last lane splits nothing. The others add a key, so that a whole number of budgets needs no further split.
         let per_budget = if lane == warp::LANES - 1 { 0.0 } else { reciprocal(budget + 1.0) };
+        let mut split_time = 0.0;
         let own = self.by_warps().map(|index| self.load(index)).fold(Tally::default(), |tally, load| {
             let (splits, is_own) = (splits_of(load.keys, per_budget) as f32, load.tiles > 0);
             let item =
@@ -239,6 +242,7 @@ impl Builder<'_> {
                 load.tiles as f32 * splits,
                 if splits > 1.0 { load.sequence.queries as f32 * splits } else { 0.0 },
             );
+            split_time += if splits > 1.0 { entries * item } else { 0.0 };
             tally.plus(Tally {
                 time: entries * item,
                 longest_item: if is_own { item } else { 0.0 },
@@ -247,14 +251,25 @@ impl Builder<'_> {
             })
         });
         stored!(tallies).get(warp::index()).get(lane).store(own);
+        stored!(split_times).get(warp::index()).get(lane).store(split_time);
         thread::sync_block();
         let all = (0..WARPS)
             .fold(Tally::default(), |all, warp| all.plus(stored!(tallies).get(warp).get(lane).load()));
+        let split_time: f32 = (0..WARPS).map(|warp| stored!(split_times).get(warp).get(lane).load()).sum();
 
-        // The queue takes as many waves as if all its items were the longest.
-        let waves = all.time * reciprocal(workers * all.longest_item.max(1.0));
-        let whole_waves = (waves - 0.01) as u32 as f32;
-        let time = all.longest_item * (whole_waves + (waves - whole_waves).max(cost.least_wave));
+        // Items take as many waves as if they were all the longest.
+        let in_waves = |time: f32| {
+            let waves = time * reciprocal(workers * all.longest_item.max(1.0));
+            let whole_waves = (waves - 0.01) as u32 as f32;
+            all.longest_item * (whole_waves + (waves - whole_waves).max(cost.least_wave))
+        };
+        // The splits come first. If a few of those need a further wave, their workers still get their share of the rest.
+        let after_splits = if split_time > 0.0 {
+            in_waves(split_time) + (all.time - split_time) * reciprocal(workers)
+        } else {
+            0.0
+        };
+        let time = in_waves(all.time).max(after_splits);
         let fits = per_budget == 0.0 || all.entries <= entries as f32 && all.slots <= slots as f32;
         let time = if fits { time } else { f32::INFINITY };
         let is_quickest = time == across_lanes(time, warp::LANES, f32::min);

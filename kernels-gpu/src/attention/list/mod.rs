@@ -79,6 +79,20 @@ impl QueueAddress {
         Work::decode(|i| self.place(entry).at(i).load()).split
     }
 
+    pub(super) fn prefetch_entry(&self, entry: usize) {
+        self.header.of::<Record>().prefetch();
+        self.place(entry).prefetch();
+        self.place(entry).at(ENTRY_RECORDS - 1).prefetch();
+    }
+
+    /// Prefetches the header and a `join` into L2.
+    pub(super) fn prefetch_join(&self, join: u32) {
+        if self.is_some() {
+            self.header.of::<Record>().prefetch();
+            self.joins.of::<Record>().at(join as usize).prefetch();
+        }
+    }
+
     fn store_entry(&self, entry: u32, split: Split) {
         let records = Work { split, ..Work::default() }.encode();
         (0..ENTRY_RECORDS).for_each(|i| self.place(entry as usize).at(i).store(records[i]));

@@ -40,7 +40,7 @@ struct Steps {
     posted: Shared<EncodedWork>,
 }
 
-/// The barrier at which `consumer` waits for its turn to issue `wgmma`s. The other consumer arrives at it.
+/// The barrier at which `consumer` waits for its turn. The other consumer arrives at it.
 fn turn(consumer: u32) -> NamedBarrier {
     NamedBarrier { id: 1 + CONSUMERS + consumer, threads: CONSUMERS * wgmma::THREADS }
 }
@@ -80,13 +80,17 @@ impl<T: Half, const KEYS: usize, const KEY_TILES: usize, const ATOMS: usize, con
     const SHORT_OF_REGISTERS: bool = GENERAL || ATOMS != 2;
 
     fn run<const DIM_TILES: usize>(mut self) {
-        if ATOMS > 1 && self.index == 1 {
+        if self.index == 1 {
             turn(0).arrive();
         }
         if GENERAL {
             let mut tiles = 0;
             while let Some(steps) = self.next_posted(tiles) {
-                self.attend::<DIM_TILES>(steps);
+                if self.has_rows(&steps) {
+                    self.attend::<DIM_TILES>(steps)
+                } else {
+                    self.sit_out(&steps)
+                }
                 tiles += 1;
             }
         } else {
@@ -113,8 +117,8 @@ impl<T: Half, const KEYS: usize, const KEY_TILES: usize, const ATOMS: usize, con
             return None;
         }
         let (sequence, queries) = (&work.split.sequence, schedule.queries(&work, self.rows()));
-        let first = problem.scoring.visible(sequence, queries[1])[0];
-        let untouched = [uniform(first), uniform(problem.scoring.untouched(sequence, first, queries))];
+        let untouched = problem.scoring.untouched_keys(sequence, queries);
+        let untouched = [uniform(untouched[0]), uniform(untouched[1])];
         let keys = [uniform(work.split.keys[0]), uniform(work.last_step(KEYS as u32))];
         Some(Steps { keys, untouched, work: Work::default(), posted })
     }
@@ -122,6 +126,44 @@ impl<T: Half, const KEYS: usize, const KEY_TILES: usize, const ATOMS: usize, con
     /// This consumer's first and last row of a tile.
     fn rows(&self) -> [u32; 2] {
         [self.index * CONSUMER_ROWS, (self.index + 1) * CONSUMER_ROWS - 1]
+    }
+
+    /// Whether any of this consumer's rows is real. The first consumer always has some.
+    fn has_rows(&self, steps: &Steps) -> bool {
+        let work = Work::posted(steps.posted);
+        let [first, _] = self.params.schedule.queries(&work, self.rows());
+        warp::broadcast((first < work.split.sequence.queries).into(), 0) == 1
+    }
+
+    /// Keeps up with the barriers of a tile, and leaves the tensor cores to the other consumer.
+    fn sit_out(&mut self, steps: &Steps) {
+        // No `wgmma` syncs these warps, so a stage could be released and refilled before a slow warp has waited on it.
+        let warpgroup = self.warpgroup();
+        let (q, k) = (self.pipelines.q.wait(), self.pipelines.k.wait());
+        // It cannot arrive twice in a row: the next Q needs the other consumer's release, which follows this barrier.
+        self.clear_stale_values(steps, NamedBarrier::arrive);
+        warpgroup.sync();
+        q.release();
+        k.release();
+        let mut key = steps.keys[1];
+        while key > steps.keys[0] {
+            thread::keep_rolled();
+            turn(self.index).sync();
+            turn(self.index ^ 1).arrive();
+            let (k, v) = (self.pipelines.k.wait(), self.pipelines.v.wait());
+            warpgroup.sync();
+            k.release();
+            v.release();
+            key -= KEYS as u32;
+        }
+        let v = self.pipelines.v.wait();
+        warpgroup.sync();
+        v.release();
+        warp::sync();
+    }
+
+    fn warpgroup(&self) -> NamedBarrier {
+        NamedBarrier { id: 1 + self.index, threads: wgmma::THREADS }
     }
 
     fn attend<const DIM_TILES: usize>(&mut self, steps: Steps) {
@@ -174,7 +216,7 @@ impl<T: Half, const KEYS: usize, const KEY_TILES: usize, const ATOMS: usize, con
         let mut key = steps.keys[1];
         self.update(softmax, steps, key);
         let (mut weights, mut correction) = (narrow::<T>(self.scores.fragments()), [1.0; 2]);
-        self.clear_stale_values(steps);
+        self.clear_stale_values(steps, NamedBarrier::sync);
         while key > steps.keys[0] {
             key -= KEYS as u32;
             let k = self.pipelines.k.wait();
@@ -198,7 +240,8 @@ impl<T: Half, const KEYS: usize, const KEY_TILES: usize, const ATOMS: usize, con
     }
 
     /// Like [`main_loop_pingpong`](Self::main_loop_pingpong), but software-pipelined within one consumer. The
-    /// exponents have registers of their own, so the next QKᵀ runs during `exp2`, and PV during the next max.
+    /// exponents have registers of their own, so the next QKᵀ runs during `exp2`, and PV during the next max. The
+    /// consumers take turns at `exp2`: running freely, they can fall into step and lose 9%.
     fn main_loop_pipelined<const DIM_TILES: usize>(
         &mut self,
         steps: &Steps,
@@ -206,7 +249,7 @@ impl<T: Half, const KEYS: usize, const KEY_TILES: usize, const ATOMS: usize, con
         output: &mut Accumulator<DIM_TILES>,
         softmax: &mut Softmax,
     ) -> ([f32; 2], Weights) {
-        self.clear_stale_values(steps);
+        self.clear_stale_values(steps, NamedBarrier::sync);
         let (mut key, mut v_in_use) = (steps.keys[1], self.pipelines.v.peek());
         loop {
             q.release_if(key <= steps.keys[0]);
@@ -223,8 +266,10 @@ impl<T: Half, const KEYS: usize, const KEY_TILES: usize, const ATOMS: usize, con
             }
             key -= KEYS as u32;
             let k = self.pipelines.k.wait();
+            turn(self.index).sync();
             self.start_qk(&q, &k);
             softmax.exp2_and_sum(&mut exponents);
+            turn(self.index ^ 1).arrive();
             v_in_use = self.start_pv(output, correction, &narrow::<T>(&exponents));
             wgmma::wait::<1>();
             k.release();
@@ -232,7 +277,8 @@ impl<T: Half, const KEYS: usize, const KEY_TILES: usize, const ATOMS: usize, con
     }
 
     /// Zeroes the rows of the first step's V that lie past the sequence. A NaN there would survive a weight of zero.
-    fn clear_stale_values(&self, steps: &Steps) {
+    /// The consumers then `meet`.
+    fn clear_stale_values(&self, steps: &Steps, meet: impl Fn(NamedBarrier)) {
         let is_ragged = GENERAL && self.params.problem.sequences.have_ragged_keys();
         if !is_ragged {
             return;
@@ -252,7 +298,7 @@ impl<T: Half, const KEYS: usize, const KEY_TILES: usize, const ATOMS: usize, con
             }
         }
         tma::fence_proxy_async();
-        BOTH_CONSUMERS.sync();
+        meet(BOTH_CONSUMERS);
     }
 
     fn start_qk(&mut self, q: &Slot<Queries<T, ATOMS>>, k: &Slot<Tile<T, KEYS, ATOMS>>) {
@@ -350,8 +396,8 @@ impl<T: Half, const KEYS: usize, const KEY_TILES: usize, const ATOMS: usize, con
 
     /// Stores the consumer's rows by TMA, from a place along the output map's outer axes.
     fn store_boxes(&self, acc: &[AccFragment], [y, z, batch]: [u32; 3]) {
-        let warpgroup = NamedBarrier { id: 1 + self.index, threads: wgmma::THREADS };
-        let (output, atoms) = (self.params.output.within(self.params), ATOMS.min(2));
+        let (warpgroup, output, atoms) =
+            (self.warpgroup(), self.params.output.within(self.params), ATOMS.min(2));
         for round in 0..ATOMS / atoms {
             tma::wait_stores::<0>();
             warpgroup.sync();

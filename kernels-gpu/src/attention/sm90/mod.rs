@@ -1,20 +1,20 @@
 //! The Hopper kernel. Blocks are persistent, and each takes tile after tile of 128 rows.
 //!
 //! - Warpgroup 0 is the producer, which loads Q, K and V by TMA. Warpgroups 1 and 2 are consumers, with 64 rows each.
-//! - Q has a pipeline of one stage, and K and V one of two stages each. A stage's full barrier completes when its TMA
+//! - Q has a pipeline of one stage, and K and V one of several each. A stage's full barrier completes when its TMA
 //!   bytes have landed, and its empty barrier when both consumers have released it.
 //! - In the general kernel the producer of Q also posts each tile's work in shared memory, under Q's full barrier.
 //!   The consumers read it there when they need it, since they have no registers to hold it.
 //! - Named barriers 1 and 2 guard each consumer's output buffer, between its `stmatrix` and its TMA store. Barriers 3
-//!   and 4 give the consumers their turns at the tensor cores. Barrier 5 follows the zeroing of V's rows past the end
-//!   of a sequence.
+//!   and 4 give the consumers their turns. Barrier 5 follows the zeroing of V's rows past the end
+//!   of a sequence. While the second consumer sits out a tile, barrier 2 orders its releases of the stages.
 //!
 //! The softmax overlaps the products in two ways. A consumer computes one step's softmax during the previous step's
 //! PV product, and the two consumers ping-pong: one issues `wgmma`s while the other computes `exp2`. With heads of up
-//! to 64, `exp2` is the limit, so each consumer issues its next QKᵀ early instead of taking turns.
+//! to 64, `exp2` is the limit, so each consumer issues its next QKᵀ early, and they take turns at `exp2` instead.
 //!
 //! It is built twice. The plain kernel has only the causal mask, and one head in a tile. The general one has every
-//! option.
+//! option. Its second consumer sits out a tile of up to 64 rows, so that decoding keeps up with memory.
 
 mod consumer;
 mod producer;
@@ -27,7 +27,7 @@ use producer::Role;
 use super::work::EncodedWork;
 use super::{Problem, Schedule};
 use crate::parts::divisor::Divisor;
-use crate::parts::pipeline::{Pipeline, Registers, StageBarriers, warpgroup};
+use crate::parts::pipeline::{Pipeline, Registers, StageBarriers, in_warpgroup, warpgroup};
 use crate::parts::tile::Tile;
 
 /// Rows in a block's tile, and the most in a box of Q.
@@ -38,7 +38,6 @@ pub const CONSUMER_ROWS: u32 = 64;
 pub const CHECKERS: u32 = CONSUMERS * wgmma::THREADS;
 /// Tiles whose work is posted at once. The producer may post one while the consumers store the one before the last.
 const POSTED: usize = 4;
-const STAGES: usize = 2;
 const CONSUMERS: u32 = 2;
 
 type PlainBudget = Registers<24, 240, CONSUMERS>;
@@ -91,7 +90,7 @@ type Queries<T, const ATOMS: usize> = Tile<T, { ROWS as usize }, ATOMS>;
 type OutputTile<T> = Tile<T, { CONSUMER_ROWS as usize }, 2>;
 
 #[repr(C)]
-pub(super) struct Storage<T, const KEYS: usize, const ATOMS: usize> {
+pub(super) struct Storage<T, const KEYS: usize, const ATOMS: usize, const STAGES: usize> {
     q: [Queries<T, ATOMS>; 1],
     k: [Tile<T, KEYS, ATOMS>; STAGES],
     v: [Tile<T, KEYS, ATOMS>; STAGES],
@@ -115,13 +114,15 @@ impl Params {
     }
 }
 
-/// A step takes `KEYS` = 8 × `KEY_TILES` keys. A head has up to 64 × `ATOMS` = 8 × `DIM_TILES` elements.
+/// A step takes `KEYS` = 8 × `KEY_TILES` keys. A head has up to 64 × `ATOMS` = 8 × `DIM_TILES` elements. K and V each
+/// have `STAGES`.
 pub(super) fn run<
     T: Half,
     const KEYS: usize,
     const KEY_TILES: usize,
     const ATOMS: usize,
     const DIM_TILES: usize,
+    const STAGES: usize,
     const GENERAL: bool,
 >(
     params: &Params,
@@ -130,7 +131,7 @@ pub(super) fn run<
     const { assert!(KEYS as u32 == step_keys(64 * ATOMS as u32)) };
     macro_rules! stored {
         ($name:ident) => {
-            field!(Shared::base() => Storage<T, KEYS, ATOMS>, $name)
+            field!(Shared::base() => Storage<T, KEYS, ATOMS, STAGES>, $name)
         };
     }
     let pipelines = Pipelines {
@@ -145,6 +146,9 @@ pub(super) fn run<
         pipelines.q.init([0, 1], 1, CONSUMERS);
         pipelines.k.init([0, 1], 1, CONSUMERS);
         pipelines.v.init([0, 1], 1, CONSUMERS);
+    }
+    if GENERAL && role == 1 {
+        params.schedule.prefetch(&params.problem, thread::block() as usize, in_warpgroup());
     }
     thread::sync_block();
     thread::await_inputs();

@@ -1,7 +1,7 @@
 //! The producer. In the plain kernel it is one thread. The general kernel has a warp for Q and K and another for V,
 //! with a lane for each page, since one warp cannot issue the TMA loads of small pages fast enough.
 
-use ferrokern_simt::tma::{ROW_BYTES, Tensor};
+use ferrokern_simt::tma::{CachePolicy, ROW_BYTES, Tensor};
 use ferrokern_simt::{Half, warp};
 
 use super::{POSTED, Params, Pipelines, Queries};
@@ -86,9 +86,14 @@ fn load_queries<T: Half, const ATOMS: usize, const GENERAL: bool>(
     }
     let (shape, batch) = (&params.schedule.tile, split.sequence.batch(params.problem.sequences.query_starts));
     let bytes = shape.heads.value() * shape.queries.value() * ATOMS as u32 * ROW_BYTES;
+    let (query, column) = (split.sequence.first_query + split.query, 64 * warp::lane());
+    // Q has one stage, so the consumers wait for this load between two tiles.
+    if warp::lane() < ATOMS as u32 {
+        tensor.prefetch([column, *head, query, batch]);
+    }
     let (tile, full) = pipeline.acquire_part(bytes, warp::elect);
     if warp::elect() {
-        tile.load_boxes(tensor, [0, *head, split.sequence.first_query + split.query, batch], full);
+        tile.load_boxes(tensor, [0, *head, query, batch], full);
     }
 }
 
@@ -107,7 +112,9 @@ fn load_keys<T: Half, const KEYS: usize, const ATOMS: usize>(
     let (tile, full) = pipeline.acquire_part(size_of::<Tile<T, KEYS, ATOMS>>() as u32, warp::elect);
     warp::sync();
     if row < KEYS as u32 {
-        loader.load_box((tile, row), tensor, [page, key + row], full);
+        let policy =
+            if params.schedule.reads_once(work) { CachePolicy::EvictFirst } else { CachePolicy::Normal };
+        loader.load_box((tile, row), tensor, [page, key + row], full, policy);
     }
     warp::sync();
 }

@@ -21,11 +21,23 @@ impl Params {
         (query.wrapping_add_signed(self.diagonal) as i32).max(0).min(self.keys as i32) as u32
     }
 
+    /// This block's job in its `turn`, among `jobs` that fall in cost. In the last wave it may lie past them.
+    fn job_in_order(&self, turn: u32, jobs: u32) -> u32 {
+        let (block, blocks) = (thread::block(), thread::blocks());
+        // Half of the blocks take their jobs backwards. Those that memory limits then run beside those that it does not.
+        let is_backwards = self.schedule.is_listed() && self.heads.div_rem(block).0 % 2 == 1;
+        let wave = if is_backwards { (jobs - 1) / blocks - turn } else { turn };
+        // Each wave goes through the blocks in the opposite direction to the one before, which evens out their costs.
+        wave * blocks + if wave % 2 == 0 { block } else { blocks - 1 - block }
+    }
+
     /// This block's tiles. In the general kernel whole warps must iterate together, and skip
     /// [padding](Work::is_padding).
     pub(super) fn own_work<const KEYS: usize, const GENERAL: bool>(&self) -> impl Iterator<Item = Work> {
         let (schedule, problem, step) = (&self.schedule, &self.problem, KEYS as u32);
-        let (mut job, mut second, is_listed) = (thread::block(), false, GENERAL && schedule.is_listed());
+        let (is_listed, blocks) = (GENERAL && schedule.is_listed(), thread::blocks());
+        let is_in_order = is_listed || GENERAL && problem.sequences.query_starts.is_some();
+        let (mut job, mut second) = (if is_in_order { 0 } else { thread::block() }, false);
         core::iter::from_fn(move || {
             let jobs = if is_listed {
                 warp::broadcast(schedule.queue.entries(), 0) * self.heads.value()
@@ -39,16 +51,18 @@ impl Params {
             let (mut batch, mut head) = self.heads.div_rem(rest);
             let late = self.query_tiles - 1 - early;
             let mut tile = if second { early } else { late };
-            if GENERAL && (is_listed || problem.sequences.query_starts.is_some()) {
-                // Jobs fall in cost, so each wave goes through the blocks in the opposite direction to the one before.
-                let (slot, head_tile) = self.heads.div_rem(job);
+            if is_in_order {
+                let own = self.job_in_order(job / blocks, jobs);
+                job += blocks;
+                if own >= jobs {
+                    return Some(Work::default());
+                }
+                let (slot, head_tile) = self.heads.div_rem(own);
                 (batch, head, tile) =
                     (0, head_tile, if is_listed { slot } else { self.query_tiles - 1 - slot });
-                job += 1 + 2 * if second { thread::block() } else { thread::blocks() - 1 - thread::block() };
-                second = !second;
             } else {
                 second = self.paired && !second && early != late;
-                job += if second { 0 } else { thread::blocks() };
+                job += if second { 0 } else { blocks };
             }
             if !GENERAL {
                 let (sequence, query) =

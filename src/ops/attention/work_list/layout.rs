@@ -5,9 +5,9 @@ use ferrokern_kernels::attention::{Problem, Schedule, TileShape, decode};
 use ferrokern_simt::Address;
 
 use crate::Properties;
-use crate::ops::attention::choice::{Choice, resident};
+use crate::ops::attention::choice::Choice;
 
-// These costs are estimates from the kernels' prologues and epilogues, and were not fitted.
+// These costs are estimates from the kernels' prologues and epilogues, tried on an H200 with the `serve` cases.
 /// Another block on the SM streams while one starts or ends, and a few blocks alone still keep the memory busy.
 const DECODE: Cost = Cost { item: 64.0, split: 32.0, least_keys: 256.0, least_wave: 0.75 };
 /// An item's ends take about two steps, and its partial result is as many bytes as a step loads, stored and read.
@@ -15,9 +15,8 @@ const HOPPER: Cost = Cost { item: 256.0, split: 256.0, least_keys: 256.0, least_
 /// A block that has its SM to itself runs faster.
 const PORTABLE: Cost = Cost { item: 64.0, split: 64.0, least_keys: 256.0, least_wave: 0.75 };
 
-/// The most rows of a sequence that the decode kernel takes beside the portable one. It reads the keys again, from L2,
-/// for each 16, which is still quicker than a mostly empty tile. Beside the Hopper kernel it takes just one tile.
-const DECODE_ROWS_BESIDE_PORTABLE: u32 = 64;
+/// About the shared memory of the widest portable kernels, which have registers for two blocks on an SM.
+const PORTABLE_BYTES: u32 = 96 << 10;
 /// One block writes a queue, so a plain call with more sequences than this does without. So many even out anyway.
 const MOST_SEQUENCES: usize = 4096;
 /// A dense call with fewer keys is over before a work list could pay for itself.
@@ -40,10 +39,9 @@ pub struct Layout {
 impl Layout {
     /// None if the list would be too long to count in 32 bits.
     pub fn new(choice: &Choice, device: &Properties) -> Option<Self> {
-        let (problem @ Problem { sequences, scoring, .. }, [_, wide_step]) = (&choice.problem, choice.wide);
-        let narrow_rows = if choice.is_hopper { decode::ROWS } else { DECODE_ROWS_BESIDE_PORTABLE };
-        let few = if choice.can_split { narrow_rows / problem.group.value() } else { 0 };
-        let few = if choice.has_ragged_queries() || sequences.queries <= few {
+        let (Problem { sequences, scoring, .. }, [_, wide_step]) = (&choice.problem, choice.wide);
+        let few = choice.decode_queries;
+        let few = if sequences.have_ragged_queries() || sequences.queries <= few {
             few.min(sequences.queries)
         } else {
             0
@@ -53,46 +51,46 @@ impl Layout {
         let partial_bytes = device.scratch_bytes() / 4 * 3;
         let slots = if choice.can_split { partial_bytes / choice.slot_bytes() } else { 0 };
         let slots = (slots >> u32::from(few > 0 && has_wide)) as u32;
-        let queue =
-            |queries: [u32; 2], tile: TileShape, step: u32, (blocks, cost): (u32, Cost), first_slot: u32| {
-                let (tile_queries, workers) =
-                    (tile.queries.value(), blocks as f32 / tile.head_tiles() as f32);
-                let each = sequences.count.saturating_mul(queries[1].div_ceil(tile_queries) as usize);
-                let tiles =
-                    if choice.has_ragged_queries() { each.min(sequences.slots(tile_queries)) } else { each };
-                // An unused entry costs a block that starts and exits, except in the persistent Hopper kernel.
-                let waves = if cost == HOPPER { 4.0 } else { 1.5 };
-                let entries =
-                    tiles.saturating_add(if slots > 1 { (waves * workers).ceil() as usize } else { 0 });
-                let slots = if slots > 1 {
-                    (slots as usize).min(entries.saturating_mul(tile_queries as usize)) as u32
-                } else {
-                    0
-                };
-                let fits = entries.saturating_mul(tile.head_tiles()).max(sequences.count) < 1 << 30;
-                let (entries, step_shift) = (entries as u32, step.ilog2());
-                fits.then_some(Queue {
-                    queries,
-                    tile_queries,
-                    step_shift,
-                    entries,
-                    first_slot,
-                    slots,
-                    workers,
-                    cost,
-                })
+        let queue = |queries: [u32; 2],
+                     tile: TileShape,
+                     step: u32,
+                     (blocks, cost): (u32, Cost),
+                     first_slot: u32| {
+            let (tile_queries, workers) = (tile.queries.value(), blocks as f32 / tile.head_tiles() as f32);
+            let each = sequences.count.saturating_mul(queries[1].div_ceil(tile_queries) as usize);
+            let tiles =
+                if sequences.have_ragged_queries() { each.min(sequences.slots(tile_queries)) } else { each };
+            // An unused entry costs a block that starts and exits, except in the persistent Hopper kernel.
+            let waves = if cost == HOPPER { 4.0 } else { 1.5 };
+            let entries = tiles.saturating_add(if slots > 1 { (waves * workers).ceil() as usize } else { 0 });
+            let slots = if slots > 1 {
+                (slots as usize).min(entries.saturating_mul(tile_queries as usize)) as u32
+            } else {
+                0
             };
+            let fits = entries.saturating_mul(tile.head_tiles()).max(sequences.count) < 1 << 30;
+            let (entries, step_shift) = (entries as u32, step.ilog2());
+            fits.then_some(Queue {
+                queries,
+                tile_queries,
+                step_shift,
+                entries,
+                first_slot,
+                slots,
+                workers,
+                cost,
+            })
+        };
         let mut queues = [Queue::default(); 2];
         if few > 0 {
-            let kernel = (resident(device, decode::SHARED_BYTES), DECODE);
+            let kernel = (choice.decode_blocks(device), DECODE);
             queues[0] = queue([1, few], choice.narrow_tile(), decode::STEP, kernel, 0)?;
         }
         if has_wide {
-            // The widest portable kernels take about as much shared memory as the decode kernel.
             let kernel = if choice.is_hopper {
                 (device.sm_count, HOPPER)
             } else {
-                (resident(device, decode::SHARED_BYTES), PORTABLE)
+                (device.sm_count * (device.shared_bytes_per_block / PORTABLE_BYTES).clamp(1, 2), PORTABLE)
             };
             queues[1] = queue(
                 [few + 1, sequences.queries],
@@ -118,7 +116,8 @@ impl Layout {
         let pays = if sequences.key_lengths.is_some() {
             (choice.can_split || sequences.count > 1) && sequences.count <= MOST_SEQUENCES
         } else {
-            let items = Schedule::even(&choice.problem, choice.wide_tile(false), 1).items;
+            let tile = if choice.only_decodes() { choice.narrow_tile() } else { choice.wide_tile(false) };
+            let items = Schedule::even(&choice.problem, tile, 1).items;
             choice.can_split && sequences.keys >= LEAST_DENSE_KEYS && 2 * items <= device.sm_count as usize
         };
         let fits =
