@@ -1,7 +1,8 @@
 //! Biases and penalties, on logits in place. Only the logits that change are touched.
 //!
-//! A block takes one chunk of a row's vocabulary. It counts the history's tokens of that chunk in shared memory, with
-//! integer atomics, so the result is deterministic. Block barriers keep the steps apart.
+//! A block counts the tokens of a row's history in shared memory, with integer atomics, so the result is deterministic.
+//! A short history fits one block's hash table. For a long one, each chunk of the vocabulary has a block, with a count
+//! for every token. Block barriers keep the steps apart.
 
 use ferrokern_simt::{Address, Float, Global, Shared, Vector, bf16, f16, kernels, thread};
 
@@ -21,10 +22,14 @@ culprits! {
     Presence: f32 = "row_presence_penalty", "finite numbers";
 }
 
-/// Enough to take a long history in few passes, with two blocks on an SM.
-const THREADS: u32 = 512;
-/// Tokens in a chunk. Their counts take 64 KiB, so two blocks fit an SM of an A100.
+/// A thread's updates of the logits wait for each other, so there are as many threads as can be.
+const THREADS: u32 = 1024;
+/// Tokens in a chunk. Their counts take 64 KiB, which every GPU has.
 pub const CHUNK: u32 = 16_384;
+/// The hash table's counts take half of that room, and its keys the rest.
+const SLOTS: u32 = CHUNK / 2;
+/// The longest history that is hashed. It leaves half of the slots empty, so that probes are short.
+pub const HASHED_TOKENS: usize = SLOTS as usize / 2;
 /// Replaces a token's count once a thread has taken that token.
 const TAKEN: u32 = u32::MAX;
 
@@ -42,6 +47,12 @@ impl Lists {
     fn at<V: Copy>(&self, row: usize, index: usize) -> V {
         self.address.of().at(row * self.row_stride + index).load()
     }
+
+    fn prefetch(&self, row: usize, index: usize) {
+        if index < self.len {
+            self.address.of::<u32>().at(row * self.row_stride + index).prefetch();
+        }
+    }
 }
 
 /// The parameters of both kernels. Each address but that of the logits may be null.
@@ -53,7 +64,7 @@ pub struct Params {
     pub row_stride: usize,
     pub rows: usize,
     pub columns: u32,
-    /// The chunks of a row.
+    /// The chunks of a row, or 1 if every history is hashed.
     pub chunks: Divisor<usize>,
     pub bias_ids: Lists,
     pub biases: Lists,
@@ -150,11 +161,12 @@ impl Params {
     /// The sum of a row's biases for `id`, and the index of the first.
     fn bias(&self, row: usize, id: u32) -> (f32, usize) {
         (0..self.bias_ids.len).fold((0.0, usize::MAX), |(sum, first), index| {
-            if self.bias_ids.at::<u32>(row, index) != id {
-                return (sum, first);
-            }
-            let bias = self.biases.at(row, index);
-            (if is_bias(bias) { sum + bias } else { sum }, first.min(index))
+            // Loading both before the test keeps one load's latency out of each round.
+            let (is_own, bias) = (self.bias_ids.at::<u32>(row, index) == id, self.biases.at(row, index));
+            (
+                if is_own && is_bias(bias) { sum + bias } else { sum },
+                if is_own { first.min(index) } else { first },
+            )
         })
     }
 
@@ -171,15 +183,48 @@ impl Params {
     }
 }
 
+/// The slot of `id` in the hash table, which it takes if it has none yet.
+fn slot_of(id: u32) -> u32 {
+    // Fibonacci hashing spreads neighbouring ids.
+    let (keys, mut slot) =
+        (Shared::<u32>::base().at(SLOTS), id.wrapping_mul(0x9e37_79b9) >> (32 - SLOTS.ilog2()));
+    loop {
+        let key = keys.at(slot).compare_and_swap(0, id + 1);
+        if key == 0 || key == id + 1 {
+            return slot;
+        }
+        slot = (slot + 1) % SLOTS;
+    }
+}
+
 fn tuned<T: Float>(params: &Params) {
     let (counts, me) = (Shared::<u32>::base(), thread::index());
     let (own, bad_entries) = (|len: usize| every(me as usize, THREADS as usize, len), counts.at(CHUNK));
+    let (first_row, _) = params.chunks.div_rem(thread::block() as usize);
+    params.history.prefetch(first_row, me as usize);
+    params.bias_ids.prefetch(first_row, me as usize);
+    params.biases.prefetch(first_row, me as usize);
     thread::await_inputs();
     for item in block_items(params.rows * params.chunks.value()) {
         let (row, chunk) = params.chunks.div_rem(item);
         let (first, reports) = (chunk as u32 * CHUNK, chunk == 0 && me == 0);
-        let is_here = |id: u32| id.wrapping_sub(first) < CHUNK.min(params.columns - first);
         let (penalties, mut saw_a_bad_entry) = (params.penalties(row, reports), false);
+        let is_hashed = penalties.len <= HASHED_TOKENS;
+        if is_hashed && chunk > 0 {
+            continue;
+        }
+        let width = if is_hashed { params.columns } else { CHUNK.min(params.columns - first) };
+        let is_here = |id: u32| id.wrapping_sub(first) < width;
+        let count_of = |id: u32| counts.at(if is_hashed { slot_of(id) } else { id - first });
+        // Each update would otherwise wait for memory in turn.
+        let prefetch_logits = |ids: &Lists, len: usize| {
+            own(len)
+                .for_each(|index| params.logit::<T>(row, ids.at::<u32>(row, index).min(width - 1)).prefetch())
+        };
+        if is_hashed {
+            prefetch_logits(&params.bias_ids, params.bias_ids.len);
+            prefetch_logits(&params.history, penalties.len);
+        }
         if penalties.len > 0 {
             for pass in 0..CHUNK / THREADS / 4 {
                 counts.cast::<Vector<u32>>().at(pass * THREADS + me).store(Vector::from_words([0; 4]));
@@ -187,6 +232,15 @@ fn tuned<T: Float>(params: &Params) {
         }
         if me == 0 {
             bad_entries.store(0);
+        }
+        thread::sync_block();
+
+        for index in own(penalties.len) {
+            let id = params.history.at(row, index);
+            saw_a_bad_entry |= params.is_bad(id);
+            if is_here(id) && index >= penalties.prompt_len {
+                count_of(id).fetch_add(1);
+            }
         }
         for index in own(params.bias_ids.len) {
             let id = params.bias_ids.at(row, index);
@@ -196,22 +250,13 @@ fn tuned<T: Float>(params: &Params) {
                 params.update::<T>(row, id, |logit| biased(logit, sum));
             }
         }
-        thread::sync_block();
-
-        for index in own(penalties.len) {
-            let id = params.history.at(row, index);
-            saw_a_bad_entry |= params.is_bad(id);
-            if is_here(id) && index >= penalties.prompt_len {
-                counts.at(id - first).fetch_add(1);
-            }
-        }
         if saw_a_bad_entry {
             bad_entries.fetch_add(1);
         }
         thread::sync_block();
         for index in own(penalties.len) {
             let id = params.history.at(row, index);
-            let count = if is_here(id) { counts.at(id - first).swap(TAKEN) } else { TAKEN };
+            let count = if is_here(id) { count_of(id).swap(TAKEN) } else { TAKEN };
             if count != TAKEN {
                 params.update::<T>(row, id, |logit| penalties.apply(logit, count));
             }
@@ -243,9 +288,9 @@ fn naive<T: Float>(params: &Params) {
 }
 
 kernels! {
-    /// A block for each chunk of each row.
+    /// A block for each row, or for each chunk of it if the history is long.
     pub static TUNED: Params = adjust_logits<T in [f16, bf16, f32]> {
-        body: tuned::<T>, targets: Both, threads: THREADS, blocks_per_sm: 2, shared_bytes: 4 * CHUNK + 16,
+        body: tuned::<T>, targets: Both, threads: THREADS, blocks_per_sm: 1, shared_bytes: 4 * CHUNK + 16,
     }
     /// A thread for each row.
     pub static NAIVE: Params = adjust_logits_naive<T in [f16, bf16, f32]> {

@@ -1,16 +1,18 @@
 //! The largest logits of each row, in order.
 //!
-//! One kernel finds the largest of each segment of a row. A second holds those in its threads, and takes the largest of
-//! them k times. Each time, one warp reads that segment again for the logit's column, and for its next largest.
+//! One kernel finds the largest of each segment of a row. A second holds those in its threads, and makes a
+//! [`shortlist`]. If that fails, it takes the largest of them k times. Each time, one warp reads that segment again for
+//! the logit's column, and for its next largest.
 
 use ferrokern_simt::warp::{self, LANES};
 use ferrokern_simt::{Address, Float, bf16, f16, kernels, thread};
 
 use crate::parts::faults::{Faults, culprits};
-use crate::parts::functions::{exp, ln};
-use crate::parts::reduce::{Partials, Reduce, WarpReduce, for_flagged_lanes};
+use crate::parts::functions::ln;
+use crate::parts::reduce::{Reduce, WarpReduce, for_flagged_lanes};
 use crate::parts::schedule::{NAIVE_THREADS, thread_items};
-use crate::parts::segments::{Active, Logits, MAX_SEGMENTS, SCAN_WARPS, Segments, segment_of, store_summary};
+use crate::parts::segments::{Active, MAX_SEGMENTS, SCAN_WARPS, Segments, Totals, segment_of, weight};
+use crate::parts::shortlist::{self, id_of, logit_of, rank};
 
 culprits! {
     op: "TopK";
@@ -50,33 +52,10 @@ pub struct Summary {
     mass: f32,
 }
 
-impl Summary {
-    /// The whole warp calls this, with the segment's `top`. The mass is zero unless it `normalizes`.
-    pub(crate) fn new<T: Float>(logits: &Logits<T>, segment: u32, top: f32, normalizes: bool) -> Self {
-        let add = |sum, logit| sum + weight(logit, top);
-        Self {
-            top,
-            mass: if normalizes { WarpReduce::sum(logits.fold_padded(segment, 0.0, add)) } else { 0.0 },
-        }
+impl From<Totals> for Summary {
+    fn from(Totals { top, has_nan, mass }: Totals) -> Self {
+        Self { top: if has_nan { f32::NAN } else { top }, mass }
     }
-}
-
-/// A number that is higher for a larger logit, and among equal ones for the first. NaN is the largest. None is 0
-/// or `u64::MAX`.
-fn rank(logit: f32, id: u32) -> u64 {
-    // Adding zero makes -0 equal to 0.
-    let bits = if logit.is_nan() { 0x7fc0_0000 } else { (logit + 0.0).to_bits() };
-    u64::from(if bits >> 31 == 1 { !bits } else { bits | 1 << 31 }) << 32 | u64::from(!id)
-}
-
-fn logit_of(rank: u64) -> f32 {
-    let key = (rank >> 32) as u32;
-    f32::from_bits(if key >> 31 == 1 { key << 1 >> 1 } else { !key })
-}
-
-/// A segment may be all -∞. With +∞ the sum is NaN, as in `Softmax`.
-fn weight(logit: f32, top: f32) -> f32 {
-    exp(logit - if top == f32::NEG_INFINITY { 0.0 } else { top })
 }
 
 impl Params {
@@ -89,7 +68,7 @@ impl Params {
 
     /// `value` turns a logit into what is stored.
     fn store(&self, row: usize, place: u32, rank: u64, value: impl Fn(f32) -> f32) {
-        self.indices.of().at(row * self.index_stride + place as usize).store(!(rank as u32));
+        self.indices.of().at(row * self.index_stride + place as usize).store(id_of(rank));
         if self.values.is_some() {
             self.values.of().at(row * self.value_stride + place as usize).store(value(logit_of(rank)));
         }
@@ -110,29 +89,54 @@ impl Params {
 }
 
 fn scan<T: Float>(params: &Params) {
-    params.segments.scan(|row, segment, item| {
-        let logits = params.segments.row::<T>(row);
-        let summary = Summary::new(&logits, segment, logits.largest(segment), params.normalizes);
-        store_summary(params.segments.summaries, item, summary);
+    params.segments.scan(|row, run| {
+        let totals = params.segments.row::<T>(row).totals(run.clone(), params.normalizes);
+        params.segments.store_summaries(row, run, Summary::from(totals));
     });
 }
 
 fn pick<T: Float, const WARPS: u32>(params: &Params) {
     thread::await_inputs();
-    let (row, is_first) = (params.segments.block_row(), thread::index() == 0);
-    if params.active.is_idle(row) {
-        return;
+    let row = params.segments.block_row();
+    if !params.active.is_idle(row) {
+        rank_row::<T, WARPS>(params, row, 0);
     }
+}
+
+/// Has the block write its row's results. It may already have `listed` so many of the row's logits.
+#[inline(always)]
+pub(crate) fn rank_row<T: Float, const WARPS: u32>(params: &Params, row: usize, mut listed: u32) {
     let mine = params.segments.own_summary::<_, WARPS>(Summary { top: f32::NEG_INFINITY, mass: 0.0 });
+    let largest = if listed > 0 { logit_of(shortlist::at(0)) } else { Reduce::<WARPS>::max_or_nan(mine.top) };
     let (mut top, mut log_mass) = (0.0, 0.0);
     if params.normalizes {
-        top = Reduce::<WARPS>::max_or_nan(mine.top);
-        log_mass = ln(Reduce::<WARPS>::sum(mine.mass * weight(mine.top, top)));
+        (top, log_mass) = (largest, ln(Reduce::<WARPS>::sum(mine.mass * weight(mine.top, largest))));
     }
     let value = |logit: f32| logit - top - log_mass;
+    if WARPS > 1 && listed < params.k && !largest.is_nan() {
+        listed = shortlist::gather(&params.segments.row::<T>(row), mine.top, params.k);
+    }
+    if WARPS == 1 || listed < params.k {
+        take_one_by_one::<T, WARPS>(params, row, mine.top, value);
+    } else if thread::index() < params.k {
+        params.store(row, thread::index(), shortlist::at(thread::index()), value);
+    }
+    if thread::index() == 0 {
+        params.store_chosen::<T>(row, value);
+    }
+}
+
+/// `top` is that of this thread's segment.
+#[inline(always)]
+fn take_one_by_one<T: Float, const WARPS: u32>(
+    params: &Params,
+    row: usize,
+    top: f32,
+    value: impl Fn(f32) -> f32 + Copy,
+) {
     // A segment's number breaks ties as its columns would. Segments past the last lose every tie.
     let segment = segment_of::<WARPS>(warp::lane());
-    let (mut standing, mut taken) = (rank(mine.top, segment), u64::MAX);
+    let (mut standing, mut taken) = (rank(top, segment), u64::MAX);
     for place in 0..params.k {
         for_flagged_lanes(standing == Reduce::<WARPS>::highest(standing), |lane| {
             let is_mine = lane == warp::lane();
@@ -145,9 +149,6 @@ fn pick<T: Float, const WARPS: u32>(params: &Params) {
                 (standing, taken) = (if next == 0 { 0 } else { rank(logit_of(next), segment) }, found);
             }
         });
-    }
-    if is_first {
-        params.store_chosen::<T>(row, value);
     }
 }
 
@@ -172,14 +173,14 @@ fn naive<T: Float>(params: &Params) {
 }
 
 kernels! {
-    /// A warp for each segment, which computes its [`Summary`].
+    /// Computes each segment's [`Summary`].
     pub static SCAN: Params = top_k_scan<T in [f16, bf16, f32]> {
         body: scan::<T>, targets: Both, threads: SCAN_WARPS * LANES, blocks_per_sm: 8, shared_bytes: 0,
     }
     /// A block for each row, with a thread for each segment.
     pub static PICK: Params = top_k_pick<T in [f16, bf16, f32]> {
         body: pick::<T, { MAX_SEGMENTS / LANES }>, targets: Both, threads: MAX_SEGMENTS, blocks_per_sm: 1,
-        shared_bytes: size_of::<Partials>(),
+        shared_bytes: size_of::<shortlist::Storage>(),
     }
     /// [`PICK`] with one warp, for rows of up to 32 segments.
     pub static PICK_SHORT: Params = top_k_pick_short<T in [f16, bf16, f32]> {

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use ferrokern_kernels::adjust::{CHUNK, Lists, NAIVE, Params, TUNED};
+use ferrokern_kernels::adjust::{CHUNK, HASHED_TOKENS, Lists, NAIVE, Params, TUNED};
 use ferrokern_kernels::parts::divisor::Divisor;
 
 use super::Launcher;
@@ -101,16 +101,17 @@ impl<'a> AdjustLogits<'a> {
             view.map(lists).unwrap_or_default()
         }
 
-        let [rows, columns] = logits.shape();
+        let ([rows, columns], history) = (logits.shape(), lists(self.history));
+        let chunks = if history.len > HASHED_TOKENS { columns.div_ceil(CHUNK as usize) } else { 1 };
         Params {
             logits: logits.address(),
             row_stride: stride_of(logits, 0),
             rows,
             columns: columns as u32,
-            chunks: Divisor::<usize>::new(columns.div_ceil(CHUNK as usize)),
+            chunks: Divisor::<usize>::new(chunks),
             bias_ids: lists(self.bias_ids),
             biases: lists(self.biases),
-            history: lists(self.history),
+            history,
             lengths: optional(self.lengths),
             prompt_lengths: optional(self.prompt_lengths),
             penalties: self.penalties.map(optional),

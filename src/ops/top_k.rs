@@ -2,8 +2,8 @@
 
 use ferrokern_kernels::parts::segments::Active;
 use ferrokern_kernels::top_k::{NAIVE, PICK, PICK_SHORT, Params, SCAN, Summary};
+use ferrokern_simt::Address;
 use ferrokern_simt::warp::LANES;
-use ferrokern_simt::{Address, Kernel};
 
 use super::axes::{self, optional, stride_of};
 use super::sealed::Steps;
@@ -79,11 +79,6 @@ impl<'a, T: Float> TopK<'a, T> {
     }
 }
 
-/// The kernel that takes the largest logits, given the summaries.
-pub(super) fn pick_kernel(params: &Params) -> &'static Kernel<Params> {
-    if params.segments.per_row.value() <= LANES as usize { &PICK_SHORT } else { &PICK }
-}
-
 impl<T: Float> Op<i32, 2> for TopK<'_, T> {}
 
 impl<T: Float> Steps<i32, 2> for TopK<'_, T> {
@@ -118,14 +113,14 @@ impl<T: Float> Steps<i32, 2> for TopK<'_, T> {
 
     fn tuned(&self, launcher: &mut Launcher, output: View<i32, 2>) -> Result<()> {
         let all = self.params(launcher, output);
+        let pick = if all.segments.per_row.value() <= LANES as usize { &PICK_SHORT } else { &PICK };
         for segments in segments::groups(launcher, all.segments, size_of::<Summary>()) {
             let params = Params { segments, ..all };
             // SAFETY: the parameters describe the checked views, the summaries fit the scratch memory, and the kernel
             // checks the chosen columns.
             unsafe {
                 launcher.launch(segments::by_segments::<T, _>(launcher, &SCAN, &segments), &params)?;
-                launcher
-                    .launch(segments::by_rows::<T, _>(launcher, pick_kernel(&params), &segments), &params)?;
+                launcher.launch(segments::by_rows::<T, _>(launcher, pick, &segments), &params)?;
             }
         }
         Ok(())

@@ -65,7 +65,15 @@ fn logits<T: Float>(rig: &Rig, shape: [usize; 2], placement: Placement) -> Guard
 }
 
 fn every_setting_at_every_width<T: Float>(rig: &Rig) -> Outcome {
-    let small = [[3, 1, 4], [4, 33, 600], [3, 16_384, 40], [2, 16_385, 1100], [0, 5, 2], [2, 9, 0]];
+    let small = [
+        [3, 1, 4],
+        [4, 33, 600],
+        [3, 16_384, 40],
+        [2, 16_385, 1100],
+        [3, 40_000, 4200],
+        [0, 5, 2],
+        [2, 9, 0],
+    ];
     for (index, [rows, columns, room]) in rig.cases(&small, &[[128, 128_256, 5000]]).into_iter().enumerate() {
         let (requests, placement) =
             (Requests::new(rig, [rows, columns], room)?, [PACKED, Placement::RAGGED][index % 2]);
@@ -166,7 +174,7 @@ fn adjust_past_i32(rig: &Rig) -> Outcome {
 
 fn samples<T: Float>(samples: &Samples) -> Outcome {
     let shape = [samples.rows(2), 17_000];
-    let requests = Requests::new(samples.rig, shape, 700)?;
+    let requests = Requests::new(samples.rig, shape, 4200)?;
     samples.run_over(requests.op(), || logits::<T>(samples.rig, shape, PACKED))
 }
 

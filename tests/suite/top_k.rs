@@ -78,6 +78,12 @@ fn ties_and_extremes<T: Float>(rig: &Rig) -> Outcome {
     let spread = Vec::from_iter((0..9000).map(|id| if id % 1000 == 999 { 1.0 } else { LOW }));
     let indices = check(rig, rig.values::<T, 2>([1, 9000], &spread).view(), 11)?;
     assert_eq!(indices, Vec::from_iter((999..9000).step_by(1000).chain([0, 1])));
+    assert_eq!(check(rig, rig.values::<T, 2>([1, 9000], &spread).view(), 4)?, [999, 1999, 2999, 3999]);
+    // More ties than a shortlist holds, and just as many.
+    for ties in [257, 256] {
+        let tied = Vec::from_iter((0..9000).map(|id| f32::from(id >= 9000 - ties)));
+        assert_eq!(check(rig, rig.values::<T, 2>([1, 9000], &tied).view(), 2)?, [9000 - ties, 9001 - ties]);
+    }
     Ok(())
 }
 

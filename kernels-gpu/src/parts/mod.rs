@@ -12,6 +12,7 @@ pub mod row_op;
 pub mod rows;
 pub mod schedule;
 pub mod segments;
+pub(crate) mod shortlist;
 pub(crate) mod tile;
 pub(crate) mod vectors;
 pub mod weight;

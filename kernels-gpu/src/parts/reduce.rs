@@ -116,7 +116,7 @@ impl<const WARPS: u32> Reduce<WARPS> {
 
 /// Has the whole warp visit each lane whose `flag` is set, in order.
 pub fn for_flagged_lanes(flag: bool, mut visit: impl FnMut(u32)) {
-    let mut lanes = WarpReduce::count(u32::from(flag) << warp::lane());
+    let mut lanes = warp::ballot(flag);
     while lanes != 0 {
         visit(lanes.trailing_zeros());
         lanes &= lanes - 1;

@@ -1,4 +1,4 @@
-//! Picks a token from each row of logits, with no sort.
+//! Picks a token from each row of logits, without sorting the row.
 //!
 //! It uses the Gumbel-max trick: each token's score is its logit over the temperature plus Gumbel noise, and the
 //! highest score wins. The noise depends only on the token, so the argmax can be taken in parts and in any order.
@@ -13,14 +13,15 @@ mod scan;
 mod settings;
 
 use ferrokern_simt::warp::LANES;
-use ferrokern_simt::{Address, Global, bf16, f16, kernels};
+use ferrokern_simt::{Address, Global, Variant, bf16, f16, kernels};
 pub use scan::Summary;
 pub(crate) use settings::CHECKED;
 pub use settings::{MAX_TEMPERATURE, Setting, Settings};
 
-use crate::parts::reduce::Partials;
 use crate::parts::schedule::NAIVE_THREADS;
 use crate::parts::segments::{MAX_SEGMENTS, SCAN_WARPS, Segments};
+use crate::parts::shortlist;
+use crate::top_k;
 
 /// The parameters of every kernel here.
 #[derive(Clone, Copy)]
@@ -35,25 +36,30 @@ pub struct Params {
     /// `f32`, one for each logit, or null.
     pub probabilities: Address,
     pub probability_stride: usize,
-    /// Where the scan also leaves `TopK`'s summaries, which saves that op's own. It may be null.
-    pub top_k_summaries: Address,
+    /// For the log-probabilities, which these kernels write too if it has summaries.
+    pub ranking: top_k::Params,
 }
 
 impl Params {
+    fn ranks(&self) -> bool {
+        self.ranking.segments.summaries.is_some()
+    }
+
     fn probabilities(&self, row: usize) -> Global<f32> {
         self.probabilities.of().at(row * self.probability_stride)
     }
 }
 
 kernels! {
-    /// A warp for each segment, which computes its [`Summary`].
+    /// Computes each segment's [`Summary`].
     pub static SCAN: Params = sample_scan<T in [f16, bf16, f32]> {
-        body: scan::run::<T>, targets: Both, threads: SCAN_WARPS * LANES, blocks_per_sm: 8, shared_bytes: 0,
+        body: scan::run::<T>, targets: Both, threads: SCAN_WARPS * LANES,
+        blocks_per_sm: Variant::blocks_by_target(7, 5), shared_bytes: 0,
     }
     /// A block for each row, which picks its token from the summaries.
     pub static PICK: Params = sample_pick<T in [f16, bf16, f32]> {
         body: pick::run::<T, { MAX_SEGMENTS / LANES }>, targets: Both, threads: MAX_SEGMENTS, blocks_per_sm: 1,
-        shared_bytes: size_of::<Partials>(),
+        shared_bytes: size_of::<shortlist::Storage>(),
     }
     /// [`PICK`] with one warp, for rows of a few segments.
     pub static PICK_SHORT: Params = sample_pick_short<T in [f16, bf16, f32]> {
@@ -62,7 +68,7 @@ kernels! {
     /// A block for each row, which writes its probabilities.
     pub static PROBABILITIES: Params = sample_probabilities<T in [f16, bf16, f32]> {
         body: probabilities::run::<T, { MAX_SEGMENTS / LANES }>, targets: Both, threads: MAX_SEGMENTS, blocks_per_sm: 1,
-        shared_bytes: size_of::<Partials>(),
+        shared_bytes: size_of::<shortlist::Storage>(),
     }
     /// [`PROBABILITIES`] with one warp, for rows of a few segments.
     pub static PROBABILITIES_SHORT: Params = sample_probabilities_short<T in [f16, bf16, f32]> {

@@ -25,7 +25,7 @@ pub fn run<T: Float, const WARPS: u32>(params: &Params) {
     let picker = Picker::<T, WARPS>::new(params, row, false);
     let (rule, top) = (picker.row.rule, picker.top);
     if rule.is_greedy() {
-        let winner = picker.best_of_segments(f32::NEG_INFINITY);
+        let winner = picker.argmax();
         return write::<T, WARPS>(params, row, |_, id| f32::from(id == winner));
     }
     let (mut threshold, nucleus) = picker.top_k_and_nucleus();

@@ -45,6 +45,20 @@ impl<'a, T: Float> Row<'a, T> {
         })
     }
 
+    /// The Gumbel noise of one token.
+    pub fn noise(&self, id: u32) -> f32 {
+        let [a, b, c, d] = self.rule.draw.seeded(self.row_seeds).words(id / 4);
+        let [even, odd] = if id & 2 == 0 { [a, b] } else { [c, d] };
+        gumbel(if id & 1 == 0 { even } else { odd })
+    }
+
+    /// The first of the segment's largest logits.
+    pub fn argmax(&self, segment: u32) -> u32 {
+        let or =
+            |best: Candidate, logit: f32, id| best.or(Candidate { score: logit.max(f32::NEG_INFINITY), id });
+        WarpReduce::best(self.logits.fold(segment, Candidate::NONE, or)).id
+    }
+
     /// The winner among the segment's logits that reach `threshold`, scored against `top`, the largest of them.
     pub fn gumbel_argmax(&self, segment: u32, top: f32, threshold: f32) -> Candidate {
         let mut best = Candidate::NONE;
@@ -54,9 +68,7 @@ impl<'a, T: Float> Row<'a, T> {
                 thread::keep_rolled();
                 let logits: [f32; 4] = array::from_fn(|i| vector.get(i).max(f32::NEG_INFINITY));
                 let mut noise = [0.0; 4];
-                if !self.rule.is_greedy()
-                    && logits[0].max(logits[1]).max(logits[2].max(logits[3])) >= threshold
-                {
+                if logits[0].max(logits[1]).max(logits[2].max(logits[3])) >= threshold {
                     thread::keep_branch();
                     // This XOR changes nothing, since no id has its top bit set. It makes ptxas derive Philox's round
                     // keys here: hoisted out of the loop, they would spill.
