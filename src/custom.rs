@@ -164,9 +164,7 @@ impl<'a> Custom<'a> {
                 (format!("{} views", self.operands.len()), format!("at most {MOST_EPILOGUE_VIEWS}"));
             return Err(Error::Value(Argument(self.name, "epilogue").has(got, expected)));
         }
-        let mut bytes = FunctionParams::default();
-        // SAFETY: `epilogues!` has checked the size and alignment of `P`.
-        unsafe { bytes.0.as_mut_ptr().cast::<P>().write(*params) };
+        let bytes = FunctionParams::new(*params);
         linear.launch_custom(self.stream, output.into(), (kernels, bytes, &self.operands))
     }
 

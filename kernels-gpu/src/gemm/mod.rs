@@ -19,10 +19,12 @@ mod problem;
 mod schedule;
 pub mod sm90;
 pub mod split_k;
+pub mod weight_only_gemv;
 
 pub use block_scales::BlockScaling;
 pub use epilogue::{Addend, Epilogue, Function, FunctionParams, Fusion, Matrix};
 use epilogue::{Prescaled, Scaled};
+use ferrokern_simt::warp::LANES;
 use ferrokern_simt::{Variant, bf16, e4m3, f16, kernels};
 use portable::{Fma, Rows16, Rows64, Rows128, TensorCores, block_scaled, weight_only};
 pub use problem::{Access, Format, Operand, Problem};
@@ -89,6 +91,16 @@ drivers! {
     pub static GEMV: gemv::Params = gemv<T in [f16, bf16, f32]> {
         body: gemv::run::<T, T>, targets: Both, threads: gemv::THREADS, blocks_per_sm: gemv::BLOCKS_PER_SM,
         shared_bytes: gemv::SHARED_BYTES,
+    }
+    /// Hopper's product with a quantized weight that its producers decode.
+    pub static WEIGHT_ONLY_SM90: sm90::decoding::DecodingParams = weight_only_gemm_sm90<T in [f16, bf16]> {
+        body: sm90::decoding::run::<T>, targets: Hopper, threads: sm90::decoding::Kernel::<T>::THREADS, blocks_per_sm: 1,
+        shared_bytes: Variant::HOPPER_SHARED_BYTES,
+    }
+    /// A few rows with a quantized weight.
+    pub static WEIGHT_ONLY_GEMV: weight_only_gemv::Params = weight_only_gemv<T in [f16, bf16]> {
+        body: weight_only_gemv::run::<T>, targets: Both, threads: weight_only_gemv::WARPS * LANES,
+        blocks_per_sm: weight_only_gemv::BLOCKS_PER_SM, shared_bytes: weight_only_gemv::SHARED_BYTES,
     }
     /// Adds up the splits of a product, in order, and applies the epilogue.
     pub static SPLIT_K_REDUCE: split_k::Params = gemm_split_k_reduce<T in [f16, bf16, f32]> {

@@ -148,14 +148,14 @@ pub fn warp_tile_row() -> u32 {
     in_warpgroup() / warp::LANES * 16
 }
 
-/// The `setmaxnreg` budget of a block that has an SM to itself: the registers of a thread in the producer warpgroup,
-/// and in each of the `CONSUMERS` others.
-pub struct Registers<const PRODUCER: u32, const CONSUMER: u32, const CONSUMERS: u32>;
+/// The `setmaxnreg` budget of a block that has an SM to itself: the registers of a thread in each of the `PRODUCERS`
+/// warpgroups, and in each of the `CONSUMERS` others.
+pub struct Registers<const PRODUCER: u32, const CONSUMER: u32, const CONSUMERS: u32, const PRODUCERS: u32 = 1>;
 
-impl<const PRODUCER: u32, const CONSUMER: u32, const CONSUMERS: u32>
-    Registers<PRODUCER, CONSUMER, CONSUMERS>
+impl<const PRODUCER: u32, const CONSUMER: u32, const CONSUMERS: u32, const PRODUCERS: u32>
+    Registers<PRODUCER, CONSUMER, CONSUMERS, PRODUCERS>
 {
-    pub const THREADS: u32 = (1 + CONSUMERS) * wgmma::THREADS;
+    pub const THREADS: u32 = (PRODUCERS + CONSUMERS) * wgmma::THREADS;
 
     pub fn become_producer() {
         thread::release_registers::<PRODUCER>();
@@ -165,7 +165,10 @@ impl<const PRODUCER: u32, const CONSUMER: u32, const CONSUMERS: u32>
         // ptxas accepts a budget that is too large, and the kernel then hangs.
         const {
             let at_launch = 65536 / Self::THREADS / 8 * 8;
-            assert!(PRODUCER + CONSUMERS * CONSUMER <= (1 + CONSUMERS) * at_launch, "too many registers");
+            assert!(
+                PRODUCERS * PRODUCER + CONSUMERS * CONSUMER <= (PRODUCERS + CONSUMERS) * at_launch,
+                "too many registers"
+            );
         }
         thread::claim_registers::<CONSUMER>();
     }

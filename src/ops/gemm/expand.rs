@@ -10,7 +10,7 @@ use super::tiling::{Family, Shape};
 use crate::Result;
 use crate::ops::Launcher;
 
-/// The most rows for which the portable kernel, and Hopper's, decode the weights in registers. Expanding the weights
+/// The most rows for which the portable kernel, and Hopper's, decode the weights as they multiply. Expanding the weights
 /// moves nine times their bytes, which pays only beyond this. The first is an estimate, and the second was measured
 /// on an H200 at 14336 × 4096.
 const MOST_ROWS_IN_REGISTERS: [usize; 2] = [128, 512];

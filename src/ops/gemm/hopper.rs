@@ -2,7 +2,7 @@
 
 use ferrokern_kernels::gemm::STEP_UNITS;
 use ferrokern_kernels::gemm::sm90::{self, Axes, BUFFER_BYTES, BoxLayout, CONSUMER_ROWS, PART_COLUMNS};
-use ferrokern_kernels::gemm::{self, Access, Format, Operand, Problem, Schedule};
+use ferrokern_kernels::gemm::{self, Access, Format, FunctionParams, Operand, Problem, Schedule};
 use ferrokern_kernels::parts::weight::{Part, Weight};
 use ferrokern_simt::tma::{ROW_BYTES, TensorMap, TensorSpec};
 
@@ -56,15 +56,15 @@ pub fn can_address(call: &Call) -> bool {
         let axes = if operand.access == Access::MnMajor { Axes::MnMajor } else { Axes::KMajor };
         operand.access != Access::Gathered && boxes(call, operand, axes, [1, 1]).is_addressable()
     };
-    // The input comes in whole atoms. A box of scales and zero points must start at a multiple of 16 bytes, in a
-    // gated product's second half too.
+    // A box of scales and zero points must start at a multiple of 16 bytes, in a gated product's second half too.
     let takes_int4 = || {
-        (2 * k).is_multiple_of(ROW_BYTES as usize)
-            && (!epilogue.gated || epilogue.columns.is_multiple_of(4))
+        (!epilogue.gated || epilogue.columns.is_multiple_of(4))
             && int4_boxes(weight).iter().all(TensorSpec::is_addressable)
     };
     match format {
-        Format::WeightOnly => false,
+        // Beside a quantized weight, the input comes in whole atoms.
+        _ if format.has_weight() && !(2 * k).is_multiple_of(ROW_BYTES as usize) => false,
+        Format::WeightOnly => takes(a) && weight.is_regular(epilogue.gated),
         Format::Int4 => takes(a) && takes_int4(),
         _ => takes(a) && takes(b),
     }
@@ -132,7 +132,10 @@ impl Setup {
         launcher.slow_if(is_unaligned && problem.a.rows > FEW_ROWS, &slow_path::UNALIGNED_PRODUCT);
         let waves = tiles.div_ceil(launcher.properties().sm_count / tiling.cluster.blocks());
         Ok(Self {
-            b: cut(call, &problem.b, b, [tiling.width, tiling.atoms], launcher)?,
+            b: match problem.format {
+                Format::WeightOnly => (b, Default::default()),
+                _ => cut(call, &problem.b, b, [tiling.width, tiling.atoms], launcher)?,
+            },
             output,
             width: tiling.width,
             is_tall: tiling.rows > CONSUMER_ROWS,
@@ -143,7 +146,10 @@ impl Setup {
 }
 
 pub fn launch(call: &Call, shape: &Shape, tiling: &Tiling, launcher: &mut Launcher) -> Result<()> {
-    let problem @ &Problem { epilogue, .. } = &call.problem;
+    let problem @ &Problem { mut epilogue, .. } = &call.problem;
+    if shape.format == Format::E4m3Blocks {
+        epilogue.function_params = FunctionParams::new(problem.block_scaling);
+    }
     let Memory { a_rows, stages, stage_bytes, bytes } = Memory::new(shape, tiling);
     let &Tiling { rows, cluster, atoms, buffers, .. } = tiling;
     let multicast = (cluster == Cluster::SharingA).into();
@@ -179,14 +185,19 @@ pub fn launch(call: &Call, shape: &Shape, tiling: &Tiling, launcher: &mut Launch
         stores_boxes: output.is_some(),
         group_shift: problem.weight.parts[0].group.log2(),
         epilogue,
-        block_scaling: problem.block_scaling,
     };
     let kernels = match shape.format {
         Format::Float => call.custom.map_or([&gemm::SM90_64, &gemm::SM90_128], |it| it.sm90.each_ref()),
         Format::I8 | Format::E4m3FastAccumulation => [&gemm::SCALED_SM90_64, &gemm::SCALED_SM90_128],
         Format::E4m3 => [&gemm::PROMOTING_SM90_64, &gemm::PROMOTING_SM90_128],
         Format::E4m3Blocks => [&gemm::BLOCK_SCALED_SM90_64, &gemm::BLOCK_SCALED_SM90_128],
-        Format::Int4 | Format::WeightOnly => [&gemm::INT4_SM90_16, &gemm::INT4_SM90_64],
+        Format::Int4 => [&gemm::INT4_SM90_16, &gemm::INT4_SM90_64],
+        Format::WeightOnly => {
+            let launch = launcher.blocks_of(&gemm::WEIGHT_ONLY_SM90, call.kind, clusters as usize);
+            let params = sm90::decoding::DecodingParams { params, weight: problem.weight };
+            // SAFETY: as below.
+            return unsafe { launcher.launch(launch.with_shared_bytes(bytes), &params) };
+        }
     };
     let launch =
         launcher.blocks_of(kernels[usize::from(is_tall)], call.kind, (clusters * cluster.blocks()) as usize);

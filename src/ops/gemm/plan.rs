@@ -5,7 +5,7 @@ use ferrokern_kernels::gemm::{Access, Problem};
 use super::problem::Call;
 use super::split_k::in_splits;
 use super::tiling::{self, FEW_ROWS, Family, Shape};
-use super::{expand, gemv, hopper, invariant, portable};
+use super::{expand, gemv, hopper, invariant, portable, weight_only};
 use crate::error::Argument;
 use crate::ops::{Launcher, slow_path};
 use crate::{Arch, Properties, Result};
@@ -32,6 +32,9 @@ fn launch(call: &Call, shape: Shape, launcher: &mut Launcher) -> Result<()> {
     let device = launcher.properties();
     if gemv::suits(call, &shape) {
         return gemv::launch(call, launcher);
+    }
+    if weight_only::gemv::suits(call) {
+        return weight_only::gemv::launch(call, launcher);
     }
     if let Some(width) = expand::part_columns(&shape) {
         // The expanded weights take the scratch memory, so there is none for split-K.

@@ -1,7 +1,7 @@
 //! Products and look-ups with weights in the formats of checkpoints. `oracles` holds their values against others'.
 
 use ferrokern::{
-    Activation, Embedding, Float, GgufType, Op, QuantizedWeight, Result, StoredScales, StoredWeight,
+    Activation, Arch, Embedding, Float, GgufType, Op, QuantizedWeight, Result, StoredScales, StoredWeight,
     WeightOnlyLinear, bf16, e4m3, f16,
 };
 
@@ -10,6 +10,8 @@ use crate::support::{Outcome, Placement, Rig, Samples, Suite, assert_all, assert
 
 pub fn register(suite: &mut Suite) {
     for_floats!(suite, every_format_at_every_height; f16 bf16);
+    for_floats!(suite, regular_weights_take_their_own_kernels; f16 bf16);
+    for_floats!(suite, an_odd_width_is_split; f16 bf16);
     for_floats!(suite, mixed_parts_with_every_epilogue; f16 bf16);
     for_floats!(suite, quantized_look_ups; f16 bf16);
     suite.add("weight_only_edges", edges);
@@ -165,6 +167,39 @@ fn every_format_at_every_height<T: Float>(rig: &Rig) -> Outcome {
     Ok(())
 }
 
+fn regular_weights_take_their_own_kernels<T: Float>(rig: &Rig) -> Outcome {
+    let is_hopper = rig.stream.device().properties().arch == Arch::Sm90;
+    let regular = formats().filter(|format| !matches!(format, Format::ActOrder(_)));
+    for (index, format) in regular.enumerate() {
+        // The last two have ragged tiles, and where the format allows it a ragged step.
+        let small = [[1 + index % 8, 32, 768], [9, 21, 256], [70, 130, 192]];
+        let large = [[[1, 4096, 14336], [8, 14336, 1024], [64, 1000, 4096], [200, 20_000, 512]][index % 4]];
+        for [m, n, k] in rig.cases(&small, &large) {
+            let k: usize =
+                if let Format::Gguf(kind) = format { k.next_multiple_of(kind.block_values()) } else { k };
+            let (x, weight) = (rig.random::<T, 2>([m, k], PACKED), load(rig, &[(format, n)], k)?);
+            let op = WeightOnlyLinear::new(&x, &weight);
+            rig.check(&op, [m, n], PACKED).inspect_err(|_| eprintln!("{format:?} at {m} x {n} x {k}"))?;
+            let kernel = op.plan(&rig.blank([m, n], PACKED))?.launches[0].kernel;
+            assert_eq!(kernel.starts_with("weight_only_gemv"), m <= 8, "{format:?}: {kernel}");
+            assert_eq!(kernel.contains("sm90"), m > 8 && is_hopper, "{format:?}: {kernel}");
+        }
+    }
+    Ok(())
+}
+
+/// Split-K pads its partial products to an even width, for which the weight has no row.
+fn an_odd_width_is_split<T: Float>(rig: &Rig) -> Outcome {
+    for format in [Format::Gguf(GgufType::Q3_K), Format::Gguf(GgufType::Q8_0), Format::Gptq(4, 64)] {
+        let (x, weight) = (rig.random::<T, 2>([9, 2048], PACKED), load(rig, &[(format, 21)], 2048)?);
+        let op = WeightOnlyLinear::new(&x, &weight);
+        let plan = op.plan(&rig.blank([9, 21], PACKED))?;
+        assert!(plan.launches.iter().any(|launch| launch.kernel.contains("split_k")), "{plan}");
+        rig.check(&op, [9, 21], PACKED)?;
+    }
+    Ok(())
+}
+
 fn mixed_parts_with_every_epilogue<T: Float>(rig: &Rig) -> Outcome {
     use Format::*;
     use GgufType::*;
@@ -173,6 +208,8 @@ fn mixed_parts_with_every_epilogue<T: Float>(rig: &Rig) -> Outcome {
         (vec![(Gguf(Q5_0), 35), (Gguf(Q8_0), 35)], 96),
         (vec![(ActOrder(32), 3), (ActOrder(32), 67)], 77),
         (vec![(Gptq(4, 64), 66), (Awq(64), 6)], 128),
+        (vec![(Gguf(Q4_K), 32), (Gguf(Q2_K), 0), (Gguf(Q6_K), 16), (Gguf(MXFP4), 48)], 512),
+        (vec![(Gguf(Q4_K), 72), (Gguf(Q4_K), 72)], 4352),
     ];
     for (parts, k) in weights {
         let weight = load::<T>(rig, &parts, k)?;
@@ -300,11 +337,17 @@ fn weight_only_calls<T: Float>(samples: &Samples) -> Outcome {
     let rig = samples.rig;
     let nested = [(Gguf(Q2_K), 9), (Gguf(Q5_K), 30), (Gguf(Q6_K), 24), (Gguf(IQ4_NL), 9)];
     let plain = [(Gguf(MXFP4), 9), (Gguf(Q4_1), 30), (Gptq(8, 64), 24), (E4m3([4, 128]), 9)];
-    for (parts, m, k) in
-        [(&nested[..], 3, 2304), (&plain, 24, 544), (&[(ActOrder(32), 72)], 3, 77), (&plain, 129, 96)]
-    {
+    let regular = [(Gguf(Q4_K), 48), (Gguf(Q6_K), 32)];
+    for (parts, m, k) in [
+        (&nested[..], 3, 2304),
+        (&plain, 24, 544),
+        (&[(ActOrder(32), 72)], 3, 77),
+        (&plain, 129, 96),
+        (&regular, 3, 1024),
+        (&regular, 24, 1024),
+    ] {
         let (m, weight) = (samples.rows(m), load::<T>(rig, parts, k)?);
-        samples.run(WeightOnlyLinear::new(&rig.random([m, k], PACKED), &weight), [m, 72])?;
+        samples.run(WeightOnlyLinear::new(&rig.random([m, k], PACKED), &weight), [m, weight.shape()[0]])?;
         let ids = Vec::from_iter((0..samples.rows(3) as i32).map(|token| 30 * token));
         samples.run(Embedding::quantized(&weight, &rig.stream.upload(&ids, [ids.len()])?), [ids.len(), k])?;
     }

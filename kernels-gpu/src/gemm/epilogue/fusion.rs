@@ -45,6 +45,27 @@ pub type Function = fn(&FunctionParams, f32, usize, usize) -> f32;
 #[repr(C)]
 pub struct FunctionParams(pub MaybeUninit<[u64; 8]>);
 
+impl FunctionParams {
+    /// Holds `value`.
+    pub fn new<P: Copy>(value: P) -> Self {
+        const { assert!(size_of::<P>() <= size_of::<Self>() && align_of::<P>() <= align_of::<Self>()) };
+        let mut room = Self::default();
+        // SAFETY: it fits, as asserted.
+        unsafe { room.0.as_mut_ptr().cast::<P>().write(value) };
+        room
+    }
+
+    /// What it holds.
+    ///
+    /// # Safety
+    ///
+    /// It was made from a `P`.
+    pub unsafe fn get<P>(&self) -> &P {
+        // SAFETY: the caller vouches for the type.
+        unsafe { &*self.0.as_ptr().cast() }
+    }
+}
+
 impl Default for FunctionParams {
     fn default() -> Self {
         Self(MaybeUninit::zeroed())

@@ -3,7 +3,7 @@
 
 use core::marker::PhantomData;
 
-use ferrokern_simt::{Shared, copy, thread};
+use ferrokern_simt::{Shared, copy, thread, warp};
 
 use crate::gemm::epilogue::{Epilogue, Fusion};
 use crate::gemm::problem::Problem;
@@ -25,6 +25,8 @@ pub trait MainLoop {
     /// Two to four.
     const STAGES: u32;
     const STAGE_BYTES: u32;
+    /// Whether the loop has no registers to spare for the tile's origin.
+    const RECOMPUTES_ORIGIN: bool = false;
 
     fn new(problem: &Problem, work: Work) -> Self;
     /// Starts filling `stage` with the next step of both operands.
@@ -44,10 +46,11 @@ impl<M: MainLoop, F: Fusion> Driver<M, F> {
     pub const SHARED_BYTES: u32 = M::STAGES * M::STAGE_BYTES;
 
     pub fn run(Params { schedule, problem }: &Params) {
-        Self::run_on(problem, schedule.work(thread::block(), 0));
+        Self::run_on(problem, |block| schedule.work(block, 0));
     }
 
-    fn run_on(problem: &Problem, work: Work) {
+    fn run_on(problem: &Problem, scheduler: impl Fn(u32) -> Work) {
+        let mut work = scheduler(thread::block());
         let (stage, ahead) = (|index: u32| Shared::base().at(index * M::STAGE_BYTES), M::STAGES - 1);
         let (mut tile, mut filling, mut is_full) = (M::new(problem, work), 0, false);
         // The first rounds only load.
@@ -67,6 +70,10 @@ impl<M: MainLoop, F: Fusion> Driver<M, F> {
             if is_full {
                 tile.multiply(problem, stage(filling));
             }
+        }
+        if M::RECOMPUTES_ORIGIN {
+            // The shuffle hides from ptxas that it is the same.
+            work = scheduler(warp::broadcast(thread::block(), 0));
         }
         tile.finish::<F>(&problem.epilogue, work.origin);
     }

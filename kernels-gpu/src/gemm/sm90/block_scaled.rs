@@ -8,7 +8,7 @@ use ferrokern_simt::warp;
 use super::params::Params;
 use super::promoting::Promotion;
 use super::store::PART_COLUMNS;
-use crate::gemm::block_scales::{WarpScales, b_row};
+use crate::gemm::block_scales::{BlockScaling, WarpScales, b_row};
 use crate::gemm::schedule::Work;
 
 /// Fragments in a group of columns. Every tile starts at a multiple of this, so a group lies in one block.
@@ -26,7 +26,7 @@ impl Promotion for BlockScaled {
         let row = work.origin.row as u32 + 16 * warp::index();
         let start = (row as usize, work.first_step * params.atoms);
         // A wider tile has no registers to look ahead, but its `wgmma`s last about as long as a load.
-        let scales = WarpScales::new((&params.block_scaling, epilogue), start, WIDTH <= 16, |group| {
+        let scales = WarpScales::new((scaling(params), epilogue), start, WIDTH <= 16, |group| {
             let column = 8 * GROUP_TILES as u32 * group;
             let part = column / PART_COLUMNS;
             let column = (part >> gated) * PART_COLUMNS + column % PART_COLUMNS;
@@ -52,7 +52,7 @@ impl Promotion for BlockScaled {
             factor
         });
         if first + N == WIDTH {
-            self.0.advance((&params.block_scaling, &params.epilogue));
+            self.0.advance((scaling(params), &params.epilogue));
         }
         factors
     }
@@ -60,4 +60,9 @@ impl Promotion for BlockScaled {
     fn add(total: f32, sum: f32, factor: [f32; 2], row: usize) -> f32 {
         accumulate(total, sum, factor[row])
     }
+}
+
+fn scaling(params: &Params) -> &BlockScaling {
+    // SAFETY: the host puts them there for this kernel.
+    unsafe { params.epilogue.function_params.get() }
 }

@@ -19,7 +19,7 @@ pub struct Consumer<'a, const TILES: usize> {
 }
 
 pub trait MainLoop {
-    type LoaderA: Loader;
+    type LoaderA: Loader<Source = ()>;
     type LoaderB: Loader;
 
     /// Accumulates a tile's steps. The accumulator past the tile's width is left as it was.

@@ -75,7 +75,7 @@ impl<const TILES: usize> Consumer<'_, TILES> {
         widths!(true, true: 8 16 24 32);
     }
 
-    fn main_loop<T: Float, const WIDTH: usize, const A_MN_MAJOR: bool, const B_MN_MAJOR: bool>(
+    pub(super) fn main_loop<T: Float, const WIDTH: usize, const A_MN_MAJOR: bool, const B_MN_MAJOR: bool>(
         &mut self,
         mut steps: u32,
         atom_bytes: [u32; 2],

@@ -2,8 +2,8 @@
 //!
 //! - The first one or two warpgroups are consumers. Each multiplies 64 rows with `wgmma`, and runs their epilogue.
 //! - The next two warps are producers, which load B and A by TMA. In a cluster of two, each block multicasts half of
-//!   the shared operand.
-//! - A stage's full barrier completes when both producers have arrived and their bytes have landed. Its empty barrier
+//!   the shared operand. A quantized B may have several warps instead, which decode it.
+//! - A stage's full barrier completes when all producers have arrived and their bytes have landed. Its empty barrier
 //!   takes an arrival from every consumer in the cluster, since either block's multicast writes the stage.
 //! - The consumers initialise those barriers, and one block or cluster barrier makes them visible.
 //! - Each consumer warp has output buffers of its own. It reuses one after waiting for the TMA store that read it.
@@ -14,6 +14,7 @@
 mod block_scaled;
 mod boxes;
 mod consumer;
+pub mod decoding;
 pub mod int4;
 mod main_loop;
 mod params;
@@ -21,6 +22,7 @@ mod producer;
 mod promoting;
 mod store;
 
+use core::cmp::Ordering;
 use core::marker::PhantomData;
 
 pub use block_scaled::BlockScaled;
@@ -30,6 +32,7 @@ use ferrokern_simt::wgmma::{self, Accumulator};
 use ferrokern_simt::{Shared, cluster, thread, tma, warp};
 pub use main_loop::{Plain, WIDTH_STEP, takes_width};
 pub use params::{BARRIER_BYTES, CONSUMER_ROWS, MAX_STAGES, Params};
+use producer::Loader;
 pub use promoting::Promoting;
 pub use store::{BUFFER_BYTES, PART_COLUMNS};
 
@@ -38,7 +41,9 @@ use super::schedule::Work;
 use crate::parts::pipeline::{Pipeline, Registers, StageBarriers};
 
 /// The registers of a block whose accumulators are too wide for an even share.
-type Budget = Registers<40, 232, 2>;
+type WideBudget = Registers<40, 232, 2>;
+/// Those of a block whose producers decode.
+type DecodingBudget = Registers<104, 200, 1, 3>;
 
 /// A kernel with the main loop `M`, of which `BLOCKS` fit an SM. Each of its `CONSUMERS` has room for `TILES` × 8
 /// columns.
@@ -53,14 +58,26 @@ pub type Rows64<M, F> = Driver<M, F, 1, 16, 2>;
 impl<M: MainLoop, F: Fusion, const CONSUMERS: u32, const TILES: usize, const BLOCKS: u32>
     Driver<M, F, CONSUMERS, TILES, BLOCKS>
 {
-    const REALLOCATES: bool = TILES > 16;
-    /// `setmaxnreg` acts on a whole warpgroup, so with it the producers' has two idle warps.
-    pub const THREADS: u32 =
-        if Self::REALLOCATES { Budget::THREADS } else { CONSUMERS * wgmma::THREADS + 2 * warp::LANES };
+    const PRODUCERS: u32 = M::LoaderB::WARPS + 1;
+    const IS_WIDE: bool = TILES > 16;
+    const DECODES: bool = M::LoaderB::WARPS > 1;
+    /// `setmaxnreg` acts on whole warpgroups, so with it the producers' last has idle warps.
+    pub const THREADS: u32 = match (Self::IS_WIDE, Self::DECODES) {
+        (true, _) => WideBudget::THREADS,
+        (_, true) => DecodingBudget::THREADS,
+        _ => CONSUMERS * wgmma::THREADS + Self::PRODUCERS * warp::LANES,
+    };
     pub const BLOCKS_PER_SM: u32 = BLOCKS;
 
-    pub fn run(params: &Params) {
-        Self::run_on(params, || {
+    pub fn run(params: &Params)
+    where
+        M::LoaderB: Loader<Source = ()>,
+    {
+        Self::run_with(params, &());
+    }
+
+    fn run_with(params: &Params, b: &<M::LoaderB as Loader>::Source) {
+        Self::run_on(params, b, || {
             let shift = params.cluster() - 1;
             params.schedule.walk(thread::block() >> shift, thread::blocks() >> shift, cluster::rank())
         });
@@ -70,26 +87,38 @@ impl<M: MainLoop, F: Fusion, const CONSUMERS: u32, const TILES: usize, const BLO
     ///
     /// Start-up is a good part of a short product's time. So the consumers, which must wait for data anyway,
     /// initialise the barriers while the producers compute their first boxes.
-    fn run_on<S: Iterator<Item = Work>>(params: &Params, scheduler: impl Fn() -> S) {
+    fn run_on<S: Iterator<Item = Work>>(
+        params: &Params,
+        b: &<M::LoaderB as Loader>::Source,
+        scheduler: impl Fn() -> S,
+    ) {
         let (barriers, warp) = (Shared::<StageBarriers>::base(), warp::index());
         let pipeline =
             Pipeline::sized(barriers.bytes_on(BARRIER_BYTES), barriers, params.stages, params.stage_bytes);
-        if warp / 4 == CONSUMERS {
-            if Self::REALLOCATES {
-                Budget::become_producer();
+        if warp / 4 >= CONSUMERS {
+            if Self::IS_WIDE {
+                WideBudget::become_producer();
+            } else if Self::DECODES {
+                DecodingBudget::become_producer();
             }
-            return match warp % 4 {
-                0 => producer::produce::<M::LoaderB>(params, pipeline, scheduler()),
-                1 => producer::produce::<M::LoaderA>(params, pipeline, scheduler()),
-                _ => params.await_barrier_init(),
+            return match (warp - 4 * CONSUMERS).cmp(&M::LoaderB::WARPS) {
+                Ordering::Less => {
+                    producer::produce::<M::LoaderB, CONSUMERS>(params, b, pipeline, scheduler())
+                }
+                Ordering::Equal => {
+                    producer::produce::<M::LoaderA, CONSUMERS>(params, &(), pipeline, scheduler())
+                }
+                Ordering::Greater => params.await_barrier_init(),
             };
         }
         if warp::elect() {
-            pipeline.init([warp, 4 * CONSUMERS], 2, CONSUMERS * params.cluster());
+            pipeline.init([warp, 4 * CONSUMERS], Self::PRODUCERS, CONSUMERS * params.cluster());
         }
         params.await_barrier_init();
-        if Self::REALLOCATES {
-            Budget::become_consumer();
+        if Self::IS_WIDE {
+            WideBudget::become_consumer();
+        } else if Self::DECODES {
+            DecodingBudget::become_consumer();
         }
         let mut consumer =
             Consumer { params, pipeline, index: warp / 4, accumulator: Accumulator::<TILES>::ZERO };

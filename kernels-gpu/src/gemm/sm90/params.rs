@@ -4,7 +4,6 @@ use ferrokern_simt::tma::TensorMap;
 use ferrokern_simt::{cluster, thread};
 
 use super::boxes::BoxLayout;
-use crate::gemm::block_scales::BlockScaling;
 use crate::gemm::epilogue::Epilogue;
 use crate::gemm::schedule::Schedule;
 use crate::parts::pipeline::StageBarriers;
@@ -17,6 +16,9 @@ pub const BARRIER_BYTES: u32 = 1024;
 pub const MAX_STAGES: u32 = BARRIER_BYTES / size_of::<StageBarriers>() as u32;
 
 /// The kernels' parameters. Shared memory holds the barriers, the pipeline, then each warp's output buffers.
+///
+/// On an H200, 300 more bytes of them add 0.25 µs to a short product. So block scales take the room of the epilogue's
+/// function, which such a product never has.
 #[derive(Clone, Copy)]
 #[repr(C)]
 #[allow(missing_docs)]
@@ -44,7 +46,6 @@ pub struct Params {
     /// For a 4-bit weight, the base-2 logarithm of the units in a group.
     pub group_shift: u32,
     pub epilogue: Epilogue,
-    pub block_scaling: BlockScaling,
 }
 
 impl Params {

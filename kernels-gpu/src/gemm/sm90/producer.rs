@@ -1,7 +1,7 @@
-//! The producers: a warp for each operand, which loads it into every stage.
+//! The producers: one or more warps for each operand, which load it into every stage.
 
 use ferrokern_simt::tma::{CachePolicy, ROW_BYTES, Tensor};
-use ferrokern_simt::{cluster, thread, warp};
+use ferrokern_simt::{Mbarrier, Shared, cluster, thread, warp};
 
 use super::boxes::{Axes, BoxLayout};
 use super::params::Params;
@@ -10,18 +10,28 @@ use crate::parts::pipeline::Pipeline;
 
 /// Brings one operand of one tile into the stages. A whole warp makes each call. Steps count from the tile's first.
 pub trait Loader {
-    fn new(params: &Params, work: Work) -> Self;
+    /// The warps that share the operand, each of which arrives at a stage's full barrier.
+    const WARPS: u32 = 1;
+    /// What it needs besides the parameters that every kernel has.
+    type Source;
+
+    fn new(params: &Params, source: &Self::Source, work: Work) -> Self;
     fn prefetch(&self, params: &Params, step: u32);
     /// For each of `steps`, acquires a stage and starts filling its part of it. No load precedes its wait for the
-    /// previous kernel.
-    fn load(&self, params: &Params, steps: u32, pipeline: &mut Pipeline<u8>);
+    /// previous kernel. A tile that `IS_THIN` has one consumer, and so the shortest steps.
+    fn load<const IS_THIN: bool>(&self, params: &Params, steps: u32, pipeline: &mut Pipeline<u8>);
 }
 
 /// The whole warp runs the loop, so that ptxas keeps its counters in uniform registers.
-pub fn produce<L: Loader>(params: &Params, mut pipeline: Pipeline<u8>, tiles: impl Iterator<Item = Work>) {
+pub fn produce<L: Loader, const CONSUMERS: u32>(
+    params: &Params,
+    source: &L::Source,
+    mut pipeline: Pipeline<u8>,
+    tiles: impl Iterator<Item = Work>,
+) {
     let mut has_started = 0;
     for work in tiles {
-        let (loader, steps) = (L::new(params, work), work.steps);
+        let (loader, steps) = (L::new(params, source, work), work.steps);
         if core::mem::replace(&mut has_started, thread::opaque(1)) == 0 {
             // The first prefetch also fetches the tensor map. The others come after the barrier, so as not to delay
             // the consumers.
@@ -32,7 +42,11 @@ pub fn produce<L: Loader>(params: &Params, mut pipeline: Pipeline<u8>, tiles: im
                 loader.prefetch(params, step);
             }
         }
-        loader.load(params, steps, &mut pipeline);
+        if const { CONSUMERS == 1 } {
+            loader.load::<true>(params, steps, &mut pipeline)
+        } else {
+            loader.load::<false>(params, steps, &mut pipeline)
+        }
     }
     if has_started == 0 {
         params.await_barrier_init();
@@ -60,7 +74,9 @@ pub struct Strided<const IS_B: bool> {
 }
 
 impl<const IS_B: bool> Loader for Strided<IS_B> {
-    fn new(params: &Params, work: Work) -> Self {
+    type Source = ();
+
+    fn new(params: &Params, (): &(), work: Work) -> Self {
         let (layout, maps) = (Self::layout(params), if IS_B { &params.b_maps } else { &params.a_maps });
         let row = if IS_B { work.origin.column } else { work.origin.row } as u32;
         let (mut bytes, mut loaded, mut edges) = (0, 0, 0);
@@ -87,34 +103,37 @@ impl<const IS_B: bool> Loader for Strided<IS_B> {
     }
 
     fn prefetch(&self, params: &Params, step: u32) {
-        self.for_each(Self::layout(params), step, |tensor, origin, _| tensor.prefetch(origin));
+        self.for_each::<false>(Self::layout(params), step, |tensor, origin, _| tensor.prefetch(origin));
     }
 
-    fn load(&self, params: &Params, steps: u32, pipeline: &mut Pipeline<u8>) {
+    fn load<const IS_THIN: bool>(&self, params: &Params, steps: u32, pipeline: &mut Pipeline<u8>) {
         let layout = Self::layout(params);
         let policy = if IS_B { layout.policy() } else { CachePolicy::Normal };
-        let mut run = |boxes: &Self, multicasts: bool, policy: CachePolicy| {
+        let mut run = |boxes: &Self, load: &dyn Fn(Tensor, Shared<u8>, [u32; 4], Shared<Mbarrier>)| {
             for step in 0..steps {
                 thread::keep_rolled();
                 let (stage, full) = pipeline.acquire_part(self.bytes, warp::elect);
-                boxes.for_each(layout, step, |tensor, origin, offset| {
-                    // Waiting here, not before the loop, keeps all the set-up ahead of the wait.
-                    thread::await_previous_kernel();
-                    if multicasts {
-                        tensor.multicast(stage.at(offset), origin, full, 0b11, policy)
-                    } else {
-                        tensor.load(stage.at(offset), origin, full, policy)
-                    }
+                boxes.for_each::<IS_THIN>(layout, step, |tensor, origin, offset| {
+                    load(tensor, stage.at(offset), origin, full)
                 });
-                thread::admit_next_kernel();
             }
         };
-        // This loop limits a short product, so the usual single box gets copies of it that have no branches.
-        match (self.loaded | layout.multicast << 1, policy) {
-            (1, CachePolicy::Normal) => run(&Self { loaded: 1, ..*self }, false, CachePolicy::Normal),
-            (1, _) => run(&Self { loaded: 1, ..*self }, false, CachePolicy::EvictFirst),
-            _ => run(self, layout.multicast == 1, policy),
+        // This loop limits a product of few rows, so their usual single box gets a copy of it that has no branches. With
+        // many rows, which L2 limits, that copy is up to 4% slower on an H200.
+        if (self.loaded, layout.multicast, params.b.streamed) == (1, 0, 1) {
+            run(&Self { loaded: 1, ..*self }, &|tensor, target, origin, full| {
+                // Waiting here, not before the loop, keeps all the set-up ahead of the wait.
+                thread::await_previous_kernel();
+                tensor.load(target, origin, full, if IS_B { CachePolicy::EvictFirst } else { policy });
+                thread::admit_next_kernel();
+            });
+            return;
         }
+        thread::await_inputs();
+        run(self, &|tensor, target, origin, full| match layout.multicast {
+            1 => tensor.multicast(target, origin, full, 0b11, policy),
+            _ => tensor.load(target, origin, full, policy),
+        });
     }
 }
 
@@ -124,15 +143,24 @@ impl<const IS_B: bool> Strided<IS_B> {
     }
 
     /// Has one lane `visit` each box of a step, with its map, its coordinates and its offset in the stage.
-    fn for_each(&self, layout: &BoxLayout, step: u32, visit: impl Fn(Tensor, [u32; 4], u32)) {
+    ///
+    /// The short cuts for a thin tile shorten each step, but would cost a tall one 0.1 µs at its start.
+    fn for_each<const IS_THIN: bool>(
+        &self,
+        layout: &BoxLayout,
+        step: u32,
+        visit: impl Fn(Tensor, [u32; 4], u32),
+    ) {
+        let shift =
+            if IS_THIN { self.pitch.map(|it| step * it) } else { layout.arrange(0, step * layout.step_k) };
         let moved = |[x, y, z, batch]: [u32; 4], [dx, dy, dz]: [u32; 3]| [x + dx, y + dy, z + dz, batch];
-        let ([whole, edge], origin) = (self.tensors, moved(self.origin, self.pitch.map(|it| step * it)));
+        let ([whole, edge], origin) = (self.tensors, moved(self.origin, shift));
         let tensor = |index: u32| if self.edges >> index & 1 == 1 { edge } else { whole };
         if self.loaded > 0 && warp::elect() {
             visit(tensor(0), origin, self.offset);
         }
         let mut index = 1 + layout.multicast;
-        while self.loaded > 1 && self.loaded >> index > 0 {
+        while (!IS_THIN || self.loaded > 1) && self.loaded >> index > 0 {
             thread::keep_rolled();
             let row = layout.row_of(index) + (index & layout.paired) * layout.rows;
             let later = moved(origin, layout.arrange(row, 0));

@@ -9,8 +9,10 @@ use super::UNIT;
 /// The eight words of a unit: four of the low plane, and up to four of the high plane.
 pub type Words = [u32; 8];
 
-/// What a lookup table's entries are offset by, so that they are unsigned.
-pub const TABLE_ZERO: u8 = 128;
+/// What the entries of IQ4_NL's table are offset by, so that they are unsigned.
+pub const IQ4_NL_ZERO: u8 = 128;
+/// The same for FP4. Its entries then fit the fraction of a `bf16`.
+pub const E2M1_ZERO: u8 = 16;
 /// GGUF's non-linear 4-bit values.
 const IQ4_NL: [i8; 16] = [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113];
 /// Twice the values of FP4.
@@ -87,7 +89,7 @@ impl Codes {
         words
     }
 
-    /// A byte for each value, at its [`byte_place`]. A table has been looked up, and [`TABLE_ZERO`] added.
+    /// A byte for each value, at its [`byte_place`]. A table has been looked up, and its zero point added.
     #[inline]
     pub fn unpack(self, words: Words) -> Words {
         let low = |index: usize| words[index / 2] >> (4 * (index % 2)) & in_each_byte(4);
@@ -102,27 +104,32 @@ impl Codes {
             Self::Bits6 => array::from_fn(|i| low(i) | high(2, i) << 4),
             Self::Bits8 | Self::E4m3 => words,
             Self::Iq4Nl | Self::E2m1 => {
-                let table = if self == Self::Iq4Nl { const { table(IQ4_NL) } } else { const { table(E2M1) } };
-                array::from_fn(|i| look_up(table, words[i / 2] >> (16 * (i % 2))))
+                let table = if self == Self::Iq4Nl {
+                    const { table(IQ4_NL, IQ4_NL_ZERO) }
+                } else {
+                    const { table(E2M1, E2M1_ZERO) }
+                };
+                array::from_fn(|i| look_up(table, words[i / 2], 16 * (i as u32 % 2)))
             }
         }
     }
 }
 
-const fn table(values: [i8; 16]) -> [u32; 4] {
+const fn table(values: [i8; 16], zero: u8) -> [u32; 4] {
     let (mut words, mut i) = ([0; 4], 0);
     while i < 16 {
-        words[i / 4] |= (TABLE_ZERO.wrapping_add_signed(values[i]) as u32) << (8 * (i % 4));
+        words[i / 4] |= (zero.wrapping_add_signed(values[i]) as u32) << (8 * (i % 4));
         i += 1;
     }
     words
 }
 
-/// The bytes of `table` that the four lowest `nibbles` index.
-fn look_up([a, b, c, d]: [u32; 4], nibbles: u32) -> u32 {
-    let within_half = nibbles & 0x7777;
+/// The bytes of `table` that the four `nibbles` from bit `shift` index. Both halves of a word share the masking.
+fn look_up([a, b, c, d]: [u32; 4], nibbles: u32, shift: u32) -> u32 {
+    let [within_half, of_halves] =
+        [nibbles & 0x7777_7777, 0x3210_3210 | nibbles >> 1 & 0x4444_4444].map(|it| it >> shift);
     let (first, second) = (permute_bytes(a, b, within_half), permute_bytes(c, d, within_half));
-    permute_bytes(first, second, 0x3210 | nibbles >> 1 & 0x4444)
+    permute_bytes(first, second, of_halves)
 }
 
 #[cfg(test)]
@@ -143,8 +150,8 @@ mod tests {
                 assert!(words[low..4].iter().chain(&words[4 + high..]).all(|&word| word == 0));
                 for (k, value) in values.into_iter().enumerate() {
                     let expected = match codes {
-                        Iq4Nl => TABLE_ZERO.wrapping_add_signed(IQ4_NL[usize::from(value)]),
-                        E2m1 => TABLE_ZERO.wrapping_add_signed(E2M1[usize::from(value)]),
+                        Iq4Nl => IQ4_NL_ZERO.wrapping_add_signed(IQ4_NL[usize::from(value)]),
+                        E2m1 => E2M1_ZERO.wrapping_add_signed(E2M1[usize::from(value)]),
                         _ => value,
                     };
                     assert_eq!(codes.unpack(words)[byte_place(k).0].to_le_bytes()[byte_place(k).1], expected);

@@ -1,38 +1,28 @@
 //! A quantized weight on the device, and its decoding.
 //!
 //! Every format is repacked into four planes. Two hold the quantized values, row by row, and two their scales, with
-//! the rows innermost. The kinds of both are read at run time, once for 32 values, so one kernel takes every format.
+//! the rows innermost. The kinds of both are read at run time, so one kernel takes every format.
 
 mod codes;
+mod encoding;
 pub mod runs;
 mod scaling;
 
-use core::array;
+use core::ops::Range;
 
-pub use codes::{Codes, TABLE_ZERO, Words, byte_place};
-use ferrokern_simt::math::{fma, permute_bytes};
-use ferrokern_simt::{Address, Float, Global, Vector, e4m3, f16, thread};
+pub use codes::{Codes, E2M1_ZERO, IQ4_NL_ZERO, Words, byte_place};
+pub use encoding::Encoding;
+use ferrokern_simt::{Address, Global, Vector, thread, warp};
 pub use scaling::{Affine, Scaling};
 
 use super::divisor::Divisor;
-use super::vectors;
+use super::schedule::every;
+use super::vectors::{self, opaque_pointer};
 
 /// A *unit* is this many neighbours in a row. No quantization group is smaller.
 pub const UNIT: usize = 32;
 /// A fused projection has at most three, of Q, K and V.
 pub const MAX_PARTS: usize = 4;
-
-/// What a part's planes hold. It fills a word.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[repr(C, align(4))]
-pub struct Encoding {
-    /// Of the low and the high plane.
-    pub codes: Codes,
-    /// Of the coarse and the fine plane.
-    pub scaling: Scaling,
-    /// The zero point, unless `scaling` has its own.
-    pub zero: u16,
-}
 
 /// A unit as it is stored. Whatever its encoding lacks may be anything.
 #[derive(Clone, Copy)]
@@ -57,7 +47,7 @@ pub struct Part {
     pub fine: Address,
     /// Zero if the weight lacks this part.
     pub rows: usize,
-    /// The rows that those two planes have room for. It is a multiple of four, and fits 32 bits.
+    /// The rows that those two planes have room for. It is a multiple of four, and below 2³⁰.
     pub stride: usize,
     /// Units in a group.
     pub group: Divisor<u32>,
@@ -84,12 +74,27 @@ pub(crate) struct Row {
     high: Global<u32>,
     coarse: Global<u32>,
     fine: Global<u16>,
-    stride: u32,
+    /// The bytes from one group or unit to the next in those two planes. In 32 bits, an address takes one instruction.
+    pitches: [u32; 2],
     group: Divisor<u32>,
     pub encoding: Encoding,
 }
 
 impl Weight {
+    /// Whether any 16 rows from a multiple of 16 share an encoding that has loops of its own,
+    /// and in a `gated` product share it with their values.
+    pub fn is_regular(&self, gated: bool) -> bool {
+        let parts = || self.parts.iter().filter(|part| part.rows > 0);
+        !self.order.is_some()
+            && self.units > 0
+            && parts().all(|part| part.encoding.is_common())
+            && parts().rev().skip(1).all(|part| !gated && part.rows.is_multiple_of(16))
+    }
+
+    pub(crate) fn rows(&self) -> usize {
+        self.parts.iter().map(|part| part.rows).sum()
+    }
+
     /// `row` must exist.
     pub(crate) fn row(&self, mut row: usize) -> Row {
         let mut part = self.parts[0];
@@ -103,7 +108,7 @@ impl Weight {
         let Part { low, high, coarse, fine, stride, group, encoding, .. } = part;
         let high = high.of().at(row * self.units * encoding.codes.plane_words()[1] as usize);
         let (low, coarse, fine) = (low.of().at(row * self.units), coarse.of().at(row), fine.of().at(row));
-        Row { low, high, coarse, fine, stride: stride as u32, group, encoding }
+        Row { low, high, coarse, fine, pitches: [4, 2].map(|bytes| bytes * stride as u32), group, encoding }
     }
 
     /// The column that a `packed` one stands for.
@@ -122,46 +127,78 @@ impl Row {
     }
 
     pub fn coarse(&self, unit: u32) -> Global<u32> {
-        self.coarse.at(self.group.div_rem(unit).0 as usize * self.stride as usize)
+        self.coarse.cast::<u8>().at(self.group.div_rem(unit).0 as usize * self.pitches[0] as usize).cast()
     }
 
     pub fn fine(&self, unit: u32) -> Global<u16> {
-        self.fine.at(unit as usize * self.stride as usize)
+        self.fine.cast::<u8>().at(unit as usize * self.pitches[1] as usize).cast()
+    }
+
+    /// [`Encoding::specialize`] for a row. Where the scaling fixes the group, that becomes a constant too.
+    #[inline(always)]
+    pub fn specialize(self, mut run: impl FnMut(Self)) {
+        self.encoding.specialize(|encoding| {
+            let group = encoding.scaling.group_units().map_or(self.group, Divisor::<u32>::new);
+            run(Self { encoding, group, ..self })
+        });
+    }
+
+    /// The row that is `rows` further on in the same part, of a weight with `units` a row.
+    pub fn below(&self, rows: usize, units: usize) -> Self {
+        let high = self.high.at(rows * units * self.encoding.codes.plane_words()[1] as usize);
+        Self {
+            low: opaque_pointer(self.low.at(rows * units)),
+            high: opaque_pointer(high),
+            coarse: opaque_pointer(self.coarse.at(rows)),
+            fine: opaque_pointer(self.fine.at(rows)),
+            ..*self
+        }
     }
 
     pub fn load(&self, unit: u32) -> Unit {
         let ([low, high], [has_coarse, has_fine]) =
             (self.encoding.codes.plane_words(), self.encoding.scaling.planes());
-        let low = if low > 0 { self.low(unit).load() } else { Vector::ZERO };
-        let word = |i: usize| vectors::load_bits(self.high(unit).at(i), (i as u32) < high);
+        let [a, b, c, d] = if low > 0 { self.low(unit).load_streamed().words } else { [0; 4] };
+        let [e, f, g, h] = if high == 4 {
+            self.high(unit).cast::<Vector<u32>>().load_streamed().words
+        } else if high == 2 {
+            let [e, f] = self.high(unit).cast::<[u32; 2]>().load_streamed();
+            [e, f, 0, 0]
+        } else {
+            [if high == 1 { self.high(unit).load_streamed() } else { 0 }, 0, 0, 0]
+        };
         Unit {
-            words: array::from_fn(|i| if i < 4 { low.words[i] } else { word(i - 4) }),
+            words: [a, b, c, d, e, f, g, h],
             coarse: vectors::load_bits(self.coarse(unit), has_coarse),
             fine: vectors::load_bits(self.fine(unit), has_fine) as u16,
         }
     }
-}
 
-impl Encoding {
-    /// A unit's values in `f32`, rounded to `T`, two in a word.
-    pub(crate) fn decode<T: Float>(self, Unit { words, coarse, fine }: Unit) -> [u32; UNIT / 2] {
-        /// A byte in the lowest bits of this float, 2²³, is added to its value.
-        const ANCHOR: u32 = 0x4b00_0000;
-        let half = |bits: u16| Float::to_f32(f16::from_bits(bits));
-        let Affine { zero, scales, offsets } = self.scaling.decode(self.zero, coarse, fine, half);
-        if self.codes == Codes::E4m3 {
-            thread::keep_branch();
-            return in_pairs::<T>(|k| e4m3::from_word(words[byte_place(k).0], byte_place(k).1) * scales[0]);
+    /// Prefetches a unit's quantized values into L2. It need not exist.
+    pub fn prefetch(&self, unit: u32) {
+        let [low, high] = self.encoding.codes.plane_words();
+        if low > 0 {
+            self.low(unit).prefetch();
         }
-        let (bytes, zero) = (self.codes.unpack(words), f32::from_bits(ANCHOR | zero));
-        in_pairs::<T>(|k| {
-            let (word, byte) = byte_place(k);
-            let code = f32::from_bits(permute_bytes(bytes[word], ANCHOR, 0x7650 | byte as u32));
-            fma(code - zero, scales[k / 16], offsets[k / 16])
-        })
+        if high > 0 {
+            self.high(unit).prefetch();
+        }
     }
-}
 
-fn in_pairs<T: Float>(value: impl Fn(usize) -> f32) -> [u32; UNIT / 2] {
-    array::from_fn(|pair| T::to_word(|i| value(2 * pair + i)))
+    /// Has a warp prefetch the scales of some `units`, for its even lanes' rows and its odd ones'. Each of those sets
+    /// lies together.
+    pub fn prefetch_scales(&self, units: Range<u32>) {
+        let [has_coarse, has_fine] = self.encoding.scaling.planes();
+        for unit in
+            every((units.start + warp::lane() / 2) as usize, warp::LANES as usize / 2, units.end as usize)
+        {
+            thread::keep_rolled();
+            if has_coarse {
+                self.coarse(unit as u32).prefetch();
+            }
+            if has_fine {
+                self.fine(unit as u32).prefetch();
+            }
+        }
+    }
 }

@@ -67,6 +67,12 @@ impl Runs {
             staged(lane * UNIT_VECTORS + i as u32).store(Vector::from_words(words));
         }
         warp::sync();
+        if !weight.order.is_some() && first + RUN <= self.k {
+            for index in (0..UNIT_VECTORS).map(|pass| pass * LANES + lane) {
+                visit(first + 8 * index as usize, staged(index).load(), 8);
+            }
+            return warp::sync();
+        }
         let width = if weight.order.is_some() { 1 } else { 8 };
         for offset in every((lane * width) as usize, (LANES * width) as usize, RUN.min(self.k - first)) {
             thread::keep_rolled();

@@ -45,6 +45,20 @@ impl Scaling {
         [self >= Self::F32Zero, self <= Self::SignedHalves]
     }
 
+    /// The units in a group, if every format with this scaling has the same.
+    pub(super) fn group_units(self) -> Option<u32> {
+        match self {
+            Self::Nested | Self::NestedHalves | Self::SignedHalves => Some(8),
+            Self::F16Offset => Some(1),
+            _ => None,
+        }
+    }
+
+    /// Whether it has offsets. Then its scales derive from an `f16`, and it has no zero point.
+    pub(super) fn has_offsets(self) -> bool {
+        self == Self::Nested || self == Self::NestedHalves || self == Self::F16Offset
+    }
+
     /// `zero` applies unless the planes have one. `half` widens the bits of an `f16`, which the host does in its own way.
     #[inline]
     pub fn decode(self, zero: u16, coarse: u32, fine: u16, half: impl Fn(u16) -> f32) -> Affine {

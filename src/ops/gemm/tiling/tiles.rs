@@ -66,8 +66,10 @@ impl Tiling {
     pub(super) fn plain(shape: &Shape, [rows, width]: [u32; 2], splits: u32, cluster: Cluster) -> Self {
         let loaded_rows = shape.rows.min(rows as usize) + width as usize;
         // A block that takes half an SM lets the next kernel's start overlap it, but has fewer loads in flight.
-        let is_brief =
-            rows == sm90::CONSUMER_ROWS && shape.atoms() * loaded_rows <= BRIEF_ROWS * splits as usize;
+        // Between a model's other kernels, two of them can also land on one SM, which slows an invariant step by 6%.
+        let is_brief = rows == sm90::CONSUMER_ROWS
+            && shape.fixed_splits.is_none()
+            && shape.atoms() * loaded_rows <= BRIEF_ROWS * splits as usize;
         Self {
             rows,
             width,

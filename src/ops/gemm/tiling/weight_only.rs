@@ -1,23 +1,31 @@
 //! The tiling of a weight-only product. Reading the weight is its limit, so it needs no cost model.
 
-use ferrokern_kernels::gemm::{portable, sm90};
+use ferrokern_kernels::gemm::{Format, portable, sm90};
 use ferrokern_simt::Variant;
 
 use super::shape::{Family, Shape};
 use super::tiles::{BRIEF_ROWS, Cluster, HALF_AN_SM, Tiling};
 
 /// A shorter split would spend more on its start and on the second kernel than it gains.
-const LEAST_SPLIT_STEPS: usize = 4;
+const LEAST_SPLIT_ATOMS: usize = 16;
 
 pub fn tiling(shape: &Shape) -> Tiling {
-    let [hopper, other] = [(64, sm90::int4::COLUMNS, 1), (32, portable::int4::COLUMNS, 2)];
-    let (tallest, width, per_sm) = if shape.family == Family::Hopper { hopper } else { other };
-    let rows = shape.rows.clamp(16, tallest).next_power_of_two() as u32;
-    let plain = Tiling::plain(shape, [rows, width], 1, Cluster::Single);
+    let rows_up_to = |tallest: usize| shape.rows.clamp(16, tallest).next_power_of_two() as u32;
+    let (tile @ [rows, width], atoms, buffers, per_sm) = match (shape.family, shape.format) {
+        (Family::Hopper, Format::Int4) => ([rows_up_to(64), sm90::int4::COLUMNS], sm90::int4::ATOMS, 0, 1),
+        (Family::Hopper, _) => ([sm90::CONSUMER_ROWS, sm90::decoding::COLUMNS], sm90::decoding::ATOMS, 2, 1),
+        _ => ([rows_up_to(32), portable::int4::COLUMNS], sm90::int4::ATOMS, 0, 2),
+    };
     // Prefetching eight steps, in place of the first alone, is 5 to 9% slower on an H200.
-    let plain = Tiling { atoms: sm90::int4::ATOMS as u32, buffers: 0, prefetched_bytes: 0, ..plain };
+    let plain = Tiling {
+        atoms: atoms as u32,
+        buffers,
+        prefetched_bytes: 0,
+        ..Tiling::plain(shape, tile, 1, Cluster::Single)
+    };
     let ([down, across], steps, sms) = (plain.grid(shape), plain.steps(shape), shape.sm_count as usize);
-    let wanted = (per_sm * sms / (down * across)).min(steps / LEAST_SPLIT_STEPS).min(shape.most_splits());
+    let wanted =
+        (per_sm * sms / (down * across)).min(steps * atoms / LEAST_SPLIT_ATOMS).min(shape.most_splits());
     let splits = match shape.fixed_splits {
         Some(splits) => splits as usize,
         None if wanted > 1 => steps.div_ceil(steps.div_ceil(wanted)),

@@ -1,6 +1,7 @@
 //! The layer whose weight alone is quantized.
 
 mod formats;
+pub(super) mod gemv;
 mod planes;
 mod rounding;
 mod weight;

@@ -57,9 +57,9 @@ impl<T: Float> QuantizedWeight<T> {
         for StoredWeight { shape, .. } in parts {
             Argument(CALL, "shape").require_shape(shape, &[shape[0], k], ("parts[0]", &parts[0].shape))?;
             rows = rows.saturating_add(shape[0]);
-            // The kernels count rows and units in 32 bits.
-            if rows >= 1 << 31 || k >= 1 << 35 {
-                return Err(Argument(CALL, "shape").bad_shape(shape, "an N below 2³¹ and a K below 2³⁵"));
+            // The kernels count units, and the bytes of a row of scales, in 32 bits.
+            if rows > 1 << 29 || k >= 1 << 35 {
+                return Err(Argument(CALL, "shape").bad_shape(shape, "an N of up to 2²⁹ and a K below 2³⁵"));
             }
         }
         let readers = parts.iter().map(StoredWeight::reader).collect::<Result<Vec<_>>>()?;

@@ -44,6 +44,7 @@ impl<T: Half, const TILES: usize> MainLoop for Decoding<T, TILES> {
     /// As many as fit the 99 KB of every GPU.
     const STAGES: u32 = if TILES == 2 { 3 } else { 2 };
     const STAGE_BYTES: u32 = size_of::<Stage<TILES>>() as u32;
+    const RECOMPUTES_ORIGIN: bool = TILES > 2;
 
     fn new(problem: &Problem, work: Work) -> Self {
         let loader = Loader::new(problem, work);

@@ -44,7 +44,9 @@ impl Boxes {
 }
 
 impl Loader for Boxes {
-    fn new(params: &Params, work: Work) -> Self {
+    type Source = ();
+
+    fn new(params: &Params, (): &(), work: Work) -> Self {
         let gap = if params.epilogue.gated { params.epilogue.columns as u32 } else { HALF_COLUMNS };
         let tensors = [0, 1].map(|index| params.b_maps[index].within(params));
         let starts = [0, gap].map(|offset| work.origin.column as u32 + offset);
@@ -59,7 +61,7 @@ impl Loader for Boxes {
         }
     }
 
-    fn load(&self, params: &Params, steps: u32, pipeline: &mut Pipeline<u8>) {
+    fn load<const IS_THIN: bool>(&self, params: &Params, steps: u32, pipeline: &mut Pipeline<u8>) {
         thread::await_inputs();
         for step in 0..steps {
             thread::keep_rolled();

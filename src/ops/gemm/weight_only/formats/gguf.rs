@@ -2,7 +2,7 @@
 
 use std::array;
 
-use ferrokern_kernels::parts::weight::{Codes, Encoding, Scaling, TABLE_ZERO, UNIT};
+use ferrokern_kernels::parts::weight::{Codes, E2M1_ZERO, Encoding, IQ4_NL_ZERO, Scaling, UNIT};
 
 use super::Read;
 
@@ -39,8 +39,8 @@ impl GgufType {
             Self::Q4_K => (256, 144, Codes::Bits4, Scaling::Nested, 0),
             Self::Q5_K => (256, 176, Codes::Bits5, Scaling::Nested, 0),
             Self::Q6_K => (256, 210, Codes::Bits6, Scaling::SignedHalves, 32),
-            Self::IQ4_NL => (32, 18, Codes::Iq4Nl, Scaling::F16, TABLE_ZERO),
-            Self::MXFP4 => (32, 17, Codes::E2m1, Scaling::Bf16, TABLE_ZERO),
+            Self::IQ4_NL => (32, 18, Codes::Iq4Nl, Scaling::F16, IQ4_NL_ZERO),
+            Self::MXFP4 => (32, 17, Codes::E2m1, Scaling::Bf16, E2M1_ZERO),
         }
     }
 
