@@ -102,6 +102,7 @@ impl<'a> Checked<'a> {
     fn capture_rotation(&mut self, sets: usize) -> Result<(Graph, usize), Failure> {
         self.make_sets(sets)?;
         let launch_all = |stream: &Stream| {
+            self.sets[0](stream, Action::Prepare).map(drop)?;
             rotation(sets).try_for_each(|set| self.sets[set](stream, Action::Launch).map(drop))
         };
         Ok((self.stream.capture(launch_all)?, rotation(sets).len()))

@@ -23,6 +23,8 @@ pub enum Failure {
 /// What to do with an op.
 #[derive(Clone, Copy, Debug)]
 pub enum Action<'a> {
+    /// Queues what all the launches of a graph share, as the layers of a step do.
+    Prepare,
     Launch,
     LaunchNaive,
     /// Launches it, and downloads what it takes to judge the output.
@@ -54,6 +56,7 @@ impl Action<'_> {
         unwritten: Option<T>,
     ) -> ferrokern::Result<Verdict> {
         match self {
+            Self::Prepare => {}
             Self::Launch => op.launch(stream, output)?,
             Self::LaunchNaive => op.launch_naive(stream, output)?,
             Self::Plan(plan) => {

@@ -1,9 +1,14 @@
 //! One packed, causal call over a paged cache. The shape is heads x kv_heads x head_dim, and the option has groups of
 //! sequences x queries x keys, joined by `+`. The type is the cache's; over `e4m3`, the queries are `bf16`.
+//!
+//! The launches of a graph are like the layers of a step: they share their lengths, their page table and one work list,
+//! which the graph makes first.
 
+use std::cell::{OnceCell, RefCell};
 use std::iter;
+use std::rc::Rc;
 
-use ferrokern::{Attention, Float, Result, Tensor, bf16, e4m3};
+use ferrokern::{Attention, Float, Result, Stream, Tensor, WorkList, bf16, e4m3};
 use rand::Rng;
 use rand_distr::StandardNormal;
 
@@ -11,7 +16,7 @@ use super::Found;
 use super::decode::PAGE_TOKENS;
 use crate::case::{Case, Dtype, Malformed, parse_sizes};
 use crate::inputs::Tensors;
-use crate::workload::{BufferSet, FloatOp, Workload};
+use crate::workload::{Action, BufferSet, FloatOp, Verdict, Workload};
 
 /// A server sizes its page table for the longest context, whatever the batch holds.
 const KEY_ROOM: usize = 1 << 17;
@@ -22,8 +27,8 @@ pub fn find(case: &Case) -> Found {
         Ok(&[sequences, queries, keys]) if queries <= keys => Ok(Group { sequences, queries, keys }),
         _ => Err(Malformed::Group(text.to_owned())),
     };
-    let serve =
-        Serve { sizes: case.sizes()?, groups: groups.split('+').map(group).collect::<Result<_, _>>()? };
+    let groups = groups.split('+').map(group).collect::<Result<_, _>>()?;
+    let serve = Serve { sizes: case.sizes()?, groups, batch: OnceCell::new() };
     if case.dtype == Dtype::E4m3 {
         let operations = serve.operations();
         return Ok(Some(Workload {
@@ -44,6 +49,7 @@ struct Group {
 struct Serve {
     sizes: [usize; 3],
     groups: Vec<Group>,
+    batch: OnceCell<Rc<Batch>>,
 }
 
 /// What tells the kernels where each sequence is.
@@ -51,11 +57,27 @@ struct Batch {
     query_starts: Tensor<i32, 1>,
     page_table: Tensor<i32, 2>,
     key_lengths: Tensor<i32, 1>,
+    work_list: RefCell<Option<WorkList>>,
 }
 
 impl Batch {
-    fn of<'a, T: Float>(&'a self, op: Attention<'a, T>) -> Attention<'a, T> {
-        op.causal().packed_queries(&self.query_starts).paged(&self.page_table, &self.key_lengths)
+    fn apply<'a, T: Float>(
+        &'a self,
+        action: Action,
+        stream: &Stream,
+        op: Attention<'a, T>,
+        output: &mut Tensor<T, 4>,
+    ) -> Result<Verdict> {
+        let op = op.causal().packed_queries(&self.query_starts).paged(&self.page_table, &self.key_lengths);
+        let mut list = self.work_list.borrow_mut();
+        let list = match &mut *list {
+            Some(list) => list,
+            none => none.insert(WorkList::new(stream, &op)?),
+        };
+        if matches!(action, Action::Prepare | Action::Check) {
+            list.update(stream, &op)?;
+        }
+        action.apply(stream, op.work_list(list), output)
     }
 }
 
@@ -77,7 +99,7 @@ impl Serve {
                 &scales,
                 &scales,
             );
-            action.apply(stream, batch.of(op), &mut output)
+            batch.apply(action, stream, op, &mut output)
         }))
     }
 
@@ -94,7 +116,10 @@ impl Serve {
     }
 
     /// The sequences in a random order, each on random pages. The rest of its row of the table is -1.
-    fn batch(&self, tensors: &mut Tensors) -> Result<Batch> {
+    fn batch(&self, tensors: &mut Tensors) -> Result<Rc<Batch>> {
+        if let Some(batch) = self.batch.get() {
+            return Ok(batch.clone());
+        }
         let (stream, [_, [pages, ..]]) = (tensors.stream(), self.shapes());
         let room =
             self.groups.iter().map(|group| group.keys).fold(KEY_ROOM, usize::max).div_ceil(PAGE_TOKENS);
@@ -108,11 +133,13 @@ impl Serve {
         }
         stream.write(&mut page_table, &table)?;
         let lengths = Vec::from_iter(sequences.iter().map(|it| i32::try_from(it.keys).unwrap_or(i32::MAX)));
-        Ok(Batch {
+        let batch = Batch {
             query_starts: tensors.starts(sequences.iter().map(|sequence| sequence.queries))?,
             page_table,
             key_lengths: stream.upload(&lengths, [lengths.len()])?,
-        })
+            work_list: RefCell::default(),
+        };
+        Ok(self.batch.get_or_init(|| Rc::new(batch)).clone())
     }
 }
 
@@ -122,7 +149,7 @@ impl FloatOp for Serve {
         let (q, k, v) = (tensors.normal(queries)?, tensors.normal(cache)?, tensors.normal(cache)?);
         let (mut output, batch) = (tensors.output::<T, 4>(queries)?, self.batch(tensors)?);
         Ok(Box::new(move |stream, action| {
-            action.apply(stream, batch.of(Attention::new(&q, &k, &v)), &mut output)
+            batch.apply(action, stream, Attention::new(&q, &k, &v), &mut output)
         }))
     }
 

@@ -78,7 +78,7 @@ impl FloatOp for Step {
             let verdict = match action {
                 Action::Launch => Ok(batch.launch(step)?),
                 Action::LaunchNaive => Err(Failure::NoNaive),
-                Action::Plan(_) => Ok(()),
+                Action::Prepare | Action::Plan(_) => Ok(()),
                 Action::Check => check(stream, &mut batch, step, &prefilled),
             };
             Ok(Box::new(|| verdict))
