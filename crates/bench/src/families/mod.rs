@@ -140,11 +140,11 @@ mod tests {
     }
 
     #[test]
-    fn sampling_with_all_options_checks_and_plans_three_ops() {
+    fn sampling_with_all_options_checks_and_plans_both_ops() {
         let (stream, workload) =
             (Device::simulated(Arch::Sm90).stream().unwrap(), workload("sample/bf16/3x300/all").unwrap());
         let plan = Checked::new(&stream, &workload, &Default::default()).unwrap().plan().unwrap();
-        for op in ["adjust", "sample", "top_k"] {
+        for op in ["adjust", "sample_scan", "sample_pick"] {
             assert!(plan.launches.iter().any(|launch| launch.kernel.starts_with(op)), "{plan}");
         }
     }
