@@ -101,17 +101,13 @@ impl Choice {
 
     /// The decode kernel's blocks that run at once.
     pub fn decode_blocks(&self, device: &Properties) -> u32 {
-        let fitting = device.shared_bytes_per_block / decode::pipeline_bytes(self.width());
-        device.sm_count * fitting.clamp(1, decode::blocks_per_sm(self.width()))
+        resident(device, decode::pipeline_bytes(self.width()), decode::blocks_per_sm(self.width()))
     }
 
     /// The splits of each sequence, if the decode kernel takes the whole call without a work list.
     pub fn even_splits(&self, device: &Properties) -> Option<u32> {
         let Problem { sequences, scoring, .. } = &self.problem;
-        if !self.can_split
-            || self.problem.sequences.have_ragged_queries()
-            || sequences.queries > DECODE_QUERIES
-        {
+        if !self.can_split || sequences.have_ragged_queries() || sequences.queries > DECODE_QUERIES {
             return None;
         }
         // Take as many splits as can run at once. The lengths are on the device, so the choice uses their upper bound.
@@ -127,4 +123,9 @@ impl Choice {
         }
         Some(splits.min(room).max(1) as u32)
     }
+}
+
+/// The blocks of `shared_bytes` that run at once, of a kernel that has registers for `per_sm` on an SM.
+pub fn resident(device: &Properties, shared_bytes: u32, per_sm: u32) -> u32 {
+    device.sm_count * (device.shared_bytes_per_block / shared_bytes).clamp(1, per_sm)
 }

@@ -30,15 +30,16 @@ struct Call<'a, T: Float> {
 pub fn tuned<T: Float>(op: &Attention<T>, launcher: &mut Launcher, output: View<T, 4>) -> Result<()> {
     let choice = Choice::new(op, Some(output), launcher.properties(), launcher.is_batch_invariant);
     let mut call = Call { op, output, choice };
+    let even_splits = choice.even_splits(launcher.properties());
     if let Some(list) = op.work_list {
         let layout = list.require_suits(&choice, launcher.properties())?;
         // A few queries start sooner without their list, if it has little to balance.
         let is_uneven = layout.sequences > 1 && choice.problem.sequences.keys > SHORT_KEYS;
-        if is_uneven || choice.even_splits(launcher.properties()).is_none() {
+        if is_uneven || even_splits.is_none() {
             return call.listed(layout, layout.queue_addresses(list.queues()), launcher);
         }
     }
-    if let Some(splits) = choice.even_splits(launcher.properties()) {
+    if let Some(splits) = even_splits {
         return call.decode_evenly(splits, launcher);
     }
     match Layout::in_scratch(&choice, launcher.properties()) {

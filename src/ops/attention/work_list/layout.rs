@@ -5,7 +5,7 @@ use ferrokern_kernels::attention::{Problem, Schedule, TileShape, decode};
 use ferrokern_simt::Address;
 
 use crate::Properties;
-use crate::ops::attention::choice::Choice;
+use crate::ops::attention::choice::{Choice, resident};
 
 // These costs are estimates from the kernels' prologues and epilogues, tried on an H200 with the `serve` cases.
 /// Another block on the SM streams while one starts or ends, and a few blocks alone still keep the memory busy.
@@ -90,7 +90,7 @@ impl Layout {
             let kernel = if choice.is_hopper {
                 (device.sm_count, HOPPER)
             } else {
-                (device.sm_count * (device.shared_bytes_per_block / PORTABLE_BYTES).clamp(1, 2), PORTABLE)
+                (resident(device, PORTABLE_BYTES, 2), PORTABLE)
             };
             queues[1] = queue(
                 [few + 1, sequences.queries],
