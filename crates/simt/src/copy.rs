@@ -17,9 +17,9 @@ pub fn start<T>(target: Shared<Vector<T>>, source: Global<Vector<T>>, bytes: u32
     )
 }
 
-/// Starts copying a whole vector or word, if `chosen`. It takes far fewer instructions than [`start`].
+/// Starts copying a whole vector, word or pair of words, if `chosen`. It takes far fewer instructions than [`start`].
 pub fn start_if<T>(target: Shared<T>, source: Global<T>, chosen: bool) {
-    const { assert!(matches!(size_of::<T>(), 4 | 16)) };
+    const { assert!(matches!(size_of::<T>(), 4 | 8 | 16)) };
     backend!(
         {
             macro_rules! copy {

@@ -1,5 +1,7 @@
 //! Quantized element types: `i8`, FP8, and 4-bit weights.
 
+#[cfg(feature = "sim")]
+use half::bf16;
 use half::f16;
 
 use crate::{Float, Half, ScalarKind};
@@ -160,6 +162,15 @@ pub fn decode_nibbles<T: Float>(word: u32, scale_zero: u32) -> u32 {
 /// [`decode_nibbles`] for a byte at the bottom of each half, which for `bf16` is below 128.
 pub fn decode_bytes<T: Float>(word: u32, scale_zero: u32) -> u32 {
     decode_pair::<T, 0x00ff_00ff>(word, scale_zero)
+}
+
+/// The products of two pairs of `bf16`, with subnormals too.
+pub fn multiply_bf16_pairs(a: u32, b: u32) -> u32 {
+    backend!(
+        // Adding -0 keeps the sign of a zero.
+        pure!(reg32, "fma.rn.bf16x2 {}, {}, {}, {};", in(reg32) a, in(reg32) b, in(reg32) 0x8000_8000u32),
+        bf16::to_word(|i| bf16::from_word(a, i) * bf16::from_word(b, i)),
+    )
 }
 
 fn decode_pair<T: Float, const MASK: u32>(word: u32, scale_zero: u32) -> u32 {

@@ -78,7 +78,8 @@ impl NamedBarrier {
 /// Waits for the previous kernel on the stream, then lets the next one start its set-up.
 ///
 /// On Hopper a kernel starts while the previous one, which may write any of its inputs, still runs.
-/// So each thread calls this before it touches global memory. It is free on the portable target.
+/// So each thread calls this before it touches global memory, except in [`ahead_of_inputs`]. It is free on the
+/// portable target.
 pub fn await_inputs() {
     await_previous_kernel();
     admit_next_kernel();
@@ -95,6 +96,21 @@ pub fn await_previous_kernel() {
     )
 }
 
+/// Lets `loads` read global memory ahead of [`await_inputs`]. Either no launch writes that memory, or what they get may
+/// be anything, and only chooses what to prefetch.
+#[inline(always)]
+pub fn ahead_of_inputs<U>(loads: impl FnOnce() -> U) -> U {
+    allow_early_loads(true);
+    let loaded = loads();
+    allow_early_loads(false);
+    loaded
+}
+
+#[cfg_attr(not(feature = "sim"), expect(unused_variables))]
+fn allow_early_loads(is_allowed: bool) {
+    backend!((), sim::allow_early_loads(is_allowed))
+}
+
 /// The second half of [`await_inputs`]. The next kernel starts once every block has called this or exited.
 pub fn admit_next_kernel() {
     backend!(
@@ -102,6 +118,20 @@ pub fn admit_next_kernel() {
             #[cfg(simt_hopper)]
             asm!("griddepcontrol.launch_dependents;");
         },
+        (),
+    )
+}
+
+/// Brings the word at `offset` in the kernel's parameters into the constant cache.
+#[cfg_attr(not(target_arch = "nvptx64"), expect(unused_variables))]
+pub fn prefetch_params(offset: u32) {
+    backend!(
+        // ptxas drops a load that has no effect, so this has a harmless one.
+        asm!(
+            "{{ .reg .b64 place; .reg .b32 word; .reg .pred p; mov.u64 place, params; add.u64 place, place, {};",
+            "ld.param.u32 word, [place]; setp.eq.u32 p, word, 0x5a5a5a5a; @p nanosleep.u32 0; }}",
+            in(reg64) u64::from(offset),
+        ),
         (),
     )
 }

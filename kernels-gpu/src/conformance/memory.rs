@@ -9,8 +9,8 @@ use super::{Buffers, MARKER, fill_shared};
 pub const ROW_BYTES: usize = 16 * LANES as usize;
 /// Groups of copies in flight together.
 pub const GROUPS: usize = 3;
-/// A row for each group, then one each for `start_word`, `start_if` of words and `start_if` of vectors.
-pub const COPIED_ROWS: usize = GROUPS + 3;
+/// A row for each group, then one for `start_word`, and one each for `start_if` of words, pairs and vectors.
+pub const COPIED_ROWS: usize = GROUPS + 4;
 
 /// Reverses the first 32 values of the input, for each size of value and then streamed, into a row of the output.
 pub(super) fn accesses(buffers: &Buffers) {
@@ -77,7 +77,8 @@ pub(super) fn copies(buffers: &Buffers) {
     let row = GROUPS as u32;
     copy_row::<u32>(buffers, row, copy::start_word);
     copy_row::<u32>(buffers, row + 1, copy::start_if);
-    copy_row::<Vector<u32>>(buffers, row + 2, copy::start_if);
+    copy_row::<[u32; 2]>(buffers, row + 2, copy::start_if);
+    copy_row::<Vector<u32>>(buffers, row + 3, copy::start_if);
     copy::commit();
     copy::wait::<0>();
     (row..COPIED_ROWS as u32).for_each(report);

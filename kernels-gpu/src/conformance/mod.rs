@@ -142,6 +142,10 @@ kernels! {
     pub static NIBBLES: Buffers = probe_nibbles<T in [f16, bf16]> {
         body: quantized::nibbles::<T>, targets: Both, threads: LANES, blocks_per_sm: 1, shared_bytes: 0,
     }
+    /// Products of pairs of `bf16`.
+    pub static PAIR_PRODUCTS: Buffers = probe_pair_products<T in [bf16]> {
+        body: quantized::pair_products, targets: Both, threads: LANES, blocks_per_sm: 1, shared_bytes: 0,
+    }
     /// `prmt`.
     pub static PERMUTE_BYTES: Buffers = probe_permute_bytes<T in [u32]> {
         body: quantized::permutations, targets: Both, threads: LANES, blocks_per_sm: 1, shared_bytes: 0,

@@ -3,7 +3,7 @@
 use core::array;
 
 use ferrokern_simt::math::permute_bytes;
-use ferrokern_simt::quantized::decode_nibbles;
+use ferrokern_simt::quantized::{decode_nibbles, multiply_bf16_pairs};
 use ferrokern_simt::tma::{self, ROW_BYTES};
 use ferrokern_simt::warp::LANES;
 use ferrokern_simt::wgmma::{self, Accumulator, Descriptor};
@@ -35,6 +35,13 @@ pub(super) fn nibbles<T: Half>(buffers: &Buffers) {
     thread::await_inputs();
     let [word, scale_zero] = read(buffers.input, in_grid(LANES));
     write(buffers.output, in_grid(LANES), [decode_nibbles::<T>(word, scale_zero)]);
+}
+
+/// Reads two pairs of `bf16`. Writes the pair of their products.
+pub(super) fn pair_products(buffers: &Buffers) {
+    thread::await_inputs();
+    let [a, b] = read(buffers.input, in_grid(LANES));
+    write(buffers.output, in_grid(LANES), [multiply_bf16_pairs(a, b)]);
 }
 
 /// Reads two words and a selector. Writes the bytes that it selects.

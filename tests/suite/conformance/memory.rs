@@ -44,7 +44,9 @@ fn cp_async_copies_zeroes_or_skips(rig: &Rig) -> Outcome {
         vector[index % 17..].fill(0);
     }
     // Where the flag is false, `start_word` writes zero and `start_if` nothing.
-    for (row, (words, left)) in flagged.chunks_mut(ROW_WORDS).zip([(1, 0), (1, MARKER), (4, MARKER)]) {
+    for (row, (words, left)) in
+        flagged.chunks_mut(ROW_WORDS).zip([(1, 0), (1, MARKER), (2, MARKER), (4, MARKER)])
+    {
         row.chunks_mut(words).skip(1).step_by(3).for_each(|value| value.fill(left));
     }
     require_words("vectors", &run::<u32>(rig, &COPIES, 1, &input, expected.len())?, &expected, 4)

@@ -5,7 +5,9 @@ use std::array;
 use bytemuck::pod_collect_to_vec;
 use ferrokern::{bf16, e4m3, f16};
 use ferrokern_kernels::conformance::quantized::{COLUMNS, IMAGE_BYTES, ROWS};
-use ferrokern_kernels::conformance::{MMA, NIBBLES, PERMUTE_BYTES, QUANTIZED, WGMMA_QUANTIZED};
+use ferrokern_kernels::conformance::{
+    MMA, NIBBLES, PAIR_PRODUCTS, PERMUTE_BYTES, QUANTIZED, WGMMA_QUANTIZED,
+};
 use ferrokern_simt::quantized::pack_scale_zero;
 use ferrokern_simt::{Scalar, ScalarKind};
 
@@ -17,6 +19,7 @@ pub fn register(suite: &mut Suite) {
     for_floats!(suite, conversions; i8 e4m3);
     for_floats!(suite, nibbles; f16 bf16);
     suite.add("the_host_converts_e4m3_alike", the_host_converts_e4m3_alike);
+    suite.add("bf16_pair_products", bf16_pair_products);
     suite.add("byte_permutations", byte_permutations);
     suite.add("mma_i8", mma_i8);
     for_floats!(suite, wgmma, Place::hopper; i8 e4m3);
@@ -107,6 +110,27 @@ fn nibbles<T: Scalar>(rig: &Rig) -> Outcome {
         }
     }
     let got = run::<T>(rig, &NIBBLES, input.len() as u32 / 64, &input, input.len() / 2)?;
+    require_words("threads", &got, &pod_collect_to_vec(&expected), 1)
+}
+
+/// Zeros and subnormals of both signs, and normal values, by factors that make some products subnormal or infinite.
+fn bf16_pair_products(rig: &Rig) -> Outcome {
+    let (format, mut input, mut expected) = (Format::of::<bf16>(), Vec::<u16>::new(), Vec::new());
+    let values = (0..128).chain((128..format.infinity()).step_by(254));
+    for (value, factor) in
+        values.flat_map(|value| [0x3f80, 0x3e2b, 0xc0d5, 0x7e80].map(|factor| (value, factor)))
+    {
+        let pair = [value, value | 0x8000];
+        input.extend(pair.into_iter().chain([factor; 2]));
+        expected.extend(pair.map(|value| format.round(format.widen(value) * format.widen(factor))));
+    }
+    let got = run::<bf16>(
+        rig,
+        &PAIR_PRODUCTS,
+        input.len() as u32 / 4 / 32,
+        &pod_collect_to_vec(&input),
+        input.len() / 4,
+    )?;
     require_words("threads", &got, &pod_collect_to_vec(&expected), 1)
 }
 

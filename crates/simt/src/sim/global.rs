@@ -50,7 +50,8 @@ impl Region {
 impl Machine {
     /// The host's pointer to `bytes` at `address`, if the running thread may access them.
     pub(super) fn global(&self, address: u64, bytes: usize, write: bool) -> Checked<*mut u8> {
-        let has_inputs = !self.dependent || self.threads[self.current].has_inputs;
+        let thread = &self.threads[self.current];
+        let has_inputs = !self.dependent || thread.has_inputs || thread.may_load_early && !write;
         require(has_inputs, "touches global memory before `await_inputs`")?;
         if self.regions.iter().any(|view| (view.writable || !write) && view.contains(address, bytes as u64)) {
             Ok(ptr::with_exposed_provenance_mut(address as usize))

@@ -56,6 +56,7 @@ pub(super) struct Thread {
     pub yielder: Option<ptr::NonNull<Yielder<(), Pause>>>,
     pub waits_at: &'static str,
     pub has_inputs: bool,
+    pub may_load_early: bool,
     /// The cluster's count of proxy fences, just after this thread's last one.
     pub last_fence: u32,
     pub copies: Groups<copy::Copy>,
@@ -217,6 +218,13 @@ pub(crate) fn place() -> Place {
             rank,
         })
     })
+}
+
+pub(crate) fn allow_early_loads(is_allowed: bool) {
+    with(|machine| {
+        machine.thread().may_load_early = is_allowed;
+        Ok(())
+    });
 }
 
 pub(crate) fn await_inputs() {

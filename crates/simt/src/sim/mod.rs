@@ -20,6 +20,6 @@ pub(crate) mod wgmma;
 
 pub use fault::{Cause, Fault};
 pub use global::Region;
-pub(crate) use machine::{await_inputs, place};
+pub(crate) use machine::{allow_early_loads, await_inputs, place};
 pub use scheduler::{Launch, run};
 pub use tma::encode_tensor_map;

@@ -15,6 +15,8 @@ faulty_kernels! {
     MISALIGN_GLOBAL = misalign_global, Portable, 0;
     MISALIGN_SHARED = misalign_shared, Portable, 4 * THREADS;
     SKIP_AWAIT_INPUTS = skip_await_inputs, Both, 0;
+    WRITE_AHEAD_OF_INPUTS = write_ahead_of_inputs, Both, 0;
+    READ_BETWEEN_EARLY_LOADS_AND_INPUTS = read_between_early_loads_and_inputs, Both, 0;
 }
 
 const LAST_THREAD: (u32, u32) = (BLOCKS - 1, THREADS - 1);
@@ -130,4 +132,31 @@ fn a_read_before_the_previous_kernel_has_ended() {
     TestCase::correct(&SKIP_AWAIT_INPUTS).assert_gives(input);
     let cause = TestCase::faulty(&SKIP_AWAIT_INPUTS).cause_at(CULPRIT);
     assert_eq!(cause, Cause::Misuse("touches global memory before `await_inputs`"));
+}
+
+fn write_ahead_of_inputs(params: &Params) {
+    let value = thread::ahead_of_inputs(|| params.own_input().load());
+    if params.is_culprit() {
+        thread::ahead_of_inputs(|| params.own_output().store(value));
+    }
+    thread::await_inputs();
+    params.own_output().store(value);
+}
+
+fn read_between_early_loads_and_inputs(params: &Params) {
+    let mut value = thread::ahead_of_inputs(|| params.own_input().load());
+    if params.is_culprit() {
+        value = params.own_input().load();
+    }
+    thread::await_inputs();
+    params.own_output().store(value);
+}
+
+#[test]
+fn only_marked_loads_may_precede_the_previous_kernels_end() {
+    for kernel in [&WRITE_AHEAD_OF_INPUTS, &READ_BETWEEN_EARLY_LOADS_AND_INPUTS] {
+        TestCase::correct(kernel).assert_gives(input);
+        let cause = TestCase::faulty(kernel).cause_at(CULPRIT);
+        assert_eq!(cause, Cause::Misuse("touches global memory before `await_inputs`"));
+    }
 }
