@@ -204,6 +204,13 @@ fn tuned<T: Float>(params: &Params) {
     params.history.prefetch(first_row, me as usize);
     params.bias_ids.prefetch(first_row, me as usize);
     params.biases.prefetch(first_row, me as usize);
+    let [repetition, frequency, presence] = params.penalties;
+    let settings = [params.lengths, params.prompt_lengths, repetition, frequency, presence];
+    for index in 0..settings.len() {
+        if me == 0 && settings[index].is_some() {
+            settings[index].of::<u32>().at(first_row).prefetch();
+        }
+    }
     thread::await_inputs();
     for item in block_items(params.rows * params.chunks.value()) {
         let (row, chunk) = params.chunks.div_rem(item);

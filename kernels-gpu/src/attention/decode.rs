@@ -15,7 +15,7 @@ use super::loader::{KvLoader, RUN_KEYS, Run, Side};
 use super::output::partial_len;
 use super::products::{self, Products, column, column_offset};
 use super::softmax::{self, Softmax};
-use super::work::Work;
+use super::work::{Split, Work};
 use crate::parts::tile::Tile;
 use crate::parts::vectors::opaque_pointer;
 use crate::parts::{fragment, vectors};
@@ -98,6 +98,15 @@ impl<
         // With the widest heads, ptxas would keep some of its addresses for later, and spill.
         if DIM_TILES <= 16 {
             params.schedule.prefetch(&params.problem, params.own_item(), thread::index());
+        }
+        if params.own_item() < params.schedule.early_blocks as usize {
+            thread::ahead_of_inputs(|| {
+                let Work { split: Split { sequence, keys: [first, end], .. }, kv_head, .. } =
+                    params.own_work(STEP);
+                let span = [first, end.min(first.saturating_add(params.schedule.early_keys))];
+                let loader = KvLoader { problem: &params.problem, sequence: &sequence, kv_head };
+                loader.prefetch::<C>(span, thread::index(), Self::THREADS);
+            });
         }
         thread::await_inputs();
         if let Some(block) = params.own_item().checked_sub(params.schedule.items) {

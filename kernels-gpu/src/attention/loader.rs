@@ -8,12 +8,15 @@ use ferrokern_simt::{Global, Mbarrier, Scalar, Shared, Vector, copy, e4m3, threa
 
 use super::sequences::Sequence;
 use super::{Heads, Problem};
+use crate::parts::schedule::every;
 use crate::parts::tile::SharedTile;
 use crate::parts::vectors::opaque_pointer;
 use crate::parts::{fragment, vectors};
 
 /// The most keys that a warp copies at a time, from a multiple of their number.
 pub const RUN_KEYS: u32 = 16;
+/// What one prefetch brings into L2.
+const LINE_BYTES: usize = 128;
 /// The id of a page that is not read.
 const ABSENT: u32 = u32::MAX;
 
@@ -94,6 +97,28 @@ impl KvLoader<'_> {
     pub fn token<C>(&self, side: Side, page: u32, key: u32) -> (Global<C>, u32) {
         let (batch, token, keys) = self.locate(page, key);
         (self.tensor(side).0.token(batch, self.kv_head, token), keys)
+    }
+
+    /// Has some `threads` prefetch the keys and values in a `span`. The sequence may be a speculative one.
+    pub fn prefetch<C>(&self, [first, end]: [u32; 2], thread: u32, threads: u32) {
+        let (sequences, sequence) = (&self.problem.sequences, self.sequence);
+        if sequence.index >= sequences.count || sequence.keys > sequences.keys {
+            return;
+        }
+        for key in every(first as usize + thread as usize, threads as usize, end as usize) {
+            thread::keep_rolled();
+            let page = self.page_of(key as u32);
+            let lines = |side: Side| {
+                let (start, left) = self.token::<C>(side, page, key as u32);
+                let dim = if left > 0 { self.tensor(side).1 } else { 0 };
+                for column in every(0, LINE_BYTES / size_of::<C>(), dim as usize) {
+                    thread::keep_rolled();
+                    start.at(column).prefetch();
+                }
+            };
+            lines(Side::Keys);
+            lines(Side::Values);
+        }
     }
 
     /// What the products of [widened](e4m3::widen) FP8 keys or values must be multiplied by.

@@ -96,6 +96,16 @@ impl Softmax {
         });
     }
 
+    /// [`exp2_and_sum`](Self::exp2_and_sum) for the upper or the lower row alone.
+    pub fn exp2_and_sum_row(&mut self, exponents: &mut [AccFragment], row: usize) {
+        for_each(exponents, |exponent, half| {
+            if half == row {
+                *exponent = exp2(*exponent);
+                self.sum[half] += *exponent;
+            }
+        });
+    }
+
     /// Each row's max, and the sum of its weights, which the [`headroom`] has scaled down.
     pub fn totals(&self) -> [[f32; 2]; 2] {
         [0, 1].map(|half| [self.max[half], across_lanes(self.sum[half], ROW_LANES, |a, b| a + b)])

@@ -152,6 +152,10 @@ pub struct Schedule {
     pub splits: Divisor<u32>,
     /// Items in all, or with a work list the most that there can be.
     pub items: usize,
+    /// The blocks that may start while the previous kernel runs.
+    pub early_blocks: u32,
+    /// The keys that each of those then prefetches.
+    pub early_keys: u32,
 }
 
 impl Schedule {
@@ -169,6 +173,8 @@ impl Schedule {
             query_tiles: Divisor::<usize>::new(query_tiles),
             splits: Divisor::<u32>::new(splits),
             items: batches * splits as usize * tile.head_tiles() * query_tiles,
+            early_blocks: 0,
+            early_keys: 0,
         }
     }
 

@@ -15,6 +15,11 @@ const DECODE_ROWS_BESIDE_PORTABLE: u32 = 64;
 const LEAST_SPLIT_KEYS: usize = 128;
 /// The same for blocks that share an SM. On an H200, two splits of 256 keys take 10% longer than one of 512.
 const LEAST_SHARED_SPLIT_KEYS: usize = 512;
+/// A block reads this many keys in a few microseconds, which is about what splitting them costs.
+const SHORT_KEYS: u32 = 1024;
+/// About what memory could deliver during the small kernels that precede attention. On an H200 it saves a step of 64
+/// sequences 1%.
+const EARLY_BYTES_PER_SM: u32 = 128 << 10;
 
 #[derive(Clone, Copy)]
 pub struct Choice {
@@ -104,6 +109,29 @@ impl Choice {
         resident(device, decode::pipeline_bytes(self.width()), decode::blocks_per_sm(self.width()))
     }
 
+    /// The decode kernel's `schedule`, with the blocks that prefetch while the previous kernel runs. With few sequences
+    /// that costs more than it gains.
+    pub fn prefetching(&self, schedule: Schedule, device: &Properties) -> Schedule {
+        let (problem, early_blocks) =
+            (&self.problem, schedule.items.min(self.decode_blocks(device) as usize) as u32);
+        let is_large = problem.sequences.count * schedule.tile.head_tiles() >= device.sm_count as usize;
+        if device.arch != Arch::Sm90 || !is_large || early_blocks == 0 {
+            return schedule;
+        }
+        let key_bytes = (problem.head_dim + problem.value_dim) << u32::from(!self.is_fp8());
+        Schedule {
+            early_blocks,
+            early_keys: EARLY_BYTES_PER_SM * device.sm_count / early_blocks / key_bytes,
+            ..schedule
+        }
+    }
+
+    /// Whether a call that is given a work list runs it. With little to balance, a call starts sooner without.
+    pub fn reads_its_list(&self, device: &Properties) -> bool {
+        let sequences = &self.problem.sequences;
+        sequences.count > 1 && sequences.keys > SHORT_KEYS || self.even_splits(device).is_none()
+    }
+
     /// The splits of each sequence, if the decode kernel takes the whole call without a work list.
     pub fn even_splits(&self, device: &Properties) -> Option<u32> {
         let Problem { sequences, scoring, .. } = &self.problem;
@@ -112,6 +140,9 @@ impl Choice {
         }
         // Take as many splits as can run at once. The lengths are on the device, so the choice uses their upper bound.
         let items = Schedule::even(&self.problem, self.narrow_tile(), 1).items;
+        if items == 0 || sequences.queries == 0 {
+            return Some(1);
+        }
         let seen = (sequences.keys as usize).min(scoring.behind as usize + DECODE_QUERIES as usize);
         let room =
             device.scratch_bytes() / self.slot_bytes() / (sequences.count * sequences.queries as usize);

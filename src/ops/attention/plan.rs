@@ -15,8 +15,6 @@ use crate::{Arch, Float, Result, View};
 
 /// Blocks of the combining kernel for each SM, when only the device knows its work. These fill half an SM's threads.
 const COMBINING_BLOCKS: usize = 4;
-/// A block reads this many keys in a few microseconds, which is about what splitting them costs.
-const SHORT_KEYS: u32 = 1024;
 /// The checks of a thread in the decode kernel: four rounds of loads.
 const CHECKS_PER_THREAD: usize = 32;
 
@@ -33,9 +31,7 @@ pub fn tuned<T: Float>(op: &Attention<T>, launcher: &mut Launcher, output: View<
     let even_splits = choice.even_splits(launcher.properties());
     if let Some(list) = op.work_list {
         let layout = list.require_suits(&choice, launcher.properties())?;
-        // A few queries start sooner without their list, if it has little to balance.
-        let is_uneven = layout.sequences > 1 && choice.problem.sequences.keys > SHORT_KEYS;
-        if is_uneven || even_splits.is_none() {
+        if layout.is_read {
             return call.listed(layout, layout.queue_addresses(list.queues()), launcher);
         }
     }
@@ -142,6 +138,7 @@ impl<T: Float> Call<'_, T> {
         let most = launcher.properties().sm_count.div_ceil(4) as usize * threads;
         let validation = problem::validation(self.op, wanted.max(threads).min(most), launcher);
         let problem = Problem { validation, ..self.choice.problem };
+        let schedule = self.choice.prefetching(schedule, launcher.properties());
         let blocks = schedule.items + validation.members.div_ceil(threads);
         for (first_item, launch) in launcher.one_block_each::<T, _>(kernel, blocks) {
             // SAFETY: as for the portable kernel.

@@ -10,6 +10,7 @@ pub fn register(suite: &mut Suite) {
     for_floats!(suite, long_and_short_sequences_together; f16 bf16);
     suite.add("any_number_of_heads_to_a_kv_head", any_number_of_heads_to_a_kv_head);
     suite.add("many_sequences", many_sequences);
+    suite.add("an_empty_call_takes_a_list", an_empty_call_takes_a_list);
     suite.add("pages_behind_the_window_are_never_read", pages_behind_the_window_are_never_read);
     suite.add("one_graph_serves_every_batch", one_graph_serves_every_batch);
     suite.add("a_stale_or_foreign_list_is_an_error", a_stale_or_foreign_list_is_an_error);
@@ -80,6 +81,19 @@ fn pages_behind_the_window_are_never_read(rig: &Rig) -> Outcome {
             Batch::<bf16>::new(rig, Case { cache: Cache::Paged(page), packed, window: Some(50), ..case })?;
         assert_eq!(rig.stream.download(&batch.table)?[..250 / page], vec![-1; 250 / page]);
         rig.check(&batch.op(), batch.shape, PACKED)?;
+    }
+    Ok(())
+}
+
+fn an_empty_call_takes_a_list(rig: &Rig) -> Outcome {
+    for [batch, queries] in [[0, 1], [1, 0], [3, 0]] {
+        let query = rig.stream.zeros::<bf16, 4>([batch, queries, 8, 128])?;
+        let (cache, mut output) = (rig.stream.zeros([batch, 40, 2, 128])?, rig.stream.zeros(query.shape())?);
+        let op = Attention::new(&query, &cache, &cache);
+        let mut list = WorkList::new(&rig.stream, &op)?;
+        list.update(&rig.stream, &op)?;
+        op.work_list(&list).launch(&rig.stream, &mut output)?;
+        assert_eq!(rig.stream.download(&output)?, []);
     }
     Ok(())
 }

@@ -86,7 +86,7 @@ impl<T: Half, const KEYS: usize, const KEY_TILES: usize, const ATOMS: usize, con
         if GENERAL {
             let mut tiles = 0;
             while let Some(steps) = self.next_posted(tiles) {
-                if self.has_rows(&steps) {
+                if self.has_rows_from(&steps, self.rows()[0]) {
                     self.attend::<DIM_TILES>(steps)
                 } else {
                     self.sit_out(&steps)
@@ -128,10 +128,10 @@ impl<T: Half, const KEYS: usize, const KEY_TILES: usize, const ATOMS: usize, con
         [self.index * CONSUMER_ROWS, (self.index + 1) * CONSUMER_ROWS - 1]
     }
 
-    /// Whether any of this consumer's rows is real. The first consumer always has some.
-    fn has_rows(&self, steps: &Steps) -> bool {
+    /// Whether any of the tile's rows from `row` on is real. The first always is.
+    fn has_rows_from(&self, steps: &Steps, row: u32) -> bool {
         let work = Work::posted(steps.posted);
-        let [first, _] = self.params.schedule.queries(&work, self.rows());
+        let [first, _] = self.params.schedule.queries(&work, [row; 2]);
         warp::broadcast((first < work.split.sequence.queries).into(), 0) == 1
     }
 
@@ -251,6 +251,16 @@ impl<T: Half, const KEYS: usize, const KEY_TILES: usize, const ATOMS: usize, con
     ) -> ([f32; 2], Weights) {
         self.clear_stale_values(steps, NamedBarrier::sync);
         let (mut key, mut v_in_use) = (steps.keys[1], self.pipelines.v.peek());
+        // A decode step seldom has more than a warp's upper rows, and `exp2` is a third of its time.
+        let has_lower_rows = !GENERAL || self.has_rows_from(steps, self.rows()[0] + 8);
+        let exp2_and_sum = |softmax: &mut Softmax, exponents: &mut [AccFragment]| {
+            if has_lower_rows {
+                softmax.exp2_and_sum(exponents);
+            } else {
+                thread::keep_branch();
+                softmax.exp2_and_sum_row(exponents, 0);
+            }
+        };
         loop {
             q.release_if(key <= steps.keys[0]);
             let correction = self.update_max(softmax, steps, key);
@@ -261,14 +271,14 @@ impl<T: Half, const KEYS: usize, const KEY_TILES: usize, const ATOMS: usize, con
             // `opaque` keeps the compiler from peeling the first iteration.
             v_in_use.release_if(thread::opaque(key) < steps.keys[1]);
             if key <= steps.keys[0] {
-                softmax.exp2_and_sum(&mut exponents);
+                exp2_and_sum(softmax, &mut exponents);
                 return (correction, narrow::<T>(&exponents));
             }
             key -= KEYS as u32;
             let k = self.pipelines.k.wait();
             turn(self.index).sync();
             self.start_qk(&q, &k);
-            softmax.exp2_and_sum(&mut exponents);
+            exp2_and_sum(softmax, &mut exponents);
             turn(self.index ^ 1).arrive();
             v_in_use = self.start_pv(output, correction, &narrow::<T>(&exponents));
             wgmma::wait::<1>();

@@ -38,9 +38,10 @@ pub fn produce<T: Half, const KEYS: usize, const ATOMS: usize, const GENERAL: bo
             continue;
         }
         let (first_key, mut key) = (work.split.keys[0], work.last_step(KEYS as u32));
-        let load = |pipeline: &mut Pipeline<Tile<T, KEYS, ATOMS>>, tensor: Tensor, key: u32| {
+        let mut page = 0;
+        let mut load = |pipeline: &mut Pipeline<Tile<T, KEYS, ATOMS>>, tensor: Tensor, key: u32| {
             if GENERAL {
-                return load_keys(params, pipeline, tensor, &work, key);
+                return load_keys(params, pipeline, tensor, (&work, key), &mut page);
             }
             let (tile, full) = pipeline.acquire();
             tile.load_boxes(tensor, [0, key, work.kv_head, work.split.sequence.index as u32], full);
@@ -98,23 +99,30 @@ fn load_queries<T: Half, const ATOMS: usize, const GENERAL: bool>(
 }
 
 /// The general kernel's step of K or V, with a lane for each box.
+///
+/// A load of page ids takes about as long as a step. So the lanes take the steps in turn, and all load their `page` at
+/// once.
 fn load_keys<T: Half, const KEYS: usize, const ATOMS: usize>(
     params: &Params,
     pipeline: &mut Pipeline<Tile<T, KEYS, ATOMS>>,
     tensor: Tensor,
-    work: &Work,
-    key: u32,
+    (work, key): (&Work, u32),
+    page: &mut u32,
 ) {
     let loader = KvLoader { problem: &params.problem, sequence: &work.split.sequence, kv_head: work.kv_head };
-    let row = warp::lane() << params.box_shift;
-    // The page ids are loaded first, so that the wait for the stage hides their latency.
-    let page = if row < KEYS as u32 { loader.page_of(key + row) } else { 0 };
+    // Keys from the step that loads the ids back to this step, and to this lane's.
+    let back = (work.last_step(KEYS as u32) - key) & ((warp::LANES << params.box_shift) - 1);
+    let row = (warp::lane() << params.box_shift) % KEYS as u32;
+    let own_back = (warp::lane() << params.box_shift) - row;
+    if back == 0 {
+        *page = loader.page_of(key.saturating_sub(own_back) + row);
+    }
     let (tile, full) = pipeline.acquire_part(size_of::<Tile<T, KEYS, ATOMS>>() as u32, warp::elect);
     warp::sync();
-    if row < KEYS as u32 {
+    if own_back == back {
         let policy =
             if params.schedule.reads_once(work) { CachePolicy::EvictFirst } else { CachePolicy::Normal };
-        loader.load_box((tile, row), tensor, [page, key + row], full, policy);
+        loader.load_box((tile, row), tensor, [*page, key + row], full, policy);
     }
     warp::sync();
 }

@@ -30,6 +30,8 @@ pub struct Layout {
     /// The start of the scratch memory that partial results may take.
     pub partial_bytes: usize,
     pub sequences: usize,
+    /// Whether the calls run it. If not, it is neither filled nor checked.
+    pub is_read: bool,
     /// The most queries and keys, the longest packed sequence, the window's reach, and the words of a tree mask.
     bounds: [u32; 6],
     /// Whether the queries are packed, and the keys.
@@ -105,6 +107,7 @@ impl Layout {
             queues,
             partial_bytes,
             sequences: sequences.count,
+            is_read: choice.reads_its_list(device),
             bounds: [sequences.queries, sequences.keys, sequences.longest, behind, ahead, scoring.tree.words],
             packed: [sequences.query_starts, sequences.key_starts].map(Address::is_some),
         })

@@ -26,7 +26,7 @@ const RECORD_WORDS: usize = RECORD_BYTES / size_of::<i32>();
 /// A list serves the calls that differ from the one that it was made for only in their data, scales, caps, biases and
 /// sinks, under the same setting of [batch invariance](crate::Device::set_batch_invariant). A call that needs other
 /// entries is refused, so a model with two windows needs two lists. If a call's lengths are not those of the last
-/// update, reading its output gives [`Error::Index`].
+/// update, reading its output gives [`Error::Index`], unless the call is so small that it does without the list.
 ///
 /// ```
 /// use ferrokern::{Attention, Op, WorkList, bf16};
@@ -74,6 +74,9 @@ impl WorkList {
         for operand in &operands {
             stream.require_usable(Argument(NAME, operand.name), operand.allocation)?;
         }
+        if !layout.is_read {
+            return Ok(());
+        }
         let (mut launcher, queues) =
             (Launcher::queueing(NAME, stream, operands), layout.queue_addresses(self.queues()));
         plan::write_list(&choice.problem, layout, (queues, self.spans()), &mut launcher)
@@ -94,8 +97,9 @@ impl WorkList {
         self.records.view().operand("work_list")
     }
 
+    /// Null if it is not filled.
     pub(super) fn spans(&self) -> Address {
-        self.records.view().address()
+        if self.layout.is_read { self.records.view().address() } else { Address::NULL }
     }
 
     pub(super) fn queues(&self) -> Address {
