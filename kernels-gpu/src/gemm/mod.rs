@@ -29,7 +29,9 @@ use ferrokern_simt::{Variant, bf16, e4m3, f16, kernels};
 use portable::{Fma, Rows16, Rows64, Rows128, TensorCores, block_scaled, weight_only};
 pub use problem::{Access, Format, Operand, Problem};
 pub use schedule::{Partition, STEP_UNITS, Schedule};
+use sm90::decoding::{self, DecodingParams};
 use sm90::{BlockScaled, Plain, Promoting};
+use weight_only_gemv::SHARE_BYTES;
 
 use crate::parts::schedule::NAIVE_THREADS;
 use crate::parts::weight::runs;
@@ -92,15 +94,29 @@ drivers! {
         body: gemv::run::<T, T>, targets: Both, threads: gemv::THREADS, blocks_per_sm: gemv::BLOCKS_PER_SM,
         shared_bytes: gemv::SHARED_BYTES,
     }
-    /// Hopper's product with a quantized weight that its producers decode.
-    pub static WEIGHT_ONLY_SM90: sm90::decoding::DecodingParams = weight_only_gemm_sm90<T in [f16, bf16]> {
-        body: sm90::decoding::run::<T>, targets: Hopper, threads: sm90::decoding::Kernel::<T>::THREADS, blocks_per_sm: 1,
+    /// Hopper's product with a quantized weight, in tiles of 16 rows.
+    pub static WEIGHT_ONLY_SM90_16: DecodingParams = weight_only_gemm_sm90_m16<T in [f16, bf16]> {
+        body: decoding::run::<T, 2>, targets: Hopper, threads: decoding::Kernel::<T, 2>::THREADS, blocks_per_sm: 1,
         shared_bytes: Variant::HOPPER_SHARED_BYTES,
     }
-    /// A few rows with a quantized weight.
-    pub static WEIGHT_ONLY_GEMV: weight_only_gemv::Params = weight_only_gemv<T in [f16, bf16]> {
-        body: weight_only_gemv::run::<T>, targets: Both, threads: weight_only_gemv::WARPS * LANES,
-        blocks_per_sm: weight_only_gemv::BLOCKS_PER_SM, shared_bytes: weight_only_gemv::SHARED_BYTES,
+    /// The same in tiles of 64.
+    pub static WEIGHT_ONLY_SM90_64: DecodingParams = weight_only_gemm_sm90_m64<T in [f16, bf16]> {
+        body: decoding::run::<T, 8>, targets: Hopper, threads: decoding::Kernel::<T, 8>::THREADS, blocks_per_sm: 1,
+        shared_bytes: Variant::HOPPER_SHARED_BYTES,
+    }
+    /// Up to 8 rows with a quantized weight.
+    pub static WEIGHT_ONLY_GEMV_8: weight_only_gemv::Params = weight_only_gemv_m8<T in [f16, bf16]> {
+        body: weight_only_gemv::run::<T, 1>, targets: Both, threads: weight_only_gemv::WARPS * LANES,
+        blocks_per_sm: weight_only_gemv::BLOCKS_PER_SM, shared_bytes: weight_only_gemv::WARPS * SHARE_BYTES,
+    }
+    /// The same for up to 16, once they are arranged.
+    pub static WEIGHT_ONLY_GEMV_16: weight_only_gemv::Params = weight_only_gemv_m16<T in [f16, bf16]> {
+        body: weight_only_gemv::run::<T, 2>, targets: Both, threads: weight_only_gemv::WARPS * LANES,
+        blocks_per_sm: weight_only_gemv::BLOCKS_PER_SM, shared_bytes: weight_only_gemv::WARPS * 2 * SHARE_BYTES,
+    }
+    /// Arranges them.
+    pub static ARRANGE: weight_only_gemv::Arrangement = weight_only_arrange<T in [u16]> {
+        body: weight_only_gemv::arrange, targets: Both, threads: NAIVE_THREADS, blocks_per_sm: 1, shared_bytes: 0,
     }
     /// Adds up the splits of a product, in order, and applies the epilogue.
     pub static SPLIT_K_REDUCE: split_k::Params = gemm_split_k_reduce<T in [f16, bf16, f32]> {

@@ -1,4 +1,4 @@
-//! The product of up to eight rows with a [regular](Weight::is_regular) quantized weight.
+//! The product of up to 16 rows with a [regular](Weight::is_regular) quantized weight.
 //!
 //! A block takes 16 rows of the weight as `mma`'s A operand: neighbours, or eight gates and their values. Its warps
 //! share K, so no split-K reduction is needed. A sum may take K in any order that both operands share, so each lane
@@ -6,7 +6,6 @@
 //! nothing passes through shared memory, and the input stays in L1.
 
 use core::array;
-use core::ops::Range;
 
 use ferrokern_simt::mma::{self, AccFragment};
 use ferrokern_simt::warp::{self, LANES};
@@ -15,79 +14,122 @@ use ferrokern_simt::{Address, Global, Half, Shared, Vector, thread};
 use super::epilogue::{Epilogue, Fusion};
 use super::schedule::TileOrigin;
 use crate::parts::fragment;
-use crate::parts::weight::{Row, UNIT, Weight};
+use crate::parts::schedule::{admit_and_await, thread_items};
+use crate::parts::vectors::opaque_pointer;
+use crate::parts::weight::rows::{Rows, Scales};
+use crate::parts::weight::{Codes, UNIT, Weight, Words};
 
-/// The most rows of input.
-pub const ROWS: usize = 8;
+/// Rows of input in a B operand. One kernel takes one such tile, and another two.
+pub const TILE_ROWS: usize = 8;
 /// Rows of the weight in a block. It has a whole number of those.
 pub const COLUMNS: usize = 16;
-/// Units of a row that a warp takes at a time.
+/// Units of a row that a quad of lanes takes at a time.
 pub const STEP_UNITS: u32 = 4;
 /// The most warps in a block.
 pub const WARPS: u32 = 14;
 /// An SM has registers for twice [`WARPS`].
 pub const BLOCKS_PER_SM: u32 = 2;
-pub(super) const SHARED_BYTES: u32 = WARPS * size_of::<Share>() as u32;
+/// The shared memory of a warp, for each tile.
+pub const SHARE_BYTES: u32 = size_of::<[f32; COLUMNS * TILE_ROWS]>() as u32;
 
-/// A warp's sums.
-type Share = [[f32; COLUMNS]; ROWS];
+/// Warps whose sums are loaded together.
+const BURST: u32 = 4;
+/// Vectors of input in a unit.
+const VECTORS: usize = UNIT / 8;
 
-/// The kernel's parameters.
+/// The kernels' parameters.
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct Params {
-    /// Its rows are aligned, and whole steps.
+    /// Its rows are aligned, and whole steps. For two tiles it is what [`arrange`] wrote.
     pub input: Address,
     /// In elements.
     pub row_stride: usize,
-    /// Units of a row whose scales each warp prefetches.
-    pub warp_units: u32,
+    /// Whether each two warps swap halves of their work, so that one has eight rows of the weight over both their
+    /// steps. Its loads then ask L2 for whole lines. Each half of the B operand serves one of the steps, so the input
+    /// has at most four rows, and both the steps and the warps are an even number.
+    pub swaps_halves: bool,
     /// Stands for the second operand.
     pub weight: Weight,
     /// What becomes of the sums.
     pub epilogue: Epilogue,
 }
 
-pub(super) fn run<T: Half + Fusion>(params @ Params { weight, epilogue, warp_units, .. }: &Params) {
-    let (own_warp, own_row) = (warp::index(), fragment::row(0) as usize);
-    let origin_of = |block: u32| TileOrigin {
-        batch: [0; 2],
-        row: 0,
-        column: (block as usize * COLUMNS) >> u32::from(epilogue.gated),
-    };
-    let origin = origin_of(thread::block());
-    let gap = if epilogue.gated { epilogue.columns as u32 as usize } else { COLUMNS / 2 };
-    let (row, first) = (weight.row(origin.column).below(own_row, weight.units), own_warp * STEP_UNITS);
-    let units = first..weight.units as u32;
-    let input = params.input.of::<T>().at(own_row.min(epilogue.rows - 1) * params.row_stride);
-    // The lanes of a quad take the upper and the lower row in turn, for two steps.
-    let own = row.below(warp::lane() as usize % 2 * gap, weight.units);
-    own.prefetch(first + warp::lane() / 2 % 2 * stride());
-    own.prefetch_scales(own_warp * warp_units..units.end.min((own_warp + 1) * warp_units));
-    thread::await_inputs();
+impl Params {
+    /// This lane's first row of the block's 16, and its place among the warps' turns at K.
+    fn own_weights(&self, warp: u32) -> (u32, u32) {
+        let quad = fragment::row(0);
+        if self.swaps_halves {
+            (warp % 2 * 8 + quad / 2 * 2, warp / 2 * 2 + quad % 2)
+        } else {
+            (2 * quad, warp)
+        }
+    }
 
-    epilogue.prefetch_addends::<T>(origin, if own_warp == 0 { 1 } else { 0 });
-    let mut acc = [0.0; 4];
-    row.specialize(|row| {
-        acc = multiply::<T>([row, row.below(gap, weight.units)], input.cast(), units.clone());
+    /// The row of input in a `column` of the B operand, and the turn that it serves.
+    fn input_in(&self, column: u32, warp: u32) -> (u32, u32) {
+        if self.swaps_halves { (column % 4, warp / 2 * 2 + column / 4) } else { (column, warp) }
+    }
+
+    /// Where this lane's first unit of the input starts.
+    fn own_input<T, const TILES: usize>(&self, warp: u32) -> Global<Vector<T>> {
+        let lane = fragment::opaque_lane();
+        if TILES == 2 {
+            return self.input.of().at(warp as usize * arranged(VECTORS, 0) + lane as usize);
+        }
+        let (row, turn) = self.input_in(lane / 4, warp);
+        let start =
+            self.input.of::<T>().at(row.min(self.epilogue.rows as u32 - 1) as usize * self.row_stride);
+        start.cast().at((turn * STEP_UNITS + lane % STEP_UNITS) as usize * VECTORS)
+    }
+
+    fn first_column(&self, block: u32) -> u32 {
+        (block * COLUMNS as u32) >> u32::from(self.epilogue.gated)
+    }
+}
+
+pub(super) fn run<T: Half + Fusion, const TILES: usize>(params @ Params { weight, epilogue, .. }: &Params) {
+    let (own_warp, mut acc) = (warp::index(), [[0.0; 4]; TILES]);
+    let (row, turn) = params.own_weights(own_warp);
+    let gap = if epilogue.gated { epilogue.columns as u32 } else { COLUMNS as u32 / 2 };
+    Rows::specialize(weight, params.first_column(thread::block()), row / 8 * gap + row % 8, |rows| {
+        let unit = thread::opaque(turn * STEP_UNITS + fragment::opaque_lane() % STEP_UNITS);
+        acc = multiply::<T, TILES>(rows, unit, opaque_pointer(params.own_input::<T, TILES>(own_warp)));
     });
 
     // The shuffles make ptxas recompute these, where it would keep them in registers across the loop.
-    let (own_warp, origin) = (warp::index(), origin_of(warp::broadcast(thread::block(), 0)));
-    let shares = Shared::<Share>::base();
-    for i in 0..acc.len() {
-        shares.at(own_warp).get(fragment::column(0) + i as u32 % 2).get(fragment::row(i / 2)).store(acc[i]);
+    let (own_warp, column) = (warp::index(), params.first_column(warp::broadcast(thread::block(), 0)));
+    let ((row, turn), origin) =
+        (params.own_weights(own_warp), TileOrigin { batch: [0; 2], row: 0, column: column as usize });
+    let share = |turn: u32, input_row: u32| {
+        Shared::<[f32; COLUMNS]>::base().at(turn * (TILES * TILE_ROWS) as u32 + input_row)
+    };
+    for (tile, i) in (0..2 * TILES).map(|index| (index / 2, index % 2)) {
+        let (input_row, input_turn) = params.input_in(fragment::column(tile) + i as u32, own_warp);
+        if input_turn == turn {
+            share(turn, input_row).get(row).cast().store([acc[tile][i], acc[tile][2 + i]]);
+        }
+    }
+    // Reading the epilogue's parameters now hides their cache misses, and those of its operands, behind the barrier.
+    let terms = if own_warp == 0 { epilogue.terms::<T>(origin) } else { Default::default() };
+    if own_warp == 0 && epilogue.has_addends {
+        epilogue.prefetch_addends::<T>(origin, 1);
     }
     thread::sync_block();
     if own_warp == 0 {
-        let terms = epilogue.terms::<T>(origin);
-        let total: [AccFragment; 2] = (0..thread::threads() / LANES).fold([[0.0; 4]; 2], |total, warp| {
-            array::from_fn(|tile| {
-                let place = shares.at(warp).get(fragment::row(0)).get(fragment::column(tile));
-                let pair: [f32; 2] = place.cast().load();
-                [total[tile][0] + pair[0], total[tile][1] + pair[1], 0.0, 0.0]
-            })
-        });
+        let mut total = [[0.0; 4]; 2];
+        for first in (0..thread::threads() / LANES).step_by(BURST as usize) {
+            thread::keep_rolled();
+            for (turn, index) in
+                (0..BURST * 2 * TILES as u32).map(|i| (first + i % BURST, (i / BURST) as usize))
+            {
+                let (tile, half) = (index % 2, index / 2);
+                let place = share(turn, fragment::row(half)).get(fragment::column(tile));
+                let pair: [f32; 2] =
+                    if turn < thread::threads() / LANES { place.cast().load() } else { [0.0; 2] };
+                (0..2).for_each(|i| total[tile][2 * half + i] += pair[i]);
+            }
+        }
         if epilogue.gated {
             epilogue.finish::<T, 1>(|second| [total[usize::from(second)]], terms, origin);
         } else {
@@ -96,34 +138,106 @@ pub(super) fn run<T: Half + Fusion>(params @ Params { weight, epilogue, warp_uni
     }
 }
 
-/// Units from one of a warp's steps to the next. The warps take turns, so that memory serves long runs of each row.
-fn stride() -> u32 {
-    thread::threads() / LANES * STEP_UNITS
+/// The transposed product over a warp's steps, given this lane's first `unit` of the weight and of the `input`. The
+/// warps take turns, so that memory serves long runs of each row.
+#[inline(always)]
+fn multiply<T: Half, const TILES: usize>(
+    rows: Rows,
+    mut unit: u32,
+    mut input: Global<Vector<T>>,
+) -> [AccFragment; TILES] {
+    let stride = thread::threads() / LANES * STEP_UNITS;
+    let input_stride = stride as usize * if TILES == 1 { VECTORS } else { arranged(1, 0) };
+    // The registers cannot hold two steps of wider values, or with two tiles a table too.
+    let codes = rows.encoding().codes;
+    let words = codes.plane_words()[0] + codes.plane_words()[1];
+    let loads_ahead = if TILES == 1 { words <= 6 } else { words <= 4 && codes != Codes::Iq4Nl };
+    // No launch writes a weight.
+    let (mut acc, mut next) = ([[0.0; 4]; TILES], thread::ahead_of_inputs(|| rows.load(unit)));
+    thread::await_inputs();
+    loop {
+        thread::keep_rolled();
+        let stored = next;
+        unit += stride;
+        let has_more = warp::ballot(unit < rows.units) != 0;
+        if has_more && loads_ahead {
+            next = rows.load(unit);
+        }
+        accumulate::<T, TILES>(&mut acc, &rows, stored, input);
+        if !has_more {
+            return acc;
+        } else if !loads_ahead {
+            next = rows.load(unit);
+        }
+        input = input.at(input_stride);
+    }
 }
 
-/// The transposed product over a warp's steps of `units`, given this lane's two rows of the weight and its row of the input.
+/// Adds the product of a step, given this lane's unit of both rows and of the `input`.
 #[inline(always)]
-fn multiply<T: Half>(rows: [Row; 2], input: Global<Vector<T>>, units: Range<u32>) -> AccFragment {
-    const VECTORS: usize = UNIT / 8;
-    let (mut acc, mut unit) = ([0.0; 4], units.start + warp::lane() % STEP_UNITS);
-    while unit < units.end {
-        thread::keep_rolled();
-        let stored = [rows[0].load(unit), rows[1].load(unit)];
-        let [upper, lower] =
-            [rows[0].encoding.decode::<T>(stored[0]), rows[0].encoding.decode::<T>(stored[1])];
-        for vector in 0..VECTORS {
-            // This XOR changes nothing, since no unit has its top bit set. It delays the later loads until some of a
-            // weight's two planes are decoded, which have taken the registers.
-            let is_late = vector >= VECTORS / 2 && rows[0].encoding.codes.plane_words()[1] > 0;
-            let unit = if is_late { unit ^ (unit & lower[7]) >> 31 } else { unit };
-            let words = input.at(unit as usize * VECTORS + vector).load().words;
-            for word in (0..2).map(|step| 2 * step) {
-                let pair = 4 * vector + word;
-                let weights = [upper[pair], lower[pair], upper[pair + 1], lower[pair + 1]];
-                mma::multiply::<T>(&mut acc, weights, [words[word], words[word + 1]]);
+fn accumulate<T: Half, const TILES: usize>(
+    acc: &mut [AccFragment; TILES],
+    rows: &Rows,
+    (words, scales): ([Words; 2], Scales),
+    input: Global<Vector<T>>,
+) {
+    let decoder = rows.encoding().for_products::<T>();
+    let factors = |row: usize| decoder.factors::<T>(scales.of(row).0, scales.of(row).1);
+    let factors = [factors(0), factors(1)];
+    for vector in 0..VECTORS {
+        // ptxas would start more work than the registers hold. It moves no load across a warp's barrier, and nothing
+        // across a branch, though this one is never taken: rows are whole steps.
+        match vector {
+            1 | 2 if TILES == 2 => warp::sync(),
+            3 if TILES == 2 && thread::opaque(rows.units) == 1 => return,
+            _ => {}
+        }
+        let place = |tile: usize| input.at(if TILES == 1 { vector } else { arranged(vector, tile) });
+        let inputs: [[u32; 4]; TILES] = array::from_fn(|tile| place(tile).load().words);
+        for half in 0..2 {
+            let pairs = [4 * vector + 2 * half, 4 * vector + 2 * half + 1];
+            let decode = |row: usize| decoder.pairs::<T, 2>(words[row], factors[row], pairs);
+            let ([a, c], [b, d]) = (decode(0), decode(1));
+            for tile in 0..TILES {
+                mma::multiply::<T>(
+                    &mut acc[tile],
+                    [a, b, c, d],
+                    [inputs[tile][2 * half], inputs[tile][2 * half + 1]],
+                );
             }
         }
-        unit += stride();
     }
-    acc
+}
+
+/// Where a step of an arranged input has the first lane's `vector` of a `tile`. The other lanes' follow.
+fn arranged(vector: usize, tile: usize) -> usize {
+    (vector * 2 + tile) * LANES as usize
+}
+
+/// The parameters of [`arrange`].
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Arrangement {
+    /// The input, as in [`Params`].
+    pub input: Address,
+    /// In elements.
+    pub row_stride: usize,
+    /// Those of the input.
+    pub rows: usize,
+    /// Where it goes, as two whole tiles.
+    pub target: Address,
+    /// Those of the target.
+    pub vectors: usize,
+}
+
+/// Copies the input into the order in which the lanes load it. As it lies, 16 rows would make L1 the limit.
+pub(super) fn arrange(Arrangement { input, row_stride, rows, target, vectors }: &Arrangement) {
+    admit_and_await();
+    for item in thread_items(*vectors) {
+        let (rest, lane) = (item / LANES as usize, item % LANES as usize);
+        let (step, vector, tile) = (rest / 2 / VECTORS, rest / 2 % VECTORS, rest % 2);
+        let row = input.of::<u16>().at((TILE_ROWS * tile + lane / 4).min(rows - 1) * row_stride);
+        let source = row.cast::<Vector<u16>>().at((step * STEP_UNITS as usize + lane % 4) * VECTORS + vector);
+        target.of().at(item).store(source.load());
+    }
 }

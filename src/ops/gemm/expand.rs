@@ -10,16 +10,18 @@ use super::tiling::{Family, Shape};
 use crate::Result;
 use crate::ops::Launcher;
 
-/// The most rows for which the portable kernel, and Hopper's, decode the weights as they multiply. Expanding the weights
-/// moves nine times their bytes, which pays only beyond this. The first is an estimate, and the second was measured
-/// on an H200 at 14336 × 4096.
-const MOST_ROWS_IN_REGISTERS: [usize; 2] = [128, 512];
 /// An expanded part is whole tiles of this many columns.
 const PART_STEP: usize = 128;
 
 /// The columns of the output whose weights to expand at a time, if that pays and any fit the scratch memory.
 pub fn part_columns(shape @ &Shape { k, gated, scratch_bytes, .. }: &Shape) -> Option<usize> {
-    let most_rows = MOST_ROWS_IN_REGISTERS[usize::from(shape.family == Family::Hopper)];
+    // Expanding the weights moves nine times their bytes, which pays only beyond these rows. Hopper's were measured on
+    // an H200 at 14336 × 4096, and the other is an estimate.
+    let most_rows = match (shape.family, shape.format) {
+        (Family::Hopper, Format::Int4) => 512,
+        (Family::Hopper, _) => 256,
+        _ => 128,
+    };
     let pays = shape.format.has_weight() && k > 0 && shape.rows > most_rows;
     let (columns, column_bytes) =
         (shape.columns >> u32::from(gated), (2 * (k.next_multiple_of(UNIT) + 1)) << u32::from(gated));

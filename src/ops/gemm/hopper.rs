@@ -64,7 +64,8 @@ pub fn can_address(call: &Call) -> bool {
     match format {
         // Beside a quantized weight, the input comes in whole atoms.
         _ if format.has_weight() && !(2 * k).is_multiple_of(ROW_BYTES as usize) => false,
-        Format::WeightOnly => takes(a) && weight.is_regular(epilogue.gated),
+        // Each encoding has a main loop of its own, and a warpgroup's warps must run the same `wgmma`.
+        Format::WeightOnly => takes(a) && weight.is_regular(CONSUMER_ROWS as usize, epilogue.gated),
         Format::Int4 => takes(a) && takes_int4(),
         _ => takes(a) && takes(b),
     }
@@ -94,7 +95,7 @@ fn cut(call: &Call, operand: &Operand, part: BoxLayout, extent: [u32; 2], on: &L
     Ok((BoxLayout { rows, boxes, box_rows, box_atoms, step_k, axes, ..part }, maps))
 }
 
-/// What differs between the kernels of a 4-bit weight and the others.
+/// What differs between the kernels of a quantized weight and the others.
 struct Setup {
     b: Boxes,
     /// The output's boxes, if TMA stores it.
@@ -108,10 +109,22 @@ struct Setup {
 
 impl Setup {
     /// The accumulator is transposed, and is stored from the registers.
-    fn int4(call: &Call, tiling: &Tiling, b: BoxLayout, tiles: u32, launcher: &Launcher) -> Result<Self> {
-        let [values, scale_zero] = int4_boxes(&call.problem.weight);
+    fn transposed(
+        call: &Call,
+        tiling: &Tiling,
+        b: BoxLayout,
+        tiles: u32,
+        launcher: &Launcher,
+    ) -> Result<Self> {
+        let maps = match call.problem.format {
+            Format::Int4 => {
+                let [values, scale_zero] = int4_boxes(&call.problem.weight);
+                [launcher.tensor_map(&values)?, launcher.tensor_map(&scale_zero)?]
+            }
+            _ => Default::default(),
+        };
         Ok(Self {
-            b: (b, [launcher.tensor_map(&values)?, launcher.tensor_map(&scale_zero)?]),
+            b: (b, maps),
             output: None,
             width: tiling.rows,
             is_tall: tiling.rows > 16,
@@ -132,10 +145,7 @@ impl Setup {
         launcher.slow_if(is_unaligned && problem.a.rows > FEW_ROWS, &slow_path::UNALIGNED_PRODUCT);
         let waves = tiles.div_ceil(launcher.properties().sm_count / tiling.cluster.blocks());
         Ok(Self {
-            b: match problem.format {
-                Format::WeightOnly => (b, Default::default()),
-                _ => cut(call, &problem.b, b, [tiling.width, tiling.atoms], launcher)?,
-            },
+            b: cut(call, &problem.b, b, [tiling.width, tiling.atoms], launcher)?,
             output,
             width: tiling.width,
             is_tall: tiling.rows > CONSUMER_ROWS,
@@ -165,9 +175,9 @@ pub fn launch(call: &Call, shape: &Shape, tiling: &Tiling, launcher: &mut Launch
     };
     let (a, a_maps) = cut(call, &problem.a, a, [a_rows, atoms], launcher)?;
     let schedule = Schedule::new(shape.batches, [shape.rows, epilogue.columns], tiling.partition(shape));
-    let Setup { b: (b, b_maps), output, width, is_tall, clusters } = match shape.format {
-        Format::Int4 => Setup::int4(call, tiling, b, schedule.tiles.count, launcher)?,
-        _ => Setup::strided(call, tiling, b, schedule.tiles.count, launcher)?,
+    let Setup { b: (b, b_maps), output, width, is_tall, clusters } = match shape.format.has_weight() {
+        true => Setup::transposed(call, tiling, b, schedule.tiles.count, launcher)?,
+        false => Setup::strided(call, tiling, b, schedule.tiles.count, launcher)?,
     };
     let params = sm90::Params {
         a_maps,
@@ -193,7 +203,8 @@ pub fn launch(call: &Call, shape: &Shape, tiling: &Tiling, launcher: &mut Launch
         Format::E4m3Blocks => [&gemm::BLOCK_SCALED_SM90_64, &gemm::BLOCK_SCALED_SM90_128],
         Format::Int4 => [&gemm::INT4_SM90_16, &gemm::INT4_SM90_64],
         Format::WeightOnly => {
-            let launch = launcher.blocks_of(&gemm::WEIGHT_ONLY_SM90, call.kind, clusters as usize);
+            let kernel = [&gemm::WEIGHT_ONLY_SM90_16, &gemm::WEIGHT_ONLY_SM90_64][usize::from(is_tall)];
+            let launch = launcher.blocks_of(kernel, call.kind, clusters as usize);
             let params = sm90::decoding::DecodingParams { params, weight: problem.weight };
             // SAFETY: as below.
             return unsafe { launcher.launch(launch.with_shared_bytes(bytes), &params) };

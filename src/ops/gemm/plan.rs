@@ -33,7 +33,7 @@ fn launch(call: &Call, shape: Shape, launcher: &mut Launcher) -> Result<()> {
     if gemv::suits(call, &shape) {
         return gemv::launch(call, launcher);
     }
-    if weight_only::gemv::suits(call) {
+    if weight_only::gemv::suits(call, &shape) {
         return weight_only::gemv::launch(call, launcher);
     }
     if let Some(width) = expand::part_columns(&shape) {

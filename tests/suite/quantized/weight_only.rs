@@ -9,6 +9,7 @@ use super::PACKED;
 use crate::support::{Outcome, Placement, Rig, Samples, Suite, assert_all, assert_refused, bits, named};
 
 pub fn register(suite: &mut Suite) {
+    suite.add("a_warpgroup_takes_one_encoding", a_warpgroup_takes_one_encoding);
     for_floats!(suite, every_format_at_every_height; f16 bf16);
     for_floats!(suite, regular_weights_take_their_own_kernels; f16 bf16);
     for_floats!(suite, an_odd_width_is_split; f16 bf16);
@@ -172,18 +173,42 @@ fn regular_weights_take_their_own_kernels<T: Float>(rig: &Rig) -> Outcome {
     let regular = formats().filter(|format| !matches!(format, Format::ActOrder(_)));
     for (index, format) in regular.enumerate() {
         // The last two have ragged tiles, and where the format allows it a ragged step.
-        let small = [[1 + index % 8, 32, 768], [9, 21, 256], [70, 130, 192]];
-        let large = [[[1, 4096, 14336], [8, 14336, 1024], [64, 1000, 4096], [200, 20_000, 512]][index % 4]];
+        let small = [[1 + index % 8, 32, 768], [9 + index % 8, 32, 640], [9, 21, 256], [70, 130, 192]];
+        let large =
+            [[1, 4096, 14336], [8, 14336, 1024], [16, 4096, 4096], [64, 1000, 4096], [200, 20_000, 512]];
+        let large = [large[index % large.len()]];
         for [m, n, k] in rig.cases(&small, &large) {
             let k: usize =
                 if let Format::Gguf(kind) = format { k.next_multiple_of(kind.block_values()) } else { k };
             let (x, weight) = (rig.random::<T, 2>([m, k], PACKED), load(rig, &[(format, n)], k)?);
             let op = WeightOnlyLinear::new(&x, &weight);
             rig.check(&op, [m, n], PACKED).inspect_err(|_| eprintln!("{format:?} at {m} x {n} x {k}"))?;
-            let kernel = op.plan(&rig.blank([m, n], PACKED))?.launches[0].kernel;
-            assert_eq!(kernel.starts_with("weight_only_gemv"), m <= 8, "{format:?}: {kernel}");
-            assert_eq!(kernel.contains("sm90"), m > 8 && is_hopper, "{format:?}: {kernel}");
+            let plan = op.plan(&rig.blank([m, n], PACKED))?;
+            let runs = |name: &str| plan.launches.iter().any(|launch| launch.kernel.contains(name));
+            let is_gemv = m <= 8 || m <= 16 && n % 16 == 0 && !runs("int4");
+            assert_eq!(runs("weight_only_gemv"), is_gemv, "{format:?}: {plan}");
+            assert_eq!(runs("weight_only_arrange"), is_gemv && m > 8, "{format:?}: {plan}");
+            assert_eq!(runs("sm90"), !is_gemv && is_hopper, "{format:?}: {plan}");
         }
+    }
+    Ok(())
+}
+
+/// The PTX manual leaves it undefined if the warps of a warpgroup run different `wgmma`s.
+fn a_warpgroup_takes_one_encoding(rig: &Rig) -> Outcome {
+    for (rows, suits_hopper) in [(48, false), (64, true)] {
+        let weight = load::<f16>(
+            rig,
+            &[(Format::Gguf(GgufType::Q4_K), rows), (Format::Gguf(GgufType::Q6_K), 32)],
+            256,
+        )?;
+        let plan = WeightOnlyLinear::new(&rig.random([24, 256], PACKED), &weight)
+            .plan(&rig.blank([24, rows + 32], PACKED))?;
+        assert_eq!(
+            plan.launches[0].kernel.contains("sm90"),
+            suits_hopper && rig.arch == Arch::Sm90,
+            "{plan}"
+        );
     }
     Ok(())
 }
@@ -209,6 +234,7 @@ fn mixed_parts_with_every_epilogue<T: Float>(rig: &Rig) -> Outcome {
         (vec![(ActOrder(32), 3), (ActOrder(32), 67)], 77),
         (vec![(Gptq(4, 64), 66), (Awq(64), 6)], 128),
         (vec![(Gguf(Q4_K), 32), (Gguf(Q2_K), 0), (Gguf(Q6_K), 16), (Gguf(MXFP4), 48)], 512),
+        (vec![(Gguf(Q4_K), 64), (Gguf(Q6_K), 22)], 256),
         (vec![(Gguf(Q4_K), 72), (Gguf(Q4_K), 72)], 4352),
     ];
     for (parts, k) in weights {
@@ -337,13 +363,16 @@ fn weight_only_calls<T: Float>(samples: &Samples) -> Outcome {
     let rig = samples.rig;
     let nested = [(Gguf(Q2_K), 9), (Gguf(Q5_K), 30), (Gguf(Q6_K), 24), (Gguf(IQ4_NL), 9)];
     let plain = [(Gguf(MXFP4), 9), (Gguf(Q4_1), 30), (Gptq(8, 64), 24), (E4m3([4, 128]), 9)];
-    let regular = [(Gguf(Q4_K), 48), (Gguf(Q6_K), 32)];
+    let regular = [(Gguf(Q4_K), 64), (Gguf(Q6_K), 32)];
     for (parts, m, k) in [
         (&nested[..], 3, 2304),
         (&plain, 24, 544),
         (&[(ActOrder(32), 72)], 3, 77),
         (&plain, 129, 96),
         (&regular, 3, 1024),
+        (&regular, 7, 1024),
+        (&regular, 12, 1024),
+        (&[(Gguf(Q4_K), 64), (Gguf(Q6_K), 30)], 12, 512),
         (&regular, 24, 1024),
     ] {
         let (m, weight) = (samples.rows(m), load::<T>(rig, parts, k)?);

@@ -1,10 +1,10 @@
 //! A consumer warpgroup, and what a main loop must give the driver.
 
-use ferrokern_simt::warp;
 use ferrokern_simt::wgmma::Accumulator;
+use ferrokern_simt::{thread, warp};
 
 use super::params::Params;
-use super::producer::Loader;
+use super::producer::{Loader, Strided};
 use super::store::Output;
 use crate::gemm::epilogue::Fusion;
 use crate::gemm::schedule::Work;
@@ -22,11 +22,32 @@ pub trait MainLoop {
     type LoaderA: Loader<Source = ()>;
     type LoaderB: Loader;
 
+    /// Waits for the previous kernel, multiplies a tile and stores it.
+    fn consume<F: Fusion, const N: usize>(
+        consumer: &mut Consumer<N>,
+        b: &<Self::LoaderB as Loader>::Source,
+        output: &mut Output<F>,
+        work: Work,
+    );
+}
+
+/// A main loop over two strided operands, whose accumulator lies as the output does.
+pub trait Dense {
     /// Accumulates a tile's steps. The accumulator past the tile's width is left as it was.
     fn multiply<const TILES: usize>(consumer: &mut Consumer<TILES>, work: Work);
+}
 
-    /// Multiplies a tile and stores it, for an accumulator that lies as the output does.
-    fn consume<F: Fusion, const N: usize>(consumer: &mut Consumer<N>, output: &mut Output<F>, work: Work) {
+impl<M: Dense> MainLoop for M {
+    type LoaderA = Strided<false>;
+    type LoaderB = Strided<true>;
+
+    fn consume<F: Fusion, const N: usize>(
+        consumer: &mut Consumer<N>,
+        (): &(),
+        output: &mut Output<F>,
+        work: Work,
+    ) {
+        thread::await_inputs();
         // Recompute the warp index: no uniform register is free to hold it across the main loop.
         let origin = work.origin.moved(16 * warp::index(), 0);
         let loaded = output.prepare::<N>(origin);

@@ -8,9 +8,8 @@ use ferrokern_simt::wgmma::{self, Descriptor};
 use ferrokern_simt::{Float, e4m3, thread};
 
 use super::boxes::Axes;
-use super::consumer::{Consumer, MainLoop};
+use super::consumer::{Consumer, Dense};
 use super::params::CONSUMER_ROWS;
-use super::producer::Strided;
 use crate::gemm::schedule::Work;
 
 /// Widths are multiples of this.
@@ -27,10 +26,7 @@ pub const fn takes_width(width: u32, mn_major: bool) -> bool {
 /// For 16-bit operands, or `f32` ones as TF32. The kernels for `i8` also take FP8 with fast accumulation.
 pub struct Plain<T>(PhantomData<T>);
 
-impl<T: Float> MainLoop for Plain<T> {
-    type LoaderA = Strided<false>;
-    type LoaderB = Strided<true>;
-
+impl<T: Float> Dense for Plain<T> {
     fn multiply<const TILES: usize>(consumer: &mut Consumer<TILES>, work: Work) {
         if const { size_of::<T>() == 1 } && !consumer.params.epilogue.has_i32_sums {
             return consumer.multiply::<e4m3>(work);
@@ -75,7 +71,7 @@ impl<const TILES: usize> Consumer<'_, TILES> {
         widths!(true, true: 8 16 24 32);
     }
 
-    pub(super) fn main_loop<T: Float, const WIDTH: usize, const A_MN_MAJOR: bool, const B_MN_MAJOR: bool>(
+    fn main_loop<T: Float, const WIDTH: usize, const A_MN_MAJOR: bool, const B_MN_MAJOR: bool>(
         &mut self,
         mut steps: u32,
         atom_bytes: [u32; 2],

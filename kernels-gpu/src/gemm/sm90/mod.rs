@@ -2,7 +2,7 @@
 //!
 //! - The first one or two warpgroups are consumers. Each multiplies 64 rows with `wgmma`, and runs their epilogue.
 //! - The next two warps are producers, which load B and A by TMA. In a cluster of two, each block multicasts half of
-//!   the shared operand. A quantized B may have several warps instead, which decode it.
+//!   the shared operand. The consumers may load a quantized B themselves instead.
 //! - A stage's full barrier completes when all producers have arrived and their bytes have landed. Its empty barrier
 //!   takes an arrival from every consumer in the cluster, since either block's multicast writes the stage.
 //! - The consumers initialise those barriers, and one block or cluster barrier makes them visible.
@@ -21,6 +21,7 @@ mod params;
 mod producer;
 mod promoting;
 mod store;
+pub mod transposed;
 
 use core::cmp::Ordering;
 use core::marker::PhantomData;
@@ -42,8 +43,6 @@ use crate::parts::pipeline::{Pipeline, Registers, StageBarriers};
 
 /// The registers of a block whose accumulators are too wide for an even share.
 type WideBudget = Registers<40, 232, 2>;
-/// Those of a block whose producers decode.
-type DecodingBudget = Registers<104, 200, 1, 3>;
 
 /// A kernel with the main loop `M`, of which `BLOCKS` fit an SM. Each of its `CONSUMERS` has room for `TILES` × 8
 /// columns.
@@ -60,12 +59,11 @@ impl<M: MainLoop, F: Fusion, const CONSUMERS: u32, const TILES: usize, const BLO
 {
     const PRODUCERS: u32 = M::LoaderB::WARPS + 1;
     const IS_WIDE: bool = TILES > 16;
-    const DECODES: bool = M::LoaderB::WARPS > 1;
-    /// `setmaxnreg` acts on whole warpgroups, so with it the producers' last has idle warps.
-    pub const THREADS: u32 = match (Self::IS_WIDE, Self::DECODES) {
-        (true, _) => WideBudget::THREADS,
-        (_, true) => DecodingBudget::THREADS,
-        _ => CONSUMERS * wgmma::THREADS + Self::PRODUCERS * warp::LANES,
+    /// `setmaxnreg` acts on whole warpgroups, so with it the producers' has idle warps.
+    pub const THREADS: u32 = if Self::IS_WIDE {
+        WideBudget::THREADS
+    } else {
+        CONSUMERS * wgmma::THREADS + Self::PRODUCERS * warp::LANES
     };
     pub const BLOCKS_PER_SM: u32 = BLOCKS;
 
@@ -98,8 +96,6 @@ impl<M: MainLoop, F: Fusion, const CONSUMERS: u32, const TILES: usize, const BLO
         if warp / 4 >= CONSUMERS {
             if Self::IS_WIDE {
                 WideBudget::become_producer();
-            } else if Self::DECODES {
-                DecodingBudget::become_producer();
             }
             return match (warp - 4 * CONSUMERS).cmp(&M::LoaderB::WARPS) {
                 Ordering::Less => {
@@ -108,7 +104,10 @@ impl<M: MainLoop, F: Fusion, const CONSUMERS: u32, const TILES: usize, const BLO
                 Ordering::Equal => {
                     producer::produce::<M::LoaderA, CONSUMERS>(params, &(), pipeline, scheduler())
                 }
-                Ordering::Greater => params.await_barrier_init(),
+                Ordering::Greater => {
+                    params.await_barrier_init();
+                    Params::prefetch_epilogue();
+                }
             };
         }
         if warp::elect() {
@@ -117,15 +116,12 @@ impl<M: MainLoop, F: Fusion, const CONSUMERS: u32, const TILES: usize, const BLO
         params.await_barrier_init();
         if Self::IS_WIDE {
             WideBudget::become_consumer();
-        } else if Self::DECODES {
-            DecodingBudget::become_consumer();
         }
         let mut consumer =
             Consumer { params, pipeline, index: warp / 4, accumulator: Accumulator::<TILES>::ZERO };
         let mut output = store::Output::<F>::new(params, warp);
         for work in scheduler() {
-            thread::await_inputs();
-            M::consume(&mut consumer, &mut output, Work { origin: work.origin.narrowed(), ..work });
+            M::consume(&mut consumer, b, &mut output, Work { origin: work.origin.narrowed(), ..work });
             // Unless the lanes reconverge here, ptxas may use no uniform registers in the main loop.
             warp::sync();
         }

@@ -1,7 +1,9 @@
 //! The parameters of the Hopper kernels.
 
+use core::mem::offset_of;
+
 use ferrokern_simt::tma::TensorMap;
-use ferrokern_simt::{cluster, thread};
+use ferrokern_simt::{cluster, thread, warp};
 
 use super::boxes::BoxLayout;
 use crate::gemm::epilogue::Epilogue;
@@ -57,6 +59,13 @@ impl Params {
     /// Columns of the output in a block's tile.
     pub(super) fn tile_columns(&self) -> u32 {
         self.width >> u32::from(self.epilogue.gated)
+    }
+
+    /// Has a warp bring what the epilogue reads into the constant cache. Those misses would delay a tile's first store.
+    pub(super) fn prefetch_epilogue() {
+        const LINE_BYTES: u32 = 64;
+        let [first, last] = [offset_of!(Self, stages) as u32, size_of::<Self>() as u32 - 4];
+        thread::prefetch_params((first + warp::lane() * LINE_BYTES).min(last));
     }
 
     /// Waits until the pipeline's barriers are initialised, in the whole cluster. Every warp calls this once.

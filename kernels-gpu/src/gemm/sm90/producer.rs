@@ -1,4 +1,6 @@
-//! The producers: one or more warps for each operand, which load it into every stage.
+//! The producers: a warp for each operand, which loads it into every stage.
+
+use core::marker::PhantomData;
 
 use ferrokern_simt::tma::{CachePolicy, ROW_BYTES, Tensor};
 use ferrokern_simt::{Mbarrier, Shared, cluster, thread, warp};
@@ -10,7 +12,7 @@ use crate::parts::pipeline::Pipeline;
 
 /// Brings one operand of one tile into the stages. A whole warp makes each call. Steps count from the tile's first.
 pub trait Loader {
-    /// The warps that share the operand, each of which arrives at a stage's full barrier.
+    /// The warps that it takes, each of which arrives at a stage's full barrier.
     const WARPS: u32 = 1;
     /// What it needs besides the parameters that every kernel has.
     type Source;
@@ -20,6 +22,23 @@ pub trait Loader {
     /// For each of `steps`, acquires a stage and starts filling its part of it. No load precedes its wait for the
     /// previous kernel. A tile that `IS_THIN` has one consumer, and so the shortest steps.
     fn load<const IS_THIN: bool>(&self, params: &Params, steps: u32, pipeline: &mut Pipeline<u8>);
+}
+
+/// For an operand that the consumers load themselves, from an `S`.
+pub struct Absent<S>(PhantomData<S>);
+
+impl<S> Loader for Absent<S> {
+    const WARPS: u32 = 0;
+
+    type Source = S;
+
+    fn new(_: &Params, _: &S, _: Work) -> Self {
+        Self(PhantomData)
+    }
+
+    fn prefetch(&self, _: &Params, _: u32) {}
+
+    fn load<const IS_THIN: bool>(&self, _: &Params, _: u32, _: &mut Pipeline<u8>) {}
 }
 
 /// The whole warp runs the loop, so that ptxas keeps its counters in uniform registers.

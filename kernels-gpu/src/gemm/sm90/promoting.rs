@@ -10,9 +10,8 @@ use ferrokern_simt::tma::ROW_BYTES;
 use ferrokern_simt::wgmma::{self, Accumulator, Descriptor};
 use ferrokern_simt::{e4m3, thread, warp};
 
-use super::consumer::{Consumer, MainLoop};
+use super::consumer::{Consumer, Dense};
 use super::params::{CONSUMER_ROWS, Params};
-use super::producer::Strided;
 use crate::gemm::schedule::Work;
 
 /// How the sum of an atom joins the total. The whole warp calls each method.
@@ -53,10 +52,7 @@ impl Promotion for Unscaled {
 /// It has kernels of its own: beside the plain main loops, ptxas serialises the `wgmma`s.
 pub struct Promoting<P = Unscaled>(PhantomData<P>);
 
-impl<P: Promotion> MainLoop for Promoting<P> {
-    type LoaderA = Strided<false>;
-    type LoaderB = Strided<true>;
-
+impl<P: Promotion> Dense for Promoting<P> {
     fn multiply<const TILES: usize>(consumer: &mut Consumer<TILES>, work: Work) {
         // Recompute this, since no register is free to hold it from one tile to the next.
         consumer.index = warp::index() / 4;

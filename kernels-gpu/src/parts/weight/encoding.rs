@@ -3,10 +3,10 @@
 use core::array;
 
 use ferrokern_simt::math::{fma, permute_bytes};
-use ferrokern_simt::quantized::{decode_bytes, decode_nibbles, pack_scale_zero};
-use ferrokern_simt::{Float, ScalarKind, e4m3, f16, thread};
+use ferrokern_simt::quantized::{decode_bytes, decode_nibbles, multiply_bf16_pairs, pack_scale_zero};
+use ferrokern_simt::{Float, ScalarKind, bf16, e4m3, f16, thread, warp};
 
-use super::{Affine, Codes, Scaling, UNIT, Unit, Words, byte_place};
+use super::{Affine, Codes, FP4_FACTOR, Scaling, UNIT, Unit, Words, byte_place, fp4_pair};
 
 /// A unit's values, two in a word.
 type Pairs = [u32; UNIT / 2];
@@ -72,67 +72,188 @@ impl Encoding {
         16 * codes as u32 + scaling as u32
     }
 
-    pub(crate) fn decode<T: Float>(self, unit @ Unit { words, coarse, fine }: Unit) -> Pairs {
-        if let Some(scale_zero) = self.scale_zero::<T>(unit) {
-            if self.codes == Codes::Bits4 {
-                let nibbles = |(word, byte): (usize, usize)| words[word / 2] >> (4 * (word % 2) + 8 * byte);
-                return array::from_fn(|pair| decode_nibbles::<T>(nibbles(byte_place(2 * pair)), scale_zero));
+    pub(crate) fn decode<T: Float>(self, Unit { words, coarse, fine }: Unit) -> Pairs {
+        let by = |method: Method| {
+            let decoder = Decoder { encoding: self, method };
+            decoder.pairs::<T, _>(words, decoder.factors::<T>(coarse, fine), array::from_fn(|pair| pair))
+        };
+        match self.method::<T>() {
+            Method::InPairs => by(Method::InPairs),
+            Method::Fp4 => by(Method::Fp4),
+            Method::Fp8 => {
+                thread::keep_branch();
+                by(Method::Fp8)
             }
-            let bytes = self.codes.unpack(words);
-            return array::from_fn(|pair| decode_bytes::<T>(pair_of(bytes, pair), scale_zero));
+            Method::Fused => by(Method::Fused),
+            Method::Subtracting => by(Method::Subtracting),
         }
-        let half = |bits: u16| Float::to_f32(f16::from_bits(bits));
-        let Affine { zero, scales, offsets } = self.scaling.decode(self.zero, coarse, fine, half);
-        if self.codes == Codes::E4m3 {
-            thread::keep_branch();
-            return array::from_fn(|pair| {
-                let (word, byte) = byte_place(2 * pair);
-                let widened = e4m3::widen::<f16>(words[word])[byte];
-                T::to_word(|i| f16::from_word(widened, i) * e4m3::WIDEN_FACTOR * scales[0])
-            });
-        }
-        let bytes = self.codes.unpack(words);
-        if self.scaling.has_offsets() {
-            // A byte is also a subnormal `f16`, of 2⁻²⁴ times its value, which one instruction widens.
-            return array::from_fn(|pair| {
-                // A high nibble stays where it is, which saves its shift.
-                let ((word, byte), half) = (byte_place(2 * pair), pair / 8);
-                let (codes, scale) = match self.codes {
-                    Codes::Bits4 if word % 2 == 1 => (words[word / 2] >> (8 * byte) & 0x00f0_00f0, 1 << 20),
-                    _ => (pair_of(bytes, pair) & 0x00ff_00ff, 1 << 24),
-                };
-                let (codes, scale) = (thread::opaque(codes), scales[half] * scale as f32);
-                T::to_word(|i| fma(f16::from_word(codes, i), scale, offsets[half]))
-            });
-        }
-        /// A byte in the lowest bits of this float, 2²³, is added to its value.
-        const ANCHOR: u32 = 0x4b00_0000;
-        in_pairs::<T>(|k| {
-            let (word, byte) = byte_place(k);
-            let code = f32::from_bits(permute_bytes(bytes[word], ANCHOR, 0x7650 | byte as u32));
-            (code - f32::from_bits(ANCHOR | zero)) * scales[k / 16]
-        })
     }
 
-    /// The unit's packed scale and zero point, if `T` holds those and its codes exactly. Then it decodes in pairs.
-    fn scale_zero<T: Float>(self, Unit { coarse, fine, .. }: Unit) -> Option<u32> {
+    /// The quickest way for a product. It may lose the sign of a zero, and gives NaN for an infinite scale.
+    pub(crate) fn for_products<T: Float>(self) -> Decoder {
+        // With such a scale, its product with the zero point is exact, and so serves as an offset.
+        let is_short = self.scaling == Scaling::F16 || self.scaling == Scaling::SignedHalves;
+        let method = match self.method::<T>() {
+            Method::Subtracting if is_short => Method::Fused,
+            method => method,
+        };
+        Decoder { encoding: self, method }
+    }
+
+    fn method<T: Float>(self) -> Method {
         let is_f16 = T::KIND == ScalarKind::F16;
         let [plain, with_zero] =
             if is_f16 { [Scaling::F16, Scaling::F16Zero] } else { [Scaling::Bf16, Scaling::Bf16Zero] };
         let has_seven_bits = self.codes != Codes::Bits8 && self.codes != Codes::Iq4Nl;
-        let fits = self.codes != Codes::E4m3 && (is_f16 || T::KIND == ScalarKind::Bf16 && has_seven_bits);
-        let packed =
-            if self.scaling == plain { pack_scale_zero(T::KIND, self.zero as u8, fine) } else { coarse };
-        (fits && (self.scaling == plain || self.scaling == with_zero)).then_some(packed)
+        let fits = is_f16 || T::KIND == ScalarKind::Bf16 && has_seven_bits;
+        match self.codes {
+            Codes::E2m1 => Method::Fp4,
+            Codes::E4m3 => Method::Fp8,
+            _ if fits && (self.scaling == plain || self.scaling == with_zero) => Method::InPairs,
+            _ if self.scaling.has_offsets() => Method::Fused,
+            _ => Method::Subtracting,
+        }
     }
 }
 
-/// The unpacked codes of a `pair` of values, at the bottom of each half of a word.
-fn pair_of(bytes: Words, pair: usize) -> u32 {
-    let (word, byte) = byte_place(2 * pair);
-    bytes[word] >> (8 * byte)
+/// The arithmetic that decodes a value.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Method {
+    /// In pairs of the output's type, which holds the scale, the zero point and the codes exactly.
+    InPairs,
+    Fp4,
+    Fp8,
+    /// An `fma` with the scale and the offset.
+    Fused,
+    /// A subtraction of the zero point, then a multiplication by the scale.
+    Subtracting,
 }
 
-fn in_pairs<T: Float>(value: impl Fn(usize) -> f32) -> Pairs {
-    array::from_fn(|pair| T::to_word(|i| value(2 * pair + i)))
+/// What a unit's scales decode to. A method uses only some of the fields.
+#[derive(Clone, Copy)]
+pub(crate) struct Factors {
+    /// A packed scale and zero point, a pair of scales, or a zero point.
+    word: u32,
+    /// For each half of the unit.
+    scales: [f32; 2],
+    offsets: [f32; 2],
+}
+
+/// An encoding, with a method that suits it.
+#[derive(Clone, Copy)]
+pub(crate) struct Decoder {
+    encoding: Encoding,
+    method: Method,
+}
+
+impl Decoder {
+    #[inline(always)]
+    pub fn factors<T: Float>(self, coarse: u32, fine: u16) -> Factors {
+        let Encoding { scaling, zero, .. } = self.encoding;
+        let packed = |word: u32| Factors { word, scales: [0.0; 2], offsets: [0.0; 2] };
+        let affine = || scaling.decode(zero, coarse, fine, |bits| Float::to_f32(f16::from_bits(bits)));
+        match self.method {
+            Method::InPairs if scaling.has_zeros() => packed(coarse),
+            Method::InPairs => packed(pack_scale_zero(T::KIND, zero as u8, fine)),
+            Method::Fp4 => packed(u32::from(fine) * 0x1_0001),
+            Method::Fused => {
+                let Affine { zero, scales, offsets } = affine();
+                let offsets =
+                    if scaling.has_offsets() { offsets } else { scales.map(|it| -(zero as f32) * it) };
+                // A byte is also a subnormal `f16`, of 2⁻²⁴ times its value, which one instruction widens.
+                Factors { word: 0, scales: scales.map(|scale| scale * (1 << 24) as f32), offsets }
+            }
+            Method::Fp8 | Method::Subtracting => {
+                let Affine { zero, scales, offsets } = affine();
+                Factors { word: zero, scales, offsets }
+            }
+        }
+    }
+
+    /// The `factors` of the lane `source`, in as few shuffles as can be.
+    #[inline(always)]
+    pub fn broadcast(self, Factors { word, scales, offsets }: Factors, source: u32) -> Factors {
+        let (scaling, shuffle) = (self.encoding.scaling, |bits: u32| warp::broadcast(bits, source));
+        if self.method == Method::InPairs || self.method == Method::Fp4 {
+            return Factors { word: shuffle(word), scales, offsets };
+        }
+        let halves = |[first, second]: [f32; 2]| {
+            let first = f32::from_bits(shuffle(first.to_bits()));
+            [first, if scaling.has_halves() { f32::from_bits(shuffle(second.to_bits())) } else { first }]
+        };
+        let (word, scales) = (if scaling.has_zeros() { shuffle(word) } else { word }, halves(scales));
+        let offsets = match scaling.has_offsets() {
+            true => halves(offsets),
+            false => scales.map(|scale| -f32::from(self.encoding.zero) / (1 << 24) as f32 * scale),
+        };
+        Factors { word, scales, offsets }
+    }
+
+    /// The unit's pairs at `indices`.
+    #[inline(always)]
+    pub fn pairs<T: Float, const N: usize>(
+        self,
+        words: Words,
+        factors: Factors,
+        indices: [usize; N],
+    ) -> [u32; N] {
+        /// A byte in the lowest bits of this float, 2²³, is added to its value.
+        const ANCHOR: u32 = 0x4b00_0000;
+        let (codes, Factors { word: factor, scales, offsets }) = (self.encoding.codes, factors);
+        match self.method {
+            Method::InPairs if codes == Codes::Bits4 => each_pair(indices, |_, word, byte| {
+                decode_nibbles::<T>(words[word / 2] >> (4 * (word % 2) + 8 * byte), factor)
+            }),
+            Method::InPairs => {
+                let bytes = codes.unpack(words);
+                each_pair(indices, |_, word, byte| decode_bytes::<T>(bytes[word] >> (8 * byte), factor))
+            }
+            Method::Fp4 => each_pair(indices, |pair, _, _| {
+                let twice = multiply_bf16_pairs(fp4_pair(words, pair), u32::from(FP4_FACTOR) * 0x1_0001);
+                match T::KIND {
+                    ScalarKind::Bf16 => multiply_bf16_pairs(twice, factor),
+                    _ => T::to_word(|i| bf16::from_word(twice, i) * bf16::from_word(factor, 1)),
+                }
+            }),
+            Method::Fp8 => each_pair(indices, |_, word, byte| {
+                let widened = e4m3::widen::<f16>(Codes::E4m3.unpack(words)[word])[byte];
+                T::to_word(|i| f16::from_word(widened, i) * e4m3::WIDEN_FACTOR * scales[0])
+            }),
+            Method::Fused => {
+                let bytes = codes.unpack(words);
+                each_pair(indices, |pair, word, byte| {
+                    // A high nibble stays where it is, which saves its shift.
+                    let half = pair / 8;
+                    let (two, scale) = match (codes, word % 2) {
+                        (Codes::Bits4, 0) => (words[word / 2] >> (8 * byte) & 0x000f_000f, scales[half]),
+                        (Codes::Bits4, _) => {
+                            (words[word / 2] >> (8 * byte) & 0x00f0_00f0, scales[half] / 16.0)
+                        }
+                        _ => (permute_bytes(bytes[word], 0, 0x4240 + 0x0101 * byte as u32), scales[half]),
+                    };
+                    let two = thread::opaque(two);
+                    T::to_word(|i| fma(f16::from_word(two, i), scale, offsets[half]))
+                })
+            }
+            Method::Subtracting => {
+                let bytes = codes.unpack(words);
+                each_pair(indices, |pair, word, byte| {
+                    T::to_word(|i| {
+                        let code = permute_bytes(bytes[word], ANCHOR, 0x7650 | (byte + 2 * i) as u32);
+                        (f32::from_bits(code) - f32::from_bits(ANCHOR | factor)) * scales[pair / 8]
+                    })
+                })
+            }
+        }
+    }
+}
+
+/// What `decode` gives for each pair, given its index and the [`byte_place`] of its first value. The second is two
+/// bytes further on.
+#[inline(always)]
+fn each_pair<const N: usize>(indices: [usize; N], decode: impl Fn(usize, usize, usize) -> u32) -> [u32; N] {
+    array::from_fn(|i| {
+        let (word, byte) = byte_place(2 * indices[i]);
+        decode(indices[i], word, byte)
+    })
 }

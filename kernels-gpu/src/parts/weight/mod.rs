@@ -1,26 +1,27 @@
 //! A quantized weight on the device, and its decoding.
 //!
-//! Every format is repacked into four planes. Two hold the quantized values, row by row, and two their scales, with
-//! the rows innermost. The kinds of both are read at run time, so one kernel takes every format.
+//! Every format is repacked into four planes. Two hold the quantized values, and two their scales. The kinds of both are
+//! read at run time, so one kernel takes every format.
 
 mod codes;
 mod encoding;
+pub mod pipeline;
+pub(crate) mod rows;
 pub mod runs;
 mod scaling;
 
-use core::ops::Range;
-
-pub use codes::{Codes, E2M1_ZERO, IQ4_NL_ZERO, Words, byte_place};
+pub use codes::{Codes, FP4_FACTOR, IQ4_NL_ZERO, Words, byte_place, fp4_pair};
 pub use encoding::Encoding;
-use ferrokern_simt::{Address, Global, Vector, thread, warp};
+use ferrokern_simt::{Address, Global, Vector, thread};
 pub use scaling::{Affine, Scaling};
 
 use super::divisor::Divisor;
-use super::schedule::every;
-use super::vectors::{self, opaque_pointer};
+use super::vectors;
 
 /// A *unit* is this many neighbours in a row. No quantization group is smaller.
 pub const UNIT: usize = 32;
+/// Rows whose entries of the fine plane lie together.
+pub const FINE_ROWS: usize = 8;
 /// A fused projection has at most three, of Q, K and V.
 pub const MAX_PARTS: usize = 4;
 
@@ -39,15 +40,15 @@ pub struct Unit {
 pub struct Part {
     /// For each row and unit, its words.
     pub low: Address,
-    /// The same.
+    /// The same, for each [`Codes::high_rows`] rows.
     pub high: Address,
     /// For each group, a word for each row.
     pub coarse: Address,
-    /// For each unit, 16 bits for each row.
+    /// For each [`FINE_ROWS`] rows and each unit, 16 bits for each of those rows.
     pub fine: Address,
     /// Zero if the weight lacks this part.
     pub rows: usize,
-    /// The rows that those two planes have room for. It is a multiple of four, and below 2³⁰.
+    /// The rows that the planes have room for. It is a multiple of [`FINE_ROWS`], and below 2³⁰.
     pub stride: usize,
     /// Units in a group.
     pub group: Divisor<u32>,
@@ -74,29 +75,51 @@ pub(crate) struct Row {
     high: Global<u32>,
     coarse: Global<u32>,
     fine: Global<u16>,
-    /// The bytes from one group or unit to the next in those two planes. In 32 bits, an address takes one instruction.
-    pitches: [u32; 2],
+    /// The bytes from one group to the next in the coarse plane. In 32 bits, an address takes one instruction.
+    pitch: u32,
     group: Divisor<u32>,
     pub encoding: Encoding,
 }
 
+/// Where the first unit of `row` is, in a plane with `units` a row in which a power of two of `rows` alternate.
+pub fn interleaved(row: usize, rows: usize, units: usize) -> usize {
+    (row & !(rows - 1)) * units + (row & (rows - 1))
+}
+
+impl Part {
+    fn row(&self, row: usize, units: usize) -> Row {
+        let Self { low, high, coarse, fine, stride, group, encoding, .. } = *self;
+        let high_units = interleaved(row, encoding.codes.high_rows(), units);
+        Row {
+            low: low.of().at(row * units),
+            high: high.of().at(high_units * encoding.codes.plane_words()[1] as usize),
+            coarse: coarse.of().at(row),
+            fine: fine.of().at(interleaved(row, FINE_ROWS, units)),
+            pitch: 4 * stride as u32,
+            group,
+            encoding,
+        }
+    }
+}
+
 impl Weight {
-    /// Whether any 16 rows from a multiple of 16 share an encoding that has loops of its own,
-    /// and in a `gated` product share it with their values.
-    pub fn is_regular(&self, gated: bool) -> bool {
+    /// Whether the rows of each tile of `tile_rows` share an encoding that has loops of its own, and in a `gated`
+    /// product share it with their values, which start at an even row.
+    pub fn is_regular(&self, tile_rows: usize, gated: bool) -> bool {
         let parts = || self.parts.iter().filter(|part| part.rows > 0);
         !self.order.is_some()
             && self.units > 0
             && parts().all(|part| part.encoding.is_common())
-            && parts().rev().skip(1).all(|part| !gated && part.rows.is_multiple_of(16))
+            && parts().rev().skip(1).all(|part| !gated && part.rows.is_multiple_of(tile_rows))
+            && (!gated || self.rows().is_multiple_of(4))
     }
 
     pub(crate) fn rows(&self) -> usize {
         self.parts.iter().map(|part| part.rows).sum()
     }
 
-    /// `row` must exist.
-    pub(crate) fn row(&self, mut row: usize) -> Row {
+    /// The part that has `row`, which must exist, and the row's index there.
+    fn part_of(&self, mut row: usize) -> (Part, usize) {
         let mut part = self.parts[0];
         for next in 1..MAX_PARTS {
             if row >= part.rows {
@@ -105,10 +128,13 @@ impl Weight {
                 thread::keep_branch();
             }
         }
-        let Part { low, high, coarse, fine, stride, group, encoding, .. } = part;
-        let high = high.of().at(row * self.units * encoding.codes.plane_words()[1] as usize);
-        let (low, coarse, fine) = (low.of().at(row * self.units), coarse.of().at(row), fine.of().at(row));
-        Row { low, high, coarse, fine, pitches: [4, 2].map(|bytes| bytes * stride as u32), group, encoding }
+        (part, row)
+    }
+
+    /// `row` must exist.
+    pub(crate) fn row(&self, row: usize) -> Row {
+        let (part, row) = self.part_of(row);
+        part.row(row, self.units)
     }
 
     /// The column that a `packed` one stands for.
@@ -123,36 +149,16 @@ impl Row {
     }
 
     pub fn high(&self, unit: u32) -> Global<u32> {
-        self.high.at(unit as usize * self.encoding.codes.plane_words()[1] as usize)
+        let codes = self.encoding.codes;
+        self.high.at(unit as usize * (codes.high_rows() as u32 * codes.plane_words()[1]) as usize)
     }
 
     pub fn coarse(&self, unit: u32) -> Global<u32> {
-        self.coarse.cast::<u8>().at(self.group.div_rem(unit).0 as usize * self.pitches[0] as usize).cast()
+        self.coarse.cast::<u8>().at(self.group.div_rem(unit).0 as usize * self.pitch as usize).cast()
     }
 
     pub fn fine(&self, unit: u32) -> Global<u16> {
-        self.fine.cast::<u8>().at(unit as usize * self.pitches[1] as usize).cast()
-    }
-
-    /// [`Encoding::specialize`] for a row. Where the scaling fixes the group, that becomes a constant too.
-    #[inline(always)]
-    pub fn specialize(self, mut run: impl FnMut(Self)) {
-        self.encoding.specialize(|encoding| {
-            let group = encoding.scaling.group_units().map_or(self.group, Divisor::<u32>::new);
-            run(Self { encoding, group, ..self })
-        });
-    }
-
-    /// The row that is `rows` further on in the same part, of a weight with `units` a row.
-    pub fn below(&self, rows: usize, units: usize) -> Self {
-        let high = self.high.at(rows * units * self.encoding.codes.plane_words()[1] as usize);
-        Self {
-            low: opaque_pointer(self.low.at(rows * units)),
-            high: opaque_pointer(high),
-            coarse: opaque_pointer(self.coarse.at(rows)),
-            fine: opaque_pointer(self.fine.at(rows)),
-            ..*self
-        }
+        self.fine.at(unit as usize * FINE_ROWS)
     }
 
     pub fn load(&self, unit: u32) -> Unit {
@@ -171,34 +177,6 @@ impl Row {
             words: [a, b, c, d, e, f, g, h],
             coarse: vectors::load_bits(self.coarse(unit), has_coarse),
             fine: vectors::load_bits(self.fine(unit), has_fine) as u16,
-        }
-    }
-
-    /// Prefetches a unit's quantized values into L2. It need not exist.
-    pub fn prefetch(&self, unit: u32) {
-        let [low, high] = self.encoding.codes.plane_words();
-        if low > 0 {
-            self.low(unit).prefetch();
-        }
-        if high > 0 {
-            self.high(unit).prefetch();
-        }
-    }
-
-    /// Has a warp prefetch the scales of some `units`, for its even lanes' rows and its odd ones'. Each of those sets
-    /// lies together.
-    pub fn prefetch_scales(&self, units: Range<u32>) {
-        let [has_coarse, has_fine] = self.encoding.scaling.planes();
-        for unit in
-            every((units.start + warp::lane() / 2) as usize, warp::LANES as usize / 2, units.end as usize)
-        {
-            thread::keep_rolled();
-            if has_coarse {
-                self.coarse(unit as u32).prefetch();
-            }
-            if has_fine {
-                self.fine(unit as u32).prefetch();
-            }
         }
     }
 }

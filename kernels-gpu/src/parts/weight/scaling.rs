@@ -54,18 +54,28 @@ impl Scaling {
         }
     }
 
+    /// Whether the two halves of a unit have scales of their own.
+    pub(super) fn has_halves(self) -> bool {
+        self == Self::NestedHalves || self == Self::SignedHalves
+    }
+
+    /// Whether the planes hold the zero point.
+    pub(super) fn has_zeros(self) -> bool {
+        self == Self::F32Zero || self == Self::F16Zero || self == Self::Bf16Zero
+    }
+
     /// Whether it has offsets. Then its scales derive from an `f16`, and it has no zero point.
     pub(super) fn has_offsets(self) -> bool {
         self == Self::Nested || self == Self::NestedHalves || self == Self::F16Offset
     }
 
-    /// `zero` applies unless the planes have one. `half` widens the bits of an `f16`, which the host does in its own way.
+    /// `zero` applies unless the planes have one. `half` widens the bits of an `f16`, as the host does it differently.
     #[inline]
     pub fn decode(self, zero: u16, coarse: u32, fine: u16, half: impl Fn(u16) -> f32) -> Affine {
         // Adding -0 keeps the sign of a zero.
         let plain = |zero: u32, scale: f32| Affine { zero, scales: [scale; 2], offsets: [-0.0; 2] };
         let (zero, [first, second]) = (u32::from(zero), [0, 16].map(|shift| half((coarse >> shift) as u16)));
-        let field = |shift: u32, bits: u32| f32::from(fine >> shift & ((1 << bits) - 1));
+        let field = |shift: u32, bits: u32| (u32::from(fine) >> shift & ((1 << bits) - 1)) as f32;
         let own_zero = u32::from(unpack_scale_zero(coarse).0);
         match self {
             Self::F16 => plain(zero, half(fine)),
@@ -76,7 +86,7 @@ impl Scaling {
             Self::Bf16Zero => plain(own_zero, f32::from_bits(coarse & 0xffff_0000)),
             Self::F16Offset => Affine { offsets: [second; 2], ..plain(zero, first) },
             Self::Nested => {
-                Affine { offsets: [-second * field(8, 8); 2], ..plain(zero, first * field(0, 8)) }
+                Affine { offsets: [second * -field(8, 8); 2], ..plain(zero, first * field(0, 8)) }
             }
             Self::NestedHalves => Affine {
                 zero,

@@ -184,13 +184,16 @@ impl Memory {
         let needed =
             if shape.mn_major[0] { tiling.rows as usize } else { shape.rows.next_multiple_of(whole_boxes) };
         let a_rows = needed.min(tiling.rows as usize) as u32;
-        let b_rows =
-            if shape.format == Format::Int4 { sm90::int4::STAGE_ROWS } else { tiling.atoms * tiling.width };
+        let (b_rows, pipelines) = match shape.format {
+            Format::Int4 => (sm90::int4::STAGE_ROWS, 0),
+            Format::WeightOnly => (0, sm90::decoding::PIPELINES_BYTES),
+            _ => (tiling.atoms * tiling.width, 0),
+        };
         // The tensor cores read a whole tile's rows from each atom of A, and must stay inside the stage.
         let stage_rows = (tiling.atoms * a_rows + b_rows).max((tiling.atoms - 1) * a_rows + tiling.rows);
         let buffers = if shape.output_bytes == 2 && tiling.splits == 1 { tiling.buffers } else { 0 };
         let (fixed, stage_bytes) =
-            (BARRIER_BYTES + tiling.rows / 16 * buffers * BUFFER_BYTES, stage_rows * ROW_BYTES);
+            (BARRIER_BYTES + pipelines + tiling.rows / 16 * buffers * BUFFER_BYTES, stage_rows * ROW_BYTES);
         let stages = (tiling.shared_bytes.saturating_sub(fixed) / stage_bytes).min(MAX_STAGES);
         Self { a_rows, stages, stage_bytes, bytes: fixed + stages * stage_bytes }
     }

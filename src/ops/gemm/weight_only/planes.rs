@@ -1,25 +1,25 @@
 //! One part of a weight on the device: repacks it on all cores, and reads it back.
 
-use std::ops::Range;
+use std::sync::Mutex;
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use ferrokern_kernels::parts::divisor::Divisor;
-use ferrokern_kernels::parts::weight::{Codes, Encoding, Part, UNIT, byte_place};
+use ferrokern_kernels::parts::weight::{
+    Codes, Encoding, FINE_ROWS, FP4_FACTOR, Part, UNIT, byte_place, fp4_pair, interleaved,
+};
 use ferrokern_simt::Address;
 
 use super::formats::Reader;
-use crate::{Float, Result, Stream, Tensor, e4m3, f16, parallel};
+use crate::{Float, Result, Stream, Tensor, bf16, e4m3, f16, parallel};
 
-/// Rows that one core repacks together. Formats that store columns together then read whole cache lines.
-const BLOCK_ROWS: usize = 64;
-/// The values that are repacked before they are uploaded, which bounds the host's memory.
-const BATCH_VALUES: usize = 64 << 20;
+/// Rows that one core repacks and uploads together. Uploads take turns, and each costs some 40 µs besides its bytes.
+const BLOCK_ROWS: usize = 128;
 
 /// A weight's reader, with its rows.
 pub type Source<'a> = (&'a dyn Reader, usize);
 
 pub struct Planes {
-    /// The low, high, coarse and fine plane, each from a multiple of 16 bytes.
+    /// The low, high, fine and coarse plane, each from a multiple of 16 bytes.
     pub words: Tensor<i32, 1>,
     layout: Layout,
 }
@@ -32,16 +32,19 @@ struct Layout {
     group_units: usize,
 }
 
-/// The planes of some rows, in the same order as on the device.
-struct Block {
-    codes: [Vec<u32>; 2],
-    coarse: Vec<u32>,
-    fine: Vec<u16>,
+/// The rows from `first` that one core repacks, with their share of both planes of scales.
+struct Block<'a> {
+    first: usize,
+    fine: &'a mut [u16],
+    coarse: Vec<&'a mut [u32]>,
 }
+
+/// A block's part of the low and the high plane.
+type Buffers = [Vec<u32>; 2];
 
 impl Layout {
     fn stride(&self) -> usize {
-        self.rows.next_multiple_of(4)
+        self.rows.next_multiple_of(FINE_ROWS)
     }
 
     /// The words of a unit in the low and the high plane.
@@ -49,48 +52,76 @@ impl Layout {
         self.encoding.codes.plane_words().map(|words| words as usize)
     }
 
-    /// A row's entries in the coarse and the fine plane.
-    fn row_entries(&self) -> [usize; 2] {
-        let [coarse, fine] = self.encoding.scaling.planes().map(usize::from);
-        [coarse * self.units.div_ceil(self.group_units), fine * self.units]
+    /// The words that whole [`FINE_ROWS`] of `rows` take in the low, the high and the fine plane.
+    fn words_of(&self, rows: usize) -> [usize; 3] {
+        let ([low, high], units) = (self.unit_words(), rows * self.units);
+        [low * units, high * units, usize::from(self.encoding.scaling.planes()[1]) * units / 2]
     }
 
-    /// The first word of each plane, and the end.
+    /// The first word of the low, the high, the fine and the coarse plane, and the end.
     fn starts(&self) -> [usize; 5] {
-        let ([low, high], [coarse, fine]) =
-            (self.unit_words().map(|it| it * self.rows * self.units), self.row_entries());
-        let mut end = 0;
-        [0, low, high, coarse * self.stride(), fine * self.stride() / 2].map(|words| {
-            end += words.next_multiple_of(4);
+        let ([low, high, fine], mut end) = (self.words_of(self.stride()), 0);
+        let groups = usize::from(self.encoding.scaling.planes()[0]) * self.units.div_ceil(self.group_units);
+        [0, low, high, fine, groups * self.stride()].map(|words| {
+            end += words;
             end
         })
     }
 
-    fn repack(&self, reader: &dyn Reader, rows: Range<usize>) -> Block {
-        let (count, unit_words, [coarse, fine]) = (rows.len(), self.unit_words(), self.row_entries());
-        let codes = unit_words.map(|words| vec![0; count * self.units * words]);
-        let mut block = Block { codes, coarse: vec![0; count * coarse], fine: vec![0; count * fine] };
-        for unit in 0..self.units {
-            let group = unit / self.group_units;
-            for (index, row) in rows.clone().enumerate() {
-                let (codes, coarse, fine) = reader.read(row, unit);
-                let words = self.encoding.codes.pack(&codes);
-                for ((plane, len), words) in block.codes.iter_mut().zip(unit_words).zip(words.chunks(4)) {
-                    plane[(index * self.units + unit) * len..][..len].copy_from_slice(&words[..len]);
+    /// The index of a `row`'s `unit` in the low, the high and the fine plane.
+    fn places(&self, row: usize, unit: usize) -> [usize; 3] {
+        [1, self.encoding.codes.high_rows(), FINE_ROWS]
+            .map(|rows| interleaved(row, rows, self.units) + unit * rows)
+    }
+
+    /// Fills the block's scales, and `buffers` with its values. Rows of padding repeat the last.
+    fn repack(&self, sources: &[Source], block: Block, buffers: &mut Buffers) {
+        let Block { first, fine: fine_plane, coarse: mut lines } = block;
+        let own_rows = first..self.stride().min(first + BLOCK_ROWS);
+        let rows = Vec::from_iter(own_rows.map(|row| locate(sources, row.min(self.rows - 1))));
+        buffers.iter_mut().zip(self.words_of(rows.len())).for_each(|(buffer, words)| buffer.resize(words, 0));
+        let unit_words = self.unit_words();
+        // The units are read in the order in which they are stored.
+        let units = Vec::from_iter((0..self.units).map(|unit| (unit, unit / self.group_units)));
+        for run in units.chunks(if sources[0].0.is_transposed() { 1 } else { self.units }) {
+            for (index, &(reader, row)) in rows.iter().enumerate() {
+                for &(unit, group) in run {
+                    let ((values, coarse, fine), places) =
+                        (reader.read(row, unit, group), self.places(index, unit));
+                    let words = self.encoding.codes.pack(&values);
+                    for (i, plane) in buffers.iter_mut().enumerate() {
+                        // A copy whose length is not a constant would call `memcpy`.
+                        match (unit_words[i], words.as_chunks::<4>().0[i]) {
+                            (4, all) => plane.as_chunks_mut().0[places[i]] = all,
+                            (2, [first, second, ..]) => plane.as_chunks_mut().0[places[i]] = [first, second],
+                            (1, [first, ..]) => plane[places[i]] = first,
+                            _ => {}
+                        }
+                    }
+                    lines.get_mut(group).into_iter().for_each(|line| line[index] = coarse);
+                    fine_plane.get_mut(places[2]).into_iter().for_each(|entry| *entry = fine);
                 }
-                block.coarse.get_mut(group * count + index).into_iter().for_each(|entry| *entry = coarse);
-                block.fine.get_mut(unit * count + index).into_iter().for_each(|entry| *entry = fine);
             }
         }
-        block
+    }
+
+    /// Cuts the rows into blocks, and with them the fine and the coarse plane, which `scales` holds.
+    fn blocks<'a>(&self, scales: &'a mut [u32]) -> Vec<Block<'a>> {
+        let (fine, coarse) = scales.split_at_mut(self.words_of(self.stride())[2]);
+        let mut fine = cast_slice_mut(fine).chunks_mut(BLOCK_ROWS * self.units);
+        let block = |first| Block { first, fine: fine.next().unwrap_or_default(), coarse: Vec::new() };
+        let mut blocks = Vec::from_iter((0..self.rows).step_by(BLOCK_ROWS).map(block));
+        for line in coarse.chunks_mut(self.stride().max(1)) {
+            line.chunks_mut(BLOCK_ROWS).zip(&mut blocks).for_each(|(part, block)| block.coarse.push(part));
+        }
+        blocks
     }
 }
 
-/// Copies the entries of `count` rows into a `plane` whose rows from `first` they are.
-fn insert<V: Copy>(plane: &mut [V], stride: usize, first: usize, entries: &[V], count: usize) {
-    for (line, entries) in plane.chunks_mut(stride).zip(entries.chunks(count)) {
-        line[first..][..count].copy_from_slice(entries);
-    }
+/// The reader of a `row` of the stacked `sources`, and its row there.
+fn locate<'a>(sources: &[Source<'a>], row: usize) -> (&'a dyn Reader, usize) {
+    let (reader, rows) = sources[0];
+    if row < rows { (reader, row) } else { locate(&sources[1..], row - rows) }
 }
 
 impl Planes {
@@ -98,42 +129,28 @@ impl Planes {
     pub fn new(stream: &Stream, sources: &[Source], units: usize) -> Result<Self> {
         let ((encoding, group_units), rows) = (sources[0].0.encoding(), sources.iter().map(|it| it.1).sum());
         let layout = Layout { encoding, rows, units, group_units };
-        let (starts, stride) = (layout.starts(), layout.stride());
-        let mut words = stream.zeros([starts[4]])?;
-        let mut write = |start: usize, data: &[u32]| {
+        let starts = layout.starts();
+        let words = Mutex::new(stream.zeros([starts[4]])?);
+        let write = |start: usize, data: &[u32]| {
+            let mut words = words.lock().expect("a write does not panic");
             stream.write(words.view_mut().slice(0, start..start + data.len())?, cast_slice(data))
         };
-        let (mut scaling, mut first) = (vec![0u32; starts[4] - starts[2]], 0);
-        for &(reader, rows) in sources.iter().filter(|_| units > 0) {
-            let firsts = Vec::from_iter((0..rows).step_by(BLOCK_ROWS));
-            let block_values = BLOCK_ROWS * units * UNIT;
-            for batch in firsts.chunks(BATCH_VALUES.div_ceil(block_values)) {
-                let own_rows = |first: usize| first..rows.min(first + BLOCK_ROWS);
-                let repack =
-                    |firsts: &[usize]| firsts.iter().map(|&it| layout.repack(reader, own_rows(it))).collect();
-                for (block, &own) in
-                    parallel::map_groups(batch, batch.len() * block_values, repack).iter().zip(batch)
-                {
-                    for ((start, words), data) in
-                        starts.into_iter().zip(layout.unit_words()).zip(&block.codes)
-                    {
-                        write(start + first * units * words, data)?;
-                    }
-                    let ((coarse, fine), count) =
-                        (scaling.split_at_mut(starts[3] - starts[2]), own_rows(own).len());
-                    insert(coarse, stride, first, &block.coarse, count);
-                    insert(cast_slice_mut(fine), stride, first, &block.fine, count);
-                    first += count;
-                }
-            }
-        }
-        write(starts[2], &scaling)?;
-        Ok(Self { words, layout })
+        let mut scales = vec![0u32; starts[4] - starts[2]];
+        let blocks = if units > 0 { layout.blocks(&mut scales) } else { Vec::new() };
+        // Each core uploads its blocks from the same buffers, which bounds the host's memory and spares it page faults.
+        parallel::try_for_each(blocks, rows * units * UNIT, |buffers: &mut Buffers, block| {
+            let before = layout.words_of(block.first);
+            layout.repack(sources, block, buffers);
+            let mut planes = buffers.iter().enumerate().filter(|(_, data)| !data.is_empty());
+            planes.try_for_each(|(plane, data)| write(starts[plane] + before[plane], data))
+        })?;
+        write(starts[2], &scales)?;
+        Ok(Self { words: words.into_inner().expect("a write does not panic"), layout })
     }
 
     pub fn on_device(&self) -> Part {
         let (Layout { encoding, rows, group_units, .. }, start) = (self.layout, self.words.view().address());
-        let [low, high, coarse, fine, _] =
+        let [low, high, fine, coarse, _] =
             self.layout.starts().map(|words| Address(start.0 + 4 * words as u64));
         let (stride, group) = (self.layout.stride(), Divisor::<u32>::new(group_units as u32));
         Part { low, high, coarse, fine, rows, stride, group, encoding }
@@ -144,14 +161,14 @@ impl Planes {
         let (layout @ Layout { encoding, rows, units, group_units }, all) =
             (self.layout, stream.download(&self.words)?);
         let (all, starts, stride) = (cast_slice::<_, u32>(&all), layout.starts(), layout.stride());
-        let (coarse, fine) = (&all[starts[2]..starts[3]], cast_slice::<_, u16>(&all[starts[3]..]));
+        let (fine, coarse) = (cast_slice::<_, u16>(&all[starts[2]..starts[3]]), &all[starts[3]..]);
         for (row, unit) in (0..rows * units).map(|index| (index / units, index % units)) {
-            let mut words = [0; 8];
-            for ((words, len), start) in words.chunks_mut(4).zip(layout.unit_words()).zip(starts) {
-                words[..len].copy_from_slice(&all[start + (row * units + unit) * len..][..len]);
+            let (mut words, places) = ([0; 8], layout.places(row, unit));
+            for (plane, len) in layout.unit_words().into_iter().enumerate() {
+                words[4 * plane..][..len].copy_from_slice(&all[starts[plane] + places[plane] * len..][..len]);
             }
             let coarse = coarse.get(unit / group_units * stride + row).copied().unwrap_or_default();
-            let fine = fine.get(unit * stride + row).copied().unwrap_or_default();
+            let fine = fine.get(places[2]).copied().unwrap_or_default();
             let affine =
                 encoding.scaling.decode(encoding.zero, coarse, fine, |bits| f16::from_bits(bits).to_f32());
             let bytes = encoding.codes.unpack(words);
@@ -159,6 +176,10 @@ impl Planes {
                 let code = bytes[byte_place(k).0].to_le_bytes()[byte_place(k).1];
                 let steps = match encoding.codes {
                     Codes::E4m3 => e4m3::from_bits(code).to_f32(),
+                    Codes::E2m1 => {
+                        let [bits, factor] = [(fp4_pair(words, k / 2) >> (16 * (k % 2))) as u16, FP4_FACTOR];
+                        bf16::from_bits(bits).to_f32() * bf16::from_bits(factor).to_f32()
+                    }
                     _ => f32::from(code) - affine.zero as f32,
                 };
                 // Wherever there is an offset the product is exact, so this rounds as the kernels' `fma` does.

@@ -6,12 +6,11 @@ use ferrokern_simt::{thread, warp};
 use crate::gemm::schedule::{STEP_UNITS, Work};
 use crate::gemm::sm90::params::Params;
 use crate::gemm::sm90::producer::Loader;
+use crate::gemm::sm90::transposed::COLUMNS;
 use crate::parts::pipeline::Pipeline;
 
-/// Rows of the weight in a tile: two halves, which are neighbours, or the gates and the values of a gated product.
-pub const COLUMNS: u32 = 2 * HALF_COLUMNS;
-/// Rows of the weight in a box of 4-bit values.
-pub const HALF_COLUMNS: u32 = 64;
+/// Rows of the weight in a box of 4-bit values. A tile has two: neighbours, or a gated product's gates and values.
+pub const HALF_COLUMNS: u32 = COLUMNS / 2;
 /// A box of scales and zero points has a row of 32 words for each group of the step. They follow the 4-bit values.
 pub const SCALE_ZERO_BOXES: u32 = COLUMNS / 32;
 /// The rows of 128 bytes that the weight takes in a stage.

@@ -1,31 +1,26 @@
-//! The main loop for 4-bit weights, which two consumers decode in registers.
-//!
-//! `wgmma` takes only its A operand from registers. So the weight is that operand, and the accumulator holds the
-//! transpose of the output: its width is the tile's rows of input.
-//!
-//! A warp has 16 rows of the weight: neighbours, or eight gates and their values. Rows `g` and `g + 8` of its operand
-//! are rows `2 * g` and `2 * g + 1` of those, so that a lane gets both rows' scales and zero points in one load.
+//! The main loop for 4-bit weights, which TMA loads and two consumers decode in registers. Its tiles are
+//! [`transposed`].
 
 mod loader;
 
 use core::array;
 use core::marker::PhantomData;
 
-use ferrokern_simt::mma::{self, AccFragment};
+use ferrokern_simt::mma;
 use ferrokern_simt::quantized::decode_nibbles;
 use ferrokern_simt::wgmma::{self, Accumulator, Descriptor};
 use ferrokern_simt::{Half, Shared, thread, warp};
 use loader::{Boxes, SCALE_ZERO_BOXES};
-pub use loader::{COLUMNS, HALF_COLUMNS, STAGE_ROWS};
+pub use loader::{HALF_COLUMNS, STAGE_ROWS};
 
 use super::consumer::{Consumer, MainLoop};
 use super::producer::Strided;
 use super::store::Output;
-use super::{Driver, Params};
+use super::transposed::COLUMNS;
+use super::{Driver, Params, transposed};
 use crate::gemm::epilogue::Fusion;
 use crate::gemm::schedule::{STEP_UNITS, Work};
 use crate::parts::fragment;
-use crate::parts::schedule::remaining;
 use crate::parts::tile::{SharedTile, Tile};
 
 /// Swizzle atoms of the input in a step. Each covers two units of K.
@@ -46,30 +41,19 @@ impl<T: Half> MainLoop for Decoding<T> {
     type LoaderA = Strided<false>;
     type LoaderB = Boxes;
 
-    fn multiply<const TILES: usize>(consumer: &mut Consumer<TILES>, work: Work) {
+    fn consume<F: Fusion, const TILES: usize>(
+        consumer: &mut Consumer<TILES>,
+        (): &(),
+        _: &mut Output<F>,
+        work: Work,
+    ) {
+        thread::await_inputs();
         if const { TILES == 8 } && consumer.params.width == 32 {
             main_loop::<T, 4, TILES>(consumer, work)
         } else {
             main_loop::<T, TILES, TILES>(consumer, work)
         }
-    }
-
-    fn consume<F: Fusion, const TILES: usize>(consumer: &mut Consumer<TILES>, _: &mut Output<F>, work: Work) {
-        Self::multiply(consumer, work);
-        let (params, epilogue) = (consumer.params, &consumer.params.epilogue);
-        let origin = work.origin.moved(0, warp::index() * (16 >> u32::from(epilogue.gated)));
-        let terms = epilogue.terms::<F>(origin);
-        let warp_tiles = remaining(origin.row, epilogue.rows, params.width).div_ceil(16);
-        let (pieces, _) = consumer.accumulator.fragments().as_chunks::<2>();
-        for index in 0..if TILES == 2 { 1 } else { thread::opaque(warp_tiles) } {
-            let (warp_tile, origin) =
-                (transposed(fragment::select(pieces, index)), origin.moved(16 * index, 0));
-            if epilogue.gated {
-                epilogue.finish::<F, 1>(|second| [warp_tile[usize::from(second)]], terms, origin);
-            } else {
-                epilogue.finish::<F, 2>(|_| warp_tile, terms, origin);
-            }
-        }
+        transposed::finish::<F, TILES>(consumer, work.origin);
     }
 }
 
@@ -78,7 +62,8 @@ impl<T: Half> MainLoop for Decoding<T> {
 fn places(params: &Params) -> ([u32; ATOMS], [u32; STEP_UNITS as usize]) {
     let (lane, warp, start) = (fragment::opaque_lane(), warp::index(), Shared::<QuantizedTile>::base());
     let row = |own: u32| {
-        if params.epilogue.gated { own / 8 * HALF_COLUMNS + 8 * warp + own % 8 } else { 16 * warp + own }
+        let (is_value, row) = transposed::weight_row(&params.epilogue, warp, own);
+        u32::from(is_value) * HALF_COLUMNS + row
     };
     let (named, held) = (row(lane % 8 * 2 + lane / 8 % 2), row(lane / 4 * 2));
     let offset = |address: u32| thread::opaque(address - start.address() + params.b.offset);
@@ -131,17 +116,4 @@ fn main_loop<T: Half, const WIDTH: usize, const TILES: usize>(consumer: &mut Con
     previous.release();
     let acc = acc.fragments();
     *accumulator.fragments() = array::from_fn(|tile| acc[tile % WIDTH]);
-}
-
-/// Transposes two fragments of the accumulator into a 16 × 16 tile of the output.
-fn transposed(acc: [AccFragment; 2]) -> [AccFragment; 2] {
-    let lane = fragment::opaque_lane();
-    array::from_fn(|tile| {
-        let source = 16 * tile as u32 + lane % 4 * 4 + lane / 8;
-        array::from_fn(|i| {
-            let [even, odd] =
-                [0, 1].map(|row| warp::broadcast(acc[i / 2][i % 2 * 2 + row].to_bits(), source));
-            f32::from_bits(if lane & 4 == 0 { even } else { odd })
-        })
-    })
 }

@@ -1,11 +1,9 @@
 //! Readers of the formats whose rows are whole blocks.
 
-use std::array;
-
 use ferrokern_kernels::parts::weight::{Encoding, UNIT};
 
 use super::gguf::{GgufType, half_of_e8m0};
-use super::{CALL, Read, Reader, require_len};
+use super::{CALL, Read, Reader, nibbles_in_order, require_len};
 use crate::Result;
 use crate::error::Argument;
 
@@ -36,9 +34,9 @@ impl Reader for Gguf<'_> {
         (self.kind.encoding(), self.kind.block_values() / UNIT)
     }
 
-    fn read(&self, row: usize, unit: usize) -> Read {
+    fn read(&self, row: usize, unit: usize, block: usize) -> Read {
         let (units, bytes) = (self.kind.block_values() / UNIT, self.kind.block_bytes());
-        self.kind.read(&self.bytes[(row * self.row_blocks + unit / units) * bytes..][..bytes], unit % units)
+        self.kind.read(&self.bytes[(row * self.row_blocks + block) * bytes..][..bytes], unit - block * units)
     }
 }
 
@@ -62,9 +60,8 @@ impl Reader for Mxfp4<'_> {
         (GgufType::MXFP4.encoding(), 1)
     }
 
-    fn read(&self, row: usize, unit: usize) -> Read {
+    fn read(&self, row: usize, unit: usize, _: usize) -> Read {
         let index = row * self.row_blocks + unit;
-        let block = &self.blocks[index];
-        (array::from_fn(|i| block[i / 2] >> (i % 2 * 4) & 0xf), 0, half_of_e8m0(self.scales[index]))
+        (nibbles_in_order(self.blocks[index]), 0, half_of_e8m0(self.scales[index]))
     }
 }

@@ -2,9 +2,13 @@
 
 use std::array;
 
-use ferrokern_kernels::parts::weight::{Codes, E2M1_ZERO, Encoding, IQ4_NL_ZERO, Scaling, UNIT};
+use bytemuck::{cast, pod_read_unaligned};
+use ferrokern_kernels::parts::weight::{Codes, Encoding, IQ4_NL_ZERO, Scaling, UNIT};
 
 use super::Read;
+
+/// A one in each byte. Values are unpacked eight at a time.
+const EACH_BYTE: u64 = 0x0101_0101_0101_0101;
 
 /// A quantized type of GGUF tensors, by its name there.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -40,7 +44,7 @@ impl GgufType {
             Self::Q5_K => (256, 176, Codes::Bits5, Scaling::Nested, 0),
             Self::Q6_K => (256, 210, Codes::Bits6, Scaling::SignedHalves, 32),
             Self::IQ4_NL => (32, 18, Codes::Iq4Nl, Scaling::F16, IQ4_NL_ZERO),
-            Self::MXFP4 => (32, 17, Codes::E2m1, Scaling::Bf16, E2M1_ZERO),
+            Self::MXFP4 => (32, 17, Codes::E2m1, Scaling::Bf16, 0),
         }
     }
 
@@ -60,17 +64,23 @@ impl GgufType {
     }
 
     /// Unit `j` of a `block`.
+    #[inline]
     pub(super) fn read(self, block: &[u8], j: usize) -> Read {
         let half = |at: usize| u16::from_le_bytes([block[at], block[at + 1]]);
         let word = |at: usize| u32::from(half(at)) | u32::from(half(at + 2)) << 16;
         // The first 16 values are the low halves of 16 bytes, and the others their high halves.
-        let nibbles =
-            |at: usize| -> [u8; UNIT] { array::from_fn(|i| block[at + i % 16] >> (i / 16 * 4) & 0xf) };
-        let fifth_bits = |at: usize| array::from_fn(|i| (word(at) >> i & 1) as u8);
+        let nibbles = |at: usize| -> [u8; UNIT] {
+            let words: [u64; 2] = pod_read_unaligned(&block[at..][..UNIT / 2]);
+            cast([words[0], words[1], words[0] >> 4, words[1] >> 4].map(|word| word & (EACH_BYTE * 0xf)))
+        };
+        // The multiplication moves each of a byte's bits to the top of a byte of its own, the first to the highest.
+        let spread =
+            |byte: u8| (u64::from(byte).wrapping_mul(0x8040_2010_0804_0201) >> 7 & EACH_BYTE).to_be_bytes();
+        let fifth_bits = |at: usize| cast(word(at).to_le_bytes().map(spread));
         // The `bits` from `shift` of each of 32 bytes.
         let fields = |at: usize, shift: usize, bits: u32| -> [u8; UNIT] {
-            let bytes = &block[at..][..UNIT];
-            array::from_fn(|i| bytes[i] >> shift & ((1 << bits) - 1))
+            let words: [u64; 4] = pod_read_unaligned(&block[at..][..UNIT]);
+            cast(words.map(|word| word >> shift & (EACH_BYTE * ((1 << bits) - 1))))
         };
         let two_bits = |at: usize| fields(at + j / 4 * UNIT, j % 4 * 2, 2);
         let k_nibbles = |at: usize| fields(at + j / 2 * UNIT, j % 2 * 4, 4);
@@ -102,7 +112,7 @@ fn joined(low: [u8; UNIT], high: [u8; UNIT], low_bits: u32) -> [u8; UNIT] {
     array::from_fn(|i| low[i] | high[i] << low_bits)
 }
 
-/// The bits of the `bf16` 2^(`exponent` - 128). The table of FP4 has twice its values.
+/// The bits of the `bf16` 2^(`exponent` - 128). FP4 decodes to twice its values.
 pub fn half_of_e8m0(exponent: u8) -> u16 {
     if exponent < 2 { 0x20 << exponent } else { u16::from(exponent - 1) << 7 }
 }

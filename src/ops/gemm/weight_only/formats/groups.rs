@@ -6,7 +6,7 @@ use ferrokern_kernels::parts::weight::{Codes, Encoding, Scaling, UNIT};
 use ferrokern_simt::ScalarKind;
 use ferrokern_simt::quantized::pack_scale_zero;
 
-use super::{CALL, Read, Reader, StoredScales, byte, require_len};
+use super::{CALL, Read, Reader, StoredScales, byte, nibbles_in_order, require_len};
 use crate::error::Argument;
 use crate::{Error, Result, e4m3};
 
@@ -148,22 +148,66 @@ impl GroupReader<'_> {
         (count * self.stored.bits as usize).div_ceil(32)
     }
 
-    fn codes(&self, row: usize, unit: usize) -> [u8; UNIT] {
-        let [n, k] = self.stored.shape;
-        let packed = array::from_fn(|i| (unit * UNIT + i).min(k - 1));
-        let columns = self.order.as_ref().map_or(packed, |order| packed.map(|column| order[column] as usize));
-        match self.stored.packing {
-            Packing::Gptq { qweight, .. } => columns.map(|column| self.field(qweight, [row, n], column)),
-            Packing::Awq { qweight, .. } => {
-                columns.map(|column| self.field(qweight, [column * self.words(n), 1], awq_index(row)))
-            }
-            Packing::CompressedTensors { packed, .. } => {
-                columns.map(|column| self.field(packed, [row * self.words(k), 1], column))
-            }
-            Packing::Int8(values) => columns.map(|column| byte(values[row * k + column]) ^ 0x80),
-            Packing::E4m3(values) => columns.map(|column| byte(values[row * k + column])),
-            Packing::Unpacked { codes, .. } => columns.map(|column| codes[row * k + column]),
+    /// A whole unit of a packed sequence, whose word `i` is `words[first + i * stride]`.
+    fn fields(&self, words: &[i32], [first, stride]: [usize; 2], unit: usize) -> [u8; UNIT] {
+        let word = |i: usize| words[first + (unit * self.stored.bits as usize + i) * stride].to_le_bytes();
+        if self.stored.bits == 8 {
+            return bytemuck::cast(array::from_fn::<_, 8, _>(word));
         }
+        nibbles_in_order(bytemuck::cast(array::from_fn::<_, 4, _>(word)))
+    }
+
+    fn codes(&self, row: usize, unit: usize) -> [u8; UNIT] {
+        let ([n, k], first) = (self.stored.shape, unit * UNIT);
+        if self.order.is_some() || first + UNIT > k {
+            return self.gathered_codes(row, unit);
+        }
+        let bytes = |all: &[u8]| -> [u8; UNIT] { array::from_fn(|i| all[row * k + first..][..UNIT][i]) };
+        match self.stored.packing {
+            Packing::Gptq { qweight, .. } => self.fields(qweight, [row, n], unit),
+            Packing::CompressedTensors { packed, .. } => self.fields(packed, [row * self.words(k), 1], unit),
+            Packing::Awq { qweight, .. } => {
+                let (stride, shift) = (self.words(n), 4 * AWQ_NIBBLES[row % 8]);
+                array::from_fn(|i| (qweight[(first + i) * stride + row / 8] >> shift & 0xf) as u8)
+            }
+            Packing::Int8(values) => bytes(bytemuck::cast_slice(values)).map(|byte| byte ^ 0x80),
+            Packing::E4m3(values) => bytes(bytemuck::cast_slice(values)),
+            Packing::Unpacked { codes, .. } => bytes(codes),
+        }
+    }
+
+    /// [`codes`](Self::codes) one by one, under act-order or at the end of a row.
+    fn gathered_codes(&self, row: usize, unit: usize) -> [u8; UNIT] {
+        let [n, k] = self.stored.shape;
+        let columns: [usize; UNIT] =
+            match self.order.as_ref().and_then(|order| order.as_chunks::<UNIT>().0.get(unit)) {
+                Some(order) => array::from_fn(|i| order[i] as usize),
+                None => {
+                    let packed = array::from_fn(|i| (unit * UNIT + i).min(k - 1));
+                    self.order.as_ref().map_or(packed, |order| packed.map(|column| order[column] as usize))
+                }
+            };
+        // The words of a packed sequence are a stride apart.
+        let (words, place) = match self.stored.packing {
+            Packing::Gptq { qweight, .. } => (qweight, [row, n]),
+            Packing::CompressedTensors { packed, .. } => (packed, [row * self.words(k), 1]),
+            Packing::Awq { qweight, .. } => {
+                return columns
+                    .map(|column| self.field(qweight, [column * self.words(n), 1], awq_index(row)));
+            }
+            Packing::Int8(values) => return columns.map(|column| byte(values[row * k + column]) ^ 0x80),
+            Packing::E4m3(values) => return columns.map(|column| byte(values[row * k + column])),
+            Packing::Unpacked { codes, .. } => return columns.map(|column| codes[row * k + column]),
+        };
+        let (mut codes, words) = ([0; UNIT], &words[place[0]..]);
+        for (code, &column) in codes.iter_mut().zip(&columns) {
+            // Act-order nearly always has four bits, and constant shifts take half the time.
+            *code = match self.stored.bits {
+                4 => (words[column / 8 * place[1]] >> (column % 8 * 4) & 0xf) as u8,
+                _ => self.field(words, [0, place[1]], column),
+            };
+        }
+        codes
     }
 
     fn zero(&self, row: usize, group: usize) -> u16 {
@@ -171,7 +215,7 @@ impl GroupReader<'_> {
         match self.stored.packing {
             Packing::Gptq { qzeros, added, .. } => {
                 // GPTQModel subtracts from whole words, so a zero point of 0 has borrowed from its neighbour.
-                let per_word = 32 / self.stored.bits as usize;
+                let per_word: usize = if self.stored.bits == 4 { 8 } else { 4 };
                 let ones = if self.stored.bits == 4 { 0x1111_1111 } else { 0x0101_0101 };
                 let word = qzeros[of_group[0] + row / per_word].wrapping_add(ones * i32::from(added));
                 self.field(&[word], [0, 1], row % per_word).into()
@@ -195,12 +239,13 @@ impl Reader for GroupReader<'_> {
         (self.encoding, self.group_units)
     }
 
-    fn read(&self, row: usize, unit: usize) -> Read {
-        let (Grouped { packing, scales, shape: [n, _], block, .. }, group) =
-            (self.stored, unit / self.group_units);
-        let (scale, bits) = scales.get(match packing {
-            Packing::Gptq { .. } | Packing::Awq { .. } => group * n + row,
-            _ => row / block[0] * self.groups + group,
+    fn read(&self, row: usize, unit: usize, group: usize) -> Read {
+        let Grouped { scales, shape: [n, _], block, .. } = self.stored;
+        let (scale, bits) = scales.get(match block[0] {
+            _ if self.is_transposed() => group * n + row,
+            // This spares most formats a division for each unit.
+            1 => row * self.groups + group,
+            rows => row / rows * self.groups + group,
         });
         let (codes, zero) = (self.codes(row, unit), self.zero(row, group));
         match self.encoding.scaling {
@@ -209,6 +254,10 @@ impl Reader for GroupReader<'_> {
             Scaling::Bf16Zero => (codes, pack_scale_zero(ScalarKind::Bf16, zero as u8, bits), 0),
             _ => (codes, scale.to_bits(), zero),
         }
+    }
+
+    fn is_transposed(&self) -> bool {
+        matches!(self.stored.packing, Packing::Gptq { .. } | Packing::Awq { .. })
     }
 
     fn order(&self) -> Option<&[i32]> {

@@ -24,8 +24,12 @@ pub(super) type Read = ([u8; UNIT], u32, u16);
 pub(super) trait Reader: Sync {
     /// With the units in a group of the coarse plane.
     fn encoding(&self) -> (Encoding, usize);
-    /// Past K, the values repeat the last one.
-    fn read(&self, row: usize, unit: usize) -> Read;
+    /// A `unit`, which lies in `group`. Past K, the values repeat the last one.
+    fn read(&self, row: usize, unit: usize, group: usize) -> Read;
+    /// Whether it is stored `[K, N]`.
+    fn is_transposed(&self) -> bool {
+        false
+    }
     /// The column that each of those that are read stands for, unless they are in order.
     fn order(&self) -> Option<&[i32]> {
         None
@@ -197,6 +201,14 @@ fn require_len(name: &'static str, len: usize, sizes: [usize; 2], shape: [usize;
     }
     Err(Argument(CALL, name)
         .bad_shape(&[len], format!("the elements of {sizes:?}, to go with `shape` {shape:?}")))
+}
+
+/// The low and then the high half of each byte.
+#[inline]
+fn nibbles_in_order(bytes: [u8; UNIT / 2]) -> [u8; UNIT] {
+    let mut nibbles = [[0; 2]; UNIT / 2];
+    nibbles.iter_mut().zip(bytes).for_each(|(pair, byte)| *pair = [byte & 0xf, byte >> 4]);
+    bytemuck::cast(nibbles)
 }
 
 /// The byte of an 8-bit element.
