@@ -9,7 +9,7 @@ use ferrokern_kernels::parts::weight::{
 };
 use ferrokern_simt::Address;
 
-use super::formats::Reader;
+use super::formats::{Read, Reader, TILE_ROWS};
 use crate::{Float, Result, Stream, Tensor, bf16, e4m3, f16, parallel};
 
 /// Rows that one core repacks and uploads together. Uploads take turns, and each costs some 40 µs besides its bytes.
@@ -81,25 +81,38 @@ impl Layout {
         let rows = Vec::from_iter(own_rows.map(|row| locate(sources, row.min(self.rows - 1))));
         buffers.iter_mut().zip(self.words_of(rows.len())).for_each(|(buffer, words)| buffer.resize(words, 0));
         let unit_words = self.unit_words();
+        let mut write = |index: usize, (unit, group): (usize, usize), (values, coarse, fine): Read| {
+            let (words, places) = (self.encoding.codes.pack(&values), self.places(index, unit));
+            for (i, plane) in buffers.iter_mut().enumerate() {
+                // A copy whose length is not a constant would call `memcpy`.
+                match (unit_words[i], words.as_chunks::<4>().0[i]) {
+                    (4, all) => plane.as_chunks_mut().0[places[i]] = all,
+                    (2, [first, second, ..]) => plane.as_chunks_mut().0[places[i]] = [first, second],
+                    (1, [first, ..]) => plane[places[i]] = first,
+                    _ => {}
+                }
+            }
+            lines.get_mut(group).into_iter().for_each(|line| line[index] = coarse);
+            fine_plane.get_mut(places[2]).into_iter().for_each(|entry| *entry = fine);
+        };
         // The units are read in the order in which they are stored.
         let units = Vec::from_iter((0..self.units).map(|unit| (unit, unit / self.group_units)));
         for run in units.chunks(if sources[0].0.is_transposed() { 1 } else { self.units }) {
-            for (index, &(reader, row)) in rows.iter().enumerate() {
-                for &(unit, group) in run {
-                    let ((values, coarse, fine), places) =
-                        (reader.read(row, unit, group), self.places(index, unit));
-                    let words = self.encoding.codes.pack(&values);
-                    for (i, plane) in buffers.iter_mut().enumerate() {
-                        // A copy whose length is not a constant would call `memcpy`.
-                        match (unit_words[i], words.as_chunks::<4>().0[i]) {
-                            (4, all) => plane.as_chunks_mut().0[places[i]] = all,
-                            (2, [first, second, ..]) => plane.as_chunks_mut().0[places[i]] = [first, second],
-                            (1, [first, ..]) => plane[places[i]] = first,
-                            _ => {}
-                        }
+            for (start, tile) in (0..).step_by(TILE_ROWS).zip(rows.chunks(TILE_ROWS)) {
+                // The rows of a tile that ends in another source, or in padding, do not count up.
+                let (reader, first) = tile[0];
+                let is_whole =
+                    first % TILE_ROWS == 0 && tile.iter().map(|it| it.1).eq(first..first + TILE_ROWS);
+                let together = match *run {
+                    [(unit, group)] if is_whole => reader.read_tile(first, unit, group),
+                    _ => None,
+                };
+                for (i, &(reader, row)) in tile.iter().enumerate() {
+                    for &place @ (unit, group) in run {
+                        let read =
+                            together.as_ref().map_or_else(|| reader.read(row, unit, group), |reads| reads[i]);
+                        write(start + i, place, read);
                     }
-                    lines.get_mut(group).into_iter().for_each(|line| line[index] = coarse);
-                    fine_plane.get_mut(places[2]).into_iter().for_each(|entry| *entry = fine);
                 }
             }
         }

@@ -6,7 +6,7 @@ use ferrokern_kernels::parts::weight::{Codes, Encoding, Scaling, UNIT};
 use ferrokern_simt::ScalarKind;
 use ferrokern_simt::quantized::pack_scale_zero;
 
-use super::{CALL, Read, Reader, StoredScales, byte, nibbles_in_order, require_len};
+use super::{CALL, Read, Reader, StoredScales, TILE_ROWS, byte, nibbles_in_order, require_len};
 use crate::error::Argument;
 use crate::{Error, Result, e4m3};
 
@@ -149,6 +149,7 @@ impl GroupReader<'_> {
     }
 
     /// A whole unit of a packed sequence, whose word `i` is `words[first + i * stride]`.
+    #[inline(always)]
     fn fields(&self, words: &[i32], [first, stride]: [usize; 2], unit: usize) -> [u8; UNIT] {
         let word = |i: usize| words[first + (unit * self.stored.bits as usize + i) * stride].to_le_bytes();
         if self.stored.bits == 8 {
@@ -166,27 +167,16 @@ impl GroupReader<'_> {
         match self.stored.packing {
             Packing::Gptq { qweight, .. } => self.fields(qweight, [row, n], unit),
             Packing::CompressedTensors { packed, .. } => self.fields(packed, [row * self.words(k), 1], unit),
-            Packing::Awq { qweight, .. } => {
-                let (stride, shift) = (self.words(n), 4 * AWQ_NIBBLES[row % 8]);
-                array::from_fn(|i| (qweight[(first + i) * stride + row / 8] >> shift & 0xf) as u8)
-            }
+            Packing::Awq { .. } => self.gathered_codes(row, unit),
             Packing::Int8(values) => bytes(bytemuck::cast_slice(values)).map(|byte| byte ^ 0x80),
             Packing::E4m3(values) => bytes(bytemuck::cast_slice(values)),
             Packing::Unpacked { codes, .. } => bytes(codes),
         }
     }
 
-    /// [`codes`](Self::codes) one by one, under act-order or at the end of a row.
+    /// [`codes`](Self::codes) one by one, under act-order, at the end of a row, or outside a whole tile of AWQ.
     fn gathered_codes(&self, row: usize, unit: usize) -> [u8; UNIT] {
-        let [n, k] = self.stored.shape;
-        let columns: [usize; UNIT] =
-            match self.order.as_ref().and_then(|order| order.as_chunks::<UNIT>().0.get(unit)) {
-                Some(order) => array::from_fn(|i| order[i] as usize),
-                None => {
-                    let packed = array::from_fn(|i| (unit * UNIT + i).min(k - 1));
-                    self.order.as_ref().map_or(packed, |order| packed.map(|column| order[column] as usize))
-                }
-            };
+        let ([n, k], columns) = (self.stored.shape, self.columns(unit));
         // The words of a packed sequence are a stride apart.
         let (words, place) = match self.stored.packing {
             Packing::Gptq { qweight, .. } => (qweight, [row, n]),
@@ -199,15 +189,61 @@ impl GroupReader<'_> {
             Packing::E4m3(values) => return columns.map(|column| byte(values[row * k + column])),
             Packing::Unpacked { codes, .. } => return columns.map(|column| codes[row * k + column]),
         };
-        let (mut codes, words) = ([0; UNIT], &words[place[0]..]);
-        for (code, &column) in codes.iter_mut().zip(&columns) {
-            // Act-order nearly always has four bits, and constant shifts take half the time.
-            *code = match self.stored.bits {
-                4 => (words[column / 8 * place[1]] >> (column % 8 * 4) & 0xf) as u8,
-                _ => self.field(words, [0, place[1]], column),
-            };
+        columns.map(|column| self.field(words, place, column))
+    }
+
+    /// The stored columns of a `unit`. Past the end of a row, the last repeats.
+    fn columns(&self, unit: usize) -> [usize; UNIT] {
+        let packed = |i: usize| (unit * UNIT + i).min(self.stored.shape[1] - 1);
+        match &self.order {
+            Some(order) => array::from_fn(|i| order[packed(i)] as usize),
+            None => array::from_fn(packed),
         }
-        codes
+    }
+
+    /// A `unit`'s values in the tile of rows from `first`, if each column has them together. Read for one row at a
+    /// time, such columns are so far apart that they evict each other from the cache.
+    fn tile_codes(&self, first: usize, unit: usize) -> Option<[[u8; UNIT]; TILE_ROWS]> {
+        // Plain loops are vectorised here, and `array::map` is not.
+        let (n, mut words, mut codes) = (self.stored.shape[0], [0; UNIT], [[0; UNIT]; TILE_ROWS]);
+        let nibbles = match self.stored.packing {
+            Packing::Awq { qweight, .. } => {
+                for (word, column) in words.iter_mut().zip(&self.columns(unit)) {
+                    *word = qweight[column * n.div_ceil(8) + first / 8];
+                }
+                AWQ_NIBBLES
+            }
+            Packing::Gptq { qweight, .. } if self.order.is_some() && self.stored.bits == 4 => {
+                for (word, column) in words.iter_mut().zip(&self.columns(unit)) {
+                    let rows = qweight[column / 8 * n + first..][..TILE_ROWS].iter().rev();
+                    *word = rows.fold(0, |later, row| later << 4 | row >> (column % 8 * 4) & 0xf);
+                }
+                array::from_fn(|row| row)
+            }
+            _ => return None,
+        };
+        for (row, nibble) in codes.iter_mut().zip(nibbles) {
+            row.iter_mut().zip(&words).for_each(|(code, word)| *code = (word >> (4 * nibble) & 0xf) as u8);
+        }
+        Some(codes)
+    }
+
+    #[inline(always)]
+    fn with_scales(&self, codes: [u8; UNIT], row: usize, group: usize) -> Read {
+        let Grouped { scales, shape: [n, _], block, .. } = self.stored;
+        let (scale, bits) = scales.get(match block[0] {
+            _ if self.is_transposed() => group * n + row,
+            // This spares most formats a division for each unit.
+            1 => row * self.groups + group,
+            rows => row / rows * self.groups + group,
+        });
+        let zero = self.zero(row, group);
+        match self.encoding.scaling {
+            Scaling::F16 | Scaling::Bf16 => (codes, 0, bits),
+            Scaling::F16Zero => (codes, pack_scale_zero(ScalarKind::F16, zero as u8, bits), 0),
+            Scaling::Bf16Zero => (codes, pack_scale_zero(ScalarKind::Bf16, zero as u8, bits), 0),
+            _ => (codes, scale.to_bits(), zero),
+        }
     }
 
     fn zero(&self, row: usize, group: usize) -> u16 {
@@ -240,20 +276,15 @@ impl Reader for GroupReader<'_> {
     }
 
     fn read(&self, row: usize, unit: usize, group: usize) -> Read {
-        let Grouped { scales, shape: [n, _], block, .. } = self.stored;
-        let (scale, bits) = scales.get(match block[0] {
-            _ if self.is_transposed() => group * n + row,
-            // This spares most formats a division for each unit.
-            1 => row * self.groups + group,
-            rows => row / rows * self.groups + group,
-        });
-        let (codes, zero) = (self.codes(row, unit), self.zero(row, group));
-        match self.encoding.scaling {
-            Scaling::F16 | Scaling::Bf16 => (codes, 0, bits),
-            Scaling::F16Zero => (codes, pack_scale_zero(ScalarKind::F16, zero as u8, bits), 0),
-            Scaling::Bf16Zero => (codes, pack_scale_zero(ScalarKind::Bf16, zero as u8, bits), 0),
-            _ => (codes, scale.to_bits(), zero),
+        self.with_scales(self.codes(row, unit), row, group)
+    }
+
+    fn read_tile(&self, first: usize, unit: usize, group: usize) -> Option<[Read; TILE_ROWS]> {
+        let (codes, mut reads) = (self.tile_codes(first, unit)?, [Read::default(); TILE_ROWS]);
+        for (i, read) in reads.iter_mut().enumerate() {
+            *read = self.with_scales(codes[i], first + i, group);
         }
+        Some(reads)
     }
 
     fn is_transposed(&self) -> bool {

@@ -16,6 +16,8 @@ use crate::error::Argument;
 use crate::{Element, Result, e4m3};
 
 const CALL: &str = "QuantizedWeight::load";
+/// The rows that share a word in AWQ.
+pub(super) const TILE_ROWS: usize = 8;
 
 /// A unit's quantized values in their order, with its entries of the coarse and the fine plane.
 pub(super) type Read = ([u8; UNIT], u32, u16);
@@ -26,6 +28,10 @@ pub(super) trait Reader: Sync {
     fn encoding(&self) -> (Encoding, usize);
     /// A `unit`, which lies in `group`. Past K, the values repeat the last one.
     fn read(&self, row: usize, unit: usize, group: usize) -> Read;
+    /// The same in the [`TILE_ROWS`] rows from `first`, which is a multiple of that, if they are read faster together.
+    fn read_tile(&self, _first: usize, _unit: usize, _group: usize) -> Option<[Read; TILE_ROWS]> {
+        None
+    }
     /// Whether it is stored `[K, N]`.
     fn is_transposed(&self) -> bool {
         false
