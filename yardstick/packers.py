@@ -3,6 +3,7 @@
 A format is given as its `quantization_config`. Each imports only its own package, which needs none of its extras:
 
     pip install --no-deps auto-gptq==0.7.1 autoawq compressed-tensors==0.13.0 gguf loguru
+    pip install pydantic
 
 Later versions of compressed-tensors have no `g_idx`. `gptq_v2` needs gptqmodel.
 """
