@@ -33,6 +33,8 @@
 //! | [`Linear`] | `activation(x · weightᵀ + bias) + residual`, gated or not |
 //! | [`MatMul`] | the same for batches of `a · b` |
 //! | [`QuantizedLinear`], [`WeightOnlyLinear`] | `Linear` on `i8` or FP8 operands, or on a checkpoint's quantized weights |
+//! | [`GroupedLinear`] | `Linear` with a weight for each run of rows |
+//! | [`MixtureOfExperts`], [`Route`] | a whole layer of experts, and its router alone |
 //! | [`Quantize`], [`Dequantize`] | floats to `i8` or FP8, and back |
 //! | [`Attention`] | `softmax(q · kᵀ · scale) · v`, with masks and biases, over packed batches and paged caches |
 //! | [`MergeAttention`] | attention over two sets of keys, from the result over each |

@@ -19,6 +19,7 @@ pub mod cast;
 pub mod conformance;
 pub mod drafts;
 pub mod embedding;
+pub mod experts;
 pub mod gemm;
 pub mod norm;
 pub mod pages;
@@ -42,7 +43,9 @@ static TABLES: &[(&[&[Variant]], &[Checked])] = &[
     (cast::TABLE, &[]),
     (drafts::TABLE, drafts::CHECKED),
     (embedding::TABLE, embedding::CHECKED),
+    (experts::TABLE, experts::CHECKED),
     (gemm::TABLE, &[]),
+    (gemm::grouped::TABLE, gemm::grouped::CHECKED),
     (norm::TABLE, &[]),
     (norm::block_scaled::TABLE, &[]),
     (norm::quantized::TABLE, &[]),

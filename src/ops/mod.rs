@@ -11,6 +11,7 @@ mod cast;
 mod drafts;
 mod elementwise;
 mod embedding;
+mod experts;
 pub(crate) mod gemm;
 mod launcher;
 mod norm;
@@ -35,8 +36,10 @@ pub use bias_activation::{BiasActivation, GatedActivation, QuantizedGatedActivat
 pub use cast::Cast;
 pub use drafts::VerifyDrafts;
 pub use embedding::Embedding;
+pub use experts::{MixtureOfExperts, Route};
 pub use gemm::{
-    GgufType, Linear, MatMul, QuantizedLinear, QuantizedWeight, StoredScales, StoredWeight, WeightOnlyLinear,
+    ExpertWeights, GgufType, GroupedLinear, Linear, MatMul, QuantizedExperts, QuantizedLinear,
+    QuantizedWeight, StoredScales, StoredWeight, WeightOnlyLinear,
 };
 use launcher::Launcher;
 pub use norm::{LayerNorm, QuantizedNorm, RmsNorm};

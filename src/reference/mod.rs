@@ -34,6 +34,8 @@ pub(crate) struct Expected {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Tolerance {
     None,
+    /// Its own slack alone, as for an index that a near tie may change.
+    SlackAlone,
     /// A unit in the last place, and its own slack.
     OwnSlack,
 }
@@ -100,10 +102,10 @@ impl Reference {
         let rows = self.rows_to_check(actual);
         let judge = |row: usize, expected: Vec<Expected>| {
             let elements = (row * self.columns..).zip(expected).map(|(index, expected)| {
-                let allowed = if self.tolerance == Tolerance::None {
-                    0.0
-                } else {
-                    T::last_place(expected.value) + finite_or_zero(expected.slack)
+                let allowed = match self.tolerance {
+                    Tolerance::None => 0.0,
+                    Tolerance::SlackAlone => finite_or_zero(expected.slack),
+                    Tolerance::OwnSlack => T::last_place(expected.value) + finite_or_zero(expected.slack),
                 };
                 Comparison::of_one::<T>(index, actual[index].widen(), expected.value, allowed)
             });

@@ -36,6 +36,7 @@ mod custom;
 mod drafts;
 mod edges;
 mod embedding;
+mod experts;
 mod faults;
 mod gemm;
 mod interop;
@@ -70,6 +71,7 @@ fn main() -> ExitCode {
     suite.module("custom", custom::register);
     suite.module("drafts", drafts::register);
     suite.module("embedding", embedding::register);
+    suite.module("experts", experts::register);
     suite.module("faults", faults::register);
     suite.module("gemm", gemm::register);
     suite.module("interop", interop::register);

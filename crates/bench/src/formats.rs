@@ -52,24 +52,54 @@ impl Format {
         self,
         stream: &Stream,
         random: &mut SmallRng,
-        shape @ [n, k]: [usize; 2],
+        shape: [usize; 2],
     ) -> Result<(QuantizedWeight<T>, usize)> {
+        let drawn = self.draw(random, shape);
+        Ok((QuantizedWeight::load(stream, &[drawn.stored()])?, drawn.bytes()))
+    }
+
+    /// The tensors of such a weight.
+    pub fn draw(self, random: &mut SmallRng, shape @ [n, k]: [usize; 2]) -> Drawn {
         let size = (k as f32).sqrt().recip();
-        match self {
+        let values = match self {
             Self::Gguf(block) => {
-                let bytes = block.random(random, n * (k / block.weights), size);
-                let weight = QuantizedWeight::load(stream, &[StoredWeight::gguf(block.kind, &bytes, shape)])?;
-                Ok((weight, bytes.len()))
+                Values::Gguf(block.kind, block.random(random, n * (k / block.weights), size))
             }
             Self::W8a16 => {
-                let (mut values, scales) = (vec![0i8; n * k], vec![f16::from_f32(size / INT8_SPREAD); n]);
+                let mut values = vec![0i8; n * k];
                 random.fill(&mut values[..]);
-                let weight = QuantizedWeight::load(
-                    stream,
-                    &[StoredWeight::int8(&values, &scales[..], shape, [1, k])],
-                )?;
-                Ok((weight, values.len() + size_of_val(&scales[..])))
+                Values::Int8(values, vec![f16::from_f32(size / INT8_SPREAD); n])
             }
+        };
+        Drawn { values, shape }
+    }
+}
+
+/// A random weight as a file stores it.
+pub struct Drawn {
+    values: Values,
+    shape: [usize; 2],
+}
+
+enum Values {
+    Gguf(GgufType, Vec<u8>),
+    Int8(Vec<i8>, Vec<f16>),
+}
+
+impl Drawn {
+    pub fn stored(&self) -> StoredWeight<'_> {
+        match &self.values {
+            Values::Gguf(kind, bytes) => StoredWeight::gguf(*kind, bytes, self.shape),
+            Values::Int8(values, scales) => {
+                StoredWeight::int8(values, &scales[..], self.shape, [1, self.shape[1]])
+            }
+        }
+    }
+
+    pub fn bytes(&self) -> usize {
+        match &self.values {
+            Values::Gguf(_, bytes) => bytes.len(),
+            Values::Int8(values, scales) => values.len() + size_of_val(&scales[..]),
         }
     }
 }

@@ -3,13 +3,13 @@
 use std::any::Any;
 use std::sync::OnceLock;
 
-use ferrokern::{Element, Float, QuantizedWeight, Result, Stream, Tensor};
+use ferrokern::{Element, Float, QuantizedExperts, QuantizedWeight, Result, Stream, Tensor};
 use rand::rngs::SmallRng;
 use rand::seq::SliceRandom;
 use rand::{Rng, SeedableRng};
 use rand_distr::StandardNormal;
 
-use crate::formats::Format;
+use crate::formats::{Drawn, Format};
 
 /// A tensor is made of runs of up to this many values, each from its own place in a pool of twice as many.
 /// Drawing every value anew would take longer than the timing does.
@@ -34,6 +34,14 @@ impl<'a> Tensors<'a> {
     /// Counts `len` elements that were allocated elsewhere.
     pub fn count<T>(&mut self, len: usize) {
         self.bytes += len * size_of::<T>();
+    }
+
+    /// Counts only a `share` of the tensors that `make` makes.
+    pub fn counting_share<U>(&mut self, share: f64, make: impl FnOnce(&mut Self) -> Result<U>) -> Result<U> {
+        let before = self.bytes;
+        let made = make(self)?;
+        self.bytes = before + ((self.bytes - before) as f64 * share).round() as usize;
+        Ok(made)
     }
 
     /// The size of all the tensors made so far.
@@ -108,6 +116,19 @@ impl<'a> Tensors<'a> {
         let (weight, bytes) = format.random(self.stream, &mut self.seeds, shape)?;
         self.bytes += bytes;
         Ok(weight)
+    }
+
+    /// The same for each of so many `experts`.
+    pub fn stored_experts<T: Float>(
+        &mut self,
+        format: Format,
+        experts: usize,
+        shape: [usize; 2],
+    ) -> Result<QuantizedExperts<T>> {
+        self.stream.zeros::<u8, 3>([experts, shape[0], shape[1]])?;
+        let all = Vec::from_iter((0..experts).map(|_| format.draw(&mut self.seeds, shape)));
+        self.bytes += all.iter().map(Drawn::bytes).sum::<usize>();
+        QuantizedExperts::load(self.stream, &Vec::from_iter(all.iter().map(|it| [it.stored()])))
     }
 
     /// Each id from zero once. Like [`lengths`](Self::lengths), it is not counted: the peers read none.

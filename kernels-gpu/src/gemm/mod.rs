@@ -12,6 +12,7 @@ pub mod custom;
 mod epilogue;
 pub mod expand;
 pub mod gemv;
+pub mod grouped;
 pub mod naive;
 pub mod pack;
 pub mod portable;

@@ -37,20 +37,25 @@ impl Params {
 }
 
 pub(super) fn product<T: Float>(params: &Params) {
-    let Problem { a, b, k, epilogue, format, weight, .. } = &params.problem;
     for (TileOrigin { batch, row, column }, index) in params.own_elements() {
-        let (x, w) = (|k| a.at::<T>(batch, row, k).load(), |k| b.at::<T>(batch, column, k).load());
-        let bytes = |k| [a.at::<u8>(batch, row, k).load(), b.at::<u8>(batch, column, k).load()];
-        let scaled =
-            |sum: f32| sum * epilogue.scales[0].at(row).load() * epilogue.scales[1].at(column).load();
-        let widened = |k| bytes(k).map(|byte| i32::from(byte as i8));
-        params.product.of().at(index).store(match format {
-            Format::Float => dot(*k, |k| [x(k).to_f32(), w(k).to_f32()]),
-            Format::WeightOnly | Format::Int4 if size_of::<T>() == 2 => decoded_dot(weight, column, *k, x),
-            Format::I8 => scaled((0..*k).map(widened).map(|[a, b]| a * b).sum::<i32>() as f32),
-            Format::E4m3Blocks => block_scaled_dot(&params.problem, row, column),
-            _ => scaled(dot(*k, |k| bytes(k).map(|byte| e4m3(byte).to_f32()))),
-        });
+        params.product.of().at(index).store(sum::<T>(&params.problem, batch, row, column));
+    }
+}
+
+/// The dot product of a `row` of A with the row `column` of B.
+pub(super) fn sum<T: Float>(problem: &Problem, batch: [usize; 2], row: usize, column: usize) -> f32 {
+    let Problem { a, b, k, epilogue, format, weight, .. } = problem;
+    let (x, w) = (|k| a.at::<T>(batch, row, k).load(), |k| b.at::<T>(batch, column, k).load());
+    let bytes = |k| [a.at::<u8>(batch, row, k).load(), b.at::<u8>(batch, column, k).load()];
+    let scaled = |sum: f32| sum * epilogue.scales[0].at(row).load() * epilogue.scales[1].at(column).load();
+    let (widened, floats) =
+        (|k| bytes(k).map(|byte| i32::from(byte as i8)), |k| bytes(k).map(|byte| e4m3(byte).to_f32()));
+    match format {
+        Format::Float => dot(*k, |k| [x(k).to_f32(), w(k).to_f32()]),
+        Format::WeightOnly | Format::Int4 if size_of::<T>() == 2 => decoded_dot(weight, column, *k, x),
+        Format::I8 => scaled((0..*k).map(widened).map(|[a, b]| a * b).sum::<i32>() as f32),
+        Format::E4m3Blocks => block_scaled_dot(problem, [row, column], floats),
+        _ => scaled(dot(*k, floats)),
     }
 }
 
@@ -58,14 +63,11 @@ fn dot(len: usize, pair: impl Fn(usize) -> [f32; 2]) -> f32 {
     (0..len).map(pair).fold(0.0, |sum, [a, b]| fma(a, b, sum))
 }
 
-/// The dot product of a `row` of A with the row `column` of B, each block under its scales.
-fn block_scaled_dot(problem: &Problem, row: usize, column: usize) -> f32 {
-    let Problem { a, b, k, epilogue, block_scaling: scaling, .. } = problem;
+/// The same with each block under its scales, given the `pair` of elements at each K.
+fn block_scaled_dot(problem: &Problem, [row, column]: [usize; 2], pair: impl Fn(usize) -> [f32; 2]) -> f32 {
+    let Problem { k, epilogue, block_scaling: scaling, .. } = problem;
     let second = column >= epilogue.columns;
     let b_row = b_row(epilogue, column - if second { epilogue.columns } else { 0 }, second);
-    let pair = |k: usize| {
-        [a.at::<e4m3>([0; 2], row, k).load().to_f32(), b.at::<e4m3>([0; 2], column, k).load().to_f32()]
-    };
     dot(scaling.blocks as usize, |block| {
         let first = block * SCALE_BLOCK;
         let sum = dot(SCALE_BLOCK.min(k - first), |i| pair(first + i));

@@ -1,9 +1,11 @@
 //! The description of a product that every kernel takes.
 
-use ferrokern_simt::{Address, Global};
+use ferrokern_simt::{Address, Global, Scalar, Vector, thread};
 
 use super::block_scales::BlockScaling;
 use super::epilogue::{Epilogue, batch_offset};
+use crate::parts::schedule::remaining;
+use crate::parts::vectors;
 use crate::parts::weight::Weight;
 
 /// The operands' types, and how their products are accumulated.
@@ -65,6 +67,17 @@ impl Operand {
     pub(super) fn at<T>(&self, batch: [usize; 2], row: usize, k: usize) -> Global<T> {
         let matrix = batch_offset(batch, self.batch_strides);
         self.address.of().at(matrix + row * self.row_stride + k * self.k_stride)
+    }
+
+    /// Loads the vector from `k` of a contiguous `row` element by element, with zeros from `end` on.
+    pub(super) fn unaligned<T: Scalar>(&self, row: usize, [k, end]: [usize; 2]) -> Vector<T> {
+        vectors::gather(self.address.of().at(row * self.row_stride + k), 1, remaining(k, end, 16))
+    }
+
+    /// Moves `place` on by so many `rows`, in one instruction. Their stride in bytes fits 32 bits.
+    pub(super) fn rows_on<T>(&self, place: Global<T>, rows: u32) -> Global<Vector<T>> {
+        let stride = thread::opaque((self.row_stride * size_of::<T>()) as u32);
+        place.cast::<u8>().at(rows as usize * stride as usize).cast()
     }
 }
 

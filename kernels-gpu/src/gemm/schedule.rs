@@ -1,6 +1,7 @@
 //! The tile walk, which numbers the tiles of a launch over the batch and the splits of K.
 
 use crate::parts::divisor::Divisor;
+use crate::parts::rows::Gather;
 use crate::parts::schedule::Rasterization;
 
 /// Units of a quantized weight in a step of its main loops: 128 bytes of a row of 4-bit values.
@@ -34,6 +35,9 @@ pub struct Work {
     pub batch: [usize; 2],
     pub first_step: u32,
     pub steps: u32,
+    /// In a grouped product, where the tile's rows end, and which rows of A they take.
+    pub end_row: usize,
+    pub gather: Gather,
 }
 
 /// How a launch divides a product.
@@ -104,6 +108,7 @@ impl Schedule {
         let [down, across] = self.second_block.map(|offset| rank * offset);
         let origin = TileOrigin { batch, row, column }.moved(down, across);
         let steps = self.split_steps.min(self.steps - first_step);
-        Work { origin, batch: [matrix as usize, batch[1]], first_step, steps }
+        let batch = [matrix as usize, batch[1]];
+        Work { origin, batch, first_step, steps, end_row: 0, gather: Gather::default() }
     }
 }

@@ -11,8 +11,9 @@ use ferrokern_simt::mma::{self, AccFragment};
 use ferrokern_simt::warp::{self, LANES};
 use ferrokern_simt::{Address, Global, Half, Shared, Vector, thread};
 
-use super::epilogue::{Epilogue, Fusion};
-use super::schedule::TileOrigin;
+use super::epilogue::{Epilogue, Fusion, Grouped};
+use super::grouped::Groups;
+use super::schedule::{TileOrigin, Work};
 use crate::parts::fragment;
 use crate::parts::schedule::{admit_and_await, thread_items};
 use crate::parts::vectors::opaque_pointer;
@@ -71,15 +72,18 @@ impl Params {
         if self.swaps_halves { (column % 4, warp / 2 * 2 + column / 4) } else { (column, warp) }
     }
 
-    /// Where this lane's first unit of the input starts.
-    fn own_input<T, const TILES: usize>(&self, warp: u32) -> Global<Vector<T>> {
+    /// Where this lane's first unit of the input starts, given the `source` of each of the tile's rows.
+    fn own_input<T, const TILES: usize>(
+        &self,
+        warp: u32,
+        source: impl Fn(u32) -> usize,
+    ) -> Global<Vector<T>> {
         let lane = fragment::opaque_lane();
         if TILES == 2 {
             return self.input.of().at(warp as usize * arranged(VECTORS, 0) + lane as usize);
         }
         let (row, turn) = self.input_in(lane / 4, warp);
-        let start =
-            self.input.of::<T>().at(row.min(self.epilogue.rows as u32 - 1) as usize * self.row_stride);
+        let start = self.input.of::<T>().at(source(row) * self.row_stride);
         start.cast().at((turn * STEP_UNITS + lane % STEP_UNITS) as usize * VECTORS)
     }
 
@@ -88,19 +92,61 @@ impl Params {
     }
 }
 
-pub(super) fn run<T: Half + Fusion, const TILES: usize>(params @ Params { weight, epilogue, .. }: &Params) {
+/// The parameters of the grouped kernel, whose rows need only be whole units.
+#[derive(Clone, Copy)]
+#[repr(C)]
+#[allow(missing_docs)]
+pub struct GroupedParams {
+    pub groups: Groups,
+    pub params: Params,
+}
+
+pub(super) fn run<T: Half + Fusion, const TILES: usize>(params: &Params) {
+    let source = |row: u32| row.min(params.epilogue.rows as u32 - 1) as usize;
+    let acc = partial_sums::<T, TILES, false>(params, || params.first_column(thread::block()), source);
+    // The shuffles make ptxas recompute these, where it would keep them in registers across the loop.
+    let (own_warp, column) = (warp::index(), params.first_column(warp::broadcast(thread::block(), 0)));
+    finish::<T, TILES>(params, acc, own_warp, TileOrigin { batch: [0; 2], row: 0, column: column as usize });
+}
+
+pub(super) fn run_grouped<T: Half>(GroupedParams { groups, params }: &GroupedParams) {
+    thread::await_inputs();
+    let Some(work @ Work { origin, end_row, .. }) = groups.work(thread::block()) else { return };
+    let source = |row: u32| groups.gather.source((origin.row + row as usize).min(end_row - 1));
+    let own = Params { weight: groups.weight(&params.weight, work), ..*params };
+    let acc = partial_sums::<T, 1, true>(&own, || origin.column as u32, source);
+    let Some(work) = groups.work(warp::broadcast(thread::block(), 0)) else { return };
+    let own = Params { epilogue: groups.epilogue(&params.epilogue, work), ..*params };
+    finish::<Grouped<T>, 1>(&own, acc, warp::index(), work.origin);
+}
+
+/// This warp's share of the tile from `column`. Unless K `IS_RAGGED`, it is whole steps.
+#[inline(always)]
+fn partial_sums<T: Half, const TILES: usize, const IS_RAGGED: bool>(
+    params @ Params { weight, epilogue, .. }: &Params,
+    column: impl Fn() -> u32,
+    source: impl Fn(u32) -> usize + Copy,
+) -> [AccFragment; TILES] {
     let (own_warp, mut acc) = (warp::index(), [[0.0; 4]; TILES]);
     let (row, turn) = params.own_weights(own_warp);
     let gap = if epilogue.gated { epilogue.columns as u32 } else { COLUMNS as u32 / 2 };
-    Rows::specialize(weight, params.first_column(thread::block()), row / 8 * gap + row % 8, |rows| {
+    Rows::specialize(weight, column(), row / 8 * gap + row % 8, |rows| {
         let unit = thread::opaque(turn * STEP_UNITS + fragment::opaque_lane() % STEP_UNITS);
-        acc = multiply::<T, TILES>(rows, unit, opaque_pointer(params.own_input::<T, TILES>(own_warp)));
+        let input = opaque_pointer(params.own_input::<T, TILES>(own_warp, source));
+        acc = multiply::<T, TILES, IS_RAGGED>(rows, unit, input);
     });
+    acc
+}
 
-    // The shuffles make ptxas recompute these, where it would keep them in registers across the loop.
-    let (own_warp, column) = (warp::index(), params.first_column(warp::broadcast(thread::block(), 0)));
-    let ((row, turn), origin) =
-        (params.own_weights(own_warp), TileOrigin { batch: [0; 2], row: 0, column: column as usize });
+/// Adds up the warps' shares, and takes them through the epilogue.
+#[inline(always)]
+fn finish<F: Fusion, const TILES: usize>(
+    params @ Params { epilogue, .. }: &Params,
+    acc: [AccFragment; TILES],
+    own_warp: u32,
+    origin: TileOrigin,
+) {
+    let (row, turn) = params.own_weights(own_warp);
     let share = |turn: u32, input_row: u32| {
         Shared::<[f32; COLUMNS]>::base().at(turn * (TILES * TILE_ROWS) as u32 + input_row)
     };
@@ -111,9 +157,9 @@ pub(super) fn run<T: Half + Fusion, const TILES: usize>(params @ Params { weight
         }
     }
     // Reading the epilogue's parameters now hides their cache misses, and those of its operands, behind the barrier.
-    let terms = if own_warp == 0 { epilogue.terms::<T>(origin) } else { Default::default() };
+    let terms = if own_warp == 0 { epilogue.terms::<F>(origin) } else { Default::default() };
     if own_warp == 0 && epilogue.has_addends {
-        epilogue.prefetch_addends::<T>(origin, 1);
+        epilogue.prefetch_addends::<F::Output>(origin, 1);
     }
     thread::sync_block();
     if own_warp == 0 {
@@ -131,9 +177,9 @@ pub(super) fn run<T: Half + Fusion, const TILES: usize>(params @ Params { weight
             }
         }
         if epilogue.gated {
-            epilogue.finish::<T, 1>(|second| [total[usize::from(second)]], terms, origin);
+            epilogue.finish::<F, 1>(|second| [total[usize::from(second)]], terms, origin);
         } else {
-            epilogue.finish::<T, 2>(|_| total, terms, origin);
+            epilogue.finish::<F, 2>(|_| total, terms, origin);
         }
     }
 }
@@ -141,7 +187,7 @@ pub(super) fn run<T: Half + Fusion, const TILES: usize>(params @ Params { weight
 /// The transposed product over a warp's steps, given this lane's first `unit` of the weight and of the `input`. The
 /// warps take turns, so that memory serves long runs of each row.
 #[inline(always)]
-fn multiply<T: Half, const TILES: usize>(
+fn multiply<T: Half, const TILES: usize, const IS_RAGGED: bool>(
     rows: Rows,
     mut unit: u32,
     mut input: Global<Vector<T>>,
@@ -152,34 +198,38 @@ fn multiply<T: Half, const TILES: usize>(
     let codes = rows.encoding().codes;
     let words = codes.plane_words()[0] + codes.plane_words()[1];
     let loads_ahead = if TILES == 1 { words <= 6 } else { words <= 4 && codes != Codes::Iq4Nl };
+    // Past the end of K, the last unit is multiplied by zeros.
+    let load = |unit: u32| rows.load(if IS_RAGGED { unit.min(rows.units - 1) } else { unit });
     // No launch writes a weight.
-    let (mut acc, mut next) = ([[0.0; 4]; TILES], thread::ahead_of_inputs(|| rows.load(unit)));
+    let (mut acc, mut next) = ([[0.0; 4]; TILES], thread::ahead_of_inputs(|| load(unit)));
     thread::await_inputs();
     loop {
         thread::keep_rolled();
-        let stored = next;
+        let (stored, own) = (next, unit);
+        // Without `opaque`, LLVM would turn a step's predicated loads into two copies of the step.
+        let exists = || !IS_RAGGED || thread::opaque(own) < rows.units;
         unit += stride;
         let has_more = warp::ballot(unit < rows.units) != 0;
         if has_more && loads_ahead {
-            next = rows.load(unit);
+            next = load(unit);
         }
-        accumulate::<T, TILES>(&mut acc, &rows, stored, input);
+        accumulate::<T, TILES>(&mut acc, &rows, stored, (input, exists));
         if !has_more {
             return acc;
         } else if !loads_ahead {
-            next = rows.load(unit);
+            next = load(unit);
         }
         input = input.at(input_stride);
     }
 }
 
-/// Adds the product of a step, given this lane's unit of both rows and of the `input`.
+/// Adds the product of a step, given this lane's unit of both rows and of the `input`, if that `exists`.
 #[inline(always)]
 fn accumulate<T: Half, const TILES: usize>(
     acc: &mut [AccFragment; TILES],
     rows: &Rows,
     (words, scales): ([Words; 2], Scales),
-    input: Global<Vector<T>>,
+    (input, exists): (Global<Vector<T>>, impl Fn() -> bool),
 ) {
     let decoder = rows.encoding().for_products::<T>();
     let factors = |row: usize| decoder.factors::<T>(scales.of(row).0, scales.of(row).1);
@@ -192,8 +242,9 @@ fn accumulate<T: Half, const TILES: usize>(
             3 if TILES == 2 && thread::opaque(rows.units) == 1 => return,
             _ => {}
         }
-        let place = |tile: usize| input.at(if TILES == 1 { vector } else { arranged(vector, tile) });
-        let inputs: [[u32; 4]; TILES] = array::from_fn(|tile| place(tile).load().words);
+        let offset = |tile: usize| if TILES == 1 { vector } else { arranged(vector, tile) };
+        let inputs: [[u32; 4]; TILES] =
+            array::from_fn(|tile| if exists() { input.at(offset(tile)).load().words } else { [0; 4] });
         for half in 0..2 {
             let pairs = [4 * vector + 2 * half, 4 * vector + 2 * half + 1];
             let decode = |row: usize| decoder.pairs::<T, 2>(words[row], factors[row], pairs);

@@ -7,6 +7,9 @@ use ferrokern_simt::thread::keep_branch;
 
 use super::functions::polynomial;
 
+/// With this factor inside the sigmoid, SiLU approximates GELU.
+pub const CLAMPED_SLOPE: f32 = 1.702;
+
 /// The function that an op applies last.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[repr(u32)]
@@ -44,6 +47,17 @@ impl Activation {
             Self::Sigmoid => map(values, |x| logistic(-LOG2_E * x)),
         }
     }
+}
+
+/// The gate of gpt-oss's SwiGLU: `g · sigmoid(1.702 g)`, where `g` is at most `limit`.
+pub(crate) fn clamped_gate(x: f32, limit: f32) -> f32 {
+    let gate = -max_or_nan(-x, -limit);
+    gate * logistic(-CLAMPED_SLOPE * LOG2_E * gate)
+}
+
+/// What that gate multiplies: one more than `x`, which is first clamped to ±`limit`.
+pub(crate) fn clamped_value(x: f32, limit: f32) -> f32 {
+    1.0 - max_or_nan(-max_or_nan(x, -limit), -limit)
 }
 
 fn map(values: &mut [f32], function: impl Fn(f32) -> f32) {

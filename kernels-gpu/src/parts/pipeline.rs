@@ -11,6 +11,7 @@ pub struct StageBarriers {
 }
 
 /// One thread's position in a pipeline. The producer and every consumer go through the stages in the same order.
+#[derive(Clone)]
 pub struct Pipeline<Stage> {
     first: Shared<Stage>,
     barriers: Shared<StageBarriers>,

@@ -114,6 +114,27 @@ impl<const WARPS: u32> Reduce<WARPS> {
     }
 }
 
+/// The sum of `value` over the block's threads before this one, and over all of them. It takes [`Partials`].
+pub fn exclusive_sum(value: u32) -> (u32, u32) {
+    let (lane, own_warp, totals) = (warp::lane(), warp::index(), Shared::<Partials>::base().get(0));
+    let inclusive = |value: u32| {
+        (0..5).fold(value, |sum, step| {
+            let earlier = warp::broadcast(sum, lane.wrapping_sub(1 << step) % LANES);
+            if lane >= 1 << step { sum + earlier } else { sum }
+        })
+    };
+    let in_warp = inclusive(value);
+    // The last sum may still be reading them.
+    thread::sync_block();
+    if lane == LANES - 1 {
+        totals.get(own_warp).store(in_warp);
+    }
+    thread::sync_block();
+    let total = if lane < thread::threads() / LANES { totals.get(lane).load() } else { 0 };
+    let warps = inclusive(total);
+    (warp::broadcast(warps - total, own_warp) + in_warp - value, warp::broadcast(warps, LANES - 1))
+}
+
 /// Has the whole warp visit each lane whose `flag` is set, in order.
 pub fn for_flagged_lanes(flag: bool, mut visit: impl FnMut(u32)) {
     let mut lanes = warp::ballot(flag);

@@ -94,6 +94,32 @@ impl Rows {
     }
 }
 
+/// Which row of an input each row of a result is computed from.
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(C)]
+pub struct Gather {
+    /// A `u32` for each row of the result. If it is null, each takes the row of its own index.
+    pub sources: Address,
+    /// The input's last row. The sources lie in a caller's workspace, so they are clamped to it.
+    pub last: u32,
+}
+
+impl Gather {
+    /// The sources from that of `row` on, if there are any.
+    pub(crate) fn rows_on(self, row: usize) -> Self {
+        let later = Address(self.sources.of::<u32>().at(row).address());
+        if self.sources.is_some() { Self { sources: later, ..self } } else { self }
+    }
+
+    pub(crate) fn source(&self, row: usize) -> usize {
+        if self.sources.is_some() {
+            self.sources.of::<u32>().at(row).load().min(self.last) as usize
+        } else {
+            row
+        }
+    }
+}
+
 /// An `f32` for each row of an operand.
 #[derive(Clone, Copy, Debug, Default)]
 #[repr(C)]

@@ -88,13 +88,22 @@ fn gate<T: Float>(activation: Activation, gates: Held<T>, up: Held<T>) -> Held<T
 }
 
 fn run<T: Float, const GATED: bool>(params: &Params) {
+    run_from::<T, GATED>(params, |_, index| Some(index));
+}
+
+/// `source` takes a row of the output and its index. It gives the index of the input's, or none to skip the row.
+pub(crate) fn run_from<T: Float, const GATED: bool>(
+    params: &Params,
+    source: impl Fn(usize, RowIndex) -> Option<RowIndex>,
+) {
     let (own, lane) = (thread::index() / lanes::<T>(), thread::index() % lanes::<T>());
     let item = params.first + thread::block() as usize * scales_per_block::<T>() + own as usize;
     let (row, block) = params.per_row.div_rem(item);
     let (index, column) = (params.space.index(row), block * SCALE_BLOCK + lane as usize * PIECE);
     let left = if item < params.count { remaining(column, params.columns, SCALE_BLOCK as u32) } else { 0 };
     admit_and_await();
-    let mut held = load(params.input.row::<T>(index).at(column), left);
+    let (source, left) = source(row, index).map_or((index, 0), |source| (source, left));
+    let mut held = load(params.input.row::<T>(source).at(column), left);
     if GATED {
         held = gate(params.activation, held, load(params.up.row(index).at(column), left));
     }

@@ -43,7 +43,7 @@ fn int4_boxes(weight: &Weight) -> [TensorSpec; 2] {
 }
 
 /// The output for TMA, which stores only whole vectors.
-fn output_boxes(Problem { epilogue, batches: [outer, inner], .. }: &Problem) -> Option<TensorSpec> {
+pub fn output_boxes(Problem { epilogue, batches: [outer, inner], .. }: &Problem) -> Option<TensorSpec> {
     let (output, sizes) = (&epilogue.output, [epilogue.columns, epilogue.rows, *inner, *outer]);
     let strides = [output.row_stride, output.batch_strides[1], output.batch_strides[0]];
     let spec = spec(output.address.0, 2, sizes, strides, BUFFER_BYTES / ROW_BYTES);
@@ -75,7 +75,13 @@ pub fn can_address(call: &Call) -> bool {
 type Boxes = (BoxLayout, [TensorMap; 2]);
 
 /// Cuts a strided operand's `extent` in a stage, of rows by atoms, into boxes. `part` has the rest of the layout.
-fn cut(call: &Call, operand: &Operand, part: BoxLayout, extent: [u32; 2], on: &Launcher) -> Result<Boxes> {
+pub fn cut(
+    call: &Call,
+    operand: &Operand,
+    part: BoxLayout,
+    extent: [u32; 2],
+    on: &Launcher,
+) -> Result<Boxes> {
     let [tile_rows, atoms] = extent;
     let (axes, [box_rows, box_atoms]) = match operand.access {
         Access::MnMajor => (Axes::MnMajor, [SQUARE, 1]),

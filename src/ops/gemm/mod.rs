@@ -3,6 +3,7 @@
 
 mod expand;
 mod gemv;
+pub(super) mod grouped;
 mod hopper;
 mod invariant;
 mod linear;
@@ -21,7 +22,10 @@ mod tests;
 pub(crate) mod tiling;
 mod weight_only;
 
+pub use grouped::{ExpertWeights, GroupedLinear};
 pub use linear::Linear;
 pub use matmul::MatMul;
 pub use quantized::QuantizedLinear;
-pub use weight_only::{GgufType, QuantizedWeight, StoredScales, StoredWeight, WeightOnlyLinear};
+pub use weight_only::{
+    GgufType, QuantizedExperts, QuantizedWeight, StoredScales, StoredWeight, WeightOnlyLinear,
+};

@@ -27,6 +27,11 @@ impl Strided {
         Self { address: view.address(), strides, element_bytes: size_of::<T>() }
     }
 
+    /// A matrix with contiguous rows.
+    pub fn rows(address: Address, row_stride: usize, element_bytes: usize) -> Self {
+        Self { address, strides: [0, 0, row_stride, 1], element_bytes }
+    }
+
     /// Whether the start, and each step of `strides`, is a multiple of `bytes`.
     fn is_aligned(&self, strides: &[usize], bytes: usize) -> bool {
         self.address.0.is_multiple_of(bytes as u64)
@@ -34,7 +39,7 @@ impl Strided {
     }
 
     /// As an operand of `rows` by `k`, whose second half starts at row `second_half`.
-    fn operand(self, rows: usize, k: usize, second_half: usize) -> Operand {
+    pub fn operand(self, rows: usize, k: usize, second_half: usize) -> Operand {
         let [outer, inner, row_stride, k_stride] = self.strides;
         let k_stride = if k > 1 { k_stride } else { 1 };
         let is_mn_major = self.element_bytes == 2 && (row_stride == 1 || rows == 1);
@@ -50,7 +55,7 @@ impl Strided {
         Operand { address, rows, row_stride, k_stride, line_stride, batch_strides, access }
     }
 
-    fn matrix(self) -> Matrix {
+    pub fn matrix(self) -> Matrix {
         let [outer, inner, row_stride, _] = self.strides;
         let paired = self.is_aligned(&[outer, inner, row_stride], 2 * self.element_bytes.max(1));
         let (batch_strides, is_f32) = ([outer, inner], self.element_bytes == 4);

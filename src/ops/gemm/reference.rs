@@ -51,9 +51,7 @@ pub fn specify<T: Float, O: Float, const R: usize>(
     let element = move |index: usize, column: usize| {
         let mut result = activation.specify(affine(index, column));
         if gated {
-            let (gate, up) = (result, affine(index, columns + column));
-            let carried = gate.slack * (up.value.abs() + up.slack) + up.slack * gate.value.abs();
-            result = rounded(gate.value * up.value, carried);
+            result = product(result, affine(index, columns + column));
         }
         addends.iter().flatten().fold(result, |Expected { value, slack }, (tensor, scale)| {
             rounded(value + scale * f64::from(tensor[index * columns + column]), slack)
@@ -78,8 +76,13 @@ pub fn float_sum(tf32: bool) -> impl Fn(&[f32], &[f32], [usize; 2]) -> Expected 
     }
 }
 
+/// The product in `f32` of two values that each have slack.
+pub fn product(a: Expected, b: Expected) -> Expected {
+    rounded(a.value * b.value, a.slack * (b.value.abs() + b.slack) + b.slack * a.value.abs())
+}
+
 /// A value that has `slack` already, and is then rounded to `f32`.
-fn rounded(value: f64, slack: f64) -> Expected {
+pub fn rounded(value: f64, slack: f64) -> Expected {
     Expected { value, slack: slack + F32_ROUNDING * value.abs() }
 }
 

@@ -3,6 +3,7 @@
 mod block_linear;
 mod blocks;
 mod calls;
+pub mod checkpoints;
 mod convert;
 pub mod int4;
 mod linear;

@@ -12,7 +12,7 @@ use crate::inputs::Tensors;
 use crate::workload::BufferSet;
 
 /// The side of a block that shares a scale.
-const BLOCK: usize = 128;
+pub(super) const BLOCK: usize = 128;
 
 pub fn find(case: &Case) -> Found {
     if (case.op.as_str(), case.dtype, &case.option) != ("linear", Dtype::E4m3Blocks, &None) {

@@ -5,6 +5,7 @@ mod block_scaled;
 mod copy;
 mod decode;
 mod elementwise;
+mod experts;
 mod gemm;
 mod layout;
 mod quantized;
@@ -27,6 +28,7 @@ pub fn find(case: &Case) -> Found {
         copy::find,
         decode::find,
         elementwise::find,
+        experts::find,
         gemm::find,
         layout::find,
         quantized::find,

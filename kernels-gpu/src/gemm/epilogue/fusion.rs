@@ -15,6 +15,8 @@ pub trait Fusion {
     const APPLIES_SCALES: bool = Self::IS_SCALED;
     /// Another crate's function, which takes the place of the activation.
     const FUNCTION: Option<Function> = None;
+    /// Whether the rows after the last are another group's, and the gate may be clamped.
+    const IS_GROUPED: bool = false;
 }
 
 impl<T: Float> Fusion for T {
@@ -35,6 +37,16 @@ impl<T: Float> Fusion for Prescaled<T> {
     type Output = T;
     const IS_SCALED: bool = true;
     const APPLIES_SCALES: bool = false;
+}
+
+/// `F`, in a grouped product.
+pub struct Grouped<F>(PhantomData<F>);
+
+impl<F: Fusion> Fusion for Grouped<F> {
+    type Output = F::Output;
+    const IS_SCALED: bool = F::IS_SCALED;
+    const APPLIES_SCALES: bool = F::APPLIES_SCALES;
+    const IS_GROUPED: bool = true;
 }
 
 /// A function of an element, its row and its column.

@@ -8,10 +8,10 @@ use core::array;
 pub(super) use affine::{ScaleAndBias, add_biases, spread};
 use ferrokern_simt::math::fma;
 use ferrokern_simt::{Address, thread};
-pub use fusion::{Function, FunctionParams, Fusion, Prescaled, Scaled};
+pub use fusion::{Function, FunctionParams, Fusion, Grouped, Prescaled, Scaled};
 
 use super::schedule::TileOrigin;
-use crate::parts::activation::Activation;
+use crate::parts::activation::{Activation, clamped_gate, clamped_value};
 use crate::parts::fragment::{self, WarpTile};
 use crate::parts::rows::Scales;
 use crate::parts::schedule::remaining;
@@ -65,6 +65,8 @@ pub struct Epilogue {
     pub has_i32_sums: bool,
     /// It spares a short kernel the cache miss of reading `addends`.
     pub has_addends: bool,
+    /// If it is above 0, a grouped product's gate is gpt-oss's, clamped to this, and there is no activation.
+    pub gate_limit: f32,
     /// The second is there only if the first is. One may be the output itself.
     pub addends: [Addend; 2],
     /// Of the rows and of the accumulator's columns, for 8-bit operands.
@@ -141,7 +143,15 @@ impl Epilogue {
         let mut warp_tile = self.activate::<F, N>(self.activation, scaled(false), origin);
         if self.gated {
             thread::keep_branch();
-            warp_tile = combine(warp_tile, scaled(true), |gate, value| gate * value);
+            let (values, limit) = (scaled(true), self.gate_limit);
+            warp_tile = if F::IS_GROUPED && limit > 0.0 {
+                thread::keep_branch();
+                combine(warp_tile, values, |gate, value| {
+                    clamped_gate(gate, limit) * clamped_value(value, limit)
+                })
+            } else {
+                combine(warp_tile, values, |gate, value| gate * value)
+            };
         }
         for i in 0..2 {
             let Addend { matrix, scale } = self.addends[i];

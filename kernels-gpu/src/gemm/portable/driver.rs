@@ -6,6 +6,7 @@ use core::marker::PhantomData;
 use ferrokern_simt::{Shared, copy, thread, warp};
 
 use crate::gemm::epilogue::{Epilogue, Fusion};
+use crate::gemm::grouped;
 use crate::gemm::problem::Problem;
 use crate::gemm::schedule::{Schedule, TileOrigin, Work};
 
@@ -46,11 +47,25 @@ impl<M: MainLoop, F: Fusion> Driver<M, F> {
     pub const SHARED_BYTES: u32 = M::STAGES * M::STAGE_BYTES;
 
     pub fn run(Params { schedule, problem }: &Params) {
-        Self::run_on(problem, |block| schedule.work(block, 0));
+        let mut work = schedule.work(thread::block(), 0);
+        let tile = Self::accumulate(problem, work);
+        if M::RECOMPUTES_ORIGIN {
+            // The shuffle hides from ptxas that it is the same.
+            work = schedule.work(warp::broadcast(thread::block(), 0), 0);
+        }
+        tile.finish::<F>(&problem.epilogue, work.origin);
     }
 
-    fn run_on(problem: &Problem, scheduler: impl Fn(u32) -> Work) {
-        let mut work = scheduler(thread::block());
+    pub(in crate::gemm) fn run_grouped(grouped::Params { groups, problem }: &grouped::Params) {
+        thread::await_inputs();
+        let Some(work) = groups.work(thread::block()) else { return };
+        let tile = Self::accumulate(&groups.problem(problem, work), work);
+        // Reading the list again spares the main loop the epilogue's registers.
+        let Some(work) = groups.work(warp::broadcast(thread::block(), 0)) else { return };
+        tile.finish::<F>(&groups.epilogue(&problem.epilogue, work), work.origin);
+    }
+
+    fn accumulate(problem: &Problem, work: Work) -> M {
         let (stage, ahead) = (|index: u32| Shared::base().at(index * M::STAGE_BYTES), M::STAGES - 1);
         let (mut tile, mut filling, mut is_full) = (M::new(problem, work), 0, false);
         // The first rounds only load.
@@ -71,10 +86,6 @@ impl<M: MainLoop, F: Fusion> Driver<M, F> {
                 tile.multiply(problem, stage(filling));
             }
         }
-        if M::RECOMPUTES_ORIGIN {
-            // The shuffle hides from ptxas that it is the same.
-            work = scheduler(warp::broadcast(thread::block(), 0));
-        }
-        tile.finish::<F>(&problem.epilogue, work.origin);
+        tile
     }
 }

@@ -4,6 +4,7 @@ pub mod block_scaled;
 mod driver;
 mod engine;
 mod fma;
+mod gathering;
 pub mod int4;
 mod loader;
 mod panels;
@@ -12,5 +13,6 @@ pub mod weight_only;
 
 pub use driver::{Driver, Params};
 pub use fma::Fma;
+pub use gathering::Gathered;
 pub use panels::{COLUMNS, Rows16, Rows64, Rows128};
 pub use tensor_cores::TensorCores;

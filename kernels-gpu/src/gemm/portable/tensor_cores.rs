@@ -14,9 +14,9 @@ use crate::parts::{fragment, vectors};
 type Panel<T> = Shared<Tile<T, { PANEL_ROWS as usize }>>;
 
 /// Vectors in a panel's row.
-const VECTORS: u32 = STEP_BYTES as u32 / 16;
+pub const VECTORS: u32 = STEP_BYTES as u32 / 16;
 /// Rows that the block fills at once.
-const PASS_ROWS: u32 = THREADS / VECTORS;
+pub const PASS_ROWS: u32 = THREADS / VECTORS;
 
 /// The engine of 16-bit, TF32 and 8-bit products.
 pub struct TensorCores<T>(PhantomData<T>);
@@ -76,7 +76,7 @@ impl<T: Float> Engine for TensorCores<T> {
 }
 
 /// This thread's first line and vector in a panel, and the elements from one line of 128 bytes to the next.
-fn own_place(Side { operand, .. }: Side) -> (u32, u32, usize) {
+pub fn own_place(Side { operand, .. }: Side) -> (u32, u32, usize) {
     let thread = thread::opaque(thread::index()) % THREADS;
     (thread / VECTORS, thread % VECTORS, operand.line_stride)
 }

@@ -62,7 +62,7 @@ impl Promotion for BlockScaled {
     }
 }
 
-fn scaling(params: &Params) -> &BlockScaling {
+pub fn scaling(params: &Params) -> &BlockScaling {
     // SAFETY: the host puts them there for this kernel.
     unsafe { params.epilogue.function_params.get() }
 }

@@ -18,6 +18,17 @@ pub struct Consumer<'a, const TILES: usize> {
     pub accumulator: Accumulator<TILES>,
 }
 
+impl<const TILES: usize> Consumer<'_, TILES> {
+    /// Has `visit` go on under other `params`.
+    pub fn under(&mut self, params: &Params, visit: impl FnOnce(&mut Consumer<TILES>)) {
+        let accumulator = core::mem::replace(&mut self.accumulator, Accumulator::ZERO);
+        let mut consumer =
+            Consumer { params, pipeline: self.pipeline.clone(), index: self.index, accumulator };
+        visit(&mut consumer);
+        (self.pipeline, self.accumulator) = (consumer.pipeline, consumer.accumulator);
+    }
+}
+
 pub trait MainLoop {
     type LoaderA: Loader<Source = ()>;
     type LoaderB: Loader;

@@ -15,6 +15,8 @@ mod block_scaled;
 mod boxes;
 mod consumer;
 pub mod decoding;
+mod gathering;
+pub mod grouped;
 pub mod int4;
 mod main_loop;
 mod params;
@@ -75,9 +77,12 @@ impl<M: MainLoop, F: Fusion, const CONSUMERS: u32, const TILES: usize, const BLO
     }
 
     fn run_with(params: &Params, b: &<M::LoaderB as Loader>::Source) {
-        Self::run_on(params, b, || {
+        let scheduler = || {
             let shift = params.cluster() - 1;
             params.schedule.walk(thread::block() >> shift, thread::blocks() >> shift, cluster::rank())
+        };
+        Self::run_on::<M::LoaderA, _>(params, (&(), b), scheduler, |consumer, output, work| {
+            M::consume(consumer, b, output, work)
         });
     }
 
@@ -85,10 +90,11 @@ impl<M: MainLoop, F: Fusion, const CONSUMERS: u32, const TILES: usize, const BLO
     ///
     /// Start-up is a good part of a short product's time. So the consumers, which must wait for data anyway,
     /// initialise the barriers while the producers compute their first boxes.
-    fn run_on<S: Iterator<Item = Work>>(
+    fn run_on<A: Loader, S: Iterator<Item = Work>>(
         params: &Params,
-        b: &<M::LoaderB as Loader>::Source,
+        (a, b): (&A::Source, &<M::LoaderB as Loader>::Source),
         scheduler: impl Fn() -> S,
+        consume: impl Fn(&mut Consumer<TILES>, &mut store::Output<F>, Work),
     ) {
         let (barriers, warp) = (Shared::<StageBarriers>::base(), warp::index());
         let pipeline =
@@ -101,9 +107,7 @@ impl<M: MainLoop, F: Fusion, const CONSUMERS: u32, const TILES: usize, const BLO
                 Ordering::Less => {
                     producer::produce::<M::LoaderB, CONSUMERS>(params, b, pipeline, scheduler())
                 }
-                Ordering::Equal => {
-                    producer::produce::<M::LoaderA, CONSUMERS>(params, &(), pipeline, scheduler())
-                }
+                Ordering::Equal => producer::produce::<A, CONSUMERS>(params, a, pipeline, scheduler()),
                 Ordering::Greater => {
                     params.await_barrier_init();
                     Params::prefetch_epilogue();
@@ -121,7 +125,7 @@ impl<M: MainLoop, F: Fusion, const CONSUMERS: u32, const TILES: usize, const BLO
             Consumer { params, pipeline, index: warp / 4, accumulator: Accumulator::<TILES>::ZERO };
         let mut output = store::Output::<F>::new(params, warp);
         for work in scheduler() {
-            M::consume(&mut consumer, b, &mut output, Work { origin: work.origin.narrowed(), ..work });
+            consume(&mut consumer, &mut output, Work { origin: work.origin.narrowed(), ..work });
             // Unless the lanes reconverge here, ptxas may use no uniform registers in the main loop.
             warp::sync();
         }

@@ -47,6 +47,13 @@ impl<'a, F: Fusion> Output<'a, F> {
         Self { params, buffers: Shared::<u8>::base().bytes_on(offset), filled: 0 }
     }
 
+    /// Has `visit` use the same buffers under other `params`.
+    pub fn under(&mut self, params: &Params, visit: impl FnOnce(&mut Output<F>)) {
+        let mut output = Output { params, buffers: self.buffers, filled: self.filled };
+        visit(&mut output);
+        self.filled = output.filled;
+    }
+
     /// Before the main loop, prefetches the addend and starts loading the scales and biases of the warp tile at
     /// `origin`. FP8's two accumulators leave registers for only one run's, so 8-bit products load the rest later.
     pub fn prepare<const TILES: usize>(&self, origin: TileOrigin) -> Loaded {
@@ -176,7 +183,8 @@ impl<'a, F: Fusion> Output<'a, F> {
     /// Stores up to `columns` of a part, in an output that TMA can address.
     fn store_vectors(&mut self, part: &Part, origin: TileOrigin, columns: u32) {
         let (params, buffer) = (self.params, self.stage(part));
-        if columns >= PART_COLUMNS {
+        // TMA stops at the end of the tensor, but not at that of a group.
+        if columns >= PART_COLUMNS && (!F::IS_GROUPED || origin.row + 16 <= params.epilogue.rows) {
             tma::fence_proxy_async();
             warp::sync();
             if warp::lane() == 0 {

@@ -87,6 +87,18 @@ pub fn interleaved(row: usize, rows: usize, units: usize) -> usize {
 }
 
 impl Part {
+    /// The same number of rows, from `first` in the planes. That is a multiple of [`FINE_ROWS`].
+    pub(crate) fn rows_on(&self, first: usize, units: usize) -> Self {
+        let ([low, high], place) = (self.encoding.codes.plane_words(), (first * units) as u64);
+        Self {
+            low: Address(self.low.0 + 4 * u64::from(low) * place),
+            high: Address(self.high.0 + 4 * u64::from(high) * place),
+            coarse: Address(self.coarse.0 + 4 * first as u64),
+            fine: Address(self.fine.0 + 2 * place),
+            ..*self
+        }
+    }
+
     fn row(&self, row: usize, units: usize) -> Row {
         let Self { low, high, coarse, fine, stride, group, encoding, .. } = *self;
         let high_units = interleaved(row, encoding.codes.high_rows(), units);

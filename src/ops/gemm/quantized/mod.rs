@@ -1,7 +1,7 @@
 //! The layer with 8-bit operands.
 
-mod blocks;
-mod reference;
+pub(super) mod blocks;
+pub(super) mod reference;
 
 use blocks::WeightBlocks;
 use ferrokern_kernels::gemm::Format;

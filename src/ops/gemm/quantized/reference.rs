@@ -53,7 +53,7 @@ pub fn specify<Q: Quantized, T: Float, const R: usize>(
 }
 
 /// `scales` are those of the blocks of `a` and of `b`.
-fn block_scaled_sum(a: &[f32], b: &[f32], scales: [&[f32]; 2], arch: Arch) -> Expected {
+pub fn block_scaled_sum(a: &[f32], b: &[f32], scales: [&[f32]; 2], arch: Arch) -> Expected {
     let (mut total, mut magnitude) = (Expected { value: 0.0, slack: 0.0 }, 0.0);
     for (block, (a, b)) in a.chunks(SCALE_BLOCK).zip(b.chunks(SCALE_BLOCK)).enumerate() {
         let (sum, scale) =

@@ -34,17 +34,22 @@ pub fn suits(Call { problem, .. }: &Call, shape: &Shape) -> bool {
         && weight.is_regular(COLUMNS, epilogue.gated)
 }
 
-pub fn launch(call: &Call, launcher: &mut Launcher) -> Result<()> {
-    let Problem { a, b, epilogue, weight, .. } = call.problem;
-    let (blocks, steps) = ((b.rows / COLUMNS) as u32, weight.units as u32 / STEP_UNITS);
-    let swaps_halves = a.rows <= TILE_ROWS / 2 && steps.is_multiple_of(2);
+/// The warps in each of so many `blocks`, which share `steps`.
+pub fn warps(blocks: u32, steps: u32, swaps_halves: bool, launcher: &Launcher) -> u32 {
     // As many warps as all run at once.
     let wanted = (launcher.properties().sm_count * BLOCKS_PER_SM * WARPS / blocks).clamp(LEAST_WARPS, WARPS);
     let team = 1 + u32::from(swaps_halves);
     // The fewest that need no more turns, and of those a number that shares the steps evenly if there is one.
     let most = steps.div_ceil(steps.div_ceil(wanted / team * team)).next_multiple_of(team);
     let is_even = |warps: &u32| steps.is_multiple_of(*warps) && warps.is_multiple_of(LEAST_WARPS);
-    let warps = (most * 2 / 3..=most).rev().find(is_even).unwrap_or(most);
+    (most * 2 / 3..=most).rev().find(is_even).unwrap_or(most)
+}
+
+pub fn launch(call: &Call, launcher: &mut Launcher) -> Result<()> {
+    let Problem { a, b, epilogue, weight, .. } = call.problem;
+    let (blocks, steps) = ((b.rows / COLUMNS) as u32, weight.units as u32 / STEP_UNITS);
+    let swaps_halves = a.rows <= TILE_ROWS / 2 && steps.is_multiple_of(2);
+    let warps = warps(blocks, steps, swaps_halves, launcher);
     let (kernel, tiles, input) = match a.rows {
         ..=TILE_ROWS => (&WEIGHT_ONLY_GEMV_8, 1, a.address),
         _ => (&WEIGHT_ONLY_GEMV_16, 2, arrange(&call.problem, launcher)?),

@@ -1,5 +1,6 @@
 //! The layer whose weight alone is quantized.
 
+mod experts;
 mod formats;
 pub(super) mod gemv;
 mod planes;
@@ -8,6 +9,7 @@ mod weight;
 
 use std::marker::PhantomData;
 
+pub use experts::QuantizedExperts;
 use ferrokern_kernels::gemm::Access;
 pub use formats::{GgufType, StoredScales, StoredWeight};
 pub use weight::QuantizedWeight;

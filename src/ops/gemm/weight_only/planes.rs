@@ -132,9 +132,11 @@ impl Layout {
 }
 
 /// The reader of a `row` of the stacked `sources`, and its row there.
-fn locate<'a>(sources: &[Source<'a>], row: usize) -> (&'a dyn Reader, usize) {
-    let (reader, rows) = sources[0];
-    if row < rows { (reader, row) } else { locate(&sources[1..], row - rows) }
+fn locate<'a>(mut sources: &[Source<'a>], mut row: usize) -> (&'a dyn Reader, usize) {
+    while row >= sources[0].1 {
+        (row, sources) = (row - sources[0].1, &sources[1..]);
+    }
+    (sources[0].0, row)
 }
 
 impl Planes {

@@ -8,6 +8,7 @@ use ferrokern_kernels::parts::weight::{Codes, MAX_PARTS, Scaling, UNIT, Weight};
 use ferrokern_simt::ScalarKind;
 
 use super::StoredWeight;
+use super::formats::Reader;
 use super::planes::{Planes, Source};
 use crate::device::Operand;
 use crate::error::Argument;
@@ -25,6 +26,35 @@ pub struct QuantizedWeight<T> {
     order: Option<Tensor<i32, 1>>,
     shape: [usize; 2],
     element: PhantomData<T>,
+}
+
+/// The kernels count units, and the bytes of a row of scales, in 32 bits.
+pub(super) const MOST_ROWS: usize = 1 << 29;
+
+/// Checked parts that can be stacked by rows.
+pub(super) struct Stack<'a> {
+    pub readers: Vec<Box<dyn Reader + 'a>>,
+    pub shape: [usize; 2],
+}
+
+impl<'a> Stack<'a> {
+    /// There is at least one part.
+    pub fn new(call: &'static str, parts: &'a [StoredWeight]) -> Result<Self> {
+        let (k, mut rows) = (parts[0].shape[1], 0usize);
+        for StoredWeight { shape, .. } in parts {
+            Argument(call, "shape").require_shape(shape, &[shape[0], k], ("parts[0]", &parts[0].shape))?;
+            rows = rows.saturating_add(shape[0]);
+            if rows > MOST_ROWS || k >= 1 << 35 {
+                return Err(Argument(call, "shape").bad_shape(shape, "an N of up to 2²⁹ and a K below 2³⁵"));
+            }
+        }
+        let readers = parts.iter().map(StoredWeight::reader).collect::<Result<Vec<_>>>()?;
+        if let Some(index) = readers.iter().position(|reader| reader.order() != readers[0].order()) {
+            let got = format!("another order in part {index} than in the first");
+            return Err(Error::Value(Argument(call, "g_idx").has(got, "one order for all the parts")));
+        }
+        Ok(Self { readers, shape: [rows, k] })
+    }
 }
 
 impl<T: Float> QuantizedWeight<T> {
@@ -53,21 +83,8 @@ impl<T: Float> QuantizedWeight<T> {
         if !(1..=MAX_PARTS).contains(&parts.len()) {
             return Err(Argument(CALL, "parts").bad_shape(&[parts.len()], format!("1 to {MAX_PARTS} parts")));
         }
-        let (k, mut rows) = (parts[0].shape[1], 0usize);
-        for StoredWeight { shape, .. } in parts {
-            Argument(CALL, "shape").require_shape(shape, &[shape[0], k], ("parts[0]", &parts[0].shape))?;
-            rows = rows.saturating_add(shape[0]);
-            // The kernels count units, and the bytes of a row of scales, in 32 bits.
-            if rows > 1 << 29 || k >= 1 << 35 {
-                return Err(Argument(CALL, "shape").bad_shape(shape, "an N of up to 2²⁹ and a K below 2³⁵"));
-            }
-        }
-        let readers = parts.iter().map(StoredWeight::reader).collect::<Result<Vec<_>>>()?;
+        let Stack { readers, shape: [rows, k] } = Stack::new(CALL, parts)?;
         let order = readers[0].order();
-        if let Some(index) = readers.iter().position(|reader| reader.order() != order) {
-            let got = format!("another order in part {index} than in the first");
-            return Err(Error::Value(Argument(CALL, "g_idx").has(got, "one order for all the parts")));
-        }
         let sources: Vec<Source> =
             readers.iter().zip(parts).map(|(reader, part)| (&**reader, part.shape[0])).collect();
         let alike = sources.chunk_by(|a, b| a.0.encoding() == b.0.encoding());
@@ -107,7 +124,7 @@ impl<T: Float> QuantizedWeight<T> {
         Ok(values)
     }
 
-    pub(super) fn require_half(call: &'static str) -> Result<()> {
+    pub(in crate::ops) fn require_half(call: &'static str) -> Result<()> {
         let refuse = || Error::Value(Argument(call, "T").has(format!("the type {}", T::NAME), "f16 or bf16"));
         if size_of::<T>() == 2 { Ok(()) } else { Err(refuse()) }
     }

@@ -5,6 +5,7 @@ use ferrokern_simt::{Address, Global, Half, Shared, Vector, copy, field, thread,
 use super::{COLUMNS, THREADS};
 use crate::gemm::problem::{Access, Problem};
 use crate::gemm::schedule::{STEP_UNITS, Work};
+use crate::parts::rows::Gather;
 use crate::parts::schedule::remaining;
 use crate::parts::weight::{Row, UNIT, Unit};
 
@@ -30,12 +31,14 @@ pub struct Loader<T> {
     /// The first row of the input that it copies from, and how many are left from there.
     input: Global<T>,
     input_rows: u32,
+    /// In a grouped product, the sources of those rows.
+    gather: Gather,
 }
 
 impl<T: Half> Loader<T> {
     pub fn new(
         Problem { a, b, weight, epilogue, .. }: &Problem,
-        Work { origin, first_step, .. }: Work,
+        Work { origin, first_step, gather, .. }: Work,
     ) -> Self {
         let (warp, lane) = (warp::index(), warp::lane());
         let gap = if epilogue.gated { epilogue.columns } else { COLUMNS as usize / 2 };
@@ -46,7 +49,8 @@ impl<T: Half> Loader<T> {
         Self {
             rows: [row(0), row(8)],
             unit: first_step * STEP_UNITS + warp % 2 * 4 + lane % 4,
-            input: a.at([0; 2], input_row, 0),
+            input: a.at([0; 2], if gather.sources.is_some() { 0 } else { input_row }, 0),
+            gather: gather.rows_on(input_row),
             input_rows: remaining(input_row, a.rows, u32::MAX),
         }
     }
@@ -91,10 +95,11 @@ impl<T: Half> Loader<T> {
         let is_direct = a.access == Access::KMajor && !weight.order.is_some();
         for tile in 0..TILES as u32 {
             let target = input(stage, tile, warp % 2, lane / 8).get(warp / 2 * 8 + lane % 8);
-            let row = self.input.at(8 * tile as usize * a.row_stride);
             if 8 * tile >= self.input_rows {
                 continue;
-            } else if is_direct {
+            }
+            let row = self.input.at(self.gather.source(8 * tile as usize) * a.row_stride);
+            if is_direct {
                 copy::start(target, row.at(first).cast(), 2 * count);
             } else {
                 // Unrolled, this would have its addresses computed in every step.

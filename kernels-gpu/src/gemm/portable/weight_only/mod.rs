@@ -25,7 +25,7 @@ const THREADS: u32 = 2 * COLUMNS / 16 * warp::LANES;
 const EXCHANGE_ROW: u32 = COLUMNS + 4;
 
 /// Tiles of 32 rows.
-pub type Rows32<T> = Driver<Decoding<T, 4>, T>;
+pub type Rows32<T, F = T> = Driver<Decoding<T, 4>, F>;
 /// Tiles of 16 rows.
 pub type Rows16<T> = Driver<Decoding<T, 2>, T>;
 
