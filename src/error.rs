@@ -104,6 +104,42 @@ pub enum Error {
         description: String,
     },
 
+    /// A GPU cannot be a rank, since NCCL is not installed or the feature `nccl` is off.
+    #[error("no usable NCCL: {cause}")]
+    #[non_exhaustive]
+    NoNccl {
+        /// What is missing.
+        cause: String,
+    },
+
+    /// A call into NCCL failed, which aborts its communicator.
+    #[error("{call} failed: {description} (NCCL error {code})")]
+    #[non_exhaustive]
+    Nccl {
+        /// NCCL's function.
+        call: &'static str,
+        /// Its `ncclResult_t`.
+        code: u32,
+        /// NCCL's words for it.
+        description: String,
+    },
+
+    /// The ranks of a [`Communicator`](crate::Communicator) made different calls, or gave different shapes.
+    #[error("{0}")]
+    Disagreement(BadArgument),
+
+    /// A rank has failed, left or timed out, so its [`Communicator`](crate::Communicator) has ended on every rank.
+    ///
+    /// It also comes from each read of what an unfinished collective wrote, or of anything computed from that, until
+    /// it is overwritten. [`Stream::synchronize`](crate::Stream::synchronize) returns it once, if no read has. The
+    /// device and its streams stay usable.
+    #[error("the communicator was aborted: {cause}")]
+    #[non_exhaustive]
+    Aborted {
+        /// What happened, and on which rank.
+        cause: String,
+    },
+
     /// A kernel of another crate has no PTX that matches its source.
     #[error("cannot launch {kernel}: {cause}; build it with `cargo ferrokern-ptx`")]
     #[non_exhaustive]

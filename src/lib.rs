@@ -49,6 +49,8 @@
 //!
 //! [`Stream::custom`] puts your own kernels, and other libraries' calls, among the ops.
 //!
+//! A [`Communicator`] runs all-reduce, all-gather and reduce-scatter over several GPUs, with the feature `nccl`.
+//!
 //! With the feature `sim`, `Device::simulated` runs the same kernels on the CPU, for tests.
 //!
 //! Each launch writes its [`Plan`] to the [`log`] target `ferrokern` at the debug level, and the first to take
@@ -69,7 +71,9 @@ mod tensor;
 pub use custom::Custom;
 #[cfg(feature = "sim")]
 pub use device::Simulator;
-pub use device::{Arch, BadRow, Device, Event, Graph, Pinned, Properties, Resources, Stream};
+pub use device::{
+    Arch, BadRow, Communicator, Device, Event, Graph, Pinned, Properties, Rendezvous, Resources, Stream,
+};
 pub use error::{BadArgument, Error, Result};
 pub use half::{bf16, f16};
 #[cfg(feature = "cust")]

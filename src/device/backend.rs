@@ -57,7 +57,12 @@ pub(crate) enum Command<'a> {
     },
     /// A graph from [`Backend::capture_foreign`]. Only another graph can hold it.
     Child(Handle),
+    /// Only the simulator's graphs hold it.
+    Host(#[cfg_attr(not(feature = "sim"), allow(dead_code))] &'a HostWork),
 }
+
+/// Work that the host does on the simulator's memory, in the order of the queue that it is given.
+pub(crate) type HostWork = dyn Fn(Handle) -> Result<()> + Send + Sync;
 
 /// Another library's work, which queues itself on the stream that it is given. It does not unwind.
 pub(crate) type ForeignWork<'a> = &'a mut dyn FnMut(*mut c_void);
@@ -69,6 +74,9 @@ pub(crate) type Keeper = Box<dyn Any + Send + Sync>;
 pub(crate) trait CudaContext {
     #[cfg(feature = "cudarc")]
     fn handle(&self) -> Handle;
+    /// Whether it is the GPU's primary context, which the CUDA runtime uses.
+    #[cfg(feature = "nccl")]
+    fn is_primary(&self) -> Result<bool>;
     /// Whether `stream`, which must be alive, is of this context. The default streams are of every context.
     unsafe fn has_stream(&self, stream: Handle) -> Result<bool>;
     /// Whether `address` lies in memory that was allocated in this context. That of a pool is in none.

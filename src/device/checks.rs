@@ -1,5 +1,6 @@
 //! Gives out a stream's tickets, and learns which are done. [`faults`](super::faults) says what they are for.
 
+use std::ops::RangeInclusive;
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use ferrokern_kernels::parts::faults::{Faults, HEADER_WORDS, NEXT_RECORD, REPLAY_BASE};
@@ -12,7 +13,7 @@ use super::faults::{Access, FaultLog, LOG_BYTES, Report, Sources};
 use super::lock::lock;
 use super::memory::Allocation;
 use super::timeline::{Mark, Timeline};
-use crate::Result;
+use crate::{Error, Result};
 
 /// A stream that nobody waits for records an event after this many tickets, to learn that they are done and forget
 /// them. The event ends a chain of dependent launches, so it should be rare.
@@ -21,6 +22,20 @@ const TICKETS_BETWEEN_POLLS: u64 = 256;
 /// The number of a launch that checks entries: among those of its stream, or of its graph if it is being recorded.
 #[derive(Clone, Copy)]
 pub(crate) struct Ticket(pub(super) u64);
+
+/// The tickets of a collective, or of a replay that has some.
+#[derive(Clone)]
+pub(super) struct Tickets {
+    log: Arc<FaultLog>,
+    numbers: RangeInclusive<u64>,
+}
+
+impl Tickets {
+    /// Makes each read of what was computed from them give `error`.
+    pub fn lose(&self, error: &Error) {
+        self.log.lose(self.numbers.clone(), error.clone());
+    }
+}
 
 /// A stream's side of its fault log.
 pub(super) struct Checks {
@@ -83,6 +98,11 @@ impl Checks {
         Faults { header, records, ticket: ticket.0 as u32, is_replayed: is_recorded }
     }
 
+    /// `count` tickets from `first` on. There is at least one.
+    pub fn tickets(&self, first: Ticket, count: u64) -> Tickets {
+        Tickets { log: self.log.clone(), numbers: first.0..=first.0 + count - 1 }
+    }
+
     /// The memory that such a kernel may write.
     pub fn extents(&self) -> [Extent; 2] {
         [(self.header.address(), 4 * HEADER_WORDS), (self.log.address() as u64, LOG_BYTES)]
@@ -106,7 +126,7 @@ impl Checks {
         let (progress, mut report) = (self.progress(), Report::default());
         self.timeline.synchronize()?;
         progress.confirm();
-        self.log.take(0..=progress.ticket, &mut report);
+        self.log.take_unreturned(progress.ticket, &mut report);
         if !report.is_empty() {
             // The replays of another library's graph take no tickets, so nothing else would give them a fresh buffer.
             self.turn().issue(1);

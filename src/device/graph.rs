@@ -8,6 +8,7 @@ use super::backend::Handle;
 use super::checks::Ticket;
 use super::deferred;
 use super::memory::Allocation;
+use super::ranks::Recorded;
 use super::recording::{Recording, Step};
 use super::stream::Stream;
 use crate::{Error, Result};
@@ -26,6 +27,8 @@ pub struct Graph {
     tickets: u64,
     /// A step of the stream that no replay comes after.
     last_replay: AtomicU64,
+    /// It is dropped after the steps, since NCCL frees no communicator that a graph uses.
+    collectives: Option<Recorded>,
 }
 
 impl Stream {
@@ -50,9 +53,11 @@ impl Stream {
     pub fn capture<E: From<Error>>(&self, work: impl FnOnce(&Stream) -> Result<(), E>) -> Result<Graph, E> {
         let recording = self.recorded("Stream::capture", true, work)?;
         self.device().load(recording.kernels())?;
-        let Recording { steps, allocations, tickets, .. } = recording;
         // SAFETY: each step was a valid launch, and the graph keeps its memory alive.
-        let handle = unsafe { self.timeline().backend().create_graph(&mut steps.iter().map(Step::command)) }?;
+        let handle = unsafe {
+            self.timeline().backend().create_graph(&mut recording.steps.iter().map(Step::command))
+        }?;
+        let Recording { steps, allocations, tickets, collectives, .. } = recording;
         let allocations = allocations.into_values().collect();
         Ok(Graph {
             stream: self.clone(),
@@ -61,24 +66,42 @@ impl Stream {
             allocations,
             tickets,
             last_replay: AtomicU64::new(0),
+            collectives,
         })
     }
 }
 
 impl Graph {
     /// Queues the whole sequence on the stream that captured it.
+    ///
+    /// If it has collectives, this first waits for the other ranks to replay theirs: see
+    /// [`Communicator`](crate::Communicator).
     pub fn replay(&self) -> Result<()> {
         self.stream.require_not_capturing("Graph::replay")?;
-        let (checks, mut turn) = (self.stream.checks(), self.stream.turn());
-        let first = if self.tickets > 0 { turn.issue_for_replay(self.tickets)?.0 } else { 0 };
+        if self.collectives.is_some() {
+            self.stream.timeline().require_uncaptured()?;
+        }
+        let mut turn = self.stream.turn();
+        let first = if self.tickets > 0 { turn.issue_for_replay(self.tickets)? } else { Ticket(0) };
+        let Some(collectives) = &self.collectives else { return self.enqueue(first) };
+        let tickets = self.stream.checks().tickets(first, self.tickets);
+        collectives.agree_on_replay()?.run(self.stream.timeline(), tickets, || self.enqueue(first))
+    }
+
+    /// Its tickets start at `first`.
+    fn enqueue(&self, first: Ticket) -> Result<()> {
         let accesses = self.allocations.iter().map(|(allocation, write)| (&allocation.history, *write));
+        let accesses = accesses.chain(self.collectives.iter().map(|it| (&it.member.history, true)));
         let queued = self.stream.timeline().submit(accesses, |backend, queue| {
             // SAFETY: the graph is alive, and its memory is freed only after this step.
-            unsafe { backend.replay(queue, self.handle, &mut self.steps.iter().map(Step::command)) }?;
+            let queued =
+                unsafe { backend.replay(queue, self.handle, &mut self.steps.iter().map(Step::command)) };
+            // Also after a failure, which may have come part of the way.
             for step in &self.steps {
-                checks.propagate(step.accesses(), step.ticket.map(|ticket| Ticket(first + ticket.0)));
+                let ticket = step.ticket.map(|ticket| Ticket(first.0 + ticket.0));
+                self.stream.checks().propagate(step.accesses(), ticket);
             }
-            Ok(())
+            queued
         });
         self.last_replay.fetch_max(self.stream.timeline().last_step(), Ordering::Relaxed);
         queued

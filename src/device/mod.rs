@@ -15,16 +15,20 @@ pub(crate) mod ptx;
 mod checks;
 mod deferred;
 mod memory;
+mod ranks;
 mod recording;
 mod stream;
 mod timeline;
 
-// The rest of the methods of `Device` and `Stream`.
+// The rest of the methods of `Device` and `Stream`, and the types that those return.
+mod collectives;
+mod communicator;
 mod event;
 mod foreign;
 mod graph;
 mod pinned;
 mod preload;
+mod rendezvous;
 mod resources;
 #[cfg(feature = "sim")]
 mod simulator;
@@ -37,6 +41,7 @@ use std::{fmt, ptr};
 use backend::Backend;
 pub(crate) use backend::{Grid, Handle};
 pub(crate) use checks::{Ticket, Turn};
+pub use communicator::Communicator;
 use driver::{Context, Gpu};
 pub use event::Event;
 pub(crate) use extent::Extent;
@@ -49,6 +54,7 @@ use lock::lock;
 pub(crate) use memory::{Allocation, Operand, Operands, Terms};
 pub use pinned::Pinned;
 pub use properties::{Arch, Properties, Resources};
+pub use rendezvous::Rendezvous;
 #[cfg(feature = "sim")]
 pub use simulator::Simulator;
 pub use stream::Stream;

@@ -10,11 +10,12 @@ use std::thread::{self, ThreadId};
 use ferrokern_simt::Variant;
 
 use super::Device;
-use super::backend::{Command, Grid, Handle};
+use super::backend::{Command, Grid, Handle, HostWork};
 use super::checks::Ticket;
 use super::extent::Extent;
 use super::faults::{Access, Role, Taint};
 use super::memory::{Allocation, Operand};
+use super::ranks::Recorded;
 
 pub(super) enum Work {
     Kernel {
@@ -25,6 +26,7 @@ pub(super) enum Work {
     /// Of the step's one extent.
     Zero,
     Foreign(ChildGraph),
+    Host(Box<HostWork>),
 }
 
 /// Another library's work, as the driver has captured it.
@@ -61,6 +63,7 @@ impl Step {
                 bytes: self.extents[0].distinct_bytes() as usize,
             },
             Work::Foreign(child) => Command::Child(child.handle),
+            Work::Host(work) => Command::Host(&**work),
         }
     }
 
@@ -83,6 +86,8 @@ pub(super) struct Recording {
     /// address, which borrowed memory may share.
     pub allocations: HashMap<usize, (Arc<Allocation>, bool)>,
     pub tickets: u64,
+    /// It is dropped after the steps, since NCCL frees no communicator that a graph uses.
+    pub collectives: Option<Recorded>,
 }
 
 impl Recording {
@@ -93,6 +98,7 @@ impl Recording {
             steps: Vec::new(),
             allocations: HashMap::new(),
             tickets: 0,
+            collectives: None,
         }
     }
 

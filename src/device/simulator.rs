@@ -131,9 +131,14 @@ impl Backend for Simulated {
         Ok(())
     }
 
-    unsafe fn run(&self, _: Handle, command: Command) -> Result<()> {
+    unsafe fn run(&self, queue: Handle, command: Command) -> Result<()> {
         let mut seed = lock(&self.next_seed);
         match command {
+            Command::Host(work) => {
+                // It waits for other ranks, which may be on this device.
+                drop(seed);
+                work(queue)
+            }
             Command::Zero { address, bytes } => {
                 // SAFETY: the caller vouches for the memory.
                 unsafe { host(address).write_bytes(0, bytes) };

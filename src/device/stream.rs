@@ -146,7 +146,7 @@ impl Stream {
     }
 
     /// Hands the capture in progress to `record`, and says whether there is one.
-    fn try_record(&self, record: impl FnOnce(&mut Recording)) -> Result<bool> {
+    pub(super) fn try_record(&self, record: impl FnOnce(&mut Recording)) -> Result<bool> {
         match &mut *lock(&self.0.recording) {
             None => Ok(false),
             Some(recording) if recording.thread == thread::current().id() => {

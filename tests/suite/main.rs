@@ -31,6 +31,7 @@ mod allocations;
 mod attention;
 mod bias_activation;
 mod cast;
+mod collectives;
 mod conformance;
 mod custom;
 mod drafts;
@@ -67,6 +68,7 @@ fn main() -> ExitCode {
     suite.module("attention", attention::register);
     suite.module("bias_activation", bias_activation::register);
     suite.module("cast", cast::register);
+    suite.module("collectives", collectives::register);
     suite.module("conformance", conformance::register);
     suite.module("custom", custom::register);
     suite.module("drafts", drafts::register);

@@ -32,6 +32,17 @@ impl CudaContext for Context {
         self.handle
     }
 
+    #[cfg(feature = "nccl")]
+    fn is_primary(&self) -> Result<bool> {
+        let mut primary = Handle::NULL;
+        // SAFETY: the pointer is to a local, and the release balances the retain.
+        unsafe {
+            call!(self.library, cuDevicePrimaryCtxRetain(&mut primary, self.device))?;
+            call!(self.library, cuDevicePrimaryCtxRelease_v2(self.device))?;
+        }
+        Ok(primary == self.handle)
+    }
+
     unsafe fn has_stream(&self, stream: Handle) -> Result<bool> {
         let mut home = Handle::NULL;
         // SAFETY: the caller vouches for the stream, and the pointer is to a local.

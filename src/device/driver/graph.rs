@@ -57,7 +57,7 @@ impl Gpu {
             // Only an edge between two kernels can be programmatic.
             let is_dependent = match command {
                 Command::Launch { variant, .. } => last_is_kernel && self.build_of(variant)? == Arch::Sm90,
-                Command::Zero { .. } | Command::Child(_) => false,
+                Command::Zero { .. } | Command::Child(_) | Command::Host(_) => false,
             };
             // SAFETY: the caller vouches for the command, and both nodes are of this graph.
             let node = unsafe {
@@ -95,6 +95,7 @@ impl Gpu {
                 Command::Child(child) => {
                     call!(library, cuGraphAddChildGraphNode(&mut node, graph, after, count, child))?;
                 }
+                Command::Host(_) => unreachable!("only the simulator records the host's work"),
                 Command::Launch { variant, grid, params, .. } => {
                     let kernel = KernelNode {
                         function: self.function(variant)?,

@@ -186,7 +186,7 @@ impl Backend for Gpu {
             Command::Zero { address, bytes } => {
                 driver!(self, cuMemsetD8Async(address, 0, bytes, queue))
             }
-            Command::Child(_) => unreachable!("only a graph holds another"),
+            Command::Child(_) | Command::Host(_) => unreachable!("only a graph holds these"),
             Command::Launch { variant, grid, params, .. } => {
                 // SAFETY: the context is current, and the caller vouches for the rest.
                 self.context.enter(|library| unsafe { self.launch(library, queue, variant, grid, params) })

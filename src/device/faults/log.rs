@@ -11,10 +11,11 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use ferrokern_kernels::parts::faults::{BUFFER_RECORDS, CAPACITY, RECORD_WORDS, Record, first_record_of};
 
+use super::lost::Lost;
 use super::report::Report;
 use super::unreturned::Unreturned;
 use crate::device::lock::lock;
-use crate::{LOG_TARGET, Result};
+use crate::{Error, LOG_TARGET, Result};
 
 pub const LOG_BYTES: usize = 2 * BUFFER_RECORDS * RECORD_WORDS * size_of::<u64>();
 
@@ -27,7 +28,7 @@ pub struct FaultLog {
     queued: AtomicU64,
     /// Every ticket up to this one is done, and its records have been read.
     settled: AtomicU64,
-    /// Whether any report is unreturned. Launches read it without the lock.
+    /// Whether any report is unreturned, or any ticket lost. Launches read it without the lock.
     has_reports: AtomicBool,
     state: Mutex<State>,
 }
@@ -40,6 +41,13 @@ struct State {
     /// Whether the memory has been given back.
     is_closed: bool,
     unreturned: Unreturned,
+    lost: Lost,
+}
+
+impl State {
+    fn has_reports(&self) -> bool {
+        !self.unreturned.is_empty() || !self.lost.is_empty()
+    }
 }
 
 #[derive(Clone, Copy, Default)]
@@ -93,16 +101,34 @@ impl FaultLog {
 
     /// Whether any of `tickets` has an unreturned report, or may yet make one.
     pub fn may_report(&self, tickets: RangeInclusive<u64>) -> bool {
-        *tickets.end() > self.settled()
-            || self.has_reports.load(Acquire) && lock(&self.state).unreturned.has_any(tickets)
+        let has_any =
+            |state: &State| state.lost.has_any(&tickets) || state.unreturned.has_any(tickets.clone());
+        *tickets.end() > self.settled() || self.has_reports.load(Acquire) && has_any(&lock(&self.state))
+    }
+
+    /// Notes that the results of `tickets` are garbage, for the reason in `error`.
+    pub fn lose(&self, tickets: RangeInclusive<u64>, error: Error) {
+        let mut state = lock(&self.state);
+        state.lost.add(tickets, error);
+        self.has_reports.store(true, Release);
     }
 
     /// Moves the reports of `tickets`, which are done, into `report`.
     pub fn take(&self, tickets: RangeInclusive<u64>, report: &mut Report) {
+        self.take_from(tickets, true, report);
+    }
+
+    /// The same for all tickets up to `last`, without the losses that a call has returned.
+    pub fn take_unreturned(&self, last: u64, report: &mut Report) {
+        self.take_from(0..=last, false, report);
+    }
+
+    fn take_from(&self, tickets: RangeInclusive<u64>, repeats_losses: bool, report: &mut Report) {
         let mut state = lock(&self.state);
         self.read_records(&mut state);
+        state.lost.report(&tickets, repeats_losses, report);
         state.unreturned.take(tickets, report);
-        self.has_reports.store(!state.unreturned.is_empty(), Release);
+        self.has_reports.store(state.has_reports(), Release);
     }
 
     /// Whether the active buffer was seen to hold records.
@@ -182,7 +208,7 @@ impl FaultLog {
                 buffer.last_unlisted = last;
             }
         }
-        self.has_reports.store(!unreturned.is_empty(), Release);
+        self.has_reports.store(state.has_reports(), Release);
     }
 }
 

@@ -6,6 +6,7 @@
 //! for nothing else.
 
 mod log;
+mod lost;
 mod report;
 mod taint;
 mod unreturned;

@@ -28,11 +28,13 @@ pub struct Report {
     listed: Vec<Record>,
     /// Set if the log had no room for some rows.
     unlisted: Option<&'static Checked>,
+    /// Set if a collective was cut short. Bad rows may then come of its garbage, so this goes first.
+    lost: Option<Box<Error>>,
 }
 
 impl Report {
     pub fn is_empty(&self) -> bool {
-        self.listed.is_empty() && self.unlisted.is_none()
+        self.listed.is_empty() && self.unlisted.is_none() && self.lost.is_none()
     }
 
     /// How many rows it lists.
@@ -51,6 +53,10 @@ impl Report {
 
     pub(super) fn note_unlisted(&mut self, culprit: &'static Checked) {
         self.unlisted = Some(culprit);
+    }
+
+    pub(super) fn note_lost(&mut self, error: &Error) {
+        self.lost.get_or_insert_with(|| Box::new(error.clone()));
     }
 
     /// Adds the report of one launch. Its threads wrote in any order, so its rows are sorted.
@@ -75,6 +81,9 @@ impl Report {
 
     /// An error if anything was reported.
     pub fn into_result(self) -> Result<()> {
+        if let Some(error) = self.lost {
+            return Err(*error);
+        }
         let (rows, first) = (self.rows(), self.listed.first());
         let Some(culprit) = self.culprit() else { return Ok(()) };
         let mut got = match first {
@@ -99,6 +108,10 @@ impl Report {
 
     /// All the bad rows, or an error if some are not known.
     pub fn into_rows(self) -> Result<Vec<BadRow>> {
-        if self.unlisted.is_none() { Ok(self.rows()) } else { self.into_result().map(|()| Vec::new()) }
+        if self.unlisted.is_none() && self.lost.is_none() {
+            Ok(self.rows())
+        } else {
+            self.into_result().map(|()| Vec::new())
+        }
     }
 }

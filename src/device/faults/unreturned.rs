@@ -20,7 +20,7 @@ pub(super) struct Unreturned {
     evicted: Option<(RangeInclusive<u64>, &'static Checked)>,
 }
 
-fn overlap(a: &RangeInclusive<u64>, b: &RangeInclusive<u64>) -> bool {
+pub(super) fn overlap(a: &RangeInclusive<u64>, b: &RangeInclusive<u64>) -> bool {
     a.start() <= b.end() && b.start() <= a.end()
 }
 

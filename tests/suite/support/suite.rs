@@ -1,6 +1,7 @@
 //! Registers each test once for every place that it runs.
 
 use std::cell::RefCell;
+use std::fmt;
 use std::process::ExitCode;
 use std::sync::{Arc, OnceLock};
 
@@ -62,6 +63,13 @@ impl Place {
     }
 }
 
+/// The start of its tests' names.
+impl fmt::Display for Place {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{}_sm_{}", if self.on_gpu { "gpu" } else { "sim" }, if self.hopper() { 90 } else { 80 })
+    }
+}
+
 /// What a test runs on.
 pub struct Rig {
     pub device: Device,
@@ -89,6 +97,12 @@ impl Rig {
     /// Another `Device` of the same kind.
     pub fn second_device(&self) -> Outcome<Device> {
         Ok(Place { arch: self.arch, on_gpu: self.on_gpu }.open()?)
+    }
+
+    /// A rig on [another `Device`](Self::second_device).
+    pub fn on_another_device(&self) -> Outcome<Self> {
+        let device = self.second_device()?;
+        Ok(Self { stream: device.stream()?, device, random: self.random.clone(), ..*self })
     }
 
     /// A rig of the same kind under batch invariance. It has its own `Device`, since tests share a GPU's.
@@ -141,11 +155,11 @@ impl Suite {
         test: impl Fn(&Rig) -> Outcome + Send + Sync + 'static,
     ) {
         let (test, required) = (Arc::new(test), is_set("FERROKERN_REQUIRE_GPU"));
-        for (runner, on_gpu) in [("sim", false), ("gpu", true)] {
-            for (target, arch) in [("sm_80", Arch::Sm80), ("sm_90", Arch::Sm90)] {
+        for on_gpu in [false, true] {
+            for arch in [Arch::Sm80, Arch::Sm90] {
                 let (place, test) = (Place { arch, on_gpu }, test.clone());
                 if only(place) {
-                    let name = format!("{runner}_{target}::{}::{name}", self.module);
+                    let name = format!("{place}::{}::{name}", self.module);
                     let case = Trial::test(name, move || test(&Rig::new(place)?));
                     self.tests.push(case.with_ignored_flag(!required && place.is_absent()));
                 }
@@ -155,8 +169,18 @@ impl Suite {
 
     /// For a test that would break those beside it. It runs only under `--ignored`.
     pub fn add_alone(&mut self, name: &str, only: impl Fn(Place) -> bool, test: fn(&Rig) -> Outcome) {
+        self.add_ignored(&format!("alone::{name}"), only, test);
+    }
+
+    /// For a test that runs only under `--ignored`.
+    pub fn add_ignored(
+        &mut self,
+        name: &str,
+        only: impl Fn(Place) -> bool,
+        test: impl Fn(&Rig) -> Outcome + Send + Sync + 'static,
+    ) {
         let first = self.tests.len();
-        self.add_where(&format!("alone::{name}"), only, test);
+        self.add_where(name, only, test);
         let added = self.tests.split_off(first);
         self.tests.extend(added.into_iter().map(|case| case.with_ignored_flag(true)));
     }

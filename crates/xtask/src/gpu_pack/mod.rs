@@ -27,7 +27,7 @@ pub struct Options {
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
 enum Part {
-    /// The test suite, for `run tests`, `run soak`, `run alone` and the sanitizers.
+    /// The test suite, for `run tests`, `run soak`, `run alone`, `run nccl` and the sanitizers.
     Suite,
     /// The example, for `run tour`.
     Tour,
