@@ -20,13 +20,6 @@ impl Number {
             _ => Self::F32,
         }
     }
-
-    pub fn bytes(self) -> usize {
-        match self {
-            Self::F16 | Self::Bf16 => 2,
-            Self::F32 => 4,
-        }
-    }
 }
 
 #[derive(Clone, Copy)]

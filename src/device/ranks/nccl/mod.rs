@@ -163,11 +163,12 @@ impl Nccl {
     }
 }
 
-fn data_type(number: Number) -> u32 {
+/// The `ncclDataType_t` of `number`, and how many of them `bytes` hold.
+fn elements(number: Number, bytes: usize) -> (u32, usize) {
     match number {
-        Number::F16 => sys::FLOAT16,
-        Number::Bf16 => sys::BFLOAT16,
-        Number::F32 => sys::FLOAT32,
+        Number::F16 => (sys::FLOAT16, bytes / 2),
+        Number::Bf16 => (sys::BFLOAT16, bytes / 2),
+        Number::F32 => (sys::FLOAT32, bytes / 4),
     }
 }
 
@@ -186,8 +187,8 @@ impl Transport for Nccl {
             let code = caller.enter(|nccl| match kind {
                 Kind::AllReduce(number) => {
                     name = "ncclAllReduce";
-                    let count = bytes / number.bytes();
-                    (nccl.ncclAllReduce)(input, output, count, data_type(number), sys::SUM, comm, queue)
+                    let (data_type, count) = elements(number, bytes);
+                    (nccl.ncclAllReduce)(input, output, count, data_type, sys::SUM, comm, queue)
                 }
                 Kind::AllGather => {
                     name = "ncclAllGather";
@@ -195,8 +196,8 @@ impl Transport for Nccl {
                 }
                 Kind::ReduceScatter(number) => {
                     name = "ncclReduceScatter";
-                    let count = bytes / number.bytes() / caller.link.ranks;
-                    (nccl.ncclReduceScatter)(input, output, count, data_type(number), sys::SUM, comm, queue)
+                    let (data_type, count) = elements(number, bytes / caller.link.ranks);
+                    (nccl.ncclReduceScatter)(input, output, count, data_type, sys::SUM, comm, queue)
                 }
             });
             code.and_then(|code| caller.finish(comm, name, code))
