@@ -18,9 +18,14 @@ pub enum DeviceKind {
 impl DeviceKind {
     /// Opens the device. A missing GPU is an error, never a reason to simulate.
     pub fn open(self) -> Result<Device> {
+        self.open_nth(0)
+    }
+
+    /// The same for GPU number `ordinal`. The simulator has any number of devices.
+    pub fn open_nth(self, ordinal: usize) -> Result<Device> {
         use ferrokern::Error::{NoDevice, NoDriver, Unsupported};
         match self {
-            Self::Gpu => Device::open(0).map_err(|error| match error {
+            Self::Gpu => Device::open(ordinal).map_err(|error| match error {
                 NoDriver { .. } | NoDevice { .. } | Unsupported { .. } => Error::NoGpu(error),
                 _ => Error::Device(error),
             }),

@@ -93,6 +93,11 @@ pub enum Error {
     #[non_exhaustive]
     AlreadyQuantized { path: PathBuf, quantization: Quantization },
 
+    /// The model's architecture, sizes or quantized blocks do not allow so many ranks.
+    #[error("cannot split the model over {ranks} ranks: {cause}")]
+    #[non_exhaustive]
+    TensorParallel { ranks: usize, cause: String },
+
     /// The tokenizer refused a text.
     #[error("{path} cannot encode the text: {cause}")]
     #[non_exhaustive]

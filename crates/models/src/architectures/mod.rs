@@ -10,11 +10,11 @@ use std::sync::Arc;
 
 pub use bert::{Bert, Encoded};
 pub(crate) use config::model_type;
-use ferrokern::{Float, Stream};
+use ferrokern::{Communicator, Float, Stream};
 pub use gpt2::Gpt2;
 pub use llama::{Llama, LlamaSettings};
 
-use crate::decoder::{Decoder, Quantization};
+use crate::decoder::{Decoder, Quantization, Shard};
 use crate::{ModelFiles, Result};
 
 /// Whether the model is of the Llama family, or else a GPT-2. Any other is refused.
@@ -36,4 +36,19 @@ pub fn load_decoder<T: Float>(
     } else {
         Ok(Arc::new(Gpt2::load(files, stream, quantization)?))
     }
+}
+
+/// Loads one rank's part of that model, for tensor parallelism. Every rank of `communicator` calls this at once.
+pub fn load_parallel_decoder<T: Float>(
+    files: &ModelFiles,
+    stream: &Stream,
+    quantization: Option<Quantization>,
+    communicator: &Communicator,
+) -> Result<Arc<dyn Decoder<T>>> {
+    if !is_llama(files)? {
+        return Err(
+            Shard::of(communicator).refuse("it is a GPT-2, and only the Llama family is split".to_owned())
+        );
+    }
+    Ok(Arc::new(Llama::load_rank(files, stream, quantization, Some(communicator))?))
 }

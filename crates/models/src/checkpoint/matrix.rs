@@ -9,25 +9,26 @@ use super::scheme::Layout;
 use crate::{Error, Result};
 
 /// The tensors of one matrix, whose types and shapes have been checked.
-pub struct QuantizedMatrix<'a> {
+pub struct QuantizedMatrix {
     pub(super) layout: Layout,
     pub(super) shape: [usize; 2],
     /// The rows and the columns that share a scale.
     pub(super) block: [usize; 2],
-    pub(super) values: &'a Stored,
-    pub(super) scales: Option<&'a Stored>,
-    pub(super) zeros: Option<&'a Stored>,
-    pub(super) g_idx: Option<&'a Stored>,
+    pub(super) values: Stored,
+    pub(super) scales: Option<Stored>,
+    pub(super) zeros: Option<Stored>,
+    pub(super) g_idx: Option<Stored>,
 }
 
-impl<'a> QuantizedMatrix<'a> {
-    pub(super) fn new(layout: Layout, shape: [usize; 2], block: [usize; 2], values: &'a Stored) -> Self {
+impl QuantizedMatrix {
+    pub(super) fn new(layout: Layout, shape: [usize; 2], block: [usize; 2], values: Stored) -> Self {
         Self { layout, shape, block, values, scales: None, zeros: None, g_idx: None }
     }
 
     /// Its bytes in the file.
     pub fn size(&self) -> u64 {
-        [Some(self.values), self.scales, self.zeros, self.g_idx].into_iter().flatten().map(Stored::size).sum()
+        let others = [&self.scales, &self.zeros, &self.g_idx].into_iter().flatten();
+        self.values.size() + others.map(Stored::size).sum::<u64>()
     }
 
     /// Whether `parts` have one act-order, as those of one product must.
@@ -51,20 +52,20 @@ impl<'a> QuantizedMatrix<'a> {
     /// The small tensors come first, so that a fault in them shows before the large one is read.
     fn read(&self) -> Result<Contents> {
         let g_idx = self.read_g_idx()?;
-        if let Some(scales) = self.scales {
+        if let Some(scales) = &self.scales {
             scales.read::<f32>(None, |_| Ok(()))?;
         }
         Ok(Contents {
             g_idx,
-            scales: Bytes::read(self.scales)?,
-            zeros: Bytes::read(self.zeros)?,
-            values: Bytes::read(Some(self.values))?,
+            scales: Bytes::read(self.scales.as_ref())?,
+            zeros: Bytes::read(self.zeros.as_ref())?,
+            values: Bytes::read(Some(&self.values))?,
         })
     }
 
     /// The group of each column, unless they are in order. The library would not say which part has a bad one.
-    fn read_g_idx(&self) -> Result<Option<Vec<i32>>> {
-        let Some(stored) = self.g_idx else { return Ok(None) };
+    pub(super) fn read_g_idx(&self) -> Result<Option<Vec<i32>>> {
+        let Some(stored) = &self.g_idx else { return Ok(None) };
         let ([_, k], [_, group], ids) = (self.shape, self.block, stored.read_whole::<i32>()?);
         let mut sizes = vec![0; k.div_ceil(group)];
         for (column, &id) in ids.iter().enumerate() {
@@ -83,7 +84,7 @@ impl<'a> QuantizedMatrix<'a> {
 
     fn stored<'b>(&self, Contents { values, scales, zeros, g_idx }: &'b Contents) -> StoredWeight<'b> {
         let Self { shape, block: block @ [_, group], .. } = *self;
-        let scales: StoredScales = match self.scales.and_then(|stored| stored.format().ok()) {
+        let scales: StoredScales = match self.scales.as_ref().and_then(|stored| stored.format().ok()) {
             Some(Format::F16) => scales.get::<f16>().into(),
             Some(Format::Bf16) => scales.get::<bf16>().into(),
             Some(Format::F32) | None => scales.get::<f32>().into(),

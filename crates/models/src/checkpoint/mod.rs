@@ -1,5 +1,6 @@
 //! A model's weights on disk, by name.
 
+mod cut;
 mod format;
 mod matrix;
 mod quantized;
@@ -12,6 +13,7 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 
+pub(crate) use cut::{Axis, Cut};
 use ferrokern::{Float, Stream, Tensor};
 pub(crate) use format::gguf_names;
 pub(crate) use matrix::QuantizedMatrix;
@@ -28,6 +30,8 @@ pub struct Checkpoint {
     tensors: BTreeMap<String, Entry>,
     /// How a safetensors checkpoint stores its quantized matrices.
     schemes: Vec<Scheme>,
+    /// The weights of which only a part is read, each by a pattern of names.
+    cuts: Vec<(String, Cut)>,
 }
 
 struct Entry {
@@ -50,7 +54,12 @@ impl Checkpoint {
             None => safetensors::open(files)?,
         };
         let tensors = tensors.into_iter().map(|stored| Entry { stored, shift: None, is_used: false.into() });
-        Ok(Self { tensors: by_name(&path, tensors, str::to_owned)?, path, schemes: Vec::new() })
+        Ok(Self {
+            tensors: by_name(&path, tensors, str::to_owned)?,
+            path,
+            schemes: Vec::new(),
+            cuts: Vec::new(),
+        })
     }
 
     pub(crate) fn with_schemes(self, schemes: Vec<Scheme>) -> Self {
@@ -66,9 +75,14 @@ impl Checkpoint {
         &self.path
     }
 
-    /// The bytes of all its tensors.
+    /// The bytes of all its tensors. For those that are cut, it is an estimate of the part's.
     pub(crate) fn size(&self) -> u64 {
-        self.tensors.values().map(|entry| entry.stored.size()).sum()
+        let size = |(name, entry): (&String, &Entry)| {
+            let module = name.rsplit_once('.').map_or("", |(module, _)| module);
+            let cut = self.cut_of(&format!("{module}.weight"));
+            entry.stored.size() / cut.map_or(1, |cut| cut.len.checked_div(cut.part.len()).unwrap_or(1)) as u64
+        };
+        self.tensors.iter().map(size).sum()
     }
 
     /// Gives each tensor the name that `rename` makes of its stored one, so that a model asks for one spelling.
@@ -86,6 +100,15 @@ impl Checkpoint {
     pub(crate) fn shift(&mut self, pattern: &str, shift: f32) {
         let fitting = self.tensors.iter_mut().filter(|(name, _)| names::fits(name, pattern));
         fitting.for_each(|(_, tensor)| tensor.shift = Some(shift));
+    }
+
+    /// Makes each weight that fits `pattern` look like that part of itself, in whichever tensors it is stored.
+    pub(crate) fn cut(&mut self, pattern: String, cut: Cut) {
+        self.cuts.push((pattern, cut));
+    }
+
+    fn cut_of(&self, name: &str) -> Option<&Cut> {
+        self.cuts.iter().find(|(pattern, _)| names::fits(name, pattern)).map(|(_, cut)| cut)
     }
 
     /// Whether `table` can serve as `head` too, in a model that is configured to tie them.
@@ -132,8 +155,8 @@ impl Checkpoint {
     /// The elements of `tensor`, rounded to `T`. It must have this `shape`, and be finite as `T`.
     pub fn read<T: Float>(&self, tensor: &str, shape: &[usize]) -> Result<Vec<T>> {
         let mut elements = Vec::new();
-        let Entry { stored, shift, .. } = self.find_floats(tensor, shape)?;
-        stored.read(*shift, |piece| {
+        let (stored, shift) = self.find_floats(tensor, shape)?;
+        stored.read(shift, |piece| {
             elements.extend_from_slice(piece);
             Ok(())
         })?;
@@ -190,19 +213,24 @@ impl Checkpoint {
         });
         let (mut stacked, mut end) = (stream.zeros(shape)?, 0);
         let len = shape.iter().product();
-        for part in found {
-            part.stored.read(part.shift, |piece| {
+        for (stored, shift) in found {
+            stored.read(shift, |piece| {
                 end += piece.len();
                 stream.write(stacked.view_mut().reshape([len])?.slice(0, end - piece.len()..end)?, piece)?;
-                progress(part.stored.format()?.bytes(piece.len()) as u64);
+                progress(stored.format()?.bytes(piece.len()) as u64);
                 Ok(())
             })?;
         }
         Ok(stacked)
     }
 
-    fn find_floats(&self, tensor: &str, shape: &[usize]) -> Result<&Entry> {
-        self.find(tensor, shape).and_then(|entry| entry.stored.format().map(|_| entry))
+    /// What is to be read of `tensor`, and its shift.
+    fn find_floats(&self, tensor: &str, shape: &[usize]) -> Result<(Stored, Option<f32>)> {
+        let cut = self.cut_of(tensor);
+        let whole = cut.map_or_else(|| shape.to_vec(), |cut| cut.whole(shape));
+        let Entry { stored, shift, .. } = self.find(tensor, &whole)?;
+        stored.format()?;
+        Ok((cut.map_or_else(|| stored.clone(), |cut| cut.floats(stored)), *shift))
     }
 
     /// Marks `tensor` as used. It must have this `shape`.

@@ -10,10 +10,16 @@ use crate::Result;
 
 impl Checkpoint {
     /// The matrix `name` of this `shape`, unless it is stored as floats or not at all.
-    pub(crate) fn quantized(&self, name: &str, shape: [usize; 2]) -> Result<Option<QuantizedMatrix<'_>>> {
+    pub(crate) fn quantized(&self, name: &str, shape: [usize; 2]) -> Result<Option<QuantizedMatrix>> {
+        let Some(cut) = self.cut_of(name) else { return self.whole_quantized(name, shape) };
+        let whole = cut.whole(&shape);
+        self.whole_quantized(name, [whole[0], whole[1]])?.map(|matrix| cut.quantized(matrix)).transpose()
+    }
+
+    fn whole_quantized(&self, name: &str, shape: [usize; 2]) -> Result<Option<QuantizedMatrix>> {
         let dtype = self.tensors.get(name).map(|entry| entry.stored.dtype.as_str());
         if let Some(blocks) = dtype.and_then(format::blocks) {
-            let values = &self.find(name, &shape)?.stored;
+            let values = self.find(name, &shape)?.stored.clone();
             return Ok(Some(QuantizedMatrix::new(Layout::Gguf(blocks), shape, shape, values)));
         }
         let Some(prefix) = name.strip_suffix("weight").filter(|_| dtype.and_then(Format::named).is_none())
@@ -41,7 +47,7 @@ struct Module<'a, 'b> {
 }
 
 impl<'a> Module<'a, '_> {
-    fn matrix(&self, Scheme { layout, block, needs_g_idx }: Scheme) -> Result<QuantizedMatrix<'a>> {
+    fn matrix(&self, Scheme { layout, block, needs_g_idx }: Scheme) -> Result<QuantizedMatrix> {
         let shape @ [n, k] = self.shape;
         let block =
             [0, 1].map(|axis| block[axis].map_or(usize::MAX, NonZeroUsize::get).min(shape[axis]).max(1));
@@ -85,10 +91,10 @@ impl<'a> Module<'a, '_> {
             Layout::Gguf(_) => unreachable!("no quantization_config names a GGUF type"),
         };
         Ok(QuantizedMatrix {
-            scales: Some(scales),
-            zeros: zeros.transpose()?,
-            g_idx: g_idx.transpose()?,
-            ..QuantizedMatrix::new(layout, shape, block, values)
+            scales: Some(scales.clone()),
+            zeros: zeros.transpose()?.cloned(),
+            g_idx: g_idx.transpose()?.cloned(),
+            ..QuantizedMatrix::new(layout, shape, block, values.clone())
         })
     }
 

@@ -80,6 +80,7 @@ fn tensors(path: &Path) -> Result<Vec<Stored>> {
         shape: info.shape.clone(),
         dtype: info.dtype.to_string(),
         bytes: data_start + info.data_offsets.0 as u64..data_start + info.data_offsets.1 as u64,
+        runs: None,
     };
     Ok(header.tensors().into_iter().map(stored).collect())
 }

@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 use std::fs::File;
-use std::io::{self, Read, Seek, SeekFrom};
+use std::io::{self, Read, Seek, SeekFrom, Take};
 use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
@@ -27,6 +27,15 @@ pub struct Stored {
     /// The name of its type, which may be one that does not load.
     pub dtype: String,
     pub bytes: Range<u64>,
+    /// Set if only some of `bytes` are meant.
+    pub runs: Option<Runs>,
+}
+
+/// The first `len` bytes of every `stride`. The last run ends where the tensor's bytes do.
+#[derive(Clone, Copy, Debug)]
+pub struct Runs {
+    len: u64,
+    stride: u64,
 }
 
 impl Stored {
@@ -50,7 +59,20 @@ impl Stored {
     }
 
     pub fn size(&self) -> u64 {
-        self.bytes.end - self.bytes.start
+        let span = self.bytes.end - self.bytes.start;
+        self.runs.map_or(span, |Runs { len, stride }| span.div_ceil(stride) * len)
+    }
+
+    /// Takes a whole tensor as `rows` of `entries` that have one size, and keeps that `part` of each row.
+    pub fn part(&self, rows: usize, entries: usize, part: Range<usize>) -> Self {
+        let shape = vec![rows, part.len()];
+        if self.size() == 0 {
+            return Self { shape, ..self.clone() };
+        }
+        let stride = self.size() / rows as u64;
+        let [start, end] = [part.start, part.end].map(|entry| entry as u64 * (stride / entries as u64));
+        let bytes = self.bytes.start + start..self.bytes.end - (stride - end);
+        Self { shape, bytes, runs: Some(Runs { len: end - start, stride }), ..self.clone() }
     }
 
     /// Its bytes as they are stored, at once. The last `E` is padded with zeros.
@@ -106,9 +128,11 @@ impl Stored {
         Ok(true)
     }
 
-    fn open(&self) -> Result<File> {
+    fn open(&self) -> Result<Reader> {
         let seek = |mut file: File| file.seek(SeekFrom::Start(self.bytes.start)).map(|_| file);
-        File::open(&self.path).and_then(seek).map_err(|cause| self.unreadable(cause))
+        let file = File::open(&self.path).and_then(seek).map_err(|cause| self.unreadable(cause))?;
+        let runs = self.runs.unwrap_or(Runs { len: self.size(), stride: self.size() });
+        Ok(Reader { file: file.take(runs.len), runs })
     }
 
     fn pieces(&self, piece_bytes: usize) -> Result<Pieces<'_>> {
@@ -121,9 +145,26 @@ impl Stored {
     }
 }
 
+/// Skips the gaps between runs.
+struct Reader {
+    /// Limited to the rest of a run.
+    file: Take<File>,
+    runs: Runs,
+}
+
+impl Read for Reader {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        if self.file.limit() == 0 {
+            self.file.get_mut().seek_relative((self.runs.stride - self.runs.len) as i64)?;
+            self.file.set_limit(self.runs.len);
+        }
+        self.file.read(buffer)
+    }
+}
+
 struct Pieces<'a> {
     tensor: &'a Stored,
-    file: File,
+    file: Reader,
     left: u64,
     buffer: Vec<u8>,
 }

@@ -14,6 +14,7 @@ mod sampling;
 mod scales;
 mod scheduler;
 mod sequence;
+pub(crate) mod shard;
 mod step_inputs;
 mod table;
 mod weights;
@@ -21,7 +22,7 @@ mod weights;
 pub use batch::{Batch, Step};
 pub use cache::{PAGE_TOKENS, PagedCache};
 pub use chunk::Chunk;
-use ferrokern::{Result, Stream, ViewMut};
+use ferrokern::{Communicator, Result, Stream, ViewMut};
 pub use input::Input;
 pub use limits::Limits;
 pub use pass::{Pass, Places, Qkv};
@@ -32,13 +33,19 @@ pub use sampling::{Penalties, Sampling};
 pub use scales::CacheScales;
 pub use scheduler::Scheduler;
 pub use sequence::Sequence;
+pub(crate) use shard::Shard;
 pub use table::Table;
 pub use weights::{Loader, Weights};
 
 /// A causal language model whose weights and activations are `T`.
 pub trait Decoder<T>: Send + Sync {
-    /// Its sizes.
+    /// Its sizes. Under tensor parallelism, the heads and the feed-forward width are those of this rank.
     fn dimensions(&self) -> Dimensions;
+
+    /// Under tensor parallelism, this rank. Every rank must then run the same steps.
+    fn communicator(&self) -> Option<&Communicator> {
+        None
+    }
 
     /// That of all its layers' weights.
     fn quantization(&self) -> Option<Quantization>;

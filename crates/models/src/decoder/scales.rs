@@ -1,5 +1,6 @@
 //! The scales of an FP8 KV cache.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use ferrokern::{Float, Stream};
@@ -59,5 +60,13 @@ impl CacheScales {
         let read = |layer, part| checkpoint.read_scales(&name(layer, part), kv_heads);
         let layers = (0..layers).map(|layer| Ok([read(layer, key)?, read(layer, value)?]));
         layers.collect::<Result<_>>().map(|layers| Some(Self(layers)))
+    }
+
+    /// Those of some KV `heads`.
+    pub(crate) fn of_heads(mut self, heads: Range<usize>) -> Self {
+        for scales in self.0.iter_mut().flatten().filter(|scales| scales.len() > 1) {
+            *scales = scales[heads.clone()].to_vec();
+        }
+        self
     }
 }

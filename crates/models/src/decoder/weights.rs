@@ -64,6 +64,15 @@ impl<'a> Loader<'a> {
         Self { checkpoint, stream, quantization, bar }
     }
 
+    /// The same, but it shows nothing.
+    pub(crate) fn silent(
+        checkpoint: &'a Checkpoint,
+        stream: &'a Stream,
+        quantization: Option<Quantization>,
+    ) -> Self {
+        Self { checkpoint, stream, quantization, bar: ProgressBar::hidden() }
+    }
+
     /// The matrix `name` of `[inputs, outputs]`, as a layer's weight.
     pub fn transposed_projection<T: Float>(
         &mut self,
@@ -94,7 +103,7 @@ impl<'a> Loader<'a> {
         &self,
         parts: &[(&str, usize)],
         columns: usize,
-    ) -> Result<Vec<Option<QuantizedMatrix<'a>>>> {
+    ) -> Result<Vec<Option<QuantizedMatrix>>> {
         if let Some(quantization) = self.quantization.filter(|_| self.checkpoint.is_quantized()) {
             return Err(Error::AlreadyQuantized { path: self.checkpoint.path().to_owned(), quantization });
         }

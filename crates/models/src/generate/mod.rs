@@ -6,15 +6,18 @@ mod config;
 mod stop;
 
 use std::fmt;
+use std::hash::{DefaultHasher, Hasher};
 use std::sync::Arc;
 
 pub use chat::{ChatTemplate, Message};
 pub use completions::{Completions, Generation, Token};
 pub use config::GenerationConfig;
 pub(crate) use config::setting_names;
-use ferrokern::{Float, Stream};
+use ferrokern::{Communicator, Float, Stream};
 
-use crate::decoder::{Batch, CacheScales, Decoder, Limits, Quantization, Request, Sampling, Scheduler};
+use crate::decoder::{
+    Batch, CacheScales, Decoder, Limits, Quantization, Request, Sampling, Scheduler, shard,
+};
 use crate::tokenizer::Tokenizer;
 use crate::{ModelFiles, Result, architectures};
 
@@ -70,12 +73,34 @@ impl<T: Float> Generator<T> {
         stream: &Stream,
         quantization: Option<Quantization>,
     ) -> Result<Self> {
+        Self::around(files, stream, || architectures::load_decoder(files, stream, quantization))
+    }
+
+    /// The same for one rank's part of a model that is split over several devices.
+    ///
+    /// Each rank of `communicator` does this on a thread or in a process of its own, and then makes the same calls with
+    /// the same requests. All of them get the same tokens.
+    pub fn load_parallel(
+        files: &ModelFiles,
+        stream: &Stream,
+        quantization: Option<Quantization>,
+        communicator: &Communicator,
+    ) -> Result<Self> {
+        Self::around(files, stream, || {
+            architectures::load_parallel_decoder(files, stream, quantization, communicator)
+        })
+    }
+
+    fn around(
+        files: &ModelFiles,
+        stream: &Stream,
+        load: impl FnOnce() -> Result<Arc<dyn Decoder<T>>>,
+    ) -> Result<Self> {
         // The small files come first, so that a refusal costs no download of weights.
         architectures::is_llama(files)?;
         let tokenizer = Tokenizer::load(files)?;
         let config = GenerationConfig::load(files, &tokenizer)?;
-        let model = architectures::load_decoder(files, stream, quantization)?;
-        Ok(Self { stream: stream.clone(), model, tokenizer, config, cache_scales: None })
+        Ok(Self { stream: stream.clone(), model: load()?, tokenizer, config, cache_scales: None })
     }
 
     /// Keeps keys and values in FP8. The scales are the checkpoint's, or else come from a run on a short built-in text.
@@ -134,6 +159,12 @@ impl<T: Float> Generator<T> {
     /// # Ok(()) }
     /// ```
     pub fn generate_batch(&self, requests: Vec<Request>, limits: Limits) -> Result<Completions<'_, T>> {
+        if let Some(communicator) = self.model.communicator() {
+            // Other prompts of the same lengths would take the same steps, and be summed to nonsense.
+            let mut digest = DefaultHasher::new();
+            requests.iter().for_each(|request| digest.write(format!("{request:?}").as_bytes()));
+            communicator.require_same("requests", format_args!("with the digest {:x}", digest.finish()))?;
+        }
         let limits = limits.for_requests(&requests, self.model.dimensions());
         Ok(Completions::new(self.scheduler(limits)?, &self.tokenizer, requests))
     }
@@ -148,7 +179,13 @@ impl<T: Float> Generator<T> {
         let (stream, scales) = (&self.stream, self.cache_scales.as_ref());
         // The memory of an earlier batch counts as free only once its stream has been synchronised.
         stream.synchronize()?;
-        let limits = limits.for_memory::<T>(stream.device(), self.model.dimensions(), scales.is_some())?;
+        let mut limits =
+            limits.for_memory::<T>(stream.device(), self.model.dimensions(), scales.is_some())?;
+        if let Some(communicator) = self.model.communicator() {
+            // The ranks take the same steps only if their caches have one size, and their free memory differs.
+            limits.cache_tokens = shard::least(communicator, stream, limits.cache_tokens)?;
+            communicator.require_same("limits", limits)?;
+        }
         Ok(Batch::new(self.model.clone(), stream, limits, scales)?)
     }
 }

@@ -108,6 +108,7 @@ impl Reader {
             shape: info.dimensions.iter().rev().map(|&size| size.try_into().unwrap_or(usize::MAX)).collect(),
             dtype: format!("type {}", info.tensor_type),
             bytes: 0..0,
+            runs: None,
         };
         let Ok(dtype) = GGUFTensorType::from_u32(info.tensor_type) else {
             return Err(stored.wrong_type(gguf_names()));

@@ -4,18 +4,21 @@ mod config;
 pub(super) mod gguf;
 mod layer;
 mod names;
+mod parallel;
 mod residual;
 mod settings;
 mod variants;
 
-use ferrokern::{Activation, Float, GatedActivation, Op, RmsNorm, Stream, Tensor, View, ViewMut};
+use ferrokern::{
+    Activation, Communicator, Float, GatedActivation, Op, RmsNorm, Stream, Tensor, View, ViewMut,
+};
 use layer::Layer;
 use residual::Residual;
 pub use settings::LlamaSettings;
 pub(super) use variants::MODEL_TYPES;
 
 use crate::decoder::{
-    CacheScales, Decoder, Dimensions, Loader, PagedCache, Pass, Places, Quantization, Table, Weights,
+    CacheScales, Decoder, Dimensions, Loader, PagedCache, Pass, Places, Quantization, Shard, Table, Weights,
 };
 use crate::{ModelFiles, Result};
 
@@ -33,25 +36,48 @@ pub struct Llama<T> {
     /// Without one, the table of tokens serves.
     head: Option<Table<T>>,
     cache_scales: Option<CacheScales>,
+    communicator: Option<Communicator>,
 }
 
 impl<T: Float> Llama<T> {
     /// Reads the model's configuration and weights, and puts the weights on the device of `stream`.
     pub fn load(files: &ModelFiles, stream: &Stream, quantization: Option<Quantization>) -> Result<Self> {
+        Self::load_rank(files, stream, quantization, None)
+    }
+
+    /// The same for one rank's part of the model, if there is a `communicator`.
+    pub(super) fn load_rank(
+        files: &ModelFiles,
+        stream: &Stream,
+        quantization: Option<Quantization>,
+        communicator: Option<&Communicator>,
+    ) -> Result<Self> {
         let (mut settings, mut checkpoint) = match files.gguf()? {
             Some(file) => gguf::open(files, file, stream)?,
             None => variants::open(files, stream)?,
         };
         settings.tied = settings.tied && checkpoint.tie(settings.names.tokens, settings.names.head)?;
         let block = |index| format!("model.layers.{index}.self_attn");
-        let cache_scales = CacheScales::read(&checkpoint, settings.dimensions, block)?;
-        let model = Self::new(settings, &mut Loader::new(&checkpoint, stream, quantization))?;
+        let mut cache_scales = CacheScales::read(&checkpoint, settings.dimensions, block)?;
+        if let Some(communicator) = communicator {
+            communicator.require_same("model", (settings.dimensions, T::NAME, quantization))?;
+            communicator.require_same("settings", &settings)?;
+            // Each rank picks the tokens itself, and another kind of GPU might round its way to others.
+            communicator.require_same("device", stream.device().properties())?;
+            let (shard, whole) = (Shard::of(communicator), settings.dimensions);
+            (settings, checkpoint) = parallel::split(shard, settings, checkpoint)?;
+            let kv_heads = shard.kv_heads(whole)?;
+            cache_scales = cache_scales.map(|scales| scales.of_heads(kv_heads));
+        }
+        let loader = if settings.shard.rank == 0 { Loader::new } else { Loader::silent };
+        let model = Self::new(settings, &mut loader(&checkpoint, stream, quantization))?;
         checkpoint.finish(HARMLESS_TENSORS)?;
 
         // The table has shown by now that the hidden size is no absurd number.
         let hidden = model.settings.dimensions.hidden;
         let row = |scale| stream.upload(&vec![T::from_f32(scale); hidden], [hidden]);
-        Ok(Self { token_scale: model.settings.token_scale.map(row).transpose()?, cache_scales, ..model })
+        let token_scale = model.settings.token_scale.map(row).transpose()?;
+        Ok(Self { token_scale, cache_scales, communicator: communicator.cloned(), ..model })
     }
 
     /// A model with weights from any source.
@@ -66,6 +92,7 @@ impl<T: Float> Llama<T> {
             head: (!settings.tied).then(|| weights.table(names.head, [vocabulary, hidden])).transpose()?,
             token_scale: None,
             cache_scales: None,
+            communicator: None,
             settings,
         })
     }
@@ -87,6 +114,10 @@ impl<T: Float> Llama<T> {
 impl<T: Float> Decoder<T> for Llama<T> {
     fn dimensions(&self) -> Dimensions {
         self.settings.dimensions
+    }
+
+    fn communicator(&self) -> Option<&Communicator> {
+        self.communicator.as_ref()
     }
 
     fn quantization(&self) -> Option<Quantization> {
@@ -116,7 +147,7 @@ impl<T: Float> Decoder<T> for Llama<T> {
         self.embed(stream, places.ids, pass)?;
         let Pass { hidden, branch, normed, qkv, query, mixed, expanded, gathered, last, .. } = pass;
         let settings = &self.settings;
-        let mut residual = Residual::new(stream, settings, hidden, branch);
+        let mut residual = Residual::new(stream, settings, self.communicator.as_ref(), hidden, branch);
         for (index, layer) in self.layers.iter().enumerate() {
             residual.normalize(&layer.attention_norm, normed)?;
             layer.qkv.of(normed).launch(stream, &mut qkv.fused)?;
@@ -124,12 +155,14 @@ impl<T: Float> Decoder<T> for Llama<T> {
             let rope = settings.rope(index, q, places.positions, layer.qk_norms.as_ref());
             cache.rotate_and_append(stream, index, rope, [k, v], places, query)?;
             cache.attend(stream, index, query.view(), places, mixed)?;
-            residual.add(layer.attention_output.of(mixed), layer.post_attention_norm.as_ref())?;
+            let output = layer.attention_output.of(mixed);
+            residual.add(|rows| output.launch(stream, rows), layer.post_attention_norm.as_ref())?;
 
             residual.normalize(&layer.feed_forward_norm, normed)?;
             let gated = layer.gate_and_up.of(normed).activation(settings.activation).gated();
             expanded.fill(stream, |rows| gated.launch(stream, rows))?;
-            residual.add(layer.down.of(expanded), layer.post_feed_forward_norm.as_ref())?;
+            let down = layer.down.of(expanded);
+            residual.add(|rows| down.launch(stream, rows), layer.post_feed_forward_norm.as_ref())?;
         }
         let last_hidden = places.last_rows(stream, residual.finish()?, gathered)?;
         settings.norm(RmsNorm::new(last_hidden, &self.output_norm)).launch(stream, &mut *last)?;

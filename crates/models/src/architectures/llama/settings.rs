@@ -6,12 +6,14 @@ use ferrokern::{Activation, Float, RmsNorm, Rope, Tensor, View};
 
 use super::names::{self, Names};
 use crate::architectures::rope::Rotary;
-use crate::decoder::Dimensions;
+use crate::decoder::{Dimensions, Shard};
 
 /// What a [`Llama`](super::Llama) is, apart from its weights.
 #[derive(Debug)]
 pub struct LlamaSettings {
+    /// The heads and the feed-forward width are those of `shard`.
     pub(super) dimensions: Dimensions,
+    pub(super) shard: Shard,
     pub(super) names: &'static Names,
     pub(super) tied: bool,
     /// The factor on the embeddings.
@@ -57,6 +59,7 @@ impl LlamaSettings {
     pub fn new(dimensions: Dimensions, frequencies: Tensor<f32, 1>, epsilon: f32) -> Self {
         Self {
             dimensions,
+            shard: Shard::default(),
             names: &names::PRE_NORMS,
             tied: false,
             token_scale: None,

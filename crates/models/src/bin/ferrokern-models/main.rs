@@ -40,7 +40,12 @@ impl ModelOptions {
 }
 
 fn main() -> ExitCode {
-    let result = match Command::parse() {
+    let command = Command::parse();
+    if matches!(&command, Command::Generate(generate) if generate.is_parallel()) {
+        // SAFETY: there is no other thread yet. `Rendezvous::local` requires this of several GPUs.
+        unsafe { std::env::set_var("NCCL_P2P_DIRECT_DISABLE", "1") };
+    }
+    let result = match command {
         Command::Embed(embed) => embed.run(&mut io::stdout().lock()),
         Command::Generate(generate) => generate.run(&mut io::stdout().lock()),
     };

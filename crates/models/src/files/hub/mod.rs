@@ -4,7 +4,7 @@ mod client;
 mod progress;
 
 use std::path::PathBuf;
-use std::sync::OnceLock;
+use std::sync::{Mutex, OnceLock, PoisonError};
 use std::{env, fmt};
 
 use client::{Client, Failure};
@@ -21,6 +21,8 @@ pub struct Repository {
     client: Client,
     is_offline: bool,
     commit: OnceLock<String>,
+    /// The ranks of a split model all ask for each file, which only the first should download.
+    fetching: Mutex<()>,
 }
 
 impl Repository {
@@ -34,6 +36,7 @@ impl Repository {
             client,
             is_offline,
             commit: OnceLock::new(),
+            fetching: Mutex::default(),
         })
     }
 
@@ -41,6 +44,7 @@ impl Repository {
     ///
     /// The cache comes first, so that a model that has run once starts without the network.
     pub fn fetch(&self, file: &str) -> Result<Option<PathBuf>> {
+        let _alone = self.fetching.lock().unwrap_or_else(PoisonError::into_inner);
         let commit = self.commit()?;
         let outcome = match self.client.cached(commit, file) {
             // Python's client records that a file is absent only if it has asked for that file.

@@ -2,11 +2,12 @@
 
 use std::f64::consts::TAU;
 use std::path::Path;
+use std::sync::Arc;
 
-use ferrokern::{Arch, Device, Float, bf16, f16};
+use ferrokern::{Arch, Device, Float, Stream, bf16, f16};
 use ferrokern_models::ModelFiles;
 use ferrokern_models::architectures::load_decoder;
-use ferrokern_models::decoder::{Quantization, Sampling, Sequence};
+use ferrokern_models::decoder::{Decoder, Quantization, Sampling, Sequence};
 use serde_json::json;
 
 use super::reference::{self, Logits, greedy};
@@ -38,9 +39,14 @@ pub fn logits_at<T: Float>(
     arch: Arch,
     replays: bool,
 ) -> Vec<Vec<f32>> {
-    let (stream, ids) = (Device::simulated(arch).stream().unwrap(), text(PROMPT + STEPS));
+    let stream = Device::simulated(arch).stream().unwrap();
     let model = load_decoder::<T>(&ModelFiles::open(model).unwrap(), &stream, quantization).unwrap();
-    let mut sequence = Sequence::new(model, &stream, ids.len(), Sampling::default()).unwrap();
+    logits_of(model, &stream, replays)
+}
+
+pub fn logits_of<T: Float>(model: Arc<dyn Decoder<T>>, stream: &Stream, replays: bool) -> Vec<Vec<f32>> {
+    let ids = text(PROMPT + STEPS);
+    let mut sequence = Sequence::new(model, stream, ids.len(), Sampling::default()).unwrap();
     let graph = stream.capture(|_| sequence.launch_step()).unwrap();
     sequence.prefill(&ids[..3]).unwrap();
     sequence.prefill(&ids[3..PROMPT]).unwrap();

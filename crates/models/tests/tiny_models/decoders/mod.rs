@@ -10,6 +10,7 @@ mod forward;
 mod fp8_cache;
 mod gguf;
 mod invariance;
+mod parallel;
 mod quantized;
 mod reference;
 mod requests;

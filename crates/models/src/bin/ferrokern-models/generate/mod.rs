@@ -2,6 +2,7 @@
 
 mod jobs;
 mod printer;
+mod ranks;
 mod settings;
 mod timing;
 
@@ -10,11 +11,12 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
-use ferrokern::{Float, Stream, bf16, f16};
+use ferrokern::{Float, bf16, f16};
 use ferrokern_models::decoder::{Limits, Quantization, Update};
 use ferrokern_models::{ChatTemplate, Generator, ModelFiles, Precision};
 use jobs::{Job, Prompt};
 use printer::Printer;
+use ranks::Rank;
 use settings::Settings;
 use timing::Timing;
 
@@ -51,6 +53,10 @@ pub struct Generate {
     /// The type of the KV cache
     #[arg(long, value_enum, value_name = "TYPE", default_value = "auto")]
     kv_cache: KvCache,
+
+    /// Split the model's heads and feed-forward columns over the first N GPUs, by NCCL, or over N simulated ones
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..))]
+    tensor_parallel: u16,
 
     /// The start of each text
     #[arg(required_unless_present = "input", value_name = "PROMPT")]
@@ -103,9 +109,18 @@ impl Batching {
 }
 
 impl Generate {
+    /// Whether it runs on several devices.
+    pub fn is_parallel(&self) -> bool {
+        self.tensor_parallel > 1
+    }
+
     pub fn run(&self, output: &mut impl Write) -> Result<()> {
         let is_f32_over_fp8 = matches!((self.dtype, self.kv_cache), (Some(Precision::F32), KvCache::Fp8));
         ensure!(!is_f32_over_fp8, "`--kv-cache fp8` needs a `--dtype` of f16 or bf16");
+        ensure!(
+            self.tensor_parallel <= 2 || !self.batching.batch_invariant,
+            "`--batch-invariant` needs a `--tensor-parallel` of 1 or 2: the order of a longer sum depends on the batch"
+        );
         let mut jobs = match &self.input {
             Some(path) => jobs::from_file(path, &self.settings)?,
             None => jobs::from_arguments(&self.prompts, &self.settings),
@@ -113,34 +128,49 @@ impl Generate {
         if self.chat {
             jobs = jobs.into_iter().map(|job| Job { prompt: job.prompt.into_chat(), ..job }).collect();
         }
-        let (files, stream) = self.options.open()?;
-        stream.device().set_batch_invariant(self.batching.batch_invariant);
+        // This downloads nothing yet, so that a missing GPU is reported at once.
+        let files = ModelFiles::open(&self.options.model)?;
+        let ranks = ranks::open(self.options.device, self.tensor_parallel.into())?;
+        let run_in = match self.dtype.map_or_else(|| Precision::usual_for(&files), Ok)? {
+            Precision::F16 => Self::run_in::<f16>,
+            Precision::Bf16 => Self::run_in::<bf16>,
+            Precision::F32 => Self::run_in::<f32>,
+        };
         let mut printer = Printer::new(output, &jobs, self.json);
-        match self.dtype.map_or_else(|| Precision::usual_for(&files), Ok)? {
-            Precision::F16 => self.run_in::<f16>(&files, &stream, &jobs, &mut printer),
-            Precision::Bf16 => self.run_in::<bf16>(&files, &stream, &jobs, &mut printer),
-            Precision::F32 => self.run_in::<f32>(&files, &stream, &jobs, &mut printer),
-        }?;
+        ranks::run(
+            ranks,
+            |rank| run_in(self, &files, rank, &jobs, Some(&mut printer)),
+            |rank| run_in(self, &files, rank, &jobs, None),
+        )?;
         ensure!(printer.failures == 0, "{} of {} requests failed", printer.failures, jobs.len());
         Ok(())
     }
 
+    /// All ranks get the same results, so only one has a `printer`.
     fn run_in<T: Float>(
         &self,
         files: &ModelFiles,
-        stream: &Stream,
+        Rank { stream, communicator }: Rank,
         jobs: &[Job],
-        printer: &mut Printer,
+        mut printer: Option<&mut Printer>,
     ) -> Result<()> {
+        let is_printing = printer.is_some();
+        let mut print = |job, token, end| printer.as_mut().map_or(Ok(()), |it| it.add(job, token, end));
+        stream.device().set_batch_invariant(self.batching.batch_invariant);
         // The template comes first, so that a model without one costs no download of weights.
         let has_chat = jobs.iter().any(|job| matches!(job.prompt, Prompt::Chat(_)));
         let template = has_chat.then(|| ChatTemplate::load(files)).transpose()?;
-        let generator = Generator::<T>::load_quantized(files, stream, self.quantize)?;
+        let generator = match &communicator {
+            Some(communicator) => Generator::<T>::load_parallel(files, &stream, self.quantize, communicator),
+            None => Generator::load_quantized(files, &stream, self.quantize),
+        }?;
         let generator = match self.kv_cache {
             KvCache::Auto => generator,
             KvCache::Fp8 => generator.fp8_cache()?,
         };
-        settings::give_notice(generator.config(), &Vec::from_iter(jobs.iter().map(|job| &job.settings)));
+        if is_printing {
+            settings::give_notice(generator.config(), &Vec::from_iter(jobs.iter().map(|job| &job.settings)));
+        }
 
         // A job whose prompt cannot be tokenized gives no request, so each request keeps the index of its job.
         let (mut requests, mut indices, mut lengths) = (Vec::new(), Vec::new(), Vec::new());
@@ -157,7 +187,7 @@ impl Generate {
                     lengths.push(ids.len());
                     requests.push(job.settings.request(ids));
                 }
-                Err(error) => printer.add(index, None, Some(Err(error)))?,
+                Err(error) => print(index, None, Some(Err(error)))?,
             }
         }
 
@@ -171,9 +201,11 @@ impl Generate {
             if token.is_some() {
                 timing.count_token(request);
             }
-            printer.add(indices[request], token, end.map(|end| end.map(drop)))?;
+            print(indices[request], token, end.map(|end| end.map(drop)))?;
         }
-        eprintln!("{}", timing.summary(&lengths, stream.device().properties().simulated));
+        if is_printing {
+            eprintln!("{}", timing.summary(&lengths, stream.device().properties().simulated));
+        }
         Ok(())
     }
 }

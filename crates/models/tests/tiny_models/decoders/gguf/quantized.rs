@@ -10,6 +10,7 @@ use gguf_rs_lib::format::{GGUFTensorType, TensorInfo};
 use super::{BLOCKS, Edited, fixture, load};
 use crate::decoders::fixtures::quantized_logits_of;
 use crate::decoders::forward::{error_from, logits_at, tolerance};
+use crate::decoders::parallel::parallel_logits;
 use crate::errors::assert_fails;
 use crate::heap;
 
@@ -59,4 +60,33 @@ fn the_host_holds_a_table_only_as_it_is_stored_and_as_it_is_repacked() {
     let (loaded, peak) = heap::peak(|| load::<bf16>(&path));
     loaded.unwrap();
     assert!((len..len * 5 / 2).contains(&peak), "loading a table of {len} bytes took {peak}");
+}
+
+/// Twice the heads and the feed-forward columns. Each matrix is followed by its own rows in reverse.
+fn widened() -> Edited {
+    let mut file = (Edited::new(BLOCKS).set("llama.feed_forward_length", U32(64)))
+        .set("llama.attention.head_count", U32(4))
+        .set("llama.attention.head_count_kv", U32(2));
+    let ends = Vec::from_iter(file.tensors[1..].iter().map(|next| next.offset as usize));
+    for (tensor, end) in file.tensors.iter_mut().zip(ends) {
+        if tensor.name.starts_with("blk.") && tensor.dimensions.len() == 2 {
+            let (bytes, rows) =
+                (file.data[tensor.offset as usize..end].to_vec(), tensor.dimensions[1] as usize);
+            tensor.dimensions[usize::from(rows != 256)] *= 2;
+            tensor.offset = file.data.len().next_multiple_of(32) as u64;
+            file.data.resize(tensor.offset as usize, 0);
+            file.data.extend(bytes.iter().chain(bytes.chunks(bytes.len() / rows).rev().flatten()));
+        }
+    }
+    file
+}
+
+#[test]
+fn parallel_ranks_take_whole_blocks() {
+    let (file, wide) = (widened(), |row: Vec<f32>| Vec::from_iter(row.into_iter().map(f64::from)));
+    let alone = Vec::from_iter(logits_at::<f16>(&file.save(), None, Arch::Sm80, true).into_iter().map(wide));
+    let error = error_from(&parallel_logits::<f16>(&file.save(), None, 2).unwrap(), &alone);
+    assert!(error < tolerance::<f16>(), "off by {error}");
+    let refused = parallel_logits::<f16>(&file.save(), None, 4);
+    assert_fails!(refused, TensorParallel, "attn_output.weight", "16 columns", "blocks of 32");
 }
