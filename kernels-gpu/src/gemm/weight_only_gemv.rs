@@ -133,7 +133,9 @@ fn partial_sums<T: Half, const TILES: usize, const IS_RAGGED: bool>(
     Rows::specialize(weight, column(), row / 8 * gap + row % 8, |rows| {
         let unit = thread::opaque(turn * STEP_UNITS + fragment::opaque_lane() % STEP_UNITS);
         let input = opaque_pointer(params.own_input::<T, TILES>(own_warp, source));
-        acc = multiply::<T, TILES, IS_RAGGED>(rows, unit, input);
+        let input_turn = || params.input_in(fragment::opaque_lane() / 4, own_warp).1;
+        let skew = if IS_RAGGED { input_turn().wrapping_sub(turn).wrapping_mul(STEP_UNITS) } else { 0 };
+        acc = multiply::<T, TILES, IS_RAGGED>(rows, unit, input, skew);
     });
     acc
 }
@@ -185,12 +187,13 @@ fn finish<F: Fusion, const TILES: usize>(
 }
 
 /// The transposed product over a warp's steps, given this lane's first `unit` of the weight and of the `input`. The
-/// warps take turns, so that memory serves long runs of each row.
+/// warps take turns, so that memory serves long runs of each row. The input's unit lies `skew` after the weight's.
 #[inline(always)]
 fn multiply<T: Half, const TILES: usize, const IS_RAGGED: bool>(
     rows: Rows,
     mut unit: u32,
     mut input: Global<Vector<T>>,
+    skew: u32,
 ) -> [AccFragment; TILES] {
     let stride = thread::threads() / LANES * STEP_UNITS;
     let input_stride = stride as usize * if TILES == 1 { VECTORS } else { arranged(1, 0) };
@@ -207,7 +210,7 @@ fn multiply<T: Half, const TILES: usize, const IS_RAGGED: bool>(
         thread::keep_rolled();
         let (stored, own) = (next, unit);
         // Without `opaque`, LLVM would turn a step's predicated loads into two copies of the step.
-        let exists = || !IS_RAGGED || thread::opaque(own) < rows.units;
+        let exists = || !IS_RAGGED || thread::opaque(own).wrapping_add(skew) < rows.units;
         unit += stride;
         let has_more = warp::ballot(unit < rows.units) != 0;
         if has_more && loads_ahead {

@@ -11,6 +11,10 @@ use crate::ops::gemm::reference::{dot, float_sum, product, rounded};
 use crate::reference::{Expected, fetch};
 use crate::{Activation, Arch, Float, Result, Stream};
 
+/// So many of a quantized input's values may be a step off that the sum of those steps would bound nothing. They have
+/// independent signs, and few are taken, so the bound is this times the root of their squares.
+const FP8_SPREAD: f64 = 3.0;
+
 /// A row of input.
 #[derive(Default)]
 pub struct Row {
@@ -83,10 +87,15 @@ impl Experts {
                 let (line, blocks) =
                     (WeightBlocks::new(n, self.gating.gated).of_row(column), k.div_ceil(SCALE_BLOCK));
                 let scales = &all[expert * (all.len() / experts) + line * blocks..][..blocks];
-                let by_blocks = row.slack.chunks(SCALE_BLOCK).zip(weights.chunks(SCALE_BLOCK)).zip(scales);
-                let carried =
-                    by_blocks.map(|((slack, weights), scale)| dot(slack, weights).1 * f64::from(scale.abs()));
-                (block_scaled_sum(&row.values, weights, [&row.scales, scales], self.arch), carried.sum())
+                let terms = row.slack.iter().zip(weights).enumerate();
+                let terms = terms
+                    .map(|(i, (slack, weight))| f64::from(slack * weight * scales[i / SCALE_BLOCK]).abs());
+                let (sum, squares) =
+                    terms.fold((0.0f64, 0.0f64), |(sum, squares), term| (sum + term, squares + term * term));
+                (
+                    block_scaled_sum(&row.values, weights, [&row.scales, scales], self.arch),
+                    sum.min(FP8_SPREAD * squares.sqrt()),
+                )
             }
         };
         let bias = self.bias.as_ref().map_or(0.0, |bias| bias[expert * n + column].into());
