@@ -47,6 +47,10 @@ pub(crate) static SMALL_PAGES: SlowPath = SlowPath::new(
     "TMA cannot load these pages, so prefill takes the portable kernel; make the page size a multiple of 8",
 );
 
+pub(crate) static SMALL_LATENT_PAGES: SlowPath = SlowPath::new(
+    "TMA cannot load these pages, so latent attention takes the portable kernel; make the page size a multiple of 8",
+);
+
 pub(crate) static UNALIGNED_ROWS: SlowPath = SlowPath::new(
     "rows are shifted in registers; make the operands' starts and strides multiples of 16 bytes, or for other \
      widths give them all one layout",

@@ -16,7 +16,7 @@ use crate::parts::{fragment, vectors};
 /// The most keys that a warp copies at a time, from a multiple of their number.
 pub const RUN_KEYS: u32 = 16;
 /// What one prefetch brings into L2.
-const LINE_BYTES: usize = 128;
+pub(super) const LINE_BYTES: usize = 128;
 /// The id of a page that is not read.
 const ABSENT: u32 = u32::MAX;
 

@@ -2,6 +2,7 @@
 
 pub mod combine;
 pub mod decode;
+pub mod latent;
 pub mod list;
 mod loader;
 pub mod merge;
@@ -50,6 +51,7 @@ tiled! {
         SM80_32 = attention_sm80_d32<f16, bf16> on Portable: portable::Heads32<T>;
         SM80_64 = attention_sm80_d64<f16, bf16> on Portable: portable::Heads64<T>;
         SM80_128 = attention_sm80_d128<f16, bf16> on Portable: portable::Heads128<T>;
+        SM80_192 = attention_sm80_d192<f16, bf16> on Portable: portable::Heads192<T>;
         SM80_256 = attention_sm80_d256<f16, bf16> on Portable: portable::Heads256<T>;
         SM80_FP8_64 = attention_sm80_fp8_d64<f16, bf16> on Portable: portable::Heads64<T, e4m3>;
         SM80_FP8_128 = attention_sm80_fp8_d128<f16, bf16> on Portable: portable::Heads128<T, e4m3>;
@@ -64,36 +66,58 @@ tiled! {
         DECODE_FP8_64 = attention_decode_fp8_d64<f16, bf16> on Both: decode::Fp8Heads64<T>;
         DECODE_FP8_128 = attention_decode_fp8_d128<f16, bf16> on Both: decode::Fp8Heads128<T>;
         DECODE_FP8_256 = attention_decode_fp8_d256<f16, bf16> on Both: decode::Fp8Heads256<T>;
+        SM80_LATENT = attention_sm80_latent<f16, bf16> on Portable: latent::portable::Plain<T>;
+        SM80_FP8_LATENT = attention_sm80_fp8_latent<f16, bf16> on Portable: latent::portable::Fp8<T>;
     }
     /// TMA and `wgmma`, for heads of up to 64.
     pub static SM90_64: sm90::Params = attention_sm90_d64<T in [f16, bf16]> {
-        body: sm90::run::<T, 128, 16, 1, 8, 2, false>, targets: Hopper, threads: sm90::THREADS, blocks_per_sm: 1,
+        body: sm90::run::<T, 128, 16, 1, 1, 8, 2, 2, false>, targets: Hopper, threads: sm90::THREADS, blocks_per_sm: 1,
         shared_bytes: size_of::<sm90::Storage<T, 128, 1, 2>>(),
     }
     /// TMA and `wgmma`, for heads of up to 128.
     pub static SM90_128: sm90::Params = attention_sm90_d128<T in [f16, bf16]> {
-        body: sm90::run::<T, 128, 16, 2, 16, 2, false>, targets: Hopper, threads: sm90::THREADS, blocks_per_sm: 1,
+        body: sm90::run::<T, 128, 16, 2, 2, 16, 2, 2, false>, targets: Hopper, threads: sm90::THREADS, blocks_per_sm: 1,
         shared_bytes: size_of::<sm90::Storage<T, 128, 2, 2>>(),
+    }
+    /// TMA and `wgmma`, for keys of up to 192 and values of up to 128.
+    pub static SM90_192: sm90::Params = attention_sm90_d192<T in [f16, bf16]> {
+        body: sm90::run::<T, 128, 16, 3, 2, 16, 2, 1, false>, targets: Hopper, threads: sm90::THREADS, blocks_per_sm: 1,
+        shared_bytes: size_of::<sm90::Storage<T, 128, 3, 2, 2, 1>>(),
     }
     /// TMA and `wgmma`, for heads of up to 256.
     pub static SM90_256: sm90::Params = attention_sm90_d256<T in [f16, bf16]> {
-        body: sm90::run::<T, 64, 8, 4, 32, 2, false>, targets: Hopper, threads: sm90::THREADS, blocks_per_sm: 1,
+        body: sm90::run::<T, 64, 8, 4, 4, 32, 2, 2, false>, targets: Hopper, threads: sm90::THREADS, blocks_per_sm: 1,
         shared_bytes: size_of::<sm90::Storage<T, 64, 4, 2>>(),
     }
     /// TMA and `wgmma`, for heads of up to 64, with every option. Decoding needs four stages to keep memory busy.
     pub static SM90_GENERAL_64: sm90::Params = attention_sm90_general_d64<T in [f16, bf16]> {
-        body: sm90::run::<T, 128, 16, 1, 8, 4, true>, targets: Hopper, threads: sm90::THREADS, blocks_per_sm: 1,
+        body: sm90::run::<T, 128, 16, 1, 1, 8, 4, 2, true>, targets: Hopper, threads: sm90::THREADS, blocks_per_sm: 1,
         shared_bytes: size_of::<sm90::Storage<T, 128, 1, 4>>(),
     }
     /// TMA and `wgmma`, for heads of up to 128, with every option.
     pub static SM90_GENERAL_128: sm90::Params = attention_sm90_general_d128<T in [f16, bf16]> {
-        body: sm90::run::<T, 128, 16, 2, 16, 2, true>, targets: Hopper, threads: sm90::THREADS, blocks_per_sm: 1,
+        body: sm90::run::<T, 128, 16, 2, 2, 16, 2, 2, true>, targets: Hopper, threads: sm90::THREADS, blocks_per_sm: 1,
         shared_bytes: size_of::<sm90::Storage<T, 128, 2, 2>>(),
+    }
+    /// TMA and `wgmma`, for keys of up to 192 and values of up to 128, with every option.
+    pub static SM90_GENERAL_192: sm90::Params = attention_sm90_general_d192<T in [f16, bf16]> {
+        body: sm90::run::<T, 128, 16, 3, 2, 16, 2, 1, true>, targets: Hopper, threads: sm90::THREADS, blocks_per_sm: 1,
+        shared_bytes: size_of::<sm90::Storage<T, 128, 3, 2, 2, 1>>(),
     }
     /// TMA and `wgmma`, for heads of up to 256, with every option.
     pub static SM90_GENERAL_256: sm90::Params = attention_sm90_general_d256<T in [f16, bf16]> {
-        body: sm90::run::<T, 64, 8, 4, 32, 2, true>, targets: Hopper, threads: sm90::THREADS, blocks_per_sm: 1,
+        body: sm90::run::<T, 64, 8, 4, 4, 32, 2, 2, true>, targets: Hopper, threads: sm90::THREADS, blocks_per_sm: 1,
         shared_bytes: size_of::<sm90::Storage<T, 64, 4, 2>>(),
+    }
+    /// TMA and `wgmma`, over a latent cache.
+    pub static SM90_LATENT: latent::sm90::Params = attention_sm90_latent<T in [f16, bf16]> {
+        body: latent::sm90::run::<T, false>, targets: Hopper, threads: latent::sm90::THREADS, blocks_per_sm: 1,
+        shared_bytes: size_of::<latent::sm90::Storage<T>>(),
+    }
+    /// `wgmma`, over a latent cache in FP8.
+    pub static SM90_FP8_LATENT: latent::sm90::Params = attention_sm90_fp8_latent<T in [f16, bf16]> {
+        body: latent::sm90::run::<T, true>, targets: Hopper, threads: latent::sm90::THREADS, blocks_per_sm: 1,
+        shared_bytes: size_of::<latent::sm90::Storage<T>>(),
     }
     /// Writes a work list.
     pub static WORK_LIST: list::Params = attention_work_list<T in [f32]> {

@@ -18,7 +18,7 @@ use crate::parts::{fragment, vectors};
 const WARPS: u32 = 4;
 const THREADS: u32 = WARPS * warp::LANES;
 
-/// Rows in a block's tile, and keys in a step, for heads of up to `dim` elements of `bytes`.
+/// Rows in a block's tile, and keys in a step, for values of up to `dim` elements of `bytes`.
 ///
 /// With two warp tiles to a warp, each load of K serves twice the products. The widest heads have registers for only
 /// one.
@@ -42,7 +42,7 @@ struct Storage<T, C, const ROWS: usize, const KEYS: usize, const ATOMS: usize, c
 /// The kernel for queries of `T` over a cache of `C`.
 ///
 /// A tile has `ROWS` = 64 × `WARP_TILES` rows, and a step takes `KEYS` = 8 × `KEY_TILES` keys. A head has up to
-/// 8 × `DIM_TILES` elements, which fit `ATOMS` atoms.
+/// 8 × `DIM_TILES` elements, which fit `ATOMS` atoms, and a value up to 8 × `VALUE_TILES`.
 pub struct Kernel<
     T,
     C,
@@ -53,11 +53,14 @@ pub struct Kernel<
     const DIM_TILES: usize,
     const ATOMS: usize,
     const STAGES: usize,
+    const VALUE_TILES: usize = DIM_TILES,
 >(PhantomData<(T, C)>);
 
 pub(super) type Heads32<T, C = T> = Kernel<T, C, 64, 1, 64, 8, 4, 1, 1>;
 pub(super) type Heads64<T, C = T> = Kernel<T, C, 64, 1, 64, 8, 8, 1, 1>;
 pub(super) type Heads128<T, C = T> = Kernel<T, C, 128, 2, 32, 4, 16, 2, 2>;
+/// With a second stage, no GPU before Hopper would have the shared memory for two blocks on an SM.
+pub(super) type Heads192<T> = Kernel<T, T, 128, 2, 32, 4, 24, 3, 1, 16>;
 pub(super) type Heads256<T, C = T> = Kernel<T, C, 64, 1, 32, 4, 32, 4, 1>;
 pub(super) type ExactHeads32 = Kernel<f32, f32, 64, 1, 32, 4, 4, 1, 1>;
 pub(super) type ExactHeads64 = Kernel<f32, f32, 64, 1, 32, 4, 8, 2, 1>;
@@ -74,9 +77,11 @@ impl<
     const DIM_TILES: usize,
     const ATOMS: usize,
     const STAGES: usize,
-> Kernel<T, C, ROWS, WARP_TILES, KEYS, KEY_TILES, DIM_TILES, ATOMS, STAGES>
+    const VALUE_TILES: usize,
+> Kernel<T, C, ROWS, WARP_TILES, KEYS, KEY_TILES, DIM_TILES, ATOMS, STAGES, VALUE_TILES>
 {
     const DIM: u32 = 8 * DIM_TILES as u32;
+    const VALUE_DIM: u32 = 8 * VALUE_TILES as u32;
     const STEP: u32 = KEYS as u32;
     const IS_FP8: bool = size_of::<C>() == 1;
     pub(super) const BLOCKS_PER_SM: u32 = 2;
@@ -86,7 +91,7 @@ impl<
     pub(super) fn run(params: &Params) {
         const {
             assert!(KEYS == 8 * KEY_TILES && ATOMS == (8 * DIM_TILES * size_of::<T>()).div_ceil(128));
-            let [rows, keys] = tile(Self::DIM, size_of::<T>());
+            let [rows, keys] = tile(Self::VALUE_DIM, size_of::<T>());
             assert!(ROWS == 64 * WARP_TILES && ROWS as u32 == rows && Self::STEP == keys);
         }
         params.problem.validate(thread::index(), THREADS);
@@ -117,7 +122,7 @@ impl<
         16 * (WARP_TILES as u32 * warp::index() + warp_tile as u32)
     }
 
-    fn attend(params: &Params, work: &Work) -> (WarpTiles<WARP_TILES, DIM_TILES>, [Softmax; WARP_TILES]) {
+    fn attend(params: &Params, work: &Work) -> (WarpTiles<WARP_TILES, VALUE_TILES>, [Softmax; WARP_TILES]) {
         let (Params { problem, schedule, .. }, storage) = (params, Shared::base());
         let q = field!(storage => Storage<T, C, ROWS, KEYS, ATOMS, STAGES>, q);
         let k = field!(storage => Storage<T, C, ROWS, KEYS, ATOMS, STAGES>, k);
@@ -136,7 +141,11 @@ impl<
                 let run = Run {
                     first_row: own_row / (16 * WARP_TILES as u32) * rows,
                     rows,
-                    width,
+                    width: if VALUE_TILES < DIM_TILES && side == Side::Values {
+                        Self::VALUE_DIM / C::PER_VECTOR as u32
+                    } else {
+                        width
+                    },
                     may_gather: true,
                 };
                 let key = key + run.first_row;
@@ -163,7 +172,7 @@ impl<
             fetch(v.get(stage(key)), Side::Values, key);
         }
         land();
-        let (mut output, mut softmax) = ([[[0.0; 4]; DIM_TILES]; WARP_TILES], [Softmax::NEW; WARP_TILES]);
+        let (mut output, mut softmax) = ([[[0.0; 4]; VALUE_TILES]; WARP_TILES], [Softmax::NEW; WARP_TILES]);
         while key < end {
             let (next, ahead) = (key + step, key + (STAGES as u32 - 1) * step);
             if STAGES > 1 {
@@ -234,7 +243,7 @@ impl<
     fn store(
         Params { problem, schedule, .. }: &Params,
         work: &Work,
-        mut output: WarpTiles<WARP_TILES, DIM_TILES>,
+        mut output: WarpTiles<WARP_TILES, VALUE_TILES>,
         softmax: [Softmax; WARP_TILES],
     ) {
         let sequence = &work.split.sequence;

@@ -55,7 +55,8 @@ pub struct Problem {
     pub head_dim: u32,
     /// Of the value and the output.
     pub value_dim: u32,
-    /// Both head dims, if they are equal, the cache is aligned and no run of keys crosses a page. Otherwise zero.
+    /// The key's head dim, if the cache is aligned, no run of keys crosses a page, and the value's head dim is the one
+    /// that a kernel of this width is built for. Otherwise zero.
     pub whole_dim: u32,
     /// `f32`, of shape [slots, heads, [`partial_len`](super::partial_len)], for the results of split keys.
     pub partials: Address,

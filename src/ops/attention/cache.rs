@@ -1,5 +1,6 @@
 //! The keys and values of a call: what they are stored as, and where each sequence's are.
 
+use crate::ops::axes::stride_of;
 use crate::{Float, View, e4m3};
 
 /// The key, then the value.
@@ -23,6 +24,15 @@ pub(super) use with_tensors;
 impl<'a, T: Float> Cache<'a, T> {
     pub fn shapes(self) -> [[usize; 4]; 2] {
         with_tensors!(self, |tensors| tensors.map(|view| view.shape()))
+    }
+
+    /// Whether the value is the key's first columns, given that their other axes agree.
+    pub fn is_latent(self) -> bool {
+        with_tensors!(self, |[key, value]| {
+            let is_same_view = key.address() == value.address()
+                && (0..3).all(|axis| stride_of(key, axis) == stride_of(value, axis));
+            value.shape()[3] <= key.shape()[3] && (is_same_view || key.len() == 0)
+        })
     }
 
     pub fn scales(self) -> Option<[View<'a, f32, 1>; 2]> {

@@ -2,9 +2,9 @@
 
 use std::ops::RangeInclusive;
 
-use ferrokern_kernels::attention::MAX_TOKENS;
+use ferrokern_kernels::attention::{MAX_TOKENS, latent};
 
-use super::{Attention, Keys, with_tensors};
+use super::{Attention, Keys, MAX_HEAD_DIM, with_tensors};
 use crate::error::Argument;
 use crate::ops::axes::require_rows;
 use crate::{Element, Error, Float, Result, View};
@@ -61,10 +61,13 @@ fn tokens<T: Element>(name: &'static str, view: View<T, 4>) -> Result<()> {
 fn heads<T: Float>(op: &Attention<T>) -> Result<()> {
     let (query @ [_, _, heads, dim], [key @ [batch, keys, kv_heads, _], value]) =
         (op.query.shape(), op.cache.shapes());
-    for (name, shape) in [("query", query), ("value", value)] {
-        if !(8..=256).contains(&shape[3]) || !shape[3].is_multiple_of(8) {
-            let expected =
-                "[batch, tokens, heads, head_dim] with a head dim that is a multiple of 8 up to 256";
+    for (name, shape, if_latent) in [("query", query, latent::KEY_DIM), ("value", value, latent::VALUE_DIM)] {
+        let widest = if op.cache.is_latent() { if_latent } else { MAX_HEAD_DIM };
+        if !(8..=widest as usize).contains(&shape[3]) || !shape[3].is_multiple_of(8) {
+            let expected = format!(
+                "[batch, tokens, heads, head_dim] with a head dim that is a multiple of 8 up to {MAX_HEAD_DIM}, or up \
+                 to {if_latent} if `value` is a view of the first columns of `key`"
+            );
             return Err(argument(name).bad_shape(&shape, expected));
         }
     }
@@ -75,6 +78,10 @@ fn heads<T: Float>(op: &Attention<T>) -> Result<()> {
         );
     }
     argument("value").require_shape(&value, &[batch, keys, kv_heads, value[3]], ("key", &key))?;
+    if dim > MAX_HEAD_DIM as usize && size_of::<T>() != 2 {
+        let expected = format!("f16 or bf16, for a head dim above {MAX_HEAD_DIM}");
+        return Err(Error::Value(argument("query").has(format!("the type {}", T::NAME), expected)));
+    }
     tokens("query", op.query)?;
     with_tensors!(op.cache, |[key, value]| tokens("key", key).and_then(|()| tokens("value", value)))
 }

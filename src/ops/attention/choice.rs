@@ -3,7 +3,8 @@
 
 use ferrokern_kernels::attention::{Problem, Schedule, TileShape, decode, partial_len, portable, sm90};
 
-use super::{Attention, hopper, problem};
+use super::latent::Latent;
+use super::{Attention, EXPANDED_DIMS, MAX_HEAD_DIM, hopper, problem};
 use crate::{Arch, Float, Properties, View};
 
 /// The most queries of a sequence for which the decode kernel needs no work list.
@@ -33,6 +34,8 @@ pub struct Choice {
     pub decode_queries: u32,
     /// Rows in a tile of the Hopper or the portable kernel, and keys in its step.
     pub wide: [u32; 2],
+    /// The kernel that takes the decode kernel's place, and every sequence, if the keys are too wide for the others.
+    pub latent: Option<Latent>,
 }
 
 impl Choice {
@@ -46,9 +49,12 @@ impl Choice {
         let (problem, is_half) = (problem::describe(op, output), size_of::<T>() == 2);
         let is_aligned =
             [problem.query, problem.key, problem.value, problem.output].iter().all(|heads| heads.aligned);
-        let width = problem.head_dim.max(problem.value_dim);
-        let is_hopper =
-            is_half && device.arch == Arch::Sm90 && width > 32 && hopper::can_address(op, &problem, output);
+        let latent = (problem.head_dim > MAX_HEAD_DIM).then(|| Latent::choose(op, &problem, output, device));
+        let width = tile_width::<T>(&problem);
+        let is_hopper = is_half
+            && device.arch == Arch::Sm90
+            && (33..=MAX_HEAD_DIM).contains(&width)
+            && hopper::can_address(op, &problem, output);
         let wide = if is_hopper {
             [sm90::ROWS, sm90::step_keys(width)]
         } else {
@@ -56,6 +62,7 @@ impl Choice {
         };
         let (can_decode, is_fp8) = (is_half && is_aligned, problem.scales[0].address.is_some());
         let decode_queries = match (can_decode, is_invariant) {
+            _ if latent.is_some() => u32::MAX,
             // Widening FP8 limits the portable kernel as much as this one, so one kernel may as well take everything.
             (true, _) if is_fp8 && (is_invariant || device.arch == Arch::Sm90) => u32::MAX,
             (true, false) if !is_hopper => DECODE_ROWS_BESIDE_PORTABLE / problem.group.value(),
@@ -63,7 +70,15 @@ impl Choice {
             (true, false) if !problem.sequences.have_ragged_queries() => decode::ROWS / problem.group.value(),
             _ => 0,
         };
-        Self { problem, is_aligned, is_hopper, can_split: can_decode && !is_invariant, decode_queries, wide }
+        Self {
+            problem,
+            is_aligned,
+            is_hopper,
+            can_split: can_decode && !is_invariant,
+            decode_queries,
+            wide,
+            latent,
+        }
     }
 
     /// The larger of the two head dims.
@@ -83,12 +98,17 @@ impl Choice {
     /// The narrowest of `kernels` that fits the heads. The last is for heads of up to 256, and each is twice as wide as
     /// the one before.
     pub fn narrowest<K: Copy>(&self, kernels: &[K]) -> K {
-        kernels[(kernels.len() - 1).saturating_sub((256 / self.width()).ilog2() as usize)]
+        kernels[(kernels.len() - 1).saturating_sub((MAX_HEAD_DIM / self.width()).ilog2() as usize)]
     }
 
     /// The decode kernel's tile.
     pub fn narrow_tile(&self) -> TileShape {
-        TileShape::new(&self.problem, decode::ROWS, u32::MAX)
+        TileShape::new(&self.problem, self.latent.map_or(decode::ROWS, Latent::rows), u32::MAX)
+    }
+
+    /// The keys in the decode kernel's step.
+    pub fn narrow_step(&self) -> u32 {
+        self.latent.map_or(decode::STEP, Latent::step)
     }
 
     /// The other kernels' tile. Heads share one unless the queries are sure to fill it.
@@ -106,6 +126,9 @@ impl Choice {
 
     /// The decode kernel's blocks that run at once.
     pub fn decode_blocks(&self, device: &Properties) -> u32 {
+        if self.latent.is_some() {
+            return device.sm_count;
+        }
         resident(device, decode::pipeline_bytes(self.width()), decode::blocks_per_sm(self.width()))
     }
 
@@ -143,6 +166,10 @@ impl Choice {
         if items == 0 || sequences.queries == 0 {
             return Some(1);
         }
+        // A latent block has its SM to itself, so the last of several waves needs a work list's splits to fill the GPU.
+        if self.latent.is_some() && items > device.sm_count as usize {
+            return None;
+        }
         let seen = (sequences.keys as usize).min(scoring.behind as usize + DECODE_QUERIES as usize);
         let room =
             device.scratch_bytes() / self.slot_bytes() / (sequences.count * sequences.queries as usize);
@@ -154,6 +181,20 @@ impl Choice {
         }
         Some(splits.min(room).max(1) as u32)
     }
+}
+
+/// Whether a prefill takes the kernels for [`EXPANDED_DIMS`].
+pub fn is_expanded<T>(problem: &Problem) -> bool {
+    let [key_dim, value_dim] = EXPANDED_DIMS;
+    size_of::<T>() == 2
+        && !problem.scales[0].address.is_some()
+        && (value_dim + 1..=key_dim).contains(&problem.head_dim)
+        && problem.value_dim <= value_dim
+}
+
+/// The head dim that the Hopper and the portable kernel's tiles are sized for.
+pub fn tile_width<T>(problem: &Problem) -> u32 {
+    if is_expanded::<T>(problem) { EXPANDED_DIMS[1] } else { problem.head_dim.max(problem.value_dim) }
 }
 
 /// The blocks of `shared_bytes` that run at once, of a kernel that has registers for `per_sm` on an SM.

@@ -4,18 +4,22 @@ use ferrokern_kernels::attention::{self as kernels, Problem, Schedule, sm90};
 use ferrokern_kernels::parts::divisor::Divisor;
 use ferrokern_simt::tma::TensorSpec;
 
-use super::choice::Choice;
+use super::choice::{Choice, is_expanded, tile_width};
 use super::{Attention, Cache, problem};
 use crate::ops::Launcher;
 use crate::ops::axes::stride_of;
-use crate::{Float, Result, View};
+use crate::{Element, Float, Result, View};
 
 /// The axes of a map between the head dim and the batch.
-const TOKENS_FIRST: [usize; 2] = [1, 2];
-const HEADS_FIRST: [usize; 2] = [2, 1];
+pub const TOKENS_FIRST: [usize; 2] = [1, 2];
+pub const HEADS_FIRST: [usize; 2] = [2, 1];
 
 /// `view` for TMA, with boxes of `extent` along the `middle` axes.
-fn boxes<T: Float>(view: View<T, 4>, middle: [usize; 2], [box_rows, box_atoms]: [u32; 2]) -> TensorSpec {
+pub fn boxes<T: Element>(
+    view: View<T, 4>,
+    middle: [usize; 2],
+    [box_rows, box_atoms]: [u32; 2],
+) -> TensorSpec {
     TensorSpec {
         address: view.address().0,
         sizes: [3, middle[0], middle[1], 0].map(|axis| view.shape()[axis] as u64),
@@ -27,23 +31,28 @@ fn boxes<T: Float>(view: View<T, 4>, middle: [usize; 2], [box_rows, box_atoms]: 
     }
 }
 
-/// The tokens in a box of K or V, which lies in one page. None if no such box is large enough.
-pub fn box_keys(problem: &Problem) -> Option<u32> {
-    let (pages, step) = (&problem.sequences.pages, sm90::step_keys(problem.head_dim.max(problem.value_dim)));
+/// The tokens in a box of K or V, which lies in one page and one `step`. None if no such box is large enough.
+pub fn box_keys(problem: &Problem, step: u32) -> Option<u32> {
+    let pages = &problem.sequences.pages;
     let keys = if pages.table.is_some() { step.min(1 << pages.size.value().trailing_zeros()) } else { step };
     (keys >= sm90::LEAST_BOX_KEYS).then_some(keys)
 }
 
+/// Hopper's kernels count their tiles in 32 bits.
+pub fn can_count_tiles<T: Float>(op: &Attention<T>) -> bool {
+    let [batch, queries, heads, _] = op.query.shape();
+    (op.sequences() as u128 + batch as u128 * queries as u128) * (heads as u128) < 1 << 30
+}
+
+pub fn is_addressable<T: Element>(view: View<T, 4>) -> bool {
+    boxes(view, TOKENS_FIRST, [1, 1]).is_addressable()
+}
+
 pub fn can_address<T: Float>(op: &Attention<T>, problem: &Problem, output: Option<View<T, 4>>) -> bool {
-    let (Cache::Plain([key, value]), [batch, queries, heads, _]) = (op.cache, op.query.shape()) else {
-        return false;
-    };
-    // The kernel counts its tiles in 32 bits.
-    let most_tiles = (op.sequences() as u128 + batch as u128 * queries as u128) * heads as u128;
-    let mut tensors = [op.query, key, value].into_iter().chain(output);
-    most_tiles < 1 << 30
-        && box_keys(problem).is_some()
-        && tensors.all(|view| boxes(view, TOKENS_FIRST, [1, 1]).is_addressable())
+    let Cache::Plain([key, value]) = op.cache else { return false };
+    can_count_tiles(op)
+        && box_keys(problem, sm90::step_keys(tile_width::<T>(problem))).is_some()
+        && [op.query, key, value].into_iter().chain(output).all(is_addressable)
 }
 
 pub fn launch<T: Float>(
@@ -53,7 +62,8 @@ pub fn launch<T: Float>(
     validates: bool,
     launcher: &mut Launcher,
 ) -> Result<()> {
-    let (Cache::Plain([key, value]), Some(box_keys)) = (op.cache, box_keys(&choice.problem)) else {
+    let (Cache::Plain([key, value]), Some(box_keys)) = (op.cache, box_keys(&choice.problem, choice.wide[1]))
+    else {
         unreachable!("the call was chosen by `can_address`")
     };
     let (mut problem, sms) = (choice.problem, launcher.properties().sm_count);
@@ -102,10 +112,16 @@ pub fn launch<T: Float>(
         schedule,
         problem,
     };
-    let kernel = choice.narrowest(&match is_general {
-        true => [&kernels::SM90_GENERAL_64, &kernels::SM90_GENERAL_128, &kernels::SM90_GENERAL_256],
-        false => [&kernels::SM90_64, &kernels::SM90_128, &kernels::SM90_256],
-    });
+    let kernel = match (is_general, is_expanded::<T>(&problem)) {
+        (true, true) => &kernels::SM90_GENERAL_192,
+        (false, true) => &kernels::SM90_192,
+        (true, false) => choice.narrowest(&[
+            &kernels::SM90_GENERAL_64,
+            &kernels::SM90_GENERAL_128,
+            &kernels::SM90_GENERAL_256,
+        ]),
+        (false, false) => choice.narrowest(&[&kernels::SM90_64, &kernels::SM90_128, &kernels::SM90_256]),
+    };
     // SAFETY: the maps and the problem describe the checked views, the kernel checks the indices that it reads, a work
     // list was made for this layout, and the partial results fit the scratch memory.
     unsafe { launcher.launch(launcher.blocks::<T, _>(kernel, jobs.min(sms) as usize), &params) }

@@ -4,6 +4,7 @@ mod cache;
 mod check;
 mod choice;
 mod hopper;
+mod latent;
 mod merge;
 mod plan;
 mod problem;
@@ -20,12 +21,18 @@ use super::sealed::Steps;
 use crate::device::{Operand, Operands};
 use crate::{Float, Op, Reference, Result, Stream, View, ViewMut, e4m3};
 
+/// The widest head, but for those over a latent cache.
+const MAX_HEAD_DIM: u32 = 256;
+/// The key's and the value's head dim once a latent cache is expanded. Prefill has kernels for them.
+const EXPANDED_DIMS: [u32; 2] = [192, 128];
+
 /// `output = softmax(query · keyᵀ · scale) · value` for each head, without ever storing the scores.
 ///
 /// The query and the output are `[batch, queries, heads, head_dim]`; the key and the value,
 /// `[batch, keys, kv_heads, head_dim]`, where `kv_heads` divides `heads`. The value and the output may have a head dim
-/// of their own. Each is a multiple of 8 up to 256, and is contiguous; the larger costs as much as the next of 64, 128
-/// and 256. The other strides are free, so all three can be views into one fused projection, and
+/// of their own. Each is a multiple of 8, up to 256 but in [latent attention](#latent-attention), and is contiguous.
+/// The larger costs as much as the next of 64, 128 and 256, except that keys of 192 with values of 128 have 16-bit
+/// prefill kernels of their own. The other strides are free, so all three can be views into one fused projection, and
 /// `[batch, heads, length, head_dim]` needs only [`View::permute`]. There are at most 10⁹ heads, and as many tokens
 /// along an axis.
 ///
@@ -57,6 +64,30 @@ use crate::{Float, Op, Reference, Result, Stream, View, ViewMut, e4m3};
 /// Attention::new(q?, k?, v?).causal().launch(&stream, &mut output)?;
 /// let output = stream.download(&output)?;
 /// assert_eq!([output[0].to_f32(), output[64].to_f32()], [1.0, 2.0]);
+/// # Ok::<(), ferrokern::Error>(())
+/// ```
+///
+/// # Latent attention
+///
+/// If the value is a view of the key's first columns, the key's head dim may be up to 576 and the value's up to 512.
+/// That is DeepSeek's latent cache, which [`Rope::append_latent`](crate::Rope::append_latent) fills. Each key is then
+/// read once for both products, and any head dim above 256 costs as much as 576. `T` is a 16-bit type, the cache may be
+/// [FP8](Self::quantized), and every option works.
+///
+/// ```
+/// use ferrokern::{Attention, Op, bf16};
+///
+/// # let stream = ferrokern::Device::simulated(ferrokern::Arch::Sm90).stream()?;
+/// let cache = stream.upload(&[bf16::ONE; 2 * 64 * 576], [2, 64, 1, 576])?;
+/// let (table, lengths) = (stream.upload(&[1, 0], [1, 2])?, stream.upload(&[70], [1])?);
+/// let (query, mut output) = (stream.zeros([1, 1, 16, 576])?, stream.zeros([1, 1, 16, 512])?);
+///
+/// // The model's scale is that of its expanded heads.
+/// Attention::new(&query, &cache, cache.view().slice(3, ..512)?)
+///     .scale(192f32.sqrt().recip())
+///     .paged(&table, &lengths)
+///     .launch(&stream, &mut output)?;
+/// assert_eq!(stream.download(&output)?, [bf16::ONE; 16 * 512]);
 /// # Ok::<(), ferrokern::Error>(())
 /// ```
 #[derive(Clone, Copy, Debug)]

@@ -4,9 +4,10 @@ use ferrokern_kernels::attention::list::{self, QueueAddress};
 use ferrokern_kernels::attention::{self as kernels, Params, Problem, Schedule, combine, naive};
 use ferrokern_kernels::parts::divisor::Divisor;
 use ferrokern_kernels::parts::schedule::NAIVE_THREADS;
-use ferrokern_simt::Address;
+use ferrokern_simt::{Address, Kernel};
 
-use super::choice::Choice;
+use super::choice::{Choice, is_expanded};
+use super::latent::{self, Latent};
 use super::work_list::Layout;
 use super::{Attention, hopper, problem};
 use crate::ops::launcher::variant;
@@ -105,14 +106,28 @@ impl<T: Float> Call<'_, T> {
         launcher.slow_if(!is_half, &slow_path::EXACT_ATTENTION);
         launcher.slow_if(is_half && !choice.is_aligned, &slow_path::UNALIGNED_HEADS);
         launcher.slow_if(wants_hopper && choice.width() <= 32, &slow_path::NARROW_HEADS);
-        launcher
-            .slow_if(wants_hopper && hopper::box_keys(&choice.problem).is_none(), &slow_path::SMALL_PAGES);
+        launcher.slow_if(
+            wants_hopper && hopper::box_keys(&choice.problem, choice.wide[1]).is_none(),
+            &slow_path::SMALL_PAGES,
+        );
         let kernels: &[_] = match size_of::<T>() {
             2 if choice.is_fp8() => &[&kernels::SM80_FP8_64, &kernels::SM80_FP8_128, &kernels::SM80_FP8_256],
+            2 if is_expanded::<T>(&choice.problem) => &[&kernels::SM80_192],
             2 => &[&kernels::SM80_32, &kernels::SM80_64, &kernels::SM80_128, &kernels::SM80_256],
             _ => &[&kernels::FMA_32, &kernels::FMA_64, &kernels::FMA_128, &kernels::FMA_256],
         };
-        let (kernel, mut problem) = (choice.narrowest(kernels), choice.problem);
+        self.portable(choice.narrowest(kernels), schedule, validates, launcher)
+    }
+
+    /// Launches a portable `kernel`, whose blocks take an item each.
+    fn portable(
+        &self,
+        kernel: &Kernel<Params>,
+        schedule: Schedule,
+        validates: bool,
+        launcher: &mut Launcher,
+    ) -> Result<()> {
+        let mut problem = self.choice.problem;
         if validates {
             let threads = schedule.items * variant(kernel, T::KIND).threads as usize;
             problem.validation = problem::validation(self.op, threads, launcher);
@@ -126,8 +141,27 @@ impl<T: Float> Call<'_, T> {
         Ok(())
     }
 
-    /// Launches the decode kernel, which validates the call.
+    /// Launches the kernel for a latent cache, which validates the call.
+    fn latent(&self, kernel: Latent, schedule: Schedule, launcher: &mut Launcher) -> Result<()> {
+        let choice = &self.choice;
+        if kernel == Latent::Hopper {
+            return latent::launch_on_hopper(self.op, choice.problem, schedule, launcher);
+        }
+        let wants_hopper = choice.is_aligned && !choice.is_fp8() && launcher.properties().arch == Arch::Sm90;
+        launcher.slow_if(!choice.is_aligned, &slow_path::UNALIGNED_HEADS);
+        launcher.slow_if(
+            wants_hopper && latent::box_keys(&choice.problem).is_none(),
+            &slow_path::SMALL_LATENT_PAGES,
+        );
+        let kernel = if choice.is_fp8() { &kernels::SM80_FP8_LATENT } else { &kernels::SM80_LATENT };
+        self.portable(kernel, schedule, true, launcher)
+    }
+
+    /// Launches the decode kernel, or the one in its place. It validates the call.
     fn decode(&self, schedule: Schedule, launcher: &mut Launcher) -> Result<()> {
+        if let Some(kernel) = self.choice.latent {
+            return self.latent(kernel, schedule, launcher);
+        }
         let kernel = self.choice.narrowest(&match self.choice.is_fp8() {
             true => [&kernels::DECODE_FP8_64, &kernels::DECODE_FP8_128, &kernels::DECODE_FP8_256],
             false => [&kernels::DECODE_64, &kernels::DECODE_128, &kernels::DECODE_256],

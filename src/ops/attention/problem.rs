@@ -9,7 +9,7 @@ use ferrokern_kernels::parts::divisor::Divisor;
 use ferrokern_kernels::parts::faults::Faults;
 use ferrokern_simt::Address;
 
-use super::{Attention, WorkList, with_tensors};
+use super::{Attention, EXPANDED_DIMS, MAX_HEAD_DIM, WorkList, with_tensors};
 use crate::ops::Launcher;
 use crate::ops::axes::{self, is_aligned, optional, stride_of};
 use crate::{Element, Float, View};
@@ -20,7 +20,9 @@ pub fn describe<T: Float>(op: &Attention<T>, output: Option<View<T, 4>>) -> Prob
     let ([_, _, head_count, head_dim], [_, [_, _, kv_heads, value_dim]]) =
         (op.query.shape(), op.cache.shapes());
     let (sequences, team) = (sequences(op), Divisor::<usize>::new(1));
-    let is_whole = head_dim == value_dim
+    let dims = [head_dim as u32, value_dim as u32];
+    // The latent kernels load no values.
+    let is_whole = (head_dim == value_dim || dims == EXPANDED_DIMS || dims[0] > MAX_HEAD_DIM)
         && key.aligned
         && value.aligned
         && sequences.pages.size.value().is_multiple_of(RUN_KEYS);

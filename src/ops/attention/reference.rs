@@ -1,5 +1,7 @@
 use std::ops::Range;
 
+use ferrokern_kernels::attention::latent::KEY_DIM;
+
 use super::tolerance::{Scoring, Token, expect};
 use super::{Attention, Keys, with_tensors};
 use crate::error::Argument;
@@ -8,7 +10,7 @@ use crate::reference::{Expected, fetch};
 use crate::{Error, Float, Reference, Result, Stream, View};
 
 /// The key and the value of a sink.
-static ZEROS: [f32; 256] = [0.0; 256];
+static ZEROS: [f32; KEY_DIM as usize] = [0.0; _];
 
 /// A sequence's tokens, counted through the first two axes of their tensors.
 struct Sequence {

@@ -1,6 +1,6 @@
 //! A call's tensors, for any lengths, cache and options. Whatever the call must not read is NaN, or a page id of -1.
 
-use ferrokern::{Attention, Float, Tensor, e4m3};
+use ferrokern::{Attention, Element, Float, Tensor, View, e4m3};
 
 use super::PACKED;
 use super::caches::vector;
@@ -20,7 +20,7 @@ pub struct Case {
     pub lengths: Vec<(usize, usize)>,
     /// Heads for each KV head, and KV heads.
     pub heads: [usize; 2],
-    /// Of the keys, and of the values.
+    /// Of the keys, and of the values. Keys wider than 256 are a latent cache, whose first columns are the values.
     pub dims: [usize; 2],
     pub cache: Cache,
     pub placement: Placement,
@@ -57,6 +57,10 @@ impl Case {
             alibi: false,
             sinks: false,
         }
+    }
+
+    fn values<'a, C: Element>(&self, keys: &'a Guarded<C, 4>, values: &'a Guarded<C, 4>) -> View<'a, C, 4> {
+        if self.dims[0] > 256 { keys.view().slice(3, ..self.dims[1]).unwrap() } else { values.view() }
     }
 
     /// The first two axes of the cache, its page table, and the slot of each key that is in use.
@@ -180,9 +184,9 @@ impl<T: Float> Batch<T> {
     pub fn op(&self) -> Attention<'_, T> {
         let case = &self.case;
         let mut op = match &self.cache {
-            Tensors::Plain([k, v]) => Attention::new(&self.query, k, v),
+            Tensors::Plain([k, v]) => Attention::new(&self.query, k, case.values(k, v)),
             Tensors::Quantized([k, v], [of_keys, of_values]) => {
-                Attention::quantized(&self.query, k, v, of_keys, of_values)
+                Attention::quantized(&self.query, k, case.values(k, v), of_keys, of_values)
             }
         };
         op = match case.cache {

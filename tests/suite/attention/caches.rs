@@ -70,7 +70,7 @@ fn empty_sequences<T: Float>(rig: &Rig) -> Outcome {
 }
 
 /// The simulator stops a kernel that leaves its views, and on a GPU the guards show a stray write.
-fn assert_reported<T: Float>(rig: &Rig, op: Attention<T>, shape: [usize; 4], words: &[&str]) -> Outcome {
+pub fn assert_reported<T: Float>(rig: &Rig, op: Attention<T>, shape: [usize; 4], words: &[&str]) -> Outcome {
     let mut output = rig.blank(shape, PACKED);
     op.launch(&rig.stream, output.view_mut())?;
     assert_refused(rig.stream.synchronize(), "Index", words);

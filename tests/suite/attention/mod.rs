@@ -3,6 +3,7 @@ mod batch;
 mod caches;
 mod calls;
 mod invariance;
+mod latent;
 mod options;
 mod properties;
 mod quantized;
@@ -34,6 +35,7 @@ pub fn register(suite: &mut Suite) {
     calls::register(suite);
     options::register(suite);
     invariance::register(suite);
+    latent::register(suite);
     properties::register(suite);
     quantized::register(suite);
     serving::register(suite);

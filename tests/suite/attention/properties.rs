@@ -39,7 +39,7 @@ fn mixed([sequences, queries, keys]: [usize; 3]) -> impl Strategy<Value = Case> 
     })
 }
 
-fn cases(
+pub fn cases(
     lengths: impl Strategy<Value = Vec<(usize, usize)>>,
     largest_group: usize,
 ) -> impl Strategy<Value = Case> {
@@ -100,7 +100,7 @@ fn run<T: Float>(rig: &Rig, seed: u64, count: u32, cases: impl Strategy<Value = 
 }
 
 /// Holds the tuned kernel's log-sum-exp against the naive one's.
-fn log_sums_agree<T: Float>(rig: &Rig, op: Attention<T>, shape: [usize; 4]) -> Outcome {
+pub fn log_sums_agree<T: Float>(rig: &Rig, op: Attention<T>, shape: [usize; 4]) -> Outcome {
     let [mut tuned, mut naive] = [(); 2].map(|()| rig.constant([shape[0], shape[1], shape[2]], 7.0));
     let mut output = rig.stream.zeros(shape)?;
     op.log_sum_exp(tuned.view_mut()).launch(&rig.stream, &mut output)?;

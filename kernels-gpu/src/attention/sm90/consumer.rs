@@ -20,11 +20,20 @@ type Weights = [[u32; 4]; 8];
 const BOTH_CONSUMERS: NamedBarrier =
     NamedBarrier { id: 1 + 2 * CONSUMERS, threads: CONSUMERS * wgmma::THREADS };
 
-struct Consumer<'a, T, const KEYS: usize, const KEY_TILES: usize, const ATOMS: usize, const GENERAL: bool> {
+struct Consumer<
+    'a,
+    T,
+    const KEYS: usize,
+    const KEY_TILES: usize,
+    const ATOMS: usize,
+    const VALUE_ATOMS: usize,
+    const BUFFER_ATOMS: usize,
+    const GENERAL: bool,
+> {
     params: &'a Params,
-    pipelines: Pipelines<T, KEYS, ATOMS>,
+    pipelines: Pipelines<T, KEYS, ATOMS, VALUE_ATOMS>,
     index: u32,
-    buffer: Shared<OutputTile<T>>,
+    buffer: Shared<OutputTile<T, BUFFER_ATOMS>>,
     scores: Accumulator<KEY_TILES>,
 }
 
@@ -50,15 +59,17 @@ pub fn run<
     const KEYS: usize,
     const KEY_TILES: usize,
     const ATOMS: usize,
+    const VALUE_ATOMS: usize,
     const DIM_TILES: usize,
+    const BUFFER_ATOMS: usize,
     const GENERAL: bool,
 >(
     params: &Params,
-    pipelines: Pipelines<T, KEYS, ATOMS>,
+    pipelines: Pipelines<T, KEYS, ATOMS, VALUE_ATOMS>,
     index: u32,
-    buffer: Shared<OutputTile<T>>,
+    buffer: Shared<OutputTile<T, BUFFER_ATOMS>>,
 ) {
-    Consumer::<T, KEYS, KEY_TILES, ATOMS, GENERAL> {
+    Consumer::<T, KEYS, KEY_TILES, ATOMS, VALUE_ATOMS, BUFFER_ATOMS, GENERAL> {
         params,
         pipelines,
         index,
@@ -74,8 +85,15 @@ fn narrow<T: Half>(weights: &[AccFragment]) -> Weights {
     )
 }
 
-impl<T: Half, const KEYS: usize, const KEY_TILES: usize, const ATOMS: usize, const GENERAL: bool>
-    Consumer<'_, T, KEYS, KEY_TILES, ATOMS, GENERAL>
+impl<
+    T: Half,
+    const KEYS: usize,
+    const KEY_TILES: usize,
+    const ATOMS: usize,
+    const VALUE_ATOMS: usize,
+    const BUFFER_ATOMS: usize,
+    const GENERAL: bool,
+> Consumer<'_, T, KEYS, KEY_TILES, ATOMS, VALUE_ATOMS, BUFFER_ATOMS, GENERAL>
 {
     const SHORT_OF_REGISTERS: bool = GENERAL || ATOMS != 2;
 
@@ -303,7 +321,7 @@ impl<T: Half, const KEYS: usize, const KEY_TILES: usize, const ATOMS: usize, con
         for pass in 0..KEYS as u32 / rows_a_pass {
             let row = pass * rows_a_pass + thread::opaque(thread) / 8;
             if row >= first_row {
-                (0..ATOMS as u32)
+                (0..VALUE_ATOMS as u32)
                     .for_each(|atom| tile.vector(row, 8 * atom + thread % 8).store(Vector::ZERO));
             }
         }
@@ -328,13 +346,13 @@ impl<T: Half, const KEYS: usize, const KEY_TILES: usize, const ATOMS: usize, con
         output: &mut Accumulator<DIM_TILES>,
         correction: [f32; 2],
         weights: &Weights,
-    ) -> Slot<Tile<T, KEYS, ATOMS>> {
+    ) -> Slot<Tile<T, KEYS, VALUE_ATOMS>> {
         softmax::rescale(output.fragments(), correction);
         // The shuffle tells ptxas that the offset is warp-uniform, so it computes the descriptors just once.
         let offset =
             warp::broadcast(self.pipelines.v.peek().data.address() - Shared::<u8>::base().address(), 0);
         let (v, values) =
-            (self.pipelines.v.wait(), Shared::<u8>::base().bytes_on::<Tile<T, KEYS, ATOMS>>(offset));
+            (self.pipelines.v.wait(), Shared::<u8>::base().bytes_on::<Tile<T, KEYS, VALUE_ATOMS>>(offset));
         output.pin();
         wgmma::fence();
         for step in 0..KEY_TILES / 2 {
@@ -407,8 +425,8 @@ impl<T: Half, const KEYS: usize, const KEY_TILES: usize, const ATOMS: usize, con
     /// Stores the consumer's rows by TMA, from a place along the output map's outer axes.
     fn store_boxes(&self, acc: &[AccFragment], [y, z, batch]: [u32; 3]) {
         let (warpgroup, output, atoms) =
-            (self.warpgroup(), self.params.output.within(self.params), ATOMS.min(2));
-        for round in 0..ATOMS / atoms {
+            (self.warpgroup(), self.params.output.within(self.params), VALUE_ATOMS.min(BUFFER_ATOMS));
+        for round in 0..VALUE_ATOMS / atoms {
             tma::wait_stores::<0>();
             warpgroup.sync();
             fragment::stage(&acc[8 * atoms * round..][..8 * atoms], self.buffer, warp_tile_row());

@@ -45,9 +45,10 @@ type PlainBudget = Registers<24, 240, CONSUMERS>;
 type GeneralBudget = Registers<40, 232, CONSUMERS>;
 pub(super) const THREADS: u32 = PlainBudget::THREADS;
 
-/// Keys in a step, and tokens in a box of K or V. For the widest heads, two stages of 128 keys would not fit.
-pub const fn step_keys(head_dim: u32) -> u32 {
-    if head_dim > 128 { 64 } else { 128 }
+/// Keys in a step, and tokens in a box of K or V, in the kernel for values of up to `value_dim`. For the widest heads,
+/// two stages of 128 keys would not fit.
+pub const fn step_keys(value_dim: u32) -> u32 {
+    if value_dim > 128 { 64 } else { 128 }
 }
 
 /// The fewest tokens in a box of K or V: the rows of a swizzle atom.
@@ -86,25 +87,32 @@ pub struct Params {
 }
 
 type Queries<T, const ATOMS: usize> = Tile<T, { ROWS as usize }, ATOMS>;
-/// A consumer's output buffer. It holds half of a head of 256, since no more fits, so those take two rounds.
-type OutputTile<T> = Tile<T, { CONSUMER_ROWS as usize }, 2>;
+/// A consumer's output buffer. Beside keys of 192 or 256 only half of its rows' columns fit, so those take two rounds.
+type OutputTile<T, const ATOMS: usize> = Tile<T, { CONSUMER_ROWS as usize }, ATOMS>;
 
 #[repr(C)]
-pub(super) struct Storage<T, const KEYS: usize, const ATOMS: usize, const STAGES: usize> {
+pub(super) struct Storage<
+    T,
+    const KEYS: usize,
+    const ATOMS: usize,
+    const STAGES: usize,
+    const VALUE_ATOMS: usize = ATOMS,
+    const BUFFER_ATOMS: usize = 2,
+> {
     q: [Queries<T, ATOMS>; 1],
     k: [Tile<T, KEYS, ATOMS>; STAGES],
-    v: [Tile<T, KEYS, ATOMS>; STAGES],
-    output: [OutputTile<T>; CONSUMERS as usize],
+    v: [Tile<T, KEYS, VALUE_ATOMS>; STAGES],
+    output: [OutputTile<T, BUFFER_ATOMS>; CONSUMERS as usize],
     posted: [EncodedWork; POSTED],
     q_barriers: [StageBarriers; 1],
     k_barriers: [StageBarriers; STAGES],
     v_barriers: [StageBarriers; STAGES],
 }
 
-struct Pipelines<T, const KEYS: usize, const ATOMS: usize> {
+struct Pipelines<T, const KEYS: usize, const ATOMS: usize, const VALUE_ATOMS: usize> {
     q: Pipeline<Queries<T, ATOMS>>,
     k: Pipeline<Tile<T, KEYS, ATOMS>>,
-    v: Pipeline<Tile<T, KEYS, ATOMS>>,
+    v: Pipeline<Tile<T, KEYS, VALUE_ATOMS>>,
     posted: Shared<[EncodedWork; POSTED]>,
 }
 
@@ -114,24 +122,26 @@ impl Params {
     }
 }
 
-/// A step takes `KEYS` = 8 × `KEY_TILES` keys. A head has up to 64 × `ATOMS` = 8 × `DIM_TILES` elements. K and V each
-/// have `STAGES`.
+/// A step takes `KEYS` = 8 × `KEY_TILES` keys. A key has up to 64 × `ATOMS` elements, and a value up to
+/// 64 × `VALUE_ATOMS` = 8 × `DIM_TILES`. K and V each have `STAGES`, and an output buffer has `BUFFER_ATOMS`.
 pub(super) fn run<
     T: Half,
     const KEYS: usize,
     const KEY_TILES: usize,
     const ATOMS: usize,
+    const VALUE_ATOMS: usize,
     const DIM_TILES: usize,
     const STAGES: usize,
+    const BUFFER_ATOMS: usize,
     const GENERAL: bool,
 >(
     params: &Params,
 ) {
-    const { assert!(DIM_TILES == 8 * ATOMS && KEYS == 8 * KEY_TILES) };
-    const { assert!(KEYS as u32 == step_keys(64 * ATOMS as u32)) };
+    const { assert!(DIM_TILES == 8 * VALUE_ATOMS && KEYS == 8 * KEY_TILES) };
+    const { assert!(KEYS as u32 == step_keys(64 * VALUE_ATOMS as u32)) };
     macro_rules! stored {
         ($name:ident) => {
-            field!(Shared::base() => Storage<T, KEYS, ATOMS, STAGES>, $name)
+            field!(Shared::base() => Storage<T, KEYS, ATOMS, STAGES, VALUE_ATOMS, BUFFER_ATOMS>, $name)
         };
     }
     let pipelines = Pipelines {
@@ -161,7 +171,7 @@ pub(super) fn run<
             PlainBudget::become_consumer()
         }
         let (index, buffers) = (role - 1, stored!(output));
-        consumer::run::<T, KEYS, KEY_TILES, ATOMS, DIM_TILES, GENERAL>(
+        consumer::run::<T, KEYS, KEY_TILES, ATOMS, VALUE_ATOMS, DIM_TILES, BUFFER_ATOMS, GENERAL>(
             params,
             pipelines,
             index,
@@ -170,14 +180,18 @@ pub(super) fn run<
     } else if GENERAL {
         GeneralBudget::become_producer();
         match warp::index() {
-            0 => producer::produce::<T, KEYS, ATOMS, true>(params, pipelines, Role::QueriesAndKeys),
-            1 => producer::produce::<T, KEYS, ATOMS, true>(params, pipelines, Role::Values),
+            0 => producer::produce::<T, KEYS, ATOMS, VALUE_ATOMS, true>(
+                params,
+                pipelines,
+                Role::QueriesAndKeys,
+            ),
+            1 => producer::produce::<T, KEYS, ATOMS, VALUE_ATOMS, true>(params, pipelines, Role::Values),
             _ => {}
         }
     } else {
         PlainBudget::become_producer();
         if thread::index() == 0 {
-            producer::produce::<T, KEYS, ATOMS, false>(params, pipelines, Role::All);
+            producer::produce::<T, KEYS, ATOMS, VALUE_ATOMS, false>(params, pipelines, Role::All);
         }
     }
 }

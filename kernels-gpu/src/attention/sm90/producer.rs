@@ -18,9 +18,15 @@ pub enum Role {
     Values,
 }
 
-pub fn produce<T: Half, const KEYS: usize, const ATOMS: usize, const GENERAL: bool>(
+pub fn produce<
+    T: Half,
+    const KEYS: usize,
+    const ATOMS: usize,
+    const VALUE_ATOMS: usize,
+    const GENERAL: bool,
+>(
     params: &Params,
-    mut pipelines: Pipelines<T, KEYS, ATOMS>,
+    mut pipelines: Pipelines<T, KEYS, ATOMS, VALUE_ATOMS>,
     role: Role,
 ) {
     let [q, k, v] = params.inputs();
@@ -39,16 +45,9 @@ pub fn produce<T: Half, const KEYS: usize, const ATOMS: usize, const GENERAL: bo
         }
         let (first_key, mut key) = (work.split.keys[0], work.last_step(KEYS as u32));
         let mut page = 0;
-        let mut load = |pipeline: &mut Pipeline<Tile<T, KEYS, ATOMS>>, tensor: Tensor, key: u32| {
-            if GENERAL {
-                return load_keys(params, pipeline, tensor, (&work, key), &mut page);
-            }
-            let (tile, full) = pipeline.acquire();
-            tile.load_boxes(tensor, [0, key, work.kv_head, work.split.sequence.index as u32], full);
-        };
         // Loads follow the order in which the consumers free the stages: K before Q, and K a step ahead of V.
         if has_keys {
-            load(&mut pipelines.k, k, key);
+            load_step::<T, KEYS, _, GENERAL>(params, &mut pipelines.k, k, (&work, key), &mut page);
             if GENERAL {
                 post(work);
             }
@@ -56,15 +55,21 @@ pub fn produce<T: Half, const KEYS: usize, const ATOMS: usize, const GENERAL: bo
         }
         while key > first_key {
             if has_keys {
-                load(&mut pipelines.k, k, key - KEYS as u32);
+                load_step::<T, KEYS, _, GENERAL>(
+                    params,
+                    &mut pipelines.k,
+                    k,
+                    (&work, key - KEYS as u32),
+                    &mut page,
+                );
             }
             if has_values {
-                load(&mut pipelines.v, v, key);
+                load_step::<T, KEYS, _, GENERAL>(params, &mut pipelines.v, v, (&work, key), &mut page);
             }
             key -= KEYS as u32;
         }
         if has_values {
-            load(&mut pipelines.v, v, first_key);
+            load_step::<T, KEYS, _, GENERAL>(params, &mut pipelines.v, v, (&work, first_key), &mut page);
         }
     }
     if GENERAL && has_keys {
@@ -96,6 +101,21 @@ fn load_queries<T: Half, const ATOMS: usize, const GENERAL: bool>(
     if warp::elect() {
         tile.load_boxes(tensor, [0, *head, query, batch], full);
     }
+}
+
+/// Loads the step of K or V from `key`.
+fn load_step<T: Half, const KEYS: usize, const ATOMS: usize, const GENERAL: bool>(
+    params: &Params,
+    pipeline: &mut Pipeline<Tile<T, KEYS, ATOMS>>,
+    tensor: Tensor,
+    (work, key): (&Work, u32),
+    page: &mut u32,
+) {
+    if GENERAL {
+        return load_keys(params, pipeline, tensor, (work, key), page);
+    }
+    let (tile, full) = pipeline.acquire();
+    tile.load_boxes(tensor, [0, key, work.kv_head, work.split.sequence.index as u32], full);
 }
 
 /// The general kernel's step of K or V, with a lane for each box.

@@ -1,7 +1,7 @@
 //! How large a call's work list is, and what each of its queues takes.
 
 use ferrokern_kernels::attention::list::{Cost, Queue, QueueAddress, RECORD_BYTES};
-use ferrokern_kernels::attention::{Problem, Schedule, TileShape, decode};
+use ferrokern_kernels::attention::{Problem, Schedule, TileShape};
 use ferrokern_simt::Address;
 
 use crate::Properties;
@@ -14,6 +14,9 @@ const DECODE: Cost = Cost { item: 64.0, split: 32.0, least_keys: 256.0, least_wa
 const HOPPER: Cost = Cost { item: 256.0, split: 256.0, least_keys: 256.0, least_wave: 1.0 };
 /// A block that has its SM to itself runs faster.
 const PORTABLE: Cost = Cost { item: 64.0, split: 64.0, least_keys: 256.0, least_wave: 0.75 };
+/// Nothing overlaps a block's ends, which take about three steps. A partial result is as many bytes as two steps load.
+/// These are estimates, and have not been tried on a GPU.
+const LATENT: Cost = Cost { item: 192.0, split: 128.0, least_keys: 256.0, least_wave: 1.0 };
 
 /// About the shared memory of the widest portable kernels, which have registers for two blocks on an SM.
 const PORTABLE_BYTES: u32 = 96 << 10;
@@ -85,8 +88,9 @@ impl Layout {
         };
         let mut queues = [Queue::default(); 2];
         if few > 0 {
-            let kernel = (choice.decode_blocks(device), DECODE);
-            queues[0] = queue([1, few], choice.narrow_tile(), decode::STEP, kernel, 0)?;
+            let kernel =
+                (choice.decode_blocks(device), if choice.latent.is_some() { LATENT } else { DECODE });
+            queues[0] = queue([1, few], choice.narrow_tile(), choice.narrow_step(), kernel, 0)?;
         }
         if has_wide {
             let kernel = if choice.is_hopper {
