@@ -1,3 +1,4 @@
+mod latent;
 mod norm;
 mod quantized;
 
@@ -13,6 +14,7 @@ use crate::support::{Guarded, Outcome, Placement, Rig, Samples, Suite, assert_re
 const PACKED: Placement = Placement::PACKED;
 
 pub fn register(suite: &mut Suite) {
+    latent::register(suite);
     norm::register(suite);
     quantized::register(suite);
     for_floats!(suite, layouts);

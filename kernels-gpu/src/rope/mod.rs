@@ -1,6 +1,7 @@
 //! Rotary position embeddings and appends to a KV cache. Both copy heads, with or without a norm and a rotation.
 
 mod angle;
+pub mod latent;
 mod naive;
 mod norm;
 mod scale;
@@ -22,6 +23,7 @@ culprits! {
     Slots: i32 = "slots", "slots of the cache, or -1 for padding";
     KeyScales: f32 = "key_scales", "finite numbers above 0";
     ValueScales: f32 = "value_scales", "finite numbers above 0";
+    CacheScale: f32 = "cache_scale", "a finite number above 0";
 }
 
 /// Columns are counted in 32 bits.
@@ -205,6 +207,14 @@ kernels! {
     pub static FP8_NORMED_RAGGED: Params = rope_e4m3_norm_ragged<T in [f16, bf16, f32]> {
         body: |params| tuned::run::<T, true, true>(params, false), targets: Both, threads: THREADS, blocks_per_sm: 2,
         shared_bytes: 0,
+    }
+    /// [`TUNED`] for the queries, beside the append to a latent cache.
+    pub static LATENT: latent::Params = rope_latent<T in [f16, bf16, f32]> {
+        body: latent::run::<T>, targets: Both, threads: THREADS, blocks_per_sm: 4, shared_bytes: 0,
+    }
+    /// The append to a latent cache, with a thread for each token.
+    pub static NAIVE_LATENT: latent::Params = rope_naive_latent<T in [f16, bf16, f32]> {
+        body: latent::naive::<T>, targets: Portable, threads: NAIVE_THREADS, blocks_per_sm: 1, shared_bytes: 0,
     }
     /// A piece is a pair or an element that does not rotate, and a head group is one head. With a norm, a piece is the
     /// whole head, since in place another thread would overwrite what the norm reads.

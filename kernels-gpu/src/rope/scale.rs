@@ -24,6 +24,11 @@ impl Scale {
         Self { boost, boosted: scale * boost, inverse: 1.0 / (scale * boost) }
     }
 
+    /// Whether a cache can be stored with `scale`.
+    pub fn is_good(scale: f32) -> bool {
+        scale > 0.0 && scale < f32::INFINITY
+    }
+
     /// `value / scale`, as far as `e4m3` can tell. A true division would branch for each element, and a plain product
     /// with the inverse would round ties the wrong way, so this corrects that product by its remainder.
     pub fn divide(self, value: f32) -> f32 {
@@ -53,7 +58,7 @@ impl Params {
 
     /// Whether `head` can be stored with `scale`. If not, one of the first token's threads reports it.
     pub(super) fn check_scale(&self, item: &Item, head: usize, scale: f32) -> bool {
-        let is_good = scale > 0.0 && scale < f32::INFINITY;
+        let is_good = Scale::is_good(scale);
         if !is_good && item.token == 0 && item.piece == 0 && (head == 0 || self.scales_of(item).stride > 0) {
             let culprit = if self.holds_values(item) { Culprit::ValueScales } else { Culprit::KeyScales };
             self.faults.report(culprit, head, scale.to_bits());

@@ -128,7 +128,7 @@ pub fn run<T: Float, const NORMED: bool, const FP8: bool>(params: &Params, vecto
 
 /// Prefetches the frequencies, positions and slots. When decoding, a layer's weights have evicted them from L2 since
 /// their last use.
-fn prefetch_indices(params: &Params) {
+pub fn prefetch_indices(params: &Params) {
     let index = thread::index() as usize;
     let arrays = [
         (params.frequencies, params.pairs),
@@ -143,7 +143,7 @@ fn prefetch_indices(params: &Params) {
     }
 }
 
-fn move_piece<T: Float, const NORMED: bool, const FP8: bool>(
+pub fn move_piece<T: Float, const NORMED: bool, const FP8: bool>(
     params: &Params,
     item: &Item,
     exists: bool,
@@ -212,7 +212,7 @@ fn move_piece<T: Float, const NORMED: bool, const FP8: bool>(
 }
 
 /// [`vectors::store`] for the bytes that stand for a vector of `T`.
-fn store_bytes<T: Float>(target: Global<e4m3>, bytes: Vector<e4m3>, count: u32, vectorized: bool) {
+pub fn store_bytes<T: Float>(target: Global<e4m3>, bytes: Vector<e4m3>, count: u32, vectorized: bool) {
     match (vectorized, T::PER_VECTOR) {
         (true, _) if count == 0 => {}
         (true, 8) => target.cast().store([bytes.words[0], bytes.words[1]]),

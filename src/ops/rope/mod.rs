@@ -2,6 +2,7 @@
 
 mod append;
 mod frequencies;
+mod latent;
 mod norm;
 mod plan;
 mod reference;
@@ -11,6 +12,7 @@ use append::Append;
 pub use append::CacheAppend;
 use ferrokern_kernels::rope::MAX_HEAD_DIM;
 pub use frequencies::RopeFrequencies;
+use latent::LatentAppend;
 use norm::Norms;
 pub use yarn::Yarn;
 
@@ -51,6 +53,7 @@ pub struct Rope<'a, T: Float, C: Element = T> {
     norms: Norms<'a, T>,
     rotation: Rotation<'a>,
     append: Option<Append<'a, T, C>>,
+    latent: Option<LatentAppend<'a, T>>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -82,7 +85,7 @@ impl<'a, T: Float> Rope<'a, T> {
             interleaved: false,
             scale: 1.0,
         };
-        Self { input: None, norms: Norms::NONE, rotation, append: None }
+        Self { input: None, norms: Norms::NONE, rotation, append: None, latent: None }
     }
 
     /// In the same kernel, rotates `key` too, and appends it and `value` to their caches as [`CacheAppend`] does.
@@ -133,7 +136,7 @@ impl<'a, T: Float> Rope<'a, T> {
         let op =
             CacheAppend::quantized(key, slots, key_scales).quantized_values(value, value_cache, value_scales);
         let append = Some(Append { op, key_cache: key_cache.into().into_written() });
-        Rope { input: self.input, norms: self.norms, rotation: self.rotation, append }
+        Rope { input: self.input, norms: self.norms, rotation: self.rotation, append, latent: self.latent }
     }
 }
 
@@ -168,6 +171,7 @@ impl<T: Float, C: Element> Steps<T, 3> for Rope<'_, T, C> {
         let Rotation { frequencies, positions, .. } = self.rotation;
         let mut operands = self.append.as_ref().map_or_else(Operands::new, |append| append.op.inputs());
         operands.extend(self.append.map(|append| append.op.cache(append.key_cache.operand("key_cache"))));
+        operands.extend(self.latent.iter().flat_map(LatentAppend::operands));
         operands.extend(self.input.map(|input| input.operand("input")));
         operands.extend([frequencies.operand("frequencies"), positions.operand("positions")]);
         operands.extend(self.norms.weights().map(|(name, weight)| weight.operand(name)));
@@ -194,6 +198,9 @@ impl<T: Float, C: Element> Steps<T, 3> for Rope<'_, T, C> {
             return Err(argument("scale").bad_value(self.rotation.scale, "a finite number"));
         }
         self.norms.check(Self::NAME, shape, frequencies.len(), self.append.is_some())?;
+        if let Some(latent) = self.latent {
+            latent.check(shape, frequencies.len(), self.append.is_some())?;
+        }
         let Some(append) = self.append else { return Ok(()) };
         let key = append.op.key.shape();
         argument("key").require_shape(&key, &[tokens, key[1], dim], ("input", &shape))?;

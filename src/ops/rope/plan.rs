@@ -2,9 +2,11 @@
 
 use ferrokern_kernels::parts::divisor::Divisor;
 use ferrokern_kernels::parts::faults::Faults;
-use ferrokern_kernels::rope::{self as kernels, Heads, Move, NAIVE, Norm, Params, THREAD_HEADS, THREADS};
+use ferrokern_kernels::rope::{
+    self as kernels, Heads, Move, NAIVE, Norm, Params, THREAD_HEADS, THREADS, latent,
+};
 
-use super::{Append, Norms, Rope, Rotation};
+use super::{Append, LatentAppend, Norms, Rope, Rotation};
 use crate::ops::Launcher;
 use crate::ops::axes::{is_aligned, optional, scales, stride_of};
 use crate::{Element, Float, Result, View};
@@ -15,10 +17,11 @@ pub struct Call<'a, T: Float, C: Element> {
     norms: Norms<'a, T>,
     rotation: Option<Rotation<'a>>,
     append: Option<Append<'a, T, C>>,
+    latent: Option<LatentAppend<'a, T>>,
     shape: [usize; 3],
 }
 
-fn heads<T: Element, const R: usize>(view: View<T, R>) -> Heads {
+pub fn heads<T: Element, const R: usize>(view: View<T, R>) -> Heads {
     Heads {
         address: view.address(),
         page_stride: if R == 4 { stride_of(view, 0) } else { 0 },
@@ -58,6 +61,7 @@ impl<'a, T: Float, C: Element> Call<'a, T, C> {
             norms: op.norms,
             rotation: Some(op.rotation),
             append: op.append,
+            latent: op.latent,
             shape: output.shape(),
         }
     }
@@ -68,6 +72,7 @@ impl<'a, T: Float, C: Element> Call<'a, T, C> {
             norms: Norms::NONE,
             rotation: None,
             append: Some(append),
+            latent: None,
             shape: append.op.key.shape(),
         }
     }
@@ -142,15 +147,28 @@ impl<'a, T: Float, C: Element> Call<'a, T, C> {
             (true, true) => [&kernels::FP8_NORMED, &kernels::FP8_NORMED_RAGGED],
         };
         let kernel = if params.vectorized { aligned } else { ragged };
-        let launch = launcher.blocks::<T, _>(kernel, params.items().div_ceil(THREADS as usize));
-        // SAFETY: the parameters describe the checked views, and the kernel checks the slots.
-        unsafe { launcher.launch(launch, &params) }
+        // The latent kernel takes the queries too, if they need no other build.
+        let is_fused = self.latent.is_some() && params.vectorized && !self.norms.any();
+        if !is_fused {
+            let launch = launcher.blocks::<T, _>(kernel, params.items().div_ceil(THREADS as usize));
+            // SAFETY: the parameters describe the checked views, and the kernel checks the slots.
+            unsafe { launcher.launch(launch, &params) }?;
+        }
+        let Some(append) = self.latent else { return Ok(()) };
+        let query_items = if is_fused { params.items() } else { 0 };
+        let params = latent::Params { query_items, ..append.params(params, launcher) };
+        // SAFETY: as above.
+        unsafe { launcher.launch(launcher.blocks::<T, _>(&kernels::LATENT, params.blocks()), &params) }
     }
 
     pub fn naive(&self, launcher: &mut Launcher) -> Result<()> {
         let pieces = if self.norms.any() { 1 } else { self.shape[2] - self.pairs() };
         let params = self.params(launcher, pieces, 1);
         // SAFETY: the parameters describe the checked views, and the kernel checks the slots.
-        unsafe { launcher.launch(launcher.threads::<T, _>(&NAIVE, params.items()), &params) }
+        unsafe { launcher.launch(launcher.threads::<T, _>(&NAIVE, params.items()), &params) }?;
+        let Some(append) = self.latent else { return Ok(()) };
+        let params = append.params(params, launcher);
+        // SAFETY: as above.
+        unsafe { launcher.launch(launcher.threads::<T, _>(&kernels::NAIVE_LATENT, self.shape[0]), &params) }
     }
 }
