@@ -8,6 +8,7 @@ mod elementwise;
 mod experts;
 mod gemm;
 mod layout;
+mod mla;
 mod quantized;
 mod rope;
 mod rows;
@@ -31,6 +32,7 @@ pub fn find(case: &Case) -> Found {
         experts::find,
         gemm::find,
         layout::find,
+        mla::find,
         quantized::find,
         rope::find,
         rows::find,
@@ -78,6 +80,7 @@ mod tests {
             ("decode/TYPE/2x2x1x32x64", 2 * 256 + 2 * 4096, None),
             // Eight queries and six pages.
             ("serve/TYPE/2x1x64/2x1x32+1x6x20", 2 * 1024 + 2 * 6144, Some(512.0 * (63.0 + 102.0))),
+            ("mla/TYPE/1x2x5/prefill", 2 * 1920 + 2 * 1280, Some(16000.0)),
             ("rope_append/TYPE/3x4x2x16", 2 * 3 * 8 * 16, None),
             ("sample/TYPE/2x300/argmax", 600, None),
             ("sample/TYPE/2x300/top_k_top_p", 600, None),
@@ -139,6 +142,17 @@ mod tests {
         let stream = Device::simulated(Arch::Sm90).stream().unwrap();
         let workload = workload("serve/e4m3/2x1x64/2x1x32+1x6x20").unwrap();
         assert_eq!(Checked::new(&stream, &workload, &Default::default()).unwrap().bytes, 4 * 1024 + 2 * 6144);
+    }
+
+    #[test]
+    fn a_latent_decode_passes_its_check_and_counts_its_cache_once() {
+        let stream = Device::simulated(Arch::Sm90).stream().unwrap();
+        for (name, element_bytes) in [("mla/bf16/2x3x64", 2), ("mla/e4m3/2x3x64", 1)] {
+            let workload = workload(name).expect(name);
+            let bytes = Checked::new(&stream, &workload, &Default::default()).unwrap().bytes;
+            assert_eq!(bytes, 128 * 576 * element_bytes + 2 * 6 * 1088, "{name}");
+            assert_eq!(workload.operations, Some(2.0 * 6.0 * 64.0 * 1088.0), "{name}");
+        }
     }
 
     #[test]

@@ -84,7 +84,7 @@ fn arithmetic(report: &Report, roofs: &Roofs) -> Panel {
         let points = report.rows.iter().filter_map(|row| {
             let operations = row.arithmetic.filter(|arithmetic| arithmetic.unit == unit)?.operations;
             let at = (operations / row.bytes as f64, row.teraflops()?);
-            Some(Point { at, is_attention: op(row) == "attention" })
+            Some(Point { at, is_attention: matches!(op(row), "attention" | "mla") })
         });
         let (label, colour) = (format!("{}: {} TFLOP/s", unit.name(), short(roof)), COLOURS[unit as usize]);
         Series { label, colour, roof: Some(roof), points: points.collect() }

@@ -36,7 +36,7 @@ impl Unit {
             Dtype::F32 => Self::F32,
             Dtype::I8 => Self::I8,
             // Attention widens an FP8 cache.
-            Dtype::E4m3 if case.op == "serve" => Self::Half,
+            Dtype::E4m3 if ["serve", "mla"].contains(&case.op.as_str()) => Self::Half,
             Dtype::E4m3 | Dtype::E4m3Blocks => Self::E4m3,
         }
     }
