@@ -23,7 +23,8 @@ pub fn register(suite: &mut Suite) {
     suite.add("latent_any_call_bf16", |rig| latent_any_call::<bf16>(rig, 2));
     suite.add("latent_naive_kernels_and_log_sums", latent_naive_kernels_and_log_sums);
     suite.add("latent_nan_stays_in_its_row", latent_nan_stays_in_its_row);
-    suite.add("latent_chunks_are_invariant", latent_chunks_are_invariant);
+    suite.add("latent_chunks_are_invariant", |rig| chunks_are_invariant(rig, DIMS));
+    suite.add("latent_expanded_chunks_are_invariant", |rig| chunks_are_invariant(rig, EXPANDED));
     suite.add("latent_graph_serves_every_batch", latent_graph_serves_every_batch);
     suite.add("latent_bad_indices", latent_bad_indices);
     suite.add("latent_bad_arguments", latent_bad_arguments);
@@ -70,7 +71,9 @@ fn latent_mixed_batches(rig: &Rig) -> Outcome {
         let batch = Batch::<bf16>::new(rig, case)?;
         check_tuned(rig, &batch.op(), batch.shape, PACKED)?;
     }
-    let batch = Batch::<f16>::new(rig, serving(&[(1, 700), (2, 30)], 16))?;
+    // Each query is several tiles, and the long sequence is split.
+    let batch = Batch::<f16>::new(rig, serving(&[(1, 700), (2, 30)], 128))?;
+    check_tuned(rig, &batch.op(), batch.shape, PACKED)?;
     rig.repeats(&batch.op(), batch.shape, rig.runs(2, 20))
 }
 
@@ -128,13 +131,13 @@ fn latent_nan_stays_in_its_row(rig: &Rig) -> Outcome {
 }
 
 /// Each chunk of a prompt's last tokens is a sequence of its own, on the same pages.
-fn latent_chunks_are_invariant(rig: &Rig) -> Outcome {
+fn chunks_are_invariant(rig: &Rig, [dim, value_dim]: [usize; 2]) -> Outcome {
     const HEADS: usize = 6;
     const PAGES: usize = 5;
     const FIRST: usize = 64 * PAGES - 70;
     let rig = &rig.batch_invariant()?;
-    let queries = rig.random::<bf16, 2>([70, HEADS * 576], PACKED).download(rig)?;
-    let (plain, codes) = (rig.random([PAGES, 64, 1, 576], PACKED), rig.random([PAGES, 64, 1, 576], PACKED));
+    let queries = rig.random::<bf16, 2>([70, HEADS * dim], PACKED).download(rig)?;
+    let (plain, codes) = (rig.random([PAGES, 64, 1, dim], PACKED), rig.random([PAGES, 64, 1, dim], PACKED));
     let (plain, codes, unit) = (plain.view(), codes.view(), rig.constant([1], 0.7));
     let rows = |all: &[bf16], chunks: &[Range<usize>]| {
         let width = all.len() / 70;
@@ -146,15 +149,15 @@ fn latent_chunks_are_invariant(rig: &Rig) -> Outcome {
                 starts(&Vec::from_iter(chunks.iter().map(Range::len))).iter().map(|at| at - 1),
             );
             let tokens = offsets[chunks.len()] as usize;
-            let query = rig.stream.upload(&rows(&queries, chunks), [1, tokens, HEADS, 576])?;
+            let query = rig.stream.upload(&rows(&queries, chunks), [1, tokens, HEADS, dim])?;
             let ids = Vec::from_iter(chunks.iter().flat_map(|_| 0..PAGES as i32));
             let (table, offsets) = (rig.stream.upload(&ids, [chunks.len(), PAGES])?, vector(rig, &offsets));
             let lengths = vector(rig, &Vec::from_iter(chunks.iter().map(|chunk| (FIRST + chunk.end) as i32)));
             let op = match is_fp8 {
-                true => Attention::quantized(&query, codes, codes.slice(3, ..512)?, &unit, &unit),
-                false => Attention::new(&query, plain, plain.slice(3, ..512)?),
+                true => Attention::quantized(&query, codes, codes.slice(3, ..value_dim)?, &unit, &unit),
+                false => Attention::new(&query, plain, plain.slice(3, ..value_dim)?),
             };
-            let mut output = rig.stream.zeros([1, tokens, HEADS, 512])?;
+            let mut output = rig.stream.zeros([1, tokens, HEADS, value_dim])?;
             op.causal()
                 .scale(0.3)
                 .paged(&table, &lengths)
