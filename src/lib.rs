@@ -36,7 +36,7 @@
 //! | [`GroupedLinear`] | `Linear` with a weight for each run of rows |
 //! | [`MixtureOfExperts`], [`Route`] | a whole layer of experts, and its router alone |
 //! | [`Quantize`], [`Dequantize`] | floats to `i8` or FP8, and back |
-//! | [`Attention`] | `softmax(q · kᵀ · scale) · v`, with masks and biases, over packed batches and paged caches |
+//! | [`Attention`] | `softmax(q · kᵀ · scale) · v`, with masks and biases, over packed batches and paged or latent caches |
 //! | [`MergeAttention`] | attention over two sets of keys, from the result over each |
 //! | [`Rope`] | rotary position embeddings, alone or fused with QK-norm and the append to a KV cache |
 //! | [`CacheAppend`] | that append alone |

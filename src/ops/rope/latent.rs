@@ -69,8 +69,9 @@ impl<'a, T: Float> Rope<'a, T> {
         Self { latent: Some(append), ..self }
     }
 
-    /// [`append_latent`](Self::append_latent) to an FP8 cache, as [`CacheAppend::quantized`](crate::CacheAppend::quantized)
-    /// does. `cache_scale` is `[1]`, and is both scales of [`Attention::quantized`](crate::Attention::quantized).
+    /// [`append_latent`](Self::append_latent) to an FP8 cache, as
+    /// [`CacheAppend::quantized`](crate::CacheAppend::quantized) does. `cache_scale` is `[1]`, and is both scales of
+    /// [`Attention::quantized`](crate::Attention::quantized).
     ///
     /// The norm's result is first rounded to `T`. The rotated key is rounded only once, straight from `f32`.
     pub fn append_latent_quantized(
