@@ -133,8 +133,8 @@ pub(crate) trait Backend: Send + Sync {
     unsafe fn record_event(&self, queue: Handle) -> Result<Handle>;
     unsafe fn destroy_event(&self, event: Handle);
     unsafe fn wait_event(&self, queue: Handle, event: Handle) -> Result<()>;
-    /// Does not block.
-    unsafe fn has_passed(&self, event: Handle) -> bool;
+    /// Does not block. It fails if the work before the event has.
+    unsafe fn has_passed(&self, event: Handle) -> Result<bool>;
     unsafe fn synchronize_event(&self, event: Handle) -> Result<()>;
     /// Both events have passed. Zero if `end` came first.
     unsafe fn elapsed(&self, start: Handle, end: Handle) -> Result<Duration>;

@@ -180,7 +180,7 @@ impl Turn<'_> {
         if log.queued() < poll.ticket.max(log.settled()) + interval {
             return;
         }
-        if poll.pending.take_if(|mark| mark.has_passed()).is_some() {
+        if poll.pending.take_if(|mark| mark.has_passed().unwrap_or(false)).is_some() {
             log.settle(poll.ticket);
         }
         if poll.pending.is_none() {

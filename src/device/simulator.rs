@@ -237,8 +237,8 @@ impl Backend for Simulated {
         Ok(())
     }
 
-    unsafe fn has_passed(&self, _: Handle) -> bool {
-        true
+    unsafe fn has_passed(&self, _: Handle) -> Result<bool> {
+        Ok(true)
     }
 
     unsafe fn synchronize_event(&self, _: Handle) -> Result<()> {

@@ -261,12 +261,13 @@ impl Backend for Gpu {
         Ok(event)
     }
 
-    unsafe fn has_passed(&self, event: Handle) -> bool {
+    unsafe fn has_passed(&self, event: Handle) -> Result<bool> {
         // Not through `call!`, since building the error for "not yet" would allocate inside a launch.
         // SAFETY: the caller vouches for the event.
-        self.context
-            .enter(|library| Ok(unsafe { (library.functions.cuEventQuery)(event) } == 0))
-            .unwrap_or(false)
+        self.context.enter(|library| match unsafe { (library.functions.cuEventQuery)(event) } {
+            sys::NOT_READY => Ok(false),
+            code => library.check("cuEventQuery", code).map(|()| true),
+        })
     }
 
     unsafe fn destroy_event(&self, event: Handle) {

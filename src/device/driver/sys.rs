@@ -12,6 +12,7 @@ pub const INVALID_VALUE: u32 = 1;
 pub const OUT_OF_MEMORY: u32 = 2;
 pub const STUB_LIBRARY: u32 = 34;
 pub const NO_DEVICE: u32 = 100;
+pub const NOT_READY: u32 = 600;
 /// The errors `CUDA_ERROR_STREAM_CAPTURE_*`.
 pub const CAPTURE_ERRORS: std::ops::RangeInclusive<u32> = 900..=908;
 /// The legacy default stream's answer while a stream that it waits for is capturing.

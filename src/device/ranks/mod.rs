@@ -32,8 +32,8 @@ pub(super) trait Transport: Send + Sync {
     /// must make the same call.
     unsafe fn enqueue(&self, collective: &Collective, queue: Handle) -> Result<()>;
 
-    /// Whether the work before `end` is done. It does not block.
-    fn is_done(&self, end: &Mark) -> bool {
+    /// Whether the work before `end` is done, or the GPU's fault. It does not block.
+    fn is_done(&self, end: &Mark) -> Result<bool> {
         end.has_passed()
     }
 

@@ -69,7 +69,10 @@ impl Shared {
         loop {
             // This comes first, so that what was done before a failure is kept.
             let alive = link.require_alive();
-            let is_done = |end: &Option<Mark>| end.as_ref().is_some_and(|end| transport.is_done(end));
+            let is_done = |end: &Option<Mark>| {
+                let outcome = end.as_ref().map_or(Ok(false), |end| transport.is_done(end));
+                outcome.inspect_err(|fault| drop(link.fail(fault))).unwrap_or(false)
+            };
             while state.in_flight.pop_front_if(|(end, _)| is_done(end)).is_some() {
                 last_progress = Instant::now();
             }
@@ -124,6 +127,7 @@ mod tests {
     struct Gpu {
         is_stuck: AtomicBool,
         has_error: AtomicBool,
+        has_fault: AtomicBool,
         closed: Sender<()>,
     }
 
@@ -132,8 +136,10 @@ mod tests {
             Ok(())
         }
 
-        fn is_done(&self, _: &Mark) -> bool {
-            !self.is_stuck.load(SeqCst)
+        fn is_done(&self, _: &Mark) -> Result<bool> {
+            let fault =
+                Error::Driver { call: "a poll", code: 700, description: "illegal address".to_owned() };
+            if self.has_fault.load(SeqCst) { Err(fault) } else { Ok(!self.is_stuck.load(SeqCst)) }
         }
 
         fn check(&self) -> Result<()> {
@@ -148,7 +154,12 @@ mod tests {
 
     fn rank(timeout: Duration, is_stuck: bool) -> (Stream, Communicator, Arc<Gpu>, Receiver<()>) {
         let (device, (closed, closing)) = (Device::simulated(Arch::Sm80), mpsc::channel());
-        let gpu = Arc::new(Gpu { is_stuck: is_stuck.into(), has_error: false.into(), closed });
+        let gpu = Arc::new(Gpu {
+            is_stuck: is_stuck.into(),
+            has_error: false.into(),
+            has_fault: false.into(),
+            closed,
+        });
         let link = Arc::new(Link::between_threads(1, timeout).remove(0));
         let member = Member::watched(&device, link, gpu.clone()).unwrap();
         (device.stream().unwrap(), Communicator(Arc::new(member)), gpu, closing)
@@ -187,6 +198,16 @@ mod tests {
         gpu.has_error.store(true, SeqCst);
         closing.recv_timeout(LONG).unwrap();
         assert_aborted(stream.download(&x), "remote error");
+    }
+
+    #[test]
+    fn so_does_a_fault_of_the_gpu() {
+        let (stream, communicator, gpu, closing) = rank(Duration::MAX, true);
+        let mut x = stream.zeros::<f32, 1>([4]).unwrap();
+        communicator.all_reduce(&stream, &mut x).unwrap();
+        gpu.has_fault.store(true, SeqCst);
+        closing.recv_timeout(LONG).unwrap();
+        assert_aborted(stream.download(&x), "illegal address");
     }
 
     #[test]

@@ -101,7 +101,7 @@ impl Mark {
         Arc::ptr_eq(&self.timeline, &other.timeline) && self.step >= other.step
     }
 
-    pub fn has_passed(&self) -> bool {
+    pub fn has_passed(&self) -> Result<bool> {
         // SAFETY: the event lives as long as the mark.
         unsafe { self.timeline.backend().has_passed(self.event) }
     }

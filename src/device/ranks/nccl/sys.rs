@@ -19,7 +19,9 @@ pub const FLOAT32: u32 = 7;
 pub const BFLOAT16: u32 = 9;
 
 /// The version of [`Config`]'s layout. Later ones read only as much of it as it says that it has.
-const OLDEST: i32 = 21700;
+const CONFIG_VERSION: u32 = 21700;
+/// Older ones can block in a nonblocking call, and keep a call's state in its thread after it has ended.
+const OLDEST: i32 = 22700;
 
 /// `ncclUniqueId`.
 #[derive(Clone, Copy)]
@@ -46,7 +48,7 @@ impl Config {
         Self {
             size: size_of::<Self>(),
             magic: 0xcafe_beef,
-            version: OLDEST as u32,
+            version: CONFIG_VERSION,
             blocking: 0,
             cga_cluster_size: UNDEFINED,
             min_ctas: UNDEFINED,
@@ -162,10 +164,10 @@ mod tests {
 
     #[test]
     fn an_old_version_is_named_in_either_encoding() {
-        for (version, name) in [(2708, "2.7.8"), (21605, "2.16.5")] {
-            let expected = format!("found NCCL {name}, but NCCL 2.17.0 or later is needed");
+        for (version, name) in [(2708, "2.7.8"), (22605, "2.26.5")] {
+            let expected = format!("found NCCL {name}, but NCCL 2.27.0 or later is needed");
             assert_eq!(require_version(version).unwrap_err().to_string(), expected);
         }
-        assert!(require_version(21701).is_ok());
+        assert!(require_version(22703).is_ok());
     }
 }
