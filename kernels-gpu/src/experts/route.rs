@@ -60,7 +60,7 @@ pub const fn key_bytes(experts: u32) -> u32 {
     4 * (experts + experts.div_ceil(LANES))
 }
 
-/// Orders as `score` does, with NaN last, as in PyTorch's `topk`.
+/// Maps a score to an integer of the same order. NaN is the largest, as in PyTorch's `topk`.
 pub(super) fn key(score: f32) -> u32 {
     // The sum makes both zeros the same.
     let bits = (score + 0.0).to_bits();

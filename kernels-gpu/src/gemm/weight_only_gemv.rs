@@ -28,6 +28,8 @@ pub const COLUMNS: usize = 16;
 pub const STEP_UNITS: u32 = 4;
 /// The most warps in a block.
 pub const WARPS: u32 = 14;
+/// The same for the grouped kernel, which needs a few more registers.
+pub const GROUPED_WARPS: u32 = 12;
 /// An SM has registers for twice [`WARPS`].
 pub const BLOCKS_PER_SM: u32 = 2;
 /// The shared memory of a warp, for each tile.

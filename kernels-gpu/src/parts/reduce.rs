@@ -124,7 +124,7 @@ pub fn exclusive_sum(value: u32) -> (u32, u32) {
         })
     };
     let in_warp = inclusive(value);
-    // The last sum may still be reading them.
+    // A previous call may still be reading `totals`.
     thread::sync_block();
     if lane == LANES - 1 {
         totals.get(own_warp).store(in_warp);

@@ -142,8 +142,8 @@ impl<'a, T: Float, L: Float> MixtureOfExperts<'a, T, L> {
         Self { residual: Some(residual.into()), ..self }
     }
 
-    /// For expert parallelism: the weights are those of the `local` experts among `all`. Any other that a token chooses adds
-    /// nothing, so the ranks' outputs add up to the layer's.
+    /// For expert parallelism: the weights are those of the `local` experts among `all`. Any other that a token chooses
+    /// adds nothing, so the ranks' outputs add up to the layer's. Only one rank should add a residual.
     pub fn local_experts(self, local: Range<usize>, all: usize) -> Self {
         Self { local: Some([local.start, local.end, all]), ..self }
     }

@@ -1,4 +1,5 @@
-//! Whole SwiGLU layers of experts, in bf16. The shape is tokens x experts x k x hidden x ffn.
+//! Whole SwiGLU layers of experts, in bf16. The shape is tokens x experts x k x hidden x ffn. With the option
+//! `skewed`, every other token chooses expert 0.
 
 use ferrokern::{ExpertWeights, MixtureOfExperts, QuantizedExperts, Result, Route, Tensor, bf16, e4m3};
 use rand::Rng;
@@ -13,13 +14,14 @@ use crate::workload::{BufferSet, Workload};
 
 pub fn find(case @ &Case { dtype, .. }: &Case) -> Found {
     let has_weights = matches!(dtype, Dtype::Bf16 | Dtype::E4m3Blocks | Dtype::WeightOnly(_));
-    if case.op != "moe" || case.option.is_some() || !has_weights {
+    let is_skewed = case.option.as_deref() == Some("skewed");
+    if case.op != "moe" || case.option.is_some() != is_skewed || !has_weights {
         return Ok(None);
     }
     let sizes @ [tokens, _, k, hidden, ffn] = case.sizes()?;
     Ok(Some(Workload {
         operations: Some([6, tokens, k, hidden, ffn].iter().map(|&size| size as f64).product()),
-        buffer_set: Box::new(move |tensors| buffer_set(tensors, dtype, sizes)),
+        buffer_set: Box::new(move |tensors| buffer_set(tensors, dtype, sizes, is_skewed)),
     }))
 }
 
@@ -27,6 +29,7 @@ fn buffer_set(
     tensors: &mut Tensors,
     dtype: Dtype,
     [tokens, experts, k, hidden, ffn]: [usize; 5],
+    is_skewed: bool,
 ) -> Result<BufferSet> {
     // Only the experts that some token chooses are read.
     let hit = 1.0 - (1.0 - k as f64 / experts as f64).powf(tokens as f64);
@@ -37,7 +40,12 @@ fn buffer_set(
         ))
     })?;
     let (x, mut y) = (tensors.normal([tokens, hidden])?, tensors.output([tokens, hidden])?);
-    let logits = tensors.counting_share(0.0, |tensors| tensors.normal::<f32, 2>([tokens, experts]))?;
+    let mut logits = tensors.counting_share(0.0, |tensors| tensors.normal::<f32, 2>([tokens, experts]))?;
+    if is_skewed {
+        let mut values = tensors.stream().download(&logits)?;
+        values.iter_mut().step_by(2 * experts).for_each(|logit| *logit = 8.0);
+        tensors.stream().write(&mut logits, &values)?;
+    }
     let mut workspace = tensors.stream().zeros([MixtureOfExperts::workspace_bytes(
         [tokens, k],
         gate_up.view()?,

@@ -47,10 +47,11 @@ impl Groups {
         let Entry { group, rows: [start, end], index } = list.entry(tile.min(list.len - 1));
         // The shuffles tell ptxas that these are the same in every lane.
         let [group, start, end, index] = [group, start, end, index].map(|word| warp::broadcast(word, 0));
+        // The position in the expert's band of tiles, column-major.
         let place = index.wrapping_mul(self.across.value()).wrapping_add(across);
         let tiles = list.tiles_in(end.wrapping_sub(start)).max(1);
         let (column, row) = (place / tiles, start.wrapping_add((place % tiles) << list.shift));
-        // Unless every field is always written, a persistent block carries the last tile's through its main loop.
+        // Build `Some` unconditionally, or LLVM keeps the previous tile's fields live across the main loop.
         let mut work = Some(Work {
             origin: TileOrigin {
                 batch: [0; 2],

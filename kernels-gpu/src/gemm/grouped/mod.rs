@@ -68,8 +68,8 @@ drivers! {
     }
     /// Tiles of up to 8 rows with a quantized weight.
     pub static WEIGHT_ONLY_GEMV: gemv::GroupedParams = grouped_weight_only_gemv<T in [f16, bf16]> {
-        body: gemv::run_grouped::<T>, targets: Both, threads: gemv::WARPS * LANES, blocks_per_sm: gemv::BLOCKS_PER_SM,
-        shared_bytes: gemv::WARPS * gemv::SHARE_BYTES,
+        body: gemv::run_grouped::<T>, targets: Both, threads: gemv::GROUPED_WARPS * LANES,
+        blocks_per_sm: gemv::BLOCKS_PER_SM, shared_bytes: gemv::GROUPED_WARPS * gemv::SHARE_BYTES,
     }
     /// Lists the tiles, in one block.
     pub static LIST: starts::Params = grouped_list<T in [u32]> {

@@ -19,7 +19,7 @@ pub struct Consumer<'a, const TILES: usize> {
 }
 
 impl<const TILES: usize> Consumer<'_, TILES> {
-    /// Has `visit` go on under other `params`.
+    /// Runs `visit` with this pipeline position and accumulator, but with one tile's `params`.
     pub fn under(&mut self, params: &Params, visit: impl FnOnce(&mut Consumer<TILES>)) {
         let accumulator = core::mem::replace(&mut self.accumulator, Accumulator::ZERO);
         let mut consumer =

@@ -1,7 +1,7 @@
 //! The producer of a grouped product's input. TMA takes rows that lie in order, and `cp.async` any others.
 //!
-//! A barrier does not count what `cp.async` copies. So the warp waits for a stage itself, some steps after it has
-//! started the copies, and only then arrives.
+//! A proxy fence must come between those copies and `wgmma`. So the warp waits for a stage itself, some steps after it
+//! has started the copies, and only then fences and arrives.
 
 use core::array;
 use core::marker::PhantomData;
@@ -35,12 +35,13 @@ pub struct Input {
     pub has_boxes: bool,
 }
 
-/// For a tile of up to 32 × `CHUNKS` rows of `E`. `PENDING` + 1 steps are in flight, and there are more stages.
+/// For a tile of up to 32 × `CHUNKS` rows of `E`. `PENDING` + 1 steps are in flight, so the pipeline needs
+/// `PENDING` + 2 stages.
 pub struct Gathering<E, const CHUNKS: usize, const PENDING: usize> {
     boxes: Strided<false>,
     input: Input,
     work: Work,
-    /// In each chunk of the tile, that of the row of this lane's index.
+    /// `sources[c]` is the input's row for row 32 · c + lane of the tile.
     sources: [u32; CHUNKS],
     element: PhantomData<E>,
 }

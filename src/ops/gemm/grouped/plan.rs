@@ -120,7 +120,8 @@ impl Product {
             Kernels::Gemv => {
                 let Problem { a, weight, epilogue, .. } = problem;
                 let (steps, swaps_halves) = (gemv_steps(&weight), tile_rows < TILE_ROWS);
-                let warps = weight_only::gemv::warps(blocks, steps, swaps_halves, launcher);
+                let warps =
+                    weight_only::gemv::warps([blocks, steps, gemv::GROUPED_WARPS], swaps_halves, launcher);
                 let launch = launcher.blocks_of(&grouped::WEIGHT_ONLY_GEMV, kind, 1).with_blocks(blocks);
                 let launch = launch.with_threads(warps * LANES).with_shared_bytes(warps * SHARE_BYTES);
                 let params = gemv::Params {

@@ -34,10 +34,10 @@ pub fn suits(Call { problem, .. }: &Call, shape: &Shape) -> bool {
         && weight.is_regular(COLUMNS, epilogue.gated)
 }
 
-/// The warps in each of so many `blocks`, which share `steps`.
-pub fn warps(blocks: u32, steps: u32, swaps_halves: bool, launcher: &Launcher) -> u32 {
+/// The warps in each of so many `blocks`, which share `steps`, for a kernel that takes up to `limit`.
+pub fn warps([blocks, steps, limit]: [u32; 3], swaps_halves: bool, launcher: &Launcher) -> u32 {
     // As many warps as all run at once.
-    let wanted = (launcher.properties().sm_count * BLOCKS_PER_SM * WARPS / blocks).clamp(LEAST_WARPS, WARPS);
+    let wanted = (launcher.properties().sm_count * BLOCKS_PER_SM * limit / blocks).clamp(LEAST_WARPS, limit);
     let team = 1 + u32::from(swaps_halves);
     // The fewest that need no more turns, and of those a number that shares the steps evenly if there is one.
     let most = steps.div_ceil(steps.div_ceil(wanted / team * team)).next_multiple_of(team);
@@ -49,7 +49,7 @@ pub fn launch(call: &Call, launcher: &mut Launcher) -> Result<()> {
     let Problem { a, b, epilogue, weight, .. } = call.problem;
     let (blocks, steps) = ((b.rows / COLUMNS) as u32, weight.units as u32 / STEP_UNITS);
     let swaps_halves = a.rows <= TILE_ROWS / 2 && steps.is_multiple_of(2);
-    let warps = warps(blocks, steps, swaps_halves, launcher);
+    let warps = warps([blocks, steps, WARPS], swaps_halves, launcher);
     let (kernel, tiles, input) = match a.rows {
         ..=TILE_ROWS => (&WEIGHT_ONLY_GEMV_8, 1, a.address),
         _ => (&WEIGHT_ONLY_GEMV_16, 2, arrange(&call.problem, launcher)?),
