@@ -25,13 +25,17 @@ import torch
 from torch import Tensor
 from transformers import (
     AutoModelForCausalLM,
+    DeepseekV3Config,
     Gemma3Config,
     Gemma3TextConfig,
     GPT2Config,
+    GptOssConfig,
     LlamaConfig,
     MistralConfig,
+    MixtralConfig,
     Qwen2Config,
     Qwen3Config,
+    Qwen3MoeConfig,
 )
 
 import packers
@@ -57,6 +61,7 @@ FORMATS = {
     "int8": packers.compressed("int", 8, "channel"),
     "float8": packers.compressed("float", 8, "channel"),
     "block-fp8": packers.fp8([128, 128]),
+    "mxfp4": packers.MXFP4,
 }
 
 
@@ -82,6 +87,19 @@ def configs() -> dict[str, Any]:
         "yarn": LlamaConfig(**llama, hidden_size=256, num_attention_heads=4, rope_parameters=yarn),
         "gpt2": GPT2Config(**common, n_positions=CONTEXT, n_layer=3, n_embd=256, n_head=4),
         **published_widths({**common, "max_position_embeddings": CONTEXT, "num_hidden_layers": 2}),
+        **mixtures({**common, "max_position_embeddings": CONTEXT, "num_hidden_layers": 2}),
+    }
+
+
+def mixtures(common: dict[str, Any]) -> dict[str, Any]:
+    """Qwen3 30B-A3B, Mixtral 8x7B, gpt-oss 20B, and DeepSeek-V3 with an eighth of its experts."""
+    yarn = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 8.0, "mscale": 1.0, "mscale_all_dim": 1.0}
+    yarn |= {"original_max_position_embeddings": 128}
+    return {
+        "qwen3_moe": Qwen3MoeConfig(**common, head_dim=128, norm_topk_prob=True),
+        "mixtral": MixtralConfig(**common),
+        "gpt_oss": GptOssConfig(**common, num_local_experts=32, sliding_window=WINDOW),
+        "deepseek_v3": DeepseekV3Config(**common, n_routed_experts=32, first_k_dense_replace=1, rope_parameters=yarn),
     }
 
 
@@ -112,10 +130,13 @@ def write_checkpoint(config: Any, dtype: torch.dtype, folder: str) -> None:
     # Gemma's norms add one to their weights.
     gain = 0 if config.model_type.startswith("gemma") else 1
     for name, parameter in model.named_parameters():
-        if parameter.dim() == 2:
+        if parameter.dim() >= 2:
             parameter.normal_(0, config.get_text_config().hidden_size ** -0.5)
         else:
             parameter.normal_(0 if name.endswith("bias") else gain, 0.1)
+    for name, buffer in model.named_buffers():
+        if name.endswith("correction_bias"):
+            buffer.normal_(0, 0.1)
     model.to(dtype).save_pretrained(folder, max_shard_size=SHARD_SIZE)
 
 

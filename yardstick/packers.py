@@ -24,6 +24,8 @@ Packed = tuple[dict[str, Tensor], Tensor]
 
 GGUF_TYPES = ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "MXFP4"]
 
+MXFP4: Config = {"quant_method": "mxfp4"}
+
 
 def gptq(bits: int, group: int, desc_act: bool = False, checkpoint_format: str = "gptq") -> Config:
     settings = {"bits": bits, "group_size": group, "desc_act": desc_act, "sym": False}
@@ -163,6 +165,18 @@ def by_transformers(config: Config, n: int, k: int) -> Packed:
     return {"weight": weight[:n, :k], "weight_scale_inv": scales}, values[:n, :k]
 
 
+def mxfp4_experts(name: str, shape: torch.Size) -> Packed:
+    """All of a gpt-oss layer's, whose values transformers holds as [experts, k, n]."""
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    experts, k, n = shape
+    blocks = torch.randint(256, (experts, n, k // 32, 16), dtype=torch.uint8)
+    # The values have a root mean square of 3.
+    scales = (torch.randint(2, (experts, n, k // 32)) + 125 - (k.bit_length() - 1) // 2).to(torch.uint8)
+    values = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
+    return {f"{name}_blocks": blocks, f"{name}_scales": scales}, values
+
+
 def pack(config: Config, n: int, k: int) -> Packed:
     """A random weight of [n, k]."""
     packers = {
@@ -178,9 +192,13 @@ def write_twins(model: Path, config: Config, quantized: Path, dequantized: Path)
     """Writes `model` with new weights in its projections: as they are stored, and as their values."""
     floats = {name: it for file in sorted(model.glob("*.safetensors")) for name, it in load_file(file).items()}
     stored = dict(floats)
-    for name in sorted(name for name in floats if name.endswith("_proj.weight")):
-        tensors, floats[name] = pack(config, *stored.pop(name).shape)
-        stored |= {name.removesuffix("weight") + part: tensor for part, tensor in tensors.items()}
+    for name in sorted(floats):
+        if config == MXFP4 and name.endswith("_proj"):
+            tensors, floats[name] = mxfp4_experts(name, stored.pop(name).shape)
+            stored |= tensors
+        elif config != MXFP4 and name.endswith(("_proj.weight", "_proj_with_mqa.weight")):
+            tensors, floats[name] = pack(config, *stored.pop(name).shape)
+            stored |= {name.removesuffix("weight") + part: tensor for part, tensor in tensors.items()}
     settings = json.loads((model / "config.json").read_text())
     for folder, tensors, added in [(quantized, stored, {"quantization_config": config}), (dequantized, floats, {})]:
         folder.mkdir(parents=True, exist_ok=True)

@@ -93,6 +93,13 @@ pub enum Error {
     #[non_exhaustive]
     AlreadyQuantized { path: PathBuf, quantization: Quantization },
 
+    /// A mixture of experts was to run in `f32`, or to be rounded at load.
+    #[error(
+        "cannot run {path} {how}: a mixture of experts runs in f16 or bf16, on its weights as they are stored"
+    )]
+    #[non_exhaustive]
+    Experts { path: PathBuf, how: String },
+
     /// The model's architecture, sizes or quantized blocks do not allow so many ranks.
     #[error("cannot split the model over {ranks} ranks: {cause}")]
     #[non_exhaustive]

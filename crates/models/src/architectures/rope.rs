@@ -7,19 +7,25 @@ use crate::files::Settings;
 use crate::{Error, Result};
 
 const ORIGINAL_CONTEXT: &str = "original_max_position_embeddings";
+/// The [`attention_factor`] of any type but YaRN.
+const UNSCALED: (Option<f64>, f32) = (None, 1.0);
 
 /// The frequencies, and the scale of what they rotate.
 #[derive(Debug)]
 pub(super) struct Rotary {
     pub frequencies: Tensor<f32, 1>,
     pub scale: f32,
+    /// What DeepSeek multiplies attention's scores by.
+    pub score_factor: f32,
 }
 
 impl Rotary {
     /// Settings that give no valid `frequencies` are a fault of their `file`.
     pub fn upload(frequencies: RopeFrequencies, stream: &Stream, file: &Settings) -> Result<Self> {
         match frequencies.upload(stream) {
-            Ok(uploaded) => Ok(Self { frequencies: uploaded, scale: frequencies.attention_factor() }),
+            Ok(uploaded) => {
+                Ok(Self { frequencies: uploaded, scale: frequencies.attention_factor(), score_factor: 1.0 })
+            }
             Err(error @ ferrokern::Error::Value(_)) => {
                 Err(Error::Malformed { path: file.path().into(), cause: error.to_string() })
             }
@@ -50,13 +56,13 @@ pub(super) fn parse(
     rope.only("partial_rotary_factor", 1)?;
 
     let original = original_context.or(rope.optional(ORIGINAL_CONTEXT)?).unwrap_or(context);
-    let (frequencies, scale) =
+    let (frequencies, (scale, score_factor)) =
         match rope.optional::<String>("rope_type")?.or(rope.optional("type")?).as_deref() {
-            None | Some("default") => (plain, None),
-            Some("linear") => (plain.linear(rope.required("factor")?), None),
+            None | Some("default") => (plain, UNSCALED),
+            Some("linear") => (plain.linear(rope.required("factor")?), UNSCALED),
             Some("llama3") => {
                 let (low, high) = (rope.required("low_freq_factor")?, rope.required("high_freq_factor")?);
-                (plain.llama3(rope.required("factor")?, low, high, original), None)
+                (plain.llama3(rope.required("factor")?, low, high, original), UNSCALED)
             }
             Some("yarn") => {
                 // It must be there, but null stands for the ratio of the contexts.
@@ -74,7 +80,7 @@ pub(super) fn parse(
         return Err(rope.unsupported("attention_factor", scale, "a finite number that is not negative"));
     }
     rope.finish(&[])?;
-    Ok(Rotary { scale: scale.map_or(rotary.scale, |scale| scale as f32), ..rotary })
+    Ok(Rotary { scale: scale.map_or(rotary.scale, |scale| scale as f32), score_factor, ..rotary })
 }
 
 /// transformers takes zero for a missing value.
@@ -89,10 +95,12 @@ fn yarn(rope: &mut Settings, factor: f64, original_context: usize) -> Result<Yar
     Ok(nonzero(rope, "beta_slow")?.map_or(yarn, |turns| yarn.beta_slow(turns)))
 }
 
-/// YaRN's, if the settings replace the usual one: outright, or as a ratio of two, as DeepSeek's do.
-fn attention_factor(rope: &mut Settings, factor: f64) -> Result<Option<f64>> {
+/// YaRN's, if the settings replace the usual one: outright, or as a ratio of two, as DeepSeek's do. It comes
+/// with the [`Rotary::score_factor`].
+fn attention_factor(rope: &mut Settings, factor: f64) -> Result<(Option<f64>, f32)> {
     let magnitude = |mscale: f64| 1.0 + 0.1 * mscale * factor.ln();
-    let both = nonzero(rope, "mscale")?.zip(nonzero(rope, "mscale_all_dim")?);
-    let ratio = both.map(|(mscale, all_dim)| magnitude(mscale) / magnitude(all_dim));
-    Ok(rope.optional("attention_factor")?.or(ratio))
+    let all_dim = nonzero(rope, "mscale_all_dim")?;
+    let ratio =
+        nonzero(rope, "mscale")?.zip(all_dim).map(|(mscale, all_dim)| magnitude(mscale) / magnitude(all_dim));
+    Ok((rope.optional("attention_factor")?.or(ratio), all_dim.map_or(1.0, magnitude).powi(2) as f32))
 }

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::Stored;
 use super::matrix::QuantizedMatrix;
-use super::scheme::Layout;
+use super::scheme::{Layout, MXFP4_BLOCK};
 use crate::{Error, Result};
 
 /// Of a matrix of `[outputs, inputs]`. A vector has only rows.
@@ -60,6 +60,7 @@ impl Cut {
             Layout::Awq => (8, true),
             Layout::Packed { bits, .. } => (32 / bits as usize, false),
             Layout::Gguf(blocks) => (blocks.block_values(), false),
+            Layout::Mxfp4 => (MXFP4_BLOCK, false),
             Layout::Int8 | Layout::E4m3 | Layout::BlockFp8 => (1, false),
         };
         let values = if layout == Layout::Awq { [per_word, 1] } else { [1, per_word] };

@@ -1,12 +1,17 @@
 //! Takes a quantized matrix from its file to a device.
 
 use bytemuck::{Pod, cast_slice};
-use ferrokern::{Float, QuantizedWeight, StoredScales, StoredWeight, Stream, bf16, f16};
+use ferrokern::{
+    Float, QuantizedExperts, QuantizedWeight, StoredScales, StoredWeight, Stream, Tensor, bf16, e4m3, f16,
+};
 
 use super::Stored;
 use super::format::Format;
 use super::scheme::Layout;
 use crate::{Error, Result};
+
+/// The rows and the columns that share a scale in a product of FP8 operands.
+const FP8_BLOCK: usize = 128;
 
 /// The tensors of one matrix, whose types and shapes have been checked.
 pub struct QuantizedMatrix {
@@ -42,17 +47,62 @@ impl QuantizedMatrix {
         let contents = parts.iter().map(Self::read).collect::<Result<Vec<_>>>()?;
         let stored =
             Vec::from_iter(parts.iter().zip(&contents).map(|(part, contents)| part.stored(contents)));
-        QuantizedWeight::load(stream, &stored).map_err(|cause| Error::StoredWeight {
-            path: parts[0].values.path.to_path_buf(),
-            tensors: parts.iter().map(|part| part.values.name.clone()).collect(),
-            cause: Box::new(cause),
-        })
+        QuantizedWeight::load(stream, &stored).map_err(|cause| Self::refused(parts, cause))
+    }
+
+    /// Whether `parts`, of which each expert has `each`, can stay in their stored bits.
+    pub fn suit_experts(parts: &[Self], each: usize) -> Result<bool> {
+        let format =
+            |part: &Self| (part.layout, part.block[1], part.scales.as_ref().map(|it| it.dtype.clone()));
+        let orders = parts.chunks(each).map(Self::share_an_order).collect::<Result<Vec<_>>>()?;
+        Ok(parts.array_windows().all(|[a, b]| format(a) == format(b)) && !orders.contains(&false))
+    }
+
+    /// Those experts' weights.
+    pub fn load_experts<T: Float>(
+        stream: &Stream,
+        parts: &[Self],
+        each: usize,
+    ) -> Result<QuantizedExperts<T>> {
+        let contents = parts.iter().map(Self::read).collect::<Result<Vec<_>>>()?;
+        let stored =
+            Vec::from_iter(parts.iter().zip(&contents).map(|(part, contents)| part.stored(contents)));
+        QuantizedExperts::load(stream, &Vec::from_iter(stored.chunks(each)))
+            .map_err(|cause| Self::refused(parts, cause))
+    }
+
+    /// Whether it is FP8 in the blocks that a product with an FP8 input takes.
+    pub fn is_block_scaled(&self) -> bool {
+        self.layout == Layout::BlockFp8 && self.block == self.shape.map(|len| len.min(FP8_BLOCK))
+    }
+
+    /// The values and the scales of such `parts`, which have one shape, one after another. The host holds one at a time.
+    pub fn load_block_scaled(stream: &Stream, parts: &[Self]) -> Result<(Tensor<e4m3, 3>, Tensor<f32, 3>)> {
+        let (shape @ [n, k], count) = (parts[0].shape, parts.len());
+        let [down, across] = shape.map(|len| len.div_ceil(FP8_BLOCK));
+        let (mut values, mut scales) = (stream.zeros([count, n, k])?, Vec::new());
+        for (index, part) in parts.iter().enumerate() {
+            part.scales.iter().try_for_each(|stored| {
+                stored.read(None, |piece| {
+                    scales.extend_from_slice(piece);
+                    Ok(())
+                })
+            })?;
+            stream.write(values.view_mut().slice(0, index..=index)?, &part.values.read_whole()?)?;
+        }
+        Ok((values, stream.upload(&scales, [count, down, across])?))
+    }
+
+    fn refused(parts: &[Self], cause: ferrokern::Error) -> Error {
+        let mut tensors = Vec::from_iter(parts.iter().map(|part| part.values.name.clone()));
+        tensors.dedup();
+        Error::StoredWeight { path: parts[0].values.path.to_path_buf(), tensors, cause: Box::new(cause) }
     }
 
     /// The small tensors come first, so that a fault in them shows before the large one is read.
     fn read(&self) -> Result<Contents> {
         let g_idx = self.read_g_idx()?;
-        if let Some(scales) = &self.scales {
+        if let Some(scales) = self.scales.as_ref().filter(|_| self.layout != Layout::Mxfp4) {
             scales.read::<f32>(None, |_| Ok(()))?;
         }
         Ok(Contents {
@@ -84,26 +134,29 @@ impl QuantizedMatrix {
 
     fn stored<'b>(&self, Contents { values, scales, zeros, g_idx }: &'b Contents) -> StoredWeight<'b> {
         let Self { shape, block: block @ [_, group], .. } = *self;
-        let scales: StoredScales = match self.scales.as_ref().and_then(|stored| stored.format().ok()) {
-            Some(Format::F16) => scales.get::<f16>().into(),
-            Some(Format::Bf16) => scales.get::<bf16>().into(),
-            Some(Format::F32) | None => scales.get::<f32>().into(),
+        let typed = || -> StoredScales {
+            match self.scales.as_ref().and_then(|stored| stored.format().ok()) {
+                Some(Format::F16) => scales.get::<f16>().into(),
+                Some(Format::Bf16) => scales.get::<bf16>().into(),
+                Some(Format::F32) | None => scales.get::<f32>().into(),
+            }
         };
         let weight = match self.layout {
             Layout::Gguf(blocks) => StoredWeight::gguf(blocks, values.get(), shape),
             Layout::Gptq { bits, is_v2: false } => {
-                StoredWeight::gptq(bits, values.get(), zeros.get(), scales, shape, group)
+                StoredWeight::gptq(bits, values.get(), zeros.get(), typed(), shape, group)
             }
             Layout::Gptq { bits, is_v2: true } => {
-                StoredWeight::gptq_v2(bits, values.get(), zeros.get(), scales, shape, group)
+                StoredWeight::gptq_v2(bits, values.get(), zeros.get(), typed(), shape, group)
             }
-            Layout::Awq => StoredWeight::awq(values.get(), zeros.get(), scales, shape, group),
+            Layout::Awq => StoredWeight::awq(values.get(), zeros.get(), typed(), shape, group),
             Layout::Packed { bits, has_zeros } => {
                 let zeros = has_zeros.then(|| zeros.get());
-                StoredWeight::compressed_tensors(bits, values.get(), zeros, scales, shape, group)
+                StoredWeight::compressed_tensors(bits, values.get(), zeros, typed(), shape, group)
             }
-            Layout::Int8 => StoredWeight::int8(values.get(), scales, shape, block),
-            Layout::E4m3 | Layout::BlockFp8 => StoredWeight::e4m3(values.get(), scales, shape, block),
+            Layout::Mxfp4 => StoredWeight::mxfp4(values.get(), scales.get(), shape),
+            Layout::Int8 => StoredWeight::int8(values.get(), typed(), shape, block),
+            Layout::E4m3 | Layout::BlockFp8 => StoredWeight::e4m3(values.get(), typed(), shape, block),
         };
         match g_idx {
             Some(g_idx) => weight.g_idx(g_idx),

@@ -6,6 +6,7 @@ mod matrix;
 mod quantized;
 mod safetensors;
 mod scheme;
+mod stacks;
 mod stored;
 
 use std::collections::BTreeMap;
@@ -17,7 +18,8 @@ pub(crate) use cut::{Axis, Cut};
 use ferrokern::{Float, Stream, Tensor};
 pub(crate) use format::gguf_names;
 pub(crate) use matrix::QuantizedMatrix;
-pub(crate) use scheme::Scheme;
+pub(crate) use scheme::{MXFP4_BLOCK, Scheme};
+pub(crate) use stacks::Stack;
 pub(crate) use stored::Stored;
 
 use crate::{Error, ModelFiles, Result, names};
@@ -92,8 +94,13 @@ impl Checkpoint {
 
     /// Leaves out the tensors that fit one of `patterns`.
     pub(crate) fn without(mut self, patterns: &[&str]) -> Self {
-        self.tensors.retain(|name, _| !names::fits_any(name, patterns));
+        self.drop_where(|name| names::fits_any(name, patterns));
         self
+    }
+
+    /// Leaves out the tensors whose names `is_dropped` holds for.
+    pub(crate) fn drop_where(&mut self, is_dropped: impl Fn(&str) -> bool) {
+        self.tensors.retain(|name, _| !is_dropped(name));
     }
 
     /// Adds `shift` to the tensors that fit `pattern`, before they are rounded.

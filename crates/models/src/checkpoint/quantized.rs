@@ -4,7 +4,7 @@ use std::num::NonZeroUsize;
 
 use super::format::{self, Format};
 use super::matrix::QuantizedMatrix;
-use super::scheme::{Layout, Scheme};
+use super::scheme::{Layout, MXFP4_BLOCK, Scheme};
 use super::{Checkpoint, Stored};
 use crate::Result;
 
@@ -87,6 +87,10 @@ impl<'a> Module<'a, '_> {
             }
             Layout::BlockFp8 => {
                 (self.typed("weight", "F8_E4M3", &shape)?, self.scales("weight_scale_inv", grid)?, None, None)
+            }
+            Layout::Mxfp4 => {
+                let values = self.typed("blocks", "U8", &[n, groups, MXFP4_BLOCK / 2])?;
+                (values, self.typed("scales", "U8", &grid)?, None, None)
             }
             Layout::Gguf(_) => unreachable!("no quantization_config names a GGUF type"),
         };

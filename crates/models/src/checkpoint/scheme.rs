@@ -28,6 +28,9 @@ const CALIBRATION_AND_KERNELS: &[&str] = &[
     "modules_to_fuse", "use_cuda_fp16", "use_exllama",
 ];
 
+/// The weights that share an exponent.
+pub const MXFP4_BLOCK: usize = 32;
+
 /// How a matrix's values and zero points are laid out.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Layout {
@@ -38,6 +41,7 @@ pub enum Layout {
     Int8,
     E4m3,
     BlockFp8,
+    Mxfp4,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -62,13 +66,16 @@ impl Scheme {
                 let harmless = &["global_compression_ratio", "quantization_status", "version"];
                 (compressed_tensors(&mut config)?, &harmless[..])
             }
-            // The format of the scales is that of their tensors, and these models have no experts.
+            // The types of the scales and of the experts are those of their tensors.
             "fp8" => (vec![block_fp8(&mut config)?], &["dequantize", "expert_dtype", "scale_fmt"][..]),
+            "mxfp4" => {
+                (vec![Self::by_rows(Layout::Mxfp4, NonZeroUsize::new(MXFP4_BLOCK))], &["dequantize"][..])
+            }
             other => {
                 return Err(config.unsupported(
                     "quant_method",
                     other,
-                    "gptq, awq, compressed-tensors or fp8",
+                    "gptq, awq, compressed-tensors, fp8 or mxfp4",
                 ));
             }
         };

@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 use std::fs::File;
-use std::io::{self, Read, Seek, SeekFrom, Take};
+use std::io::{self, BufReader, Read, Seek, SeekFrom, Take};
 use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
@@ -72,7 +72,7 @@ impl Stored {
         let stride = self.size() / rows as u64;
         let [start, end] = [part.start, part.end].map(|entry| entry as u64 * (stride / entries as u64));
         let bytes = self.bytes.start + start..self.bytes.end - (stride - end);
-        Self { shape, bytes, runs: Some(Runs { len: end - start, stride }), ..self.clone() }
+        Self { shape, bytes, runs: (rows > 1).then_some(Runs { len: end - start, stride }), ..self.clone() }
     }
 
     /// Its bytes as they are stored, at once. The last `E` is padded with zeros.
@@ -132,7 +132,7 @@ impl Stored {
         let seek = |mut file: File| file.seek(SeekFrom::Start(self.bytes.start)).map(|_| file);
         let file = File::open(&self.path).and_then(seek).map_err(|cause| self.unreadable(cause))?;
         let runs = self.runs.unwrap_or(Runs { len: self.size(), stride: self.size() });
-        Ok(Reader { file: file.take(runs.len), runs })
+        Ok(Reader { file: BufReader::new(file).take(runs.len), runs })
     }
 
     fn pieces(&self, piece_bytes: usize) -> Result<Pieces<'_>> {
@@ -147,8 +147,8 @@ impl Stored {
 
 /// Skips the gaps between runs.
 struct Reader {
-    /// Limited to the rest of a run.
-    file: Take<File>,
+    /// Limited to the rest of a run. The buffer spares short runs a call to the system each.
+    file: Take<BufReader<File>>,
     runs: Runs,
 }
 

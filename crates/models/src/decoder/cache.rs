@@ -1,6 +1,6 @@
 //! The KV cache: one pool of pages that all sequences share, and the ops that write and read it.
 
-use ferrokern::{Attention, CacheAppend, Float, Op, Result, Rope, Stream, Tensor, View, e4m3};
+use ferrokern::{Attention, CacheAppend, Float, Op, Result, Rope, Stream, Tensor, View, ViewMut, e4m3};
 
 use super::{CacheScales, Decoder, Input, Places};
 
@@ -12,7 +12,10 @@ pub struct PagedCache<T> {
     layers: Vec<Layer<T>>,
     /// That of each layer.
     windows: Vec<Option<usize>>,
+    sinks: Vec<Option<Tensor<f32, 1>>>,
     attention_scale: Option<f32>,
+    /// Under latent attention, the values are so many of the keys' columns, and their own pools are empty.
+    latent_width: Option<usize>,
 }
 
 /// Each pair is for the keys and for the values.
@@ -29,18 +32,28 @@ impl<T: Float> PagedCache<T> {
         scales: Option<&CacheScales>,
     ) -> Result<Self> {
         let dimensions = model.dimensions();
-        let shape = [pages, PAGE_TOKENS, dimensions.kv_heads, dimensions.head_dim];
+        let (shape, latent_width) = (
+            [pages, PAGE_TOKENS, dimensions.kv_heads, dimensions.head_dim],
+            model.latent().map(|it| it.width),
+        );
+        let value_shape = if latent_width.is_some() { [0; 4] } else { shape };
+        let sinks = |layer| model.sinks(layer).map(|sinks| stream.upload(sinks, [sinks.len()])).transpose();
         let layer = |index: usize| {
             let Some(CacheScales(scales)) = scales else {
-                return Ok(Layer::Float([stream.zeros(shape)?, stream.zeros(shape)?]));
+                return Ok(Layer::Float([stream.zeros(shape)?, stream.zeros(value_shape)?]));
             };
             let [keys, values] = scales[index].each_ref().map(|scales| stream.upload(scales, [scales.len()]));
-            Ok(Layer::Fp8 { pools: [stream.zeros(shape)?, stream.zeros(shape)?], scales: [keys?, values?] })
+            Ok(Layer::Fp8 {
+                pools: [stream.zeros(shape)?, stream.zeros(value_shape)?],
+                scales: [keys?, values?],
+            })
         };
         Ok(Self {
             layers: (0..dimensions.layers).map(layer).collect::<Result<_>>()?,
             windows: (0..dimensions.layers).map(|layer| model.window(layer)).collect(),
+            sinks: (0..dimensions.layers).map(sinks).collect::<Result<_>>()?,
             attention_scale: model.attention_scale(),
+            latent_width,
         })
     }
 
@@ -100,8 +113,27 @@ impl<T: Float> PagedCache<T> {
         }
     }
 
+    /// The same under latent attention: `rope` also normalises each token's `latent` row with `weight`, and rotates its key.
+    pub fn rotate_and_append_latent<'a>(
+        &'a mut self,
+        stream: &Stream,
+        layer: usize,
+        rope: Rope<'a, T>,
+        (latent, weight): (View<'a, T, 2>, View<'a, T, 1>),
+        places: &Places<'a>,
+        query: ViewMut<T, 3>,
+    ) -> Result<()> {
+        match &mut self.layers[layer] {
+            Layer::Float([pool, _]) => rope.append_latent(latent, weight, places.slots, pool),
+            Layer::Fp8 { pools: [pool, _], scales: [scale, _] } => {
+                rope.append_latent_quantized(latent, weight, places.slots, pool, &*scale)
+            }
+        }
+        .launch(stream, query)
+    }
+
     /// Queues causal attention of `query`, each sequence's last tokens, over the cache of `layer`. It has the
-    /// model's [window](Decoder::window) and [scale](Decoder::attention_scale).
+    /// model's [window](Decoder::window), [scale](Decoder::attention_scale) and [sinks](Decoder::sinks).
     pub fn attend(
         &self,
         stream: &Stream,
@@ -110,8 +142,8 @@ impl<T: Float> PagedCache<T> {
         places: &Places,
         output: &mut Input<T>,
     ) -> Result<()> {
-        let (attention, shape) =
-            (self.attention(layer, query, places)?, places.attention_shape(query.shape()));
+        let ([tokens, heads, head_dim], attention) = (query.shape(), self.attention(layer, query, places)?);
+        let shape = places.attention_shape([tokens, heads, self.latent_width.unwrap_or(head_dim)]);
         let list = places.work_lists.iter().find(|(window, _)| *window == self.windows[layer]);
         let attention = list.map_or(attention, |(_, list)| attention.work_list(list));
         output.fill(stream, |rows| attention.launch(stream, rows.view_mut().reshape(shape)?))
@@ -125,12 +157,19 @@ impl<T: Float> PagedCache<T> {
         places: &Places<'a>,
     ) -> Result<Attention<'a, T>> {
         let query = query.reshape(places.attention_shape(query.shape()))?;
-        let attention = match &self.layers[layer] {
-            Layer::Float([keys, values]) => Attention::new(query, keys, values),
-            Layer::Fp8 { pools: [keys, values], scales } => {
+        let attention = match (&self.layers[layer], self.latent_width) {
+            (Layer::Float([keys, values]), None) => Attention::new(query, keys, values),
+            (Layer::Float([pool, _]), Some(width)) => {
+                Attention::new(query, pool, pool.view().slice(3, ..width)?)
+            }
+            (Layer::Fp8 { pools: [keys, values], scales }, None) => {
                 Attention::quantized(query, keys, values, &scales[0], &scales[1])
             }
+            (Layer::Fp8 { pools: [pool, _], scales: [scale, _] }, Some(width)) => {
+                Attention::quantized(query, pool, pool.view().slice(3, ..width)?, scale, scale)
+            }
         };
+        let attention = self.sinks[layer].as_ref().map_or(attention, |sinks| attention.sinks(sinks));
         let attention = attention.paged(places.table, places.lengths).causal();
         let attention = self.windows[layer].map_or(attention, |tokens| attention.window(tokens));
         let attention = self.attention_scale.map_or(attention, |scale| attention.scale(scale));

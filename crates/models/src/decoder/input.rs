@@ -6,7 +6,7 @@ use super::quantization::{Bytes, Quantization, QuantizedTensor};
 
 /// What a [`Projection`](super::Projection) reads: a row for each token, also quantized if the weights are 8-bit.
 pub struct Input<T> {
-    pub(super) floats: Tensor<T, 2>,
+    pub(crate) floats: Tensor<T, 2>,
     pub(super) bytes: Option<Bytes>,
 }
 

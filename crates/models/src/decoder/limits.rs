@@ -2,7 +2,7 @@
 
 use ferrokern::{Device, Float, Result};
 
-use super::{Dimensions, PAGE_TOKENS, Pass, Request};
+use super::{Decoder, Dimensions, PAGE_TOKENS, Pass, Request};
 
 /// The share of the free memory that is left for kernels, graphs and other programs.
 const SPARE_SHARE: usize = 10;
@@ -73,40 +73,43 @@ impl Limits {
         }
     }
 
-    /// Lowers the cache to what `device` has free beside the other buffers of a batch that runs in `T`. The simulator
+    /// Lowers the cache to what `device` has free beside the other buffers of a batch of `model`. The simulator
     /// sets no bound.
     pub fn for_memory<T: Float>(
         self,
         device: &Device,
-        dimensions: Dimensions,
+        model: &dyn Decoder<T>,
         has_fp8_cache: bool,
     ) -> Result<Self> {
-        let element_bytes = if has_fp8_cache { 1 } else { size_of::<T>() };
+        let dimensions @ Dimensions { layers, kv_heads, head_dim, .. } = model.dimensions();
         let (limits, free) = (self.reachable(dimensions.context), device.free_memory()?);
-        Ok(free.map_or(limits, |free| limits.within::<T>(free, dimensions, element_bytes)))
+        let (pools, element_bytes) =
+            (if model.latent().is_some() { 1 } else { 2 }, if has_fp8_cache { 1 } else { size_of::<T>() });
+        let token_bytes = product(&[pools, layers, kv_heads, head_dim, element_bytes]);
+        let pass_bytes = Pass::bytes(model, limits.step_tokens.saturating_add(limits.sequences))?;
+        Ok(free.map_or(limits, |free| limits.within(free, dimensions.vocabulary, pass_bytes, token_bytes)))
     }
 
-    fn within<T: Float>(self, free: usize, dimensions: Dimensions, element_bytes: usize) -> Self {
-        let product = |factors: &[usize]| factors.iter().copied().fold(1, usize::saturating_mul);
-        let Dimensions { layers, kv_heads, head_dim, vocabulary, .. } = dimensions;
+    /// The largest step's activations take `pass_bytes`, and a token `token_bytes` of the cache.
+    fn within(self, free: usize, vocabulary: usize, pass_bytes: usize, token_bytes: usize) -> Self {
         // The sizes of steps grow geometrically, so all their activations take under five times those of the largest.
-        let rows = self.step_tokens.saturating_add(self.sequences);
-        let activations = product(&[5, rows, Pass::<T>::token_bytes(dimensions)]);
+        let activations = pass_bytes.saturating_mul(5);
         let logits_and_histories = product(&[4, self.sequences, vocabulary.saturating_add(self.context)]);
         let left =
             (free - free / SPARE_SHARE).saturating_sub(activations).saturating_sub(logits_and_histories);
-        let pages = left / product(&[2, layers, PAGE_TOKENS, kv_heads, head_dim, element_bytes]).max(1);
+        let pages = left / token_bytes.saturating_mul(PAGE_TOKENS).max(1);
         Self { cache_tokens: self.cache_tokens.min(pages.saturating_mul(PAGE_TOKENS)), ..self }
     }
 }
 
+fn product(factors: &[usize]) -> usize {
+    factors.iter().copied().fold(1, usize::saturating_mul)
+}
+
 #[cfg(test)]
 mod tests {
-    use ferrokern::bf16;
-
     use super::*;
 
-    /// A token takes 32 KiB of a 16-bit cache.
     const LLAMA: Dimensions = Dimensions {
         layers: 16,
         hidden: 2048,
@@ -129,7 +132,8 @@ mod tests {
     #[test]
     fn the_cache_takes_most_of_the_free_memory_and_fp8_doubles_it() {
         let limits = Limits { context: 4096, ..Limits::default() };
-        let tokens = |free, bytes| limits.within::<bf16>(free, LLAMA, bytes).cache_tokens;
+        let tokens =
+            |free, bytes: usize| limits.within(free, LLAMA.vocabulary, 160 << 20, bytes << 14).cache_tokens;
         assert!((5 << 30..7 << 30).contains(&(tokens(8 << 30, 2) << 15)));
         assert!(tokens(8 << 30, 1).abs_diff(2 * tokens(8 << 30, 2)) <= PAGE_TOKENS);
         assert_eq!(tokens(1 << 20, 2), 0);

@@ -4,6 +4,7 @@
 mod batch;
 mod cache;
 mod chunk;
+mod experts;
 mod input;
 mod limits;
 mod pass;
@@ -22,10 +23,11 @@ mod weights;
 pub use batch::{Batch, Step};
 pub use cache::{PAGE_TOKENS, PagedCache};
 pub use chunk::Chunk;
+pub(crate) use experts::ExpertProjection;
 use ferrokern::{Communicator, Result, Stream, ViewMut};
 pub use input::Input;
 pub use limits::Limits;
-pub use pass::{Pass, Places, Qkv};
+pub use pass::{ExpertBuffers, LatentBuffers, Pass, Places, Qkv};
 pub use projection::{Product, Projection};
 pub use quantization::Quantization;
 pub use request::{Finish, Request, Update};
@@ -65,6 +67,21 @@ pub trait Decoder<T>: Send + Sync {
         None
     }
 
+    /// The attention sinks of `layer`, one for each head.
+    fn sinks(&self, _layer: usize) -> Option<&[f32]> {
+        None
+    }
+
+    /// Its sizes under latent attention. It then has one KV head, whose `head_dim` is a whole row of the cache.
+    fn latent(&self) -> Option<Latent> {
+        None
+    }
+
+    /// What its layers of experts need for a step of `tokens`.
+    fn expert_sizes(&self, _tokens: usize) -> Result<ExpertSizes> {
+        Ok(ExpertSizes::default())
+    }
+
     /// Queues the model on the tokens of `places`, appends them to `cache`, and writes the `logits` of each
     /// sequence's last one.
     ///
@@ -93,4 +110,37 @@ pub struct Dimensions {
     pub vocabulary: usize,
     /// The longest sequence.
     pub context: usize,
+}
+
+/// The sizes of latent attention (MLA).
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Latent {
+    /// The latent values of a token, which its rotated key follows in the cache.
+    pub width: usize,
+    /// What the queries are compressed to, if they are.
+    pub query_rank: Option<usize>,
+    /// The elements of a head's query that do not rotate.
+    pub plain_dim: usize,
+    /// Those that do.
+    pub rotary_dim: usize,
+    /// The elements of a head's output.
+    pub value_dim: usize,
+}
+
+impl Latent {
+    /// The elements of the queries of so many `heads`.
+    pub(crate) fn query_width(&self, heads: usize) -> usize {
+        heads.saturating_mul(self.plain_dim.saturating_add(self.rotary_dim))
+    }
+}
+
+/// The sizes of [`ExpertBuffers`].
+#[derive(Clone, Copy, Debug, Default)]
+pub struct ExpertSizes {
+    /// The experts that a router chooses from.
+    pub experts: usize,
+    /// The width inside a shared expert, or 0 if there is none.
+    pub shared: usize,
+    /// The workspace of any of the layers.
+    pub workspace_bytes: usize,
 }

@@ -2,7 +2,7 @@
 
 use ferrokern::{Embedding, Float, Op, Result, Stream, Tensor, View, WorkList};
 
-use super::{Decoder, Dimensions, Input};
+use super::{Decoder, Dimensions, ExpertSizes, Input, Latent};
 
 /// The activations of one forward pass. Each has a row for each token, unless it says otherwise.
 #[expect(missing_docs)]
@@ -19,10 +19,59 @@ pub struct Pass<T> {
     /// The output of attention.
     pub mixed: Input<T>,
     pub expanded: Input<T>,
+    pub latent: LatentBuffers<T>,
+    pub experts: ExpertBuffers<T>,
     /// A row for each sequence: room for [`Places::last_rows`].
     pub gathered: Tensor<T, 2>,
     /// A row for each sequence: what the head reads.
     pub last: Tensor<T, 2>,
+}
+
+/// The further activations of latent attention. They are empty in a model without it.
+#[non_exhaustive]
+pub struct LatentBuffers<T> {
+    /// The compressed queries, after their norm.
+    pub compressed: Input<T>,
+    /// The queries that are expanded from those.
+    pub queries: Tensor<T, 2>,
+    /// Each head's attention over the latent values.
+    pub attended: Input<T>,
+}
+
+/// The further activations of a layer of experts. They are empty in a model without one.
+#[non_exhaustive]
+pub struct ExpertBuffers<T> {
+    /// The router's.
+    pub logits: Tensor<f32, 2>,
+    /// The inside of the shared expert.
+    pub expanded: Input<T>,
+    /// Its output.
+    pub shared: Tensor<T, 2>,
+    /// That of `MixtureOfExperts`.
+    pub workspace: Tensor<u8, 1>,
+}
+
+/// The columns of the activations that differ under latent attention.
+struct Widths {
+    fused: usize,
+    mixed: usize,
+    /// Those of [`LatentBuffers`].
+    latent: [usize; 3],
+}
+
+impl Widths {
+    fn new(Dimensions { heads, kv_heads, head_dim, .. }: Dimensions, latent: Option<Latent>) -> Self {
+        let Some(latent @ Latent { width, query_rank, value_dim, .. }) = latent else {
+            let fused = heads.saturating_add(kv_heads.saturating_mul(2)).saturating_mul(head_dim);
+            return Self { fused, mixed: heads.saturating_mul(head_dim), latent: [0; 3] };
+        };
+        let queries = latent.query_width(heads);
+        Self {
+            fused: query_rank.unwrap_or(queries).saturating_add(head_dim),
+            mixed: heads.saturating_mul(value_dim),
+            latent: [query_rank.unwrap_or(0), query_rank.map_or(0, |_| queries), heads.saturating_mul(width)],
+        }
+    }
 }
 
 impl<T: Float> Pass<T> {
@@ -31,32 +80,51 @@ impl<T: Float> Pass<T> {
         model: &dyn Decoder<T>,
         Shape { tokens, rows }: Shape,
     ) -> Result<Self> {
-        let dimensions @ Dimensions { hidden, heads, kv_heads, head_dim, expanded, .. } = model.dimensions();
+        let dimensions @ Dimensions { hidden, heads, head_dim, expanded, .. } = model.dimensions();
+        let Widths { fused, mixed, latent: [compressed, queries, attended] } =
+            Widths::new(dimensions, model.latent());
+        let ExpertSizes { experts, shared, workspace_bytes } = model.expert_sizes(tokens)?;
         let input = |width: usize| Input::zeros(stream, [tokens, width], model.quantization());
-        let width = |heads: usize| heads.saturating_mul(head_dim);
-        let fused = stream.zeros([tokens, width(heads.saturating_add(kv_heads.saturating_mul(2)))])?;
         Ok(Self {
             hidden: stream.zeros([tokens, hidden])?,
             branch: stream.zeros([tokens, hidden])?,
             normed: input(hidden)?,
-            qkv: Qkv { fused, dimensions },
+            qkv: Qkv { fused: stream.zeros([tokens, fused])?, dimensions },
             query: stream.zeros([tokens, heads, head_dim])?,
-            mixed: input(width(heads))?,
+            mixed: input(mixed)?,
             expanded: input(expanded)?,
+            latent: LatentBuffers {
+                compressed: input(compressed)?,
+                queries: stream.zeros([tokens, queries])?,
+                attended: Input::zeros(stream, [tokens, attended], None)?,
+            },
+            experts: ExpertBuffers {
+                logits: stream.zeros([tokens, experts])?,
+                expanded: input(shared)?,
+                shared: stream.zeros([tokens, if shared > 0 { hidden } else { 0 }])?,
+                workspace: stream.zeros([workspace_bytes])?,
+            },
             gathered: stream.zeros([rows, hidden])?,
             last: stream.zeros([rows, hidden])?,
         })
     }
 
-    /// A bound on the bytes that each token takes, with the 8-bit copies of a quantized model's inputs.
-    pub(super) fn token_bytes(
-        Dimensions { hidden, heads, kv_heads, head_dim, expanded, .. }: Dimensions,
-    ) -> usize {
-        let widths = [(5, hidden), (3 * head_dim, heads), (2 * head_dim, kv_heads), (1, expanded)];
-        let elements = widths
-            .iter()
-            .fold(0usize, |sum, (count, width)| sum.saturating_add(width.saturating_mul(*count)));
-        elements.saturating_mul(size_of::<T>() + 1)
+    /// A bound on the bytes that so many `tokens` take, with the 8-bit copies of a quantized model's inputs.
+    pub(super) fn bytes(model: &dyn Decoder<T>, tokens: usize) -> Result<usize> {
+        let dimensions @ Dimensions { hidden, heads, head_dim, expanded, .. } = model.dimensions();
+        let Widths { fused, mixed, latent } = Widths::new(dimensions, model.latent());
+        let ExpertSizes { experts, shared, workspace_bytes } = model.expert_sizes(tokens)?;
+        let widths = [
+            hidden.saturating_mul(6),
+            heads.saturating_mul(head_dim),
+            fused,
+            mixed,
+            expanded,
+            2 * experts,
+            shared,
+        ];
+        let elements = widths.into_iter().chain(latent).fold(0, usize::saturating_add);
+        Ok(elements.saturating_mul(tokens).saturating_mul(size_of::<T>() + 1).saturating_add(workspace_bytes))
     }
 }
 

@@ -1,9 +1,10 @@
 //! Where a model's weights come from.
 
-use ferrokern::{BiasActivation, Float, Op, QuantizedWeight, Stream, Tensor};
+use ferrokern::{BiasActivation, Float, Op, Permute, QuantizedWeight, Stream, Tensor};
 use indicatif::{DecimalBytes, ProgressBar, ProgressFinish, ProgressStyle};
 
-use super::{Projection, Quantization, Table};
+use super::experts::Stacked;
+use super::{ExpertProjection, Projection, Quantization, Table};
 use crate::checkpoint::QuantizedMatrix;
 use crate::{Checkpoint, Error, Result};
 
@@ -80,6 +81,56 @@ impl<'a> Loader<'a> {
         shape: [usize; 2],
     ) -> Result<Projection<T>> {
         self.matrix(name, shape).and_then(|weight| self.quantized(name, Projection::transposed(weight)))
+    }
+
+    /// One product of several `experts`, whose `parts` follow each other. It stays in its stored bits if they all have one
+    /// format.
+    pub(crate) fn experts<T: Float>(
+        &mut self,
+        experts: usize,
+        parts: &[(&str, usize)],
+        columns: usize,
+    ) -> Result<ExpertProjection<T>> {
+        let (found, each) = (self.find_quantized(parts, columns)?, parts.len() / experts);
+        let found = Option::<Vec<_>>::from_iter(found).unwrap_or_default();
+        let weights = if found.is_empty() || !QuantizedMatrix::suit_experts(&found, each)? {
+            return self.stacked(parts, columns).map(|rows| ExpertProjection {
+                experts,
+                weights: Stacked::Float(rows),
+                bias: None,
+            });
+        } else if found.iter().all(QuantizedMatrix::is_block_scaled) {
+            let (values, scales) = QuantizedMatrix::load_block_scaled(self.stream, &found)?;
+            Stacked::BlockScaled(values, scales)
+        } else {
+            Stacked::Stored(QuantizedMatrix::load_experts(self.stream, &found, each)?)
+        };
+        self.bar.inc(found.iter().map(QuantizedMatrix::size).sum());
+        Ok(ExpertProjection { experts, weights, bias: None })
+    }
+
+    /// The same from a matrix of floats for each expert, `[inputs, outputs · parts]`, in which the parts' columns alternate.
+    pub(crate) fn transposed_experts<T: Float>(
+        &mut self,
+        names: &[String],
+        [inputs, outputs, parts]: [usize; 3],
+    ) -> Result<ExpertProjection<T>> {
+        let rows = Vec::from_iter(names.iter().map(|name| (name.as_str(), inputs)));
+        let stored: Tensor<T, 2> = self.stacked(&rows, outputs.saturating_mul(parts))?;
+        let (experts, mut turned) =
+            (names.len(), self.stream.zeros([names.len() * parts * outputs, inputs])?);
+        Permute::new(stored.view().reshape([experts, inputs, outputs, parts])?, [0, 3, 2, 1])
+            .launch(self.stream, turned.view_mut().reshape([experts, parts, outputs, inputs])?)?;
+        Ok(ExpertProjection { experts, weights: Stacked::Float(turned), bias: None })
+    }
+
+    /// The vector `name` in `f32`, on the host.
+    pub(crate) fn floats(&self, name: &str, len: usize) -> Result<Vec<f32>> {
+        self.checkpoint.read(name, &[len])
+    }
+
+    pub(crate) fn has(&self, name: &str) -> bool {
+        self.checkpoint.contains(name)
     }
 
     fn quantized<T: Float>(&self, name: &str, projection: Projection<T>) -> Result<Projection<T>> {

@@ -106,6 +106,8 @@ fn environment() -> Environment<'static> {
         jiff::fmt::strtime::format(format, &jiff::ZonedDateTime::now())
             .map_err(|cause| invalid(cause.to_string()))
     });
+    // In Jinja none is not iterable, which templates rely on for `tools`.
+    environment.add_test("iterable", |value: &minijinja::Value| !value.is_none() && value.try_iter().is_ok());
     // Messages hold only strings. minijinja's own filter would escape them for HTML.
     environment.add_filter("tojson", |text: &str| serde_json::Value::from(text).to_string());
     environment

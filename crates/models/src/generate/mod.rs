@@ -179,8 +179,7 @@ impl<T: Float> Generator<T> {
         let (stream, scales) = (&self.stream, self.cache_scales.as_ref());
         // The memory of an earlier batch counts as free only once its stream has been synchronised.
         stream.synchronize()?;
-        let mut limits =
-            limits.for_memory::<T>(stream.device(), self.model.dimensions(), scales.is_some())?;
+        let mut limits = limits.for_memory(stream.device(), &*self.model, scales.is_some())?;
         if let Some(communicator) = self.model.communicator() {
             // The ranks take the same steps only if their caches have one size, and their free memory differs.
             limits.cache_tokens = shard::least(communicator, stream, limits.cache_tokens)?;

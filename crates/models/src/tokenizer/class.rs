@@ -36,13 +36,13 @@ impl Class {
             named => named,
         };
         let class = match (named, model_config.required::<String>("model_type")?.as_str()) {
-            // transformers overrules the class that these two name.
-            (_, "mistral") => Self::Plain,
+            // transformers overrules the class that these name.
+            (_, "mistral" | "mixtral") => Self::Plain,
             (_, "qwen2") => Self::Gpt2,
             (Some(class), _) => class,
             (None, "bert") => Self::Bert,
             (None, "gemma3" | "gemma3_text") => Self::Gemma,
-            (None, "gpt2" | "qwen3") => Self::Gpt2,
+            (None, "gpt2" | "qwen3" | "qwen3_moe") => Self::Gpt2,
             (None, _) => Self::Plain,
         };
         // Many models name the class of their architecture beside a vocabulary of another kind.

@@ -5,6 +5,7 @@ use std::num::NonZeroUsize;
 use ferrokern::{RopeFrequencies, Stream, Yarn};
 use serde::Deserialize;
 
+use super::mixture::{Kind, Mixture};
 use super::settings::{Sliding, SlidingLayers};
 use super::variants::gemma3;
 use super::{LlamaSettings, config, names};
@@ -15,8 +16,8 @@ use crate::files::Settings;
 use crate::gguf::Gguf;
 use crate::{Checkpoint, ModelFiles, Result};
 
-/// A Mistral is stored as a Llama.
-const ARCHITECTURES: &[&str] = &["llama", "qwen2", "qwen3", "gemma3"];
+/// A Mistral or a Mixtral is stored as a Llama.
+const ARCHITECTURES: &[&str] = &["llama", "qwen2", "qwen3", "qwen3moe", "gemma3"];
 const EPSILON: &str = "attention.layer_norm_rms_epsilon";
 const WINDOW: &str = "attention.sliding_window";
 /// Llama 3's scaling, as a divisor for each frequency.
@@ -53,7 +54,7 @@ pub fn open(files: &ModelFiles, gguf: &Gguf, stream: &Stream) -> Result<(LlamaSe
         tied: !checkpoint.contains(names::GGUF.head),
         has_qkv_bias: architecture == "qwen2" || checkpoint.contains("blk.0.attn_q.bias"),
         has_output_bias: checkpoint.contains("blk.0.attn_output.bias"),
-        has_qk_norms: architecture == "qwen3",
+        has_qk_norms: architecture.starts_with("qwen3"),
         // The converter reorders the rows of a Llama's queries and keys to suit this.
         is_interleaved: architecture == "llama",
         ..LlamaSettings::new(dimensions, rotary.frequencies, epsilon).rope_scale(rotary.scale)
@@ -67,11 +68,49 @@ pub fn open(files: &ModelFiles, gguf: &Gguf, stream: &Stream) -> Result<(LlamaSe
         config::require_no_window(&mut file, WINDOW, dimensions.context).map(|()| llama)?
     };
 
+    let settings = match mixture(&mut file, &architecture, dimensions)? {
+        Some(mixture) => {
+            checkpoint = checkpoint.renamed(expert_as_module)?;
+            settings.with_mixture(mixture)
+        }
+        None => settings,
+    };
+
     file.only("attention.causal", true)?;
-    for name in ["expert_count", "expert_used_count", "attn_logit_softcapping", "final_logit_softcapping"] {
+    let unused_experts = ["expert_count", "expert_used_count", "expert_shared_feed_forward_length"];
+    for name in unused_experts.into_iter().chain(["attn_logit_softcapping", "final_logit_softcapping"]) {
         file.only(name, 0)?;
     }
     file.finish(&["rope.scaling.finetuned"]).map(|()| (settings, checkpoint))
+}
+
+/// Early Mixtrals have a tensor for each expert, such as `blk.0.ffn_up.3.weight`.
+fn expert_as_module(name: &str) -> String {
+    match name.split('.').collect::<Vec<_>>()[..] {
+        ["blk", layer, part @ ("ffn_gate" | "ffn_up" | "ffn_down"), expert, "weight"] => {
+            format!("blk.{layer}.mlp.experts.{expert}.{}_proj.weight", part.trim_start_matches("ffn_"))
+        }
+        _ => name.to_owned(),
+    }
+}
+
+/// The file does not say whether the weights are renormalised. llama.cpp always does that.
+fn mixture(file: &mut Settings, architecture: &str, dimensions: Dimensions) -> Result<Option<Mixture>> {
+    let [experts, k, width] = ["expert_count", "expert_used_count", "expert_feed_forward_length"];
+    let count = match architecture {
+        "qwen3moe" => file.required(experts)?,
+        "llama" => match file.or(experts, 0)? {
+            0 => return Ok(None),
+            count => count,
+        },
+        _ => return Ok(None),
+    };
+    let width = match architecture {
+        "llama" => ("feed_forward_length", dimensions.expanded),
+        _ => (width, file.required(width)?),
+    };
+    let sizes = [(experts, count), (k, file.required(k)?), width];
+    Mixture::new(file, sizes, Kind::Softmax { renormalizes: true }).map(Some)
 }
 
 fn dimensions(file: &mut Settings, token_count: Option<usize>) -> Result<Dimensions> {
@@ -135,4 +174,18 @@ fn gemma(file: &mut Settings, stream: &Stream, llama: LlamaSettings) -> Result<L
         attention_scale: (layers == GEMMA_27B_LAYERS).then(|| (heads as f32 / hidden as f32).sqrt()),
         ..gemma3::layers(llama)
     })
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn only_a_single_experts_tensor_is_renamed() {
+        assert_eq!(
+            super::expert_as_module("blk.7.ffn_down.3.weight"),
+            "blk.7.mlp.experts.3.down_proj.weight"
+        );
+        for name in ["blk.7.ffn_down.weight", "blk.7.ffn_down_exps.weight", "blk.7.ffn_gate_inp.weight"] {
+            assert_eq!(super::expert_as_module(name), name);
+        }
+    }
 }

@@ -1,63 +1,162 @@
 //! The weights of one layer.
 
-use ferrokern::{Float, Tensor};
+use ferrokern::{Float, Stream, Tensor};
 
 use super::LlamaSettings;
-use crate::decoder::{Dimensions, Projection, Weights};
+use super::experts::Experts;
+use super::latent::LatentAttention;
+use crate::decoder::{Dimensions, Input, Projection, Weights};
 
 pub struct Layer<T> {
     pub attention_norm: Tensor<T, 1>,
-    pub qkv: Projection<T>,
-    /// For each head of the queries, and of the keys.
-    pub qk_norms: Option<[Tensor<T, 1>; 2]>,
+    pub attention: Attention<T>,
     pub attention_output: Projection<T>,
     pub post_attention_norm: Option<Tensor<T, 1>>,
     pub feed_forward_norm: Tensor<T, 1>,
-    pub gate_and_up: Projection<T>,
-    pub down: Projection<T>,
+    pub feed_forward: FeedForward<T>,
     pub post_feed_forward_norm: Option<Tensor<T, 1>>,
 }
 
-impl<T: Float> Layer<T> {
-    pub fn new<W: Weights<T>>(
-        settings: &LlamaSettings,
-        index: usize,
-        weights: &mut W,
-    ) -> Result<Self, W::Error> {
-        let &LlamaSettings { names, has_qkv_bias, has_output_bias, has_qk_norms, has_post_norms, .. } =
-            settings;
-        let Dimensions { hidden, heads, kv_heads, head_dim, expanded, .. } = settings.dimensions;
-        let [width, kv_width] = [heads, kv_heads].map(|heads| heads.saturating_mul(head_dim));
-        let name = |module: &str, tensor: &str| format!("{}.{index}.{module}.{tensor}", names.layers);
+pub enum Attention<T> {
+    /// The norms are for each head of the queries, and of the keys.
+    Heads {
+        qkv: Projection<T>,
+        qk_norms: Option<[Tensor<T, 1>; 2]>,
+    },
+    Latent(Box<LatentAttention<T>>),
+}
 
-        let norm = |weights: &mut W, module, len| weights.vector(&name(module, "weight"), len);
+pub enum FeedForward<T> {
+    Dense(Box<Dense<T>>),
+    Experts(Box<Experts<T>>),
+}
+
+impl<T: Float> Layer<T> {
+    /// `experts` gives the layer's, if it has any.
+    pub fn new<W: Weights<T>>(
+        modules: &mut Modules<W>,
+        experts: impl FnOnce(&mut Modules<W>) -> Result<Option<Experts<T>>, W::Error>,
+    ) -> Result<Self, W::Error> {
+        let settings @ &LlamaSettings { names, has_output_bias, has_post_norms, latent, .. } =
+            modules.settings;
+        let Dimensions { hidden, heads, head_dim, expanded, .. } = settings.dimensions;
+        let mixed = heads.saturating_mul(latent.map_or(head_dim, |it| it.value_dim));
         let post_norm =
-            |weights: &mut W, module| has_post_norms.then(|| norm(weights, module, hidden)).transpose();
-        let projection = |weights: &mut W, modules: &[(&str, usize)], columns, has_bias: bool| {
-            let [matrices, biases] =
-                ["weight", "bias"].map(|tensor| Vec::from_iter(modules.iter().map(|it| name(it.0, tensor))));
-            let projection = weights.projection(&parts(&matrices, modules), columns)?;
-            Ok(if has_bias { projection.bias(weights.joined(&parts(&biases, modules))?) } else { projection })
-        };
-        let ([q, k, v], [q_norm, k_norm]) = (names.qkv, names.qk_norms);
+            |modules: &mut Modules<W>, name| has_post_norms.then(|| modules.norm(name, hidden)).transpose();
         Ok(Self {
-            attention_norm: norm(weights, names.attention_norm, hidden)?,
-            qkv: projection(weights, &[(q, width), (k, kv_width), (v, kv_width)], hidden, has_qkv_bias)?,
-            qk_norms: match has_qk_norms {
-                true => Some([norm(weights, q_norm, head_dim)?, norm(weights, k_norm, head_dim)?]),
-                false => None,
-            },
-            attention_output: projection(
-                weights,
+            attention_norm: modules.norm(names.attention_norm, hidden)?,
+            attention: Attention::new(modules)?,
+            attention_output: modules.projection(
                 &[(names.attention_output, hidden)],
-                width,
+                mixed,
                 has_output_bias,
             )?,
-            post_attention_norm: post_norm(weights, names.post_attention_norm)?,
-            feed_forward_norm: norm(weights, names.feed_forward_norm, hidden)?,
-            gate_and_up: projection(weights, &[(names.gate, expanded), (names.up, expanded)], hidden, false)?,
-            down: projection(weights, &[(names.down, hidden)], expanded, false)?,
-            post_feed_forward_norm: post_norm(weights, names.post_feed_forward_norm)?,
+            post_attention_norm: post_norm(modules, names.post_attention_norm)?,
+            feed_forward_norm: modules.norm(names.feed_forward_norm, hidden)?,
+            feed_forward: match experts(modules)? {
+                Some(experts) => FeedForward::Experts(experts.into()),
+                None => FeedForward::Dense(
+                    Dense::new(modules, [names.gate, names.up, names.down], expanded)?.into(),
+                ),
+            },
+            post_feed_forward_norm: post_norm(modules, names.post_feed_forward_norm)?,
+        })
+    }
+}
+
+impl<T: Float> Attention<T> {
+    fn new<W: Weights<T>>(modules: &mut Modules<W>) -> Result<Self, W::Error> {
+        let &LlamaSettings { dimensions, names, has_qkv_bias, has_qk_norms, latent, .. } = modules.settings;
+        if let Some(sizes) = latent {
+            return LatentAttention::new(modules, sizes).map(|it| Self::Latent(it.into()));
+        }
+        let (Dimensions { hidden, heads, kv_heads, head_dim, .. }, [q, k, v]) = (dimensions, names.qkv);
+        let ([width, kv_width], [q_norm, k_norm]) =
+            ([heads, kv_heads].map(|it| it.saturating_mul(head_dim)), names.qk_norms);
+        Ok(Self::Heads {
+            qkv: modules.projection(&[(q, width), (k, kv_width), (v, kv_width)], hidden, has_qkv_bias)?,
+            qk_norms: match has_qk_norms {
+                true => Some([modules.norm(q_norm, head_dim)?, modules.norm(k_norm, head_dim)?]),
+                false => None,
+            },
+        })
+    }
+
+    /// The product that reads the block's input.
+    pub fn first(&self) -> &Projection<T> {
+        match self {
+            Self::Heads { qkv, .. } => qkv,
+            Self::Latent(latent) => &latent.down,
+        }
+    }
+}
+
+/// A gated feed-forward block.
+pub struct Dense<T> {
+    gate_and_up: Projection<T>,
+    down: Projection<T>,
+}
+
+impl<T: Float> Dense<T> {
+    pub fn new<W: Weights<T>>(
+        modules: &mut Modules<W>,
+        [gate, up, down]: [&str; 3],
+        width: usize,
+    ) -> Result<Self, W::Error> {
+        let hidden = modules.settings.dimensions.hidden;
+        Ok(Self {
+            gate_and_up: modules.projection(&[(gate, width), (up, width)], hidden, false)?,
+            down: modules.projection(&[(down, hidden)], width, false)?,
+        })
+    }
+
+    pub fn launch(
+        &self,
+        stream: &Stream,
+        settings: &LlamaSettings,
+        input: &Input<T>,
+        expanded: &mut Input<T>,
+        output: &mut Tensor<T, 2>,
+    ) -> ferrokern::Result<()> {
+        let gated = self.gate_and_up.of(input).activation(settings.activation).gated();
+        expanded.fill(stream, |rows| gated.launch(stream, rows))?;
+        self.down.of(expanded).launch(stream, output)
+    }
+}
+
+/// Reads the modules of one layer by their names in it.
+pub struct Modules<'a, W> {
+    pub settings: &'a LlamaSettings,
+    pub layer: usize,
+    pub weights: &'a mut W,
+}
+
+impl<W> Modules<'_, W> {
+    pub fn norm<T: Float>(&mut self, module: &str, len: usize) -> Result<Tensor<T, 1>, W::Error>
+    where
+        W: Weights<T>,
+    {
+        self.weights.vector(&self.settings.name(self.layer, module, "weight"), len)
+    }
+
+    /// One product of several `modules`, each with its outputs.
+    pub fn projection<T: Float>(
+        &mut self,
+        modules: &[(&str, usize)],
+        columns: usize,
+        has_bias: bool,
+    ) -> Result<Projection<T>, W::Error>
+    where
+        W: Weights<T>,
+    {
+        let [matrices, biases] = ["weight", "bias"].map(|tensor| {
+            Vec::from_iter(modules.iter().map(|it| self.settings.name(self.layer, it.0, tensor)))
+        });
+        let projection = self.weights.projection(&parts(&matrices, modules), columns)?;
+        Ok(if has_bias {
+            projection.bias(self.weights.joined(&parts(&biases, modules))?)
+        } else {
+            projection
         })
     }
 }

@@ -1,37 +1,46 @@
 //! The Llama family. One decoder runs it, and each of the [`variants`] only reads its own config.json.
 
 mod config;
+mod experts;
 pub(super) mod gguf;
+mod latent;
 mod layer;
+mod mixture;
 mod names;
 mod parallel;
 mod residual;
 mod settings;
 mod variants;
 
+use experts::Experts;
 use ferrokern::{
     Activation, Communicator, Float, GatedActivation, Op, RmsNorm, Stream, Tensor, View, ViewMut,
 };
-use layer::Layer;
+use latent::Buffers;
+use layer::{Attention, FeedForward, Layer, Modules};
 use residual::Residual;
 pub use settings::LlamaSettings;
 pub(super) use variants::MODEL_TYPES;
 
 use crate::decoder::{
-    CacheScales, Decoder, Dimensions, Loader, PagedCache, Pass, Places, Quantization, Shard, Table, Weights,
+    CacheScales, Decoder, Dimensions, ExpertSizes, Latent, Loader, PagedCache, Pass, Places, Quantization,
+    Shard, Table, Weights,
 };
-use crate::{ModelFiles, Result};
+use crate::{Error, ModelFiles, Result};
 
 /// Old checkpoints store the rotary frequencies, which transformers computes anew too.
 const HARMLESS_TENSORS: &[&str] = &["*.rotary_emb.inv_freq"];
 
-/// A Llama, Mistral, Qwen2, Qwen3 or Gemma 3 whose weights and activations are `T`.
+/// A Llama, Mistral, Qwen2, Qwen3 or Gemma 3, or a Mixtral, Qwen3-MoE, gpt-oss or DeepSeek-V3, whose weights and
+/// activations are `T`.
 pub struct Llama<T> {
     settings: LlamaSettings,
     tokens: Table<T>,
     /// A row of the factor on the embeddings, since no op multiplies by a number.
     token_scale: Option<Tensor<T, 1>>,
     layers: Vec<Layer<T>>,
+    /// Those of each layer, if the model has any.
+    sinks: Vec<Vec<f32>>,
     output_norm: Tensor<T, 1>,
     /// Without one, the table of tokens serves.
     head: Option<Table<T>>,
@@ -57,6 +66,15 @@ impl<T: Float> Llama<T> {
             None => variants::open(files, stream)?,
         };
         settings.tied = settings.tied && checkpoint.tie(settings.names.tokens, settings.names.head)?;
+        if let Some(mixture) = &settings.mixture {
+            let how = quantization
+                .map(|it| format!("rounded to {it}"))
+                .or((size_of::<T>() > 2).then(|| format!("in {}", T::NAME)));
+            if let Some(how) = how {
+                return Err(Error::Experts { path: checkpoint.path().to_owned(), how });
+            }
+            mixture.unstack(&mut checkpoint, settings.dimensions.hidden)?;
+        }
         let block = |index| format!("model.layers.{index}.self_attn");
         let mut cache_scales = CacheScales::read(&checkpoint, settings.dimensions, block)?;
         if let Some(communicator) = communicator {
@@ -70,31 +88,57 @@ impl<T: Float> Llama<T> {
             cache_scales = cache_scales.map(|scales| scales.of_heads(kv_heads));
         }
         let loader = if settings.shard.rank == 0 { Loader::new } else { Loader::silent };
-        let model = Self::new(settings, &mut loader(&checkpoint, stream, quantization))?;
+        let mut loader = loader(&checkpoint, stream, quantization);
+        let model = Self::with_experts(settings, &mut loader, |Modules { settings, layer, weights }| {
+            let mixture = settings.mixture.as_ref().filter(|mixture| mixture.layers.contains(*layer));
+            mixture.map(|mixture| Experts::load(settings, mixture, *layer, weights, stream)).transpose()
+        })?;
+        let sinks = model.load_sinks(&loader)?;
         checkpoint.finish(HARMLESS_TENSORS)?;
 
         // The table has shown by now that the hidden size is no absurd number.
         let hidden = model.settings.dimensions.hidden;
         let row = |scale| stream.upload(&vec![T::from_f32(scale); hidden], [hidden]);
         let token_scale = model.settings.token_scale.map(row).transpose()?;
-        Ok(Self { token_scale, cache_scales, communicator: communicator.cloned(), ..model })
+        Ok(Self { token_scale, sinks, cache_scales, communicator: communicator.cloned(), ..model })
     }
 
     /// A model with weights from any source.
     pub fn new<W: Weights<T>>(settings: LlamaSettings, weights: &mut W) -> Result<Self, W::Error> {
+        Self::with_experts(settings, weights, |_| Ok(None))
+    }
+
+    /// `experts` gives those of a layer, if it has any.
+    fn with_experts<W: Weights<T>>(
+        settings: LlamaSettings,
+        weights: &mut W,
+        experts: impl Fn(&mut Modules<W>) -> Result<Option<Experts<T>>, W::Error>,
+    ) -> Result<Self, W::Error> {
         let (Dimensions { layers, hidden, vocabulary, .. }, names) = (settings.dimensions, settings.names);
         Ok(Self {
             tokens: weights.table(names.tokens, [vocabulary, hidden])?,
             layers: (0..layers)
-                .map(|index| Layer::new(&settings, index, weights))
+                .map(|layer| Layer::new(&mut Modules { settings: &settings, layer, weights }, &experts))
                 .collect::<Result<_, _>>()?,
             output_norm: weights.vector(names.output_norm, hidden)?,
             head: (!settings.tied).then(|| weights.table(names.head, [vocabulary, hidden])).transpose()?,
             token_scale: None,
+            sinks: Vec::new(),
             cache_scales: None,
             communicator: None,
             settings,
         })
+    }
+
+    /// Those of this rank's heads.
+    fn load_sinks(&self, loader: &Loader) -> Result<Vec<Vec<f32>>> {
+        let LlamaSettings { dimensions: Dimensions { layers, heads, .. }, shard, has_sinks, .. } =
+            self.settings;
+        let own = |layer: usize| {
+            let all = loader.floats(&self.settings.name(layer, "self_attn", "sinks"), heads * shard.ranks)?;
+            Ok(all[heads * shard.rank..][..heads].to_vec())
+        };
+        (0..if has_sinks { layers } else { 0 }).map(own).collect()
     }
 
     fn head(&self) -> &Table<T> {
@@ -121,7 +165,7 @@ impl<T: Float> Decoder<T> for Llama<T> {
     }
 
     fn quantization(&self) -> Option<Quantization> {
-        self.layers.first()?.qkv.quantization()
+        self.layers.first()?.attention_output.quantization()
     }
 
     fn cache_scales(&self) -> Option<&CacheScales> {
@@ -136,6 +180,25 @@ impl<T: Float> Decoder<T> for Llama<T> {
         self.settings.attention_scale
     }
 
+    fn sinks(&self, layer: usize) -> Option<&[f32]> {
+        self.sinks.get(layer).map(Vec::as_slice)
+    }
+
+    fn latent(&self) -> Option<Latent> {
+        self.settings.latent
+    }
+
+    fn expert_sizes(&self, tokens: usize) -> ferrokern::Result<ExpertSizes> {
+        let Some(mixture) = &self.settings.mixture else { return Ok(ExpertSizes::default()) };
+        let mut workspace_bytes = 0;
+        for layer in &self.layers {
+            if let FeedForward::Experts(experts) = &layer.feed_forward {
+                workspace_bytes = experts.workspace_bytes([tokens, mixture.k])?.max(workspace_bytes);
+            }
+        }
+        Ok(ExpertSizes { experts: mixture.experts, shared: mixture.shared, workspace_bytes })
+    }
+
     fn forward(
         &self,
         stream: &Stream,
@@ -145,24 +208,35 @@ impl<T: Float> Decoder<T> for Llama<T> {
         logits: ViewMut<f32, 2>,
     ) -> ferrokern::Result<()> {
         self.embed(stream, places.ids, pass)?;
-        let Pass { hidden, branch, normed, qkv, query, mixed, expanded, gathered, last, .. } = pass;
+        let Pass {
+            hidden, branch, normed, qkv, query, mixed, expanded, latent, experts, gathered, last, ..
+        } = pass;
         let settings = &self.settings;
         let mut residual = Residual::new(stream, settings, self.communicator.as_ref(), hidden, branch);
         for (index, layer) in self.layers.iter().enumerate() {
             residual.normalize(&layer.attention_norm, normed)?;
-            layer.qkv.of(normed).launch(stream, &mut qkv.fused)?;
-            let [q, k, v] = qkv.split()?;
-            let rope = settings.rope(index, q, places.positions, layer.qk_norms.as_ref());
-            cache.rotate_and_append(stream, index, rope, [k, v], places, query)?;
-            cache.attend(stream, index, query.view(), places, mixed)?;
+            layer.attention.first().of(normed).launch(stream, &mut qkv.fused)?;
+            match &layer.attention {
+                Attention::Heads { qk_norms, .. } => {
+                    let [q, k, v] = qkv.split()?;
+                    let rope = settings.rope(index, q, places.positions, qk_norms.as_ref());
+                    cache.rotate_and_append(stream, index, rope, [k, v], places, query)?;
+                    cache.attend(stream, index, query.view(), places, mixed)?;
+                }
+                Attention::Latent(attention) => {
+                    let buffers = Buffers { fused: &qkv.fused, latent, query, mixed };
+                    attention.launch(stream, settings, (cache, index, places), buffers)?;
+                }
+            }
             let output = layer.attention_output.of(mixed);
             residual.add(|rows| output.launch(stream, rows), layer.post_attention_norm.as_ref())?;
 
             residual.normalize(&layer.feed_forward_norm, normed)?;
-            let gated = layer.gate_and_up.of(normed).activation(settings.activation).gated();
-            expanded.fill(stream, |rows| gated.launch(stream, rows))?;
-            let down = layer.down.of(expanded);
-            residual.add(|rows| down.launch(stream, rows), layer.post_feed_forward_norm.as_ref())?;
+            let feed_forward = |rows: &mut _| match &layer.feed_forward {
+                FeedForward::Dense(block) => block.launch(stream, settings, normed, expanded, rows),
+                FeedForward::Experts(block) => block.launch(stream, settings, normed, experts, rows),
+            };
+            residual.add(feed_forward, layer.post_feed_forward_norm.as_ref())?;
         }
         let last_hidden = places.last_rows(stream, residual.finish()?, gathered)?;
         settings.norm(RmsNorm::new(last_hidden, &self.output_norm)).launch(stream, &mut *last)?;

@@ -16,6 +16,7 @@ pub struct Names {
     pub gate: &'static str,
     pub up: &'static str,
     pub down: &'static str,
+    pub router: &'static str,
     pub post_feed_forward_norm: &'static str,
 }
 
@@ -34,8 +35,18 @@ pub const POST_NORMS: Names = Names {
     gate: "mlp.gate_proj",
     up: "mlp.up_proj",
     down: "mlp.down_proj",
+    router: "mlp.gate",
     post_feed_forward_norm: "post_feedforward_layernorm",
 };
+
+/// The gate, the up and the down projection of a shared expert.
+pub const SHARED_EXPERT: [&str; 3] =
+    ["mlp.shared_experts.gate_proj", "mlp.shared_experts.up_proj", "mlp.shared_experts.down_proj"];
+/// Under latent attention, what compresses the queries, its norm, and what expands them to the heads.
+pub const LATENT_QUERIES: [&str; 3] = ["self_attn.q_a_proj", "self_attn.q_a_layernorm", "self_attn.q_b_proj"];
+/// The same for the keys and the values.
+pub const LATENT_KEYS: [&str; 3] =
+    ["self_attn.kv_a_proj_with_mqa", "self_attn.kv_a_layernorm", "self_attn.kv_b_proj"];
 
 /// In any other model, the norm after attention is that of the feed-forward block's input.
 pub const PRE_NORMS: Names = Names { feed_forward_norm: "post_attention_layernorm", ..POST_NORMS };
@@ -54,5 +65,6 @@ pub const GGUF: Names = Names {
     gate: "ffn_gate",
     up: "ffn_up",
     down: "ffn_down",
+    router: "ffn_gate_inp",
     post_feed_forward_norm: "post_ffw_norm",
 };

@@ -4,9 +4,10 @@ use std::num::NonZeroUsize;
 
 use ferrokern::{Activation, Float, RmsNorm, Rope, Tensor, View};
 
+use super::mixture::Mixture;
 use super::names::{self, Names};
 use crate::architectures::rope::Rotary;
-use crate::decoder::{Dimensions, Shard};
+use crate::decoder::{Dimensions, Latent, Shard};
 
 /// What a [`Llama`](super::Llama) is, apart from its weights.
 #[derive(Debug)]
@@ -34,6 +35,10 @@ pub struct LlamaSettings {
     /// Neighbours rotate together, and not the two halves of a head.
     pub(super) is_interleaved: bool,
     pub(super) sliding: Option<Sliding>,
+    pub(super) has_sinks: bool,
+    pub(super) latent: Option<Latent>,
+
+    pub(super) mixture: Option<Mixture>,
 }
 
 /// Sliding-window attention.
@@ -43,6 +48,12 @@ pub(super) struct Sliding {
     pub layers: SlidingLayers,
     /// Those layers' own rotary embeddings.
     pub rotary: Option<Rotary>,
+}
+
+impl Sliding {
+    pub fn everywhere(window: NonZeroUsize) -> Self {
+        Self { window, layers: SlidingLayers::From(0), rotary: None }
+    }
 }
 
 /// The layers that have the window.
@@ -71,9 +82,12 @@ impl LlamaSettings {
             has_qkv_bias: false,
             has_output_bias: false,
             attention_scale: None,
-            rotary: Rotary { frequencies, scale: 1.0 },
+            rotary: Rotary { frequencies, scale: 1.0, score_factor: 1.0 },
             is_interleaved: false,
             sliding: None,
+            has_sinks: false,
+            latent: None,
+            mixture: None,
         }
     }
 
@@ -86,6 +100,19 @@ impl LlamaSettings {
     /// Makes the table of tokens the head too.
     pub fn tied(self) -> Self {
         Self { tied: true, ..self }
+    }
+
+    /// Gives some layers experts. If that is all of them, the width of the others' blocks means nothing.
+    pub(super) fn with_mixture(mut self, mixture: Mixture) -> Self {
+        if mixture.layers.is_all() {
+            self.dimensions.expanded = 0;
+        }
+        Self { mixture: Some(mixture), ..self }
+    }
+
+    /// The name of a `tensor` of a `module` in `layer`.
+    pub(super) fn name(&self, layer: usize, module: &str, tensor: &str) -> String {
+        format!("{}.{layer}.{module}.{tensor}", self.names.layers)
     }
 
     /// A window of the whole context hides nothing, and attention is faster without one.

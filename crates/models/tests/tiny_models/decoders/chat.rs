@@ -16,7 +16,7 @@ const TEMPLATE: &str = "{{ bos_token }}
     {% if message.role not in ['user', 'assistant'] %}{{ raise_exception('no role ' + message.role) }}{% endif %}
     {{ 'w2' if message['role'] == 'user' else 'w3' }} {{ message.content.strip('#') }}
 {% endfor %}
-{% if add_generation_prompt and tools is none %}w3{% endif %}";
+{% if add_generation_prompt and tools is none and tools is not iterable and messages is iterable %}w3{% endif %}";
 
 /// Its tokenizer starts a plain text with `w1` too, which a chat must not get twice.
 fn chat_model() -> TinyModel {

@@ -1,5 +1,6 @@
 //! The checkpoints and logits that transformers made, by `tests/fixtures/make_checkpoints.py`.
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 
@@ -16,24 +17,26 @@ pub fn path(file: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures").join(file)
 }
 
-/// A copy of the checkpoint `name`.
-pub fn saved(name: &str) -> TinyModel {
-    let read = |file| fs::read(path(&format!("checkpoints/{name}/{file}"))).unwrap();
-    let bytes = read("model.safetensors");
+/// The weights in `folder`, which are bf16.
+pub fn read_weights(folder: &str) -> BTreeMap<String, Weight> {
+    let bytes = fs::read(path(&format!("{folder}/model.safetensors"))).unwrap();
     let weights = SafeTensors::deserialize(&bytes).unwrap().tensors().into_iter().map(|(name, tensor)| {
         let values = tensor.data().as_chunks().0.iter().map(|&it| bf16::from_le_bytes(it).to_f32()).collect();
         (name, Weight { shape: tensor.shape().to_vec(), values, dtype: tensor.dtype() })
     });
-    let model = with_tokenizer(TinyModel::of(weights.collect()));
-    model.write("config.json", read("config.json"));
+    weights.collect()
+}
+
+/// A copy of the checkpoint `name`.
+pub fn saved(name: &str) -> TinyModel {
+    let model = with_tokenizer(TinyModel::of(read_weights(&format!("checkpoints/{name}"))));
+    model.write("config.json", fs::read(path(&format!("checkpoints/{name}/config.json"))).unwrap());
     model
 }
 
 /// The logits of a `model` that `make_quantized.py` wrote.
 pub fn quantized_logits_of(model: &str) -> Rows {
-    let lines = fs::read_to_string(path("quantized/logits.jsonl")).unwrap();
-    let mut cases = lines.lines().map(|line| serde_json::from_str::<Case>(line).unwrap());
-    cases.find(|case| case.model == model).unwrap().logits
+    Case::listed("quantized/logits.jsonl").into_iter().find(|case| case.model == model).unwrap().logits
 }
 
 /// A checkpoint, some changes to its config.json, and the logits at the places of `forward::logits`.
@@ -49,7 +52,11 @@ pub struct Case {
 
 impl Case {
     pub fn all() -> Vec<Self> {
-        let lines = fs::read_to_string(path("logits.jsonl")).unwrap();
+        Self::listed("logits.jsonl")
+    }
+
+    pub fn listed(file: &str) -> Vec<Self> {
+        let lines = fs::read_to_string(path(file)).unwrap();
         lines.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
     }
 
@@ -67,7 +74,10 @@ impl Case {
     }
 
     pub fn checkpoint(&self) -> TinyModel {
-        let model = saved(&self.model);
+        self.applied_to(saved(&self.model))
+    }
+
+    pub fn applied_to(&self, model: TinyModel) -> TinyModel {
         self.set.iter().for_each(|(setting, value)| model.set("config.json", setting, value.clone()));
         self.unset.iter().for_each(|setting| model.unset("config.json", setting));
         model

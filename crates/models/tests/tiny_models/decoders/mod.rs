@@ -4,6 +4,7 @@ mod batching;
 mod chat;
 mod command;
 mod errors;
+mod experts;
 mod family;
 pub mod fixtures;
 mod forward;

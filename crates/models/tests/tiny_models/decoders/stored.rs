@@ -156,7 +156,7 @@ fn each_module_has_the_scheme_that_its_tensors_fit() {
 fn a_setting_that_is_not_implemented() {
     let weights = |setting| format!("{WEIGHTS}.{setting}");
     for (format, setting, value, word) in [
-        ("gptq", "quant_method", json!("bitsandbytes"), "gptq, awq, compressed-tensors or fp8"),
+        ("gptq", "quant_method", json!("bitsandbytes"), "gptq, awq, compressed-tensors, fp8 or mxfp4"),
         ("gptq", "bits", json!(3), "4 or 8"),
         ("gptq", "group_size", json!(16), "multiple of 32"),
         ("gptq", "checkpoint_format", json!("marlin"), "gptq_v2"),

@@ -9,7 +9,7 @@ use crate::architectures::llama::config::{self, Defaults};
 use crate::architectures::llama::settings::SlidingLayers;
 use crate::files::Settings;
 
-const DEFAULTS: Defaults = Defaults {
+pub const DEFAULTS: Defaults = Defaults {
     layers: 32,
     hidden: 4096,
     heads: 32,

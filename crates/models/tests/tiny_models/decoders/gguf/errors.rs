@@ -91,7 +91,7 @@ fn a_key_that_is_unknown_or_not_implemented() {
     for (key, value, word) in [
         ("general.architecture", string("phi3"), "gemma3"),
         ("general.type", string("adapter"), "model"),
-        ("llama.expert_count", U32(8), "8"),
+        ("llama.expert_used_count", U32(8), "8"),
         ("llama.attention.head_count_kv", U32(3), "divisor"),
         ("llama.attention.value_length", U32(16), "16"),
         ("llama.attention.sliding_window", U32(5), "5"),
