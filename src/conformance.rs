@@ -1,7 +1,7 @@
 //! Launches the probes that compare the simulator with a GPU, and overrides the choice of a product's tiles.
 //! For this repository's tests and tuning; not a stable API.
 
-use ferrokern_simt::tma::{TensorMap, TensorSpec};
+use ferrokern_simt::tma::{Im2col, TensorMap, TensorSpec};
 use ferrokern_simt::{Address, Kernel, Scalar};
 
 use crate::device::{Grid, Operands};
@@ -38,6 +38,11 @@ pub fn ptx(arch: Arch, name: &str) -> String {
 /// The device's encoding of `spec`.
 pub fn tensor_map(device: &Device, spec: &TensorSpec) -> Result<TensorMap> {
     device.tensor_map(spec)
+}
+
+/// The same for im2col.
+pub fn im2col_map(device: &Device, spec: &TensorSpec, im2col: Im2col) -> Result<TensorMap> {
+    device.im2col_map(spec, im2col)
 }
 
 /// Queues `blocks` blocks of the variant of `probe` for `T`, in the largest clusters that it takes.

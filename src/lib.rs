@@ -43,6 +43,10 @@
 //! | [`CopyPages`] | copies between the pages of a KV cache |
 //! | [`Sample`] | a token from each row of logits: argmax, temperature, top-k, top-p, min-p |
 //! | [`AdjustLogits`], [`TopK`], [`VerifyDrafts`] | biases and penalties, the largest logits, draft tokens |
+//! | [`Conv2d`] | `activation(conv(x, filters) + bias)` with a residual, in floats or INT8 |
+//! | [`Pool2d`], [`Resize`], [`GroupNorm`] | pooling, resizing and normalisation of images |
+//! | [`Preprocess`] | a network's input from a frame of bytes |
+//! | [`Observe`] | a tensor's range over sample inputs, for INT8 |
 //!
 //! Ops also run on other libraries' streams and memory, with no copy: see [`Device::wrap_raw`], and with the
 //! features `cudarc` and `cust`, `Device::wrap_cudarc` and `Device::wrap_cust`.
@@ -72,7 +76,8 @@ pub use custom::Custom;
 #[cfg(feature = "sim")]
 pub use device::Simulator;
 pub use device::{
-    Arch, BadRow, Communicator, Device, Event, Graph, Pinned, Properties, Rendezvous, Resources, Stream,
+    Arch, BadRow, Communicator, Device, Event, Graph, Mapped, Pinned, Properties, Rendezvous, Resources,
+    Stream,
 };
 pub use error::{BadArgument, Error, Result};
 pub use half::{bf16, f16};

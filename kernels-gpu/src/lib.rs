@@ -14,18 +14,24 @@
 pub mod adjust;
 pub mod attention;
 pub mod bias_activation;
+pub mod calibration;
 pub mod cast;
 #[cfg(feature = "conformance")]
 pub mod conformance;
+pub mod conv;
 pub mod drafts;
 pub mod embedding;
 pub mod experts;
 pub mod gemm;
+pub mod group_norm;
 pub mod norm;
 pub mod pages;
 pub mod parts;
 pub mod pool;
+pub mod pool2d;
+pub mod preprocess;
 pub mod quantize;
+pub mod resize;
 pub mod rope;
 pub mod sample;
 pub mod softmax;
@@ -40,12 +46,16 @@ static TABLES: &[(&[&[Variant]], &[Checked])] = &[
     (adjust::TABLE, adjust::CHECKED),
     (attention::TABLE, attention::CHECKED),
     (bias_activation::TABLE, &[]),
+    (calibration::TABLE, &[]),
     (cast::TABLE, &[]),
+    (conv::TABLE, &[]),
     (drafts::TABLE, drafts::CHECKED),
     (embedding::TABLE, embedding::CHECKED),
     (experts::TABLE, experts::CHECKED),
     (gemm::TABLE, &[]),
+    (gemm::convolution::TABLE, &[]),
     (gemm::grouped::TABLE, gemm::grouped::CHECKED),
+    (group_norm::TABLE, &[]),
     (norm::TABLE, &[]),
     (norm::block_scaled::TABLE, &[]),
     (norm::quantized::TABLE, &[]),
@@ -54,10 +64,13 @@ static TABLES: &[(&[&[Variant]], &[Checked])] = &[
     (pages::TABLE, pages::CHECKED),
     (parts::row_op::shift::TABLE, &[]),
     (pool::TABLE, pool::CHECKED),
+    (pool2d::TABLE, &[]),
+    (preprocess::TABLE, &[]),
     (quantize::TABLE, &[]),
     (quantize::blocks::TABLE, &[]),
     (quantize::from_blocks::TABLE, &[]),
     (quantize::held::TABLE, &[]),
+    (resize::TABLE, &[]),
     (rope::TABLE, rope::CHECKED),
     (sample::TABLE, sample::CHECKED),
     (softmax::TABLE, &[]),

@@ -5,7 +5,7 @@ use std::ffi::c_void;
 use std::time::Duration;
 
 use ferrokern_simt::Variant;
-use ferrokern_simt::tma::{TensorMap, TensorSpec};
+use ferrokern_simt::tma::{Im2col, TensorMap, TensorSpec};
 
 use super::extent::Extent;
 use super::properties::{Properties, Resources};
@@ -96,7 +96,7 @@ pub(crate) trait Backend: Send + Sync {
     }
     fn is_loaded(&self, variant: &'static Variant) -> bool;
     fn load(&self, variant: &'static Variant) -> Result<()>;
-    fn tensor_map(&self, spec: &TensorSpec) -> Result<TensorMap>;
+    fn tensor_map(&self, spec: &TensorSpec, im2col: Option<Im2col>) -> Result<TensorMap>;
     fn resources(&self, _: &'static Variant, _: &PlannedLaunch) -> Result<Option<Resources>> {
         Ok(None)
     }

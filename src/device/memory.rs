@@ -1,7 +1,7 @@
 //! Device memory, and the parts of it that a launch is given.
 
-use std::mem;
 use std::sync::Arc;
+use std::{mem, ptr};
 
 use super::extent::Extent;
 use super::faults::{Access, Role, Taint};
@@ -24,6 +24,8 @@ pub struct Allocation {
     address: u64,
     /// How much there is to free. Borrowed memory has none.
     owned_bytes: Option<usize>,
+    /// Whether it is the host's page-locked memory.
+    is_mapped: bool,
     pub(super) history: History,
     pub(super) taint: Arc<Taint>,
 }
@@ -42,7 +44,20 @@ impl Allocation {
             home: home.clone(),
             address,
             owned_bytes: Some(bytes),
+            is_mapped: false,
             history,
+            taint: Arc::default(),
+        }))
+    }
+
+    /// Zeros in the host's memory. With unified addressing, kernels reach those at the host's own address.
+    pub(super) fn mapped(home: &Arc<Timeline>, bytes: usize) -> Result<Arc<Self>> {
+        Ok(Arc::new(Self {
+            home: home.clone(),
+            address: home.device.pinned_zeros(bytes.max(1))? as u64,
+            owned_bytes: Some(bytes.max(1)),
+            is_mapped: true,
+            history: History::default(),
             taint: Arc::default(),
         }))
     }
@@ -58,6 +73,7 @@ impl Allocation {
             home: home.clone(),
             address,
             owned_bytes: None,
+            is_mapped: false,
             history,
             taint: home.device.0.borrowed.clone(),
         }))
@@ -82,7 +98,7 @@ impl Drop for Allocation {
             return;
         }
         let (home, history) = (self.home.clone(), mem::take(&mut self.history));
-        let (address, owned_bytes) = (self.address, self.owned_bytes);
+        let (address, owned_bytes, is_mapped) = (self.address, self.owned_bytes, self.is_mapped);
         deferred::release(self.home.queue, move || {
             // For borrowed memory, the wait for the other streams is all there is to do.
             let Some(bytes) = owned_bytes else { return home.submit([(&history, true)], |_, _| Ok(())) };
@@ -90,7 +106,14 @@ impl Drop for Allocation {
             let mut is_freed = false;
             let outcome = home.submit([(&history, true)], |backend, queue| {
                 // SAFETY: nothing refers to the memory any more, and this step follows all that used it.
-                unsafe { backend.free(queue, address, bytes) };
+                unsafe {
+                    if is_mapped {
+                        backend.synchronize(queue)?;
+                        backend.free_pinned(ptr::with_exposed_provenance_mut(address as usize), bytes);
+                    } else {
+                        backend.free(queue, address, bytes);
+                    }
+                }
                 is_freed = true;
                 Ok(())
             });

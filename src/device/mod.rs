@@ -26,6 +26,7 @@ mod communicator;
 mod event;
 mod foreign;
 mod graph;
+mod mapped;
 mod pinned;
 mod preload;
 mod rendezvous;
@@ -48,9 +49,10 @@ pub(crate) use extent::Extent;
 pub use faults::BadRow;
 pub(crate) use faults::Role;
 use faults::{LOG_BYTES, Taint};
-use ferrokern_simt::tma::{TensorMap, TensorSpec};
+use ferrokern_simt::tma::{Im2col, TensorMap, TensorSpec};
 pub use graph::Graph;
 use lock::lock;
+pub use mapped::Mapped;
 pub(crate) use memory::{Allocation, Operand, Operands, Terms};
 pub use pinned::Pinned;
 pub use properties::{Arch, Properties, Resources};
@@ -161,7 +163,11 @@ impl Device {
     }
 
     pub(crate) fn tensor_map(&self, spec: &TensorSpec) -> Result<TensorMap> {
-        self.backend().tensor_map(spec)
+        self.backend().tensor_map(spec, None)
+    }
+
+    pub(crate) fn im2col_map(&self, spec: &TensorSpec, im2col: Im2col) -> Result<TensorMap> {
+        self.backend().tensor_map(spec, Some(im2col))
     }
 
     /// Requires `argument`, which lives on `other`, to live on this device.

@@ -17,8 +17,8 @@ const MOST_RANKS: usize = 512;
 ///
 /// # Errors
 /// On a GPU each way to connect gives [`Error::NoNccl`] without the feature `nccl` or the library, and
-/// [`Error::Unsupported`] if that is older than 2.27. Ranks that differ in its version give [`Error::Disagreement`], and
-/// so does rank 0 if they differ in their number. [`Error::Aborted`] says that a rank came too late, or has failed.
+/// [`Error::Unsupported`] if that is older than 2.27. Ranks that differ in its version give [`Error::Disagreement`],
+/// and so does rank 0 if they differ in their number. [`Error::Aborted`] says that a rank came too late, or has failed.
 #[derive(Clone, Copy, Debug)]
 #[must_use]
 pub struct Rendezvous {

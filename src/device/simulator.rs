@@ -6,7 +6,7 @@ use std::ptr;
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
-use ferrokern_simt::tma::{TensorMap, TensorSpec};
+use ferrokern_simt::tma::{Im2col, TensorMap, TensorSpec};
 use ferrokern_simt::{Variant, sim};
 
 use super::backend::{Backend, Command, ForeignWork, Handle};
@@ -109,8 +109,8 @@ impl Backend for Simulated {
         Ok(())
     }
 
-    fn tensor_map(&self, spec: &TensorSpec) -> Result<TensorMap> {
-        Ok(sim::encode_tensor_map(spec))
+    fn tensor_map(&self, spec: &TensorSpec, im2col: Option<Im2col>) -> Result<TensorMap> {
+        Ok(sim::encode_tensor_map(spec, im2col))
     }
 
     fn create_queue(&self) -> Result<Handle> {

@@ -4,7 +4,7 @@ use std::marker::PhantomData;
 
 use ferrokern_kernels::parts::faults::Faults;
 use ferrokern_kernels::parts::schedule::NAIVE_THREADS;
-use ferrokern_simt::tma::{TensorMap, TensorSpec};
+use ferrokern_simt::tma::{Im2col, TensorMap, TensorSpec};
 use ferrokern_simt::{Address, Kernel, Scalar, ScalarKind, Variant};
 use log::{Level, log_enabled};
 
@@ -179,6 +179,10 @@ impl<'a> Launcher<'a> {
 
     pub(crate) fn tensor_map(&self, spec: &TensorSpec) -> Result<TensorMap> {
         self.device.tensor_map(spec)
+    }
+
+    pub(crate) fn im2col_map(&self, spec: &TensorSpec, im2col: Im2col) -> Result<TensorMap> {
+        self.device.im2col_map(spec, im2col)
     }
 
     /// `kernel`, with a block for each of `items` as far as that is useful.

@@ -65,6 +65,15 @@ pub(crate) static UNALIGNED_BLOCKS: SlowPath = SlowPath::new(
     "blocks are quantized element by element; make the operands' starts and strides multiples of 16 bytes",
 );
 
+pub(crate) static DIRECT_CONVOLUTION: SlowPath = SlowPath::new(
+    "the convolution cannot use the tensor cores; use f16 or bf16, contiguous filters, and an output and a \
+     residual whose pixels lie evenly apart",
+);
+
+pub(crate) static UNALIGNED_CHANNELS: SlowPath = SlowPath::new(
+    "pixels are read element by element; pad the channels to a multiple of 16 bytes, or a first layer's to 4",
+);
+
 pub(crate) static IDLE_SMS: SlowPath = SlowPath::new(
     "the call is large but its grid leaves most SMs idle; give it more rows, heads or sequences, or run other \
      streams beside it",

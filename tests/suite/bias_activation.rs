@@ -4,7 +4,7 @@ use proptest::prelude::*;
 use crate::support::bench::{Bench, SHAPE, passes};
 use crate::support::{Outcome, Placement, Rig, Samples, Suite, bits, floats, huge};
 
-pub const ACTIVATIONS: [Activation; 7] = [
+pub const ACTIVATIONS: [Activation; 11] = [
     Activation::Identity,
     Activation::Relu,
     Activation::Gelu,
@@ -12,6 +12,10 @@ pub const ACTIVATIONS: [Activation; 7] = [
     Activation::Silu,
     Activation::Tanh,
     Activation::Sigmoid,
+    Activation::Relu6,
+    Activation::LeakyRelu(0.1),
+    Activation::HardSwish,
+    Activation::QuickGelu,
 ];
 
 pub fn register(suite: &mut Suite) {

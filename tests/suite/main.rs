@@ -40,6 +40,7 @@ mod embedding;
 mod experts;
 mod faults;
 mod gemm;
+mod images;
 mod interop;
 mod invariance;
 mod kernels;
@@ -76,6 +77,7 @@ fn main() -> ExitCode {
     suite.module("experts", experts::register);
     suite.module("faults", faults::register);
     suite.module("gemm", gemm::register);
+    suite.module("images", images::register);
     suite.module("interop", interop::register);
     suite.module("invariance", invariance::register);
     suite.module("launch_overhead", launch_overhead::register);

@@ -40,15 +40,16 @@ pub fn start_if<T>(target: Shared<T>, source: Global<T>, chosen: bool) {
     )
 }
 
-/// Like [`start`], for one 4-byte element, which becomes zero unless it `exists`.
+/// Like [`start`], for one word or pair of words, which becomes zero unless it `exists`.
 pub fn start_word<T>(target: Shared<T>, source: Global<T>, exists: bool) {
-    let bytes = 4 * u32::from(exists);
+    const { assert!(matches!(size_of::<T>(), 4 | 8)) };
+    let bytes = size_of::<T>() as u32 * u32::from(exists);
     backend!(
         asm!(
-            "cp.async.ca.shared.global [{}], [{}], 4, {};",
-            in(reg32) target.address(), in(reg64) source.address(), in(reg32) bytes,
+            "cp.async.ca.shared.global [{}], [{}], {}, {};",
+            in(reg32) target.address(), in(reg64) source.address(), const size_of::<T>(), in(reg32) bytes,
         ),
-        sim::copy::start(target.address(), source.address(), 4, bytes),
+        sim::copy::start(target.address(), source.address(), size_of::<T>(), bytes),
     )
 }
 

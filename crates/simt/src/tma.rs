@@ -39,6 +39,36 @@ impl TensorSpec {
     }
 }
 
+/// What makes a map one for im2col. Its tensor's axes are the channels, the columns, the rows and the images.
+///
+/// A box's rows are then pixels. They step across a bounding box, then down it, and then on to the next image. Each
+/// pair here is for the columns, then the rows.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Im2col {
+    /// The bounding box's first pixel, from the image's first.
+    pub lower: [i32; 2],
+    /// Its last pixel, from the image's last.
+    pub upper: [i32; 2],
+    /// From one pixel to the next.
+    pub steps: [u32; 2],
+}
+
+impl Im2col {
+    /// The largest offset of a load.
+    pub const LARGEST_OFFSET: u32 = 254;
+
+    /// Whether the hardware can address `tensor` in this way.
+    pub fn is_addressable(&self, tensor: &TensorSpec) -> bool {
+        let fits = |axis: usize| {
+            let (lower, upper) = (self.lower[axis], self.upper[axis]);
+            [lower, upper].iter().all(|corner| (-128..128).contains(corner))
+                && (1..=8).contains(&self.steps[axis])
+                && tensor.sizes[1 + axis] as i64 + i64::from(upper) > i64::from(lower)
+        };
+        tensor.is_addressable() && tensor.box_atoms == 1 && fits(0) && fits(1)
+    }
+}
+
 /// The encoded form of a [`TensorSpec`]. It must lie a multiple of 64 bytes into a kernel's parameters.
 // rustc crashes on a parameter aligned above 16, so `cargo xtask ptx` raises that to 64.
 #[derive(Clone, Copy, Default)]
@@ -149,6 +179,27 @@ impl Tensor {
                 in(reg32) barrier.address(), in(reg16) ranks,
             ),
             sim::tma::load(self.0, target.address(), origin, barrier.address(), Some(ranks), policy),
+        )
+    }
+
+    /// Like [`load`](Self::load), from a map for [`Im2col`]. `origin` lies in the bounding box, and may be negative.
+    /// Each pixel is read `offsets` columns and rows further on.
+    pub fn load_im2col<T>(
+        self,
+        target: Shared<T>,
+        origin: [u32; 4],
+        offsets: [u16; 2],
+        barrier: Shared<Mbarrier>,
+    ) {
+        backend!(
+            asm!(
+                "cp.async.bulk.tensor.4d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes \
+                 [{}], [{}, {{{}, {}, {}, {}}}], [{}], {{{}, {}}};",
+                in(reg32) target.address(), in(reg64) self.0,
+                in(reg32) origin[0], in(reg32) origin[1], in(reg32) origin[2], in(reg32) origin[3],
+                in(reg32) barrier.address(), in(reg16) offsets[0], in(reg16) offsets[1],
+            ),
+            sim::tma::load_im2col(self.0, target.address(), origin, offsets, barrier.address()),
         )
     }
 

@@ -77,6 +77,41 @@ pub(super) fn load(params: &Params) {
     dump_shared(2 * BOX_BYTES, THREADS, params.images, 0);
 }
 
+/// The parameters of the probe of im2col.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Im2colParams {
+    /// Each box fills its slot.
+    pub boxes: Params,
+    /// Those of each box.
+    pub offsets: [[u16; 2]; 2],
+}
+
+/// Loads both boxes in im2col mode.
+pub(super) fn load_im2col(params @ Im2colParams { boxes, offsets }: &Im2colParams) {
+    let full = field!(Shared::base() => Storage, full);
+    if thread::index() == 0 {
+        full.init(1);
+        Mbarrier::fence_init();
+    }
+    mark(2);
+    thread::sync_block();
+    thread::await_inputs();
+    if thread::index() == 0 {
+        full.arrive_expecting(2 * BOX_BYTES as u32);
+        for index in 0..2 {
+            boxes.tensor.within(params).load_im2col(
+                slot(index as u32),
+                boxes.origins[index],
+                offsets[index],
+                full,
+            );
+        }
+    }
+    full.wait(0);
+    dump_shared(2 * BOX_BYTES, THREADS, boxes.images, 0);
+}
+
 /// Block `rank` loads box `rank`, a box further down each round, for both blocks; in the last round, for
 /// its partner alone. Each block reports an image a round.
 pub(super) fn multicast(params: &Params) {

@@ -119,6 +119,11 @@ kernels! {
         body: boxes::load, targets: Hopper, threads: boxes::THREADS, blocks_per_sm: 1,
         shared_bytes: size_of::<boxes::Storage>(),
     }
+    /// TMA loads in im2col mode.
+    pub static LOAD_IM2COL: boxes::Im2colParams = probe_tma_im2col<T in [u32]> {
+        body: boxes::load_im2col, targets: Hopper, threads: boxes::THREADS, blocks_per_sm: 1,
+        shared_bytes: size_of::<boxes::Storage>(),
+    }
     /// TMA loads into both blocks of a cluster.
     pub static MULTICAST: boxes::Params = probe_tma_multicast<T in [u32]> {
         body: boxes::multicast, targets: Hopper, threads: boxes::THREADS, blocks_per_sm: 1, cluster: 2,

@@ -1,7 +1,7 @@
 //! The kernels around the two grouped products of a mixture of experts.
 //!
-//! A *pair* is a token with one of its k experts. The router chooses them, and the sort gives each pair a row, so that an
-//! expert's rows are neighbours. After the products, the combination adds up each token's rows.
+//! A *pair* is a token with one of its k experts. The router chooses them, and the sort gives each pair a row, so that
+//! an expert's rows are neighbours. After the products, the combination adds up each token's rows.
 
 pub mod combine;
 pub mod naive;

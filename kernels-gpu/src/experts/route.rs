@@ -1,7 +1,7 @@
 //! Chooses each token's experts and their weights.
 //!
-//! A warp keeps a key for each expert in shared memory, which orders as the expert's score does. Each lane owns a run of
-//! neighbours, so among equal keys the lowest lane has the lowest expert.
+//! A warp keeps a key for each expert in shared memory, which orders as the expert's score does. Each lane owns a run
+//! of neighbours, so among equal keys the lowest lane has the lowest expert.
 
 use core::array;
 

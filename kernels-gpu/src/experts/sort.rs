@@ -1,8 +1,8 @@
 //! A counting sort of the pairs by expert.
 //!
 //! Each block counts all the pairs, and then places only its own chunk of them. So blocks need nothing from each other,
-//! and share the scattered stores, which take the most time. The order of an expert's rows varies from run to run, which
-//! changes no result.
+//! and share the scattered stores, which take the most time. The order of an expert's rows varies from run to run,
+//! which changes no result.
 
 use core::array;
 
@@ -34,7 +34,8 @@ const BURST: usize = 8;
 #[repr(C)]
 #[allow(missing_docs)]
 pub struct Params {
-    /// It has the ids, and the number of experts in all. With logits too, there is one block, and a warp for each token.
+    /// It has the ids, and the number of experts in all. With logits too, there is one block, and a warp for each
+    /// token.
     pub router: route::Params,
     pub k: Divisor<u32>,
     pub pairs: u32,

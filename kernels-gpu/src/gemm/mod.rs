@@ -8,6 +8,7 @@
 //! [`Fusion`]. Its type is that of the bias, the addends and the output, and of the operands unless they are quantized.
 
 mod block_scales;
+pub mod convolution;
 pub mod custom;
 mod epilogue;
 pub mod expand;

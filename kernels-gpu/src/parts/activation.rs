@@ -10,22 +10,30 @@ use super::functions::polynomial;
 /// With this factor inside the sigmoid, SiLU approximates GELU.
 pub const CLAMPED_SLOPE: f32 = 1.702;
 
-/// The function that an op applies last.
+/// The function that an op applies last. It is one word, so that the kernels' parameters stay small: a function's
+/// number, or else the bits of a leaky ReLU's slope.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[repr(u32)]
-#[allow(missing_docs)]
-pub enum Activation {
-    #[default]
-    Identity,
-    Relu,
-    Gelu,
-    GeluTanh,
-    Silu,
-    Tanh,
-    Sigmoid,
-}
+#[repr(transparent)]
+pub struct Activation(u32);
 
+#[allow(missing_docs)]
 impl Activation {
+    pub const IDENTITY: Self = Self(0);
+    pub const RELU: Self = Self(1);
+    pub const GELU: Self = Self(2);
+    pub const GELU_TANH: Self = Self(3);
+    pub const SILU: Self = Self(4);
+    pub const TANH: Self = Self(5);
+    pub const SIGMOID: Self = Self(6);
+    pub const RELU6: Self = Self(7);
+    pub const HARD_SWISH: Self = Self(8);
+    pub const QUICK_GELU: Self = Self(9);
+
+    /// The functions' numbers are the bits of 0 and of the least subnormals, so those slopes become -0.
+    pub fn leaky_relu(slope: f32) -> Self {
+        Self(if slope.to_bits() > Self::QUICK_GELU.0 { slope } else { -0.0 }.to_bits())
+    }
+
     /// Applies the function to many values for the price of one branch.
     pub(crate) fn apply(self, values: &mut [f32]) {
         self.dispatch::<false>(values);
@@ -38,13 +46,17 @@ impl Activation {
 
     fn dispatch<const PAIRED: bool>(self, values: &mut [f32]) {
         match self {
-            Self::Identity => {}
-            Self::Relu => map(values, |x| max_or_nan(x, 0.0)),
-            Self::Gelu => map(values, gelu),
-            Self::GeluTanh => weigh::<PAIRED>(values, gelu_tanh_exponent),
-            Self::Silu => weigh::<PAIRED>(values, |x| -LOG2_E * x),
-            Self::Tanh => map(values, tanh),
-            Self::Sigmoid => map(values, |x| logistic(-LOG2_E * x)),
+            Self::IDENTITY => {}
+            Self::RELU => map(values, |x| max_or_nan(x, 0.0)),
+            Self::GELU => map(values, gelu),
+            Self::GELU_TANH => weigh::<PAIRED>(values, gelu_tanh_exponent),
+            Self::SILU => weigh::<PAIRED>(values, |x| -LOG2_E * x),
+            Self::TANH => map(values, tanh),
+            Self::SIGMOID => map(values, |x| logistic(-LOG2_E * x)),
+            Self::RELU6 => map(values, |x| -max_or_nan(-max_or_nan(x, 0.0), -6.0)),
+            Self::HARD_SWISH => map(values, |x| x * fma_saturating(x, 1.0 / 6.0, 0.5)),
+            Self::QUICK_GELU => weigh::<PAIRED>(values, |x| -CLAMPED_SLOPE * LOG2_E * x),
+            Self(slope) => map(values, |x| if x < 0.0 { x * f32::from_bits(slope) } else { x }),
         }
     }
 }

@@ -100,6 +100,7 @@ pub fn store<T: Float>(warp_tile: &[AccFragment], window: Window<T>) {
     if is_paired(window) {
         for_each_pair(&|place, columns, pair| match size_of::<T>() {
             _ if columns == 0 => {}
+            1 => place.cast().store(T::to_word(|i| pair[i % 2]) as u16),
             2 => place.cast().store(T::to_word(|i| pair[i])),
             _ => place.cast().store(pair),
         });
@@ -121,8 +122,11 @@ pub fn load<T: Float, const TILES: usize>(window: Window<T>) -> [AccFragment; TI
         (rows[i / 2].0.at(8 * tile + i % 2), ((8 * tile + i % 2) as u32) < rows[i / 2].1)
     };
     // Conversions wait until every load is in flight.
-    if is_paired(window) && size_of::<T>() == 2 {
-        let word = |(place, exists): (Global<T>, bool)| vectors::load_bits::<u32>(place.cast(), exists);
+    if is_paired(window) && size_of::<T>() <= 2 {
+        let word = |(place, exists): (Global<T>, bool)| match size_of::<T>() {
+            1 => vectors::load_bits::<u16>(place.cast(), exists),
+            _ => vectors::load_bits::<u32>(place.cast(), exists),
+        };
         let [upper, lower]: [[u32; TILES]; 2] = [0, 2].map(|i| array::from_fn(|tile| word(read(tile, i))));
         return array::from_fn(|tile| {
             array::from_fn(|i| T::from_word(if i < 2 { upper[tile] } else { lower[tile] }, i % 2))

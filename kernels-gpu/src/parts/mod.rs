@@ -6,6 +6,7 @@ pub mod elementwise;
 pub mod faults;
 pub(crate) mod fragment;
 pub(crate) mod functions;
+pub mod image;
 pub(crate) mod pipeline;
 pub(crate) mod reduce;
 pub mod row_op;

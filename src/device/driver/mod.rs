@@ -14,7 +14,7 @@ use std::time::Duration;
 
 pub(super) use context::Context;
 use ferrokern_simt::Variant;
-use ferrokern_simt::tma::{ROW_BYTES, TensorMap, TensorSpec};
+use ferrokern_simt::tma::{Im2col, ROW_BYTES, TensorMap, TensorSpec};
 pub(super) use foreign::is_due_to_a_capture;
 use library::{Library, call};
 use modules::Modules;
@@ -133,7 +133,7 @@ impl Backend for Gpu {
         driver!(self, cuMemGetInfo_v2(&mut free, &mut total)).map(|()| Some(free))
     }
 
-    fn tensor_map(&self, spec: &TensorSpec) -> Result<TensorMap> {
+    fn tensor_map(&self, spec: &TensorSpec, im2col: Option<Im2col>) -> Result<TensorMap> {
         const SWIZZLE_128: u32 = 3;
         // Fetching 256 bytes at a time costs a stream of weights 3% on an H200, and gains nothing elsewhere.
         const PROMOTE_128: u32 = 2;
@@ -143,6 +143,30 @@ impl Backend for Gpu {
         let box_sizes = [ROW_BYTES / spec.element_bytes, spec.box_rows, spec.box_atoms, 1];
         // Each array has the length that a rank of 4 asks for.
         let (mut map, steps) = (AlignedMap([0; 16]), [1; 4]);
+        if let Some(Im2col { lower, upper, steps: [across, down] }) = im2col {
+            let steps = [1, across, down, 1];
+            let encoded = driver!(
+                self,
+                cuda12.cuTensorMapEncodeIm2col(
+                    &mut map,
+                    data_type,
+                    4,
+                    spec.address,
+                    spec.sizes.as_ptr(),
+                    spec.strides.as_ptr(),
+                    lower.as_ptr(),
+                    upper.as_ptr(),
+                    box_sizes[0],
+                    spec.box_rows,
+                    steps.as_ptr(),
+                    0,
+                    SWIZZLE_128,
+                    PROMOTE_128,
+                    0,
+                )
+            );
+            return encoded.map(|()| TensorMap(map.0));
+        }
         driver!(
             self,
             cuda12.cuTensorMapEncodeTiled(

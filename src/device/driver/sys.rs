@@ -217,5 +217,9 @@ functions! {
         cuTensorMapEncodeTiled(
             *mut AlignedMap, u32, u32, u64, *const u64, *const u64, *const u32, *const u32, u32, u32, u32, u32
         );
+        cuTensorMapEncodeIm2col(
+            *mut AlignedMap, u32, u32, u64, *const u64, *const u64, *const i32, *const i32, u32, u32, *const u32,
+            u32, u32, u32, u32
+        );
     }
 }

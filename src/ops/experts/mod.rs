@@ -23,13 +23,14 @@ use crate::{Activation, ExpertWeights, Float, Op, Reference, Result, Stream, Vie
 /// A layer of experts, in `f16` or `bf16`: for each token, the weighted sum of `down(silu(gate(x)) · up(x))` over its k
 /// experts.
 ///
-/// The input and the output are `[tokens, hidden]`, with contiguous rows. `gate_up` is `[experts, 2 · ffn, hidden]`, with
-/// each expert's gates first, and `down` is `[experts, hidden, ffn]`. Their formats may differ, and the layer quantizes the
-/// input of a block-scaled one itself. Each product's result is rounded to `T`, and the sum is kept in `f32`.
+/// The input and the output are `[tokens, hidden]`, with contiguous rows. `gate_up` is `[experts, 2 · ffn, hidden]`,
+/// with each expert's gates first, and `down` is `[experts, hidden, ffn]`. Their formats may differ, and the layer
+/// quantizes the input of a block-scaled one itself. Each product's result is rounded to `T`, and the sum is kept in
+/// `f32`.
 ///
-/// Only the chosen experts' weights are read, and the host never learns which those are. The workspace is contiguous, and
-/// has at least [`workspace_bytes`](MixtureOfExperts::workspace_bytes). It holds nothing from one call to the next, so all
-/// the layers of a model can share it.
+/// Only the chosen experts' weights are read, and the host never learns which those are. The workspace is contiguous,
+/// and has at least [`workspace_bytes`](MixtureOfExperts::workspace_bytes). It holds nothing from one call to the next,
+/// so all the layers of a model can share it.
 ///
 /// ```
 /// use ferrokern::{ExpertWeights, MixtureOfExperts, Op, Route, bf16};

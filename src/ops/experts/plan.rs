@@ -95,8 +95,8 @@ pub fn launch<T: Float, L: Float>(
         vectorized: axes::is_aligned::<T>(output.address(), [stride_of(output, 0), columns, 0])
             && axes::is_aligned::<T>(optional(op.residual), [residual_stride, 0, 0]),
     };
-    // SAFETY: the parameters describe the checked views, and parts of the workspace, which is large enough. Kernels check
-    // the ids, and each index that they read from the workspace.
+    // SAFETY: the parameters describe the checked views, and parts of the workspace, which is large enough. Kernels
+    // check the ids, and each index that they read from the workspace.
     unsafe {
         sort_pairs::<L>(sorting, launcher, is_naive)?;
         for index in (0..2).filter(|&index| weights[index].shape()[1] > 0) {

@@ -18,8 +18,8 @@ const OP: &str = "Route";
 
 /// Each token's k best experts, from `[tokens, experts]` logits into an output of `[tokens, k]` ids, from the best.
 ///
-/// An expert's score is the softmax of the logits, and its weight is that score. There are up to 1024 experts, and k is at
-/// most 32. Of equal scores the lower index comes first. NaN counts as the best, and so reaches its token's weights.
+/// An expert's score is the softmax of the logits, and its weight is that score. There are up to 1024 experts, and k is
+/// at most 32. Of equal scores the lower index comes first. NaN counts as the best, and so reaches its token's weights.
 ///
 /// | Model | Router |
 /// |---|---|
@@ -100,8 +100,8 @@ impl<'a, T: Float> Route<'a, T> {
         Self { correction: Some(bias.into()), ..self }
     }
 
-    /// Cuts the experts into up to 32 equal `groups`, and chooses only from the best `kept` of those. A group is as good
-    /// as its best score, or with a correction bias as the sum of its best two.
+    /// Cuts the experts into up to 32 equal `groups`, and chooses only from the best `kept` of those. A group is as
+    /// good as its best score, or with a correction bias as the sum of its best two.
     pub fn groups(mut self, groups: usize, kept: usize) -> Self {
         self.settings.groups = Some([groups, kept]);
         self

@@ -15,7 +15,7 @@ use crate::ops::{Launcher, slow_path};
 const SQUARE: u32 = 64;
 
 /// A tensor of `sizes`, from the innermost, with elements of `bytes`, in boxes of `box_rows`.
-fn spec(address: u64, bytes: u32, sizes: [usize; 4], strides: [usize; 3], box_rows: u32) -> TensorSpec {
+pub fn spec(address: u64, bytes: u32, sizes: [usize; 4], strides: [usize; 3], box_rows: u32) -> TensorSpec {
     let (sizes, strides) = (sizes.map(|size| size as u64), strides.map(|it| it as u64 * u64::from(bytes)));
     TensorSpec { address, sizes, strides, element_bytes: bytes, box_rows, box_atoms: 1, tf32: false }
 }

@@ -1,6 +1,7 @@
 //! Matrix products. [`Linear`] and [`MatMul`] differ only in how they name and check their operands.
 //! [`QuantizedLinear`] and [`WeightOnlyLinear`] share their options, their plans and their references.
 
+pub(super) mod convolution;
 mod expand;
 mod gemv;
 pub(super) mod grouped;
@@ -15,7 +16,7 @@ mod plan;
 mod portable;
 mod problem;
 mod quantized;
-mod reference;
+pub(super) mod reference;
 mod split_k;
 #[cfg(test)]
 mod tests;

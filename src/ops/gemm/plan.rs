@@ -81,5 +81,6 @@ pub fn shape_of(call: &Call, scratch_bytes: usize, device: &Properties) -> Shape
         shared_bytes: device.shared_bytes_per_block,
         scratch_bytes,
         fixed_splits: None,
+        is_convolution: call.is_convolution,
     }
 }

@@ -32,6 +32,12 @@ impl Strided {
         Self { address, strides: [0, 0, row_stride, 1], element_bytes }
     }
 
+    /// A batch of such matrices, `stride` apart.
+    pub fn batched(mut self, stride: usize) -> Self {
+        self.strides[0] = stride;
+        self
+    }
+
     /// Whether the start, and each step of `strides`, is a multiple of `bytes`.
     fn is_aligned(&self, strides: &[usize], bytes: usize) -> bool {
         self.address.0.is_multiple_of(bytes as u64)
@@ -74,6 +80,7 @@ pub struct Call {
     pub tf32: bool,
     /// Another crate's kernels, if the epilogue has its function.
     pub custom: Option<&'static custom::Kernels>,
+    pub is_convolution: bool,
 }
 
 impl Call {
@@ -94,7 +101,7 @@ impl Call {
         let ([outer, inner, rows, columns], [a, b, output, residual]) = folded(sizes, k, tensors);
         let mut addends = ([(residual, 1.0), (output, beta)].into_iter())
             .filter(|(tensor, scale)| tensor.address.is_some() && *scale != 0.0)
-            .map(|(tensor, scale)| Addend { matrix: tensor.matrix(), scale });
+            .map(|(tensor, scale)| Addend { matrix: tensor.matrix(), scale, ..Addend::default() });
         let epilogue = Epilogue {
             bias,
             alpha,
@@ -109,7 +116,14 @@ impl Call {
         let (a, b) = (a.operand(rows, k, 0), b.operand(columns + second_half, k, second_half));
         let (batches, (weight, block_scaling)) = ([outer, inner], Default::default());
         let problem = Problem { a, b, k, batches, epilogue, format: Format::Float, weight, block_scaling };
-        Self { problem, kind: T::KIND, element_bytes: size_of::<E>() as u32, tf32, custom: None }
+        Self {
+            problem,
+            kind: T::KIND,
+            element_bytes: size_of::<E>() as u32,
+            tf32,
+            custom: None,
+            is_convolution: false,
+        }
     }
 
     /// The two halves of the batch along its longer axis, or of a single matrix's rows, which must be several.

@@ -1,6 +1,8 @@
 //! Split-K: partial products into scratch memory, and the kernel that reduces them.
 
-use ferrokern_kernels::gemm::{self, Epilogue, Format, Matrix, Partition, Problem, Schedule, split_k};
+use ferrokern_kernels::gemm::{
+    self, Epilogue, Format, Matrix, Partition, Problem, Schedule, convolution, split_k,
+};
 use ferrokern_simt::ScalarKind;
 
 use super::problem::Call;
@@ -32,6 +34,8 @@ pub fn in_splits(
         Partition { tile: [16, split_k::COLUMNS], cluster: [1; 2], group_rows: 1, steps: 0, splits: 1 };
     let warp_tiles = Schedule::new(batches, [a.rows, epilogue.columns], partition);
     let (kernel, kind) = match format {
+        Format::I8 if call.is_convolution => (&convolution::I8_SPLIT_K_REDUCE, call.kind),
+        _ if call.is_convolution => (&convolution::SPLIT_K_REDUCE, call.kind),
         // Its sums are scaled already, and its bias has the output's type.
         Format::E4m3Blocks if epilogue.output.is_f32 => (&gemm::SPLIT_K_REDUCE, ScalarKind::F32),
         Format::I8 | Format::E4m3 | Format::E4m3FastAccumulation => (&gemm::SCALED_SPLIT_K_REDUCE, call.kind),

@@ -30,8 +30,8 @@ impl<'a, T: Float> Rope<'a, T> {
     /// Also appends each token to a cache for [latent attention](crate::Attention#latent-attention), in place of
     /// [`append`](Self::append).
     ///
-    /// `latent` is `[tokens, width + 2n]`, for `n` frequencies and a `width` of up to 512. The first `width` columns are
-    /// stored under an [`RmsNorm`](crate::RmsNorm) with `weight`, which [`epsilon`](Self::epsilon) and
+    /// `latent` is `[tokens, width + 2n]`, for `n` frequencies and a `width` of up to 512. The first `width` columns
+    /// are stored under an [`RmsNorm`](crate::RmsNorm) with `weight`, which [`epsilon`](Self::epsilon) and
     /// [`one_plus_weight`](Self::one_plus_weight) apply to. The rest are the key, and rotate as the input does. `cache`
     /// is `[pages, page_size, 1, width + 2n]`, and `slots` are those of [`CacheAppend`](crate::CacheAppend).
     ///

@@ -2,9 +2,9 @@
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use ferrokern::conformance::{self, Words};
-use ferrokern_kernels::conformance::boxes::{BOX_BYTES, Params, ROUNDS, ROWS};
-use ferrokern_kernels::conformance::{LOAD_BOXES, MARKER, MULTICAST, STORE_BOXES};
-use ferrokern_simt::tma::{TensorMap, TensorSpec};
+use ferrokern_kernels::conformance::boxes::{BOX_BYTES, Im2colParams, Params, ROUNDS, ROWS};
+use ferrokern_kernels::conformance::{LOAD_BOXES, LOAD_IM2COL, MARKER, MULTICAST, STORE_BOXES};
+use ferrokern_simt::tma::{Im2col, TensorMap, TensorSpec};
 
 use super::{BELOW_TF32, UNTOUCHED, canonical, nearest_tf32, random_words, require_words, swizzled};
 use crate::support::{Outcome, Place, Rig, Suite};
@@ -33,6 +33,9 @@ const FEW_ROWS: Layout = Layout { box_rows: 11, ..PADDED };
 const ATOMS: Layout = Layout { box_rows: 5, box_atoms: 3, ..PADDED };
 /// Rows cut into swizzle atoms, as a product takes K.
 const ATOMS_OF_A_ROW: Layout = Layout { box_rows: 6, box_atoms: 2, ..INTERLEAVED };
+
+/// Two images of 3 rows and 5 columns.
+const IMAGES: Layout = Layout { sizes: [104, 5, 3, 2], strides: [256, 2048, 8192], ..PADDED };
 
 const INSIDE: Origins = [[0, 0, 0, 0], [8, 3, 2, 1]];
 const OVER_THE_EDGES: Origins = [[64, 0, 1, 0], [0, 16, 2, 1]];
@@ -63,6 +66,31 @@ pub fn register(suite: &mut Suite) {
     for (name, layout, origins, first_rows) in aligned.into_iter().chain(shifted) {
         let case = move |rig: &Rig| load(rig, layout, origins, first_rows);
         suite.add_where(&format!("tma_load_{name}"), Place::hopper, case);
+    }
+    // Each has the bounding box, both origins and both offsets. The second box runs past the last image.
+    let padded = Im2col { lower: [-1, -1], upper: [-1, -1], steps: [1, 1] };
+    let uneven = Im2col { lower: [-2, 0], upper: [-3, 1], steps: [2, 3] };
+    let im2col_loads = [
+        ("padded", IMAGES, padded, [[0, -1, -1, 0], [64, 2, 1, 1]], [[0, 0], [2, 1]]),
+        ("strided", IMAGES, uneven, [[0, 0, 0, 0], [64, -2, 3, 1]], [[3, 0], [1, 2]]),
+        (
+            "few_channels",
+            Layout { sizes: [32, 5, 3, 2], ..IMAGES },
+            padded,
+            [[0, 3, 0, 0]; 2],
+            [[1, 1], [0, 2]],
+        ),
+        (
+            "one_pixel",
+            Layout { sizes: [64, 1, 1, 2], strides: [0, 0, 256], ..IMAGES },
+            padded,
+            [[0, -1, -1, 0]; 2],
+            [[1, 1], [1, 0]],
+        ),
+    ];
+    for (name, layout, im2col, origins, offsets) in im2col_loads {
+        let case = move |rig: &Rig| load_im2col(rig, layout, im2col, origins, offsets);
+        suite.add_where(&format!("tma_im2col_{name}"), Place::hopper, case);
     }
     suite.add_where("tma_multicast", Place::hopper, multicast);
     let stores = [
@@ -100,18 +128,13 @@ impl Layout {
         128 * self.box_rows * self.box_atoms
     }
 
-    fn params(self, rig: &Rig, tensor: &Words, origins: Origins, images: &Words) -> Outcome<Params> {
+    fn spec(self, tensor: &Words) -> TensorSpec {
         let Self { sizes, strides, element_bytes, box_rows, box_atoms, tf32 } = self;
-        let spec = TensorSpec {
-            address: tensor.address().0,
-            sizes,
-            strides,
-            element_bytes,
-            box_rows,
-            box_atoms,
-            tf32,
-        };
-        let tensor = conformance::tensor_map(&rig.device, &spec)?;
+        TensorSpec { address: tensor.address().0, sizes, strides, element_bytes, box_rows, box_atoms, tf32 }
+    }
+
+    fn params(self, rig: &Rig, tensor: &Words, origins: Origins, images: &Words) -> Outcome<Params> {
+        let tensor = conformance::tensor_map(&rig.device, &self.spec(tensor))?;
         Ok(Params {
             padding: TensorMap::default(),
             tensor,
@@ -172,6 +195,50 @@ fn load(rig: &Rig, layout: Layout, origins: Origins, first_rows: [u32; 2]) -> Ou
     }
     require_words("rows of the boxes", &got, &expected, 32)?;
     require_words("the tensor after a prefetch", &tensor.download(&rig.stream)?, &contents, 64)
+}
+
+fn load_im2col(
+    rig: &Rig,
+    layout: Layout,
+    im2col: Im2col,
+    origins: [[i32; 4]; 2],
+    offsets: [[u16; 2]; 2],
+) -> Outcome {
+    let (contents, mut expected) = (random_words(rig, TENSOR_WORDS), Vec::new());
+    for ([channel, x, y, image], offsets) in origins.into_iter().zip(offsets) {
+        let mut pixel = [x, y, image];
+        for row in 0..ROWS as usize {
+            let place =
+                [channel, pixel[0] + i32::from(offsets[0]), pixel[1] + i32::from(offsets[1]), pixel[2]];
+            let one_row =
+                Layout { box_rows: 1, ..layout }.loaded(&contents, place.map(i32::cast_unsigned), row);
+            expected.extend(&one_row[32 * row..][..32]);
+            for axis in 0..2 {
+                pixel[axis] += im2col.steps[axis] as i32;
+                if pixel[axis] < layout.sizes[1 + axis] as i32 + im2col.upper[axis] {
+                    break;
+                }
+                (pixel[axis], pixel[2]) = (im2col.lower[axis], pixel[2] + axis as i32);
+            }
+        }
+    }
+    let tensor = Words::upload(&rig.stream, &contents)?;
+    let images = Words::upload(&rig.stream, &vec![UNTOUCHED; expected.len()])?;
+    let tiled = layout.params(rig, &tensor, origins.map(|origin| origin.map(i32::cast_unsigned)), &images)?;
+    let boxes =
+        Params { tensor: conformance::im2col_map(&rig.device, &layout.spec(&tensor), im2col)?, ..tiled };
+    // SAFETY: the layout lies inside the tensor, and there is room for one image.
+    unsafe {
+        conformance::launch::<u32, _>(
+            &rig.stream,
+            &LOAD_IM2COL,
+            1,
+            &Im2colParams { boxes, offsets },
+            &[&tensor],
+            &images,
+        )
+    }?;
+    require_words("rows of the boxes", &images.download(&rig.stream)?, &expected, 32)
 }
 
 fn multicast(rig: &Rig) -> Outcome {

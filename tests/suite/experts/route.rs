@@ -49,8 +49,8 @@ impl Routing {
     }
 }
 
-/// The ids are held against the reference, and the weights against the naive kernel's. The layers' tests hold the weights
-/// against the reference too.
+/// The ids are held against the reference, and the weights against the naive kernel's. The layers' tests hold the
+/// weights against the reference too.
 fn any_routing<T: Float>(rig: &Rig) -> Outcome {
     let cases = (Routing::any(32), 0..rig.runs(7, 300), [Placement::any(), Placement::any()]);
     rig.for_all(

@@ -87,15 +87,18 @@ impl TestCase {
         let input = Address(ptr::from_ref(&source).expose_provenance() as u64);
         let output = Address(ptr::from_mut(&mut target).expose_provenance() as u64);
         let boxes = |Address(address), columns: usize| {
-            sim::encode_tensor_map(&TensorSpec {
-                address,
-                sizes: [columns as u64, WORDS as u64 / 32, 1, 1],
-                strides: [ROW_BYTES.into(), 0, 0],
-                element_bytes: 4,
-                box_rows: BOX_ROWS,
-                box_atoms: 1,
-                tf32: false,
-            })
+            sim::encode_tensor_map(
+                &TensorSpec {
+                    address,
+                    sizes: [columns as u64, WORDS as u64 / 32, 1, 1],
+                    strides: [ROW_BYTES.into(), 0, 0],
+                    element_bytes: 4,
+                    box_rows: BOX_ROWS,
+                    box_atoms: 1,
+                    tf32: false,
+                },
+                None,
+            )
         };
         let (input_boxes, output_boxes) = (boxes(input, 32), boxes(output, self.output_columns));
         let params = Params { input_boxes, output_boxes, input, output, faulty: self.faulty };

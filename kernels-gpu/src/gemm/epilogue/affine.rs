@@ -37,6 +37,9 @@ pub fn add_biases<const N: usize>(alpha: f32, acc: WarpTile<N>, biases: [[f32; 2
 impl Epilogue {
     /// Starts loading the scales of this lane's two rows, in the warp tile from `row`.
     pub(crate) fn row_scales<F: Fusion>(&self, row: usize) -> [f32; 2] {
+        if F::IS_CONVOLUTION {
+            return [1.0; 2];
+        }
         // Rows and columns past the edge are clamped to it, which spares a branch.
         let place = |half| self.scales[0].at((row + fragment::row(half) as usize).min(self.rows - 1));
         [0, 1].map(|half| f32::from_bits(load_bits(place(half), F::APPLIES_SCALES && self.is_affine)))

@@ -17,6 +17,8 @@ pub trait Fusion {
     const FUNCTION: Option<Function> = None;
     /// Whether the rows after the last are another group's, and the gate may be clamped.
     const IS_GROUPED: bool = false;
+    /// Whether the one addend may come first, and rows have no scales. With scales, it and the output may be `i8`.
+    const IS_CONVOLUTION: bool = false;
 }
 
 impl<T: Float> Fusion for T {
@@ -47,6 +49,15 @@ impl<F: Fusion> Fusion for Grouped<F> {
     const IS_SCALED: bool = F::IS_SCALED;
     const APPLIES_SCALES: bool = F::APPLIES_SCALES;
     const IS_GROUPED: bool = true;
+}
+
+/// `F`, in a convolution.
+pub struct Convolving<F>(PhantomData<F>);
+
+impl<F: Fusion> Fusion for Convolving<F> {
+    type Output = F::Output;
+    const IS_SCALED: bool = F::IS_SCALED;
+    const IS_CONVOLUTION: bool = true;
 }
 
 /// A function of an element, its row and its column.

@@ -1,6 +1,7 @@
 //! The epilogue: from the accumulator to the output. It works on warp tiles, as [`fragment`] describes them.
 
 mod affine;
+mod convolution;
 mod fusion;
 
 use core::array;
@@ -8,7 +9,7 @@ use core::array;
 pub(super) use affine::{ScaleAndBias, add_biases, spread};
 use ferrokern_simt::math::fma;
 use ferrokern_simt::{Address, thread};
-pub use fusion::{Function, FunctionParams, Fusion, Grouped, Prescaled, Scaled};
+pub use fusion::{Convolving, Function, FunctionParams, Fusion, Grouped, Prescaled, Scaled};
 
 use super::schedule::TileOrigin;
 use crate::parts::activation::{Activation, clamped_gate, clamped_value};
@@ -43,6 +44,9 @@ pub(super) fn batch_offset(batch: [usize; 2], strides: [usize; 2]) -> usize {
 pub struct Addend {
     pub matrix: Matrix,
     pub scale: f32,
+    /// In a convolution: whether it is added before the activation, and whether it holds `i8`.
+    pub is_early: bool,
+    pub is_i8: bool,
 }
 
 /// `output = activation(alpha · row scale · column scale · acc + bias) + addends`.
@@ -74,6 +78,8 @@ pub struct Epilogue {
     pub function_params: FunctionParams,
     /// What the function is told the first row is, since a launch may have only part of a call's rows.
     pub first_row: usize,
+    /// If it is above 0, a convolution's results are multiplied by this, and stored as `i8`.
+    pub output_factor: f32,
 }
 
 impl Epilogue {
@@ -126,7 +132,9 @@ impl Epilogue {
             if self.is_affine { self.affine::<F, _>(tile, rows, columns) } else { tile }
         };
         let warp_tile = self.after_affine::<F, N>(scaled, origin, width);
-        if size_of::<F::Output>() == 4 || self.output.is_f32 {
+        if self.quantizes::<F>() {
+            self.store_quantized(&warp_tile, origin, width);
+        } else if size_of::<F::Output>() == 4 || self.output.is_f32 {
             fragment::store(&warp_tile, self.window::<f32>(&self.output, origin, width));
         } else {
             fragment::store(&warp_tile, self.window::<F::Output>(&self.output, origin, width));
@@ -140,6 +148,9 @@ impl Epilogue {
         origin: TileOrigin,
         width: u32,
     ) -> WarpTile<N> {
+        if F::IS_CONVOLUTION {
+            return self.activate_with_residual::<F, N>(scaled(false), origin, width);
+        }
         let mut warp_tile = self.activate::<F, N>(self.activation, scaled(false), origin);
         if self.gated {
             thread::keep_branch();
@@ -154,7 +165,7 @@ impl Epilogue {
             };
         }
         for i in 0..2 {
-            let Addend { matrix, scale } = self.addends[i];
+            let Addend { matrix, scale, .. } = self.addends[i];
             if !self.has_addends || !matrix.address.is_some() {
                 break;
             }

@@ -66,8 +66,12 @@ impl<M: MainLoop, F: Fusion> Driver<M, F> {
     }
 
     fn accumulate(problem: &Problem, work: Work) -> M {
+        Self::run_steps(M::new(problem, work), problem, work)
+    }
+
+    pub(super) fn run_steps(mut tile: M, problem: &Problem, work: Work) -> M {
         let (stage, ahead) = (|index: u32| Shared::base().at(index * M::STAGE_BYTES), M::STAGES - 1);
-        let (mut tile, mut filling, mut is_full) = (M::new(problem, work), 0, false);
+        let (mut filling, mut is_full) = (0, false);
         // The first rounds only load.
         for rounds_left in (0..work.steps + ahead).rev() {
             match M::STAGES {

@@ -5,6 +5,7 @@ mod driver;
 mod engine;
 mod fma;
 mod gathering;
+pub mod im2col;
 pub mod int4;
 mod loader;
 mod panels;

@@ -29,7 +29,7 @@ pub type Rows16<E, F> = Driver<Panels<E, 1, 2>, F>;
 
 /// Each warp has `M` × 16 rows, and `N` × 8 columns of both panels of B. `A` and `B` load the operands.
 pub struct Panels<E: Engine, const M: usize, const N: usize, A = Strided<E>, B = Strided<E>> {
-    loaders: (A, B),
+    pub(super) loaders: (A, B),
     pub(super) acc: WarpAcc<M, N>,
     pub(super) own: [u32; 2],
     engine: PhantomData<E>,

@@ -1,4 +1,5 @@
-//! Hopper's grouped products. Each role reads the block's tiles from the list, and takes each as one of a dense product.
+//! Hopper's grouped products. Each role reads the block's tiles from the list, and takes each as one of a dense
+//! product.
 
 use core::cell::Cell;
 
@@ -18,7 +19,8 @@ use crate::gemm::grouped::Groups;
 use crate::gemm::schedule::Work;
 use crate::parts::weight::Weight;
 
-/// The stages that a pipeline needs, for the steps that its gathering keeps in flight; with a quantized weight, one more.
+/// The stages that a pipeline needs, for the steps that its gathering keeps in flight; with a quantized weight, one
+/// more.
 pub const LEAST_STAGES: u32 = 4;
 
 /// The kernels' parameters. `B` is what the main loop reads its second operand from, if that is not a tensor map.

@@ -17,6 +17,7 @@ mod consumer;
 pub mod decoding;
 mod gathering;
 pub mod grouped;
+pub mod im2col;
 pub mod int4;
 mod main_loop;
 mod params;

@@ -58,7 +58,11 @@ impl<'a, F: Fusion> Output<'a, F> {
     /// `origin`. FP8's two accumulators leave registers for only one run's, so 8-bit products load the rest later.
     pub fn prepare<const TILES: usize>(&self, origin: TileOrigin) -> Loaded {
         let (epilogue, mut runs) = (&self.params.epilogue, [ScaleAndBias::default(); MAX_RUNS]);
-        epilogue.prefetch_addends::<F::Output>(origin, self.params.tile_columns());
+        if epilogue.has_i8_residual::<F>() {
+            epilogue.prefetch_addends::<i8>(origin, self.params.tile_columns());
+        } else {
+            epilogue.prefetch_addends::<F::Output>(origin, self.params.tile_columns());
+        }
         if F::IS_SCALED {
             runs = [self.load_run(origin, 0); MAX_RUNS];
         } else if epilogue.bias.is_some() {
@@ -94,7 +98,7 @@ impl<'a, F: Fusion> Output<'a, F> {
         let columns = remaining(origin.column, epilogue.columns, room);
         let has_operands = epilogue.gated || epilogue.has_addends;
         let is_bare = size_of::<F::Output>() == 2 && params.stores_boxes && !has_operands;
-        if is_bare && F::FUNCTION.is_none() && epilogue.activation == Activation::Identity {
+        if is_bare && F::FUNCTION.is_none() && epilogue.activation == Activation::IDENTITY {
             // The tensor cores idle during the epilogue, so the usual case is unrolled and works in place.
             for part in 0..N / PART_TILES {
                 let done = part as u32 * PART_COLUMNS;
@@ -124,11 +128,11 @@ impl<'a, F: Fusion> Output<'a, F> {
                 }
             };
             match epilogue.activation {
-                _ if F::FUNCTION.is_some() => return each_part(Activation::Identity),
-                Activation::Relu => return each_part(Activation::Relu),
-                Activation::Gelu => return each_part(Activation::Gelu),
-                Activation::GeluTanh => return each_part(Activation::GeluTanh),
-                Activation::Silu => return each_part(Activation::Silu),
+                _ if F::FUNCTION.is_some() => return each_part(Activation::IDENTITY),
+                Activation::RELU => return each_part(Activation::RELU),
+                Activation::GELU => return each_part(Activation::GELU),
+                Activation::GELU_TANH => return each_part(Activation::GELU_TANH),
+                Activation::SILU => return each_part(Activation::SILU),
                 _ => {}
             }
         }
@@ -149,7 +153,9 @@ impl<'a, F: Fusion> Output<'a, F> {
             let (origin, width) = (origin.moved(0, done), PART_COLUMNS.min(columns - done));
             let part =
                 epilogue.after_affine::<F, _>(|second| scaled(first | u32::from(second)), origin, width);
-            if size_of::<F::Output>() == 4 || epilogue.output.is_f32 {
+            if epilogue.quantizes::<F>() {
+                epilogue.store_quantized(&part, origin, width);
+            } else if size_of::<F::Output>() == 4 || epilogue.output.is_f32 {
                 fragment::store(&part, epilogue.window::<f32>(&epilogue.output, origin, width));
             } else if params.stores_boxes {
                 self.store_vectors(&part, origin, width);

@@ -1,7 +1,7 @@
 //! A quantized weight on the device, and its decoding.
 //!
-//! Every format is repacked into four planes. Two hold the quantized values, and two their scales. The kinds of both are
-//! read at run time, so one kernel takes every format.
+//! Every format is repacked into four planes. Two hold the quantized values, and two their scales. The kinds of both
+//! are read at run time, so one kernel takes every format.
 
 mod codes;
 mod encoding;

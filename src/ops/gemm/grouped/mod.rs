@@ -128,7 +128,8 @@ impl<'a, T: Float> GroupedLinear<'a, T> {
         };
         let launch =
             launcher.blocks::<u32, _>(&LIST, 1).with_threads((experts as u32).next_multiple_of(LANES));
-        // SAFETY: the parameters describe the checked views and the list's memory, and the first kernel checks each offset.
+        // SAFETY: the parameters describe the checked views and the list's memory, and the first kernel checks each
+        // offset.
         unsafe {
             launcher.launch(launch, &params)?;
             product.launch(list, launcher)

@@ -203,13 +203,20 @@ fn call<T: Float>(weights: &ExpertWeights<T>, gating: Gating, rows: &Rows) -> Ca
         weight,
         block_scaling,
     };
-    Call { problem, kind: T::KIND, element_bytes: element_bytes as u32, tf32: false, custom: None }
+    Call {
+        problem,
+        kind: T::KIND,
+        element_bytes: element_bytes as u32,
+        tf32: false,
+        custom: None,
+        is_convolution: false,
+    }
 }
 
 /// The kernels, and their tiles' rows and width.
 ///
-/// A group's rows vary by about their square root, and a second tile reads the weights again. So a tile serves a mean of
-/// somewhat less than its height. But for the GEMV, the kernels of a target and a format add up K in one order.
+/// A group's rows vary by about their square root, and a second tile reads the weights again. So a tile serves a mean
+/// of somewhat less than its height. But for the GEMV, the kernels of a target and a format add up K in one order.
 fn choose(
     call @ Call { problem, .. }: &Call,
     [mean, most]: [usize; 2],

@@ -42,6 +42,8 @@ pub struct Shape {
     /// Whether A and B come in vectors across K.
     pub mn_major: [bool; 2],
     pub gated: bool,
+    /// Its kernels have no tiles of 16 rows, no clusters, and one atom in a stage.
+    pub is_convolution: bool,
     pub format: Format,
     pub sm_count: u32,
     pub blocks_per_cluster: u32,

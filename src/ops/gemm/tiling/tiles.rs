@@ -113,8 +113,11 @@ impl Tiling {
         if splits != 1 && !can_split() || !shape.fixed_splits.is_none_or(keeps_to) {
             return false;
         }
+        let is_plain = self.cluster == Cluster::Single && self.atoms == 1;
+        if shape.is_convolution && !(is_plain && self.rows > 16) {
+            return false;
+        }
         if shape.family != Family::Hopper {
-            let is_plain = self.cluster == Cluster::Single && self.atoms == 1;
             return is_plain
                 && (self.rows < 128 || matches!(shape.format, Format::Float | Format::I8))
                 && [16, 64, 128].contains(&self.rows)

@@ -1,8 +1,8 @@
 //! The main loop for a weight in any format and a few rows of input, on both targets.
 //!
 //! The weight is `mma`'s A operand. A sum may take K in any order that both operands share, so each lane supplies a
-//! whole unit of two rows, and decodes their scales just once. A warp thus takes 16 columns of the tile over half a step.
-//! A tile has two halves of 32 columns: neighbours, or the gates and the values of a gated product.
+//! whole unit of two rows, and decodes their scales just once. A warp thus takes 16 columns of the tile over half a
+//! step. A tile has two halves of 32 columns: neighbours, or the gates and the values of a gated product.
 
 mod loader;
 

@@ -1,0 +1,261 @@
+//! GroupNorm in NHWC, in three kernels.
+//!
+//! A vector may straddle groups, so the first takes the moments of each channel over a chunk of pixels. The second
+//! merges them for each group, and the third normalises.
+
+use core::array;
+
+use ferrokern_simt::math::{fma, reciprocal, reciprocal_sqrt};
+use ferrokern_simt::{Address, Float, Global, Shared, Vector, bf16, f16, kernels, thread};
+
+use crate::parts::activation::Activation;
+use crate::parts::divisor::Divisor;
+use crate::parts::image::{Image, Items};
+use crate::parts::reduce::{Partials, Reduce, compensated_sum};
+use crate::parts::schedule::{NAIVE_THREADS, admit_and_await, block_items, every, remaining, thread_items};
+use crate::parts::vectors::{self, Widened, load_bits, widen};
+
+/// Threads in a block of the first and the last kernel.
+pub const THREADS: u32 = 256;
+const MERGE_THREADS: u32 = 1024;
+/// Pixels that a thread has in flight.
+const BURST: usize = 4;
+
+/// A mean and a variance.
+pub type Moments = [f32; 2];
+
+/// The parameters of every kernel here.
+#[derive(Clone, Copy)]
+#[repr(C)]
+#[allow(missing_docs)]
+pub struct Params {
+    pub input: Image,
+    pub output: Image,
+    /// Either may be null.
+    pub weight: Address,
+    pub bias: Address,
+    /// [`Moments`] for each channel: in each chunk of an image, and then those of its group.
+    pub moments: Address,
+    /// The blocks' work: the images, their chunks, one column, and the tiles of a pixel's vectors.
+    pub items: Items,
+    pub images: usize,
+    pub channels: usize,
+    pub groups: Divisor<usize>,
+    pub group_channels: Divisor<u32>,
+    pub columns: Divisor<u32>,
+    /// Pixels in an image, and in a chunk.
+    pub pixels: u32,
+    pub chunk: u32,
+    /// Vectors in a tile, which has a thread for each in each of its `rows`.
+    pub tile: Divisor<u32>,
+    pub rows: u32,
+    pub epsilon: f32,
+    pub activation: Activation,
+    /// Whether every pixel is whole, aligned vectors.
+    pub vectorized: bool,
+}
+
+/// A thread's vector of channels, and its pixels of a chunk.
+struct Share {
+    image: usize,
+    chunk: u32,
+    channel: usize,
+    count: u32,
+    row: u32,
+}
+
+impl Params {
+    fn chunks(&self) -> u32 {
+        self.items.sizes[0].value() as u32
+    }
+
+    fn moments(&self, image: usize, chunk: u32, channel: usize) -> Global<Moments> {
+        self.moments
+            .of()
+            .at((image * (self.chunks() as usize + 1) + chunk as usize) * self.channels + channel)
+    }
+
+    fn chunk_pixels(&self, chunk: u32) -> u32 {
+        self.chunk.min(self.pixels - chunk * self.chunk)
+    }
+
+    fn share<T: Float>(&self, item: usize) -> Share {
+        let ((image, [chunk, _], tile), (row, vector)) =
+            (self.items.place(item), self.tile.div_rem(thread::index()));
+        let channel = (tile * self.tile.value() as usize + vector as usize) * T::PER_VECTOR;
+        let count = if row < self.rows { remaining(channel, self.channels, T::PER_VECTOR as u32) } else { 0 };
+        Share { image, chunk, channel, count, row }
+    }
+
+    /// Has `visit` take the vector of each of a thread's pixels.
+    fn for_each<T: Float>(&self, share: &Share, mut visit: impl FnMut([u32; 2], Widened)) {
+        let (start, rows) = ((share.chunk * self.chunk) as usize, self.rows as usize);
+        let end = start + self.chunk_pixels(share.chunk) as usize;
+        for first in every(start + share.row as usize, BURST * rows, end) {
+            thread::keep_rolled();
+            let pixel = |i: usize| -> [u32; 2] {
+                self.columns.div_rem((first + i * rows).min(end - 1) as u32).into()
+            };
+            let loaded: [Vector<T>; BURST] = array::from_fn(|i| {
+                vectors::load(
+                    self.input.at(share.image, pixel(i), share.channel),
+                    share.count,
+                    self.vectorized,
+                )
+            });
+            for i in 0..BURST {
+                if first + i * rows < end {
+                    visit(pixel(i), widen(loaded[i]));
+                }
+            }
+        }
+    }
+
+    /// What the deviations of a `channel` are multiplied by, and its bias.
+    fn affine<T: Float>(&self, channel: usize, variance: f32) -> [f32; 2] {
+        let [weight, bias] = [self.weight, self.bias]
+            .map(|it| T::from_word(load_bits::<T>(it.of().at(channel), it.is_some()), 0));
+        [reciprocal_sqrt(variance + self.epsilon) * if self.weight.is_some() { weight } else { 1.0 }, bias]
+    }
+}
+
+/// The moments of a whole from `count` parts, each with its share of the elements. `total` adds up over the threads
+/// that each take every `step`th part from `first`.
+fn merged(
+    [first, step, count]: [usize; 3],
+    part: impl Fn(usize) -> (f32, Moments),
+    total: impl Fn(f32) -> f32,
+) -> Moments {
+    // The shares add up to 1 only roughly, which would show in a mean far from 0.
+    let (pivot, parts) = (part(0).1[0], || every(first, step, count).map(&part));
+    let mean = pivot + total(parts().fold(0.0, |sum, (share, [mean, _])| fma(share, mean - pivot, sum)));
+    let add = |sum: f32, (share, [own, variance]): (f32, Moments)| {
+        fma(share * (own - mean), own - mean, fma(share, variance, sum))
+    };
+    [mean, total(parts().fold(0.0, add))]
+}
+
+fn channel_moments<T: Float>(params: &Params) {
+    let shared = |thread: u32, i: u32| Shared::<Moments>::base().at(thread * T::PER_VECTOR as u32 + i);
+    thread::await_inputs();
+    for item in block_items(params.items.count) {
+        let (share, mut seen, mut means, mut squares) = (params.share::<T>(item), 0.0, [0.0; 8], [0.0; 8]);
+        // This is Welford's method, which does not cancel.
+        params.for_each::<T>(&share, |_, x| {
+            seen += 1.0;
+            let inverse = reciprocal(seen);
+            for i in 0..T::PER_VECTOR {
+                let deviation = x[i] - means[i];
+                means[i] = fma(deviation, inverse, means[i]);
+                squares[i] = fma(deviation, x[i] - means[i], squares[i]);
+            }
+        });
+        let inverse = reciprocal(f32::max(seen, 1.0));
+        (0..T::PER_VECTOR)
+            .for_each(|i| shared(thread::index(), i as u32).store([means[i], squares[i] * inverse]));
+        thread::sync_block();
+        let (pixels, tile) = (params.chunk_pixels(share.chunk), params.tile.value());
+        let first = params.items.place(item).2 * tile as usize * T::PER_VECTOR;
+        let (each, longer, inverse) = (pixels / params.rows, pixels % params.rows, reciprocal(pixels as f32));
+        let channels = remaining(first, params.channels, tile * T::PER_VECTOR as u32);
+        for own in every(thread::index() as usize, THREADS as usize, channels as usize) {
+            let part = |row: usize| {
+                let count = each + u32::from((row as u32) < longer);
+                (count as f32 * inverse, shared(row as u32 * tile, own as u32).load())
+            };
+            let moments = merged([0, 1, params.rows.min(pixels) as usize], part, |sum| sum);
+            params.moments(share.image, share.chunk, first + own).store(moments);
+        }
+        thread::sync_block();
+    }
+}
+
+/// A block takes one group of one image.
+fn group_moments(params: &Params) {
+    let (me, channels) = (thread::index() as usize, params.group_channels.value() as usize);
+    let inverse = reciprocal(params.pixels as f32 * channels as f32);
+    admit_and_await();
+    for item in block_items(params.images * params.groups.value()) {
+        let (image, group) = params.groups.div_rem(item);
+        let part = |index: usize| {
+            let (chunk, own) = params.group_channels.div_rem(index as u32);
+            let moments = params.moments(image, chunk, group * channels + own as usize).load();
+            (params.chunk_pixels(chunk) as f32 * inverse, moments)
+        };
+        let parts = [me, MERGE_THREADS as usize, params.chunks() as usize * channels];
+        let moments = merged(parts, part, Reduce::<32>::sum);
+        for own in every(me, MERGE_THREADS as usize, channels) {
+            params.moments(image, params.chunks(), group * channels + own).store(moments);
+        }
+    }
+}
+
+fn normalize<T: Float>(params: &Params) {
+    thread::await_inputs();
+    for item in block_items(params.items.count) {
+        // The input's end was read last, so it is the likeliest to be in L2.
+        let share = params.share::<T>(params.items.count - 1 - item);
+        let terms: [_; 8] = array::from_fn(|i| {
+            let channel = (share.channel + i % T::PER_VECTOR).min(params.channels - 1);
+            let [mean, variance] = params.moments(share.image, params.chunks(), channel).load();
+            (mean, params.affine::<T>(channel, variance))
+        });
+        params.for_each::<T>(&share, |pixel, x| {
+            let mut y: Widened = array::from_fn(|i| fma(x[i] - terms[i].0, terms[i].1[0], terms[i].1[1]));
+            params.activation.apply(&mut y[..T::PER_VECTOR]);
+            let target = params.output.at::<T>(share.image, pixel, share.channel);
+            vectors::store(target, Vector::from_fn(|i| y[i]), share.count, params.vectorized);
+        });
+    }
+}
+
+fn naive<T: Float>(params: &Params) {
+    let channels = params.group_channels.value() as usize;
+    for item in thread_items(params.images * params.groups.value()) {
+        let (image, group) = params.groups.div_rem(item);
+        let x = |pixel: u32, channel: usize| {
+            params.input.at::<T>(image, params.columns.div_rem(pixel).into(), channel).load().to_f32()
+        };
+        let (own, inverse) =
+            (group * channels..(group + 1) * channels, reciprocal(params.pixels as f32 * channels as f32));
+        let mean_of = |term: &dyn Fn(f32) -> f32| {
+            compensated_sum(
+                (0..params.pixels)
+                    .map(|pixel| compensated_sum(own.clone().map(|channel| term(x(pixel, channel))))),
+            )
+        };
+        let mean = mean_of(&|x| x * inverse);
+        let variance = mean_of(&|x| (x - mean) * inverse * (x - mean));
+        for channel in own.clone() {
+            let [scale, bias] = params.affine::<T>(channel, variance);
+            for pixel in 0..params.pixels {
+                let mut y = [fma(x(pixel, channel) - mean, scale, bias)];
+                params.activation.apply(&mut y);
+                params
+                    .output
+                    .at(image, params.columns.div_rem(pixel).into(), channel)
+                    .store(T::from_f32(y[0]));
+            }
+        }
+    }
+}
+
+kernels! {
+    /// A block for each tile of each chunk.
+    pub static CHANNEL_MOMENTS: Params = group_norm_channels<T in [f16, bf16, f32]> {
+        body: channel_moments::<T>, targets: Both, threads: THREADS, blocks_per_sm: 3,
+        shared_bytes: THREADS as usize * size_of::<[Moments; 8]>(),
+    }
+    /// A block for each group.
+    pub static GROUP_MOMENTS: Params = group_norm_groups<T in [f32]> {
+        body: group_moments, targets: Both, threads: MERGE_THREADS, blocks_per_sm: 1, shared_bytes: size_of::<Partials>(),
+    }
+    /// A block for each tile of each chunk.
+    pub static NORMALIZE: Params = group_norm<T in [f16, bf16, f32]> {
+        body: normalize::<T>, targets: Both, threads: THREADS, blocks_per_sm: 2, shared_bytes: 0,
+    }
+    /// A thread for each group.
+    pub static NAIVE: Params = group_norm_naive<T in [f16, bf16, f32]> {
+        body: naive::<T>, targets: Portable, threads: NAIVE_THREADS, blocks_per_sm: 1, shared_bytes: 0,
+    }
+}
