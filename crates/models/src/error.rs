@@ -147,6 +147,15 @@ pub enum Error {
     #[non_exhaustive]
     Chat { path: PathBuf, cause: String },
 
+    /// A file is no picture that can be decoded, or is too large a one.
+    #[error("cannot use the image {path}: {cause}")]
+    #[non_exhaustive]
+    Image { path: PathBuf, cause: String },
+
+    /// A classifier was to run in INT8, but is no ResNet in floats.
+    #[error("only a ResNet can be quantized to INT8, and only once")]
+    NoInt8,
+
     /// An activation left the range of the type that the model runs in.
     #[error("the model's activations overflowed {element}")]
     #[non_exhaustive]

@@ -15,6 +15,7 @@
 
 pub mod architectures;
 mod checkpoint;
+mod classify;
 pub mod decoder;
 mod device;
 mod embed;
@@ -26,6 +27,7 @@ mod names;
 mod tokenizer;
 
 pub use checkpoint::Checkpoint;
+pub use classify::{Classifier, Label, Picture};
 pub use device::DeviceKind;
 pub use embed::{Embedder, TextEmbedding};
 pub use error::{Error, Result};
@@ -37,3 +39,7 @@ pub use generate::{
 #[cfg(doctest)]
 #[doc = include_str!("../../../docs/serving.md")]
 struct ServingPage;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/vision.md")]
+struct VisionPage;

@@ -1,8 +1,9 @@
 //! BERT's encoder, with the settings and tensor names of Hugging Face's `BertModel`.
 
-use ferrokern::{Activation, Attention, Embedding, Float, LayerNorm, Linear, Op, Stream, Tensor};
+use ferrokern::{Activation, Attention, Embedding, Float, Op, Stream, Tensor};
 
 use super::config;
+use super::layers::{Dense, Norm};
 use crate::tokenizer::known_id;
 use crate::{Checkpoint, Error, ModelFiles, Result};
 
@@ -137,59 +138,6 @@ impl<T: Float> Bert<T> {
             starts.push(i32::try_from(ids.len()).unwrap_or(i32::MAX));
         }
         Ok([ids, positions, starts])
-    }
-}
-
-struct Dense<T> {
-    weight: Tensor<T, 2>,
-    bias: Tensor<T, 1>,
-}
-
-impl<T: Float> Dense<T> {
-    /// Stacks `layers` of one shape, so that a single product gives all their outputs side by side.
-    fn load_stacked(
-        checkpoint: &Checkpoint,
-        stream: &Stream,
-        layers: &[String],
-        [outputs, inputs]: [usize; 2],
-    ) -> Result<Self> {
-        let (mut weight, mut bias) = (Vec::new(), Vec::new());
-        for layer in layers {
-            weight.extend(checkpoint.read::<T>(&format!("{layer}.weight"), &[outputs, inputs])?);
-            bias.extend(checkpoint.read::<T>(&format!("{layer}.bias"), &[outputs])?);
-        }
-        let outputs = bias.len();
-        Ok(Self {
-            weight: stream.upload(&weight, [outputs, inputs])?,
-            bias: stream.upload(&bias, [outputs])?,
-        })
-    }
-
-    fn of<'a>(&'a self, input: &'a Tensor<T, 2>) -> Linear<'a, T, 2> {
-        Linear::new(input, &self.weight).bias(&self.bias)
-    }
-}
-
-struct Norm<T> {
-    weight: Tensor<T, 1>,
-    bias: Tensor<T, 1>,
-    epsilon: f32,
-}
-
-impl<T: Float> Norm<T> {
-    fn load(
-        checkpoint: &Checkpoint,
-        stream: &Stream,
-        name: &str,
-        width: usize,
-        epsilon: f32,
-    ) -> Result<Self> {
-        let vector = |part| checkpoint.upload(stream, &format!("{name}.{part}"), [width]);
-        Ok(Self { weight: vector("weight")?, bias: vector("bias")?, epsilon })
-    }
-
-    fn of<'a>(&'a self, input: &'a Tensor<T, 2>) -> LayerNorm<'a, T, 2> {
-        LayerNorm::new(input, &self.weight).bias(&self.bias).epsilon(self.epsilon)
     }
 }
 

@@ -61,7 +61,7 @@ pub(super) fn finish(config: Settings, harmless: &[&str]) -> Result<()> {
 }
 
 /// The setting `name`, which must be one of `expected`.
-pub(super) fn one_of(config: &mut Settings, name: &str, expected: &[&str]) -> Result<String> {
+pub(crate) fn one_of(config: &mut Settings, name: &str, expected: &[&str]) -> Result<String> {
     let found: String = config.required(name)?;
     if expected.contains(&found.as_str()) {
         return Ok(found);

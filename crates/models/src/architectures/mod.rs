@@ -3,16 +3,23 @@
 mod bert;
 mod config;
 mod gpt2;
+mod layers;
 mod llama;
+mod resnet;
 mod rope;
+mod vision;
+mod vit;
 
 use std::sync::Arc;
 
 pub use bert::{Bert, Encoded};
-pub(crate) use config::model_type;
+pub(crate) use config::{model_type, one_of};
 use ferrokern::{Communicator, Float, Stream};
 pub use gpt2::Gpt2;
 pub use llama::{Llama, LlamaSettings};
+pub use resnet::{Part, ResNet, ResNetLayout};
+pub use vision::{ImageBatch, PIXEL_CHANNELS, Pixels};
+pub use vit::Vit;
 
 use crate::decoder::{Decoder, Quantization, Shard};
 use crate::{ModelFiles, Result};

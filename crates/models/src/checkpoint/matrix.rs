@@ -76,7 +76,8 @@ impl QuantizedMatrix {
         self.layout == Layout::BlockFp8 && self.block == self.shape.map(|len| len.min(FP8_BLOCK))
     }
 
-    /// The values and the scales of such `parts`, which have one shape, one after another. The host holds one at a time.
+    /// The values and the scales of such `parts`, which have one shape, one after another. The host holds one at a
+    /// time.
     pub fn load_block_scaled(stream: &Stream, parts: &[Self]) -> Result<(Tensor<e4m3, 3>, Tensor<f32, 3>)> {
         let (shape @ [n, k], count) = (parts[0].shape, parts.len());
         let [down, across] = shape.map(|len| len.div_ceil(FP8_BLOCK));

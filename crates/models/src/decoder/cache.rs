@@ -113,7 +113,8 @@ impl<T: Float> PagedCache<T> {
         }
     }
 
-    /// The same under latent attention: `rope` also normalises each token's `latent` row with `weight`, and rotates its key.
+    /// The same under latent attention: `rope` also normalises each token's `latent` row with `weight`, and rotates its
+    /// key.
     pub fn rotate_and_append_latent<'a>(
         &'a mut self,
         stream: &Stream,

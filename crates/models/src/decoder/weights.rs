@@ -83,8 +83,8 @@ impl<'a> Loader<'a> {
         self.matrix(name, shape).and_then(|weight| self.quantized(name, Projection::transposed(weight)))
     }
 
-    /// One product of several `experts`, whose `parts` follow each other. It stays in its stored bits if they all have one
-    /// format.
+    /// One product of several `experts`, whose `parts` follow each other. It stays in its stored bits if they all have
+    /// one format.
     pub(crate) fn experts<T: Float>(
         &mut self,
         experts: usize,
@@ -109,7 +109,8 @@ impl<'a> Loader<'a> {
         Ok(ExpertProjection { experts, weights, bias: None })
     }
 
-    /// The same from a matrix of floats for each expert, `[inputs, outputs · parts]`, in which the parts' columns alternate.
+    /// The same from a matrix of floats for each expert, `[inputs, outputs · parts]`, in which the parts' columns
+    /// alternate.
     pub(crate) fn transposed_experts<T: Float>(
         &mut self,
         names: &[String],

@@ -1,6 +1,7 @@
 //! Tiny random models, written to temporary folders and run on the simulator.
 
 mod checkpoint;
+mod classifiers;
 mod command;
 mod decoders;
 mod errors;

@@ -1,5 +1,6 @@
 //! The command line: one module for each command, and one for their input.
 
+mod classify;
 mod embed;
 mod generate;
 mod input;
@@ -16,6 +17,7 @@ use ferrokern_models::{DeviceKind, ModelFiles};
 #[derive(Parser)]
 #[command(version)]
 enum Command {
+    Classify(classify::Classify),
     Embed(embed::Embed),
     Generate(generate::Generate),
 }
@@ -46,6 +48,7 @@ fn main() -> ExitCode {
         unsafe { std::env::set_var("NCCL_P2P_DIRECT_DISABLE", "1") };
     }
     let result = match command {
+        Command::Classify(classify) => classify.run(&mut io::stdout().lock()),
         Command::Embed(embed) => embed.run(&mut io::stdout().lock()),
         Command::Generate(generate) => generate.run(&mut io::stdout().lock()),
     };
