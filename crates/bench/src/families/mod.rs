@@ -7,9 +7,11 @@ mod decode;
 mod elementwise;
 mod experts;
 mod gemm;
+mod images;
 mod layout;
 mod mla;
 mod quantized;
+mod resnet;
 mod rope;
 mod rows;
 mod sample;
@@ -31,9 +33,11 @@ pub fn find(case: &Case) -> Found {
         elementwise::find,
         experts::find,
         gemm::find,
+        images::find,
         layout::find,
         mla::find,
         quantized::find,
+        resnet::find,
         rope::find,
         rows::find,
         sample::find,
@@ -81,6 +85,10 @@ mod tests {
             // Eight queries and six pages.
             ("serve/TYPE/2x1x64/2x1x32+1x6x20", 2 * 1024 + 2 * 6144, Some(512.0 * (63.0 + 102.0))),
             ("mla/TYPE/1x2x5/prefill", 2 * 1920 + 2 * 1280, Some(16000.0)),
+            ("conv2d/TYPE/1x4x4x3x8x3x2", 48 + 216 + 32, Some(1728.0)),
+            ("conv2d/TYPE/1x4x4x8x8x3x1/depthwise", 128 + 72 + 128, Some(2304.0)),
+            ("group_norm_silu/TYPE/1x2x2x64", 2 * 256 + 2 * 64, None),
+            ("max_pool/TYPE/1x4x4x8", 128 + 32, None),
             ("rope_append/TYPE/3x4x2x16", 2 * 3 * 8 * 16, None),
             ("sample/TYPE/2x300/argmax", 600, None),
             ("sample/TYPE/2x300/top_k_top_p", 600, None),

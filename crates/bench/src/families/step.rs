@@ -128,7 +128,7 @@ fn check<T: Float>(
     Ok(())
 }
 
-fn relative_distance(actual: &[f32], expected: &[f32]) -> f64 {
+pub fn relative_distance(actual: &[f32], expected: &[f32]) -> f64 {
     let error: f64 = actual.iter().zip(expected).map(|(a, b)| f64::from(a - b).powi(2)).sum();
     (error / expected.iter().map(|&b| f64::from(b).powi(2)).sum::<f64>()).sqrt()
 }
