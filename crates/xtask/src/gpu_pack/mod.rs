@@ -47,6 +47,8 @@ enum Part {
     Logits,
     /// The check of a real language model's tokens, for `run generations`.
     Generations,
+    /// The check of a real classifier's labels, for `run labels`.
+    Labels,
     /// A language model's perplexity with an FP8 cache, for `run perplexity`.
     Perplexity,
     /// The check of a language model's batch invariance, for `run invariance`.
@@ -74,6 +76,7 @@ impl Part {
             Self::Embeddings => ("example", "check_embeddings"),
             Self::Logits => ("example", "check_decoding"),
             Self::Generations => ("example", "check_generations"),
+            Self::Labels => ("example", "check_labels"),
             Self::Perplexity => ("example", "perplexity"),
             Self::Invariance => ("example", "check_invariance"),
             Self::Models => ("bin", "ferrokern-models"),
