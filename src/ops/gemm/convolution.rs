@@ -214,9 +214,9 @@ impl Implicit {
         let (Memory { a_rows, stages, stage_bytes, bytes }, width) =
             (Memory::new(shape, tiling), tiling.width);
         let (input, im2col) = self.input_boxes(a_rows);
-        let output = output_boxes(problem).filter(|_| problem.epilogue.output_factor == 0.0);
+        let output = output_boxes(problem);
         let a = BoxLayout { box_rows: a_rows, step_k: self.step_k(), ..Default::default() };
-        let streamed = (shape.rows <= 2 * tiling.rows as usize).into();
+        let streamed = tiling.reads_b_once(shape).into();
         let params = sm90::Params {
             a_maps: [launcher.im2col_map(&input, im2col)?, TensorMap::default()],
             b_maps: [launcher.tensor_map(&self.filter_boxes(width))?, TensorMap::default()],
@@ -238,8 +238,7 @@ impl Implicit {
             Format::I8 => [&kernels::I8_SM90_64, &kernels::I8_SM90_128],
             _ => [&kernels::SM90_64, &kernels::SM90_128],
         };
-        // Launch the fewest blocks that need no more waves.
-        let blocks = schedule.tiles.count.div_ceil(schedule.tiles.count.div_ceil(shape.sm_count));
+        let blocks = tiling.clusters(schedule.tiles.count, shape.sm_count);
         let launch = launcher.blocks_of(
             kernels[usize::from(tiling.rows > CONSUMER_ROWS)],
             self.call.kind,

@@ -47,7 +47,8 @@ pub fn output_boxes(Problem { epilogue, batches: [outer, inner], .. }: &Problem)
     let (output, sizes) = (&epilogue.output, [epilogue.columns, epilogue.rows, *inner, *outer]);
     let strides = [output.row_stride, output.batch_strides[1], output.batch_strides[0]];
     let spec = spec(output.address.0, 2, sizes, strides, BUFFER_BYTES / ROW_BYTES);
-    (!output.is_f32 && epilogue.columns.is_multiple_of(8) && spec.is_addressable()).then_some(spec)
+    let is_16_bit = !output.is_f32 && epilogue.output_factor == 0.0;
+    (is_16_bit && epilogue.columns.is_multiple_of(8) && spec.is_addressable()).then_some(spec)
 }
 
 pub fn can_address(call: &Call) -> bool {
@@ -149,14 +150,12 @@ impl Setup {
         let (problem, output) = (&call.problem, output_boxes(&call.problem));
         let is_unaligned = output.is_none() && !problem.epilogue.output.is_f32;
         launcher.slow_if(is_unaligned && problem.a.rows > FEW_ROWS, &slow_path::UNALIGNED_PRODUCT);
-        let waves = tiles.div_ceil(launcher.properties().sm_count / tiling.cluster.blocks());
         Ok(Self {
             b: cut(call, &problem.b, b, [tiling.width, tiling.atoms], launcher)?,
             output,
             width: tiling.width,
             is_tall: tiling.rows > CONSUMER_ROWS,
-            // Launch the fewest clusters that need no more waves. Even waves share their operands better in L2.
-            clusters: tiles.div_ceil(waves),
+            clusters: tiling.clusters(tiles, launcher.properties().sm_count),
         })
     }
 }
@@ -167,7 +166,7 @@ pub fn launch(call: &Call, shape: &Shape, tiling: &Tiling, launcher: &mut Launch
         epilogue.function_params = FunctionParams::new(problem.block_scaling);
     }
     let Memory { a_rows, stages, stage_bytes, bytes } = Memory::new(shape, tiling);
-    let &Tiling { rows, cluster, atoms, buffers, .. } = tiling;
+    let &Tiling { cluster, atoms, buffers, .. } = tiling;
     let multicast = (cluster == Cluster::SharingA).into();
     let a = BoxLayout { rows: shape.rows as u32, multicast, ..Default::default() };
     let b = BoxLayout {
@@ -175,8 +174,7 @@ pub fn launch(call: &Call, shape: &Shape, tiling: &Tiling, launcher: &mut Launch
         rows: shape.columns as u32,
         paired: epilogue.gated.into(),
         multicast: (cluster == Cluster::SharingB).into(),
-        // Tiles of one column run together, so a few rows of tiles still read B only once.
-        streamed: (shape.rows <= 2 * rows as usize && shape.matrices() == 1).into(),
+        streamed: tiling.reads_b_once(shape).into(),
         ..a
     };
     let (a, a_maps) = cut(call, &problem.a, a, [a_rows, atoms], launcher)?;

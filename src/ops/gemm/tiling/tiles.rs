@@ -165,6 +165,16 @@ impl Tiling {
         [rows.div_ceil((self.rows * down) as usize), columns.div_ceil((self.width * across) as usize)]
     }
 
+    /// The fewest persistent clusters that take `tiles` in no more waves. Even waves share their operands better in L2.
+    pub(crate) fn clusters(&self, tiles: u32, sm_count: u32) -> u32 {
+        tiles.div_ceil(tiles.div_ceil(sm_count / self.cluster.blocks()))
+    }
+
+    /// Tiles of one column run together, so a few rows of tiles still read B only once.
+    pub(crate) fn reads_b_once(&self, shape: &Shape) -> bool {
+        shape.rows <= 2 * self.rows as usize && shape.matrices() == 1
+    }
+
     pub(crate) fn partition(&self, shape: &Shape) -> Partition {
         let tile = [self.rows, self.width >> u32::from(shape.gated && self.splits == 1)];
         let (steps, group_rows) = (self.steps(shape) as u32, self.group_rows.max(1));
