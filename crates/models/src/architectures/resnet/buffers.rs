@@ -57,13 +57,12 @@ impl<E: Element> Buffers<E> {
     ) -> Result<()> {
         for (index, layer) in layers.iter().enumerate() {
             self.contents[layer.output] = (layer.output_shape(self.contents[layer.input].0), index + 1);
-            let (contents, mut views) = (self.contents, Vec::new());
-            for (tensor, (shape, _)) in self.tensors.iter_mut().zip(contents) {
-                views.push(Some(tensor.view_mut().slice(0, ..len(shape)).and_then(|it| it.reshape(shape))));
+            let (contents, mut views) = (self.contents, [const { None }; BUFFERS]);
+            for ((view, tensor), (shape, _)) in views.iter_mut().zip(&mut self.tensors).zip(contents) {
+                *view = Some(tensor.view_mut().slice(0, ..len(shape))?.reshape(shape)?);
             }
             let mut take = |buffer: usize| views[buffer].take().expect("a layer's buffers differ");
-            let (input, output, residual) =
-                (take(layer.input)?, take(layer.output)?, layer.residual.map(take).transpose()?);
+            let (input, output, residual) = (take(layer.input), take(layer.output), layer.residual.map(take));
             let sources = [layer.input, layer.residual.unwrap_or(PIXELS)].map(|buffer| contents[buffer].1);
             launch(
                 index,

@@ -43,12 +43,10 @@ impl<T: Float> ResNet<T> {
         let (layers, mut stored) = (layout.layers(), Vec::new());
         for layer in &layers {
             let own = layer.part.map(|part| filters(part, layer.filters)).transpose()?;
-            stored.push(
-                own.map(|it| {
-                    it.pad_channels(layer.filters[1].max(PIXEL_CHANNELS * usize::from(layer.input == PIXELS)))
-                })
-                .transpose()?,
-            );
+            stored.push(match own {
+                Some(first) if layer.input == PIXELS => Some(first.pad_channels(PIXEL_CHANNELS)?),
+                other => other,
+            });
         }
         let uploaded = each(&stored, |it| it.upload(stream))?;
         Ok(Self { layers, stored, precision: Precision::Float(uploaded), head: Arc::new(head) })
