@@ -10,6 +10,7 @@ use super::PACKED;
 use super::batch::{Batch, Cache, Case, starts};
 use super::caches::{assert_reported, vector};
 use super::properties::{cases, log_sums_agree};
+use super::serving::replay_over;
 use crate::support::bench::{Bench, operations};
 use crate::support::{Outcome, Placement, Rig, Samples, Suite, assert_all, bits, floats};
 
@@ -175,21 +176,8 @@ fn chunks_are_invariant(rig: &Rig, [dim, value_dim]: [usize; 2]) -> Outcome {
 }
 
 fn latent_graph_serves_every_batch(rig: &Rig) -> Outcome {
-    let mut batch = Batch::<bf16>::new(rig, serving(&[(2, 600); 2], 16))?;
-    let (mut list, mut output) = (WorkList::new(&rig.stream, &batch.op())?, rig.stream.zeros(batch.shape)?);
-    let graph = rig.stream.capture(|stream| {
-        list.update(stream, &batch.op())?;
-        batch.op().work_list(&list).launch(stream, &mut output)
-    })?;
-    for (queries, keys) in [([1, 1], [600, 5]), ([0, 0], [9, 9]), ([0, 5], [0, 90])] {
-        rig.stream.write(&mut batch.query_starts, &starts(&queries))?;
-        rig.stream.write(&mut batch.lengths, &keys)?;
-        let reference = batch.op().reference(&rig.stream, &output)?;
-        graph.replay()?;
-        let comparison = reference.compare(&rig.stream.download(&output)?)?;
-        assert!(comparison.passed(), "{queries:?} over {keys:?}: {comparison}");
-    }
-    Ok(())
+    let batches = [([1, 1], [600, 5]), ([0, 0], [9, 9]), ([0, 5], [0, 90])];
+    replay_over(rig, serving(&[(2, 600); 2], 16), &batches)
 }
 
 fn latent_bad_indices(rig: &Rig) -> Outcome {

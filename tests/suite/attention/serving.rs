@@ -99,21 +99,26 @@ fn an_empty_call_takes_a_list(rig: &Rig) -> Outcome {
 }
 
 fn one_graph_serves_every_batch(rig: &Rig) -> Outcome {
-    let mut batch = Batch::<bf16>::new(rig, Case::serving(&[(20, 1200); 3], [2, 1], 64))?;
-    let (mut list, mut output) = (WorkList::new(&rig.stream, &batch.op())?, rig.stream.zeros(batch.shape)?);
-    let graph = rig.stream.capture(|stream| {
-        list.update(stream, &batch.op())?;
-        batch.op().work_list(&list).launch(stream, &mut output)
-    })?;
     let batches = [
         ([1, 1, 1], [1200, 5, 70]),
         ([60, 0, 0], [1100, 0, 0]),
         ([0; 3], [9; 3]),
         ([9, 50, 1], [1200, 50, 900]),
     ];
+    replay_over(rig, Case::serving(&[(20, 1200); 3], [2, 1], 64), &batches)
+}
+
+/// Captures a call within the bounds of `case`, and checks its replay on each of `batches` of queries and keys.
+pub fn replay_over<const N: usize>(rig: &Rig, case: Case, batches: &[([usize; N], [i32; N])]) -> Outcome {
+    let mut batch = Batch::<bf16>::new(rig, case)?;
+    let (mut list, mut output) = (WorkList::new(&rig.stream, &batch.op())?, rig.stream.zeros(batch.shape)?);
+    let graph = rig.stream.capture(|stream| {
+        list.update(stream, &batch.op())?;
+        batch.op().work_list(&list).launch(stream, &mut output)
+    })?;
     for (queries, keys) in batches {
-        rig.stream.write(&mut batch.query_starts, &starts(&queries))?;
-        rig.stream.write(&mut batch.lengths, &keys)?;
+        rig.stream.write(&mut batch.query_starts, &starts(queries))?;
+        rig.stream.write(&mut batch.lengths, keys)?;
         let reference = batch.op().reference(&rig.stream, &output)?;
         graph.replay()?;
         let comparison = reference.compare(&rig.stream.download(&output)?)?;

@@ -4,15 +4,14 @@ use std::fs;
 
 use ferrokern::{Arch, Device, bf16, f16};
 use ferrokern_models::architectures::load_decoder;
-use ferrokern_models::decoder::{Chunk, Limits};
-use ferrokern_models::{Error, Generator, ModelFiles};
+use ferrokern_models::{Error, ModelFiles};
 use serde_json::json;
 
 use super::command::command;
 use super::fixtures::{Case, path, read_weights};
-use super::forward::{error_from, logits_at, tolerance};
+use super::forward::{error_from, logits_at, mixed_step_logits, tolerance};
 use super::parallel::parallel_logits;
-use super::{invariance, load, text, with_tokenizer};
+use super::{invariance, load, with_tokenizer};
 use crate::command::assert_refuses;
 use crate::errors::assert_fails;
 use crate::tiny::TinyModel;
@@ -101,22 +100,10 @@ fn two_and_four_ranks_give_the_logits_and_the_tokens_of_one() {
     }
 }
 
-/// The text is there twice: one copy decodes while the other prefills.
 #[test]
 fn a_mixed_step_over_either_latent_cache() {
     for (has_fp8_cache, expected) in [(false, 0.0..tolerance::<f16>()), (true, 0.004..0.1)] {
-        let (model, stream, ids) =
-            (copy("deepseek-v3-wide"), Device::simulated(Arch::Sm90).stream().unwrap(), text(18));
-        let generator = Generator::<f16>::load(&ModelFiles::open(model.folder()).unwrap(), &stream).unwrap();
-        let generator = if has_fp8_cache { generator.fp8_cache().unwrap() } else { generator };
-        let mut batch =
-            generator.batch(Limits { sequences: 2, step_tokens: 32, context: 18, cache_tokens: 64 }).unwrap();
-        let mixed = [Chunk::new(&ids[..17], 0, &[2, 1]), Chunk::new(&ids[17..], 17, &[3, 0])];
-        for chunks in [&[Chunk::new(&ids[..17], 0, &[3, 0])][..], &mixed] {
-            batch.load(chunks).and_then(|step| batch.replay(step)).unwrap();
-        }
-        let logits = stream.download(batch.logits()).unwrap();
-        let rows = Vec::from_iter(logits.chunks(logits.len() / 2).map(Vec::from));
+        let rows = mixed_step_logits(copy("deepseek-v3-wide").folder(), has_fp8_cache);
         let error = error_from(&rows, &case("deepseek-v3-wide").logits[3..]);
         assert!(expected.contains(&error), "off by {error}");
     }

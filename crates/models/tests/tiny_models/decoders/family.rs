@@ -1,14 +1,14 @@
 //! Mistral, Qwen2, Qwen3 and Gemma 3, against transformers.
 
-use ferrokern::{Arch, Device, Float, bf16, f16};
+use ferrokern::{Arch, Float, bf16, f16};
+use ferrokern_models::Error;
 use ferrokern_models::decoder::Quantization::{Fp8, Int4, Int8};
-use ferrokern_models::decoder::{Chunk, Limits, Sampling};
-use ferrokern_models::{Error, Generator, ModelFiles};
+use ferrokern_models::decoder::Sampling;
 use serde_json::{Value, json};
 
 use super::command::command;
 use super::fixtures::{Case, saved};
-use super::forward::{error_from, quantized_logits, tolerance};
+use super::forward::{error_from, mixed_step_logits, quantized_logits, tolerance};
 use super::{generate, invariance, load, text};
 use crate::errors::assert_fails;
 
@@ -47,25 +47,13 @@ fn quantized_weights_move_the_logits_as_far_as_their_rounding() {
     }
 }
 
-/// The text is there twice: one copy decodes while the other prefills.
 #[test]
 fn a_mixed_step_over_either_cache_keeps_each_layer_s_window() {
     for (case, has_fp8_cache, expected) in ["mistral", "gemma3-multimodal"].into_iter().flat_map(|name| {
         [(Case::of(name), false, 0.0..tolerance::<f16>()), (Case::of(name), true, 0.004..0.1)]
     }) {
-        let (model, stream, ids) =
-            (case.checkpoint(), Device::simulated(Arch::Sm90).stream().unwrap(), text(18));
-        let generator = Generator::<f16>::load(&ModelFiles::open(model.folder()).unwrap(), &stream).unwrap();
-        let generator = if has_fp8_cache { generator.fp8_cache().unwrap() } else { generator };
-        let mut batch =
-            generator.batch(Limits { sequences: 2, step_tokens: 32, context: 18, cache_tokens: 64 }).unwrap();
-        let mixed = [Chunk::new(&ids[..17], 0, &[2, 1]), Chunk::new(&ids[17..], 17, &[3, 0])];
-        for chunks in [&[Chunk::new(&ids[..17], 0, &[3, 0])][..], &mixed] {
-            batch.load(chunks).and_then(|step| batch.replay(step)).unwrap();
-        }
-        let logits = stream.download(batch.logits()).unwrap();
         let error =
-            error_from(&Vec::from_iter(logits.chunks(logits.len() / 2).map(Vec::from)), &case.logits[3..]);
+            error_from(&mixed_step_logits(case.checkpoint().folder(), has_fp8_cache), &case.logits[3..]);
         assert!(expected.contains(&error), "{} is off by {error}", case.model);
     }
 }

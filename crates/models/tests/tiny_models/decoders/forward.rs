@@ -5,9 +5,9 @@ use std::path::Path;
 use std::sync::Arc;
 
 use ferrokern::{Arch, Device, Float, Stream, bf16, f16};
-use ferrokern_models::ModelFiles;
 use ferrokern_models::architectures::load_decoder;
-use ferrokern_models::decoder::{Decoder, Quantization, Sampling, Sequence};
+use ferrokern_models::decoder::{Chunk, Decoder, Limits, Quantization, Sampling, Sequence};
+use ferrokern_models::{Generator, ModelFiles};
 use serde_json::json;
 
 use super::reference::{self, Logits, greedy};
@@ -287,4 +287,19 @@ fn sampling_follows_its_seed_and_its_filters() {
     for narrow in [hot.top_k(1), hot.top_p(0.0), hot.min_p(1.0)] {
         assert_eq!(tokens(narrow), likeliest);
     }
+}
+
+/// The logits of a step in which the text is there twice: one copy decodes while the other prefills.
+pub fn mixed_step_logits(folder: &Path, has_fp8_cache: bool) -> Vec<Vec<f32>> {
+    let (stream, ids) = (Device::simulated(Arch::Sm90).stream().unwrap(), text(18));
+    let generator = Generator::<f16>::load(&ModelFiles::open(folder).unwrap(), &stream).unwrap();
+    let generator = if has_fp8_cache { generator.fp8_cache().unwrap() } else { generator };
+    let mut batch =
+        generator.batch(Limits { sequences: 2, step_tokens: 32, context: 18, cache_tokens: 64 }).unwrap();
+    let mixed = [Chunk::new(&ids[..17], 0, &[2, 1]), Chunk::new(&ids[17..], 17, &[3, 0])];
+    for chunks in [&[Chunk::new(&ids[..17], 0, &[3, 0])][..], &mixed] {
+        batch.load(chunks).and_then(|step| batch.replay(step)).unwrap();
+    }
+    let logits = stream.download(batch.logits()).unwrap();
+    Vec::from_iter(logits.chunks(logits.len() / 2).map(Vec::from))
 }
