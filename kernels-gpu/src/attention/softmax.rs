@@ -45,6 +45,12 @@ impl Softmax {
     /// Updates the row max and rescales the row sum. Returns the output's rescale factor.
     pub fn update_max<T: Float>(&mut self, scores: &[AccFragment], scale_log2: f32) -> [f32; 2] {
         let own = own_max(scores);
+        // In most steps no row's max moves. One vote finds that out, and spares the shuffles.
+        let lags = |half| self.may_lag::<T>(half, own[half], scale_log2);
+        if size_of::<T>() == 2 && warp::ballot(!(lags(0) & lags(1))) == 0 {
+            return [1.0; 2];
+        }
+        thread::keep_branch();
         let max = [0, 1].map(|half| {
             let largest = across_lanes(own[half], ROW_LANES, f32::max).max(self.max[half]);
             if self.may_lag::<T>(half, largest, scale_log2) { self.max[half] } else { largest }
