@@ -124,9 +124,10 @@ def published_widths(common: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def write_checkpoint(config: Any, dtype: torch.dtype, folder: str) -> None:
+def write_checkpoint(config: Any, dtype: torch.dtype, folder: str, device: str) -> None:
     """The default weights are too small for attention to matter, and have no biases or gains."""
-    model = AutoModelForCausalLM.from_config(config)
+    with torch.device(device):
+        model = AutoModelForCausalLM.from_config(config)
     # Gemma's norms add one to their weights.
     gain = 0 if config.model_type.startswith("gemma") else 1
     for name, parameter in model.named_parameters():
@@ -167,15 +168,15 @@ def errors(logits: Tensor, exact: Tensor) -> tuple[float, float]:
 
 def holds(arguments: argparse.Namespace, name: str, config: Any, dtype: str, form: str | None) -> bool:
     torch.manual_seed(0)
-    ids = torch.randint(VOCABULARY, (PROMPT_TOKENS + STEPS,))
+    ids, device = torch.randint(VOCABULARY, (PROMPT_TOKENS + STEPS,)), "cuda" if arguments.device == "gpu" else "cpu"
     with tempfile.TemporaryDirectory() as scratch:
         folder = stored = f"{scratch}/floats"
-        write_checkpoint(config, DTYPES[dtype], folder)
+        write_checkpoint(config, DTYPES[dtype], folder, device)
         if form:
             name, stored, folder = f"{name} {form} ", f"{scratch}/quantized", f"{scratch}/dequantized"
             packers.write_twins(Path(scratch, "floats"), FORMATS[form], Path(stored), Path(folder))
-        exact = their_logits(folder, torch.float32, ids, "cpu")
-        theirs = errors(their_logits(folder, DTYPES[dtype], ids, "cuda" if arguments.device == "gpu" else "cpu"), exact)
+        exact = their_logits(folder, torch.float32, ids, device)
+        theirs = errors(their_logits(folder, DTYPES[dtype], ids, device), exact)
         logits = our_logits(arguments, stored, dtype, ids)
     if logits is None:
         print(f"{name:12}{dtype:5} FAILED: the example did")

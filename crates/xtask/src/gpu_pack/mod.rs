@@ -99,7 +99,7 @@ impl Part {
                 "workloads.py",
                 "compare.py",
             ],
-            Self::Logits => &["logits.py"],
+            Self::Logits => &["logits.py", "packers.py"],
             _ => &[],
         }
     }
