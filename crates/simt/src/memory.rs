@@ -101,6 +101,15 @@ impl<T> Global<T> {
     pub fn prefetch(self) {
         backend!(asm!("prefetch.global.L2 [{}];", in(reg64) self.address), ())
     }
+
+    /// Hopper: the same for so many `bytes` from here. They and the address are multiples of 16.
+    #[cfg_attr(not(target_arch = "nvptx64"), expect(unused_variables))]
+    pub fn prefetch_bytes(self, bytes: u32) {
+        backend!(
+            asm!("cp.async.bulk.prefetch.L2.global [{}], {};", in(reg64) self.address, in(reg32) bytes),
+            ()
+        )
+    }
 }
 
 impl<T: Copy> Global<T> {

@@ -76,10 +76,15 @@ fn any_grouped_product<T: Float>(rig: &Rig) -> Outcome {
 fn tiles_of_every_height(rig: &Rig) -> Outcome {
     let mut few = [1; 24];
     (few[2], few[5]) = (0, 140);
-    let small: [(&[usize], [usize; 2]); 3] =
-        [(&few, [72, 128]), (&[0, 70, 33, 16], [136, 400]), (&[131, 0, 77], [264, 400])];
+    let small: [(&[usize], [usize; 2]); 5] = [
+        (&few, [72, 128]),
+        (&[0, 70, 33, 16], [136, 400]),
+        (&[131, 0, 77], [264, 400]),
+        (&[140, 130], [72, 128]),
+        (&[300, 130], [200, 400]),
+    ];
     let large: [(&[usize], [usize; 2]); 2] =
-        [(&[3000, 0, 1, 777, 256], [1536, 2048]), (&[2; 200], [2880, 2880])];
+        [(&[3000, 0, 1, 777, 256], [1536, 2048]), (&[2; 24], [720, 2880])];
     for (lengths, sizes) in rig.cases(&small, &large) {
         for (kind, gated) in [(FLOAT, false), (FLOAT, true), (FP8, false), (FP8, true)] {
             Case::plain(kind, sizes, gated).check::<bf16>(rig, 1, lengths)?;

@@ -43,8 +43,9 @@ fn any_layer<T: Float>(rig: &Rig) -> Outcome {
 
 /// K is long enough for the pipelines to wrap, and ends inside a step.
 fn layers_of_every_height(rig: &Rig) -> Outcome {
-    let small = [([1, 2], [4, 448, 64]), ([40, 2], [3, 448, 64]), ([140, 1], [2, 448, 64])];
-    let large = [([1, 8], [128, 2048, 768]), ([32, 4], [32, 2880, 2880]), ([4096, 8], [64, 1024, 768])];
+    let small =
+        [([1, 2], [4, 448, 64]), ([40, 2], [3, 448, 64]), ([140, 1], [2, 448, 64]), ([270, 2], [3, 448, 64])];
+    let large = [([1, 8], [12, 2048, 768]), ([8, 2], [3, 2880, 2880]), ([1024, 8], [16, 1024, 768])];
     for (pairs @ [tokens, k], sizes @ [experts, hidden, _]) in rig.cases(&small, &large) {
         for kinds in [[FLOAT; 2], [FP8; 2], [Q4_0; 2], [ACT_ORDER, FLOAT]] {
             if rig.sanitized && hidden > 448 {

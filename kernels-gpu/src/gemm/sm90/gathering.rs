@@ -8,12 +8,12 @@ use core::marker::PhantomData;
 
 use ferrokern_simt::tma::{self, ROW_BYTES};
 use ferrokern_simt::warp::{self, LANES};
-use ferrokern_simt::{Scalar, Shared, copy, thread};
+use ferrokern_simt::{Address, Scalar, Shared, copy, thread};
 
 use super::params::Params;
 use super::producer::{Loader, Strided};
 use crate::gemm::problem::{Access, Operand};
-use crate::gemm::schedule::Work;
+use crate::gemm::schedule::{TileOrigin, Work};
 use crate::parts::fragment;
 use crate::parts::pipeline::Pipeline;
 use crate::parts::tile::{SharedTile, Tile};
@@ -33,6 +33,33 @@ pub struct Input {
     pub k: usize,
     /// Whether TMA loads it.
     pub has_boxes: bool,
+    pub next: NextWeights,
+}
+
+/// The weights of the next product. A tile prefetches its share once its own loads are under way, so that memory does
+/// not idle between the two kernels.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub struct NextWeights {
+    /// It may be null.
+    pub address: Address,
+    /// Bytes from one group's to the next's.
+    pub stride: usize,
+    /// Bytes for each column of this product's output, and for each lane of a tile's producer. Both are whole vectors.
+    pub shares: [u32; 2],
+}
+
+impl NextWeights {
+    fn prefetch(&self, work: Work) {
+        let ([per_column, per_lane], group) =
+            (self.shares, self.address.of::<u8>().at(work.batch[0] * self.stride));
+        if self.address.is_some() {
+            group
+                .at(work.origin.column * per_column as usize)
+                .at((warp::lane() * per_lane) as usize)
+                .prefetch_bytes(per_lane);
+        }
+    }
 }
 
 /// For a tile of up to 32 × `CHUNKS` rows of `E`. `PENDING` + 1 steps are in flight, so the pipeline needs
@@ -54,7 +81,13 @@ impl<E: Scalar, const CHUNKS: usize, const PENDING: usize> Loader for Gathering<
             (work.origin.row as u32 + chunk as u32 * LANES + warp::lane()).min(work.end_row as u32 - 1)
         };
         let sources = array::from_fn(|chunk| work.gather.source(row(chunk) as usize) as u32);
-        let boxes = Strided::new(params, &(), Work { batch: [0; 2], ..work });
+        // A cluster's second block may have no rows, and then takes a box that does not exist.
+        let row = if work.origin.row < work.end_row { work.origin.row } else { params.a.rows as usize };
+        let boxes = Strided::new(
+            params,
+            &(),
+            Work { batch: [0; 2], origin: TileOrigin { row, ..work.origin }, ..work },
+        );
         Self { boxes, input: *input, work, sources, element: PhantomData }
     }
 
@@ -62,8 +95,18 @@ impl<E: Scalar, const CHUNKS: usize, const PENDING: usize> Loader for Gathering<
 
     fn load<const IS_THIN: bool>(&self, params: &Params, steps: u32, pipeline: &mut Pipeline<u8>) {
         if self.input.has_boxes {
-            return self.boxes.load::<IS_THIN>(params, steps, pipeline);
+            self.boxes.load::<IS_THIN>(params, steps, pipeline)
+        } else {
+            self.gather(params, steps, pipeline)
         }
+        if IS_THIN {
+            self.input.next.prefetch(self.work);
+        }
+    }
+}
+
+impl<E: Scalar, const CHUNKS: usize, const PENDING: usize> Gathering<E, CHUNKS, PENDING> {
+    fn gather(&self, params: &Params, steps: u32, pipeline: &mut Pipeline<u8>) {
         const { assert!(PENDING < MOST_STEPS) };
         // The full barriers of the steps in flight, from the oldest.
         let mut barriers = [Shared::base(); MOST_STEPS];
@@ -86,13 +129,12 @@ impl<E: Scalar, const CHUNKS: usize, const PENDING: usize> Loader for Gathering<
             copy::commit();
         }
     }
-}
 
-impl<E: Scalar, const CHUNKS: usize, const PENDING: usize> Gathering<E, CHUNKS, PENDING> {
     /// Starts filling `target` with an `atom` of K. Rows past the tile's last repeat it, or keep stale data.
     fn fill(&self, target: Shared<u8>, atom: u32) {
         let (Self { input: Input { operand, k, .. }, work, .. }, lane) = (self, fragment::opaque_lane());
-        let (line, vector, rows) = (lane / VECTORS, lane % VECTORS, (work.end_row - work.origin.row) as u32);
+        let (line, vector, rows) =
+            (lane / VECTORS, lane % VECTORS, work.end_row.saturating_sub(work.origin.row) as u32);
         let (tile, atom_k) = (target.cast::<Tile<E, 8>>(), ROW_BYTES as usize / size_of::<E>());
         let column = atom as usize * atom_k + vector as usize * E::PER_VECTOR;
         if operand.access != Access::KMajor || (atom as usize + 1) * atom_k > *k {

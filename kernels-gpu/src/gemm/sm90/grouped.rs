@@ -3,13 +3,13 @@
 
 use core::cell::Cell;
 
-use ferrokern_simt::{Half, e4m3, thread, warp};
+use ferrokern_simt::{Half, cluster, e4m3, thread, warp};
 
 use super::boxes::{Axes, BoxLayout};
 use super::consumer::{Consumer, Dense, MainLoop};
 use super::decoding::{self, Decoding};
 use super::gathering::Gathering;
-pub use super::gathering::Input;
+pub use super::gathering::{Input, NextWeights};
 use super::params::{CONSUMER_ROWS, Params};
 use super::producer::Loader;
 use super::store::Output;
@@ -28,8 +28,10 @@ pub const LEAST_STAGES: u32 = 4;
 #[repr(C)]
 #[allow(missing_docs)]
 pub struct GroupedParams<B = ()> {
-    /// Its tiles have the kernel's full width, and its blocks form no clusters.
+    /// Its tiles have the kernel's full width. The tallest may share B in a cluster, whose rows are one of the list's tiles.
     pub params: Params,
+    /// Whether a consumer with no rows multiplies all the same. Blocks that keep pace read a weight together.
+    pub keeps_pace: bool,
     pub groups: Groups,
     pub input: Input,
     pub b: B,
@@ -79,15 +81,31 @@ impl<M: MainLoop, F: Fusion, const CONSUMERS: u32, const TILES: usize, const BLO
                 epilogue: all.groups.epilogue(&consumer.params.epilogue, work),
                 ..*consumer.params
             };
-            consumer.under(params, |consumer| {
-                output.under(params, |output| M::consume(consumer, &b_of(work), output, work))
-            });
+            let rows = if Self::keeps_pace(all, work) { all.params.epilogue.rows } else { work.end_row };
+            consumer
+                .under(&Params { epilogue: Epilogue { rows, ..params.epilogue }, ..*params }, |consumer| {
+                    output.under(params, |output| M::consume(consumer, &b_of(work), output, work))
+                });
         });
+    }
+
+    fn keeps_pace(all: &GroupedParams<SourceOfB<M>>, work: Work) -> bool {
+        Self::IS_WIDE && all.keeps_pace && work.origin.row < work.end_row
+    }
+
+    /// This block's part of the tile of this number.
+    fn work(groups: &Groups, item: u32) -> Option<Work> {
+        let (work, rows) = (groups.work(item), CONSUMERS * CONSUMER_ROWS);
+        let own = |work: Work| {
+            let origin = work.origin.moved(cluster::rank() * rows, 0).narrowed();
+            Work { origin, end_row: (work.end_row as u32).min(origin.row as u32 + rows) as usize, ..work }
+        };
+        if Self::IS_WIDE { work.map(own) } else { work }
     }
 
     /// Has the consumers `consume` each of the block's tiles, which also gets its number.
     fn walk_list<A: Loader<Source = Input>>(
-        GroupedParams { params, groups, input, b }: &GroupedParams<SourceOfB<M>>,
+        GroupedParams { params, groups, input, b, .. }: &GroupedParams<SourceOfB<M>>,
         atoms: u32,
         consume: impl Fn(&mut Consumer<TILES>, &mut Output<F>, Work, u32),
     ) {
@@ -95,14 +113,22 @@ impl<M: MainLoop, F: Fusion, const CONSUMERS: u32, const TILES: usize, const BLO
         let axes = if atoms == 1 { Axes::KMajor } else { Axes::Atoms };
         let fixed = |layout: BoxLayout| BoxLayout { axes, multicast: 0, ..layout };
         let (a, width) = (BoxLayout { boxes: 1, paired: 0, ..fixed(params.a) }, 8 * TILES as u32);
-        let params = &Params { a, b: fixed(params.b), atoms, width, prefetched_steps: 0, ..*params };
+        let multicast = if Self::IS_WIDE { params.b.multicast } else { 0 };
+        let params = &Params {
+            a,
+            b: BoxLayout { multicast, ..fixed(params.b) },
+            atoms,
+            width,
+            prefetched_steps: 0,
+            ..*params
+        };
         let item = &Cell::new(0);
         let scheduler = || {
             thread::await_inputs();
-            item.set(thread::block().wrapping_sub(thread::blocks()));
+            item.set((thread::block() >> multicast).wrapping_sub(thread::blocks() >> multicast));
             core::iter::from_fn(move || {
-                item.set(item.get().wrapping_add(thread::blocks()));
-                groups.work(item.get())
+                item.set(item.get().wrapping_add(thread::blocks() >> multicast));
+                Self::work(groups, item.get())
             })
         };
         Self::run_on::<A, _>(params, (input, b), scheduler, |consumer, output, work| {
@@ -128,12 +154,12 @@ impl<F: Fusion, const CONSUMERS: u32, const TILES: usize, const BLOCKS: u32>
             };
             // The scales of the next group's rows may be read too, so the main loop need not know where this one ends.
             let first = work.origin.row + (warp::index() / 4 * CONSUMER_ROWS) as usize;
-            if first < work.end_row {
+            if first < work.end_row || Self::keeps_pace(all, work) {
                 multiply(params.epilogue.rows)
             } else {
                 multiply(0)
             }
-            let Some(work) = groups.work(thread::opaque(item)) else { return };
+            let Some(work) = Self::work(groups, thread::opaque(item)) else { return };
             // Without the shuffle, ptxas would hold what follows from this across the main loop.
             let gated = warp::broadcast(params.epilogue.gated.into(), 0) == 1;
             let epilogue = Epilogue { gated, ..groups.epilogue(&params.epilogue, work) };

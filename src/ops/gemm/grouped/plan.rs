@@ -42,6 +42,14 @@ pub struct Rows {
     pub per_group: [usize; 2],
 }
 
+/// Where each group's weights lie, in bytes.
+#[derive(Clone, Copy)]
+pub struct Span {
+    pub address: Address,
+    pub stride: usize,
+    pub len: usize,
+}
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Kernels {
     Naive,
@@ -55,6 +63,8 @@ pub struct Product {
     call: Call,
     groups: Groups,
     kernels: Kernels,
+    /// The rows that a group is expected to have.
+    mean: usize,
 }
 
 impl Product {
@@ -97,7 +107,7 @@ impl Product {
             scale_stride,
             order_stride: if call.problem.weight.order.is_some() { size_of::<i32>() * k } else { 0 },
         };
-        Ok(Self { call, groups, kernels })
+        Ok(Self { call, groups, kernels, mean: rows.per_group[0] })
     }
 
     /// The list of tiles that it needs, if that were at `address`. It has at most an entry for each row.
@@ -105,9 +115,18 @@ impl Product {
         TileList { address, ..self.groups.list }
     }
 
+    /// Its weights, if they are plain matrices with no gaps.
+    fn span(&self) -> Option<Span> {
+        let (Problem { b, k, format, .. }, bytes) = (self.call.problem, self.call.element_bytes as usize);
+        let span = Span { address: b.address, stride: b.batch_strides[0] * bytes, len: b.rows * k * bytes };
+        (!format.has_weight() && b.row_stride == k).then_some(span)
+    }
+
+    /// The `next` product, on the same groups, may get its weights prefetched.
+    ///
     /// # Safety
     /// The weights, the rows and the list at `list` lie in the launcher's operands or its own memory.
-    pub unsafe fn launch(&self, list: Address, launcher: &mut Launcher) -> Result<()> {
+    pub unsafe fn launch(&self, list: Address, next: Option<&Self>, launcher: &mut Launcher) -> Result<()> {
         let (call @ &Call { problem, kind, .. }, groups) =
             (&self.call, Groups { list: self.list(list), ..self.groups });
         let (tile_rows, blocks) =
@@ -116,7 +135,11 @@ impl Product {
         launcher.slow_if(is_gathered && self.kernels != Kernels::Naive, &slow_path::GATHERED_OPERAND);
         let launch = match self.kernels {
             // SAFETY: the caller vouches for the memory, and the kernels check each entry of the list and each source.
-            Kernels::Hopper => return unsafe { hopper::launch(call, groups, launcher) },
+            Kernels::Hopper => {
+                return unsafe {
+                    hopper::launch(call, (groups, self.mean, next.and_then(Self::span)), launcher)
+                };
+            }
             Kernels::Gemv => {
                 let Problem { a, weight, epilogue, .. } = problem;
                 let (steps, swaps_halves) = (gemv_steps(&weight), tile_rows < TILE_ROWS);
@@ -242,7 +265,7 @@ fn choose(
         return (Kernels::Gemv, [TILE_ROWS >> u32::from(swaps_halves), COLUMNS]);
     }
     match (hopper::takes(call, on), format) {
-        (true, _) => (Kernels::Hopper, hopper::tile(*format, rows)),
+        (true, _) => (Kernels::Hopper, hopper::tile(*format, [rows, mean], on)),
         (false, Format::WeightOnly) => (Kernels::Portable, [32, portable::int4::COLUMNS as usize]),
         (false, Format::E4m3Blocks) => (Kernels::Portable, [rows.min(64), portable::COLUMNS]),
         (false, _) => (Kernels::Portable, [rows, portable::COLUMNS]),

@@ -1,5 +1,7 @@
 //! One expert's product with one row.
 
+use std::ops::Range;
+
 use ferrokern_kernels::parts::activation::CLAMPED_SLOPE;
 use ferrokern_kernels::parts::rows::SCALE_BLOCK;
 
@@ -9,7 +11,7 @@ use crate::ops::gemm::quantized::blocks::WeightBlocks;
 use crate::ops::gemm::quantized::reference::block_scaled_sum;
 use crate::ops::gemm::reference::{dot, float_sum, product, rounded};
 use crate::reference::{Expected, fetch};
-use crate::{Activation, Arch, Float, Result, Stream};
+use crate::{Activation, Arch, Element, Float, Result, Stream};
 
 /// So many of a quantized input's values may be a step off that the sum of those steps would bound nothing. They have
 /// independent signs, and few are taken, so the bound is this times the root of their squares.
@@ -25,10 +27,17 @@ pub struct Row {
     pub slack: Vec<f32>,
 }
 
+type Widen = Box<dyn Fn(Range<usize>) -> Vec<f32> + Send + Sync>;
+
+fn widen<E: Element>(values: Vec<E>) -> Widen {
+    Box::new(move |range| values[range].iter().map(|it| it.widen() as f32).collect())
+}
+
 /// The weights, on the host.
 pub struct Experts {
     shape: [usize; 3],
-    values: Vec<f32>,
+    /// Widens a range of them. All at once would take gigabytes.
+    values: Widen,
     scales: Option<Vec<f32>>,
     bias: Option<Vec<f32>>,
     gating: Gating,
@@ -38,11 +47,11 @@ pub struct Experts {
 impl Experts {
     pub fn fetch<T: Float>(stream: &Stream, weights: &ExpertWeights<T>, gating: Gating) -> Result<Self> {
         let (values, scales) = match weights.stored {
-            Stored::Float(weights) => (fetch(stream, weights)?, None),
-            Stored::BlockScaled(weights, scales) => (fetch(stream, weights)?, Some(fetch(stream, scales)?)),
-            Stored::Quantized(weights) => {
-                (weights.dequantize(stream)?.into_iter().map(T::to_f32).collect(), None)
+            Stored::Float(weights) => (widen(stream.download(weights)?), None),
+            Stored::BlockScaled(weights, scales) => {
+                (widen(stream.download(weights)?), Some(fetch(stream, scales)?))
             }
+            Stored::Quantized(weights) => (widen(weights.dequantize(stream)?), None),
         };
         let bias = weights.bias.map(|bias| fetch(stream, bias)).transpose()?;
         Ok(Self {
@@ -77,7 +86,8 @@ impl Experts {
 
     fn affine(&self, expert: usize, column: usize, row: &Row) -> Expected {
         let [experts, n, k] = self.shape;
-        let weights = &self.values[(expert * n + column) * k..][..k];
+        let start = (expert * n + column) * k;
+        let weights = &(self.values)(start..start + k)[..];
         let (sum, carried) = match &self.scales {
             None => (
                 float_sum(false)(&row.values, weights, [0; 2]),
