@@ -2,14 +2,14 @@
 
 use core::array;
 
-use ferrokern_simt::math::{max_or_nan, reciprocal};
-use ferrokern_simt::{Float, Shared, Vector, bf16, f16, kernels, thread};
+use ferrokern_simt::math::{max_of_pairs, max_or_nan, reciprocal};
+use ferrokern_simt::{Float, ScalarKind, Shared, Vector, bf16, f16, kernels, thread};
 
 use crate::parts::divisor::Divisor;
 use crate::parts::image::{Geometry, Image, Items};
 use crate::parts::reduce::compensated_sum;
 use crate::parts::schedule::{NAIVE_THREADS, block_items, every, remaining, thread_items};
-use crate::parts::vectors;
+use crate::parts::vectors::{self, opaque_pointer};
 
 /// The vectors of a pixel that a block of [`LARGE`] takes: one line of the cache.
 pub const LINE_VECTORS: usize = 8;
@@ -19,6 +19,8 @@ pub const TEAM: usize = NAIVE_THREADS as usize / LINE_VECTORS;
 const BURST: usize = 3;
 /// The taps of a large window that a thread has in flight.
 const LARGE_BURST: usize = 4;
+/// The sign bits of four bytes.
+const SIGNS: u32 = 0x8080_8080;
 
 /// A value for each element of a vector, of which a wider type uses only the start.
 type Totals = [f32; 16];
@@ -72,15 +74,21 @@ impl Params {
         }
     }
 
+    #[inline(always)]
     fn add<T: Float, const N: usize>(&self, totals: &mut Totals, loaded: [Vector<T>; N]) {
-        let mut add_all = |combine: &dyn Fn(f32, f32) -> f32| {
-            thread::keep_branch();
-            for (tap, i) in (0..N * T::PER_VECTOR).map(|index| (index / T::PER_VECTOR, index % T::PER_VECTOR))
-            {
-                totals[i] = combine(totals[i], loaded[tap].get(i));
-            }
-        };
-        if self.is_max { add_all(&max_or_nan) } else { add_all(&|a, b| a + b) }
+        if self.is_max { fold(totals, loaded, max_or_nan) } else { fold(totals, loaded, |a, b| a + b) }
+    }
+}
+
+#[inline(always)]
+fn fold<T: Float, const N: usize>(
+    totals: &mut Totals,
+    loaded: [Vector<T>; N],
+    combine: impl Fn(f32, f32) -> f32,
+) {
+    thread::keep_branch();
+    for (tap, i) in (0..N * T::PER_VECTOR).map(|index| (index / T::PER_VECTOR, index % T::PER_VECTOR)) {
+        totals[i] = combine(totals[i], loaded[tap].get(i));
     }
 }
 
@@ -104,6 +112,54 @@ fn small<T: Float>(params @ Params { geometry, .. }: &Params) {
             (params.factor(corner), remaining(channel, params.channels, T::PER_VECTOR as u32));
         let results = Vector::<T>::from_fn(|i| totals[i] * factor);
         vectors::store(params.output.at(image, pixel, channel), results, count, params.vectorized);
+    }
+}
+
+/// [`small`], for the maximum of aligned vectors with no dilation. It compares packed pairs, and a tap outside the image
+/// repeats the nearest one inside, so that no load has a condition.
+fn small_max<T: Float>(params @ Params { input, geometry: Geometry { size, window, .. }, .. }: &Params) {
+    thread::await_inputs();
+    for item in thread_items(params.items.count) {
+        let (image, pixel, vector) = params.items.place(item);
+        let (corner, channel) = (params.geometry.corner(pixel), vector * T::PER_VECTOR);
+        let first = corner.map(|it| (it as i32).max(0) as u32);
+        let end = [0, 1].map(|axis| corner[axis].wrapping_add(window[axis]).min(size[axis]));
+        // Without `opaque`, the offsets would be kept in registers across the loops.
+        let offsets = |axis: usize, first: usize| -> [usize; BURST] {
+            let first = thread::opaque(first as u32);
+            array::from_fn(|i| (first + i as u32).min(end[axis] - 1) as usize * input.strides[1 + axis])
+        };
+        let start = opaque_pointer(input.at::<T>(image, [0; 2], channel));
+        let target = opaque_pointer(params.output.at::<T>(image, pixel, channel));
+        let mut largest = Vector::<T>::from_fn(|_| f32::NEG_INFINITY).words.map(comparable::<T>);
+        for row in every(first[0] as usize, BURST, end[0] as usize) {
+            for column in every(first[1] as usize, BURST, end[1] as usize) {
+                thread::keep_rolled();
+                let (rows, columns) = (offsets(0, row), offsets(1, column));
+                let loaded: [Vector<T>; BURST * BURST] =
+                    array::from_fn(|i| start.at(rows[i / BURST]).at(columns[i % BURST]).cast().load());
+                for (tap, i) in (0..4 * BURST * BURST).map(|index| (index / 4, index % 4)) {
+                    let words = comparable::<T>(loaded[tap].words[i]);
+                    largest[i] = [0, 1].map(|half| larger::<T>(largest[i][half], words[half]));
+                }
+            }
+        }
+        let words =
+            largest.map(|[even, odd]| if size_of::<T>() == 1 { (even | odd << 8) ^ SIGNS } else { even });
+        target.cast().store(Vector::<T>::from_words(words));
+    }
+}
+
+/// A word as [`larger`] takes it. Bytes become two pairs of subnormal `f16`s, which order as they do.
+fn comparable<T>(word: u32) -> [u32; 2] {
+    if size_of::<T>() == 1 { [0, 8].map(|shift| (word ^ SIGNS) >> shift & 0x00ff_00ff) } else { [word; 2] }
+}
+
+fn larger<T: Float>(a: u32, b: u32) -> u32 {
+    match T::KIND {
+        ScalarKind::F32 => max_or_nan(f32::from_bits(a), f32::from_bits(b)).to_bits(),
+        ScalarKind::Bf16 => max_of_pairs::<bf16>(a, b),
+        _ => max_of_pairs::<f16>(a, b),
     }
 }
 
@@ -166,6 +222,10 @@ kernels! {
     /// For small windows.
     pub static SMALL: Params = pool2d<T in [f16, bf16, f32, i8]> {
         body: small::<T>, targets: Both, threads: NAIVE_THREADS, blocks_per_sm: blocks_per_sm::<T>(), shared_bytes: 0,
+    }
+    /// For their maximum, as most networks take it.
+    pub static SMALL_MAX: Params = pool2d_max<T in [f16, bf16, f32, i8]> {
+        body: small_max::<T>, targets: Both, threads: NAIVE_THREADS, blocks_per_sm: 3, shared_bytes: 0,
     }
     /// For large windows, such as a whole image.
     pub static LARGE: Params = pool2d_large<T in [f16, bf16, f32, i8]> {

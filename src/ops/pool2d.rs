@@ -2,7 +2,7 @@
 
 use ferrokern_kernels::parts::divisor::Divisor;
 use ferrokern_kernels::parts::image::Items;
-use ferrokern_kernels::pool2d::{LARGE, LINE_VECTORS, NAIVE, Params, SMALL, TEAM};
+use ferrokern_kernels::pool2d::{LARGE, LINE_VECTORS, NAIVE, Params, SMALL, SMALL_MAX, TEAM};
 
 use super::image::{self, Pixels, Sliding, image};
 use super::sealed::Steps;
@@ -156,9 +156,12 @@ impl<T: Element> Steps<T, 4> for Pool2d<'_, T> {
         let is_large = self.sliding.window[0] * self.sliding.window[1] >= TEAM;
         let params = self.params(output, T::PER_VECTOR * if is_large { LINE_VECTORS } else { 1 });
         launcher.slow_if(!params.vectorized, &slow_path::UNALIGNED_CHANNELS);
+        let is_plain_max = self.is_max && params.vectorized && self.sliding.dilation == [1; 2];
         let launch = match is_large {
             true => launcher.blocks::<T, _>(&LARGE, params.items.count),
-            false => launcher.threads::<T, _>(&SMALL, params.items.count),
+            false => {
+                launcher.threads::<T, _>(if is_plain_max { &SMALL_MAX } else { &SMALL }, params.items.count)
+            }
         };
         // SAFETY: the parameters describe the checked views.
         unsafe { launcher.launch(launch, &params) }

@@ -1,5 +1,7 @@
 //! Arithmetic that Rust has no operator for. The approximations are good to two units in the last place.
 
+use crate::Half;
+
 /// `a * b + c` with one rounding. Rust never fuses these by itself.
 #[inline]
 pub fn fma(a: f32, b: f32, c: f32) -> f32 {
@@ -64,6 +66,18 @@ pub fn max_or_nan(a: f32, b: f32) -> f32 {
     backend!(
         pure!(reg32, "max.NaN.f32 {}, {}, {};", in(reg32) a, in(reg32) b),
         if a.is_nan() || b.is_nan() { f32::NAN } else { core::cmp::max_by(a, b, f32::total_cmp) },
+    )
+}
+
+/// [`max_or_nan`] of two pairs of `T`.
+#[inline]
+pub fn max_of_pairs<T: Half>(a: u32, b: u32) -> u32 {
+    backend!(
+        match T::KIND {
+            crate::ScalarKind::F16 => pure!(reg32, "max.NaN.f16x2 {}, {}, {};", in(reg32) a, in(reg32) b),
+            _ => pure!(reg32, "max.NaN.bf16x2 {}, {}, {};", in(reg32) a, in(reg32) b),
+        },
+        T::to_word(|i| max_or_nan(T::from_word(a, i), T::from_word(b, i))),
     )
 }
 

@@ -4,6 +4,7 @@
 use half::bf16;
 use half::f16;
 
+use crate::math::permute_bytes;
 use crate::{Float, Half, ScalarKind};
 
 /// An 8-bit element, which stands for its value times a scale. Rounding into it saturates.
@@ -27,12 +28,29 @@ impl Float for i8 {
     }
 
     fn from_word(word: u32, index: usize) -> f32 {
-        ((word >> (8 * index)) as i8).into()
+        // With its sign flipped, the byte becomes the low bits of 2²³. The GPU's own conversion is four times as slow.
+        const ZERO: f32 = (1 << 23 | 0x80) as f32;
+        f32::from_bits(permute_bytes(word ^ 0x8080_8080, ZERO.to_bits(), 0x7650 | index as u32)) - ZERO
     }
 
     fn to_word(mut element: impl FnMut(usize) -> f32) -> u32 {
-        (0..4).fold(0, |word, i| word | u32::from(Self::from_f32(element(i)) as u8) << (8 * i))
+        let [a, b, c, d] = [element(0), element(1), element(2), element(3)];
+        pack_bytes([a, b], pack_bytes([c, d], 0))
     }
+}
+
+/// Rounds a pair into the low half of a word, whose high half is the low one of `above`. ptxas makes one instruction of
+/// it on the later GPUs.
+#[inline]
+fn pack_bytes([low, high]: [f32; 2], above: u32) -> u32 {
+    backend!(
+        pure!(
+            reg32,
+            "{{ .reg .s32 l, h; cvt.rni.s32.f32 l, {1}; cvt.rni.s32.f32 h, {2}; cvt.pack.sat.s8.s32.b32 {0}, h, l, {3}; }}",
+            in(reg32) low, in(reg32) high, in(reg32) above
+        ),
+        above << 16 | u32::from(u16::from_le_bytes([low, high].map(|it| <i8 as Float>::from_f32(it) as u8))),
+    )
 }
 
 /// FP8: a sign, four bits of exponent and three of fraction. It has no infinity, and one NaN of each sign.

@@ -22,16 +22,17 @@ pub(super) fn functions(buffers: &Buffers) {
 }
 
 /// Reads two `f32` and a word of two `T`. Writes the first `f32` rounded, both packed, the word's low half widened as
-/// a `T`, and both its halves widened from the word.
+/// a `T`, both its halves widened from the word, and the larger of the packed pair and the word.
 pub(super) fn conversions<T: Half>(buffers: &Buffers) {
     let index = in_grid(LANES);
     let [low, high, word] = read(buffers.input, index);
     let [low, high] = [low, high].map(f32::from_bits);
-    let record = buffers.output.of::<u32>().at(5 * index);
+    let record = buffers.output.of::<u32>().at(6 * index);
     record.cast().store(T::from_f32(low));
     record.at(1).store(T::pack(low, high));
     let narrow: T = buffers.input.of::<u32>().at(3 * index + 2).cast().load();
     record.at(2).cast().store(narrow.to_f32());
     record.at(3).cast().store(T::from_word(word, 0));
     record.at(4).cast().store(T::from_word(word, 1));
+    record.at(5).store(math::max_of_pairs::<T>(T::pack(low, high), word));
 }

@@ -5,7 +5,7 @@ pub mod depthwise;
 mod naive;
 
 use ferrokern_simt::math::fma;
-use ferrokern_simt::{Address, bf16, f16, kernels};
+use ferrokern_simt::{Address, bf16, f16, kernels, thread};
 
 use crate::parts::activation::Activation;
 use crate::parts::divisor::Divisor;
@@ -43,10 +43,11 @@ pub struct Params {
 
 impl Params {
     /// Applies the activation and the `residual`, in either order.
-    fn activate<const N: usize>(&self, values: &mut [f32; N], residual: [f32; N]) {
-        let add = |values: &mut [f32; N], is_due: bool| {
+    fn activate(&self, values: &mut [f32], residual: &[f32]) {
+        let add = |values: &mut [f32], is_due: bool| {
             if is_due && self.residual.address.is_some() {
-                (0..N).for_each(|i| values[i] = fma(residual[i], self.residual_scale, values[i]));
+                thread::keep_branch();
+                (0..values.len()).for_each(|i| values[i] = fma(residual[i], self.residual_scale, values[i]));
             }
         };
         add(values, self.is_residual_early);
@@ -58,13 +59,33 @@ impl Params {
 kernels! {
     /// A filter for each channel.
     pub static DEPTHWISE: depthwise::Params = conv_depthwise<T in [f16, bf16]> {
-        body: depthwise::run::<T, T>, targets: Both, threads: depthwise::THREADS,
+        body: depthwise::any::run::<T, T>, targets: Both, threads: depthwise::THREADS,
         blocks_per_sm: depthwise::BLOCKS_PER_SM, shared_bytes: depthwise::SHARED_BYTES,
     }
     /// The same for `i8`.
     pub static I8_DEPTHWISE: depthwise::Params = i8_conv_depthwise<T in [f16, bf16]> {
-        body: depthwise::run::<i8, T>, targets: Both, threads: depthwise::THREADS,
+        body: depthwise::any::run::<i8, T>, targets: Both, threads: depthwise::THREADS,
         blocks_per_sm: depthwise::BLOCKS_PER_SM, shared_bytes: depthwise::SHARED_BYTES,
+    }
+    /// For filters of 3 × 3.
+    pub static DEPTHWISE_SMALL: depthwise::Params = conv_depthwise_small<T in [f16, bf16]> {
+        body: depthwise::square::small::<T, T>, targets: Both, threads: depthwise::THREADS,
+        blocks_per_sm: depthwise::BLOCKS_PER_SM, shared_bytes: depthwise::SHARED_BYTES,
+    }
+    /// The same for `i8`.
+    pub static I8_DEPTHWISE_SMALL: depthwise::Params = i8_conv_depthwise_small<T in [f16, bf16]> {
+        body: depthwise::square::small::<i8, T>, targets: Both, threads: depthwise::THREADS,
+        blocks_per_sm: depthwise::BLOCKS_PER_SM, shared_bytes: depthwise::SHARED_BYTES,
+    }
+    /// For filters of 5 × 5 and 7 × 7.
+    pub static DEPTHWISE_LARGE: depthwise::Params = conv_depthwise_large<T in [f16, bf16]> {
+        body: depthwise::square::large::<T, T>, targets: Both, threads: depthwise::THREADS,
+        blocks_per_sm: depthwise::square::LARGE_BLOCKS_PER_SM, shared_bytes: depthwise::SHARED_BYTES,
+    }
+    /// The same for `i8`.
+    pub static I8_DEPTHWISE_LARGE: depthwise::Params = i8_conv_depthwise_large<T in [f16, bf16]> {
+        body: depthwise::square::large::<i8, T>, targets: Both, threads: depthwise::THREADS,
+        blocks_per_sm: depthwise::square::LARGE_BLOCKS_PER_SM, shared_bytes: depthwise::SHARED_BYTES,
     }
     /// A thread for each element.
     pub static NAIVE: Params = conv_naive<T in [f16, bf16, f32]> {

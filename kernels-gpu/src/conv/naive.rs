@@ -41,7 +41,7 @@ pub fn run<E: Float, T: Float>(params @ Params { geometry, residual, output, .. 
             }
         };
         let mut result = [sum + bias];
-        params.activate(&mut result, [term]);
+        params.activate(&mut result, &[term]);
         if params.output_factor > 0.0 {
             output.at(image, pixel, filter).store(i8::from_f32(result[0] * params.output_factor));
         } else {

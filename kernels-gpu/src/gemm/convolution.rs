@@ -6,7 +6,7 @@ use ferrokern_simt::{Variant, bf16, f16, kernels};
 use super::epilogue::{Convolving, Scaled};
 use super::portable::im2col as portable;
 use super::sm90::im2col as sm90;
-use super::split_k;
+use super::{few_channels, split_k};
 use crate::parts::divisor::Divisor;
 use crate::parts::image::{Geometry, Image};
 
@@ -69,9 +69,21 @@ drivers! {
     }
     portable {
         SM80_128 = conv_sm80_m128: portable::Rows128<T, T>;
+        SM80_96 = conv_sm80_m96: portable::Rows96<T, T>;
         SM80_64 = conv_sm80_m64: portable::Rows64<T, T>;
         I8_SM80_128 = i8_conv_sm80_m128: portable::Rows128<i8, Scaled<T>>;
+        I8_SM80_96 = i8_conv_sm80_m96: portable::Rows96<i8, Scaled<T>>;
         I8_SM80_64 = i8_conv_sm80_m64: portable::Rows64<i8, Scaled<T>>;
+    }
+    /// A first layer.
+    pub static FEW_CHANNELS: few_channels::Params = conv_few_channels<T in [f16, bf16]> {
+        body: few_channels::run::<T, T>, targets: Both, threads: few_channels::THREADS,
+        blocks_per_sm: few_channels::BLOCKS_PER_SM, shared_bytes: few_channels::shared_bytes(few_channels::MOST_STEPS),
+    }
+    /// The same for `i8`.
+    pub static I8_FEW_CHANNELS: few_channels::Params = i8_conv_few_channels<T in [f16, bf16]> {
+        body: few_channels::run::<i8, T>, targets: Both, threads: few_channels::THREADS,
+        blocks_per_sm: few_channels::BLOCKS_PER_SM, shared_bytes: few_channels::shared_bytes(few_channels::MOST_STEPS),
     }
     /// Adds up the splits of a convolution, in order, and applies the epilogue.
     pub static SPLIT_K_REDUCE: split_k::Params = conv_split_k_reduce<T in [f16, bf16]> {

@@ -12,6 +12,7 @@ pub mod convolution;
 pub mod custom;
 mod epilogue;
 pub mod expand;
+pub mod few_channels;
 pub mod gemv;
 pub mod grouped;
 pub mod naive;

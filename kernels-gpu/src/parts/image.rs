@@ -8,6 +8,9 @@ use ferrokern_simt::{Address, Global};
 
 use super::divisor::Divisor;
 
+/// A coordinate that no window's corner or tap can bring into an image.
+pub(crate) const NOWHERE: u32 = 1 << 31;
+
 /// A batch whose channels are contiguous.
 #[derive(Clone, Copy, Debug, Default)]
 #[repr(C)]

@@ -47,6 +47,28 @@ pub fn load_half<T>(source: Global<T>) -> Vector<T> {
     Vector::from_words([low, high, 0, 0])
 }
 
+/// `N` aligned elements of 2 to 16 bytes in all, at the start of a vector. They are zeros unless they `exist`.
+pub fn load_run<T: Scalar, const N: usize>(source: Global<T>, exist: bool) -> Vector<T> {
+    match N * size_of::<T>() {
+        2 => Vector::from_words([load_bits::<u16>(source.cast(), exist), 0, 0, 0]),
+        4 => Vector::from_words([load_bits::<u32>(source.cast(), exist), 0, 0, 0]),
+        _ if !exist => Vector::ZERO,
+        8 => load_half(source),
+        _ => source.cast().load(),
+    }
+}
+
+/// Rounds and stores such a run.
+pub fn store_run<T: Float, const N: usize>(target: Global<T>, values: [f32; N]) {
+    let vector = Vector::<T>::from_fn(|i| if i < N { values[i] } else { 0.0 });
+    match N * size_of::<T>() {
+        2 => target.cast().store(vector.words[0] as u16),
+        4 => target.cast().store(vector.words[0]),
+        8 => target.cast().store([vector.words[0], vector.words[1]]),
+        _ => target.cast().store(vector),
+    }
+}
+
 /// Elements that lie `stride` apart.
 pub fn gather<T: Scalar>(source: Global<T>, stride: usize, count: u32) -> Vector<T> {
     assemble(|i| load_bits(source.at(i * stride), (i as u32) < count))

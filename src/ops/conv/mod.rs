@@ -1,5 +1,6 @@
 //! Convolution.
 
+mod depthwise;
 mod filters;
 mod plan;
 mod reference;

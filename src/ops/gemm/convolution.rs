@@ -3,11 +3,14 @@
 use ferrokern_kernels::conv;
 use ferrokern_kernels::gemm::convolution::{self as kernels, Patches};
 use ferrokern_kernels::gemm::sm90::{self, BoxLayout, CONSUMER_ROWS};
-use ferrokern_kernels::gemm::{Access, Addend, Epilogue, Format, Problem, Schedule, portable};
+use ferrokern_kernels::gemm::{
+    Access, Addend, Epilogue, Format, Matrix, Problem, Schedule, few_channels, portable,
+};
 use ferrokern_kernels::parts::divisor::Divisor;
 use ferrokern_kernels::parts::image::{Geometry, Image};
 use ferrokern_kernels::parts::rows::Scales;
 use ferrokern_simt::tma::{Im2col, ROW_BYTES, TensorMap, TensorSpec};
+use ferrokern_simt::warp::LANES;
 
 use super::hopper::{output_boxes, spec};
 use super::plan::shape_of;
@@ -22,6 +25,9 @@ use crate::{Arch, Element, Float, Result};
 /// With fewer bytes of channels, over half of each of TMA's steps would be zeros. The portable kernels pack several
 /// taps into a step.
 const FEWEST_TMA_BYTES: usize = ROW_BYTES as usize / 2;
+
+/// With more, a tap is whole sectors, which the other kernels copy well.
+const MOST_FEW_CHANNELS: u32 = 8;
 
 /// A convolution that the tensor cores can take.
 pub struct Implicit {
@@ -54,12 +60,10 @@ impl Implicit {
         }
         let group_stride = |stride: usize| if groups > 1 { stride } else { 0 };
         let matrix = |image: Image, is_i8: bool| {
-            let rows = Strided::rows(
-                image.address,
-                pitch([images, height, width], image)?,
-                if is_i8 { 1 } else { 2 },
-            );
-            Some(rows.batched(group_stride(columns)).matrix())
+            let (stride, bytes) = (pitch([images, height, width], image)?, if is_i8 { 1 } else { 2 });
+            let rows = Strided::rows(image.address, stride, bytes).batched(group_stride(columns));
+            let is_aligned = (image.address.0 as usize | ((stride | columns) * bytes)).is_multiple_of(16);
+            Some(Matrix { vectorized: image.address.is_some() && is_aligned, ..rows.matrix() })
         };
         let residual = Addend {
             matrix: matrix(params.residual, params.is_residual_i8)?,
@@ -117,6 +121,9 @@ impl Implicit {
         let (Self { call, patches, .. }, device) = (self, launcher.properties());
         // Splits follow the batch, and whether TMA can address an image follows where it lies.
         let can_vary = !launcher.is_batch_invariant || call.problem.format == Format::I8;
+        if let Some(params) = self.few_channels().filter(|_| can_vary) {
+            return self.launch_few_channels(params, launcher);
+        }
         // The reduction has one bias for all the matrices.
         let can_split = can_vary && call.problem.batches[0] == 1;
         let dense = shape_of(call, if can_split { device.scratch_bytes() } else { 0 }, device);
@@ -140,6 +147,36 @@ impl Implicit {
         })
     }
 
+    /// The parameters of the kernel for a first layer, if it takes this one.
+    fn few_channels(&self) -> Option<few_channels::Params> {
+        let (Problem { b: filters, k, batches, epilogue, .. }, patches) = (self.call.problem, self.patches);
+        let bytes = self.call.element_bytes as usize;
+        let (piece, steps) = (few_channels::PIECE * bytes, (k * bytes).div_ceil(few_channels::STEP_BYTES));
+        let takes = batches[0] == 1
+            && patches.tap_length.value() <= MOST_FEW_CHANNELS
+            && steps <= few_channels::MOST_STEPS
+            && patches.piece_bytes as usize >= piece
+            && (filters.address.0 as usize | (filters.row_stride * bytes)).is_multiple_of(4)
+            && epilogue.output.vectorized
+            && !epilogue.has_addends;
+        let filter_blocks = Divisor::<u32>::new(filters.rows.div_ceil(few_channels::FILTERS) as u32);
+        let (k, steps) = (k as u32, steps as u32);
+        takes.then_some(few_channels::Params { patches, filters, k, steps, filter_blocks, epilogue })
+    }
+
+    fn launch_few_channels(&self, params: few_channels::Params, launcher: &mut Launcher) -> Result<()> {
+        let kernel =
+            if self.call.element_bytes == 1 { &kernels::I8_FEW_CHANNELS } else { &kernels::FEW_CHANNELS };
+        let (across, block_rows) =
+            (params.filter_blocks.value(), few_channels::THREADS / LANES * few_channels::ROWS);
+        let resident = launcher.properties().sm_count * few_channels::BLOCKS_PER_SM;
+        let down = (params.epilogue.rows as u32).div_ceil(block_rows).min((resident / across).max(1));
+        let launch = launcher.blocks_of(kernel, self.call.kind, 1).with_blocks(down * across);
+        let launch = launch.with_shared_bytes(few_channels::shared_bytes(params.steps as usize));
+        // SAFETY: the parameters describe the checked views.
+        unsafe { launcher.launch(launch, &params) }
+    }
+
     fn launch_portable(
         &self,
         &problem: &Problem,
@@ -148,10 +185,10 @@ impl Implicit {
         launcher: &mut Launcher,
     ) -> Result<()> {
         let kernels = match problem.format {
-            Format::I8 => [&kernels::I8_SM80_64, &kernels::I8_SM80_128],
-            _ => [&kernels::SM80_64, &kernels::SM80_128],
+            Format::I8 => [&kernels::I8_SM80_64, &kernels::I8_SM80_96, &kernels::I8_SM80_128],
+            _ => [&kernels::SM80_64, &kernels::SM80_96, &kernels::SM80_128],
         };
-        let launch = launcher.blocks_of(kernels[usize::from(tiling.rows > 64)], self.call.kind, 1);
+        let launch = launcher.blocks_of(kernels[tiling.rows as usize / 32 - 2], self.call.kind, 1);
         let params = portable::im2col::ConvolutionParams {
             params: portable::Params { schedule, problem },
             patches: self.patches,

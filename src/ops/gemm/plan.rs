@@ -82,5 +82,6 @@ pub fn shape_of(call: &Call, scratch_bytes: usize, device: &Properties) -> Shape
         scratch_bytes,
         fixed_splits: None,
         is_convolution: call.is_convolution,
+        stages_residual: epilogue.addends[0].matrix.vectorized,
     }
 }

@@ -65,7 +65,7 @@ impl Strided {
         let [outer, inner, row_stride, _] = self.strides;
         let paired = self.is_aligned(&[outer, inner, row_stride], 2 * self.element_bytes.max(1));
         let (batch_strides, is_f32) = ([outer, inner], self.element_bytes == 4);
-        Matrix { address: self.address, row_stride, batch_strides, paired, is_f32 }
+        Matrix { address: self.address, row_stride, batch_strides, paired, is_f32, vectorized: false }
     }
 }
 

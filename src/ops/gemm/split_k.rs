@@ -24,7 +24,8 @@ pub fn in_splits(
     let Problem { a, b, batches, epilogue, format, .. } = call.problem;
     let (address, row_stride) = (launcher.scratch(), scratch_row(b.rows));
     let batch_strides = [batches[1], 1].map(|matrices| matrices * a.rows * row_stride);
-    let partials = Matrix { address, row_stride, batch_strides, paired: true, is_f32: true };
+    let partials =
+        Matrix { address, row_stride, batch_strides, paired: true, is_f32: true, vectorized: false };
     let mut parts = Call { custom: None, ..*call };
     parts.problem.epilogue = Epilogue::plain(partials, a.rows, b.rows.next_multiple_of(2));
     parts.problem.epilogue.has_i32_sums = epilogue.has_i32_sums;

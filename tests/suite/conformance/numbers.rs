@@ -157,16 +157,21 @@ fn conversions<T: Scalar>(rig: &Rig) -> Outcome {
         let (rounded, widened) =
             (pair(thread).map(|x| format.round(x)), word(thread).map(|x| format.widen(x)));
         let [low, high] = widened.map(canonical);
-        [join([rounded[0], UNTOUCHED as u16]), join(rounded), low, low, high]
+        let larger = [0, 1].map(|i| match [format.widen(rounded[i]), widened[i]] {
+            both if both.iter().any(|it| it.is_nan()) => 0x7fff,
+            [a, b] if a.total_cmp(&b).is_ge() => rounded[i],
+            _ => word(thread)[i],
+        });
+        [join([rounded[0], UNTOUCHED as u16]), join(rounded), low, low, high, join(larger)]
     };
     let expected: Vec<u32> = threads.clone().flat_map(record).collect();
 
     let mut got = run::<T>(rig, &CONVERSIONS, threads.len() as u32 / 32, &input, expected.len())?;
-    for record in got.chunks_mut(5) {
-        let (narrow, wide) = record.split_at_mut(2);
-        let halves = bytemuck::cast_slice_mut::<_, u16>(narrow).iter_mut();
+    for record in got.chunks_mut(6) {
+        let [narrow, wide, larger] = record.get_disjoint_mut([0..2, 2..5, 5..6])?;
+        let halves = [narrow, larger].into_iter().flat_map(bytemuck::cast_slice_mut::<_, u16>);
         halves.filter(|bits| format.widen(**bits).is_nan()).for_each(|bits| *bits = 0x7fff);
         wide.iter_mut().for_each(|bits| *bits = canonical(f32::from_bits(*bits)));
     }
-    require_words("threads", &got, &expected, 5)
+    require_words("threads", &got, &expected, 6)
 }

@@ -1,3 +1,4 @@
+use std::cell::RefCell;
 use std::num::NonZeroU32;
 
 use ferrokern::conformance::{Tiling, with_chooser};
@@ -9,7 +10,7 @@ use super::{PACKED, random};
 use crate::bias_activation::ACTIVATIONS;
 use crate::support::bench::{Bench, operations};
 use crate::support::{
-    Outcome, Place, Placement, Rig, Samples, Suite, assert_all, assert_refused, bits, floats, huge,
+    Outcome, Place, Placement, Purpose, Rig, Samples, Suite, assert_all, assert_refused, bits, floats, huge,
 };
 
 pub fn register(suite: &mut Suite) {
@@ -20,6 +21,7 @@ pub fn register(suite: &mut Suite) {
     suite.add("a_slice_of_channels_as_the_output", a_slice_of_channels_as_the_output);
     suite.add("nan_stays_in_its_windows", nan_stays_in_its_windows);
     suite.add("an_image_has_the_same_bits_in_any_batch", an_image_has_the_same_bits_in_any_batch);
+    suite.add("int8_has_the_same_bits_in_any_tiling", int8_has_the_same_bits_in_any_tiling);
     suite.add_where("usual_layers_take_tuned_kernels", Place::simulator, usual_layers_take_tuned_kernels);
     suite.add("bad_convolutions", bad_convolutions);
     suite.add("bad_filters", bad_filters);
@@ -61,11 +63,17 @@ impl Case {
         }
     }
 
+    /// The same with no residual, for so many channels and filters.
+    fn first_layer(images: [usize; 3], [channels, filters]: [usize; 2], size: usize, stride: usize) -> Self {
+        Self { options: 0b11101, ..Self::usual(images, [1, channels, filters], size, stride) }
+    }
+
     fn any() -> impl Strategy<Value = Self> {
         let groups = prop_oneof![
             3 => [Just(1).boxed(), select(vec![0, 1, 3, 4, 8, 24, 32, 64, 80, 144]).boxed(), select(vec![1, 7, 8, 72]).boxed()],
+            1 => [Just(1).boxed(), select(vec![4, 8]).boxed(), select(vec![16, 24, 80]).boxed()],
             1 => [(2..4usize).boxed(), select(vec![1, 2, 5, 16]).boxed(), select(vec![2, 3, 16]).boxed()],
-            2 => [select(vec![5, 8, 24, 264]).boxed(), Just(1).boxed(), Just(1).boxed()],
+            2 => [select(vec![5, 6, 8, 24, 264]).boxed(), Just(1).boxed(), Just(1).boxed()],
         ];
         let pair = |values: &[usize]| [select(values.to_vec()), select(values.to_vec())];
         let geometry = (
@@ -77,10 +85,12 @@ impl Case {
         let placement =
             || prop_oneof![4 => Just(PACKED), 1 => Just(Placement::SHIFTED), 1 => Placement::any()];
         let rest = (select(ACTIVATIONS.to_vec()), 0..32u32, [(); 4].map(|()| placement()));
-        ([1..3usize, 0..4, 0..8], groups, geometry, rest).prop_map(
-            |([batch, height, width], groups, geometry, rest)| {
+        ([1..3usize, 0..4, 0..8], groups, geometry, rest, any::<bool>()).prop_map(
+            |([batch, height, width], groups, geometry, rest, is_square)| {
                 let ((window, stride, dilation, padding), (activation, options, placements)) =
                     (geometry, rest);
+                let [window, stride, dilation] =
+                    [window, stride, dilation].map(|pair| if is_square { [pair[0]; 2] } else { pair });
                 let least = |i: usize| {
                     ((window[i] - 1) * dilation[i] + 1).saturating_sub(padding[0][i] + padding[1][i])
                 };
@@ -165,8 +175,10 @@ fn tiled(rows: u32, width: u32, splits: u32, work: impl FnOnce() -> Outcome) -> 
 
 /// The tiles cross images, a block takes several, and a split starts inside a tap.
 fn every_tiling_of_a_convolution(rig: &Rig) -> Outcome {
-    let case = Case::usual([3, 7, 9], [1, 144, 136], 3, 1);
-    for (rows, width, splits) in [(64, 16, 1), (64, 128, 2), (128, 144, 1), (128, 64, 1), (128, 256, 2)] {
+    let case = Case::usual([3, 7, 9], [1, 144, 144], 3, 1);
+    for (rows, width, splits) in
+        [(64, 16, 1), (64, 128, 2), (96, 128, 1), (128, 144, 1), (128, 64, 1), (128, 256, 2)]
+    {
         tiled(rows, width, splits, || case.check::<f16>(rig).and_then(|()| case.check_int8::<f16>(rig)))?;
     }
     tiled(128, 64, 1, || Case { options: 1, ..Case::usual([1, 13, 12], [1, 64, 64], 1, 1) }.check::<f16>(rig))
@@ -183,7 +195,8 @@ fn real_layers(rig: &Rig) -> Outcome {
         .map(|(size, stride)| Case::usual([2, 7, 11], [16, 1, 1], size, stride));
     let small = [
         Case::usual([1, 18, 20], [1, 3, 16], 7, 2),
-        Case::usual([1, 18, 20], [1, 4, 16], 7, 2),
+        Case::first_layer([3, 29, 31], [4, 80], 7, 2),
+        Case::first_layer([1, 9, 9], [8, 32], 7, 1),
         patches([2, 32, 48]),
         causal([2, 1, 50], [40, 1, 1]),
         causal([2, 1, 50], [1, 64, 24]),
@@ -191,7 +204,7 @@ fn real_layers(rig: &Rig) -> Outcome {
         Case { dilation: [1, 200], padding: [[1, 200]; 2], ..Case::usual([1, 2, 5], [1, 64, 8], 3, 1) },
     ];
     let large = [
-        Case::usual([8, 224, 224], [1, 4, 64], 7, 2),
+        Case::first_layer([8, 224, 224], [4, 64], 7, 2),
         Case::usual([32, 56, 56], [1, 64, 64], 3, 1),
         Case::usual([1, 7, 7], [1, 512, 512], 3, 1),
         Case::usual([16, 28, 28], [1, 512, 1024], 1, 2),
@@ -242,11 +255,27 @@ fn an_image_has_the_same_bits_in_any_batch(rig: &Rig) -> Outcome {
     Ok(())
 }
 
+/// Batch invariance leaves the tiling of INT8 free.
+fn int8_has_the_same_bits_in_any_tiling(rig: &Rig) -> Outcome {
+    let case =
+        Case { activation: Activation::Silu, options: 1, ..Case::usual([2, 9, 9], [1, 128, 128], 3, 1) };
+    case.int8::<f16>(rig, |op, shape| {
+        let first = RefCell::new(None);
+        [1, 2].into_iter().try_for_each(|splits| {
+            tiled(64, 128, splits, || {
+                let own = bits(&rig.check(&op, shape, PACKED)?).to_vec();
+                assert!(*first.borrow_mut().get_or_insert_with(|| own.clone()) == own);
+                Ok(())
+            })
+        })
+    })
+}
+
 fn usual_layers_take_tuned_kernels(rig: &Rig) -> Outcome {
     let stream = Simulator::new(rig.arch).sm_count(NonZeroU32::new(132).unwrap()).open().stream()?;
     let own = if rig.arch == Arch::Sm90 { "conv_sm90" } else { "conv_sm80" };
     for (channels, groups, size, kernel) in
-        [(64, 1, 3, own), (4, 1, 7, "conv_sm80"), (64, 64, 3, "conv_depthwise")]
+        [(64, 1, 3, own), (4, 1, 7, "conv_few_channels"), (64, 64, 3, "conv_depthwise_small")]
     {
         let shape = [64, channels / groups, size, size];
         let filters =
@@ -333,11 +362,18 @@ fn conv_samples<T: Float>(samples: &Samples) -> Outcome {
         case.floats::<T>(rig, |op, shape| samples.run(op, shape))?;
         case.int8::<T>(rig, |op, shape| samples.run(op.i8_output(0.04), shape))
     };
-    for (rows, splits) in [(64, 2), (128, 1)] {
-        tiled(rows, 32, splits, || both(Case::usual(images, [1, 64, 24], 3, 1)))?;
+    let dense = || both(Case::usual(images, [1, 64, 32], 3, 1));
+    for (rows, splits) in [(64, 2), (96, 1), (128, 1)] {
+        // Choosing a tiling by hand allocates.
+        if matches!(samples.purpose, Purpose::Allocations) {
+            dense()
+        } else {
+            tiled(rows, 32, splits, dense)
+        }?;
     }
     both(Case::usual(images, [1, 4, 8], 7, 2))?;
-    both(Case::usual(images, [16, 1, 1], 3, 1))
+    both(Case::first_layer(images, [4, 16], 7, 2))?;
+    (2..6).try_for_each(|size| both(Case::usual(images, [16, 1, 1], size, 1)))
 }
 
 fn benches(bench: &mut Bench) -> Result<()> {

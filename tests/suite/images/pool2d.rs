@@ -68,7 +68,9 @@ fn pool_past_i32(rig: &Rig) -> Outcome {
 
 fn pool_samples<T: Element>(samples: &Samples) -> Outcome {
     let x = random::<T, 4>(samples.rig, [samples.rows(2), 12, 13, 80], PACKED);
-    for op in [Pool2d::max(&x, [3, 3]).padding([1, 1]), Pool2d::global_average(&x)] {
+    for op in
+        [Pool2d::max(&x, [3, 3]).padding([1, 1]), Pool2d::average(&x, [2, 2]), Pool2d::global_average(&x)]
+    {
         samples.run(op, op.output_shape()?)?;
     }
     Ok(())

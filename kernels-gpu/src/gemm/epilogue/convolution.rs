@@ -1,6 +1,7 @@
 //! The steps that only a convolution's epilogue has.
 
 use ferrokern_simt::math::fma;
+use ferrokern_simt::thread;
 
 use super::{Addend, Epilogue, Fusion, combine};
 use crate::gemm::schedule::TileOrigin;
@@ -25,25 +26,39 @@ impl Epilogue {
         fragment::store(&scaled, self.window::<i8>(&self.output, origin, width));
     }
 
-    /// Applies the activation and the residual, in either order.
-    pub(super) fn activate_with_residual<F: Fusion, const N: usize>(
+    /// The residual under a warp tile.
+    pub(in crate::gemm) fn residual<F: Fusion, const N: usize>(
         &self,
-        tile: WarpTile<N>,
         origin: TileOrigin,
         width: u32,
     ) -> WarpTile<N> {
-        let Addend { matrix, scale, is_early, .. } = self.addends[0];
+        let matrix = &self.addends[0].matrix;
+        match self.has_i8_residual::<F>() {
+            true => fragment::load(self.window::<i8>(matrix, origin, width)),
+            false => fragment::load(self.window::<F::Output>(matrix, origin, width)),
+        }
+    }
+
+    /// Applies the activation and the residual, in either order.
+    pub(in crate::gemm) fn activate_with_residual<F: Fusion, const N: usize>(
+        &self,
+        tile: WarpTile<N>,
+        residual: impl Fn() -> WarpTile<N>,
+    ) -> WarpTile<N> {
+        let Addend { scale, is_early, .. } = self.addends[0];
         let add = |tile: WarpTile<N>, is_due: bool| {
             if !(self.has_addends && is_due) {
                 return tile;
             }
-            let terms = if self.has_i8_residual::<F>() {
-                fragment::load(self.window::<i8>(&matrix, origin, width))
-            } else {
-                fragment::load(self.window::<F::Output>(&matrix, origin, width))
-            };
-            combine(tile, terms, |sum, term| fma(term, scale, sum))
+            thread::keep_branch();
+            combine(tile, residual(), |sum, term| fma(term, scale, sum))
         };
-        add(self.activate::<F, N>(self.activation, add(tile, is_early), origin), !is_early)
+        let mut tile = add(tile, is_early);
+        // Sums of `i8` are exact, so batch invariance lets any kernel take them. All must then round alike.
+        match F::IS_SCALED || N <= 4 {
+            true => self.activation.apply(tile.as_flattened_mut()),
+            false => self.activation.apply_in_pairs(tile.as_flattened_mut()),
+        }
+        add(tile, !is_early)
     }
 }

@@ -31,6 +31,8 @@ pub struct Matrix {
     pub paired: bool,
     /// Whether it holds `f32`, whatever the operands' type.
     pub is_f32: bool,
+    /// In a convolution, whether it is there and every row is whole, aligned vectors.
+    pub vectorized: bool,
 }
 
 pub(super) fn batch_offset(batch: [usize; 2], strides: [usize; 2]) -> usize {
@@ -149,7 +151,8 @@ impl Epilogue {
         width: u32,
     ) -> WarpTile<N> {
         if F::IS_CONVOLUTION {
-            return self.activate_with_residual::<F, N>(scaled(false), origin, width);
+            return self
+                .activate_with_residual::<F, N>(scaled(false), || self.residual::<F, N>(origin, width));
         }
         let mut warp_tile = self.activate::<F, N>(self.activation, scaled(false), origin);
         if self.gated {

@@ -13,17 +13,16 @@ use crate::gemm::convolution::Patches;
 use crate::gemm::epilogue::{Convolving, Epilogue, Fusion};
 use crate::gemm::problem::{Access, Operand, Problem};
 use crate::gemm::schedule::Work;
+use crate::parts::image::NOWHERE;
 use crate::parts::rows::Scales;
 use crate::parts::tile::{SharedTile, Tile};
 use crate::parts::vectors::{load_bits, opaque_pointer};
 
 pub(in crate::gemm) type Rows128<E, F> = Kernel<E, F, 4, 8>;
+pub(in crate::gemm) type Rows96<E, F> = Kernel<E, F, 3, 6>;
 pub(in crate::gemm) type Rows64<E, F> = Kernel<E, F, 2, 4>;
 type Kernel<E, F, const M: usize, const PASSES: usize> =
     Driver<Panels<TensorCores<E>, M, 4, Im2col<E, PASSES>>, Convolving<F>>;
-
-/// No tap of a window at this row lies in an image.
-const NOWHERE: u32 = 1 << 31;
 
 /// The kernels' parameters.
 #[derive(Clone, Copy)]

@@ -11,7 +11,7 @@ const MAX_SPLITS: u32 = 16;
 /// Every tiling worth costing.
 pub fn candidates(shape: &Shape) -> impl Iterator<Item = Tiling> {
     let tiles =
-        [16, 64, 128].into_iter().flat_map(|rows| (1..=16).map(move |i| [rows, i * sm90::WIDTH_STEP]));
+        [16, 64, 96, 128].into_iter().flat_map(|rows| (1..=16).map(move |i| [rows, i * sm90::WIDTH_STEP]));
     let clusters = [Cluster::Single, Cluster::SharingB, Cluster::SharingA];
     let unsplit = tiles.flat_map(move |tile| clusters.map(|cluster| (tile, cluster)));
     let all = unsplit.flat_map(move |(tile @ [rows, width], cluster)| {

@@ -105,6 +105,7 @@ fn portable(shape: &Shape, tiling: &Tiling, load: &Load, memory: f64) -> f64 {
     // `ends` is a tile's prologue and epilogue. `most` is the blocks that an SM's registers hold.
     let (own, common, ends, most) = match (shape.family == Family::Exact, tiling.rows) {
         (false, 128) => (0.5, 0.3, 4.0, 2),
+        (false, 96) => (0.4, 0.32, 3.5, 2),
         (false, 64) => (0.3, 0.35, 3.0, 2),
         (false, _) => (0.17, 0.3, 2.0, 3),
         (true, 128) => (2.7, 0.7, 4.0, 2),

@@ -42,8 +42,10 @@ pub struct Shape {
     /// Whether A and B come in vectors across K.
     pub mn_major: [bool; 2],
     pub gated: bool,
-    /// Its kernels have no tiles of 16 rows, no clusters, and one atom in a stage.
+    /// Its kernels have no tiles of 16 rows, no clusters, and one atom in a stage. The portable ones have tiles of 96.
     pub is_convolution: bool,
+    /// Whether Hopper's kernels load a residual into the output buffers, and so need one for each part.
+    pub stages_residual: bool,
     pub format: Format,
     pub sm_count: u32,
     pub blocks_per_cluster: u32,

@@ -78,12 +78,16 @@ impl Tiling {
             group_rows: 8,
             cluster,
             atoms: 1,
-            buffers: if is_brief { 1 } else { 2 },
+            buffers: Self::least_buffers(shape, width).max(if is_brief { 1 } else { 2 }),
             shared_bytes: if is_brief { HALF_AN_SM } else { Variant::HOPPER_SHARED_BYTES },
             // With few rows, memory is the limit and should never idle, but on an H200 twice as much costs up to 18%.
             // With more rows, a larger prefetch would only delay the first stage.
             prefetched_bytes: if shape.rows <= 32 { 64 << 10 } else { 48 << 10 },
         }
+    }
+
+    fn least_buffers(shape: &Shape, width: u32) -> u32 {
+        if shape.stages_residual { width.div_ceil(sm90::PART_COLUMNS).next_power_of_two() } else { 1 }
     }
 
     /// A tiling with these tiles, and with the rest chosen to suit them.
@@ -120,7 +124,7 @@ impl Tiling {
         if shape.family != Family::Hopper {
             return is_plain
                 && (self.rows < 128 || matches!(shape.format, Format::Float | Format::I8))
-                && [16, 64, 128].contains(&self.rows)
+                && ([16, 64, 128].contains(&self.rows) || shape.is_convolution && self.rows == 96)
                 && self.width as usize == portable::COLUMNS;
         }
         let (mn_major, gated) = (shape.mn_major.contains(&true), shape.gated && splits == 1);
@@ -135,6 +139,7 @@ impl Tiling {
             // A tensor map has one axis for either the atoms or the batch's inner axis.
             && (self.atoms == 1 || shape.batches[1] == 1)
             && [1, 2, 4].contains(&self.buffers)
+            && self.buffers >= Self::least_buffers(shape, self.width)
             && self.cluster.blocks() <= shape.blocks_per_cluster
             && self.shared_bytes <= shape.shared_bytes
             && Memory::new(shape, self).stages >= 2

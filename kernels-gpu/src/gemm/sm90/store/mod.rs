@@ -3,10 +3,12 @@
 //! A 16-bit part is staged in shared memory. If it is whole and aligned, TMA stores it, so the warp need not wait.
 //! Otherwise the warp copies it out row by row.
 
+mod convolution;
+
 use core::array;
 use core::hint::select_unpredictable;
 
-use ferrokern_simt::{Shared, thread, tma, warp};
+use ferrokern_simt::{Shared, copy, thread, tma, warp};
 
 use super::params::{BARRIER_BYTES, Params};
 use crate::gemm::epilogue::{Fusion, ScaleAndBias, add_biases, spread};
@@ -38,6 +40,9 @@ pub struct Output<'a, F: Fusion> {
 }
 
 impl<'a, F: Fusion> Output<'a, F> {
+    /// FP8's two accumulators leave registers for only one run's scales and biases, so the rest follow the main loop.
+    const LOADS_LATE: bool = F::IS_SCALED && !F::IS_CONVOLUTION;
+
     pub fn new(params: &'a Params, warp: u32) -> Self {
         let offset =
             BARRIER_BYTES + params.stages * params.stage_bytes + warp * params.buffers * BUFFER_BYTES;
@@ -55,17 +60,18 @@ impl<'a, F: Fusion> Output<'a, F> {
     }
 
     /// Before the main loop, prefetches the addend and starts loading the scales and biases of the warp tile at
-    /// `origin`. FP8's two accumulators leave registers for only one run's, so 8-bit products load the rest later.
+    /// `origin`.
     pub fn prepare<const TILES: usize>(&self, origin: TileOrigin) -> Loaded {
         let (epilogue, mut runs) = (&self.params.epilogue, [ScaleAndBias::default(); MAX_RUNS]);
-        if epilogue.has_i8_residual::<F>() {
-            epilogue.prefetch_addends::<i8>(origin, self.params.tile_columns());
-        } else {
-            epilogue.prefetch_addends::<F::Output>(origin, self.params.tile_columns());
+        match [self.stages_residual(), epilogue.has_i8_residual::<F>()] {
+            [true, true] => self.start_residual::<i8>(origin),
+            [true, false] => self.start_residual::<F::Output>(origin),
+            [false, true] => epilogue.prefetch_addends::<i8>(origin, self.params.tile_columns()),
+            [false, false] => epilogue.prefetch_addends::<F::Output>(origin, self.params.tile_columns()),
         }
-        if F::IS_SCALED {
+        if Self::LOADS_LATE {
             runs = [self.load_run(origin, 0); MAX_RUNS];
-        } else if epilogue.bias.is_some() {
+        } else if F::IS_SCALED || epilogue.bias.is_some() {
             (0..TILES / RUN_TILES).for_each(|run| runs[run] = self.load_run(origin, run));
         }
         (epilogue.row_scales::<F>(origin.row), runs)
@@ -81,7 +87,9 @@ impl<'a, F: Fusion> Output<'a, F> {
         let (params, epilogue, (rows, mut runs)) = (self.params, &self.params.epilogue, loaded);
         // An 8-bit product is scaled in place. Any other gets its biases as each part leaves the accumulator.
         if F::IS_SCALED && epilogue.is_affine {
-            if F::APPLIES_SCALES && epilogue.scales[1].stride > 0 || epilogue.bias.is_some() {
+            if Self::LOADS_LATE
+                && (F::APPLIES_SCALES && epilogue.scales[1].stride > 0 || epilogue.bias.is_some())
+            {
                 (1..N / RUN_TILES).for_each(|run| runs[run] = self.load_run(origin, run));
             }
             let (pieces, _) = acc.as_chunks_mut::<RUN_TILES>();
@@ -147,13 +155,27 @@ impl<'a, F: Fusion> Output<'a, F> {
             let own = if epilogue.bias.is_some() { own() } else { [[0.0; 2]; PART_TILES] };
             choose(index, |part| add_biases(epilogue.alpha, parts[part % parts.len()], own))
         };
+        let first_buffer = self.filled;
+        if self.stages_residual() {
+            copy::wait::<0>();
+            warp::sync();
+        }
         for index in 0..thread::opaque(columns.div_ceil(PART_COLUMNS)) {
             thread::keep_rolled();
             let (done, first) = (index * PART_COLUMNS, index << u32::from(epilogue.gated));
             let (origin, width) = (origin.moved(0, done), PART_COLUMNS.min(columns - done));
-            let part =
-                epilogue.after_affine::<F, _>(|second| scaled(first | u32::from(second)), origin, width);
-            if epilogue.quantizes::<F>() {
+            let part = if F::IS_CONVOLUTION {
+                let residual = || match self.stages_residual() {
+                    true => self.staged_residual(first_buffer + index),
+                    false => epilogue.residual::<F, _>(origin, width),
+                };
+                epilogue.activate_with_residual::<F, _>(scaled(index), residual)
+            } else {
+                epilogue.after_affine::<F, _>(|second| scaled(first | u32::from(second)), origin, width)
+            };
+            if epilogue.quantizes::<F>() && epilogue.output.vectorized {
+                self.store_bytes(&part, origin, width);
+            } else if epilogue.quantizes::<F>() {
                 epilogue.store_quantized(&part, origin, width);
             } else if size_of::<F::Output>() == 4 || epilogue.output.is_f32 {
                 fragment::store(&part, epilogue.window::<f32>(&epilogue.output, origin, width));
@@ -171,17 +193,28 @@ impl<'a, F: Fusion> Output<'a, F> {
         array::from_fn(|tile| runs[tile / RUN_TILES][tile % RUN_TILES])
     }
 
-    /// Waits for the oldest buffer, and rounds a part into it. The wait counts bulk groups, so if the output uses
-    /// TMA, the caller must commit one for each part, even an empty one.
-    fn stage(&mut self, part: &Part) -> Shared<Buffer<F::Output>> {
+    /// The buffer that is filled after `number` others.
+    fn buffer(&self, number: u32) -> Shared<Buffer<F::Output>> {
+        self.buffers.at(number & (self.params.buffers - 1))
+    }
+
+    /// Waits for the oldest buffer. The wait counts bulk groups, so if the output uses TMA, the caller must commit one
+    /// for each part, even an empty one.
+    fn next_buffer(&mut self) -> Shared<Buffer<F::Output>> {
         match self.params.buffers {
             4 => tma::wait_stores::<3>(),
             2 => tma::wait_stores::<1>(),
             _ => tma::wait_stores::<0>(),
         }
         warp::sync();
-        let buffer = self.buffers.at(self.filled & (self.params.buffers - 1));
+        let buffer = self.buffer(self.filled);
         self.filled += 1;
+        buffer
+    }
+
+    /// Rounds a part into the next buffer.
+    fn stage(&mut self, part: &Part) -> Shared<Buffer<F::Output>> {
+        let buffer = self.next_buffer();
         fragment::stage(part, buffer, 0);
         buffer
     }

@@ -1,0 +1,153 @@
+//! The kernels for the usual square filters, with no dilation, on aligned pixels.
+//!
+//! A thread keeps its weights in registers, and goes down a segment of rows. It loads and widens each row of the input
+//! once, and adds it to every row of the output that is under way.
+
+use core::array;
+
+use ferrokern_simt::{Float, Global, Vector, thread};
+
+use super::{Params, STRIP, Strip, add_products};
+use crate::parts::image::Image;
+use crate::parts::vectors::{load_run, opaque_pointer, store_run};
+
+/// Channels of a thread under a filter of 3 × 3.
+pub const SMALL_UNIT: usize = 4;
+/// The same under a larger one, whose weights take more registers.
+pub const LARGE_UNIT: usize = 2;
+/// That leaves such a thread all 255.
+pub const LARGE_BLOCKS_PER_SM: u32 = 2;
+
+/// Rows of the output that L2 is asked ahead for. The registers hold only one, too little to keep memory busy.
+const ROWS_AHEAD: u32 = 4;
+
+/// Whether there is a kernel for a filter of this `side` at this `stride`.
+pub const fn takes(side: u32, stride: u32) -> bool {
+    matches!((side, stride), (3 | 5, 1 | 2) | (7, 1))
+}
+
+/// For filters of 3 × 3. The operands are `E`.
+pub(in crate::conv) fn small<E: Float, T: Float>(params: &Params) {
+    params.for_strips::<E, T, SMALL_UNIT>(|strip| match params.convolution.geometry.stride[0] {
+        1 => strip.slide::<E, T, 3, 1, 6, 3>(),
+        _ => strip.slide::<E, T, 3, 2, 9, 2>(),
+    });
+}
+
+/// For the others.
+pub(in crate::conv) fn large<E: Float, T: Float>(params: &Params) {
+    let geometry = &params.convolution.geometry;
+    params.for_strips::<E, T, LARGE_UNIT>(|strip| match (geometry.window[0], geometry.stride[0]) {
+        (5, 1) => strip.slide::<E, T, 5, 1, 8, 5>(),
+        (5, _) => strip.slide::<E, T, 5, 2, 11, 3>(),
+        _ => strip.slide::<E, T, 7, 1, 10, 7>(),
+    });
+}
+
+impl<const N: usize> Strip<'_, N> {
+    /// A strip covers `SPAN` pixels of a row of the input, and `DEPTH` rows of the output are under way.
+    fn slide<
+        E: Float,
+        T: Float,
+        const SIDE: usize,
+        const STRIDE: usize,
+        const SPAN: usize,
+        const DEPTH: usize,
+    >(
+        &self,
+    ) {
+        const { assert!(SPAN == (STRIP - 1) * STRIDE + SIDE && DEPTH == SIDE.div_ceil(STRIDE)) };
+        let convolution = &self.params.convolution;
+        let (Image { strides, .. }, geometry) = (convolution.input, &convolution.geometry);
+        let weights: [[_; SIDE]; SIDE] =
+            array::from_fn(|row| array::from_fn(|column| self.staged((row * SIDE + column) as u32)));
+        let ([mut y, x], height) = (geometry.corner(self.pixel), convolution.items.sizes[0].value() as u32);
+        let mut place = convolution.input.at::<E>(self.image, [y, x], self.channel);
+        let rounds = self.params.segment.min(height - self.pixel[0]) + DEPTH as u32 - 1;
+        let mut load = |rounds_left: u32| -> [[Vector<E>; SPAN]; STRIDE] {
+            // Without `opaque`, each column's address and condition would be kept in registers across the rounds.
+            let (x, own) = (thread::opaque(x), thread::opaque(thread::index()) as usize % STRIP);
+            let exists = |[down, across]: [usize; 2]| {
+                geometry.contains([y.wrapping_add(down as u32), x.wrapping_add(across as u32)])
+            };
+            let at = |[down, across]: [usize; 2]| place.at(down * strides[1]).at(across * strides[2]);
+            // Each of four neighbouring threads, which share a sector, asks for another part of the strip.
+            let first = [ROWS_AHEAD as usize * STRIDE, SIDE / 2 + own * STRIDE];
+            for shift in (0..STRIDE * STRIDE).map(|i| [first[0] + i / STRIDE, first[1] + i % STRIDE]) {
+                if (rounds_left > ROWS_AHEAD) & exists(shift) {
+                    at(shift).prefetch();
+                }
+            }
+            let loaded = array::from_fn(|down| {
+                let mut source = at([down, 0]);
+                array::from_fn(|across| {
+                    let run = load_run::<E, N>(source, (rounds_left > 0) & exists([down, across]));
+                    source = opaque_pointer(source.at(strides[2]));
+                    run
+                })
+            });
+            (y, place) = (y.wrapping_add(STRIDE as u32), opaque_pointer(place.at(STRIDE * strides[1])));
+            loaded
+        };
+        let (mut sums, mut next) = ([[[0.0; N]; STRIP]; DEPTH], load(rounds));
+        for round in 0..rounds {
+            thread::keep_rolled();
+            let rows: [[[f32; N]; SPAN]; STRIDE] =
+                array::from_fn(|down| array::from_fn(|across| array::from_fn(|i| next[down][across].get(i))));
+            next = load(rounds - 1 - round);
+            for age in (0..DEPTH).rev() {
+                sums[age] = if age == 0 { [[0.0; N]; STRIP] } else { sums[age - 1] };
+                for down in 0..STRIDE.min(SIDE - age * STRIDE) {
+                    for (column, pixel) in (0..SIDE * STRIP).map(|index| (index / STRIP, index % STRIP)) {
+                        let weights = weights[age * STRIDE + down][column];
+                        add_products(&mut sums[age][pixel], rows[down][pixel * STRIDE + column], weights);
+                    }
+                }
+            }
+            if round + 1 >= DEPTH as u32 {
+                self.finish_row::<E, T>(self.pixel[0] + round + 1 - DEPTH as u32, sums[DEPTH - 1]);
+            }
+        }
+    }
+
+    fn finish_row<E: Float, T: Float>(&self, row: u32, sums: [[f32; N]; STRIP]) {
+        let (convolution, is_i8) = (&self.params.convolution, size_of::<E>() == 1);
+        let (mut results, residual) = (self.affine::<E, STRIP>(sums), &convolution.residual);
+        let terms = match residual.address.is_some() {
+            false => [[0.0; N]; STRIP],
+            true if is_i8 && convolution.is_residual_i8 => self.load_row::<i8>(residual, row),
+            true => self.load_row::<T>(residual, row),
+        };
+        convolution.activate(results.as_flattened_mut(), terms.as_flattened());
+        if is_i8 && convolution.output_factor > 0.0 {
+            self.store_row::<i8>(row, results.map(|pixel| pixel.map(|it| it * convolution.output_factor)));
+        } else {
+            self.store_row::<T>(row, results);
+        }
+    }
+
+    fn first_in<T>(&self, image: &Image, row: u32) -> Global<T> {
+        opaque_pointer(image.at(self.image, [row, self.pixel[1]], self.channel))
+    }
+
+    fn has_pixel(&self, index: usize) -> bool {
+        thread::opaque(self.pixel[1]) + (index as u32) < self.params.convolution.items.sizes[1].value() as u32
+    }
+
+    fn load_row<R: Float>(&self, image: &Image, row: u32) -> [[f32; N]; STRIP] {
+        let first = self.first_in::<R>(image, row);
+        let loaded: [_; STRIP] =
+            array::from_fn(|i| load_run::<R, N>(first.at(i * image.strides[2]), self.has_pixel(i)));
+        loaded.map(|run| array::from_fn(|i| run.get(i)))
+    }
+
+    fn store_row<O: Float>(&self, row: u32, results: [[f32; N]; STRIP]) {
+        let output = &self.params.convolution.output;
+        let first = self.first_in::<O>(output, row);
+        for i in 0..STRIP {
+            if self.has_pixel(i) {
+                store_run(first.at(i * output.strides[2]), results[i]);
+            }
+        }
+    }
+}
