@@ -12,7 +12,7 @@ use super::caches::{assert_reported, vector};
 use super::properties::{cases, log_sums_agree};
 use super::serving::replay_over;
 use crate::support::bench::{Bench, operations};
-use crate::support::{Outcome, Placement, Rig, Samples, Suite, assert_all, bits, floats};
+use crate::support::{Outcome, Placement, Rig, Samples, Suite, assert_all, bits, floats, huge};
 
 const DIMS: [usize; 2] = [576, 512];
 const EXPANDED: [usize; 2] = [192, 128];
@@ -32,6 +32,7 @@ pub fn register(suite: &mut Suite) {
     suite.add("latent_plans", latent_plans);
     suite.add("latent_expanded_any_call", latent_expanded_any_call);
     samples!(suite, latent_samples; f16 bf16);
+    suite.add_huge("latent_past_i32", latent_past_i32);
     suite.add_bench(benches);
 }
 
@@ -231,6 +232,20 @@ fn latent_plans(rig: &Rig) -> Outcome {
         let warns = plan.warnings.iter().any(|warning| warning.contains("page size"));
         assert_eq!(warns, is_hopper && !can_take_hopper, "{plan}");
     }
+    Ok(())
+}
+
+/// The last page starts at element 2^31. Half of its tokens are zeros, and all have the same weight.
+fn latent_past_i32(rig: &Rig) -> Outcome {
+    let pages = huge::ROWS.div_ceil(2);
+    let pool = huge::rows_ending_in(rig, 2 * pages, |_| 2.0)?;
+    let cache = pool.view().reshape([pages, 8, 1, huge::WIDTH / 4])?.slice(3, ..DIMS[0])?;
+    let (table, lengths) = (rig.stream.upload(&[pages as i32 - 1], [1, 1])?, vector(rig, &[8]));
+    let (query, mut output) =
+        (rig.stream.zeros([1, 1, 16, DIMS[0]])?, rig.stream.zeros([1, 1, 16, DIMS[1]])?);
+    let op = Attention::new(&query, cache, cache.slice(3, ..DIMS[1])?).paged(&table, &lengths);
+    op.launch(&rig.stream, &mut output)?;
+    assert_all(&rig.stream.download(&output)?, 1.0);
     Ok(())
 }
 

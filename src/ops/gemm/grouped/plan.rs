@@ -134,11 +134,11 @@ impl Product {
         let is_gathered = [problem.a.access, problem.b.access].contains(&Access::Gathered);
         launcher.slow_if(is_gathered && self.kernels != Kernels::Naive, &slow_path::GATHERED_OPERAND);
         let launch = match self.kernels {
-            // SAFETY: the caller vouches for the memory, and the kernels check each entry of the list and each source.
             Kernels::Hopper => {
-                return unsafe {
-                    hopper::launch(call, (groups, self.mean, next.and_then(Self::span)), launcher)
-                };
+                let next = next.and_then(Self::span);
+                // SAFETY: the caller vouches for the memory, and the kernels check each entry of the list and each
+                // source.
+                return unsafe { hopper::launch(call, (groups, self.mean, next), launcher) };
             }
             Kernels::Gemv => {
                 let Problem { a, weight, epilogue, .. } = problem;
