@@ -115,8 +115,8 @@ fn small<T: Float>(params @ Params { geometry, .. }: &Params) {
     }
 }
 
-/// [`small`], for the maximum of aligned vectors with no dilation. It compares packed pairs, and a tap outside the image
-/// repeats the nearest one inside, so that no load has a condition.
+/// [`small`], for the maximum of aligned vectors with no dilation. It compares packed pairs, and a tap outside the
+/// image repeats the nearest one inside, so that no load has a condition.
 fn small_max<T: Float>(params @ Params { input, geometry: Geometry { size, window, .. }, .. }: &Params) {
     thread::await_inputs();
     for item in thread_items(params.items.count) {

@@ -103,11 +103,10 @@ impl<T> Global<T> {
     }
 
     /// Hopper: the same for so many `bytes` from here. They and the address are multiples of 16.
-    #[cfg_attr(not(target_arch = "nvptx64"), expect(unused_variables))]
     pub fn prefetch_bytes(self, bytes: u32) {
         backend!(
             asm!("cp.async.bulk.prefetch.L2.global [{}], {};", in(reg64) self.address, in(reg32) bytes),
-            ()
+            sim::global::prefetch_bytes(self.address, bytes),
         )
     }
 }

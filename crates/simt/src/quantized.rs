@@ -28,7 +28,8 @@ impl Float for i8 {
     }
 
     fn from_word(word: u32, index: usize) -> f32 {
-        // With its sign flipped, the byte becomes the low bits of 2²³. The GPU's own conversion is four times as slow.
+        // With its sign flipped, the byte becomes the low bits of 2²³. `cvt` has a quarter of an addition's rate or
+        // less.
         const ZERO: f32 = (1 << 23 | 0x80) as f32;
         f32::from_bits(permute_bytes(word ^ 0x8080_8080, ZERO.to_bits(), 0x7650 | index as u32)) - ZERO
     }
@@ -44,11 +45,15 @@ impl Float for i8 {
 #[inline]
 fn pack_bytes([low, high]: [f32; 2], above: u32) -> u32 {
     backend!(
-        pure!(
-            reg32,
-            "{{ .reg .s32 l, h; cvt.rni.s32.f32 l, {1}; cvt.rni.s32.f32 h, {2}; cvt.pack.sat.s8.s32.b32 {0}, h, l, {3}; }}",
-            in(reg32) low, in(reg32) high, in(reg32) above
-        ),
+        {
+            let packed;
+            asm!(
+                "{{ .reg .s32 low, high; cvt.rni.s32.f32 low, {1}; cvt.rni.s32.f32 high, {2};",
+                "cvt.pack.sat.s8.s32.b32 {0}, high, low, {3}; }}",
+                out(reg32) packed, in(reg32) low, in(reg32) high, in(reg32) above, options(pure, nomem, nostack),
+            );
+            packed
+        },
         above << 16 | u32::from(u16::from_le_bytes([low, high].map(|it| <i8 as Float>::from_f32(it) as u8))),
     )
 }

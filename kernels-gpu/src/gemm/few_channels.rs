@@ -1,8 +1,8 @@
 //! The convolution of a network's first layer, whose few channels would leave the other kernels mostly finding pixels.
 //!
-//! A block keeps 64 filters in shared memory, in the order of `mma`'s A operand, and its warps take tile after tile of 32
-//! pixels. A sum may take K in any order that both operands share, so a lane loads a *piece* of four channels straight
-//! into its B operand. L1 serves the windows' overlap.
+//! A block keeps 64 filters in shared memory, in the order of `mma`'s A operand, and its warps take tile after tile of
+//! 32 pixels. A sum may take K in any order that both operands share, so a lane loads a *piece* of four channels
+//! straight into its B operand. L1 serves the windows' overlap.
 
 use core::array;
 

@@ -12,7 +12,7 @@ use crate::ops::image::has_runs;
 use crate::ops::{Launcher, slow_path};
 use crate::{Element, Float, Result, View};
 
-/// A warp then reads one run of a pixel, and more would only add to what a block stages.
+/// The threads that share a pixel. These read runs of 192 bytes or more, and more would add to what a block stages.
 const MOST_UNITS: usize = 48;
 /// More would even out the SMs better, but each block first stages its filters.
 const WAVES: usize = 2;

@@ -10,6 +10,7 @@ pub fn register(suite: &mut Suite) {
     for_floats!(suite, any_layer; f16 bf16);
     suite.add("layers_of_every_height", layers_of_every_height);
     suite.add("many_experts_and_a_crowded_one", many_experts_and_a_crowded_one);
+    suite.add("more_choices_than_experts", more_choices_than_experts);
     suite.add("the_clamped_gate_has_its_known_values", the_clamped_gate_has_its_known_values);
     suite.add("the_reference_tells_a_wrong_weight", the_reference_tells_a_wrong_weight);
     suite.add("the_ranks_add_up_to_the_layer", the_ranks_add_up_to_the_layer);
@@ -94,6 +95,20 @@ fn many_experts_and_a_crowded_one(rig: &Rig) -> Outcome {
             workspace.view_mut(),
         );
         rig.check(&op, [tokens, 8], PACKED)?;
+    }
+    Ok(())
+}
+
+/// An expert's mean of rows is then above the number of tokens.
+fn more_choices_than_experts(rig: &Rig) -> Outcome {
+    for (pairs @ [tokens, k], experts) in [([64, 8], 2), ([16, 10], 1)] {
+        let layer = Layer::<f16>::new(rig, [FLOAT; 2], [experts, 192, 72], false)?;
+        let ids = Vec::from_iter((0..tokens * k).map(|pair| (pair % 7 % (experts + 1)) as i32 - 1));
+        let (x, ids) = (rig.random([tokens, 192], PACKED), rig.stream.upload(&ids, pairs)?);
+        let (weights, mut workspace) = (rig.random(pairs, PACKED), layer.workspace(rig, pairs));
+        let (gate_up, down) = (layer.gate_up.view(), layer.down.view());
+        let op = MixtureOfExperts::chosen(&x, &ids, &weights, gate_up, down, workspace.view_mut());
+        rig.check(&op, [tokens, 192], PACKED)?;
     }
     Ok(())
 }

@@ -48,9 +48,9 @@ pub struct Params {
     pub block_items: usize,
     /// The blocks that share out the channels.
     pub channel_blocks: Divisor<u32>,
-    /// Those of a filter.
+    /// A filter's rows times its columns.
     pub taps: Divisor<u32>,
-    /// Those of a filter.
+    /// A filter's columns.
     pub columns: Divisor<u32>,
     /// Whether every pixel is whole, aligned runs of a thread's channels.
     pub vectorized: bool,

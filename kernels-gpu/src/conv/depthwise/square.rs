@@ -20,6 +20,8 @@ pub const LARGE_BLOCKS_PER_SM: u32 = 2;
 
 /// Rows of the output that L2 is asked ahead for. The registers hold only one, too little to keep memory busy.
 const ROWS_AHEAD: u32 = 4;
+/// The most pixels of a row of the input that a strip covers.
+const LONGEST_SPAN: usize = 11;
 
 /// Whether there is a kernel for a filter of this `side` at this `stride`.
 pub const fn takes(side: u32, stride: u32) -> bool {
@@ -29,8 +31,8 @@ pub const fn takes(side: u32, stride: u32) -> bool {
 /// For filters of 3 × 3. The operands are `E`.
 pub(in crate::conv) fn small<E: Float, T: Float>(params: &Params) {
     params.for_strips::<E, T, SMALL_UNIT>(|strip| match params.convolution.geometry.stride[0] {
-        1 => strip.slide::<E, T, 3, 1, 6, 3>(),
-        _ => strip.slide::<E, T, 3, 2, 9, 2>(),
+        1 => strip.slide::<E, T, 3, 1>(),
+        _ => strip.slide::<E, T, 3, 2>(),
     });
 }
 
@@ -38,33 +40,24 @@ pub(in crate::conv) fn small<E: Float, T: Float>(params: &Params) {
 pub(in crate::conv) fn large<E: Float, T: Float>(params: &Params) {
     let geometry = &params.convolution.geometry;
     params.for_strips::<E, T, LARGE_UNIT>(|strip| match (geometry.window[0], geometry.stride[0]) {
-        (5, 1) => strip.slide::<E, T, 5, 1, 8, 5>(),
-        (5, _) => strip.slide::<E, T, 5, 2, 11, 3>(),
-        _ => strip.slide::<E, T, 7, 1, 10, 7>(),
+        (5, 1) => strip.slide::<E, T, 5, 1>(),
+        (5, _) => strip.slide::<E, T, 5, 2>(),
+        _ => strip.slide::<E, T, 7, 1>(),
     });
 }
 
 impl<const N: usize> Strip<'_, N> {
-    /// A strip covers `SPAN` pixels of a row of the input, and `DEPTH` rows of the output are under way.
-    fn slide<
-        E: Float,
-        T: Float,
-        const SIDE: usize,
-        const STRIDE: usize,
-        const SPAN: usize,
-        const DEPTH: usize,
-    >(
-        &self,
-    ) {
-        const { assert!(SPAN == (STRIP - 1) * STRIDE + SIDE && DEPTH == SIDE.div_ceil(STRIDE)) };
+    fn slide<E: Float, T: Float, const SIDE: usize, const STRIDE: usize>(&self) {
+        // A strip covers `span` pixels of a row of the input, and `depth` rows of the output are under way.
+        let (span, depth) = ((STRIP - 1) * STRIDE + SIDE, SIDE.div_ceil(STRIDE));
         let convolution = &self.params.convolution;
         let (Image { strides, .. }, geometry) = (convolution.input, &convolution.geometry);
         let weights: [[_; SIDE]; SIDE] =
             array::from_fn(|row| array::from_fn(|column| self.staged((row * SIDE + column) as u32)));
         let ([mut y, x], height) = (geometry.corner(self.pixel), convolution.items.sizes[0].value() as u32);
         let mut place = convolution.input.at::<E>(self.image, [y, x], self.channel);
-        let rounds = self.params.segment.min(height - self.pixel[0]) + DEPTH as u32 - 1;
-        let mut load = |rounds_left: u32| -> [[Vector<E>; SPAN]; STRIDE] {
+        let rounds = self.params.segment.min(height - self.pixel[0]) + depth as u32 - 1;
+        let mut load = |rounds_left: u32| -> [[Vector<E>; LONGEST_SPAN]; STRIDE] {
             // Without `opaque`, each column's address and condition would be kept in registers across the rounds.
             let (x, own) = (thread::opaque(x), thread::opaque(thread::index()) as usize % STRIP);
             let exists = |[down, across]: [usize; 2]| {
@@ -81,6 +74,9 @@ impl<const N: usize> Strip<'_, N> {
             let loaded = array::from_fn(|down| {
                 let mut source = at([down, 0]);
                 array::from_fn(|across| {
+                    if across >= span {
+                        return Vector::ZERO;
+                    }
                     let run = load_run::<E, N>(source, (rounds_left > 0) & exists([down, across]));
                     source = opaque_pointer(source.at(strides[2]));
                     run
@@ -89,13 +85,13 @@ impl<const N: usize> Strip<'_, N> {
             (y, place) = (y.wrapping_add(STRIDE as u32), opaque_pointer(place.at(STRIDE * strides[1])));
             loaded
         };
-        let (mut sums, mut next) = ([[[0.0; N]; STRIP]; DEPTH], load(rounds));
+        let (mut sums, mut next) = ([[[0.0; N]; STRIP]; SIDE], load(rounds));
         for round in 0..rounds {
             thread::keep_rolled();
-            let rows: [[[f32; N]; SPAN]; STRIDE] =
+            let rows: [[[f32; N]; LONGEST_SPAN]; STRIDE] =
                 array::from_fn(|down| array::from_fn(|across| array::from_fn(|i| next[down][across].get(i))));
             next = load(rounds - 1 - round);
-            for age in (0..DEPTH).rev() {
+            for age in (0..depth).rev() {
                 sums[age] = if age == 0 { [[0.0; N]; STRIP] } else { sums[age - 1] };
                 for down in 0..STRIDE.min(SIDE - age * STRIDE) {
                     for (column, pixel) in (0..SIDE * STRIP).map(|index| (index / STRIP, index % STRIP)) {
@@ -104,8 +100,8 @@ impl<const N: usize> Strip<'_, N> {
                     }
                 }
             }
-            if round + 1 >= DEPTH as u32 {
-                self.finish_row::<E, T>(self.pixel[0] + round + 1 - DEPTH as u32, sums[DEPTH - 1]);
+            if round + 1 >= depth as u32 {
+                self.finish_row::<E, T>(self.pixel[0] + round + 1 - depth as u32, sums[depth - 1]);
             }
         }
     }

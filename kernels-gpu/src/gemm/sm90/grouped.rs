@@ -28,7 +28,8 @@ pub const LEAST_STAGES: u32 = 4;
 #[repr(C)]
 #[allow(missing_docs)]
 pub struct GroupedParams<B = ()> {
-    /// Its tiles have the kernel's full width. The tallest may share B in a cluster, whose rows are one of the list's tiles.
+    /// Its tiles have the kernel's full width. The tallest may share B in a cluster, whose rows are one of the list's
+    /// tiles.
     pub params: Params,
     /// Whether a consumer with no rows multiplies all the same. Blocks that keep pace read a weight together.
     pub keeps_pace: bool,

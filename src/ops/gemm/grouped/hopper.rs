@@ -32,7 +32,9 @@ pub fn takes(call @ &Call { problem, .. }: &Call, on: &Launcher) -> bool {
 pub fn tile(format: Format, [rows, mean]: [usize; 2], on: &Launcher) -> [usize; 2] {
     match format {
         Format::WeightOnly => [CONSUMER_ROWS as usize, transposed::COLUMNS as usize],
-        _ if mean >= LEAST_CLUSTER_ROWS && on.properties().blocks_per_cluster > 1 => [2 * rows, 2 * rows],
+        _ if rows == TALLEST_TILE && mean >= LEAST_CLUSTER_ROWS && on.properties().blocks_per_cluster > 1 => {
+            [2 * rows, 2 * rows]
+        }
         _ => [rows, 2 * rows.max(CONSUMER_ROWS as usize)],
     }
 }
@@ -63,6 +65,7 @@ pub unsafe fn launch(
     let (Tiling { atoms, width, buffers, .. }, shape) =
         (tiling, Shape { rows: tile_rows as usize, ..shape_of(call, 0, device) });
     let Memory { a_rows, stages, stage_bytes, bytes } = Memory::new(&shape, &tiling);
+    assert!(has_weight || width == 2 * tiling.rows, "the kernels have one width");
     assert!(stages >= LEAST_STAGES + u32::from(has_weight), "the gathering would deadlock");
 
     // A tile starts at any row, so its box is always whole, and may hang over the input's edge.
