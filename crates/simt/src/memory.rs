@@ -101,14 +101,6 @@ impl<T> Global<T> {
     pub fn prefetch(self) {
         backend!(asm!("prefetch.global.L2 [{}];", in(reg64) self.address), ())
     }
-
-    /// Hopper: the same for so many `bytes` from here. They and the address are multiples of 16.
-    pub fn prefetch_bytes(self, bytes: u32) {
-        backend!(
-            asm!("cp.async.bulk.prefetch.L2.global [{}], {};", in(reg64) self.address, in(reg32) bytes),
-            sim::global::prefetch_bytes(self.address, bytes),
-        )
-    }
 }
 
 impl<T: Copy> Global<T> {

@@ -51,6 +51,18 @@ pub fn ballot(flag: bool) -> u32 {
     )
 }
 
+/// The largest `value` in the warp.
+pub fn max(value: u32) -> u32 {
+    backend!(
+        {
+            let result;
+            asm!("redux.sync.max.u32 {}, {}, -1;", out(reg32) result, in(reg32) value);
+            result
+        },
+        (0..LANES.ilog2()).fold(value, |max, step| max.max(sim::warp::shuffle(max, lane() ^ 1 << step))),
+    )
+}
+
 /// The `value` of lane `source`.
 pub fn broadcast(value: u32, source: u32) -> u32 {
     backend!(

@@ -59,7 +59,6 @@ pub(super) fn load(params: &Params) {
     thread::sync_block();
     if thread::index() == 0 {
         tensor.prefetch(params.origins[1]);
-        params.images.of::<u8>().prefetch_bytes(BOX_BYTES as u32);
     }
     thread::await_inputs();
     for index in 0..2 {

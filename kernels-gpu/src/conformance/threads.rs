@@ -14,7 +14,7 @@ pub const LINK_STEPS: u32 = 8192;
 /// A word a thread for each kind of barrier.
 pub(super) type Mailboxes = [[u32; THREADS as usize]; 5];
 
-/// Reports the five indices, then the input of other threads, fetched in eight ways, then a vote and two counts.
+/// Reports the five indices, then the input of other threads, fetched in eight ways, then a vote, a maximum and two counts.
 pub(super) fn exchange(buffers: &Buffers) {
     thread::await_inputs();
     let (index, lane, warp) = (thread::index(), warp::lane(), warp::index());
@@ -57,6 +57,7 @@ pub(super) fn exchange(buffers: &Buffers) {
         warp::shuffle_xor(f32::from_bits(value), 1).to_bits(),
         warp::shuffle_xor(f32::from_bits(value), 22).to_bits(),
         warp::ballot(value % 2 == 1),
+        warp::max(value),
         thread::sync_and_count(value % 2 == 1),
         thread::sync_and_count(value % 3 == 1),
     ];

@@ -10,7 +10,7 @@ use ferrokern_simt::warp::{self, LANES};
 use ferrokern_simt::{Address, Float, Shared, thread};
 
 use crate::parts::functions::exp;
-use crate::parts::reduce::{WarpReduce, across_lanes};
+use crate::parts::reduce::WarpReduce;
 use crate::parts::schedule::{admit_and_await, every};
 
 /// The most experts.
@@ -198,24 +198,31 @@ impl Params {
     /// Returns in each of the first k lanes the expert of that rank.
     fn choose(&self, slot: impl Fn(u32) -> Shared<u32>) -> u32 {
         let (lane, run) = (warp::lane(), self.experts.div_ceil(LANES));
-        let search = || {
-            (lane * run..self.experts.min((lane + 1) * run)).fold((NO_KEY, 0), |best, expert| {
-                let key = slot(expert).load();
-                if key > best.0 { (key, expert) } else { best }
-            })
+        let own_run = lane * run..self.experts.min((lane + 1) * run);
+        let mut best = own_run.fold((NO_KEY, 0), |best, expert| {
+            let key = slot(expert).load();
+            if key > best.0 { (key, expert) } else { best }
+        });
+        warp::sync();
+        // The highest key, and the lowest lane that has it.
+        let highest = |key: u32| {
+            let highest = warp::max(key);
+            (highest, warp::ballot(key == highest).trailing_zeros())
         };
-        let (mut best, mut own) = (search(), 0);
+        let mut own = 0;
         for rank in 0..self.k {
             thread::keep_rolled();
-            let higher = |a: f32, b: f32| f32::from_bits(a.to_bits().max(b.to_bits()));
-            let highest = across_lanes(f32::from_bits(best.0), LANES, higher).to_bits();
-            let winner = warp::ballot(best.0 == highest).trailing_zeros();
+            let (_, winner) = highest(best.0);
             let expert = warp::broadcast(best.1, winner);
             own = if lane == rank { expert } else { own };
-            if lane == winner {
+            // The whole warp searches the winner's run again, with a lane for each expert.
+            let (first, candidate) = (winner * run, winner * run + lane);
+            if candidate == expert {
                 slot(expert).store(NO_KEY);
-                best = search();
             }
+            let exists = (lane < run) & (candidate < self.experts);
+            let (key, index) = highest(if exists { slot(candidate).load() } else { NO_KEY });
+            best = if lane == winner { (key, first + index) } else { best };
         }
         // The next token's keys are written by other lanes.
         warp::sync();

@@ -100,6 +100,16 @@ impl<Stage> Pipeline<Stage> {
         }
     }
 
+    /// The index of the next stage.
+    pub fn stage(&self) -> u32 {
+        self.stage
+    }
+
+    /// Leaves the next stage to another producer.
+    pub fn skip(&mut self) {
+        self.advance();
+    }
+
     /// Returns the next stage, without waiting for it or advancing.
     pub fn peek(&self) -> Slot<Stage> {
         Self { ..*self }.advance().0

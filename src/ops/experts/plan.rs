@@ -103,7 +103,7 @@ pub fn launch<T: Float, L: Float>(
             if weights[index].is_block_scaled() {
                 quantize::<T>(inputs[index], [pairs, weights[index].shape()[2]], &space, launcher)?;
             }
-            products[index].launch(lists[index].address, products.get(index + 1), launcher)?;
+            products[index].launch(lists[index].address, launcher)?;
         }
         launcher.launch(
             launcher.threads::<T, _>(&experts::COMBINE, tokens * combination.vectors.value()),

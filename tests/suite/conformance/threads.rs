@@ -33,10 +33,17 @@ fn indices_barriers_and_shuffles(rig: &Rig) -> Outcome {
         let shuffles = [(7 * lane + 3) % 32, lane ^ 1, lane ^ 22].map(|source| of(warp, source));
         let votes = (0..32).map(|lane| (of(warp, lane) % 2) << lane).sum();
         let counts = [2, 3].map(|divisor| (0..128).map(|it| u32::from(of(0, it) % divisor == 1)).sum());
-        [&indices[..], &barriers, &shuffles, &[votes], &counts].concat()
+        [
+            &indices[..],
+            &barriers,
+            &shuffles,
+            &[votes, (0..32).map(|lane| of(warp, lane)).max().unwrap()],
+            &counts,
+        ]
+        .concat()
     };
     let expected: Vec<u32> = (0..3 * 128).map(|index| (index / 128, index % 128)).flat_map(record).collect();
-    require_words("threads", &run::<u32>(rig, &THREADS, 3, &input, expected.len())?, &expected, 16)
+    require_words("threads", &run::<u32>(rig, &THREADS, 3, &input, expected.len())?, &expected, 17)
 }
 
 fn collectives_between_branches(rig: &Rig) -> Outcome {

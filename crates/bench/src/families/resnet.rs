@@ -44,9 +44,8 @@ fn buffer_set(
     );
     let filters = |_, shape: [usize; 4]| {
         let len = shape[1] * shape[2] * shape[3];
-        let values = tensors.counting_share(if is_int8 { 0.25 } else { 0.5 }, |it| {
-            it.scaled_normal([shape[0], len], (len as f32).sqrt().recip())
-        })?;
+        let values = tensors.scaled_normal([shape[0], len], (len as f32).sqrt().recip())?;
+        tensors.count::<u8>(shape[0] * len * if is_int8 { 1 } else { size_of::<f16>() });
         StoredFilters::pytorch(&stream.download(&values)?, shape)
     };
     let mut network = Arc::new(ResNet::<f16>::new(stream, layout, filters, head)?);

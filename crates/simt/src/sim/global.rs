@@ -83,13 +83,6 @@ fn checked(address: u64, bytes: usize, write: bool) -> *mut u8 {
     })
 }
 
-pub(crate) fn prefetch_bytes(address: u64, bytes: u32) {
-    machine::with(|_| {
-        require(bytes.is_multiple_of(16), "prefetches a size that is no multiple of 16 bytes")?;
-        require_aligned(address, 16)
-    })
-}
-
 pub(crate) fn load<T: Copy>(address: u64) -> T {
     // SAFETY: the bytes lie in a region, and kernels load only types that any bits are valid for.
     unsafe { checked(address, size_of::<T>(), false).cast::<T>().read() }

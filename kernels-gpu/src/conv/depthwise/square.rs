@@ -46,6 +46,29 @@ pub(in crate::conv) fn large<E: Float, T: Float>(params: &Params) {
     });
 }
 
+/// Makes each row of `sums` a round older, and if it `is_needed` adds its products with the new `rows` of the input.
+#[inline(always)]
+fn advance<const N: usize, const SIDE: usize, const STRIDE: usize>(
+    sums: &mut [[[f32; N]; STRIP]; SIDE],
+    rows: &[[[f32; N]; LONGEST_SPAN]; STRIDE],
+    weights: &[[[f32; N]; SIDE]; SIDE],
+    is_needed: impl Fn(usize) -> bool,
+) {
+    for age in (0..SIDE.div_ceil(STRIDE)).rev() {
+        sums[age] = if age == 0 { [[0.0; N]; STRIP] } else { sums[age - 1] };
+        if !is_needed(age) {
+            thread::keep_branch();
+            continue;
+        }
+        for down in 0..STRIDE.min(SIDE - age * STRIDE) {
+            for (column, pixel) in (0..SIDE * STRIP).map(|index| (index / STRIP, index % STRIP)) {
+                let weights = weights[age * STRIDE + down][column];
+                add_products(&mut sums[age][pixel], rows[down][pixel * STRIDE + column], weights);
+            }
+        }
+    }
+}
+
 impl<const N: usize> Strip<'_, N> {
     fn slide<E: Float, T: Float, const SIDE: usize, const STRIDE: usize>(&self) {
         // A strip covers `span` pixels of a row of the input, and `depth` rows of the output are under way.
@@ -91,14 +114,12 @@ impl<const N: usize> Strip<'_, N> {
             let rows: [[[f32; N]; LONGEST_SPAN]; STRIDE] =
                 array::from_fn(|down| array::from_fn(|across| array::from_fn(|i| next[down][across].get(i))));
             next = load(rounds - 1 - round);
-            for age in (0..depth).rev() {
-                sums[age] = if age == 0 { [[0.0; N]; STRIP] } else { sums[age - 1] };
-                for down in 0..STRIDE.min(SIDE - age * STRIDE) {
-                    for (column, pixel) in (0..SIDE * STRIP).map(|index| (index / STRIP, index % STRIP)) {
-                        let weights = weights[age * STRIDE + down][column];
-                        add_products(&mut sums[age][pixel], rows[down][pixel * STRIDE + column], weights);
-                    }
-                }
+            // Near a segment's ends, some of the rows under way lie outside it.
+            let is_needed = |age: usize| round.wrapping_sub(age as u32) <= rounds - depth as u32;
+            if SIDE == 3 || is_needed(0) & is_needed(depth - 1) {
+                advance::<N, SIDE, STRIDE>(&mut sums, &rows, &weights, |_| true);
+            } else {
+                advance::<N, SIDE, STRIDE>(&mut sums, &rows, &weights, is_needed);
             }
             if round + 1 >= depth as u32 {
                 self.finish_row::<E, T>(self.pixel[0] + round + 1 - depth as u32, sums[depth - 1]);

@@ -38,8 +38,7 @@ macro_rules! drivers {
             $(#[doc = concat!("`", stringify!($hopper_driver), "`")]
             pub static $hopper: GroupedParams<$b> = $hopper_name<T in [f16, bf16]> {
                 body: sm90::$run::<T>, targets: Hopper, threads: sm90::$hopper_driver::<T>::THREADS,
-                blocks_per_sm: sm90::$hopper_driver::<T>::BLOCKS_PER_SM, cluster: 2,
-                shared_bytes: Variant::HOPPER_SHARED_BYTES,
+                blocks_per_sm: sm90::$hopper_driver::<T>::BLOCKS_PER_SM, shared_bytes: Variant::HOPPER_SHARED_BYTES,
             })+
             $(#[doc = concat!("`", stringify!($driver), "`")]
             pub static $handle: Params = $name<T in [f16, bf16]> {

@@ -1,19 +1,20 @@
-//! The producer of a grouped product's input. TMA takes rows that lie in order, and `cp.async` any others.
+//! The producer of a grouped product's input. TMA takes rows that lie in order, or a few of any order. `cp.async` takes
+//! the others.
 //!
-//! A proxy fence must come between those copies and `wgmma`. So the warp waits for a stage itself, some steps after it
-//! has started the copies, and only then fences and arrives.
+//! A proxy fence must come between those copies and `wgmma`. So a warp waits for a stage itself, and only then fences
+//! and arrives.
 
 use core::array;
 use core::marker::PhantomData;
 
-use ferrokern_simt::tma::{self, ROW_BYTES};
+use ferrokern_simt::tma::{self, CachePolicy, ROW_BYTES};
 use ferrokern_simt::warp::{self, LANES};
-use ferrokern_simt::{Address, Scalar, Shared, copy, thread};
+use ferrokern_simt::{Scalar, Shared, copy, thread};
 
 use super::params::Params;
 use super::producer::{Loader, Strided};
 use crate::gemm::problem::{Access, Operand};
-use crate::gemm::schedule::{TileOrigin, Work};
+use crate::gemm::schedule::Work;
 use crate::parts::fragment;
 use crate::parts::pipeline::Pipeline;
 use crate::parts::tile::{SharedTile, Tile};
@@ -23,6 +24,8 @@ const VECTORS: u32 = ROW_BYTES / 16;
 const PASS_ROWS: u32 = LANES / VECTORS;
 /// The most steps that are in flight.
 const MOST_STEPS: usize = 4;
+/// The most rows of a tile that get a box each. A warp issues its boxes one after another.
+const MOST_ROW_BOXES: usize = 8;
 
 /// The input of a grouped product.
 #[derive(Clone, Copy)]
@@ -33,38 +36,13 @@ pub struct Input {
     pub k: usize,
     /// Whether TMA loads it.
     pub has_boxes: bool,
-    pub next: NextWeights,
+    /// If not, whether A's map has boxes of one row of it.
+    pub has_row_boxes: bool,
 }
 
-/// The weights of the next product. A tile prefetches its share once its own loads are under way, so that memory does
-/// not idle between the two kernels.
-#[derive(Clone, Copy, Default)]
-#[repr(C)]
-pub struct NextWeights {
-    /// It may be null.
-    pub address: Address,
-    /// Bytes from one group's to the next's.
-    pub stride: usize,
-    /// Bytes for each column of this product's output, and for each lane of a tile's producer. Both are whole vectors.
-    pub shares: [u32; 2],
-}
-
-impl NextWeights {
-    fn prefetch(&self, work: Work) {
-        let ([per_column, per_lane], group) =
-            (self.shares, self.address.of::<u8>().at(work.batch[0] * self.stride));
-        if self.address.is_some() {
-            group
-                .at(work.origin.column * per_column as usize)
-                .at((warp::lane() * per_lane) as usize)
-                .prefetch_bytes(per_lane);
-        }
-    }
-}
-
-/// For a tile of up to 32 × `CHUNKS` rows of `E`. `PENDING` + 1 steps are in flight, so the pipeline needs
-/// `PENDING` + 2 stages.
-pub struct Gathering<E, const CHUNKS: usize, const PENDING: usize> {
+/// For a tile of up to 32 × `CHUNKS` rows of `E`. `PENDING` + 1 steps of a warp are in flight, so the pipeline needs
+/// `PENDING` + 2 stages. Several warps may take `TURNS`, with nothing pending.
+pub struct Gathering<E, const CHUNKS: usize, const PENDING: usize, const TURNS: u32 = 1> {
     boxes: Strided<false>,
     input: Input,
     work: Work,
@@ -73,7 +51,11 @@ pub struct Gathering<E, const CHUNKS: usize, const PENDING: usize> {
     element: PhantomData<E>,
 }
 
-impl<E: Scalar, const CHUNKS: usize, const PENDING: usize> Loader for Gathering<E, CHUNKS, PENDING> {
+impl<E: Scalar, const CHUNKS: usize, const PENDING: usize, const TURNS: u32> Loader
+    for Gathering<E, CHUNKS, PENDING, TURNS>
+{
+    const TURNS: u32 = TURNS;
+
     type Source = Input;
 
     fn new(params: &Params, input: &Input, work: Work) -> Self {
@@ -81,42 +63,54 @@ impl<E: Scalar, const CHUNKS: usize, const PENDING: usize> Loader for Gathering<
             (work.origin.row as u32 + chunk as u32 * LANES + warp::lane()).min(work.end_row as u32 - 1)
         };
         let sources = array::from_fn(|chunk| work.gather.source(row(chunk) as usize) as u32);
-        // A cluster's second block may have no rows, and then takes a box that does not exist.
-        let row = if work.origin.row < work.end_row { work.origin.row } else { params.a.rows as usize };
-        let boxes = Strided::new(
-            params,
-            &(),
-            Work { batch: [0; 2], origin: TileOrigin { row, ..work.origin }, ..work },
-        );
+        let boxes = Strided::new(params, &(), Work { batch: [0; 2], ..work });
         Self { boxes, input: *input, work, sources, element: PhantomData }
     }
 
     fn prefetch(&self, _: &Params, _: u32) {}
 
     fn load<const IS_THIN: bool>(&self, params: &Params, steps: u32, pipeline: &mut Pipeline<u8>) {
+        let rows = self.work.end_row - self.work.origin.row;
         if self.input.has_boxes {
-            self.boxes.load::<IS_THIN>(params, steps, pipeline)
+            if warp::index().is_multiple_of(TURNS) {
+                self.boxes.load::<IS_THIN>(params, steps, pipeline);
+            }
+        } else if IS_THIN && self.input.has_row_boxes && rows <= MOST_ROW_BOXES {
+            self.load_rows(params, [steps, rows as u32], pipeline);
         } else {
-            self.gather(params, steps, pipeline)
-        }
-        if IS_THIN {
-            self.input.next.prefetch(self.work);
+            self.gather(params, steps, pipeline);
         }
     }
 }
 
-impl<E: Scalar, const CHUNKS: usize, const PENDING: usize> Gathering<E, CHUNKS, PENDING> {
+impl<E: Scalar, const CHUNKS: usize, const PENDING: usize, const TURNS: u32>
+    Gathering<E, CHUNKS, PENDING, TURNS>
+{
+    /// Has a lane load each of so many `rows` by TMA, which needs no fence.
+    fn load_rows(&self, params: &Params, [steps, rows]: [u32; 2], pipeline: &mut Pipeline<u8>) {
+        let (tensor, lane) = (params.a_maps[0].within(params), warp::lane());
+        for step in 0..steps {
+            thread::keep_rolled();
+            let (stage, full) = pipeline.acquire_part(rows * ROW_BYTES, warp::elect);
+            warp::sync();
+            if lane < rows {
+                let origin = [step * (ROW_BYTES / size_of::<E>() as u32), self.sources[0], 0, 0];
+                tensor.load(stage.at(lane * ROW_BYTES), origin, full, CachePolicy::Normal);
+            }
+            warp::sync();
+        }
+    }
+
     fn gather(&self, params: &Params, steps: u32, pipeline: &mut Pipeline<u8>) {
-        const { assert!(PENDING < MOST_STEPS) };
+        const { assert!(PENDING < MOST_STEPS && (TURNS == 1 || PENDING == 0)) };
         // The full barriers of the steps in flight, from the oldest.
         let mut barriers = [Shared::base(); MOST_STEPS];
-        for step in 0..steps + PENDING as u32 + 1 {
+        for step in 0..steps + PENDING as u32 {
             thread::keep_rolled();
-            if step > PENDING as u32 {
-                copy::wait::<PENDING>();
-                tma::fence_proxy_async();
-                warp::sync();
-                barriers[0].arrive_if(warp::lane() == 0);
+            // A warp keeps to its own stages, so it misses no phase of their barriers.
+            if pipeline.stage() % TURNS != warp::index() % TURNS {
+                pipeline.skip();
+                continue;
             }
             (0..PENDING).for_each(|i| barriers[i] = barriers[i + 1]);
             if step < steps {
@@ -127,14 +121,19 @@ impl<E: Scalar, const CHUNKS: usize, const PENDING: usize> Gathering<E, CHUNKS, 
                 }
             }
             copy::commit();
+            if step >= PENDING as u32 {
+                copy::wait::<PENDING>();
+                tma::fence_proxy_async();
+                warp::sync();
+                barriers[0].arrive_if(warp::lane() == 0);
+            }
         }
     }
 
     /// Starts filling `target` with an `atom` of K. Rows past the tile's last repeat it, or keep stale data.
     fn fill(&self, target: Shared<u8>, atom: u32) {
         let (Self { input: Input { operand, k, .. }, work, .. }, lane) = (self, fragment::opaque_lane());
-        let (line, vector, rows) =
-            (lane / VECTORS, lane % VECTORS, work.end_row.saturating_sub(work.origin.row) as u32);
+        let (line, vector, rows) = (lane / VECTORS, lane % VECTORS, (work.end_row - work.origin.row) as u32);
         let (tile, atom_k) = (target.cast::<Tile<E, 8>>(), ROW_BYTES as usize / size_of::<E>());
         let column = atom as usize * atom_k + vector as usize * E::PER_VECTOR;
         if operand.access != Access::KMajor || (atom as usize + 1) * atom_k > *k {

@@ -104,7 +104,10 @@ impl<M: MainLoop, F: Fusion, const CONSUMERS: u32, const TILES: usize, const BLO
             if Self::IS_WIDE {
                 WideBudget::become_producer();
             }
-            return match (warp - 4 * CONSUMERS).cmp(&M::LoaderB::WARPS) {
+            // The warps that take turns at A share its code.
+            let producer = warp - 4 * CONSUMERS;
+            let is_later_turn = (1..A::TURNS).contains(&producer.wrapping_sub(M::LoaderB::WARPS));
+            return match if is_later_turn { Ordering::Equal } else { producer.cmp(&M::LoaderB::WARPS) } {
                 Ordering::Less => {
                     producer::produce::<M::LoaderB, CONSUMERS>(params, b, pipeline, scheduler())
                 }

@@ -1,26 +1,19 @@
 //! The parameters of Hopper's grouped kernels.
 
 use ferrokern_kernels::gemm::grouped::{self, Groups};
-use ferrokern_kernels::gemm::sm90::grouped::{GroupedParams, Input, LEAST_STAGES, NextWeights};
+use ferrokern_kernels::gemm::sm90::grouped::{GroupedParams, Input, LEAST_STAGES};
 use ferrokern_kernels::gemm::sm90::{self, BoxLayout, CONSUMER_ROWS, decoding, transposed};
 use ferrokern_kernels::gemm::{Access, Format, FunctionParams, Operand, Problem, Schedule};
 use ferrokern_simt::tma::{ROW_BYTES, TensorMap};
-use ferrokern_simt::warp::LANES;
 use ferrokern_simt::{Address, Variant};
 
-use super::plan::{MOST_ROWS, Span};
+use super::plan::MOST_ROWS;
 use crate::ops::Launcher;
-use crate::ops::gemm::hopper::{can_address, cut, output_boxes};
+use crate::ops::gemm::hopper::{can_address, cut, output_boxes, spec};
 use crate::ops::gemm::plan::shape_of;
 use crate::ops::gemm::problem::Call;
 use crate::ops::gemm::tiling::{Cluster, HALF_AN_SM, Memory, Shape, TALLEST_TILE, Tiling};
-use crate::{Arch, Properties, Result};
-
-/// With fewer rows in a group, a cluster's second block would mostly idle.
-const LEAST_CLUSTER_ROWS: usize = 160;
-
-/// For each SM. In all that is half of L2.
-const PREFETCHED_BYTES: usize = 192 << 10;
+use crate::{Arch, Result};
 
 /// Whether these kernels take the weights. They take any input, so its place changes no bit of a result.
 pub fn takes(call @ &Call { problem, .. }: &Call, on: &Launcher) -> bool {
@@ -28,27 +21,25 @@ pub fn takes(call @ &Call { problem, .. }: &Call, on: &Launcher) -> bool {
     on.properties().arch == Arch::Sm90 && can_address(&Call { problem: Problem { a, ..problem }, ..*call })
 }
 
-/// The rows and the width of a tile, where `rows` are wanted, and a group has a `mean` of so many.
-pub fn tile(format: Format, [rows, mean]: [usize; 2], on: &Launcher) -> [usize; 2] {
+/// The rows and the width of a tile, where `rows` are wanted.
+pub fn tile(format: Format, rows: usize) -> [usize; 2] {
     match format {
         Format::WeightOnly => [CONSUMER_ROWS as usize, transposed::COLUMNS as usize],
-        _ if rows == TALLEST_TILE && mean >= LEAST_CLUSTER_ROWS && on.properties().blocks_per_cluster > 1 => {
-            [2 * rows, 2 * rows]
-        }
         _ => [rows, 2 * rows.max(CONSUMER_ROWS as usize)],
     }
 }
 
+/// A group is expected to have `mean` rows.
+///
 /// # Safety
 /// As for [`Product::launch`](super::plan::Product::launch).
 pub unsafe fn launch(
     call @ &Call { problem, kind, .. }: &Call,
-    (groups, mean, next): (Groups, usize, Option<Span>),
+    (groups, mean): (Groups, usize),
     launcher: &mut Launcher,
 ) -> Result<()> {
     let (Problem { a, b, k, mut epilogue, format, weight, .. }, device) = (problem, launcher.properties());
-    let cluster = if 1 << groups.list.shift > TALLEST_TILE { Cluster::SharingB } else { Cluster::Single };
-    let (tile_rows, has_weight) = ((1 << groups.list.shift) / cluster.blocks(), format.has_weight());
+    let (tile_rows, has_weight) = (1u32 << groups.list.shift, format.has_weight());
     let is_tall = tile_rows > CONSUMER_ROWS;
     let shares_sm = !is_tall && !has_weight;
     let tiling = Tiling {
@@ -56,7 +47,7 @@ pub unsafe fn launch(
         width: groups.tile_columns << u32::from(epilogue.gated),
         splits: 1,
         group_rows: 1,
-        cluster,
+        cluster: Cluster::Single,
         atoms: if has_weight { decoding::ATOMS as u32 } else { 1 },
         buffers: if has_weight { 0 } else { 1 + u32::from(is_tall) },
         shared_bytes: if shares_sm { HALF_AN_SM } else { Variant::HOPPER_SHARED_BYTES },
@@ -65,7 +56,6 @@ pub unsafe fn launch(
     let (Tiling { atoms, width, buffers, .. }, shape) =
         (tiling, Shape { rows: tile_rows as usize, ..shape_of(call, 0, device) });
     let Memory { a_rows, stages, stage_bytes, bytes } = Memory::new(&shape, &tiling);
-    assert!(has_weight || width == 2 * tiling.rows, "the kernels have one width");
     assert!(stages >= LEAST_STAGES + u32::from(has_weight), "the gathering would deadlock");
 
     // A tile starts at any row, so its box is always whole, and may hang over the input's edge.
@@ -73,8 +63,16 @@ pub unsafe fn launch(
         BoxLayout { rows: MOST_ROWS as u32, box_rows: a_rows, box_atoms: atoms, ..Default::default() };
     let unbatched = Call { problem: Problem { batches: [1; 2], ..problem }, ..*call };
     let has_boxes = !groups.gather.sources.is_some() && can_address(&unbatched);
+    let tokens = groups.gather.last as usize + 1;
+    let row_boxes = spec(a.address.0, call.element_bytes, [k, tokens, 1, 1], [a.row_stride, 0, 0], 1);
+    let has_row_boxes = shares_sm
+        && groups.gather.sources.is_some()
+        && a.access == Access::KMajor
+        && row_boxes.is_addressable();
     let (a_layout, a_maps) = if has_boxes {
         cut(&unbatched, &a, whole, [a_rows, atoms], launcher)?
+    } else if has_row_boxes {
+        (whole, [launcher.tensor_map(&row_boxes)?; 2])
     } else {
         (whole, Default::default())
     };
@@ -82,7 +80,6 @@ pub unsafe fn launch(
         offset: atoms * a_rows * ROW_BYTES,
         rows: b.rows as u32,
         paired: epilogue.gated.into(),
-        multicast: cluster.blocks() - 1,
         // Short tiles are chosen when most groups have just one.
         streamed: (!is_tall).into(),
         ..Default::default()
@@ -111,14 +108,13 @@ pub unsafe fn launch(
         group_shift: 0,
         epilogue,
     };
-    let (tiles, most) = (groups.list.len * groups.across.value(), device.sm_count << u32::from(shares_sm));
-    let blocks = (tiles.min(most / cluster.blocks()) * cluster.blocks()) as usize;
-    // In a second wave, what the first had prefetched would be evicted.
-    let next =
-        next.filter(|_| tiles <= most).map_or_else(Default::default, |it| next_weights(it, &groups, device));
-    let (groups, input) =
-        (Groups { steps: tiling.steps(&shape) as u32, ..groups }, Input { operand: a, k, has_boxes, next });
+    let (groups, input) = (
+        Groups { steps: tiling.steps(&shape) as u32, ..groups },
+        Input { operand: a, k, has_boxes, has_row_boxes },
+    );
     let keeps_pace = mean > TALLEST_TILE;
+    let blocks =
+        (groups.list.len * groups.across.value()).min(device.sm_count << u32::from(shares_sm)) as usize;
     let kernels = match format {
         Format::WeightOnly => {
             let launch =
@@ -133,25 +129,5 @@ pub unsafe fn launch(
     };
     let launch = launcher.blocks_of(kernels[usize::from(is_tall)], kind, blocks).with_shared_bytes(bytes);
     // SAFETY: as above.
-    unsafe {
-        launcher.launch(
-            launch.in_clusters_of(cluster.blocks()),
-            &GroupedParams { params, keeps_pace, groups, input, b: () },
-        )
-    }
-}
-
-/// Shares out each group's `span` among its tiles.
-fn next_weights(span: Span, groups: &Groups, device: &Properties) -> NextWeights {
-    let (across, columns) = (groups.across.value() as usize, groups.tile_columns as usize);
-    let per_column = (span.len / (across * columns)).min(u32::MAX as usize) / 16 * 16;
-    let per_tile = (per_column * columns)
-        .min(device.sm_count as usize * PREFETCHED_BYTES / (groups.list.len as usize * across));
-    let shares = [per_column as u32, (per_tile / LANES as usize / 16 * 16) as u32];
-    let is_aligned = (span.address.0 as usize | span.stride).is_multiple_of(16);
-    NextWeights {
-        address: if is_aligned && shares[1] > 0 { span.address } else { Address::NULL },
-        stride: span.stride,
-        shares,
-    }
+    unsafe { launcher.launch(launch, &GroupedParams { params, keeps_pace, groups, input, b: () }) }
 }

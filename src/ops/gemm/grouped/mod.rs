@@ -132,7 +132,7 @@ impl<'a, T: Float> GroupedLinear<'a, T> {
         // offset.
         unsafe {
             launcher.launch(launch, &params)?;
-            product.launch(list, None, launcher)
+            product.launch(list, launcher)
         }
     }
 }

@@ -19,11 +19,16 @@ use crate::error::Argument;
 use crate::ops::axes::{optional, stride_of};
 use crate::ops::gemm::problem::{Call, Strided};
 use crate::ops::gemm::weight_only;
+use crate::ops::gemm::weight_only::gemv::LEAST_WARPS;
 use crate::ops::{Launcher, slow_path};
 use crate::{Activation, Float, Result};
 
 /// The kernels count rows in 32 bits, and TMA's coordinates are signed.
 pub const MOST_ROWS: usize = 1 << 30;
+
+/// With fewer steps, a warp of the GEMV spends too long on finding its tile. On an H200, one warp in place of three gains
+/// 30% where K is 768.
+const GEMV_WARP_STEPS: u32 = 8;
 
 /// A matrix with contiguous rows: its start, and the elements from one row to the next.
 pub type RowsAt = (Address, usize);
@@ -40,14 +45,6 @@ pub struct Rows {
     pub count: usize,
     /// The rows that a group is expected to have, and the most.
     pub per_group: [usize; 2],
-}
-
-/// Where each group's weights lie, in bytes.
-#[derive(Clone, Copy)]
-pub struct Span {
-    pub address: Address,
-    pub stride: usize,
-    pub len: usize,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -115,18 +112,9 @@ impl Product {
         TileList { address, ..self.groups.list }
     }
 
-    /// Its weights, if they are plain matrices with no gaps.
-    fn span(&self) -> Option<Span> {
-        let (Problem { b, k, format, .. }, bytes) = (self.call.problem, self.call.element_bytes as usize);
-        let span = Span { address: b.address, stride: b.batch_strides[0] * bytes, len: b.rows * k * bytes };
-        (!format.has_weight() && b.row_stride == k).then_some(span)
-    }
-
-    /// The `next` product, on the same groups, may get its weights prefetched.
-    ///
     /// # Safety
     /// The weights, the rows and the list at `list` lie in the launcher's operands or its own memory.
-    pub unsafe fn launch(&self, list: Address, next: Option<&Self>, launcher: &mut Launcher) -> Result<()> {
+    pub unsafe fn launch(&self, list: Address, launcher: &mut Launcher) -> Result<()> {
         let (call @ &Call { problem, kind, .. }, groups) =
             (&self.call, Groups { list: self.list(list), ..self.groups });
         let (tile_rows, blocks) =
@@ -134,17 +122,13 @@ impl Product {
         let is_gathered = [problem.a.access, problem.b.access].contains(&Access::Gathered);
         launcher.slow_if(is_gathered && self.kernels != Kernels::Naive, &slow_path::GATHERED_OPERAND);
         let launch = match self.kernels {
-            Kernels::Hopper => {
-                let next = next.and_then(Self::span);
-                // SAFETY: the caller vouches for the memory, and the kernels check each entry of the list and each
-                // source.
-                return unsafe { hopper::launch(call, (groups, self.mean, next), launcher) };
-            }
+            // SAFETY: the caller vouches for the memory, and the kernels check each entry of the list and each source.
+            Kernels::Hopper => return unsafe { hopper::launch(call, (groups, self.mean), launcher) },
             Kernels::Gemv => {
                 let Problem { a, weight, epilogue, .. } = problem;
                 let (steps, swaps_halves) = (gemv_steps(&weight), tile_rows < TILE_ROWS);
-                let warps =
-                    weight_only::gemv::warps([blocks, steps, gemv::GROUPED_WARPS], swaps_halves, launcher);
+                let range = [(steps / GEMV_WARP_STEPS).clamp(1, LEAST_WARPS), gemv::GROUPED_WARPS];
+                let warps = weight_only::gemv::warps([blocks, steps], range, swaps_halves, launcher);
                 let launch = launcher.blocks_of(&grouped::WEIGHT_ONLY_GEMV, kind, 1).with_blocks(blocks);
                 let launch = launch.with_threads(warps * LANES).with_shared_bytes(warps * SHARE_BYTES);
                 let params = gemv::Params {
@@ -265,7 +249,7 @@ fn choose(
         return (Kernels::Gemv, [TILE_ROWS >> u32::from(swaps_halves), COLUMNS]);
     }
     match (hopper::takes(call, on), format) {
-        (true, _) => (Kernels::Hopper, hopper::tile(*format, [rows, mean], on)),
+        (true, _) => (Kernels::Hopper, hopper::tile(*format, rows)),
         (false, Format::WeightOnly) => (Kernels::Portable, [32, portable::int4::COLUMNS as usize]),
         (false, Format::E4m3Blocks) => (Kernels::Portable, [rows.min(64), portable::COLUMNS]),
         (false, _) => (Kernels::Portable, [rows, portable::COLUMNS]),

@@ -14,7 +14,7 @@ use crate::ops::gemm::problem::Call;
 use crate::ops::gemm::tiling::Shape;
 
 /// One for each of an SM's schedulers. Blocks of three are a tenth slower on an H200.
-const LEAST_WARPS: u32 = 4;
+pub const LEAST_WARPS: u32 = 4;
 
 /// The vectors of an input of `k` columns, once it is arranged.
 fn arranged_vectors(k: usize) -> usize {
@@ -34,11 +34,17 @@ pub fn suits(Call { problem, .. }: &Call, shape: &Shape) -> bool {
         && weight.is_regular(COLUMNS, epilogue.gated)
 }
 
-/// The warps in each of so many `blocks`, which share `steps`, for a kernel that takes up to `limit`.
-pub fn warps([blocks, steps, limit]: [u32; 3], swaps_halves: bool, launcher: &Launcher) -> u32 {
-    // As many warps as all run at once.
-    let wanted = (launcher.properties().sm_count * BLOCKS_PER_SM * limit / blocks).clamp(LEAST_WARPS, limit);
+/// The warps in each of so many `blocks`, which share `steps`, from about `least` up to `limit`.
+pub fn warps(
+    [blocks, steps]: [u32; 2],
+    [least, limit]: [u32; 2],
+    swaps_halves: bool,
+    launcher: &Launcher,
+) -> u32 {
     let team = 1 + u32::from(swaps_halves);
+    // As many warps as all run at once.
+    let wanted =
+        (launcher.properties().sm_count * BLOCKS_PER_SM * limit / blocks).clamp(least.max(team), limit);
     // The fewest that need no more turns, and of those a number that shares the steps evenly if there is one.
     let most = steps.div_ceil(steps.div_ceil(wanted / team * team)).next_multiple_of(team);
     let is_even = |warps: &u32| steps.is_multiple_of(*warps) && warps.is_multiple_of(LEAST_WARPS);
@@ -49,7 +55,7 @@ pub fn launch(call: &Call, launcher: &mut Launcher) -> Result<()> {
     let Problem { a, b, epilogue, weight, .. } = call.problem;
     let (blocks, steps) = ((b.rows / COLUMNS) as u32, weight.units as u32 / STEP_UNITS);
     let swaps_halves = a.rows <= TILE_ROWS / 2 && steps.is_multiple_of(2);
-    let warps = warps([blocks, steps, WARPS], swaps_halves, launcher);
+    let warps = warps([blocks, steps], [LEAST_WARPS, WARPS], swaps_halves, launcher);
     let (kernel, tiles, input) = match a.rows {
         ..=TILE_ROWS => (&WEIGHT_ONLY_GEMV_8, 1, a.address),
         _ => (&WEIGHT_ONLY_GEMV_16, 2, arrange(&call.problem, launcher)?),
