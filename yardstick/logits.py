@@ -8,6 +8,9 @@ runs it twice over a prefill and 32 decode steps: in f32, and in the checkpoint'
 ferrokern is more than twice as far from the first as the second is, by the largest error or by the root
 mean square, or if the example's own checks of graph replay and of memory fail.
 
+In a model with experts, a step does not count if its token's choice of them is a near tie in f32.
+Rounding may then choose others, in any implementation.
+
 With --formats, the projections are stored in each of those, and transformers gets the weights that the
 format's own package reads from them. packers.py names the packages.
 """
@@ -23,6 +26,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 from transformers import (
     AutoModelForCausalLM,
     DeepseekV3Config,
@@ -47,6 +51,9 @@ CONTEXT = 1024
 # It is shorter than the prompt, and ends inside a page of the cache.
 WINDOW = 70
 ALLOWED_RATIO = 2.0
+# In a type's epsilons, and standard deviations of a router's scores. Rounding moves a score by about one.
+NEAR_TIE = 4.0
+LEAST_STEPS = 5
 DTYPES = {"bf16": torch.bfloat16, "f16": torch.float16}
 # Every shard is smaller than a model, so that the index is tested too.
 SHARD_SIZE = "2MB"
@@ -141,14 +148,33 @@ def write_checkpoint(config: Any, dtype: torch.dtype, folder: str, device: str) 
     model.to(dtype).save_pretrained(folder, max_shard_size=SHARD_SIZE)
 
 
-def their_logits(folder: str, dtype: torch.dtype, ids: Tensor, device: str) -> Tensor:
+class RouterMargin(TorchFunctionMode):
+    """Finds the least gap between the last token's worst chosen score and its best other one."""
+
+    least = float("inf")
+
+    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **(kwargs or {}))
+        if function in (torch.topk, Tensor.topk) and args[0].dim() == 2:
+            scores, k = args[0][-1].sort(descending=True).values, result[0].shape[-1]
+            # Probabilities go back to the scale of their logits.
+            scores = scores.log() if scores[-1] > 0 else scores
+            if k < len(scores):
+                self.least = min(self.least, float((scores[k - 1] - scores[k]) / scores[scores.isfinite()].std()))
+        return result
+
+
+def their_logits(folder: str, dtype: torch.dtype, ids: Tensor, device: str) -> tuple[Tensor, Tensor]:
+    """The logits of each step, and its `RouterMargin`."""
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).to(device).eval()
-    rows, cache = [], None
+    rows, margins, cache = [], [], None
     for tokens in ids.to(device).split([PROMPT_TOKENS] + [1] * STEPS):
-        output = model(tokens[None], past_key_values=cache, use_cache=True)
+        with RouterMargin() as margin:
+            output = model(tokens[None], past_key_values=cache, use_cache=True)
+        margins.append(margin.least)
         rows.append(output.logits[0, -1].float().cpu())
         cache = output.past_key_values
-    return torch.stack(rows)
+    return torch.stack(rows), torch.tensor(margins)
 
 
 def our_logits(arguments: argparse.Namespace, folder: str, dtype: str, ids: Tensor) -> Tensor | None:
@@ -175,17 +201,18 @@ def holds(arguments: argparse.Namespace, name: str, config: Any, dtype: str, for
         if form:
             name, stored, folder = f"{name} {form} ", f"{scratch}/quantized", f"{scratch}/dequantized"
             packers.write_twins(Path(scratch, "floats"), FORMATS[form], Path(stored), Path(folder))
-        exact = their_logits(folder, torch.float32, ids, device)
-        theirs = errors(their_logits(folder, DTYPES[dtype], ids, device), exact)
+        exact, margins = their_logits(folder, torch.float32, ids, device)
+        counts = margins > NEAR_TIE * torch.finfo(DTYPES[dtype]).eps
+        theirs = errors(their_logits(folder, DTYPES[dtype], ids, device)[0][counts], exact[counts])
         logits = our_logits(arguments, stored, dtype, ids)
     if logits is None:
         print(f"{name:12}{dtype:5} FAILED: the example did")
         return False
-    ours = errors(logits, exact)
-    passed = all(our <= ALLOWED_RATIO * their for our, their in zip(ours, theirs, strict=True))
+    ours, steps = errors(logits[counts], exact[counts]), int(counts.sum())
+    passed = steps >= LEAST_STEPS and all(our <= ALLOWED_RATIO * their for our, their in zip(ours, theirs, strict=True))
     print(
         f"{name:12}{dtype:5} largest error {ours[0]:.2e} (transformers {theirs[0]:.2e}),",
-        f"root mean square {ours[1]:.2e} ({theirs[1]:.2e})  {'ok' if passed else 'FAILED'}",
+        f"root mean square {ours[1]:.2e} ({theirs[1]:.2e}), over {steps} steps  {'ok' if passed else 'FAILED'}",
     )
     return passed
 
