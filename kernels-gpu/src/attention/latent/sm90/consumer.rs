@@ -56,7 +56,7 @@ pub fn run<T: Half, const FP8: bool>(params: &Params, index: u32) {
         if !FP8 && keys - key < STEP {
             clear_stale_values::<T>(values, keys - key);
         }
-        multiply_values::<T>(&mut output, values, key);
+        multiply_values::<T>(&mut output, values);
         stage.release();
         key += STEP;
     }
@@ -77,10 +77,6 @@ pub fn run<T: Half, const FP8: bool>(params: &Params, index: u32) {
 /// The tile's row of this lane's upper or lower fragments.
 fn own_row(half: usize) -> u32 {
     warp_tile_row() + fragment::row(half)
-}
-
-fn corrections_of<T>(key: u32) -> Shared<[f32; ROWS as usize]> {
-    stored!(corrections).get(key / STEP % 2)
 }
 
 /// Stores a value for each of this lane's two rows.
@@ -119,7 +115,7 @@ impl<T: Half> Scorer<T> {
         let mut weights = self.softmax.exponents::<T, _>(scores, scale_log2);
         // The wait is long over by now. Ahead of `exp2`, it lets the stores of P overlap with that.
         P_IS_FREE.sync();
-        share(corrections_of::<T>(key), corrections);
+        share(stored!(corrections), corrections);
         self.softmax.exp2_and_sum(&mut weights);
         fragment::stage::<T>(&weights, stored!(p), warp_tile_row());
         tma::fence_proxy_async();
@@ -146,9 +142,9 @@ impl<T: Half> Scorer<T> {
     }
 }
 
-/// Rescales `output`, and adds the product of P with this consumer's `values`, for the step from `key`.
-fn multiply_values<T: Half>(output: &mut Output, values: Shared<Stage<T, VALUE_ATOMS>>, key: u32) {
-    softmax::rescale(output.fragments(), shared(corrections_of::<T>(key)));
+/// Rescales `output`, and adds the product of P with this consumer's `values`.
+fn multiply_values<T: Half>(output: &mut Output, values: Shared<Stage<T, VALUE_ATOMS>>) {
+    softmax::rescale(output.fragments(), shared(stored!(corrections)));
     output.pin();
     wgmma::fence();
     for step in 0..STEP / 16 {

@@ -60,9 +60,8 @@ pub(in crate::attention) struct Storage<T> {
     q: Tile<T, { ROWS as usize }, ATOMS>,
     stages: [Stage<T, ATOMS>; STAGES],
     p: Tile<T, { ROWS as usize }>,
-    /// Beside P, what each row's output must be rescaled by. Even and odd steps have their own, since racecheck takes no
-    /// mere arrival at a barrier to end a read.
-    corrections: [[f32; ROWS as usize]; 2],
+    /// Beside P, what each row's output must be rescaled by.
+    corrections: [f32; ROWS as usize],
     /// At the end, each row's max and the sum of its weights.
     totals: [[f32; 2]; ROWS as usize],
     /// The consumers read it here when they need it, since they have no registers to hold it.
