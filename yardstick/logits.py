@@ -148,7 +148,7 @@ def write_checkpoint(config: Any, dtype: torch.dtype, folder: str, device: str) 
     model.to(dtype).save_pretrained(folder, max_shard_size=SHARD_SIZE)
 
 
-class RouterMargin(TorchFunctionMode):
+class RouterMargin(TorchFunctionMode):  # type: ignore[misc]
     """Finds the least gap between the last token's worst chosen score and its best other one."""
 
     least = float("inf")
