@@ -12,6 +12,8 @@ pub fn fma(a: f32, b: f32, c: f32) -> f32 {
 }
 
 /// `prmt`: byte `i` of the result is the byte of `low`, then `high`, that nibble `i` of `selector` counts, from 0 to 7.
+/// With 8 added, it is eight copies of that byte's sign.
+///
 /// Unlike the rest, the host may call it without the simulator.
 #[inline]
 pub fn permute_bytes(low: u32, high: u32, selector: u32) -> u32 {
@@ -21,7 +23,10 @@ pub fn permute_bytes(low: u32, high: u32, selector: u32) -> u32 {
         }
         _ => {
             let bytes = (u64::from(high) << 32 | u64::from(low)).to_le_bytes();
-            u32::from_le_bytes(core::array::from_fn(|i| bytes[selector as usize >> (4 * i) & 0xf]))
+            u32::from_le_bytes(core::array::from_fn(|i| {
+                let (byte, gives_sign) = (bytes[selector as usize >> (4 * i) & 7], selector >> (4 * i) & 8 != 0);
+                if gives_sign { (byte as i8 >> 7) as u8 } else { byte }
+            }))
         }
     }
 }

@@ -35,14 +35,22 @@ pub fn load_matrices<T, const TRANSPOSE: bool>(row: Shared<Vector<T>>) -> [u32; 
     )
 }
 
-/// Hopper's `stmatrix`: stores four 8×8 matrices. Lane `8 * i + r` gives the address of row `r` of matrix `i`.
-pub fn store_matrices<T>(row: Shared<Vector<T>>, m: [u32; 4]) {
+/// Hopper's `stmatrix`: stores four 8×8 matrices, each transposed if `TRANSPOSE`. Lane `8 * i + r` gives the address
+/// of row `r` of matrix `i`.
+pub fn store_matrices<T, const TRANSPOSE: bool>(row: Shared<Vector<T>>, m: [u32; 4]) {
     backend!(
-        asm!(
-            "stmatrix.sync.aligned.m8n8.x4.shared.b16 [{}], {{{}, {}, {}, {}}};",
-            in(reg32) row.address(), in(reg32) m[0], in(reg32) m[1], in(reg32) m[2], in(reg32) m[3],
-        ),
-        sim::warp::store_matrices(row.address(), m),
+        {
+            macro_rules! stmatrix {
+                ($option:literal) => {
+                    asm!(
+                        concat!("stmatrix.sync.aligned.m8n8.x4", $option, ".shared.b16 [{}], {{{}, {}, {}, {}}};"),
+                        in(reg32) row.address(), in(reg32) m[0], in(reg32) m[1], in(reg32) m[2], in(reg32) m[3],
+                    )
+                };
+            }
+            if TRANSPOSE { stmatrix!(".trans") } else { stmatrix!("") }
+        },
+        sim::warp::store_matrices(row.address(), m, TRANSPOSE),
     )
 }
 

@@ -11,25 +11,33 @@ pub const THREADS: u32 = 128;
 
 /// An operand in shared memory, laid out as [`tma`](crate::tma) boxes are.
 #[derive(Clone, Copy)]
-pub struct Descriptor(u32);
+pub struct Descriptor {
+    low: u32,
+    /// From one group of eight rows to the next.
+    group_bytes: u32,
+}
 
 impl Descriptor {
-    /// Eight rows lie 1024 bytes apart, under the 128-byte swizzle.
-    const HIGH_WORD: u64 = (1024 >> 4) << 32 | 1 << 62;
+    const SWIZZLE_128: u64 = 1 << 62;
 
     /// The operand that starts at `start`. Only an MN-major one uses `atom_bytes`: the distance from its first 64
     /// elements of M or N to the next 64.
     pub fn new<T>(start: Shared<T>, atom_bytes: u32) -> Self {
-        Self((start.address() & 0x3ffff) >> 4 | (atom_bytes >> 4) << 16)
+        Self { low: (start.address() & 0x3ffff) >> 4 | (atom_bytes >> 4) << 16, group_bytes: 1024 }
     }
 
     /// The operand that starts `bytes` later.
     pub fn bytes_on(self, bytes: u32) -> Self {
-        Self(self.0 + (bytes >> 4))
+        Self { low: self.low + (bytes >> 4), ..self }
+    }
+
+    /// The K-major operand whose groups of eight rows lie `bytes` apart, which is a multiple of 1024.
+    pub fn with_group_bytes(self, bytes: u32) -> Self {
+        Self { group_bytes: bytes, ..self }
     }
 
     fn bits(self) -> u64 {
-        u64::from(self.0) | Self::HIGH_WORD
+        u64::from(self.low) | u64::from(self.group_bytes >> 4) << 32 | Self::SWIZZLE_128
     }
 }
 
@@ -86,9 +94,25 @@ impl<const TILES: usize> Accumulator<TILES> {
         b: Descriptor,
         accumulate: bool,
     ) {
-        let acc = self.tiles[..FIRST].as_flattened_mut();
+        self.multiply_part::<T, 0, FIRST, TRANSPOSE_A, TRANSPOSE_B>(a, b, accumulate);
+    }
+
+    /// Like [`multiply`](Self::multiply), into only `COUNT` fragments from `START`.
+    pub fn multiply_part<
+        T: Float,
+        const START: usize,
+        const COUNT: usize,
+        const TRANSPOSE_A: bool,
+        const TRANSPOSE_B: bool,
+    >(
+        &mut self,
+        a: Descriptor,
+        b: Descriptor,
+        accumulate: bool,
+    ) {
+        let acc = self.tiles[START..START + COUNT].as_flattened_mut();
         backend!(
-            ptx::from_shared::<T, FIRST, TRANSPOSE_A, TRANSPOSE_B>(acc, a.bits(), b.bits(), accumulate),
+            ptx::from_shared::<T, COUNT, TRANSPOSE_A, TRANSPOSE_B>(acc, a.bits(), b.bits(), accumulate),
             {
                 let a = sim::wgmma::Left::Shared { descriptor: a.bits(), transposed: TRANSPOSE_A };
                 self.groups = sim::wgmma::multiply(T::KIND, acc, a, b.bits(), TRANSPOSE_B, accumulate);
@@ -206,11 +230,12 @@ mod ptx {
         };
     }
 
-    // Each entry is the fragments, the columns, and a thread's accumulator registers.
+    // Each entry is the fragments, the columns, and a thread's accumulator registers. From 40 columns on, `i8` takes
+    // only multiples of 16.
     widths! {
-        2: 16, 8; 4: 32, 16; 6: 48, 24; 8: 64, 32;
-        10: 80, 40; 12: 96, 48; 14: 112, 56; 16: 128, 64;
-        18: 144, 72; 20: 160, 80; 22: 176, 88; 24: 192, 96;
+        1: 8, 4; 2: 16, 8; 3: 24, 12; 4: 32, 16; 5: 40, 20; 6: 48, 24; 7: 56, 28; 8: 64, 32;
+        9: 72, 36; 10: 80, 40; 11: 88, 44; 12: 96, 48; 13: 104, 52; 14: 112, 56; 15: 120, 60; 16: 128, 64;
+        17: 136, 68; 18: 144, 72; 19: 152, 76; 20: 160, 80; 22: 176, 88; 24: 192, 96;
         26: 208, 104; 28: 224, 112; 30: 240, 120; 32: 256, 128;
     }
 }

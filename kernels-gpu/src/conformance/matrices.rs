@@ -24,12 +24,14 @@ pub(super) fn load(buffers: &Buffers) {
     write(buffers.output, 2 * in_grid(LANES) + 1, mma::load_matrices::<u16, true>(own_row()));
 }
 
-/// The input is each lane's words, and the output an image of shared memory.
+/// The input is each lane's words. The output is two images of shared memory, plain and then transposed.
 pub(super) fn store(buffers: &Buffers) {
     thread::await_inputs();
-    mma::store_matrices(own_row(), read(buffers.input, in_grid(LANES)));
+    let words = read(buffers.input, in_grid(LANES));
+    mma::store_matrices::<u16, false>(own_row(), words);
+    mma::store_matrices::<u16, true>(own_row().at(LANES), words);
     warp::sync();
-    dump_shared(BYTES, LANES, buffers.output, 0);
+    dump_shared(2 * BYTES, LANES, buffers.output, 0);
 }
 
 /// Reads a lane's words of `a`, of `b` and of the accumulator, and writes its new accumulator.

@@ -103,7 +103,7 @@ kernels! {
     }
     /// `stmatrix`.
     pub static STORE_MATRICES: Buffers = probe_stmatrix<T in [u16]> {
-        body: matrices::store, targets: Hopper, threads: LANES, blocks_per_sm: 1, shared_bytes: 16 * LANES,
+        body: matrices::store, targets: Hopper, threads: LANES, blocks_per_sm: 1, shared_bytes: 32 * LANES,
     }
     /// `mma`.
     pub static MMA: Buffers = probe_mma<T in [f16, bf16, f32, i8]> {

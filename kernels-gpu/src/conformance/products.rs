@@ -17,7 +17,7 @@ pub const COLUMNS: usize = 256;
 /// Columns of both, for 16-bit elements. TF32 has half as many.
 pub const K: usize = 64;
 /// Each form, in the order of the output, with its columns.
-pub const FORMS: [(&str, usize); 12] = [
+pub const FORMS: [(&str, usize); 14] = [
     ("a, b", 256),
     ("a in registers, b", 64),
     ("a, b", 128),
@@ -30,6 +30,8 @@ pub const FORMS: [(&str, usize); 12] = [
     ("a in registers, b", 128),
     NARROW_FORMS[0],
     NARROW_FORMS[1],
+    ("a with gaps, b", 136),
+    ("a with gaps, b", 8),
 ];
 /// [`FORMS`] for TF32.
 pub const TF32_FORMS: [(&str, usize); 4] = [("a, b", 256), ("a, b", 64), NARROW_FORMS[0], NARROW_FORMS[1]];
@@ -49,7 +51,8 @@ pub(super) const THREADS: u32 = Budget::THREADS;
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct Params {
-    /// An image of shared memory: `a`, `aᵀ`, `b`, `bᵀ` and the shifted tile. TF32 reads no transposes.
+    /// An image of shared memory: `a`, `aᵀ`, `b`, `bᵀ`, the shifted tile, and `a` with a gap before each eight rows.
+    /// TF32 reads no transposes.
     pub image: Address,
     /// For each thread of a warpgroup, its four words of each 16 columns of `a`. Not for TF32.
     pub fragments: Address,
@@ -66,6 +69,7 @@ pub(super) struct Storage<T> {
     b: Tile<T, COLUMNS>,
     b_transposed: Tile<T, K, { COLUMNS / 64 }>,
     shifted: Tile<T, SHIFTED_ROWS>,
+    a_with_gaps: Tile<T, { 2 * ROWS }>,
 }
 
 /// Fills shared memory, and runs `consume` with the role, 1 or 2, of each warpgroup that gains registers.
@@ -114,6 +118,7 @@ fn half_forms<T: Half>(params: &Params, role: u32) {
         params.report(4, params.shared::<T, 32, true, true>(), params.shared::<T, 8, true, false>());
         params.report(6, params.shared::<T, 8, false, true>(), params.shared::<T, 8, false, false>());
         params.report(8, params.registers::<T, 8, true>(a), params.registers::<T, 16, false>(a));
+        params.report(12, params.with_gaps::<T, 17>(), params.with_gaps::<T, 1>());
     }
 }
 
@@ -152,6 +157,15 @@ impl Params {
         move |acc, step| {
             let b = right::<T>(TRANSPOSE_B, step);
             acc.multiply_registers::<T, TRANSPOSE_B>(a[step as usize], b, self.accumulate || step > 0);
+        }
+    }
+
+    /// One step of a form whose `a` takes every second group of eight rows.
+    fn with_gaps<T: Float, const TILES: usize>(&self) -> impl Fn(&mut Accumulator<TILES>, u32) {
+        |acc, step| {
+            let a = field!(Shared::base() => Storage<T>, a_with_gaps).k_major_descriptor(8, step);
+            let a = a.with_group_bytes(16 * tma::ROW_BYTES);
+            acc.multiply::<T, false, false>(a, right::<T>(false, step), self.accumulate || step > 0);
         }
     }
 

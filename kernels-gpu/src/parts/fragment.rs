@@ -71,7 +71,7 @@ pub fn stage<T: Float>(warp_tile: &[AccFragment], tile: impl SharedTile<T>, row:
     let lane = opaque_lane();
     for step in 0..warp_tile.len() / 2 {
         let place = tile.vector(row + lane % 16, 2 * step as u32 + lane / 16);
-        mma::store_matrices(place, narrow::<T>(warp_tile, step));
+        mma::store_matrices::<T, false>(place, narrow::<T>(warp_tile, step));
     }
 }
 

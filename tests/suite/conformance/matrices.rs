@@ -43,11 +43,15 @@ fn ldmatrix(rig: &Rig) -> Outcome {
 }
 
 fn stmatrix(rig: &Rig) -> Outcome {
-    let (words, mut image) = (random_words(rig, 128), vec![0u32; 128]);
-    for (index, &element) in (0..32).flat_map(|lane| held_elements(lane, false)).zip(cast_slice(&words)) {
-        cast_slice_mut::<_, u16>(&mut image)[index] = element;
+    let (words, mut images) = (random_words(rig, 128), vec![0u32; 256]);
+    for (image, transposed) in images.chunks_mut(128).zip([false, true]) {
+        for (index, &element) in
+            (0..32).flat_map(|lane| held_elements(lane, transposed)).zip(cast_slice(&words))
+        {
+            cast_slice_mut::<_, u16>(image)[index] = element;
+        }
     }
-    require_words("vectors", &run::<u16>(rig, &STORE_MATRICES, 1, &words, 128)?, &image, 4)
+    require_words("vectors", &run::<u16>(rig, &STORE_MATRICES, 1, &words, 256)?, &images, 4)
 }
 
 type Matrix = Vec<Vec<f32>>;
@@ -177,7 +181,8 @@ fn operands<T: Scalar>(rig: &Rig, Product { a, b, .. }: &Product) -> Vec<u32> {
     for (first_row, matrix) in SHIFTS.into_iter().zip([a, b]) {
         shifted[first_row as usize..].iter_mut().zip(matrix).for_each(|(to, row)| to.clone_from(row));
     }
-    [a, &transpose(a), b, &transpose(b), &shifted].map(|matrix| tile::<T>(rig, matrix)).concat()
+    let with_gaps = a.chunks(8).flat_map(|group| [unread(8), group.to_vec()].concat()).collect();
+    [a, &transpose(a), b, &transpose(b), &shifted, &with_gaps].map(|matrix| tile::<T>(rig, matrix)).concat()
 }
 
 fn wgmma<T: Scalar>(rig: &Rig) -> Outcome {

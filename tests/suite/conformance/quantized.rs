@@ -134,13 +134,13 @@ fn bf16_pair_products(rig: &Rig) -> Outcome {
     require_words("threads", &got, &pod_collect_to_vec(&expected), 1)
 }
 
-/// Every selector, over bytes that are 0x80 plus their own numbers.
+/// Every selector, over bytes of either sign.
 fn byte_permutations(rig: &Rig) -> Outcome {
-    let choices = (0..8 * 8 * 8 * 8u32).map(|index| array::from_fn::<_, 4, _>(|i| index >> (3 * i) & 7));
-    let joined = |choice: [u32; 4], bits: usize| (0..4).map(|i| choice[i] << (bits * i)).sum::<u32>();
-    let input =
-        Vec::from_iter(choices.clone().flat_map(|choice| [0x8382_8180, 0x8786_8584, joined(choice, 4)]));
-    let expected = Vec::from_iter(choices.map(|choice| 0x8080_8080 | joined(choice, 8)));
+    const GIVEN: [u8; 16] =
+        [0x80, 0x11, 0x22, 0xb3, 0xc4, 0xd5, 0x66, 0x77, 0xff, 0, 0, 0xff, 0xff, 0xff, 0, 0];
+    let input = Vec::from_iter((0..1 << 16).flat_map(|selector| [0xb322_1180, 0x7766_d5c4, selector]));
+    let word = |selector: usize| u32::from_le_bytes(array::from_fn(|i| GIVEN[selector >> (4 * i) & 0xf]));
+    let expected = Vec::from_iter((0..1 << 16).map(word));
     let got = run::<u32>(rig, &PERMUTE_BYTES, expected.len() as u32 / 32, &input, expected.len())?;
     require_words("threads", &got, &expected, 1)
 }

@@ -66,13 +66,15 @@ pub(crate) fn load_matrices(row: u32, transpose: bool) -> [u32; 4] {
     mine.words
 }
 
-pub(crate) fn store_matrices(row: u32, words: [u32; 4]) {
+pub(crate) fn store_matrices(row: u32, words: [u32; 4], transpose: bool) {
     rendezvous::<_, 32>("stmatrix", &mut Matrices::<true> { row, words }, |machine, lanes| {
         let first = machine.current / 32 * 32;
         for (l, lane) in lanes.iter().enumerate() {
             let (row, _) = machine.write_shared(first + l, lane.row, 16)?.as_chunks_mut();
-            for (word, holder) in row.iter_mut().zip(&lanes[l % 8 * 4..]) {
-                *word = holder.words[l / 8].to_le_bytes();
+            for (index, element) in row.iter_mut().enumerate() {
+                let (row, column) = if transpose { (index, l % 8) } else { (l % 8, index) };
+                let word = lanes[4 * row + column / 2].words[l / 8];
+                *element = ((word >> (column % 2 * 16)) as u16).to_le_bytes();
             }
         }
         Ok(())
