@@ -4,6 +4,7 @@
 //! an expert's rows are neighbours. After the products, the combination adds up each token's rows.
 
 pub mod combine;
+pub mod dispatch;
 pub mod naive;
 pub mod route;
 pub mod sort;
@@ -53,6 +54,10 @@ kernels! {
     /// Gathers the rows of a block-scaled product, and quantizes them.
     pub static QUANTIZE: QuantizeParams = experts_quantize<T in [f16, bf16]> {
         body: quantize::<T>, targets: Both, threads: THREADS, blocks_per_sm: 6, shared_bytes: 0,
+    }
+    /// Copies each token to its rows.
+    pub static DISPATCH: dispatch::Params = experts_dispatch<T in [u16]> {
+        body: dispatch::run, targets: Hopper, threads: NAIVE_THREADS, blocks_per_sm: 4, shared_bytes: 0,
     }
     /// The weighted sum of each token's rows.
     pub static COMBINE: combine::Params = experts_combine<T in [f16, bf16]> {

@@ -60,9 +60,9 @@ pub(super) fn route<T: Float>(params: &route::Params) {
 pub(super) fn list(params: &sort::Params) {
     for pair in thread_items(params.pairs as usize) {
         let (row, id) = (pair as u32, params.id(pair as u32));
-        let entry = params.local(id).map(|group| Entry { group, rows: [row, row + 1], index: 0 });
+        let entry = params.local(id).map(|group| Entry::of_row(group, row));
         params.check(row, id);
-        params.lists[0].address.of().at(pair).store(entry.unwrap_or_default());
+        params.lists[0].store(row, entry.unwrap_or_default());
         params.places.of().at(pair).store(if entry.is_some() { row } else { NONE });
         params.sources.of().at(pair).store(params.k.div_rem(row).0);
         if pair == 0 {

@@ -109,8 +109,8 @@ impl Params {
         !self.is_sigmoid && (self.is_after_top_k || self.renormalizes)
     }
 
-    /// Has the whole warp route a `token`, in the shared memory at `keys`.
-    pub(super) fn route<T: Float>(&self, token: usize, keys: Shared<u32>) {
+    /// Has the whole warp route a `token`, in the shared memory at `keys`. The first k lanes return its experts.
+    pub(super) fn route<T: Float>(&self, token: usize, keys: Shared<u32>) -> u32 {
         // The padding puts the starts of the lanes' runs in different banks.
         let (lane, slot) = (warp::lane(), |expert: u32| keys.at(expert + expert / LANES));
         let normalizer = self.fill_keys::<T>(token, slot);
@@ -131,6 +131,7 @@ impl Params {
         if is_choice {
             self.store(token, lane, expert, weight);
         }
+        expert
     }
 
     pub(super) fn store(&self, token: usize, choice: u32, expert: u32, weight: f32) {

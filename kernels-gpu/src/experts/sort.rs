@@ -10,7 +10,7 @@ use ferrokern_simt::warp;
 use ferrokern_simt::{Address, Float, Shared, thread};
 
 use super::{Culprit, route};
-use crate::gemm::grouped::TileList;
+use crate::gemm::grouped::{Entry, TileList};
 use crate::parts::divisor::Divisor;
 use crate::parts::faults::Faults;
 use crate::parts::reduce::{Partials, exclusive_sum};
@@ -41,7 +41,7 @@ pub struct Params {
     pub pairs: u32,
     /// The pairs that a block places.
     pub chunk: u32,
-    /// The first local expert, and their number. A block has a thread for each.
+    /// The first local expert, and their number. A block has a thread for each, unless it routes one token.
     pub local: [u32; 2],
     /// A `u32` for each row: its token.
     pub sources: Address,
@@ -74,6 +74,25 @@ impl Params {
         }
     }
 
+    /// One token's experts differ, so each pair is a tile, and nothing needs sorting. A lane has each pair's `expert`.
+    fn list_one_token(&self, expert: u32) {
+        let (pair, index) = (warp::lane(), self.local(expert));
+        let is_local = pair < self.pairs && index.is_some();
+        let local = warp::ballot(is_local);
+        let (earlier, used_rows) = ((local & ((1 << pair) - 1)).count_ones(), local.count_ones());
+        // The other pairs clear the entries after the last tile.
+        let row = if is_local { earlier } else { used_rows + pair - earlier };
+        let entry = index.map(|group| Entry::of_row(group, row)).unwrap_or_default();
+        if pair < self.pairs {
+            self.places.of().at(pair as usize).store(if is_local { row } else { NONE });
+            self.sources.of().at(pair as usize).store(0u32);
+            self.lists.iter().filter(|list| row < list.len).for_each(|list| list.store(row, entry));
+        }
+        if pair == 0 {
+            self.used_rows.of().store(used_rows);
+        }
+    }
+
     /// Has the block `visit` the pairs from `start` to `end`, each with its id.
     fn for_pairs(&self, [start, end]: [u32; 2], visit: impl Fn(u32, u32)) {
         let threads = thread::threads();
@@ -97,7 +116,10 @@ pub(super) fn run<T: Float>(params @ Params { router, .. }: &Params) {
     admit_and_await();
     if router.logits.is_some() && (own_warp as usize) < router.tokens {
         let keys = Shared::<u8>::base().bytes_on(KEYS + own_warp * route::key_bytes(router.experts));
-        router.route::<T>(own_warp as usize, keys);
+        let expert = router.route::<T>(own_warp as usize, keys);
+        if router.tokens == 1 {
+            return params.list_one_token(expert);
+        }
     }
     // Returns this thread's expert's count so far.
     let count = |pairs: [u32; 2]| {

@@ -35,8 +35,9 @@ pub struct Work {
     pub batch: [usize; 2],
     pub first_step: u32,
     pub steps: u32,
-    /// In a grouped product, where the tile's rows end, and which rows of A they take.
+    /// In a grouped product, where the tile's rows end, the rows of its group's whole tiles, and which rows of A it takes.
     pub end_row: usize,
+    pub height: u32,
     pub gather: Gather,
 }
 
@@ -109,6 +110,6 @@ impl Schedule {
         let origin = TileOrigin { batch, row, column }.moved(down, across);
         let steps = self.split_steps.min(self.steps - first_step);
         let batch = [matrix as usize, batch[1]];
-        Work { origin, batch, first_step, steps, end_row: 0, gather: Gather::default() }
+        Work { origin, batch, first_step, steps, end_row: 0, height: 0, gather: Gather::default() }
     }
 }

@@ -18,7 +18,7 @@ use crate::parts::fragment;
 use crate::parts::schedule::{admit_and_await, thread_items};
 use crate::parts::vectors::opaque_pointer;
 use crate::parts::weight::rows::{Rows, Scales};
-use crate::parts::weight::{Codes, UNIT, Weight, Words};
+use crate::parts::weight::{Codes, Part, UNIT, Weight, Words};
 
 /// Rows of input in a B operand. One kernel takes one such tile, and another two.
 pub const TILE_ROWS: usize = 8;
@@ -37,6 +37,8 @@ pub const SHARE_BYTES: u32 = size_of::<[f32; COLUMNS * TILE_ROWS]>() as u32;
 
 /// Warps whose sums are loaded together.
 const BURST: u32 = 4;
+/// How far ahead a warp prefetches, in its own steps. It loads one ahead.
+const STEPS_AHEAD: u32 = 3;
 /// Vectors of input in a unit.
 const VECTORS: usize = UNIT / 8;
 
@@ -94,7 +96,7 @@ impl Params {
     }
 }
 
-/// The parameters of the grouped kernel, whose rows need only be whole units.
+/// The parameters of the grouped kernels, whose rows need only be whole units.
 #[derive(Clone, Copy)]
 #[repr(C)]
 #[allow(missing_docs)]
@@ -105,39 +107,42 @@ pub struct GroupedParams {
 
 pub(super) fn run<T: Half + Fusion, const TILES: usize>(params: &Params) {
     let source = |row: u32| row.min(params.epilogue.rows as u32 - 1) as usize;
-    let acc = partial_sums::<T, TILES, false>(params, || params.first_column(thread::block()), source);
+    let first = || params.weight.part_of(params.first_column(thread::block()) as usize);
+    let acc = partial_sums::<T, TILES, false>(params, first, source, false);
     // The shuffles make ptxas recompute these, where it would keep them in registers across the loop.
     let (own_warp, column) = (warp::index(), params.first_column(warp::broadcast(thread::block(), 0)));
     finish::<T, TILES>(params, acc, own_warp, TileOrigin { batch: [0; 2], row: 0, column: column as usize });
 }
 
-pub(super) fn run_grouped<T: Half>(GroupedParams { groups, params }: &GroupedParams) {
+/// One that `PREFETCHES` asks L2 for later steps, at the price of a twentieth more instructions.
+pub(super) fn run_grouped<T: Half, const PREFETCHES: bool>(GroupedParams { groups, params }: &GroupedParams) {
     thread::await_inputs();
     let Some(work @ Work { origin, end_row, .. }) = groups.work(thread::block()) else { return };
     let source = |row: u32| groups.gather.source((origin.row + row as usize).min(end_row - 1));
     let own = Params { weight: groups.weight(&params.weight, work), ..*params };
-    let acc = partial_sums::<T, 1, true>(&own, || origin.column as u32, source);
+    let acc = partial_sums::<T, 1, true>(&own, || (own.weight.parts[0], origin.column), source, PREFETCHES);
     let Some(work) = groups.work(warp::broadcast(thread::block(), 0)) else { return };
     let own = Params { epilogue: groups.epilogue(&params.epilogue, work), ..*params };
     finish::<Grouped<T>, 1>(&own, acc, warp::index(), work.origin);
 }
 
-/// This warp's share of the tile from `column`. Unless K `IS_RAGGED`, it is whole steps.
+/// This warp's share of the tile from the `first` row of a part. Unless K `IS_RAGGED`, it is whole steps.
 #[inline(always)]
 fn partial_sums<T: Half, const TILES: usize, const IS_RAGGED: bool>(
     params @ Params { weight, epilogue, .. }: &Params,
-    column: impl Fn() -> u32,
+    first: impl Fn() -> (Part, usize),
     source: impl Fn(u32) -> usize + Copy,
+    prefetches: bool,
 ) -> [AccFragment; TILES] {
     let (own_warp, mut acc) = (warp::index(), [[0.0; 4]; TILES]);
     let (row, turn) = params.own_weights(own_warp);
     let gap = if epilogue.gated { epilogue.columns as u32 } else { COLUMNS as u32 / 2 };
-    Rows::specialize(weight, column(), row / 8 * gap + row % 8, |rows| {
+    Rows::specialize(weight, first(), row / 8 * gap + row % 8, |rows| {
         let unit = thread::opaque(turn * STEP_UNITS + fragment::opaque_lane() % STEP_UNITS);
         let input = opaque_pointer(params.own_input::<T, TILES>(own_warp, source));
         let input_turn = || params.input_in(fragment::opaque_lane() / 4, own_warp).1;
         let skew = if IS_RAGGED { input_turn().wrapping_sub(turn).wrapping_mul(STEP_UNITS) } else { 0 };
-        acc = multiply::<T, TILES, IS_RAGGED>(rows, unit, input, skew);
+        acc = multiply::<T, TILES, IS_RAGGED>(rows, unit, input, skew, prefetches);
     });
     acc
 }
@@ -168,16 +173,23 @@ fn finish<F: Fusion, const TILES: usize>(
     thread::sync_block();
     if own_warp == 0 {
         let mut total = [[0.0; 4]; 2];
-        for first in (0..thread::threads() / LANES).step_by(BURST as usize) {
+        let turns = thread::threads() / LANES;
+        for first in (0..turns).step_by(BURST as usize) {
             thread::keep_rolled();
-            for (turn, index) in
-                (0..BURST * 2 * TILES as u32).map(|i| (first + i % BURST, (i / BURST) as usize))
+            // Turns past the last are clamped to it, since each load would otherwise get a branch.
+            let load = |i: usize, index: usize| -> [f32; 2] {
+                let row = share((first + i as u32).min(turns - 1), fragment::row(index / 2));
+                row.get(fragment::column(index % 2)).cast().load()
+            };
+            let pairs: [[_; 4]; BURST as usize] = array::from_fn(|i| {
+                array::from_fn(|index| if index < 2 * TILES { load(i, index) } else { [0.0; 2] })
+            });
+            for (i, index) in
+                (0..BURST as usize * 2 * TILES).map(|it| (it % BURST as usize, it / BURST as usize))
             {
-                let (tile, half) = (index % 2, index / 2);
-                let place = share(turn, fragment::row(half)).get(fragment::column(tile));
-                let pair: [f32; 2] =
-                    if turn < thread::threads() / LANES { place.cast().load() } else { [0.0; 2] };
-                (0..2).for_each(|i| total[tile][2 * half + i] += pair[i]);
+                if first + (i as u32) < turns {
+                    (0..2).for_each(|j| total[index % 2][index / 2 * 2 + j] += pairs[i][index][j]);
+                }
             }
         }
         if epilogue.gated {
@@ -196,6 +208,7 @@ fn multiply<T: Half, const TILES: usize, const IS_RAGGED: bool>(
     mut unit: u32,
     mut input: Global<Vector<T>>,
     skew: u32,
+    prefetches: bool,
 ) -> [AccFragment; TILES] {
     let stride = thread::threads() / LANES * STEP_UNITS;
     let input_stride = stride as usize * if TILES == 1 { VECTORS } else { arranged(1, 0) };
@@ -207,12 +220,19 @@ fn multiply<T: Half, const TILES: usize, const IS_RAGGED: bool>(
     let load = |unit: u32| rows.load(if IS_RAGGED { unit.min(rows.units - 1) } else { unit });
     // No launch writes a weight.
     let (mut acc, mut next) = ([[0.0; 4]; TILES], thread::ahead_of_inputs(|| load(unit)));
+    let prefetch = |unit: u32| {
+        if prefetches {
+            rows.prefetch(unit.min(rows.units - 1));
+        }
+    };
+    (2..STEPS_AHEAD).for_each(|step| prefetch(unit + step * stride));
     thread::await_inputs();
     loop {
         thread::keep_rolled();
         let (stored, own) = (next, unit);
         // Without `opaque`, LLVM would turn a step's predicated loads into two copies of the step.
         let exists = || !IS_RAGGED || thread::opaque(own).wrapping_add(skew) < rows.units;
+        prefetch(unit + STEPS_AHEAD * stride);
         unit += stride;
         let has_more = warp::ballot(unit < rows.units) != 0;
         if has_more && loads_ahead {

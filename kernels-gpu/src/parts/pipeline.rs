@@ -100,16 +100,6 @@ impl<Stage> Pipeline<Stage> {
         }
     }
 
-    /// The index of the next stage.
-    pub fn stage(&self) -> u32 {
-        self.stage
-    }
-
-    /// Leaves the next stage to another producer.
-    pub fn skip(&mut self) {
-        self.advance();
-    }
-
     /// Returns the next stage, without waiting for it or advancing.
     pub fn peek(&self) -> Slot<Stage> {
         Self { ..*self }.advance().0
@@ -132,6 +122,11 @@ impl<Stage> Slot<Stage> {
     /// Arrives at the stage's empty barrier for the whole warpgroup, whose `wgmma`s must have finished reading it.
     pub fn release(self) {
         self.release_if(true);
+    }
+
+    /// Arrives for this thread alone, at an empty barrier that counts threads.
+    pub fn release_own(self) {
+        self.empty.arrive_if(true);
     }
 
     pub fn release_if(&self, is_held: bool) {

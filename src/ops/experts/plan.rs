@@ -1,6 +1,6 @@
 //! The launches of a layer of experts: route, sort, two grouped products, and the combination.
 
-use ferrokern_kernels::experts::{self, QuantizeParams, combine, route, sort};
+use ferrokern_kernels::experts::{self, QuantizeParams, combine, dispatch, route, sort};
 use ferrokern_kernels::parts::divisor::Divisor;
 use ferrokern_kernels::parts::rows::{self, BlockScales, Gather, RowSpace, SCALE_BLOCK};
 use ferrokern_kernels::quantize::{Encoding, blocks};
@@ -43,12 +43,9 @@ pub fn launch<T: Float, L: Float>(
     let gather = Gather { sources: space.sources, last: tokens as u32 - 1 };
     let inputs =
         [((op.input.address(), stride_of(op.input, 0)), gather), (space.outputs[0], Gather::default())];
-    let product = |index: usize| {
-        let (input, gather) = if weights[index].is_block_scaled() {
-            (space.quantized, Gather::default())
-        } else {
-            inputs[index]
-        };
+    let product = |index: usize, input: (RowsAt, Gather)| {
+        let (input, gather) =
+            if weights[index].is_block_scaled() { (space.quantized, Gather::default()) } else { input };
         let (input_scales, output) = (scales(&space, weights[index].shape()[2]), space.outputs[index]);
         let rows = Rows {
             input,
@@ -60,9 +57,12 @@ pub fn launch<T: Float, L: Float>(
         };
         Product::new(weights[index], [op.gating, Gating::default()][index], rows, launcher, is_naive)
     };
-    let products = [product(0)?, product(1)?];
+    // The tokens can lie in order where the down product will write.
+    let in_order = product(0, (space.outputs[1], Gather::default()))?;
+    let products =
+        [if in_order.is_swapped() { in_order } else { product(0, inputs[0])? }, product(1, inputs[1])?];
     let mut lists = [0, 1].map(|index| products[index].list(space.lists[index]));
-    if lists[0].shift == lists[1].shift {
+    if lists[0].height == lists[1].height {
         lists[1] = lists[0];
     }
     let sorting = sort::Params {
@@ -102,6 +102,8 @@ pub fn launch<T: Float, L: Float>(
         for index in (0..2).filter(|&index| weights[index].shape()[1] > 0) {
             if weights[index].is_block_scaled() {
                 quantize::<T>(inputs[index], [pairs, weights[index].shape()[2]], &space, launcher)?;
+            } else if index == 0 && products[0].is_swapped() {
+                dispatch(op.input, k, &space, launcher)?;
             }
             products[index].launch(lists[index].address, launcher)?;
         }
@@ -137,11 +139,45 @@ unsafe fn sort_pairs<L: Float>(
             return launcher
                 .launch(launcher.threads::<u32, _>(&experts::NAIVE_LIST, pairs as usize), &params);
         }
-        let threads = if routes { router.tokens as u32 * LANES } else { pairs.min(route::MAX_EXPERTS) };
+        let threads = match (routes, router.tokens as u32) {
+            (true, 1) => LANES,
+            (true, tokens) => (tokens * LANES).max(local),
+            (false, _) => pairs.min(route::MAX_EXPERTS).max(local),
+        };
         let launch = launcher.blocks::<L, _>(&experts::SORT, pairs.div_ceil(chunk) as usize);
-        let launch = launch.with_threads(threads.max(local).next_multiple_of(LANES));
+        let launch = launch.with_threads(threads.next_multiple_of(LANES));
         launcher
             .launch(launch.with_shared_bytes(sort::KEYS + if routes { key_bytes as u32 } else { 0 }), &params)
+    }
+}
+
+/// Copies each token of `input` to the rows of its `k` pairs.
+///
+/// # Safety
+/// The input and the workspace lie in the launcher's operands.
+unsafe fn dispatch<T: Float>(
+    input: View<T, 2>,
+    k: usize,
+    space: &Workspace,
+    launcher: &mut Launcher,
+) -> Result<()> {
+    let ([tokens, columns], input_stride, (rows, width)) =
+        (input.shape(), stride_of(input, 0), space.outputs[1]);
+    let params = dispatch::Params {
+        input: input.address(),
+        input_stride,
+        places: space.places,
+        rows,
+        tokens,
+        k,
+        columns,
+        vectors: Divisor::<usize>::new(width / T::PER_VECTOR),
+        vectorized: axes::is_aligned::<T>(input.address(), [input_stride, columns, 0]),
+    };
+    // SAFETY: the caller vouches for the memory, and the kernel checks each place.
+    unsafe {
+        launcher
+            .launch(launcher.threads::<u16, _>(&experts::DISPATCH, tokens * params.vectors.value()), &params)
     }
 }
 

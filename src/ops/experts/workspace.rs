@@ -19,7 +19,7 @@ pub struct Workspace {
     pub places: Address,
     pub used_rows: Address,
     pub lists: [Address; 2],
-    /// The outputs of the two products.
+    /// The outputs of the two products. The second may first hold the input of the first.
     pub outputs: [RowsAt; 2],
     /// The input of either, if it is block-scaled.
     pub quantized: RowsAt,

@@ -6,6 +6,7 @@ use ferrokern_kernels::gemm::sm90::{self, BoxLayout, CONSUMER_ROWS};
 use ferrokern_kernels::gemm::{
     Access, Addend, Epilogue, Format, Matrix, Problem, Schedule, few_channels, portable,
 };
+use ferrokern_kernels::parts::activation::Activation;
 use ferrokern_kernels::parts::divisor::Divisor;
 use ferrokern_kernels::parts::image::{Geometry, Image};
 use ferrokern_kernels::parts::rows::Scales;
@@ -40,6 +41,22 @@ pub struct Implicit {
 fn pitch(sizes: [usize; 3], Image { address, strides }: Image) -> Option<usize> {
     let leading = Leading::new(&sizes, [(address, strides)]);
     (leading.sizes[1] == 1).then_some(leading.tensors[0].strides[0])
+}
+
+/// Whether Hopper's kernels have a short way through this epilogue, to an output of `i8`.
+fn can_fold_factor(epilogue @ Epilogue { addends: [residual, _], .. }: &Epilogue) -> bool {
+    // A product of extreme factors could leave the range of `f32`, where the results do not.
+    let is_moderate = |factor: f32| (1e-10..1e10).contains(&factor.abs());
+    let takes_residual = || {
+        residual.is_i8
+            && residual.matrix.vectorized
+            && is_moderate(residual.scale)
+            && (residual.is_early || epilogue.activation == Activation::IDENTITY)
+    };
+    [epilogue.output_factor, epilogue.alpha].into_iter().all(is_moderate)
+        && epilogue.output.vectorized
+        && [Activation::IDENTITY, Activation::RELU].contains(&epilogue.activation)
+        && (!epilogue.has_addends || takes_residual())
 }
 
 impl Implicit {
@@ -254,6 +271,7 @@ impl Implicit {
         let output = output_boxes(problem);
         let a = BoxLayout { box_rows: a_rows, step_k: self.step_k(), ..Default::default() };
         let streamed = tiling.reads_b_once(shape).into();
+        let folds_factor = !launcher.is_batch_invariant && can_fold_factor(&problem.epilogue);
         let params = sm90::Params {
             a_maps: [launcher.im2col_map(&input, im2col)?, TensorMap::default()],
             b_maps: [launcher.tensor_map(&self.filter_boxes(width))?, TensorMap::default()],
@@ -269,7 +287,7 @@ impl Implicit {
             prefetched_steps: 0,
             stores_boxes: output.is_some(),
             group_shift: 0,
-            epilogue: problem.epilogue,
+            epilogue: Epilogue { folds_factor, ..problem.epilogue },
         };
         let kernels = match problem.format {
             Format::I8 => [&kernels::I8_SM90_64, &kernels::I8_SM90_128],

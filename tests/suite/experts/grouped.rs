@@ -11,6 +11,7 @@ use crate::support::{Outcome, Placement, Rig, Suite, bits, huge};
 pub fn register(suite: &mut Suite) {
     for_floats!(suite, any_grouped_product; f16 bf16);
     suite.add("grouped_tiles_of_every_height", tiles_of_every_height);
+    suite.add("a_tile_is_as_tall_as_its_group", a_tile_is_as_tall_as_its_group);
     suite.add("grouped_products_in_every_format", every_format);
     suite.add("experts_hold_the_values_of_their_parts", experts_hold_the_values_of_their_parts);
     suite.add_huge("grouped_rows_past_i32", rows_past_i32);
@@ -91,6 +92,18 @@ fn tiles_of_every_height(rig: &Rig) -> Outcome {
         }
     }
     Ok(())
+}
+
+/// On Hopper each multiple of 8 rows has a main loop of its own. The last group takes two bands.
+fn a_tile_is_as_tall_as_its_group(rig: &Rig) -> Outcome {
+    let lengths = Vec::from_iter((1..=21).map(|eights| 8 * eights - eights % 8));
+    Case::plain(FLOAT, [24, 72], true).check::<f16>(rig, 1, &lengths)?;
+    let ragged = Case {
+        placements: [PACKED, Placement::RAGGED],
+        is_biased: true,
+        ..Case::plain(FLOAT, [37, 8], false)
+    };
+    ragged.check::<bf16>(rig, 1, &[161, 1290])
 }
 
 fn every_format(rig: &Rig) -> Outcome {

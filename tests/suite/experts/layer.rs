@@ -14,6 +14,7 @@ pub fn register(suite: &mut Suite) {
     suite.add("the_clamped_gate_has_its_known_values", the_clamped_gate_has_its_known_values);
     suite.add("the_reference_tells_a_wrong_weight", the_reference_tells_a_wrong_weight);
     suite.add("the_ranks_add_up_to_the_layer", the_ranks_add_up_to_the_layer);
+    suite.add("one_token_needs_no_sort", one_token_needs_no_sort);
     suite.add("a_bad_id_is_reported_and_stands_for_none", a_bad_id_is_reported_and_stands_for_none);
     suite.add("nan_stays_in_its_token", nan_stays_in_its_token);
     suite.add("a_graph_follows_its_logits", a_graph_follows_its_logits);
@@ -157,6 +158,22 @@ fn the_ranks_add_up_to_the_layer(rig: &Rig) -> Outcome {
     let (first, second) = (run(0..2)?, run(2..5)?);
     assert!([&first, &second].iter().all(|rank| rank.iter().any(|&it| it != 0.0)));
     assert_eq!(Vec::from_iter(first.iter().zip(second).map(|(a, b)| a + b)), run(0..5)?);
+    Ok(())
+}
+
+/// Its choices are ranked unlike the experts, and none, some or all of them are local.
+fn one_token_needs_no_sort(rig: &Rig) -> Outcome {
+    let (x, logits) =
+        (rig.random([1, 64], PACKED), rig.values::<f32, 2>([1, 7], &[0.0, 0.0, 3.0, 1.0, 5.0, 2.0, 4.0]));
+    for (local, kinds) in [(0..2, [FLOAT; 2]), (2..5, [Q4_0, FLOAT]), (5..6, [FP8; 2]), (0..7, [FLOAT, Q4_0])]
+    {
+        let layer = Layer::<bf16>::new(rig, kinds, [local.len(), 64, 32], true)?;
+        let (gate_up, down, mut workspace) =
+            (layer.gate_up.view(), layer.down.view(), layer.workspace(rig, [1, 4]));
+        let op = MixtureOfExperts::new(&x, Route::new(&logits, 4), gate_up, down, workspace.view_mut());
+        let output = floats(&rig.check(&op.local_experts(local.clone(), 7), [1, 64], PACKED)?);
+        assert_eq!(output.iter().all(|&it| it == 0.0), local.end == 2);
+    }
     Ok(())
 }
 

@@ -17,6 +17,7 @@ pub fn register(suite: &mut Suite) {
     for_floats!(suite, any_convolution);
     for_floats!(suite, any_int8_convolution; f16 bf16);
     suite.add("every_tiling_of_a_convolution", every_tiling_of_a_convolution);
+    suite.add("int8_epilogues", int8_epilogues);
     suite.add("real_layers", real_layers);
     suite.add("a_slice_of_channels_as_the_output", a_slice_of_channels_as_the_output);
     suite.add("nan_stays_in_its_windows", nan_stays_in_its_windows);
@@ -184,6 +185,18 @@ fn every_tiling_of_a_convolution(rig: &Rig) -> Outcome {
     tiled(128, 64, 1, || Case { options: 1, ..Case::usual([1, 13, 12], [1, 64, 64], 1, 1) }.check::<f16>(rig))
 }
 
+/// Hopper's kernels have a short way for some of these, and must leave the others to the long one.
+fn int8_epilogues(rig: &Rig) -> Outcome {
+    let activations = [Activation::Identity, Activation::Relu, Activation::Relu6];
+    for (activation, options) in
+        activations.into_iter().flat_map(|it| [0b10000, 0b11011, 0b11111, 0b10111].map(|bits| (it, bits)))
+    {
+        let case = Case { activation, options, ..Case::usual([1, 9, 15], [1, 64, 272], 1, 1) };
+        tiled(128, if options == 0b10000 { 80 } else { 256 }, 1, || case.check_int8::<f16>(rig))?;
+    }
+    Ok(())
+}
+
 fn real_layers(rig: &Rig) -> Outcome {
     let patches = |images| Case { padding: [[0; 2]; 2], ..Case::usual(images, [1, 4, 48], 16, 16) };
     let causal = |images, groups| Case {
@@ -257,16 +270,20 @@ fn an_image_has_the_same_bits_in_any_batch(rig: &Rig) -> Outcome {
 
 /// Batch invariance leaves the tiling of INT8 free.
 fn int8_has_the_same_bits_in_any_tiling(rig: &Rig) -> Outcome {
-    let case =
-        Case { activation: Activation::Silu, options: 1, ..Case::usual([2, 9, 9], [1, 128, 128], 3, 1) };
-    case.int8::<f16>(rig, |op, shape| {
-        let first = RefCell::new(None);
-        [1, 2].into_iter().try_for_each(|splits| {
-            tiled(64, 128, splits, || {
-                let own = bits(&rig.check(&op, shape, PACKED)?).to_vec();
-                assert!(*first.borrow_mut().get_or_insert_with(|| own.clone()) == own);
-                Ok(())
-            })
+    let rig = &rig.batch_invariant()?;
+    [Activation::Silu, Activation::Relu].into_iter().try_for_each(|activation| {
+        Case { activation, ..Case::usual([2, 9, 9], [1, 128, 128], 3, 1) }.int8::<f16>(rig, |op, shape| {
+            let in_splits = |splits| {
+                let results = RefCell::new((Vec::new(), Vec::new()));
+                tiled(64, 128, splits, || {
+                    let floats = bits(&rig.check(&op, shape, PACKED)?).to_vec();
+                    *results.borrow_mut() = (floats, rig.check(&op.i8_output(0.04), shape, PACKED)?);
+                    Ok(())
+                })
+                .map(|()| results.into_inner())
+            };
+            assert!(in_splits(1)? == in_splits(2)?);
+            Ok(())
         })
     })
 }

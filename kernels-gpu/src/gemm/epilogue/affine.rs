@@ -48,6 +48,9 @@ impl Epilogue {
     /// Starts loading the scales and biases from the output's `column`; those of the `second` half, for a gated
     /// product.
     pub(crate) fn scale_and_bias<F: Fusion>(&self, column: usize, second: bool) -> ScaleAndBias {
+        if F::IS_CONVOLUTION && F::IS_SCALED {
+            return self.filter_terms::<F>(column as u32);
+        }
         let column = (column + fragment::opaque_lane() as usize).min(self.columns - 1);
         let column = column + if second { self.columns } else { 0 };
         let bias = if F::IS_SCALED && self.output.is_f32 {

@@ -3,9 +3,10 @@
 use ferrokern_simt::math::fma;
 use ferrokern_simt::thread;
 
-use super::{Addend, Epilogue, Fusion, combine};
+use super::{Addend, Epilogue, Fusion, ScaleAndBias, combine};
 use crate::gemm::schedule::TileOrigin;
 use crate::parts::fragment::{self, WarpTile};
+use crate::parts::vectors::load_bits;
 
 impl Epilogue {
     pub(in crate::gemm) fn quantizes<F: Fusion>(&self) -> bool {
@@ -14,6 +15,17 @@ impl Epilogue {
 
     pub(in crate::gemm) fn has_i8_residual<F: Fusion>(&self) -> bool {
         F::IS_CONVOLUTION && F::IS_SCALED && self.addends[0].is_i8
+    }
+
+    /// Starts loading the scales and biases from the filter `first`. A short tile of `i8` feels each instruction, so this
+    /// counts in 32 bits.
+    pub(super) fn filter_terms<F: Fusion>(&self, first: u32) -> ScaleAndBias {
+        let filter = (first + fragment::opaque_lane()).min(self.columns as u32 - 1);
+        let scale = self.scales[1].at(filter as usize);
+        ScaleAndBias {
+            scale: load_bits(scale, self.is_affine),
+            bias: load_bits(self.bias.of::<F::Output>().at(filter as usize), self.bias.is_some()),
+        }
     }
 
     pub(in crate::gemm) fn store_quantized<const N: usize>(

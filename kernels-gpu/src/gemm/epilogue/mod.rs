@@ -31,7 +31,7 @@ pub struct Matrix {
     pub paired: bool,
     /// Whether it holds `f32`, whatever the operands' type.
     pub is_f32: bool,
-    /// In a convolution, whether it is there and every row is whole, aligned vectors.
+    /// In a convolution or a swapped product, whether it is there and every row is whole, aligned vectors.
     pub vectorized: bool,
 }
 
@@ -82,6 +82,8 @@ pub struct Epilogue {
     pub first_row: usize,
     /// If it is above 0, a convolution's results are multiplied by this, and stored as `i8`.
     pub output_factor: f32,
+    /// Whether Hopper's kernels may fold that into the scales and biases, which changes the rounding.
+    pub folds_factor: bool,
 }
 
 impl Epilogue {
@@ -157,15 +159,7 @@ impl Epilogue {
         let mut warp_tile = self.activate::<F, N>(self.activation, scaled(false), origin);
         if self.gated {
             thread::keep_branch();
-            let (values, limit) = (scaled(true), self.gate_limit);
-            warp_tile = if F::IS_GROUPED && limit > 0.0 {
-                thread::keep_branch();
-                combine(warp_tile, values, |gate, value| {
-                    clamped_gate(gate, limit) * clamped_value(value, limit)
-                })
-            } else {
-                combine(warp_tile, values, |gate, value| gate * value)
-            };
+            warp_tile = self.gate::<F, N>(warp_tile, scaled(true));
         }
         for i in 0..2 {
             let Addend { matrix, scale, .. } = self.addends[i];
@@ -182,6 +176,21 @@ impl Epilogue {
         warp_tile
     }
 
+    /// Multiplies activated `gates` by their `values`.
+    pub(super) fn gate<F: Fusion, const N: usize>(
+        &self,
+        gates: WarpTile<N>,
+        values: WarpTile<N>,
+    ) -> WarpTile<N> {
+        let limit = self.gate_limit;
+        if F::IS_GROUPED && limit > 0.0 {
+            thread::keep_branch();
+            combine(gates, values, |gate, value| clamped_gate(gate, limit) * clamped_value(value, limit))
+        } else {
+            combine(gates, values, |gate, value| gate * value)
+        }
+    }
+
     /// Applies `activation`, or the kernel's own function.
     pub(super) fn activate<F: Fusion, const N: usize>(
         &self,
@@ -191,8 +200,9 @@ impl Epilogue {
     ) -> WarpTile<N> {
         let values = warp_tile.as_flattened_mut();
         match F::FUNCTION {
-            // Hopper's wide tiles are limited by the special function unit.
-            None if N > 4 => activation.apply_in_pairs(values),
+            // Hopper's wide tiles are limited by the special function unit. The 16-bit grouped kernels hold different
+            // pairs, and must round alike.
+            None if N > 4 && (F::IS_SCALED || !F::IS_GROUPED) => activation.apply_in_pairs(values),
             None => activation.apply(values),
             Some(function) => {
                 let first = origin.moved(fragment::row(0), fragment::column(0));

@@ -41,16 +41,17 @@ impl Groups {
     /// The tile of this number, if there is one. The whole warp calls this, after waiting for its inputs.
     pub(in crate::gemm) fn work(&self, item: u32) -> Option<Work> {
         // Without `opaque`, what follows from these would be held across a main loop.
-        let [len, shift] = [self.list.len, self.list.shift].map(thread::opaque);
-        let list = TileList { len, shift, ..self.list };
+        let [len, tallest] = [self.list.len, self.list.height.into()].map(thread::opaque);
         let (tile, across) = self.across.div_rem(item);
-        let Entry { group, rows: [start, end], index } = list.entry(tile.min(list.len - 1));
+        let Entry { group, rows: [start, end], cut } = self.list.entry(tile.min(len - 1));
         // The shuffles tell ptxas that these are the same in every lane.
-        let [group, start, end, index] = [group, start, end, index].map(|word| warp::broadcast(word, 0));
+        let [group, start, end, cut] = [group, start, end, cut].map(|word| warp::broadcast(word, 0));
+        let entry = Entry { group, rows: [start, end], cut };
+        let ([index, tiles, _], height) = (entry.cut(), entry.cut()[2].min(tallest));
         // The position in the expert's band of tiles, column-major.
         let place = index.wrapping_mul(self.across.value()).wrapping_add(across);
-        let tiles = list.tiles_in(end.wrapping_sub(start)).max(1);
-        let (column, row) = (place / tiles, start.wrapping_add((place % tiles) << list.shift));
+        let (column, down) = if tiles > 1 { (place / tiles, place % tiles) } else { (place, 0) };
+        let row = start.wrapping_add(down * height);
         // Build `Some` unconditionally, or LLVM keeps the previous tile's fields live across the main loop.
         let mut work = Some(Work {
             origin: TileOrigin {
@@ -61,11 +62,11 @@ impl Groups {
             batch: [group as usize, 0],
             first_step: 0,
             steps: self.steps,
-            end_row: end.min(row.wrapping_add(1 << list.shift)) as usize,
+            end_row: end.min(row.wrapping_add(height)) as usize,
+            height,
             gather: self.gather,
         });
-        let entry = Entry { group, rows: [start, end], index };
-        if !((tile < list.len) & self.has(entry) & (column < self.across.value())) {
+        if !((tile < len) & self.has(entry) & (column < self.across.value()) & (height > 0) & (row < end)) {
             work = None;
         }
         work

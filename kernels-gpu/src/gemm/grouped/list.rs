@@ -18,8 +18,23 @@ pub struct Entry {
     pub(crate) group: u32,
     /// The start and the end of its band.
     pub(crate) rows: [u32; 2],
-    /// Its place in the band.
-    pub(crate) index: u32,
+    /// A byte each: its place in the band, the band's tiles, and their height.
+    pub(crate) cut: u32,
+}
+
+impl Entry {
+    fn new(group: u32, rows: [u32; 2], [index, tiles, height]: [u32; 3]) -> Self {
+        Self { group, rows, cut: index | tiles << 8 | height << 16 }
+    }
+
+    /// The tile that has just this `row`.
+    pub(crate) fn of_row(group: u32, row: u32) -> Self {
+        Self::new(group, [row, row + 1], [0, 1, 1])
+    }
+
+    pub(super) fn cut(&self) -> [u32; 3] {
+        [0, 8, 16].map(|shift| self.cut >> shift & 0xff)
+    }
 }
 
 /// The tiles of all the groups, in order.
@@ -30,33 +45,33 @@ pub struct TileList {
     pub address: Address,
     /// Their number, which is at least one, and at least that of the tiles.
     pub len: u32,
-    /// The base-2 logarithm of a tile's rows.
-    pub shift: u32,
+    /// The most rows of a tile, which are fewer than 256.
+    pub height: u16,
+    /// A power of two that divides `height`. A group's tiles are equally tall, by the least multiple of this that needs
+    /// no further tile.
+    pub grain: u16,
 }
 
 impl TileList {
     /// Has a block write the list. Each thread gives the first row and the `rows` of the group of its own index.
     pub(crate) fn write(&self, first: u32, rows: u32) {
-        let (entries, tiles) = (self.address.of::<Entry>(), self.tiles_in(rows));
-        let (before, total) = exclusive_sum(tiles);
+        let (tiles, mask) = (rows.div_ceil(u32::from(self.height).max(1)), u32::from(self.grain) - 1);
+        let ((before, total), height) = (exclusive_sum(tiles), (rows.div_ceil(tiles.max(1)) + mask) & !mask);
         for tile in 0..tiles {
             thread::keep_rolled();
-            let start = first + ((tile / BAND_TILES * BAND_TILES) << self.shift);
-            let rows = [start, (start + (BAND_TILES << self.shift)).min(first + rows)];
-            entries.at((before + tile) as usize).store(Entry {
-                group: thread::index(),
-                rows,
-                index: tile % BAND_TILES,
-            });
+            let (index, earlier) = (tile % BAND_TILES, tile / BAND_TILES * BAND_TILES);
+            let (start, band) = (first + earlier * height, BAND_TILES.min(tiles - earlier));
+            let rows = [start, (start + band * height).min(first + rows)];
+            self.store(before + tile, Entry::new(thread::index(), rows, [index, band, height]));
         }
         for spare in every((total + thread::index()) as usize, thread::threads() as usize, self.len as usize)
         {
-            entries.at(spare).store(Entry::default());
+            self.store(spare as u32, Entry::default());
         }
     }
 
-    pub(super) fn tiles_in(&self, rows: u32) -> u32 {
-        rows.wrapping_add((1 << self.shift) - 1) >> self.shift
+    pub(crate) fn store(&self, index: u32, entry: Entry) {
+        self.address.of().at(index as usize).store(entry);
     }
 
     pub(super) fn entry(&self, index: u32) -> Entry {

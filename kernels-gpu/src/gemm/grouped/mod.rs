@@ -52,7 +52,7 @@ macro_rules! drivers {
 
 drivers! {
     sm90 {
-        SM90_128: () = grouped_gemm_sm90_m128: rows_128, Rows128;
+        SM90_160: () = grouped_gemm_sm90_m160: rows_160, Rows160;
         SM90_64: () = grouped_gemm_sm90_m64: rows_64, Rows64;
         BLOCK_SCALED_SM90_128: () = grouped_block_scaled_gemm_sm90_m128: scaled_128, Scaled128;
         BLOCK_SCALED_SM90_64: () = grouped_block_scaled_gemm_sm90_m64: scaled_64, Scaled64;
@@ -68,7 +68,12 @@ drivers! {
     }
     /// Tiles of up to 8 rows with a quantized weight.
     pub static WEIGHT_ONLY_GEMV: gemv::GroupedParams = grouped_weight_only_gemv<T in [f16, bf16]> {
-        body: gemv::run_grouped::<T>, targets: Both, threads: gemv::GROUPED_WARPS * LANES,
+        body: gemv::run_grouped::<T, false>, targets: Both, threads: gemv::GROUPED_WARPS * LANES,
+        blocks_per_sm: gemv::BLOCKS_PER_SM, shared_bytes: gemv::GROUPED_WARPS * gemv::SHARE_BYTES,
+    }
+    /// The same for too few warps to fill the SMs, which the latency of memory limits.
+    pub static PREFETCHING_GEMV: gemv::GroupedParams = grouped_weight_only_gemv_prefetching<T in [f16, bf16]> {
+        body: gemv::run_grouped::<T, true>, targets: Both, threads: gemv::GROUPED_WARPS * LANES,
         blocks_per_sm: gemv::BLOCKS_PER_SM, shared_bytes: gemv::GROUPED_WARPS * gemv::SHARE_BYTES,
     }
     /// Lists the tiles, in one block.

@@ -17,9 +17,17 @@ pub(super) fn run<T: Float>(Params { groups, problem: all }: &Params) {
         if !groups.has(entry) {
             continue;
         }
-        let row = entry.rows[0].saturating_add(entry.index).min(entry.rows[1] - 1) as usize;
+        let row = entry.rows[0].saturating_add(entry.cut()[0]).min(entry.rows[1] - 1) as usize;
         let (origin, batch) = (TileOrigin { batch: [0; 2], row, column }, [entry.group as usize, 0]);
-        let work = Work { origin, batch, first_step: 0, steps: 0, end_row: row + 1, gather: groups.gather };
+        let work = Work {
+            origin,
+            batch,
+            first_step: 0,
+            steps: 0,
+            end_row: row + 1,
+            height: 1,
+            gather: groups.gather,
+        };
         let problem @ Problem { epilogue, .. } = groups.problem(all, work);
         let (mut result, limit) = ([0.0], epilogue.gate_limit);
         for half in 0..1 + usize::from(epilogue.gated) {

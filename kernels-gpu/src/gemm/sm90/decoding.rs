@@ -60,7 +60,9 @@ impl<T: Half> MainLoop for Decoding<T> {
         );
         let offset = own + if is_value { epilogue.columns as u32 } else { 0 };
         let first = (work.origin.column as u32 + first).min(weight.rows() as u32 - 1);
-        Rows::specialize(weight, first, offset, |rows| main_loop::<T, TILES>(consumer, rows, work));
+        Rows::specialize(weight, weight.part_of(first as usize), offset, |rows| {
+            main_loop::<T, TILES>(consumer, rows, work)
+        });
         transposed::finish::<F, TILES>(consumer, work.origin);
     }
 }

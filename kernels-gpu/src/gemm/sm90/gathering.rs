@@ -41,8 +41,8 @@ pub struct Input {
 }
 
 /// For a tile of up to 32 × `CHUNKS` rows of `E`. `PENDING` + 1 steps of a warp are in flight, so the pipeline needs
-/// `PENDING` + 2 stages. Several warps may take `TURNS`, with nothing pending.
-pub struct Gathering<E, const CHUNKS: usize, const PENDING: usize, const TURNS: u32 = 1> {
+/// `PENDING` + 2 stages.
+pub struct Gathering<E, const CHUNKS: usize, const PENDING: usize> {
     boxes: Strided<false>,
     input: Input,
     work: Work,
@@ -51,11 +51,7 @@ pub struct Gathering<E, const CHUNKS: usize, const PENDING: usize, const TURNS: 
     element: PhantomData<E>,
 }
 
-impl<E: Scalar, const CHUNKS: usize, const PENDING: usize, const TURNS: u32> Loader
-    for Gathering<E, CHUNKS, PENDING, TURNS>
-{
-    const TURNS: u32 = TURNS;
-
+impl<E: Scalar, const CHUNKS: usize, const PENDING: usize> Loader for Gathering<E, CHUNKS, PENDING> {
     type Source = Input;
 
     fn new(params: &Params, input: &Input, work: Work) -> Self {
@@ -72,9 +68,7 @@ impl<E: Scalar, const CHUNKS: usize, const PENDING: usize, const TURNS: u32> Loa
     fn load<const IS_THIN: bool>(&self, params: &Params, steps: u32, pipeline: &mut Pipeline<u8>) {
         let rows = self.work.end_row - self.work.origin.row;
         if self.input.has_boxes {
-            if warp::index().is_multiple_of(TURNS) {
-                self.boxes.load::<IS_THIN>(params, steps, pipeline);
-            }
+            self.boxes.load::<IS_THIN>(params, steps, pipeline);
         } else if IS_THIN && self.input.has_row_boxes && rows <= MOST_ROW_BOXES {
             self.load_rows(params, [steps, rows as u32], pipeline);
         } else {
@@ -83,9 +77,7 @@ impl<E: Scalar, const CHUNKS: usize, const PENDING: usize, const TURNS: u32> Loa
     }
 }
 
-impl<E: Scalar, const CHUNKS: usize, const PENDING: usize, const TURNS: u32>
-    Gathering<E, CHUNKS, PENDING, TURNS>
-{
+impl<E: Scalar, const CHUNKS: usize, const PENDING: usize> Gathering<E, CHUNKS, PENDING> {
     /// Has a lane load each of so many `rows` by TMA, which needs no fence.
     fn load_rows(&self, params: &Params, [steps, rows]: [u32; 2], pipeline: &mut Pipeline<u8>) {
         let (tensor, lane) = (params.a_maps[0].within(params), warp::lane());
@@ -102,16 +94,11 @@ impl<E: Scalar, const CHUNKS: usize, const PENDING: usize, const TURNS: u32>
     }
 
     fn gather(&self, params: &Params, steps: u32, pipeline: &mut Pipeline<u8>) {
-        const { assert!(PENDING < MOST_STEPS && (TURNS == 1 || PENDING == 0)) };
+        const { assert!(PENDING < MOST_STEPS) };
         // The full barriers of the steps in flight, from the oldest.
         let mut barriers = [Shared::base(); MOST_STEPS];
         for step in 0..steps + PENDING as u32 {
             thread::keep_rolled();
-            // A warp keeps to its own stages, so it misses no phase of their barriers.
-            if pipeline.stage() % TURNS != warp::index() % TURNS {
-                pipeline.skip();
-                continue;
-            }
             (0..PENDING).for_each(|i| barriers[i] = barriers[i + 1]);
             if step < steps {
                 let stage;

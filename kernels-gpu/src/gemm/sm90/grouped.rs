@@ -13,6 +13,7 @@ pub use super::gathering::Input;
 use super::params::{CONSUMER_ROWS, Params};
 use super::producer::Loader;
 use super::store::Output;
+use super::swapped::{self, Swapped};
 use super::{BlockScaled, Driver, Plain, Promoting, block_scaled};
 use crate::gemm::epilogue::{Epilogue, FunctionParams, Fusion, Grouped, Prescaled};
 use crate::gemm::grouped::Groups;
@@ -30,32 +31,30 @@ pub const LEAST_STAGES: u32 = 4;
 pub struct GroupedParams<B = ()> {
     /// Its tiles have the kernel's full width, and its blocks form no clusters.
     pub params: Params,
-    /// Whether a consumer with no rows multiplies all the same. Blocks that keep pace read a weight together, which
-    /// gains 11% in Mixtral's down product of 2048 tokens on an H200.
+    /// Whether a block-scaled consumer with no rows multiplies all the same. Blocks that keep pace read a weight together.
     pub keeps_pace: bool,
     pub groups: Groups,
     pub input: Input,
     pub b: B,
 }
 
-pub(in crate::gemm) type Rows128<T> = super::Rows128<Plain<T>, Grouped<T>>;
+pub(in crate::gemm) type Rows160<T> = Driver<Swapped<T>, Grouped<T>, 2, { 2 * swapped::TILES }, 1>;
 pub(in crate::gemm) type Rows64<T> = super::Rows64<Plain<T>, Grouped<T>>;
 pub(in crate::gemm) type Scaled128<T> = super::Rows128<Promoting<BlockScaled>, Grouped<Prescaled<T>>>;
 pub(in crate::gemm) type Scaled64<T> = super::Rows64<Promoting<BlockScaled>, Grouped<Prescaled<T>>>;
 pub(in crate::gemm) type Decoding64<T> = Driver<Decoding<T>, Grouped<T>, 2, 8, 1>;
 
-// Shorter steps need more of them in flight, to cover the latency of L2. On an H200 one warp gathers a step of 128 rows
-// in 0.96 µs, and the tensor cores take 0.6.
-pub(in crate::gemm) fn rows_128<T: Half>(all: &GroupedParams) {
-    Rows128::<T>::run_grouped::<Gathering<T, 4, 0, 2>>(all, 1, |_| ());
+pub(in crate::gemm) fn rows_160<T: Half>(all: &GroupedParams) {
+    Rows160::<T>::run_grouped::<swapped::Rows>(all, 1, |_| ());
 }
 
+// Shorter steps need more of them in flight, to cover the latency of L2.
 pub(in crate::gemm) fn rows_64<T: Half>(all: &GroupedParams) {
     Rows64::<T>::run_grouped::<Gathering<T, 2, 2>>(all, 1, |_| ());
 }
 
 pub(in crate::gemm) fn scaled_128<T: Half>(all: &GroupedParams) {
-    Scaled128::<T>::run_scaled::<Gathering<e4m3, 4, 0, 2>>(all);
+    Scaled128::<T>::run_scaled::<Gathering<e4m3, 4, 1>>(all);
 }
 
 pub(in crate::gemm) fn scaled_64<T: Half>(all: &GroupedParams) {
@@ -83,11 +82,9 @@ impl<M: MainLoop, F: Fusion, const CONSUMERS: u32, const TILES: usize, const BLO
                 epilogue: all.groups.epilogue(&consumer.params.epilogue, work),
                 ..*consumer.params
             };
-            let rows = if Self::IS_WIDE && all.keeps_pace { all.params.epilogue.rows } else { work.end_row };
-            consumer
-                .under(&Params { epilogue: Epilogue { rows, ..params.epilogue }, ..*params }, |consumer| {
-                    output.under(params, |output| M::consume(consumer, &b_of(work), output, work))
-                });
+            consumer.under(params, |consumer| {
+                output.under(params, |output| M::consume(consumer, &b_of(work), output, work))
+            });
         });
     }
 

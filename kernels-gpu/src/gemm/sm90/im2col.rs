@@ -1,6 +1,7 @@
 //! Hopper's convolution. A step is 128 bytes of the channels under one tap, which TMA loads in its im2col mode. It
 //! fills the padding with zeros, and the end of a tap's last step too, in both operands.
 
+use core::cell::Cell;
 use core::marker::PhantomData;
 
 use ferrokern_simt::tma::{ROW_BYTES, Tensor};
@@ -63,8 +64,30 @@ impl<E: Float, F: Fusion, const CONSUMERS: u32, const TILES: usize, const BLOCKS
             ..*params
         };
         let scheduler = || params.schedule.walk(thread::block(), thread::blocks(), 0);
-        Self::run_on::<Taps<false>, _>(params, (patches, patches), scheduler, |consumer, output, work| {
-            Convolution::<E>::consume(consumer, patches, output, work)
+        // Memory limits the short tiles of 16-bit layers, and looking ahead would cost them their uniform registers.
+        if const { !F::IS_SCALED } {
+            return Self::run_on::<Taps<false>, _>(
+                params,
+                (patches, patches),
+                scheduler,
+                |consumer, output, work| Convolution::<E>::consume(consumer, patches, output, work),
+            );
+        }
+        // A short main loop would not cover the latency of its tile's residual, so the consumers look one tile ahead.
+        let ahead = Cell::new((thread::block(), params.schedule.work(thread::block(), 0)));
+        Self::run_on::<Taps<false>, _>(params, (patches, patches), scheduler, |consumer, output, _| {
+            let (item, work) = ahead.get();
+            let (item, next) = (item + thread::blocks(), params.schedule.work(item + thread::blocks(), 0));
+            ahead.set((item, next));
+            if item < params.schedule.tiles.count {
+                output.prefetch_residual(next.origin.moved(16 * warp::index(), 0));
+            }
+            Convolution::<E>::consume(
+                consumer,
+                patches,
+                output,
+                Work { origin: work.origin.narrowed(), ..work },
+            )
         });
     }
 }

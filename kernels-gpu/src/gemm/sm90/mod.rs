@@ -24,6 +24,7 @@ mod params;
 mod producer;
 mod promoting;
 mod store;
+pub mod swapped;
 pub mod transposed;
 
 use core::cmp::Ordering;
@@ -104,10 +105,7 @@ impl<M: MainLoop, F: Fusion, const CONSUMERS: u32, const TILES: usize, const BLO
             if Self::IS_WIDE {
                 WideBudget::become_producer();
             }
-            // The warps that take turns at A share its code.
-            let producer = warp - 4 * CONSUMERS;
-            let is_later_turn = (1..A::TURNS).contains(&producer.wrapping_sub(M::LoaderB::WARPS));
-            return match if is_later_turn { Ordering::Equal } else { producer.cmp(&M::LoaderB::WARPS) } {
+            return match (warp - 4 * CONSUMERS).cmp(&M::LoaderB::WARPS) {
                 Ordering::Less => {
                     producer::produce::<M::LoaderB, CONSUMERS>(params, b, pipeline, scheduler())
                 }

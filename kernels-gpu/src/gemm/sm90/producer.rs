@@ -14,8 +14,6 @@ use crate::parts::pipeline::Pipeline;
 pub trait Loader {
     /// The warps that it takes, each of which arrives at a stage's full barrier.
     const WARPS: u32 = 1;
-    /// For A, which has one such warp, those that take turns at being it. More than one need a wide tile's idle warps.
-    const TURNS: u32 = 1;
     /// What it needs besides the parameters that every kernel has.
     type Source;
 

@@ -131,7 +131,7 @@ impl Weight {
     }
 
     /// The part that has `row`, which must exist, and the row's index there.
-    fn part_of(&self, mut row: usize) -> (Part, usize) {
+    pub(crate) fn part_of(&self, mut row: usize) -> (Part, usize) {
         let mut part = self.parts[0];
         for next in 1..MAX_PARTS {
             if row >= part.rows {

@@ -29,13 +29,12 @@ pub struct Rows {
 }
 
 impl Rows {
-    /// Calls `run` with the rows that start `offset` below the warp's `first`. That exists, and `offset` is even.
+    /// Calls `run` with the rows that start `offset` below the warp's `first` in its `part`. That exists, and `offset` is even.
     /// Rows past the weight's edge are clamped to it, or to the padding beyond.
     ///
     /// On a GPU each common encoding gets a copy of `run`, in which it is a constant.
     #[inline(always)]
-    pub fn specialize(weight: &Weight, first: u32, offset: u32, mut run: impl FnMut(Self)) {
-        let (part, first) = weight.part_of(first as usize);
+    pub fn specialize(weight: &Weight, (part, first): (Part, usize), offset: u32, mut run: impl FnMut(Self)) {
         let (row, units) = ((first as u32 + offset).min(part.rows as u32 - 1) & !1, weight.units as u32);
         part.encoding.specialize(|encoding| {
             // Each copy computes its own addresses. Shared ones would be held in the same registers in all, and spill.
@@ -68,6 +67,26 @@ impl Rows {
 
     pub fn fine(&self, unit: u32) -> Global<u32> {
         self.first.fine(thread::opaque(unit)).cast()
+    }
+
+    /// Asks L2 for what [`load`](Self::load) reads.
+    #[inline(always)]
+    pub fn prefetch(&self, unit: u32) {
+        let (words, [has_coarse, has_fine]) =
+            (self.encoding().codes.plane_words(), self.encoding().scaling.planes());
+        for plane in 0..2 {
+            match words[plane] {
+                0 => {}
+                1 | 2 => self.narrow::<u32>(unit).prefetch(),
+                _ => (0..2).for_each(|row| self.vector(plane, row, unit).prefetch()),
+            }
+        }
+        if has_coarse {
+            self.coarse(unit).prefetch();
+        }
+        if has_fine {
+            self.fine(unit).prefetch();
+        }
     }
 
     /// Starts loading a `unit` of each row, and their scales.

@@ -4,6 +4,7 @@ use ferrokern_kernels::gemm::grouped::{self, Groups};
 use ferrokern_kernels::gemm::sm90::grouped::{GroupedParams, Input, LEAST_STAGES};
 use ferrokern_kernels::gemm::sm90::{self, BoxLayout, CONSUMER_ROWS, decoding, transposed};
 use ferrokern_kernels::gemm::{Access, Format, FunctionParams, Operand, Problem, Schedule};
+use ferrokern_kernels::parts::rows::Gather;
 use ferrokern_simt::tma::{ROW_BYTES, TensorMap};
 use ferrokern_simt::{Address, Variant};
 
@@ -25,8 +26,19 @@ pub fn takes(call @ &Call { problem, .. }: &Call, on: &Launcher) -> bool {
 pub fn tile(format: Format, rows: usize) -> [usize; 2] {
     match format {
         Format::WeightOnly => [CONSUMER_ROWS as usize, transposed::COLUMNS as usize],
-        _ => [rows, 2 * rows.max(CONSUMER_ROWS as usize)],
+        Format::E4m3Blocks => [rows, 2 * rows.max(CONSUMER_ROWS as usize)],
+        _ => [rows.min(CONSUMER_ROWS as usize), 2 * CONSUMER_ROWS as usize],
     }
+}
+
+/// The product of all the rows with one group's weight.
+fn unbatched(call: &Call) -> Call {
+    Call { problem: Problem { batches: [1; 2], ..call.problem }, ..*call }
+}
+
+/// Whether TMA can load the input in boxes of neighbouring rows.
+pub fn has_boxes(call: &Call, gather: Gather) -> bool {
+    !gather.sources.is_some() && can_address(&unbatched(call))
 }
 
 /// A group is expected to have `mean` rows.
@@ -39,7 +51,7 @@ pub unsafe fn launch(
     launcher: &mut Launcher,
 ) -> Result<()> {
     let (Problem { a, b, k, mut epilogue, format, weight, .. }, device) = (problem, launcher.properties());
-    let (tile_rows, has_weight) = (1u32 << groups.list.shift, format.has_weight());
+    let (tile_rows, has_weight) = (u32::from(groups.list.height), format.has_weight());
     let is_tall = tile_rows > CONSUMER_ROWS;
     let shares_sm = !is_tall && !has_weight;
     let tiling = Tiling {
@@ -61,8 +73,7 @@ pub unsafe fn launch(
     // A tile starts at any row, so its box is always whole, and may hang over the input's edge.
     let whole =
         BoxLayout { rows: MOST_ROWS as u32, box_rows: a_rows, box_atoms: atoms, ..Default::default() };
-    let unbatched = Call { problem: Problem { batches: [1; 2], ..problem }, ..*call };
-    let has_boxes = !groups.gather.sources.is_some() && can_address(&unbatched);
+    let (unbatched, has_boxes) = (unbatched(call), has_boxes(call, groups.gather));
     let tokens = groups.gather.last as usize + 1;
     let row_boxes = spec(a.address.0, call.element_bytes, [k, tokens, 1, 1], [a.row_stride, 0, 0], 1);
     let has_row_boxes = shares_sm
@@ -115,7 +126,7 @@ pub unsafe fn launch(
     let keeps_pace = mean > TALLEST_TILE;
     let blocks =
         (groups.list.len * groups.across.value()).min(device.sm_count << u32::from(shares_sm)) as usize;
-    let kernels = match format {
+    let kernel = match format {
         Format::WeightOnly => {
             let launch =
                 launcher.blocks_of(&grouped::WEIGHT_ONLY_SM90_64, kind, blocks).with_shared_bytes(bytes);
@@ -124,10 +135,11 @@ pub unsafe fn launch(
                 launcher.launch(launch, &GroupedParams { params, keeps_pace, groups, input, b: weight })
             };
         }
-        Format::E4m3Blocks => [&grouped::BLOCK_SCALED_SM90_64, &grouped::BLOCK_SCALED_SM90_128],
-        _ => [&grouped::SM90_64, &grouped::SM90_128],
+        Format::E4m3Blocks if is_tall => &grouped::BLOCK_SCALED_SM90_128,
+        Format::E4m3Blocks => &grouped::BLOCK_SCALED_SM90_64,
+        _ => &grouped::SM90_64,
     };
-    let launch = launcher.blocks_of(kernels[usize::from(is_tall)], kind, blocks).with_shared_bytes(bytes);
+    let launch = launcher.blocks_of(kernel, kind, blocks).with_shared_bytes(bytes);
     // SAFETY: as above.
     unsafe { launcher.launch(launch, &GroupedParams { params, keeps_pace, groups, input, b: () }) }
 }

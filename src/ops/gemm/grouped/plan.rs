@@ -3,7 +3,7 @@
 use ferrokern_kernels::gemm::grouped::{self, Groups, TileList};
 use ferrokern_kernels::gemm::weight_only_gemv::{self as gemv, COLUMNS, SHARE_BYTES, TILE_ROWS};
 use ferrokern_kernels::gemm::{
-    Access, BlockScaling, Epilogue, Format, Operand, Problem, STEP_UNITS, portable,
+    Access, BlockScaling, Epilogue, Format, Operand, Problem, STEP_UNITS, portable, sm90,
 };
 use ferrokern_kernels::parts::divisor::Divisor;
 use ferrokern_kernels::parts::rows::{BlockScales, Gather, SCALE_BLOCK};
@@ -14,7 +14,7 @@ use ferrokern_simt::tma::ROW_BYTES;
 use ferrokern_simt::warp::LANES;
 
 use super::weights::Stored;
-use super::{ExpertWeights, Gating, hopper};
+use super::{ExpertWeights, Gating, hopper, swapped};
 use crate::error::Argument;
 use crate::ops::axes::{optional, stride_of};
 use crate::ops::gemm::problem::{Call, Strided};
@@ -52,6 +52,7 @@ enum Kernels {
     Naive,
     Gemv,
     Hopper,
+    Swapped,
     Portable,
 }
 
@@ -74,7 +75,7 @@ impl Product {
     ) -> Result<Self> {
         let (call, [experts, _, k]) = (call(weights, gating, &rows), weights.shape());
         let (kernels, [tile_rows, width]) =
-            if is_naive { (Kernels::Naive, [1, 2]) } else { choose(&call, rows.per_group, on) };
+            if is_naive { (Kernels::Naive, [1, 2]) } else { choose(&call, &rows, on) };
         // Each group that has rows wastes less than a tile.
         let tiles = (rows.count + experts.min(rows.count) * (tile_rows - 1)) / tile_rows;
         let tile_columns = width >> u32::from(gating.gated);
@@ -92,8 +93,9 @@ impl Product {
             Format::WeightOnly => STEP_UNITS as usize * UNIT,
             _ => (ROW_BYTES / call.element_bytes) as usize,
         };
+        let grain = if kernels == Kernels::Swapped { sm90::swapped::GRAIN as u16 } else { tile_rows as u16 };
         let groups = Groups {
-            list: TileList { address: Address::NULL, len: tiles as u32, shift: tile_rows.ilog2() },
+            list: TileList { address: Address::NULL, len: tiles as u32, height: tile_rows as u16, grain },
             sizes: [experts as u32, rows.count as u32],
             across: Divisor::<u32>::new(across as u32),
             tile_columns: tile_columns as u32,
@@ -107,6 +109,11 @@ impl Product {
         Ok(Self { call, groups, kernels, mean: rows.per_group[0] })
     }
 
+    /// Whether it takes the kernel that only rows in order can have, and that is worth a copy of them.
+    pub fn is_swapped(&self) -> bool {
+        self.kernels == Kernels::Swapped
+    }
+
     /// The list of tiles that it needs, if that were at `address`. It has at most an entry for each row.
     pub fn list(&self, address: Address) -> TileList {
         TileList { address, ..self.groups.list }
@@ -118,18 +125,26 @@ impl Product {
         let (call @ &Call { problem, kind, .. }, groups) =
             (&self.call, Groups { list: self.list(list), ..self.groups });
         let (tile_rows, blocks) =
-            (1 << groups.list.shift, groups.list.len.wrapping_mul(groups.across.value()));
+            (usize::from(groups.list.height), groups.list.len.wrapping_mul(groups.across.value()));
         let is_gathered = [problem.a.access, problem.b.access].contains(&Access::Gathered);
         launcher.slow_if(is_gathered && self.kernels != Kernels::Naive, &slow_path::GATHERED_OPERAND);
         let launch = match self.kernels {
             // SAFETY: the caller vouches for the memory, and the kernels check each entry of the list and each source.
             Kernels::Hopper => return unsafe { hopper::launch(call, (groups, self.mean), launcher) },
+            // SAFETY: as above.
+            Kernels::Swapped => return unsafe { swapped::launch(call, groups, launcher) },
             Kernels::Gemv => {
                 let Problem { a, weight, epilogue, .. } = problem;
                 let (steps, swaps_halves) = (gemv_steps(&weight), tile_rows < TILE_ROWS);
                 let range = [(steps / GEMV_WARP_STEPS).clamp(1, LEAST_WARPS), gemv::GROUPED_WARPS];
                 let warps = weight_only::gemv::warps([blocks, steps], range, swaps_halves, launcher);
-                let launch = launcher.blocks_of(&grouped::WEIGHT_ONLY_GEMV, kind, 1).with_blocks(blocks);
+                let at_once = launcher.properties().sm_count * gemv::BLOCKS_PER_SM * gemv::GROUPED_WARPS;
+                let kernel = if blocks <= at_once / warps {
+                    &grouped::PREFETCHING_GEMV
+                } else {
+                    &grouped::WEIGHT_ONLY_GEMV
+                };
+                let launch = launcher.blocks_of(kernel, kind, 1).with_blocks(blocks);
                 let launch = launch.with_threads(warps * LANES).with_shared_bytes(warps * SHARE_BYTES);
                 let params = gemv::Params {
                     input: a.address,
@@ -226,7 +241,7 @@ fn call<T: Float>(weights: &ExpertWeights<T>, gating: Gating, rows: &Rows) -> Ca
 /// of somewhat less than its height. But for the GEMV, the kernels of a target and a format add up K in one order.
 fn choose(
     call @ Call { problem, .. }: &Call,
-    [mean, most]: [usize; 2],
+    &Rows { gather, per_group: [mean, most], .. }: &Rows,
     on: &Launcher,
 ) -> (Kernels, [usize; 2]) {
     let Problem { a, b, k, epilogue, format, weight, .. } = problem;
@@ -249,6 +264,9 @@ fn choose(
         return (Kernels::Gemv, [TILE_ROWS >> u32::from(swaps_halves), COLUMNS]);
     }
     match (hopper::takes(call, on), format) {
+        (true, Format::Float) if rows == 128 && hopper::has_boxes(call, gather) => {
+            (Kernels::Swapped, [sm90::swapped::ROWS as usize, sm90::swapped::WIDTH as usize])
+        }
         (true, _) => (Kernels::Hopper, hopper::tile(*format, rows)),
         (false, Format::WeightOnly) => (Kernels::Portable, [32, portable::int4::COLUMNS as usize]),
         (false, Format::E4m3Blocks) => (Kernels::Portable, [rows.min(64), portable::COLUMNS]),

@@ -4,7 +4,9 @@ use ferrokern_simt::thread::NamedBarrier;
 use ferrokern_simt::wgmma::{self, Accumulator};
 use ferrokern_simt::{Half, Shared, Vector, thread, tma, warp};
 
-use super::{ATOMS, CONSUMERS, ROWS, STEP, Stage, VALUE_ATOMS, pipeline, posted_work, stored};
+use super::{
+    ATOMS, CONSUMERS, ROWS, RowValues, STEP, Stage, VALUE_ATOMS, pipeline, posted_work, row_pipeline, stored,
+};
 use crate::attention::Params;
 use crate::attention::loader::Side;
 use crate::attention::softmax::{self, Softmax};
@@ -12,7 +14,7 @@ use crate::parts::fragment;
 use crate::parts::pipeline::{Pipeline, in_warpgroup, warp_tile_row};
 use crate::parts::tile::SharedTile;
 
-/// Both consumers wait here, for what either has stored in shared memory.
+/// Both consumers wait here, for what either has stored for the tensor cores.
 const STORED: NamedBarrier = NamedBarrier { id: 1, threads: CONSUMERS * wgmma::THREADS };
 /// The second consumer arrives here when it is done with P, and the first waits before it stores the next.
 const P_IS_FREE: NamedBarrier = NamedBarrier { id: 2, threads: CONSUMERS * wgmma::THREADS };
@@ -42,15 +44,17 @@ pub fn run<T: Half, const FP8: bool>(params: &Params, index: u32) {
         key_scale: if FP8 { params.loader(&work).scale(Side::Keys) } else { 1.0 },
     };
     let ([mut key, end], keys) = (uniform(work.split.keys), warp::broadcast(work.split.sequence.keys, 0));
-    let (mut own, mut output) = (pipeline::<T>(index), Output::ZERO);
+    let (mut own, mut rows, mut output) = (pipeline::<T>(index), row_pipeline::<T>(), Output::ZERO);
     stored!(q_full).wait(0);
     while key < end {
         let stage = own.wait();
-        if index == 0 {
-            scorer.store_weights::<FP8>(params, stage.data, key);
+        let corrections = if index == 0 {
+            scorer.store_weights::<FP8>(params, stage.data, key, &mut rows)
         } else {
             P_IS_FREE.arrive();
-        }
+            receive(&mut rows).map(|[correction, _]| correction)
+        };
+        softmax::rescale(output.fragments(), corrections);
         STORED.sync();
         let values = stage.data.atom_row(index * VALUE_ATOMS as u32, 0).cast();
         if !FP8 && keys - key < STEP {
@@ -61,17 +65,13 @@ pub fn run<T: Half, const FP8: bool>(params: &Params, index: u32) {
         key += STEP;
     }
 
-    let totals = scorer.softmax.totals();
-    if index == 0 {
-        share(stored!(totals), totals);
-    }
-    STORED.sync();
+    let totals = if index == 0 { send(&mut rows, scorer.softmax.totals()) } else { receive(&mut rows) };
     let (work, acc) = (posted_work::<T>(), output.fragments());
     if FP8 {
         params.dequantize(&work, Side::Values, acc);
     }
     let origin = [warp_tile_row(), index * 64 * VALUE_ATOMS as u32];
-    params.store_columns::<T, T>(&work, (acc, origin), shared(stored!(totals)), true);
+    params.store_columns::<T, T>(&work, (acc, origin), totals, true);
 }
 
 /// The tile's row of this lane's upper or lower fragments.
@@ -79,26 +79,34 @@ fn own_row(half: usize) -> u32 {
     warp_tile_row() + fragment::row(half)
 }
 
-/// Stores a value for each of this lane's two rows.
-fn share<V: Copy>(rows: Shared<[V; ROWS as usize]>, values: [V; 2]) {
-    if fragment::column(0) == 0 {
-        (0..2).for_each(|half| rows.get(own_row(half)).store(values[half]));
+/// Gives the second consumer the `values` of this lane's two rows, and returns them.
+///
+/// The named barriers would order these accesses too, but racecheck reports values that cross one.
+fn send(rows: &mut Pipeline<RowValues>, values: [[f32; 2]; 2]) -> [[f32; 2]; 2] {
+    let ((stage, full), is_writer) = (rows.acquire_part(0, || false), fragment::column(0) == 0);
+    if is_writer {
+        (0..2).for_each(|half| stage.get(own_row(half)).store(values[half]));
     }
+    full.arrive_if(is_writer);
+    values
 }
 
-/// What was [shared](share) for this lane's two rows.
-fn shared<V: Copy>(rows: Shared<[V; ROWS as usize]>) -> [V; 2] {
-    [rows.get(own_row(0)).load(), rows.get(own_row(1)).load()]
+fn receive(rows: &mut Pipeline<RowValues>) -> [[f32; 2]; 2] {
+    let slot = rows.wait();
+    let values = [slot.data.get(own_row(0)).load(), slot.data.get(own_row(1)).load()];
+    slot.release_own();
+    values
 }
 
 impl<T: Half> Scorer<T> {
-    /// Computes P for the step from `key`, and stores it with the output's rescale factors.
+    /// Computes P for the step from `key`, and stores it. Returns the output's rescale factors.
     fn store_weights<const FP8: bool>(
         &mut self,
         Params { problem, schedule, .. }: &Params,
         stage: Shared<Stage<T, ATOMS>>,
         key: u32,
-    ) {
+        rows: &mut Pipeline<RowValues>,
+    ) -> [f32; 2] {
         let (mut product, scale_log2) = (self.multiply_keys(stage), problem.scoring.scale_log2);
         let scores = product.fragments();
         if FP8 {
@@ -115,10 +123,11 @@ impl<T: Half> Scorer<T> {
         let mut weights = self.softmax.exponents::<T, _>(scores, scale_log2);
         // The wait is long over by now. Ahead of `exp2`, it lets the stores of P overlap with that.
         P_IS_FREE.sync();
-        share(stored!(corrections), corrections);
+        send(rows, corrections.map(|correction| [correction, 0.0]));
         self.softmax.exp2_and_sum(&mut weights);
         fragment::stage::<T>(&weights, stored!(p), warp_tile_row());
         tma::fence_proxy_async();
+        corrections
     }
 
     /// QKᵀ, of a stage whose first part has landed.
@@ -142,9 +151,8 @@ impl<T: Half> Scorer<T> {
     }
 }
 
-/// Rescales `output`, and adds the product of P with this consumer's `values`.
+/// Adds the product of P with this consumer's `values` to `output`.
 fn multiply_values<T: Half>(output: &mut Output, values: Shared<Stage<T, VALUE_ATOMS>>) {
-    softmax::rescale(output.fragments(), shared(stored!(corrections)));
     output.pin();
     wgmma::fence();
     for step in 0..STEP / 16 {

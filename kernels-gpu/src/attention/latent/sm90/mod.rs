@@ -1,7 +1,8 @@
 //! The Hopper kernel. A block takes one tile of 64 rows, whose Q and two stages of 64 keys fill shared memory.
 //!
 //! - Warpgroup 0 is the producer. Warpgroups 1 and 2 are consumers, each with half of the output's columns.
-//! - The first consumer also computes QKᵀ and the softmax, and leaves P and the rescale factors in shared memory.
+//! - The first consumer also computes QKᵀ and the softmax, and leaves P in shared memory. Its rescale factors, and at
+//!   the end its totals, reach the second through a pipeline of one stage.
 //! - A stage has two parts, each with barriers of its own: one consumer's values, then the other's and the rest of the
 //!   key. So QKᵀ starts when the first has landed, and each consumer releases its own.
 //! - At named barrier 1 the consumers meet once P is stored. At barrier 2 the first waits until the second has read it.
@@ -39,6 +40,8 @@ type PlainBudget = Registers<40, 232, CONSUMERS>;
 type Fp8Budget = Registers<88, 208, CONSUMERS>;
 
 type Stage<T, const ATOMS: usize> = Tile<T, { STEP as usize }, ATOMS>;
+/// For each row, what its output must be rescaled by; or at the end, its max and the sum of its weights.
+type RowValues = [[f32; 2]; ROWS as usize];
 
 /// The kernel's parameters.
 #[derive(Clone, Copy)]
@@ -60,13 +63,11 @@ pub(in crate::attention) struct Storage<T> {
     q: Tile<T, { ROWS as usize }, ATOMS>,
     stages: [Stage<T, ATOMS>; STAGES],
     p: Tile<T, { ROWS as usize }>,
-    /// Beside P, what each row's output must be rescaled by.
-    corrections: [f32; ROWS as usize],
-    /// At the end, each row's max and the sum of its weights.
-    totals: [[f32; 2]; ROWS as usize],
+    row_values: [RowValues; 1],
     /// The consumers read it here when they need it, since they have no registers to hold it.
     work: EncodedWork,
     barriers: [[StageBarriers; STAGES]; CONSUMERS as usize],
+    row_barriers: [StageBarriers; 1],
     q_full: Mbarrier,
 }
 
@@ -80,6 +81,10 @@ use stored;
 /// The pipeline of the part of each stage that `consumer` releases.
 fn pipeline<T>(consumer: u32) -> Pipeline<Stage<T, ATOMS>> {
     Pipeline::new(stored!(stages), stored!(barriers).get(consumer))
+}
+
+fn row_pipeline<T>() -> Pipeline<RowValues> {
+    Pipeline::new(stored!(row_values), stored!(row_barriers))
 }
 
 fn posted_work<T>() -> Work {
@@ -97,6 +102,8 @@ pub(in crate::attention) fn run<T: Half, const FP8: bool>(params: &Params) {
         // Each warp that widens arrives for itself.
         let producers = if FP8 { wgmma::THREADS / warp::LANES } else { 1 };
         (0..CONSUMERS).for_each(|consumer| pipeline::<T>(consumer).init([0, 1], producers, 1));
+        // One lane stores the values of each two rows.
+        row_pipeline::<T>().init([0, 1], ROWS / 2, wgmma::THREADS);
     }
     if role == 1 {
         common.schedule.prefetch(&common.problem, common.own_item(), in_warpgroup());

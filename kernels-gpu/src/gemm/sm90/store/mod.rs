@@ -4,6 +4,8 @@
 //! Otherwise the warp copies it out row by row.
 
 mod convolution;
+mod requantizing;
+mod transposed;
 
 use core::array;
 use core::hint::select_unpredictable;
@@ -64,6 +66,7 @@ impl<'a, F: Fusion> Output<'a, F> {
     pub fn prepare<const TILES: usize>(&self, origin: TileOrigin) -> Loaded {
         let (epilogue, mut runs) = (&self.params.epilogue, [ScaleAndBias::default(); MAX_RUNS]);
         match [self.stages_residual(), epilogue.has_i8_residual::<F>()] {
+            _ if F::IS_CONVOLUTION && F::IS_SCALED && !epilogue.has_addends => {}
             [true, true] => self.start_residual::<i8>(origin),
             [true, false] => self.start_residual::<F::Output>(origin),
             [false, true] => epilogue.prefetch_addends::<i8>(origin, self.params.tile_columns()),
@@ -85,6 +88,9 @@ impl<'a, F: Fusion> Output<'a, F> {
 
     pub fn finish<const N: usize>(&mut self, acc: &mut WarpTile<N>, loaded: Loaded, origin: TileOrigin) {
         let (params, epilogue, (rows, mut runs)) = (self.params, &self.params.epilogue, loaded);
+        if self.requantizes() {
+            return self.requantize(acc, runs, origin);
+        }
         // An 8-bit product is scaled in place. Any other gets its biases as each part leaves the accumulator.
         if F::IS_SCALED && epilogue.is_affine {
             if Self::LOADS_LATE
