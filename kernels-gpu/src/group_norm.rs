@@ -6,19 +6,19 @@
 use core::array;
 
 use ferrokern_simt::math::{fma, reciprocal, reciprocal_sqrt};
-use ferrokern_simt::{Address, Float, Global, Shared, Vector, bf16, f16, kernels, thread};
+use ferrokern_simt::{Address, Float, Global, Shared, Variant, Vector, bf16, f16, kernels, thread};
 
 use crate::parts::activation::Activation;
 use crate::parts::divisor::Divisor;
 use crate::parts::image::{Image, Items};
 use crate::parts::reduce::{Partials, Reduce, compensated_sum};
 use crate::parts::schedule::{NAIVE_THREADS, admit_and_await, block_items, every, remaining, thread_items};
-use crate::parts::vectors::{self, Widened, load_bits, widen};
+use crate::parts::vectors::{self, Widened, load_bits, opaque_pointer, widen};
 
 /// Threads in a block of the first and the last kernel.
 pub const THREADS: u32 = 256;
 const MERGE_THREADS: u32 = 1024;
-/// Pixels that a thread has in flight.
+/// Pixels that a thread has in flight while it works on as many.
 const BURST: usize = 4;
 
 /// A mean and a variance.
@@ -48,20 +48,31 @@ pub struct Params {
     pub chunk: u32,
     /// Vectors in a tile, which has a thread for each in each of its `rows`.
     pub tile: Divisor<u32>,
-    pub rows: u32,
+    pub rows: Divisor<u32>,
     pub epsilon: f32,
     pub activation: Activation,
     /// Whether every pixel is whole, aligned vectors.
     pub vectorized: bool,
 }
 
-/// A thread's vector of channels, and its pixels of a chunk.
+/// A thread's vector of channels, in every `rows`th pixel of a chunk.
+#[derive(Clone, Copy)]
 struct Share {
     image: usize,
     chunk: u32,
     channel: usize,
     count: u32,
-    row: u32,
+    /// Its first pixel, what is added for the next, and how many it has.
+    first: u32,
+    step: i32,
+    pixels: u32,
+}
+
+impl Share {
+    fn reversed(self) -> Self {
+        let last = self.first.wrapping_add(self.pixels.wrapping_sub(1).wrapping_mul(self.step as u32));
+        Self { first: last, step: -self.step, ..self }
+    }
 }
 
 impl Params {
@@ -83,30 +94,81 @@ impl Params {
         let ((image, [chunk, _], tile), (row, vector)) =
             (self.items.place(item), self.tile.div_rem(thread::index()));
         let channel = (tile * self.tile.value() as usize + vector as usize) * T::PER_VECTOR;
-        let count = if row < self.rows { remaining(channel, self.channels, T::PER_VECTOR as u32) } else { 0 };
-        Share { image, chunk, channel, count, row }
+        let rows = self.rows.value();
+        let count = if row < rows { remaining(channel, self.channels, T::PER_VECTOR as u32) } else { 0 };
+        let pixels =
+            if count > 0 { self.rows.div_rem(self.chunk_pixels(chunk) + rows - 1 - row).0 } else { 0 };
+        Share { image, chunk, channel, count, first: chunk * self.chunk + row, step: rows as i32, pixels }
     }
 
-    /// Has `visit` take the vector of each of a thread's pixels.
-    fn for_each<T: Float>(&self, share: &Share, mut visit: impl FnMut([u32; 2], Widened)) {
-        let (start, rows) = ((share.chunk * self.chunk) as usize, self.rows as usize);
-        let end = start + self.chunk_pixels(share.chunk) as usize;
-        for first in every(start + share.row as usize, BURST * rows, end) {
-            thread::keep_rolled();
-            let pixel = |i: usize| -> [u32; 2] {
-                self.columns.div_rem((first + i * rows).min(end - 1) as u32).into()
+    /// Gives the place in `image` of each of a thread's pixels in turn, and then places that must not be touched.
+    fn places<T, const IS_EVEN: bool>(&self, image: Image, share: Share) -> impl FnMut() -> Global<T> {
+        let (mut pixel, stride) = (share.first, (share.step as usize).wrapping_mul(image.strides[2]));
+        let mut even = image.at(share.image, [0, pixel], share.channel);
+        move || {
+            let place = if IS_EVEN {
+                even
+            } else {
+                image.at(share.image, self.columns.div_rem(pixel.min(self.pixels - 1)).into(), share.channel)
             };
-            let loaded: [Vector<T>; BURST] = array::from_fn(|i| {
-                vectors::load(
-                    self.input.at(share.image, pixel(i), share.channel),
-                    share.count,
-                    self.vectorized,
-                )
-            });
-            for i in 0..BURST {
-                if first + i * rows < end {
-                    visit(pixel(i), widen(loaded[i]));
+            (pixel, even) = (pixel.wrapping_add(share.step as u32), opaque_pointer(even.at(stride)));
+            place
+        }
+    }
+
+    /// Starts loading a thread's pixels, and returns what gives each burst of them in turn. Zeros follow the last.
+    fn bursts<T: Float, const IS_EVEN: bool>(&self, share: Share) -> impl FnMut() -> [Vector<T>; BURST] {
+        let (mut place, mut index) = (self.places::<T, IS_EVEN>(self.input, share), 0);
+        let mut load = move || {
+            array::from_fn(|_| {
+                index += 1;
+                let count = if index <= share.pixels { share.count } else { 0 };
+                vectors::load(place(), count, IS_EVEN || self.vectorized)
+            })
+        };
+        let mut next = load();
+        move || core::mem::replace(&mut next, load())
+    }
+
+    /// The moments of each channel over a thread's pixels, by Welford's method, which does not cancel.
+    #[inline(always)]
+    fn own_moments<T: Float, const IS_EVEN: bool>(&self, share: Share) -> [Moments; 8] {
+        let (mut burst, mut inverse, mut means, mut squares) =
+            (self.bursts::<T, IS_EVEN>(share), 0.0, [0.0; 8], [0.0; 8]);
+        for first in every(0, BURST, share.pixels as usize) {
+            thread::keep_rolled();
+            let loaded = burst();
+            for (x, seen) in (0..BURST).map(|i| (widen(loaded[i]), (first + i) as u32 + 1)) {
+                if seen <= share.pixels {
+                    inverse = reciprocal(seen as f32);
+                    for i in 0..T::PER_VECTOR {
+                        let deviation = x[i] - means[i];
+                        means[i] = fma(deviation, inverse, means[i]);
+                        squares[i] = fma(deviation, x[i] - means[i], squares[i]);
+                    }
                 }
+            }
+        }
+        array::from_fn(|i| [means[i], squares[i] * inverse])
+    }
+
+    #[inline(always)]
+    fn normalize_own<T: Float, const IS_EVEN: bool>(&self, share: Share) {
+        let (mut burst, mut target) =
+            (self.bursts::<T, IS_EVEN>(share), self.places::<T, IS_EVEN>(self.output, share));
+        let terms: [_; 8] = array::from_fn(|i| {
+            let channel = (share.channel + i % T::PER_VECTOR).min(self.channels - 1);
+            let [mean, variance] = self.moments(share.image, self.chunks(), channel).load();
+            (mean, self.affine::<T>(channel, variance))
+        });
+        for first in every(0, BURST, share.pixels as usize) {
+            thread::keep_rolled();
+            let loaded = burst();
+            for (index, x) in (0..BURST).map(|i| (first + i, widen(loaded[i]))) {
+                let mut y: Widened = array::from_fn(|i| fma(x[i] - terms[i].0, terms[i].1[0], terms[i].1[1]));
+                self.activation.apply(&mut y[..T::PER_VECTOR]);
+                let count = if index < share.pixels as usize { share.count } else { 0 };
+                vectors::store(target(), Vector::from_fn(|i| y[i]), count, IS_EVEN || self.vectorized);
             }
         }
     }
@@ -135,35 +197,24 @@ fn merged(
     [mean, total(parts().fold(0.0, add))]
 }
 
-fn channel_moments<T: Float>(params: &Params) {
+fn channel_moments<T: Float, const IS_EVEN: bool>(params: &Params) {
     let shared = |thread: u32, i: u32| Shared::<Moments>::base().at(thread * T::PER_VECTOR as u32 + i);
     thread::await_inputs();
     for item in block_items(params.items.count) {
-        let (share, mut seen, mut means, mut squares) = (params.share::<T>(item), 0.0, [0.0; 8], [0.0; 8]);
-        // This is Welford's method, which does not cancel.
-        params.for_each::<T>(&share, |_, x| {
-            seen += 1.0;
-            let inverse = reciprocal(seen);
-            for i in 0..T::PER_VECTOR {
-                let deviation = x[i] - means[i];
-                means[i] = fma(deviation, inverse, means[i]);
-                squares[i] = fma(deviation, x[i] - means[i], squares[i]);
-            }
-        });
-        let inverse = reciprocal(f32::max(seen, 1.0));
-        (0..T::PER_VECTOR)
-            .for_each(|i| shared(thread::index(), i as u32).store([means[i], squares[i] * inverse]));
+        let share = params.share::<T>(item);
+        let own = params.own_moments::<T, IS_EVEN>(share);
+        (0..T::PER_VECTOR).for_each(|i| shared(thread::index(), i as u32).store(own[i]));
         thread::sync_block();
         let (pixels, tile) = (params.chunk_pixels(share.chunk), params.tile.value());
         let first = params.items.place(item).2 * tile as usize * T::PER_VECTOR;
-        let (each, longer, inverse) = (pixels / params.rows, pixels % params.rows, reciprocal(pixels as f32));
+        let ((each, longer), inverse) = (params.rows.div_rem(pixels), reciprocal(pixels as f32));
         let channels = remaining(first, params.channels, tile * T::PER_VECTOR as u32);
         for own in every(thread::index() as usize, THREADS as usize, channels as usize) {
             let part = |row: usize| {
                 let count = each + u32::from((row as u32) < longer);
                 (count as f32 * inverse, shared(row as u32 * tile, own as u32).load())
             };
-            let moments = merged([0, 1, params.rows.min(pixels) as usize], part, |sum| sum);
+            let moments = merged([0, 1, params.rows.value().min(pixels) as usize], part, |sum| sum);
             params.moments(share.image, share.chunk, first + own).store(moments);
         }
         thread::sync_block();
@@ -190,22 +241,11 @@ fn group_moments(params: &Params) {
     }
 }
 
-fn normalize<T: Float>(params: &Params) {
+fn normalize<T: Float, const IS_EVEN: bool>(params: &Params) {
     thread::await_inputs();
     for item in block_items(params.items.count) {
-        // The input's end was read last, so it is the likeliest to be in L2.
-        let share = params.share::<T>(params.items.count - 1 - item);
-        let terms: [_; 8] = array::from_fn(|i| {
-            let channel = (share.channel + i % T::PER_VECTOR).min(params.channels - 1);
-            let [mean, variance] = params.moments(share.image, params.chunks(), channel).load();
-            (mean, params.affine::<T>(channel, variance))
-        });
-        params.for_each::<T>(&share, |pixel, x| {
-            let mut y: Widened = array::from_fn(|i| fma(x[i] - terms[i].0, terms[i].1[0], terms[i].1[1]));
-            params.activation.apply(&mut y[..T::PER_VECTOR]);
-            let target = params.output.at::<T>(share.image, pixel, share.channel);
-            vectors::store(target, Vector::from_fn(|i| y[i]), share.count, params.vectorized);
-        });
+        // What was read last is the likeliest to be in L2.
+        params.normalize_own::<T, IS_EVEN>(params.share::<T>(params.items.count - 1 - item).reversed());
     }
 }
 
@@ -241,18 +281,28 @@ fn naive<T: Float>(params: &Params) {
 }
 
 kernels! {
-    /// A block for each tile of each chunk.
+    /// A block for each tile of each chunk. An image's pixels are aligned vectors that lie evenly apart.
     pub static CHANNEL_MOMENTS: Params = group_norm_channels<T in [f16, bf16, f32]> {
-        body: channel_moments::<T>, targets: Both, threads: THREADS, blocks_per_sm: 3,
+        body: channel_moments::<T, true>, targets: Both, threads: THREADS, blocks_per_sm: 3,
+        shared_bytes: THREADS as usize * size_of::<[Moments; 8]>(),
+    }
+    /// The same for any layout.
+    pub static STRIDED_CHANNEL_MOMENTS: Params = group_norm_channels_strided<T in [f16, bf16, f32]> {
+        body: channel_moments::<T, false>, targets: Both, threads: THREADS, blocks_per_sm: 2,
         shared_bytes: THREADS as usize * size_of::<[Moments; 8]>(),
     }
     /// A block for each group.
     pub static GROUP_MOMENTS: Params = group_norm_groups<T in [f32]> {
-        body: group_moments, targets: Both, threads: MERGE_THREADS, blocks_per_sm: 1, shared_bytes: size_of::<Partials>(),
+        body: group_moments, targets: Both, threads: MERGE_THREADS, blocks_per_sm: Variant::blocks_by_target(2, 1),
+        shared_bytes: size_of::<Partials>(),
     }
-    /// A block for each tile of each chunk.
+    /// As [`CHANNEL_MOMENTS`].
     pub static NORMALIZE: Params = group_norm<T in [f16, bf16, f32]> {
-        body: normalize::<T>, targets: Both, threads: THREADS, blocks_per_sm: 2, shared_bytes: 0,
+        body: normalize::<T, true>, targets: Both, threads: THREADS, blocks_per_sm: 2, shared_bytes: 0,
+    }
+    /// The same for any layout.
+    pub static STRIDED_NORMALIZE: Params = group_norm_strided<T in [f16, bf16, f32]> {
+        body: normalize::<T, false>, targets: Both, threads: THREADS, blocks_per_sm: 2, shared_bytes: 0,
     }
     /// A thread for each group.
     pub static NAIVE: Params = group_norm_naive<T in [f16, bf16, f32]> {

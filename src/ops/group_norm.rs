@@ -1,7 +1,10 @@
 //! GroupNorm.
 
+use std::ops::RangeInclusive;
+
 use ferrokern_kernels::group_norm::{
-    CHANNEL_MOMENTS, GROUP_MOMENTS, Moments, NAIVE, NORMALIZE, Params, THREADS,
+    CHANNEL_MOMENTS, GROUP_MOMENTS, Moments, NAIVE, NORMALIZE, Params, STRIDED_CHANNEL_MOMENTS,
+    STRIDED_NORMALIZE, THREADS,
 };
 use ferrokern_kernels::parts::divisor::Divisor;
 use ferrokern_kernels::parts::image::{Image, Items};
@@ -17,10 +20,9 @@ use crate::{Activation, Float, Op, Reference, Result, Stream, View};
 
 /// One chunk's moments and the groups' then fit the least scratch memory.
 const MOST_CHANNELS: usize = 16_384;
-/// A thread takes at least this many pixels, so that its moments are small beside what it reads.
-const THREAD_PIXELS: usize = 16;
-/// One image then fills the GPU.
-const CHUNKS_PER_SM: usize = 2;
+/// The pixels of a thread. With fewer, its moments would not be small beside what it reads. With more, a few blocks of a
+/// last wave would take long.
+const THREAD_PIXELS: RangeInclusive<usize> = 32..=64;
 
 /// Normalises each group of channels over a whole image of `[batch, height, width, channels]`, as PyTorch's
 /// `group_norm` does, and then applies an activation.
@@ -89,8 +91,10 @@ impl<'a, T: Float> GroupNorm<'a, T> {
         let tile = vectors.div_ceil(vectors.div_ceil(THREADS as usize));
         let rows = THREADS as usize / tile;
         let room = device.scratch_bytes() / (channels * size_of::<Moments>()) - 1;
-        let chunk =
-            pixels.div_ceil(room.min(CHUNKS_PER_SM * device.sm_count as usize)).max(THREAD_PIXELS * rows);
+        let each = pixels
+            .div_ceil(device.sm_count as usize * rows)
+            .clamp(*THREAD_PIXELS.start(), *THREAD_PIXELS.end());
+        let chunk = (each * rows).max(pixels.div_ceil(room));
         let divisor = |value: usize| Divisor::<u32>::new(value as u32);
         Params {
             input: image(self.input),
@@ -107,7 +111,7 @@ impl<'a, T: Float> GroupNorm<'a, T> {
             pixels: pixels as u32,
             chunk: chunk as u32,
             tile: divisor(tile),
-            rows: rows as u32,
+            rows: divisor(rows),
             epsilon: self.epsilon,
             activation: self.activation.on_device(),
             vectorized: image::is_vectorized([self.input, output]),
@@ -156,6 +160,13 @@ impl<T: Float> Steps<T, 4> for GroupNorm<'_, T> {
     fn tuned(&self, launcher: &mut Launcher, output: View<T, 4>) -> Result<()> {
         let all = Params { moments: launcher.scratch(), ..self.params(launcher, output) };
         launcher.slow_if(!all.vectorized, &slow_path::UNALIGNED_CHANNELS);
+        let has_even_rows =
+            |it: View<T, 4>| it.shape()[1] == 1 || it.strides()[1] == it.shape()[2] * it.strides()[2];
+        let [moments, normalize] = match all.vectorized && [self.input, output].into_iter().all(has_even_rows)
+        {
+            true => [&CHANNEL_MOMENTS, &NORMALIZE],
+            false => [&STRIDED_CHANNEL_MOMENTS, &STRIDED_NORMALIZE],
+        };
         let image_bytes = (all.items.sizes[0].value() + 1) * all.channels * size_of::<Moments>();
         let most = launcher.properties().scratch_bytes() / image_bytes;
         for first in (0..all.images).step_by(most) {
@@ -168,9 +179,9 @@ impl<T: Float> Steps<T, 4> for GroupNorm<'_, T> {
             let params = Params { input: from(all.input), output: from(all.output), images, items, ..all };
             // SAFETY: the parameters describe some images of the checked views, whose moments fit the scratch memory.
             unsafe {
-                launcher.launch(launcher.blocks::<T, _>(&CHANNEL_MOMENTS, items.count), &params)?;
+                launcher.launch(launcher.blocks::<T, _>(moments, items.count), &params)?;
                 launcher.launch(launcher.blocks::<f32, _>(&GROUP_MOMENTS, images * self.groups), &params)?;
-                launcher.launch(launcher.blocks::<T, _>(&NORMALIZE, items.count), &params)?;
+                launcher.launch(launcher.blocks::<T, _>(normalize, items.count), &params)?;
             }
         }
         Ok(())

@@ -14,8 +14,8 @@ use crate::{Element, Float, Result, View};
 
 /// The threads that share a pixel. These read runs of 192 bytes or more, and more would add to what a block stages.
 const MOST_UNITS: usize = 48;
-/// More would even out the SMs better, but each block first stages its filters.
-const WAVES: usize = 2;
+/// The strips that a thread takes. More would even out the SMs better, but each reads the rows above it again.
+const TURNS: usize = 2;
 
 /// Whether a block has room for the filters of a thread.
 pub fn takes(taps: usize) -> bool {
@@ -55,24 +55,33 @@ pub fn launch<T: Float, E: Element, O: Element>(
     let (all_units, bytes) = (channels.div_ceil(unit), unit * channel_bytes(taps as usize));
     let units = all_units.div_ceil(all_units.div_ceil(MOST_UNITS.min(SHARED_BYTES as usize / bytes)));
     let (channel_blocks, strips) = (all_units.div_ceil(units), width.div_ceil(STRIP));
-    let wanted = (WAVES * (launcher.properties().sm_count * blocks_per_sm) as usize / channel_blocks).max(1);
-    // Neighbouring segments both read the rows between them, so they are as tall as still fills the waves.
-    let segments = (wanted * THREADS as usize / (images * strips * units)).max(1);
+    let resident = ((launcher.properties().sm_count * blocks_per_sm) as usize / channel_blocks).max(1);
+    // Neighbouring segments both read the rows between them, so they are as tall as still keeps every thread busy.
+    let segments = (TURNS * resident * THREADS as usize / (images * strips * units)).max(1);
     let segment = if unit == UNIT { 1 } else { height.div_ceil(segments) };
     let items = Items::new([images, height.div_ceil(segment), strips, units]);
-    let block_items = items.count.div_ceil(wanted).next_multiple_of(THREADS as usize);
+    // Blocks are persistent, since each first stages its filters. These are the fewest that need no more turns.
+    let all_blocks = items.count.div_ceil(THREADS as usize);
+    let turns = all_blocks.div_ceil(resident);
+    let blocks = all_blocks.div_ceil(turns);
+    // Single rows share their input with a block's next turn in L1, and segments with other blocks in L2.
+    let steps = if unit == UNIT { [turns, 1] } else { [1, blocks] }.map(|it| it * THREADS as usize);
+    let packed = [taps as usize, columns as usize, 1];
     let params = depthwise::Params {
         convolution,
         items,
         segment: segment as u32,
-        block_items,
+        turns: turns as u32,
+        steps,
         channel_blocks: Divisor::<u32>::new(channel_blocks as u32),
         taps: Divisor::<u32>::new(taps),
         columns: Divisor::<u32>::new(columns),
         vectorized,
+        is_packed: (0..3)
+            .all(|axis| op.filters.shape()[axis] == 1 || op.filters.strides()[axis] == packed[axis]),
     };
     let launch = launcher.blocks::<T, _>(kernels[usize::from(size_of::<E>() == 1)], 1);
-    let launch = launch.with_blocks((items.count.div_ceil(block_items) * channel_blocks) as u32);
+    let launch = launch.with_blocks((blocks * channel_blocks) as u32);
     // SAFETY: the parameters describe the checked views, and a block's filters fit its shared memory.
     unsafe { launcher.launch(launch.with_shared_bytes((units * bytes) as u32), &params) }
 }

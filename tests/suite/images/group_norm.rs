@@ -47,7 +47,7 @@ fn any_group_norm<T: Float>(rig: &Rig) -> Outcome {
 
 fn group_norm_in_chunks_and_tiles(rig: &Rig) -> Outcome {
     for (shape, groups) in
-        rig.cases(&[([2, 15, 14, 320], 4), ([2, 3, 7, 2568], 3)], &[([8, 128, 128, 320], 32)])
+        rig.cases(&[([2, 21, 19, 320], 4), ([2, 3, 7, 2568], 3)], &[([8, 128, 128, 320], 32)])
     {
         let x = random::<f16, 4>(rig, shape, PACKED);
         let all = rig.check_kernels(&GroupNorm::new(&x, groups), || rig.blank(shape, PACKED), false)?;
@@ -89,10 +89,10 @@ fn bad_group_norms(rig: &Rig) -> Outcome {
 
 fn group_norm_samples<T: Float>(samples: &Samples) -> Outcome {
     let shape = [samples.rows(1), 10, 11, 320];
-    samples.run(
-        GroupNorm::new(&random::<T, 4>(samples.rig, shape, PACKED), 4).activation(Activation::Silu),
-        shape,
-    )
+    [PACKED, Placement::RAGGED].into_iter().try_for_each(|placement| {
+        let x = random::<T, 4>(samples.rig, shape, placement);
+        samples.run(GroupNorm::new(&x, 4).activation(Activation::Silu), shape)
+    })
 }
 
 fn benches(bench: &mut Bench) -> Result<()> {

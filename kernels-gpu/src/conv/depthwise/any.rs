@@ -11,7 +11,7 @@ use crate::parts::vectors::{self, Widened};
 
 /// The operands are `E`.
 pub fn run<E: Float, T: Float>(params: &Params) {
-    params.for_strips::<E, T, UNIT>(|strip| strip.finish::<E, T>(strip.sums::<E>()));
+    params.for_strips::<E, T, UNIT>(|_| (), |strip| strip.finish::<E, T>(strip.sums::<E>()));
 }
 
 fn widen<E: Float>(unit: Vector<E>) -> Widened {

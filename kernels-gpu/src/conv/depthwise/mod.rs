@@ -12,7 +12,7 @@ use ferrokern_simt::{Float, Shared, thread};
 
 use crate::parts::divisor::Divisor;
 use crate::parts::image::Items;
-use crate::parts::schedule::every;
+use crate::parts::schedule::{every, remaining};
 use crate::parts::vectors::load_bits;
 
 /// Channels of a thread in the kernel for any filter.
@@ -27,7 +27,7 @@ pub const BLOCKS_PER_SM: u32 = 3;
 pub const SHARED_BYTES: u32 = 32 << 10;
 
 /// Weights that a thread has in flight while it stages them.
-const BURST: usize = 8;
+const BURST: usize = 16;
 
 /// The shared memory of a channel: its weights, its bias and its scale in `f32`.
 pub const fn channel_bytes(taps: usize) -> usize {
@@ -44,8 +44,10 @@ pub struct Params {
     pub items: Items,
     /// The rows in a segment.
     pub segment: u32,
-    /// The items that a block takes.
-    pub block_items: usize,
+    /// The items that a thread takes.
+    pub turns: u32,
+    /// From one block's first item to the next block's, and from one turn's to the next.
+    pub steps: [usize; 2],
     /// The blocks that share out the channels.
     pub channel_blocks: Divisor<u32>,
     /// A filter's rows times its columns.
@@ -54,6 +56,8 @@ pub struct Params {
     pub columns: Divisor<u32>,
     /// Whether every pixel is whole, aligned runs of a thread's channels.
     pub vectorized: bool,
+    /// Whether the weights lie in order, without gaps.
+    pub is_packed: bool,
 }
 
 /// A thread's `N` channels in one strip.
@@ -69,19 +73,32 @@ struct Strip<'a, const N: usize> {
 
 impl Params {
     /// Stages the block's filters, and has each thread `visit` its strips. The operands are `E`.
-    fn for_strips<E: Float, T: Float, const N: usize>(&self, visit: impl Fn(Strip<N>)) {
+    ///
+    /// It first has the thread `prefetch` its first strip, since all blocks start together, and memory would idle.
+    fn for_strips<E: Float, T: Float, const N: usize>(
+        &self,
+        prefetch: impl Fn(Strip<N>),
+        visit: impl Fn(Strip<N>),
+    ) {
         let (part, channel_block) = self.channel_blocks.div_rem(thread::block());
-        let (channels, start) = (self.items.sizes[2].value() * N, part as usize * self.block_items);
+        let channels = self.items.sizes[2].value() * N;
         let first_channel = channel_block as usize * channels;
+        let strip = |item: usize| {
+            let (image, [segment, strip], unit) = self.items.place(item);
+            let (pixel, channel) = ([segment * self.segment, strip * STRIP as u32], first_channel + unit * N);
+            let exists = item < self.items.count && channel < self.convolution.items.sizes[2].value();
+            (exists, Strip { params: self, image, pixel, channel, own: (unit * N) as u32 })
+        };
+        let first = || part as usize * self.steps[0] + thread::opaque(thread::index()) as usize;
+        if let (true, strip) = strip(first()) {
+            prefetch(strip);
+        }
         thread::await_inputs();
         self.stage_filters::<E, T>(first_channel, channels as u32);
         thread::sync_block();
-        let end = self.items.count.min(start + self.block_items);
-        for item in every(start + thread::index() as usize, THREADS as usize, end) {
-            let (image, [segment, strip], unit) = self.items.place(item);
-            let (pixel, channel) = ([segment * self.segment, strip * STRIP as u32], first_channel + unit * N);
-            if channel < self.convolution.items.sizes[2].value() {
-                visit(Strip { params: self, image, pixel, channel, own: (unit * N) as u32 });
+        for turn in 0..self.turns {
+            if let (true, strip) = strip(first() + turn as usize * self.steps[1]) {
+                visit(strip);
             }
         }
     }
@@ -89,28 +106,36 @@ impl Params {
     /// For each tap, and then the biases and the scales, shared memory has a value for each of so many `channels`.
     fn stage_filters<E: Float, T: Float>(&self, first_channel: usize, channels: u32) {
         let (convolution, taps) = (&self.convolution, self.taps.value());
-        let channel = |own: u32| (first_channel + own as usize).min(convolution.items.sizes[2].value() - 1);
+        let present = remaining(first_channel, convolution.items.sizes[2].value(), channels);
         let staged = |tap: u32, own: u32| Shared::<f32>::base().at(tap * channels + own);
-        for first in every(thread::index() as usize, BURST * THREADS as usize, (taps * channels) as usize) {
-            thread::keep_rolled();
-            let place = |i: usize| self.taps.div_rem(first as u32 + i as u32 * THREADS);
-            let loaded: [u32; BURST] = array::from_fn(|i| {
-                let (own, tap) = place(i);
-                load_bits(
-                    convolution.filters.at::<E>(channel(own), self.columns.div_rem(tap).into(), 0),
-                    true,
-                )
-            });
-            for (i, (own, tap)) in (0..BURST).map(|i| (i, place(i))) {
-                if own < channels {
-                    staged(tap, own).store(E::from_word(loaded[i], 0));
+        let (filters, count) = (convolution.filters.at::<E>(first_channel, [0; 2], 0), taps * present);
+        let own_indices =
+            |step: usize, end: u32| every(thread::index() as usize, step * THREADS as usize, end as usize);
+        if self.is_packed {
+            for first in own_indices(BURST, count) {
+                thread::keep_rolled();
+                let index = |i: usize| first as u32 + i as u32 * THREADS;
+                let loaded: [u32; BURST] = array::from_fn(|i| {
+                    load_bits(filters.at(first).at(i * THREADS as usize), index(i) < count)
+                });
+                for (i, (own, tap)) in (0..BURST).map(|i| (i, self.taps.div_rem(index(i)))) {
+                    // With these outside it, the branch becomes a predicate.
+                    let (place, weight) =
+                        (thread::opaque(staged(tap, own)), thread::opaque(E::from_word(loaded[i], 0)));
+                    if index(i) < count {
+                        place.store(weight);
+                    }
                 }
             }
+        } else {
+            for (own, tap) in own_indices(1, count).map(|index| self.taps.div_rem(index as u32)) {
+                let (channel, place) = (first_channel + own as usize, self.columns.div_rem(tap).into());
+                staged(tap, own).store(convolution.filters.at::<E>(channel, place, 0).load().to_f32());
+            }
         }
-        for own in every(thread::index() as usize, THREADS as usize, channels as usize).map(|own| own as u32)
-        {
-            let bias = load_bits::<T>(convolution.bias.of().at(channel(own)), convolution.bias.is_some());
-            let scale = load_bits(convolution.scales.at(channel(own)), size_of::<E>() == 1);
+        for (own, channel) in own_indices(1, present).map(|own| (own as u32, first_channel + own)) {
+            let bias = load_bits::<T>(convolution.bias.of().at(channel), convolution.bias.is_some());
+            let scale = load_bits(convolution.scales.at(channel), size_of::<E>() == 1);
             staged(taps, own).store(T::from_word(bias, 0));
             staged(taps + 1, own).store(f32::from_bits(scale));
         }

@@ -30,20 +30,26 @@ pub const fn takes(side: u32, stride: u32) -> bool {
 
 /// For filters of 3 × 3. The operands are `E`.
 pub(in crate::conv) fn small<E: Float, T: Float>(params: &Params) {
-    params.for_strips::<E, T, SMALL_UNIT>(|strip| match params.convolution.geometry.stride[0] {
-        1 => strip.slide::<E, T, 3, 1>(),
-        _ => strip.slide::<E, T, 3, 2>(),
-    });
+    params.for_strips::<E, T, SMALL_UNIT>(
+        |strip| strip.prefetch_start::<E>(),
+        |strip| match params.convolution.geometry.stride[0] {
+            1 => strip.slide::<E, T, 3, 1>(),
+            _ => strip.slide::<E, T, 3, 2>(),
+        },
+    );
 }
 
 /// For the others.
 pub(in crate::conv) fn large<E: Float, T: Float>(params: &Params) {
     let geometry = &params.convolution.geometry;
-    params.for_strips::<E, T, LARGE_UNIT>(|strip| match (geometry.window[0], geometry.stride[0]) {
-        (5, 1) => strip.slide::<E, T, 5, 1>(),
-        (5, _) => strip.slide::<E, T, 5, 2>(),
-        _ => strip.slide::<E, T, 7, 1>(),
-    });
+    params.for_strips::<E, T, LARGE_UNIT>(
+        |strip| strip.prefetch_start::<E>(),
+        |strip| match (geometry.window[0], geometry.stride[0]) {
+            (5, 1) => strip.slide::<E, T, 5, 1>(),
+            (5, _) => strip.slide::<E, T, 5, 2>(),
+            _ => strip.slide::<E, T, 7, 1>(),
+        },
+    );
 }
 
 /// Makes each row of `sums` a round older, and if it `is_needed` adds its products with the new `rows` of the input.
@@ -70,6 +76,27 @@ fn advance<const N: usize, const SIDE: usize, const STRIDE: usize>(
 }
 
 impl<const N: usize> Strip<'_, N> {
+    /// The column that this thread asks L2 for, from the first that the strip covers. Each of four neighbouring
+    /// threads, which share a sector, takes another.
+    fn prefetched_column(side: usize, stride: usize) -> usize {
+        side / 2 + thread::opaque(thread::index()) as usize % STRIP * stride
+    }
+
+    /// Asks L2 for the rows that come before those which the rounds ask for.
+    fn prefetch_start<E>(&self) {
+        let (convolution, geometry) = (&self.params.convolution, &self.params.convolution.geometry);
+        let (side, stride, corner) = (geometry.window[0], geometry.stride[0], geometry.corner(self.pixel));
+        let column = corner[1].wrapping_add(Self::prefetched_column(side as usize, stride as usize) as u32);
+        for down in 0..ROWS_AHEAD * stride {
+            for across in 0..stride {
+                let pixel = [corner[0].wrapping_add(down), column.wrapping_add(across)];
+                if geometry.contains(pixel) {
+                    convolution.input.at::<E>(self.image, pixel, self.channel).prefetch();
+                }
+            }
+        }
+    }
+
     fn slide<E: Float, T: Float, const SIDE: usize, const STRIDE: usize>(&self) {
         // A strip covers `span` pixels of a row of the input, and `depth` rows of the output are under way.
         let (span, depth) = ((STRIP - 1) * STRIDE + SIDE, SIDE.div_ceil(STRIDE));
@@ -80,27 +107,32 @@ impl<const N: usize> Strip<'_, N> {
         let ([mut y, x], height) = (geometry.corner(self.pixel), convolution.items.sizes[0].value() as u32);
         let mut place = convolution.input.at::<E>(self.image, [y, x], self.channel);
         let rounds = self.params.segment.min(height - self.pixel[0]) + depth as u32 - 1;
+        // A bit for each column of the span that lies in the image.
+        let inside = |across: usize| x.wrapping_add(across as u32) < geometry.size[1];
+        let columns = (0..span).fold(0, |bits, across| bits | u32::from(inside(across)) << across);
         let mut load = |rounds_left: u32| -> [[Vector<E>; LONGEST_SPAN]; STRIDE] {
             // Without `opaque`, each column's address and condition would be kept in registers across the rounds.
-            let (x, own) = (thread::opaque(x), thread::opaque(thread::index()) as usize % STRIP);
-            let exists = |[down, across]: [usize; 2]| {
-                geometry.contains([y.wrapping_add(down as u32), x.wrapping_add(across as u32)])
+            let existing = |down: usize, is_needed: bool| {
+                thread::opaque(if is_needed & (y.wrapping_add(down as u32) < geometry.size[0]) {
+                    columns
+                } else {
+                    0
+                })
             };
             let at = |[down, across]: [usize; 2]| place.at(down * strides[1]).at(across * strides[2]);
-            // Each of four neighbouring threads, which share a sector, asks for another part of the strip.
-            let first = [ROWS_AHEAD as usize * STRIDE, SIDE / 2 + own * STRIDE];
+            let first = [ROWS_AHEAD as usize * STRIDE, Self::prefetched_column(SIDE, STRIDE)];
             for shift in (0..STRIDE * STRIDE).map(|i| [first[0] + i / STRIDE, first[1] + i % STRIDE]) {
-                if (rounds_left > ROWS_AHEAD) & exists(shift) {
+                if existing(shift[0], rounds_left > ROWS_AHEAD) >> shift[1] & 1 == 1 {
                     at(shift).prefetch();
                 }
             }
             let loaded = array::from_fn(|down| {
-                let mut source = at([down, 0]);
+                let (mut source, columns) = (at([down, 0]), existing(down, rounds_left > 0));
                 array::from_fn(|across| {
                     if across >= span {
                         return Vector::ZERO;
                     }
-                    let run = load_run::<E, N>(source, (rounds_left > 0) & exists([down, across]));
+                    let run = load_run::<E, N>(source, columns & 1 << across != 0);
                     source = opaque_pointer(source.at(strides[2]));
                     run
                 })
@@ -130,12 +162,19 @@ impl<const N: usize> Strip<'_, N> {
     fn finish_row<E: Float, T: Float>(&self, row: u32, sums: [[f32; N]; STRIP]) {
         let (convolution, is_i8) = (&self.params.convolution, size_of::<E>() == 1);
         let (mut results, residual) = (self.affine::<E, STRIP>(sums), &convolution.residual);
-        let terms = match residual.address.is_some() {
-            false => [[0.0; N]; STRIP],
-            true if is_i8 && convolution.is_residual_i8 => self.load_row::<i8>(residual, row),
-            true => self.load_row::<T>(residual, row),
+        let add_residual = |results: &mut [[f32; N]; STRIP], is_due: bool| {
+            if is_due && residual.address.is_some() {
+                let terms = match is_i8 && convolution.is_residual_i8 {
+                    true => self.load_row::<i8>(residual, row),
+                    false => self.load_row::<T>(residual, row),
+                };
+                (0..STRIP)
+                    .for_each(|i| add_products(&mut results[i], terms[i], [convolution.residual_scale; N]));
+            }
         };
-        convolution.activate(results.as_flattened_mut(), terms.as_flattened());
+        add_residual(&mut results, convolution.is_residual_early);
+        convolution.activation.apply(results.as_flattened_mut());
+        add_residual(&mut results, !convolution.is_residual_early);
         if is_i8 && convolution.output_factor > 0.0 {
             self.store_row::<i8>(row, results.map(|pixel| pixel.map(|it| it * convolution.output_factor)));
         } else {
