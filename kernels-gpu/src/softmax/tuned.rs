@@ -72,6 +72,8 @@ impl<T: Float> RowOp<T> for Softmax<'_> {
     type Part = Widened;
     type Statistic = Total;
     const AFFINE_COUNT: usize = 0;
+    /// A row of `f32` leaves no registers for it.
+    const CAN_GATHER_ADDEND: bool = size_of::<T>() == 2;
 
     fn hold(&self, input: Vector<T>) -> Widened {
         widen(input)

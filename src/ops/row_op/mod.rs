@@ -48,6 +48,7 @@ impl<const N: usize> RowCall<N> {
             mapping,
             vectorized,
             packed,
+            gathers_addend: false,
         }
     }
 
@@ -73,8 +74,18 @@ impl<const N: usize> RowCall<N> {
             // Peeling would make the order of a row's sums depend on where the row starts.
             persistent.best_mapping(row_vectors)
         } else {
-            if let Some(mapping) = self.flat_mapping::<T>() {
-                return Ok(in_one_step::<T, P>(launcher, kernels.flat, mapping, rows));
+            // Where the op can gather it, the addend need not lie as the other operands do.
+            let can_gather = kernels.can_gather_addend && size_of::<T>() == 2;
+            let operands = |gathers_addend: bool| self.operands(gathers_addend && can_gather);
+            for gathers_addend in [false, true] {
+                if let Some(mapping) = self.flat_mapping::<T>(operands(gathers_addend)) {
+                    return Ok(in_one_step::<T, P>(
+                        launcher,
+                        kernels.flat,
+                        mapping,
+                        RowParams { gathers_addend, ..rows },
+                    ));
+                }
             }
             // Each thread that has a peeled element must have an aligned vector too.
             let is_long_enough = self.columns / T::PER_VECTOR > T::PER_VECTOR;
@@ -83,8 +94,10 @@ impl<const N: usize> RowCall<N> {
             } else {
                 device.arch == Arch::Sm90
             };
-            if has_kernel && self.can_peel::<T>(kernels.affine, device) {
-                rows.vectorized = true;
+            let can_peel =
+                |gathers_addend| self.can_peel::<T>(operands(gathers_addend), kernels.affine, device);
+            if has_kernel && can_peel(plain.is_some()) {
+                (rows.vectorized, rows.gathers_addend) = (true, !can_peel(false));
                 shift::affine::<T>(launcher, &mut rows)?;
                 if let Some(mapping) = plain {
                     return Ok(in_one_step::<T, P>(launcher, kernels.peeled, mapping, rows));
@@ -125,30 +138,42 @@ impl<const N: usize> RowCall<N> {
         (mapping.chunks == 1).then_some(mapping)
     }
 
-    fn flat_mapping<T: Float>(&self) -> Option<ThreadMapping> {
+    fn flat_mapping<T: Float>(&self, mut operands: impl Iterator<Item = Rows>) -> Option<ThreadMapping> {
         let mapping = map_row(self.columns.div_ceil(T::PER_VECTOR), persistent::VECTORS, 1);
-        let is_one_run = |rows: &Rows| self.is_packed(rows) && rows.address.0.is_multiple_of(16);
+        let sizes = self.leading.sizes;
+        let packed = [1, sizes[0], sizes[0] * sizes[1]].map(|rows| rows * self.columns);
+        let is_one_run = |rows: Rows| {
+            let is_packed = |axis: usize| rows.strides[axis] == packed[axis] || axis > 0 && sizes[axis] == 1;
+            (0..3).all(is_packed) && rows.address.0.is_multiple_of(16)
+        };
         let suits = 1 << mapping.row_threads_log2 == flat::ROW_THREADS
             && self.leading.space().is_small()
-            && self.operands().all(is_one_run)
+            && operands.all(is_one_run)
             && self.affine.iter().all(|param| param.0.is_multiple_of(16));
         suits.then_some(mapping)
     }
 
-    fn operands(&self) -> impl Iterator<Item = &Rows> {
-        self.leading.tensors.iter().filter(|rows| rows.address.is_some())
+    /// Those that the call has, perhaps `without_addend`.
+    fn operands(&self, without_addend: bool) -> impl Iterator<Item = Rows> {
+        let wanted = (0..N).filter(move |&index| !(without_addend && index == 1));
+        wanted.map(|index| self.leading.tensors[index]).filter(|rows| rows.address.is_some())
     }
 
     fn is_packed(&self, rows: &Rows) -> bool {
         self.leading.space().is_flat() && rows.strides[0] == self.columns
     }
 
-    /// Whether each row is aligned alike in every operand, and the copies of the weight and bias fit the scratch
+    /// Whether each row is aligned alike in all the `operands`, and the copies of the weight and bias fit the scratch
     /// memory. `affine` is how many of those two the op reads.
-    fn can_peel<T: Float>(&self, affine: usize, device: &Properties) -> bool {
+    fn can_peel<T: Float>(
+        &self,
+        mut operands: impl Iterator<Item = Rows>,
+        affine: usize,
+        device: &Properties,
+    ) -> bool {
         let alignment =
             |rows: &Rows| (rows.address.0 % 16, rows.strides.map(|stride| stride % T::PER_VECTOR));
-        self.operands().all(|rows| alignment(rows) == alignment(&self.leading.tensors[0]))
+        operands.all(|rows| alignment(&rows) == alignment(&self.leading.tensors[0]))
             && self.columns < 1 << 30
             && affine * shift::bytes::<T>(self.columns) <= device.scratch_bytes()
     }

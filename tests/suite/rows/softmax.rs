@@ -9,6 +9,7 @@ const HIDDEN: f32 = f32::NEG_INFINITY;
 pub fn register(suite: &mut Suite) {
     for_floats!(suite, widths);
     for_floats!(suite, placements);
+    for_floats!(suite, odd_masks; f16 bf16);
     for_floats!(suite, in_place);
     for_floats!(suite, bad_values_stay_in_their_row);
     suite.add("zeros_give_equal_shares", zeros_give_equal_shares);
@@ -25,6 +26,20 @@ fn widths<T: Float>(rig: &Rig) -> Outcome {
         let op = Softmax::new(&x).scale([1.0, 6.0, -0.3, 1.0, 0.125][index % 5]);
         let op = if index % 2 == 0 { op.mask(mask.view().broadcast(shape)?) } else { op };
         rig.check(&if index % 7 < 2 { op.log() } else { op }, shape, PACKED)?;
+    }
+    Ok(())
+}
+
+/// Each sequence has one mask for all its rows, which is aligned unlike most of them.
+fn odd_masks<T: Float>(rig: &Rig) -> Outcome {
+    for (width, kernel) in [(65, "softmax_flat"), (197, "softmax_peeled"), (1001, "softmax_peeled")] {
+        let (shape, term) = ([3, 37, width], |index: usize| [0.0, HIDDEN, 1.5, -2.0][index % 7 % 4]);
+        let (x, mask) =
+            (rig.random::<T, 3>(shape, PACKED), rig.tensor([3, 1, width], Placement::SHIFTED, term));
+        let op = Softmax::new(&x).mask(mask.view().broadcast(shape)?);
+        let plan = op.plan(&x)?;
+        assert!(plan.launches[0].kernel.starts_with(kernel) && plan.warnings.is_empty(), "{plan}");
+        rig.check(&op, shape, PACKED)?;
     }
     Ok(())
 }

@@ -70,6 +70,7 @@ mod tests {
             ("rms_norm/TYPE/3x40", 2 * 120 + 40, None),
             ("add_rms_norm/TYPE/3x40", 4 * 120 + 40, None),
             ("softmax/TYPE/3x40", 2 * 120, None),
+            ("softmax/TYPE/3x41/mask", 2 * 123 + 41, None),
             ("transpose/TYPE/3x40", 2 * 120, None),
             ("nchw_to_nhwc/TYPE/2x3x4x5", 2 * 120, None),
             ("nhwc_to_nchw/TYPE/2x4x5x3", 2 * 120, None),

@@ -13,6 +13,7 @@ pub fn find(case: &Case) -> Found {
         ("rms_norm", None) => RowOp::RmsNorm,
         ("add_rms_norm", None) => RowOp::AddRmsNorm,
         ("softmax", None) => RowOp::Softmax,
+        ("softmax", Some("mask")) => RowOp::MaskedSoftmax,
         _ => return Ok(None),
     };
     Ok(Workload::of_floats(case.dtype, RowCase(op, case.sizes()?)))
@@ -25,6 +26,8 @@ enum RowOp {
     /// Writes the sum too.
     AddRmsNorm,
     Softmax,
+    /// With one mask for all the rows.
+    MaskedSoftmax,
 }
 
 struct RowCase(RowOp, [usize; 2]);
@@ -52,6 +55,12 @@ impl FloatOp for RowCase {
                 })
             }
             RowOp::Softmax => Box::new(move |stream, action| action.apply(stream, Softmax::new(&x), &mut y)),
+            RowOp::MaskedSoftmax => {
+                let mask = tensors.normal([columns])?;
+                Box::new(move |stream, action| {
+                    action.apply(stream, Softmax::new(&x).mask(mask.view().broadcast(shape)?), &mut y)
+                })
+            }
         })
     }
 }

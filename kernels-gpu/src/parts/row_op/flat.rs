@@ -144,7 +144,8 @@ fn holding<T: Float, O: RowOp<T>, const N: usize>(rows: &RowParams, op: &O) {
     admit_and_await();
 
     input.start_load::<N>(start_of(&rows.input, first_row));
-    if rows.addend.address.is_some() {
+    let gathers_addend = O::CAN_GATHER_ADDEND && rows.gathers_addend;
+    if rows.addend.address.is_some() && !gathers_addend {
         keep_branch();
         addend.start_load::<N>(start_of(&rows.addend, first_row));
     }
@@ -166,7 +167,11 @@ fn holding<T: Float, O: RowOp<T>, const N: usize>(rows: &RowParams, op: &O) {
     let row = first_row + own_row;
     let span =
         Span::<T, N>::new(0, ROW_THREADS, vectors, rows.columns, false).only_if(row < count).in_run(input);
-    let mut parts = op.add_all(input.take(span), rows.addend.address.is_some(), || addend.take(span));
+    let addends = || match gathers_addend {
+        true => array::from_fn(|i| span.gather(rows.addend.row(rows.space.small_index(row)), i)),
+        false => addend.take(span),
+    };
+    let mut parts = op.add_all(input.take(span), rows.addend.address.is_some(), addends);
     let own = op.measure(span, &mut parts);
     let weights = |i: usize| {
         let load = |param: usize| span.own_vector(affine.at(param as u32 * ROW_VECTORS), i).load();

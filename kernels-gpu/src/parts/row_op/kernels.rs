@@ -20,6 +20,8 @@ pub struct RowKernels<P: 'static> {
     pub clustered_vectorized: &'static Kernel<P>,
     /// How many of [`RowParams::affine`](super::RowParams::affine) the op reads.
     pub affine: usize,
+    /// Whether those of 16-bit types take [`RowParams::gathers_addend`](super::RowParams::gathers_addend).
+    pub can_gather_addend: bool,
 }
 
 /// Declares `KERNELS` and `TABLE`. `$op` makes the [`RowOp`](super::RowOp) of `$params`, which have `rows`.
@@ -40,6 +42,7 @@ macro_rules! row_kernels {
             clustered: &CLUSTERED,
             clustered_vectorized: &CLUSTERED_VECTORIZED,
             affine: <$op as row_op::RowOp<f32>>::AFFINE_COUNT,
+            can_gather_addend: <$op as row_op::RowOp<f16>>::CAN_GATHER_ADDEND,
         };
 
         fn run_persistent<T: ferrokern_simt::Float, const N: usize>(

@@ -89,6 +89,8 @@ pub struct RowParams {
     /// For the input and the addend: whether the 16 bytes before a row belong to the previous row, and so may be
     /// read.
     pub packed: [bool; 2],
+    /// Whether the addend is laid out unlike the rest, so that a peeled or flat kernel reads it element by element.
+    pub gathers_addend: bool,
 }
 
 impl RowParams {
@@ -143,6 +145,8 @@ pub(crate) trait RowOp<T: Float> {
     type Statistic: Statistic;
     /// How many of [`RowParams::affine`] it reads.
     const AFFINE_COUNT: usize;
+    /// Whether it is built for [`RowParams::gathers_addend`]. That suits an addend which many rows share in L1.
+    const CAN_GATHER_ADDEND: bool = false;
 
     fn hold(&self, input: Vector<T>) -> Self::Part;
     fn add(&self, input: Self::Part, addend: Option<Vector<T>>) -> Self::Part;

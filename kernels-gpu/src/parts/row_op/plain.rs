@@ -40,6 +40,7 @@ pub(crate) fn run<T: Float, O: RowOp<T>, const N: usize>(rows: &RowParams, op: &
     }
     admit_and_await();
 
+    let gathers_addend = O::CAN_GATHER_ADDEND && peel_slots > 0 && rows.gathers_addend;
     let loaded: [_; N] = array::from_fn(|i| span.load(input, i));
     // A weight without a bias fits the registers from the start, which hides its latency.
     let early: Option<[_; N]> = (O::AFFINE_COUNT < 2 && peel_slots == 0)
@@ -50,11 +51,17 @@ pub(crate) fn run<T: Float, O: RowOp<T>, const N: usize>(rows: &RowParams, op: &
         let (span, index) =
             (span.only_if(row + rows_ahead < count), rows.space.small_index(row + rows_ahead));
         span.prefetch(rows.input.row(index));
-        if rows.addend.address.is_some() {
+        if rows.addend.address.is_some() && !gathers_addend {
             span.prefetch(rows.addend.row(index));
         }
     }
-    let mut parts: [_; N] = if rows.addend.address.is_some() {
+    let mut parts: [_; N] = if gathers_addend {
+        thread::keep_branch();
+        let (span, addend) = (span.recomputed(), rows.addend.row(index));
+        let mut parts = loaded.map(|vector| op.hold(vector));
+        span.for_each(|i| parts[i] = op.add(parts[i], Some(span.gather(addend, i))));
+        parts
+    } else if rows.addend.address.is_some() {
         thread::keep_branch();
         let (span, batch) =
             (span.recomputed(), if size_of::<O::Part>() > size_of::<Vector<T>>() { BATCH } else { N });

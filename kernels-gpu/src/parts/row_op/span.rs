@@ -165,6 +165,21 @@ impl<T: Float, const N: usize> Span<T, N> {
         }
     }
 
+    /// [`load`](Self::load) for a `row` that is aligned unlike the span.
+    pub fn gather(self, row: Global<T>, i: usize) -> Vector<T> {
+        if self.in_peel(i).is_some() || !self.has(i) {
+            return self.load(row, i);
+        }
+        let (offset, is_whole) =
+            (self.number(i) * Self::WHOLE, self.vectorized || self.exceeds(i, Self::WHOLE - 1));
+        let place = row.at(self.column).at(offset as usize);
+        if is_whole {
+            vectors::gather(place, 1, Self::WHOLE)
+        } else {
+            vectors::gather(place, 1, self.len - offset)
+        }
+    }
+
     /// Writes `vector(i)` for each of this thread's vectors.
     pub fn store(self, row: Global<T>, vector: impl Fn(usize) -> Vector<T>) {
         if self.vectorized {
