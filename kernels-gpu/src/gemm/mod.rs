@@ -73,6 +73,7 @@ drivers! {
         INT4_SM90_16 = int4_gemm_sm90_m16<f16, bf16>: sm90::int4::Rows16<T>;
     }
     portable {
+        SM80_WIDE = gemm_sm80_wide<f16, bf16> on Portable: portable::wide::Rows128<T>;
         SM80_128 = gemm_sm80_m128<f16, bf16, f32> on Portable: Rows128<TensorCores<T>, T>;
         SM80_64 = gemm_sm80_m64<f16, bf16, f32> on Portable: Rows64<TensorCores<T>, T>;
         SM80_16 = gemm_sm80_m16<f16, bf16, f32> on Portable: Rows16<TensorCores<T>, T>;

@@ -1,6 +1,7 @@
 //! Chooses the family of kernels and the tiling for a call.
 
-use ferrokern_kernels::gemm::{Access, Problem};
+use ferrokern_kernels::gemm::{Access, Format, Problem};
+use ferrokern_simt::tma::ROW_BYTES;
 
 use super::problem::Call;
 use super::split_k::in_splits;
@@ -82,6 +83,12 @@ pub fn shape_of(call: &Call, scratch_bytes: usize, device: &Properties) -> Shape
         scratch_bytes,
         fixed_splits: None,
         is_convolution: call.is_convolution,
+        can_be_wide: (*format, call.element_bytes) == (Format::Float, 2)
+            && [a.access, b.access] == [Access::KMajor; 2]
+            && *k > 0
+            && (2 * k).is_multiple_of(ROW_BYTES as usize)
+            && call.custom.is_none()
+            && !call.is_convolution,
         stages_residual: epilogue.addends[0].matrix.vectorized,
     }
 }

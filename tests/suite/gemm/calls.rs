@@ -57,6 +57,11 @@ fn samples<T: Float>(samples: &Samples) -> Outcome {
     let (bias, one) = (rig.random([136], PACKED), samples.rows(1));
     in_each_tiling(samples, Linear::new(&x, &weight).bias(&bias).activation(Activation::Gelu), [m, 136])?;
     samples.run(Linear::new(x.view().slice(0, ..one)?, &weight).bias(&bias).gated(), [one, 68])?;
+    // The widest portable tile takes only whole steps.
+    let [whole_x, whole_weight] = [x.view(), weight.view()].map(|it| it.slice(1, ..k / 64 * 64));
+    let widest = |_: &Shape, all: Vec<Tiling>| all.into_iter().max_by_key(|it| (it.width, it.rows)).unwrap();
+    let op = Linear::new(whole_x?, whole_weight?);
+    in_tiling(samples, widest, || samples.run(op, [m, 136]))?;
     // One tile with a long K, which the plan splits by itself.
     let [a, b] = [m, 16].map(|columns| rig.random::<T, 2>([4096, columns], PACKED));
     samples.run(MatMul::new(a.view().transpose(), &b), [m, 16])?;

@@ -28,6 +28,9 @@ pub trait MainLoop {
     const STAGE_BYTES: u32;
     /// Whether the loop has no registers to spare for the tile's origin.
     const RECOMPUTES_ORIGIN: bool = false;
+    /// Whether it has two stages, and a loop with no branch: [`load`](Self::load) is then called after the last step too,
+    /// and must copy nothing.
+    const LOADS_EVERY_ROUND: bool = false;
 
     fn new(problem: &Problem, work: Work) -> Self;
     /// Starts filling `stage` with the next step of both operands.
@@ -71,6 +74,22 @@ impl<M: MainLoop, F: Fusion> Driver<M, F> {
 
     pub(super) fn run_steps(mut tile: M, problem: &Problem, work: Work) -> M {
         let (stage, ahead) = (|index: u32| Shared::base().at(index * M::STAGE_BYTES), M::STAGES - 1);
+        if M::LOADS_EVERY_ROUND {
+            tile.load(problem, stage(0));
+            for step in 0..work.steps {
+                thread::keep_rolled();
+                copy::commit();
+                copy::wait::<0>();
+                thread::sync_block();
+                // This branch is never taken. Without it, ptxas would move products across the barrier.
+                if thread::opaque(step) == u32::MAX {
+                    break;
+                }
+                tile.load(problem, stage(1 - step % 2));
+                tile.multiply(problem, stage(step % 2));
+            }
+            return tile;
+        }
         let (mut filling, mut is_full) = (0, false);
         // The first rounds only load.
         for rounds_left in (0..work.steps + ahead).rev() {

@@ -23,9 +23,16 @@ pub struct Strided<E: Engine> {
 }
 
 impl<E: Engine> Strided<E> {
-    const STEP_K: usize = STEP_BYTES / size_of::<E::Element>();
+    pub(super) const STEP_K: usize = STEP_BYTES / size_of::<E::Element>();
 
-    fn source(problem: &Problem, side: Side, work: Work, panel: u32, start: usize) -> Source<E::Element> {
+    /// The `panel` of the tile of `work`, at the step from `start`.
+    pub(super) fn source(
+        problem: &Problem,
+        side: Side,
+        work: Work,
+        panel: u32,
+        start: usize,
+    ) -> Source<E::Element> {
         let (operand, epilogue) = (side.operand, &problem.epilogue);
         let gap = if !side.is_a && epilogue.gated { epilogue.columns } else { PANEL_ROWS as usize };
         let row = if side.is_a { work.origin.row } else { work.origin.column } + panel as usize * gap;

@@ -11,6 +11,7 @@ mod loader;
 mod panels;
 mod tensor_cores;
 pub mod weight_only;
+pub mod wide;
 
 pub use driver::{Driver, Params};
 pub use fma::Fma;

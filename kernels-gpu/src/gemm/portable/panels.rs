@@ -92,28 +92,33 @@ impl<E: Engine, const M: usize, const N: usize, A: Loader, B: Loader> MainLoop f
 
     fn finish<F: Fusion>(self, epilogue: &Epilogue, origin: TileOrigin) {
         let [row, column] = Self::own_origin();
-        let (own, gated) = (origin.moved(row, column), epilogue.gated);
-        let second = if gated { own.column } else { own.column + PANEL_ROWS as usize };
-        let columns =
-            [epilogue.scale_and_bias::<F>(own.column, false), epilogue.scale_and_bias::<F>(second, gated)];
-        let rows: [_; M] = core::array::from_fn(|m| epilogue.row_scales::<F>(own.row + 16 * m));
-        let (pieces, mut index) = (2 * remaining(own.row, epilogue.rows, 16 * M as u32).div_ceil(16), 0);
-        while index < thread::opaque(pieces) {
-            let piece = |second: bool| {
-                let piece = fragment::select(self.acc.as_flattened(), index + u32::from(second));
-                // FP8 was widened to `f16`s that are too small by this factor.
-                let restored = |sum: f32| sum * (e4m3::HALF_FACTOR * e4m3::HALF_FACTOR);
-                if E::Element::KIND == ScalarKind::E4m3 { piece.map(|acc| acc.map(restored)) } else { piece }
-            };
-            let rows = (1..M)
-                .fold(rows[0], |chosen, m| select_unpredictable(index / 2 == m as u32, rows[m], chosen));
-            let columns = [if index % 2 == 0 { columns[0] } else { columns[1] }, columns[1]];
-            epilogue.finish::<F, N>(
-                piece,
-                (rows, columns),
-                own.moved(index / 2 * 16, index % 2 * PANEL_ROWS),
-            );
-            index += 1 + u32::from(gated);
-        }
+        finish_warp::<E, F, M, N>(self.acc, epilogue, origin.moved(row, column));
+    }
+}
+
+/// Takes a warp's accumulator, whose first element is at `own`, through the epilogue.
+pub(super) fn finish_warp<E: Engine, F: Fusion, const M: usize, const N: usize>(
+    acc: WarpAcc<M, N>,
+    epilogue: &Epilogue,
+    own: TileOrigin,
+) {
+    let gated = epilogue.gated;
+    let second = if gated { own.column } else { own.column + PANEL_ROWS as usize };
+    let columns =
+        [epilogue.scale_and_bias::<F>(own.column, false), epilogue.scale_and_bias::<F>(second, gated)];
+    let rows: [_; M] = core::array::from_fn(|m| epilogue.row_scales::<F>(own.row + 16 * m));
+    let (pieces, mut index) = (2 * remaining(own.row, epilogue.rows, 16 * M as u32).div_ceil(16), 0);
+    while index < thread::opaque(pieces) {
+        let piece = |second: bool| {
+            let piece = fragment::select(acc.as_flattened(), index + u32::from(second));
+            // FP8 was widened to `f16`s that are too small by this factor.
+            let restored = |sum: f32| sum * (e4m3::HALF_FACTOR * e4m3::HALF_FACTOR);
+            if E::Element::KIND == ScalarKind::E4m3 { piece.map(|acc| acc.map(restored)) } else { piece }
+        };
+        let rows =
+            (1..M).fold(rows[0], |chosen, m| select_unpredictable(index / 2 == m as u32, rows[m], chosen));
+        let columns = [if index % 2 == 0 { columns[0] } else { columns[1] }, columns[1]];
+        epilogue.finish::<F, N>(piece, (rows, columns), own.moved(index / 2 * 16, index % 2 * PANEL_ROWS));
+        index += 1 + u32::from(gated);
     }
 }

@@ -104,6 +104,8 @@ fn portable(shape: &Shape, tiling: &Tiling, load: &Load, memory: f64) -> f64 {
     // `own` is the microseconds of a step for each block on the SM, and `common` those that resident blocks overlap.
     // `ends` is a tile's prologue and epilogue. `most` is the blocks that an SM's registers hold.
     let (own, common, ends, most) = match (shape.family == Family::Exact, tiling.rows) {
+        // These are not fitted. They are two tiles of 128 × 128, with a quarter less traffic but no overlap at the ends.
+        _ if tiling.is_wide() => (1.0, 0.15, 6.0, 1),
         (false, 128) => (0.5, 0.3, 4.0, 2),
         (false, 96) => (0.4, 0.32, 3.5, 2),
         (false, 64) => (0.3, 0.35, 3.0, 2),

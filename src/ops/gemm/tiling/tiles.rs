@@ -125,7 +125,7 @@ impl Tiling {
             return is_plain
                 && (self.rows < 128 || matches!(shape.format, Format::Float | Format::I8))
                 && ([16, 64, 128].contains(&self.rows) || shape.is_convolution && self.rows == 96)
-                && self.width as usize == portable::COLUMNS;
+                && (self.width as usize == portable::COLUMNS || self.is_wide() && shape.can_be_wide);
         }
         let (mn_major, gated) = (shape.mn_major.contains(&true), shape.gated && splits == 1);
         let has_whole_steps =
@@ -145,9 +145,15 @@ impl Tiling {
             && Memory::new(shape, self).stages >= 2
     }
 
+    /// Whether it has the widest portable tile.
+    pub(super) fn is_wide(&self) -> bool {
+        (self.rows, self.width as usize) == (128, portable::wide::COLUMNS)
+    }
+
     /// The kernel, unless the family is [`Family::Hopper`].
     pub(crate) fn portable_kernel(&self, shape: &Shape) -> &'static Kernel<portable::Params> {
         let kernels: &[_] = match shape.format {
+            Format::Float if self.is_wide() => return &gemm::SM80_WIDE,
             Format::Float if shape.family == Family::Exact => &[&gemm::FMA_16, &gemm::FMA_64, &gemm::FMA_128],
             Format::Float => &[&gemm::SM80_16, &gemm::SM80_64, &gemm::SM80_128],
             Format::I8 => &[&gemm::I8_SM80_16, &gemm::I8_SM80_64, &gemm::I8_SM80_128],
