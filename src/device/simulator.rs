@@ -29,18 +29,25 @@ use crate::{Error, Result};
 pub struct Simulator {
     arch: Arch,
     sm_count: u32,
+    shared_bytes_per_block: u32,
     seed: u64,
 }
 
 impl Simulator {
     /// A small GPU of `arch`: eight SMs, with the least shared memory that the architecture promises.
     pub fn new(arch: Arch) -> Self {
-        Self { arch, sm_count: 8, seed: 0 }
+        Self { arch, sm_count: 8, shared_bytes_per_block: 0, seed: 0 }
     }
 
     /// Sets the number of SMs, which the choice of kernels and grids depends on. No cluster has more blocks.
     pub fn sm_count(self, count: NonZeroU32) -> Self {
         Self { sm_count: count.get(), ..self }
+    }
+
+    /// Raises the most shared memory of a block to `bytes`, which the choice of kernels depends on too. It never has less
+    /// than the architecture promises.
+    pub fn shared_bytes_per_block(self, bytes: u32) -> Self {
+        Self { shared_bytes_per_block: bytes, ..self }
     }
 
     /// Sets the seed of the order in which blocks and warps run.
@@ -54,10 +61,10 @@ impl Simulator {
             name: "simulator".to_owned(),
             arch: self.arch,
             sm_count: self.sm_count,
-            shared_bytes_per_block: match self.arch {
+            shared_bytes_per_block: self.shared_bytes_per_block.max(match self.arch {
                 Arch::Sm80 => Variant::PORTABLE_SHARED_BYTES,
                 Arch::Sm90 => Variant::HOPPER_SHARED_BYTES,
-            },
+            }),
             blocks_per_cluster: match self.arch {
                 Arch::Sm80 => 1,
                 Arch::Sm90 => self.sm_count.min(Variant::MAX_CLUSTER),

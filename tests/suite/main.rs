@@ -45,6 +45,7 @@ mod interop;
 mod invariance;
 mod kernels;
 mod launch_overhead;
+mod other_gpus;
 mod pages;
 mod pinned;
 mod pool;
@@ -97,5 +98,6 @@ fn main() -> ExitCode {
     suite.module("allocations", allocations::register);
     suite.module("edges", edges::register);
     suite.module("kernels", kernels::register);
+    suite.module("other_gpus", other_gpus::register);
     suite.run()
 }
