@@ -44,8 +44,8 @@ impl Simulator {
         Self { sm_count: count.get(), ..self }
     }
 
-    /// Raises the most shared memory of a block to `bytes`, which the choice of kernels depends on too. It never has less
-    /// than the architecture promises.
+    /// Raises the most shared memory of a block to `bytes`, which the choice of kernels depends on too. It never has
+    /// less than the architecture promises.
     pub fn shared_bytes_per_block(self, bytes: u32) -> Self {
         Self { shared_bytes_per_block: bytes, ..self }
     }

@@ -20,8 +20,8 @@ use crate::{Activation, Float, Op, Reference, Result, Stream, View};
 
 /// One chunk's moments and the groups' then fit the least scratch memory.
 const MOST_CHANNELS: usize = 16_384;
-/// The pixels of a thread. With fewer, its moments would not be small beside what it reads. With more, a few blocks of a
-/// last wave would take long.
+/// The pixels of a thread. With fewer, its moments would not be small beside what it reads. With more, a few blocks of
+/// a last wave would take long.
 const THREAD_PIXELS: RangeInclusive<usize> = 32..=64;
 
 /// Normalises each group of channels over a whole image of `[batch, height, width, channels]`, as PyTorch's

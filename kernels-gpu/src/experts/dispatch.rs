@@ -1,4 +1,4 @@
-//! Copies each token to the rows of its pairs, so that TMA can load them in order. A thread takes a vector of the input.
+//! Copies each token to the rows of its pairs, so that TMA can load them in order. A thread takes one vector.
 
 use core::array;
 

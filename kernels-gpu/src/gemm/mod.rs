@@ -93,6 +93,11 @@ drivers! {
         WEIGHT_ONLY_32 = weight_only_gemm_m32<f16, bf16> on Both: weight_only::Rows32<T>;
         WEIGHT_ONLY_16 = weight_only_gemm_m16<f16, bf16> on Both: weight_only::Rows16<T>;
     }
+    /// Hopper's tiles of any multiple of 8 rows.
+    pub static SWAPPED_SM90: sm90::Params = gemm_sm90_swapped<T in [f16, bf16]> {
+        body: sm90::swapped::run::<T>, targets: Hopper, threads: sm90::swapped::Kernel::<T>::THREADS, blocks_per_sm: 1,
+        shared_bytes: Variant::HOPPER_SHARED_BYTES,
+    }
     /// One row, by FMA.
     pub static GEMV: gemv::Params = gemv<T in [f16, bf16, f32]> {
         body: gemv::run::<T, T>, targets: Both, threads: gemv::THREADS, blocks_per_sm: gemv::BLOCKS_PER_SM,

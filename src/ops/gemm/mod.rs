@@ -18,6 +18,7 @@ mod problem;
 mod quantized;
 pub(super) mod reference;
 mod split_k;
+mod swapped;
 #[cfg(test)]
 mod tests;
 pub(crate) mod tiling;

@@ -17,8 +17,8 @@ impl Epilogue {
         F::IS_CONVOLUTION && F::IS_SCALED && self.addends[0].is_i8
     }
 
-    /// Starts loading the scales and biases from the filter `first`. A short tile of `i8` feels each instruction, so this
-    /// counts in 32 bits.
+    /// Starts loading the scales and biases from the filter `first`. A short tile of `i8` feels each instruction, so
+    /// this counts in 32 bits.
     pub(super) fn filter_terms<F: Fusion>(&self, first: u32) -> ScaleAndBias {
         let filter = (first + fragment::opaque_lane()).min(self.columns as u32 - 1);
         let scale = self.scales[1].at(filter as usize);

@@ -38,7 +38,7 @@ pub struct Params {
     pub stage_bytes: u32,
     /// Swizzle atoms in a step, each of 128 bytes of K.
     pub atoms: u32,
-    /// Columns of a block's accumulator.
+    /// Columns of a block's accumulator. If that is transposed, they are rows of the output.
     pub width: u32,
     /// Output buffers of a warp: 1, 2 or 4.
     pub buffers: u32,

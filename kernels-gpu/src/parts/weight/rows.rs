@@ -29,8 +29,8 @@ pub struct Rows {
 }
 
 impl Rows {
-    /// Calls `run` with the rows that start `offset` below the warp's `first` in its `part`. That exists, and `offset` is even.
-    /// Rows past the weight's edge are clamped to it, or to the padding beyond.
+    /// Calls `run` with the rows that start `offset` below the warp's `first` in its `part`. That exists, and `offset`
+    /// is even. Rows past the weight's edge are clamped to it, or to the padding beyond.
     ///
     /// On a GPU each common encoding gets a copy of `run`, in which it is a constant.
     #[inline(always)]

@@ -3,7 +3,6 @@
 mod hopper;
 pub(in crate::ops) mod plan;
 pub(in crate::ops) mod reference;
-mod swapped;
 mod weights;
 
 use ferrokern_kernels::gemm::grouped::{Entry, LIST, starts};

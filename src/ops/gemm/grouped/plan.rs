@@ -14,7 +14,7 @@ use ferrokern_simt::tma::ROW_BYTES;
 use ferrokern_simt::warp::LANES;
 
 use super::weights::Stored;
-use super::{ExpertWeights, Gating, hopper, swapped};
+use super::{ExpertWeights, Gating, hopper};
 use crate::error::Argument;
 use crate::ops::axes::{optional, stride_of};
 use crate::ops::gemm::problem::{Call, Strided};
@@ -132,7 +132,7 @@ impl Product {
             // SAFETY: the caller vouches for the memory, and the kernels check each entry of the list and each source.
             Kernels::Hopper => return unsafe { hopper::launch(call, (groups, self.mean), launcher) },
             // SAFETY: as above.
-            Kernels::Swapped => return unsafe { swapped::launch(call, groups, launcher) },
+            Kernels::Swapped => return unsafe { hopper::launch_swapped(call, groups, launcher) },
             Kernels::Gemv => {
                 let Problem { a, weight, epilogue, .. } = problem;
                 let (steps, swaps_halves) = (gemv_steps(&weight), tile_rows < TILE_ROWS);

@@ -1,7 +1,7 @@
 //! The usual epilogue of an INT8 network: scale, bias, perhaps a residual of `i8` and ReLU, and an output of `i8`.
 //!
-//! Most such layers have a short K, so this is where their time goes. ReLU commutes with the output's factor. So that is
-//! folded into the scales and biases, and ReLU applies to four rounded bytes at a time.
+//! Most such layers have a short K, so this is where their time goes. ReLU commutes with the output's factor. So that
+//! is folded into the scales and biases, and ReLU applies to four rounded bytes at a time.
 
 use core::array;
 
