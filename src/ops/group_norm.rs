@@ -95,10 +95,15 @@ impl<'a, T: Float> GroupNorm<'a, T> {
             .div_ceil(device.sm_count as usize * rows)
             .clamp(*THREAD_PIXELS.start(), *THREAD_PIXELS.end());
         let chunk = (each * rows).max(pixels.div_ceil(room));
+        // In an image of one column, the next pixel is the one below.
+        let pixels_of = |view| {
+            let Image { address, strides: [between, down, across] } = image(view);
+            Image { address, strides: [between, down, if width == 1 { down } else { across }] }
+        };
         let divisor = |value: usize| Divisor::<u32>::new(value as u32);
         Params {
-            input: image(self.input),
-            output: image(output),
+            input: pixels_of(self.input),
+            output: pixels_of(output),
             weight: axes::optional(self.weight),
             bias: axes::optional(self.bias),
             moments: Address::NULL,
@@ -160,10 +165,9 @@ impl<T: Float> Steps<T, 4> for GroupNorm<'_, T> {
     fn tuned(&self, launcher: &mut Launcher, output: View<T, 4>) -> Result<()> {
         let all = Params { moments: launcher.scratch(), ..self.params(launcher, output) };
         launcher.slow_if(!all.vectorized, &slow_path::UNALIGNED_CHANNELS);
-        let has_even_rows =
-            |it: View<T, 4>| it.shape()[1] == 1 || it.strides()[1] == it.shape()[2] * it.strides()[2];
-        let [moments, normalize] = match all.vectorized && [self.input, output].into_iter().all(has_even_rows)
-        {
+        let ([_, height, width, _], sides) = (output.shape(), [all.input, all.output]);
+        let has_even_rows = |Image { strides, .. }| height == 1 || strides[1] == width * strides[2];
+        let [moments, normalize] = match all.vectorized && sides.into_iter().all(has_even_rows) {
             true => [&CHANNEL_MOMENTS, &NORMALIZE],
             false => [&STRIDED_CHANNEL_MOMENTS, &STRIDED_NORMALIZE],
         };

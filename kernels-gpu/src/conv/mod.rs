@@ -44,10 +44,17 @@ pub struct Params {
 impl Params {
     /// Applies the activation and the `residual`, in either order.
     fn activate(&self, values: &mut [f32], residual: &[f32]) {
+        self.activate_around(values, |values| {
+            (0..values.len()).for_each(|i| values[i] = fma(residual[i], self.residual_scale, values[i]));
+        });
+    }
+
+    /// The same, where `add_residual` is called only if there is one.
+    fn activate_around(&self, values: &mut [f32], add_residual: impl Fn(&mut [f32])) {
         let add = |values: &mut [f32], is_due: bool| {
             if is_due && self.residual.address.is_some() {
                 thread::keep_branch();
-                (0..values.len()).for_each(|i| values[i] = fma(residual[i], self.residual_scale, values[i]));
+                add_residual(values);
             }
         };
         add(values, self.is_residual_early);

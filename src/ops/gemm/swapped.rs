@@ -9,7 +9,7 @@ use super::hopper::{cut, spec};
 use super::problem::Call;
 use super::tiling::{Memory, Shape, Tiling};
 use crate::Result;
-use crate::ops::{Launcher, axes};
+use crate::ops::{Launcher, axes, slow_path};
 
 /// The parameters for these tiles, and their shared memory. `schedule` gives the tiles of a dense product.
 pub fn params(
@@ -60,6 +60,8 @@ pub fn launch(call: &Call, shape: &Shape, tiling: &Tiling, launcher: &mut Launch
         call.kind,
         tiling.clusters(schedule.tiles.count, shape.sm_count) as usize,
     );
+    let output = params.epilogue.output;
+    launcher.slow_if(!output.vectorized && !output.is_f32, &slow_path::UNALIGNED_PRODUCT);
     // SAFETY: the epilogue and the maps describe the checked views, or scratch memory that the sums fit.
     unsafe { launcher.launch(launch.with_shared_bytes(bytes), &params) }
 }

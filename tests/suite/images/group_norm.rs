@@ -11,6 +11,7 @@ use crate::support::{Outcome, Place, Placement, Rig, Samples, Suite, bits, float
 
 pub fn register(suite: &mut Suite) {
     for_floats!(suite, any_group_norm);
+    suite.add("group_norm_of_one_row_or_column", group_norm_of_one_row_or_column);
     suite.add("group_norm_in_chunks_and_tiles", group_norm_in_chunks_and_tiles);
     suite.add("a_far_mean_or_an_outlier_costs_no_accuracy", a_far_mean_or_an_outlier_costs_no_accuracy);
     suite.add_where(
@@ -54,6 +55,16 @@ fn group_norm_in_chunks_and_tiles(rig: &Rig) -> Outcome {
         let (last, one) = (x.view().slice(0, shape[0] - 1..)?, [1, shape[1], shape[2], shape[3]]);
         let alone = rig.check_kernels(&GroupNorm::new(last, groups), || rig.blank(one, PACKED), false)?;
         assert!(bits(&alone) == bits(&all[all.len() - alone.len()..]));
+    }
+    Ok(())
+}
+
+/// An axis of size 1 has no stride.
+fn group_norm_of_one_row_or_column(rig: &Rig) -> Outcome {
+    for shape in [[2, 50, 1, 64], [2, 1, 50, 64], [2, 1, 1, 64]] {
+        for [from, to] in [[PACKED; 2], [Placement::STRIDED, PACKED], [PACKED, Placement::RAGGED]] {
+            rig.check(&GroupNorm::new(&random::<f16, 4>(rig, shape, from), 8), shape, to)?;
+        }
     }
     Ok(())
 }

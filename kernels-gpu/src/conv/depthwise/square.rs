@@ -5,6 +5,7 @@
 
 use core::array;
 
+use ferrokern_simt::math::fma;
 use ferrokern_simt::{Float, Global, Vector, thread};
 
 use super::{Params, STRIP, Strip, add_products};
@@ -162,19 +163,14 @@ impl<const N: usize> Strip<'_, N> {
     fn finish_row<E: Float, T: Float>(&self, row: u32, sums: [[f32; N]; STRIP]) {
         let (convolution, is_i8) = (&self.params.convolution, size_of::<E>() == 1);
         let (mut results, residual) = (self.affine::<E, STRIP>(sums), &convolution.residual);
-        let add_residual = |results: &mut [[f32; N]; STRIP], is_due: bool| {
-            if is_due && residual.address.is_some() {
-                let terms = match is_i8 && convolution.is_residual_i8 {
-                    true => self.load_row::<i8>(residual, row),
-                    false => self.load_row::<T>(residual, row),
-                };
-                (0..STRIP)
-                    .for_each(|i| add_products(&mut results[i], terms[i], [convolution.residual_scale; N]));
-            }
-        };
-        add_residual(&mut results, convolution.is_residual_early);
-        convolution.activation.apply(results.as_flattened_mut());
-        add_residual(&mut results, !convolution.is_residual_early);
+        convolution.activate_around(results.as_flattened_mut(), |results| {
+            let terms = match is_i8 && convolution.is_residual_i8 {
+                true => self.load_row::<i8>(residual, row),
+                false => self.load_row::<T>(residual, row),
+            };
+            (0..STRIP * N)
+                .for_each(|i| results[i] = fma(terms[i / N][i % N], convolution.residual_scale, results[i]));
+        });
         if is_i8 && convolution.output_factor > 0.0 {
             self.store_row::<i8>(row, results.map(|pixel| pixel.map(|it| it * convolution.output_factor)));
         } else {

@@ -58,7 +58,7 @@ pub unsafe fn launch_swapped(
     let blocks = (groups.list.len * groups.across.value()).min(device.sm_count);
     let launch = launcher.blocks_of(&grouped::SM90_160, kind, blocks as usize).with_shared_bytes(bytes);
     // SAFETY: the caller vouches for the memory, which the maps describe too.
-    unsafe { launcher.launch(launch, &GroupedParams { params, keeps_pace: true, groups, input, b: () }) }
+    unsafe { launcher.launch(launch, &GroupedParams { params, keeps_pace: false, groups, input, b: () }) }
 }
 
 /// A group is expected to have `mean` rows.

@@ -73,7 +73,9 @@ impl Product {
         on: &Launcher,
         is_naive: bool,
     ) -> Result<Self> {
-        let (call, [experts, _, k]) = (call(weights, gating, &rows), weights.shape());
+        let (mut call, [experts, _, k]) = (call(weights, gating, &rows), weights.shape());
+        // Otherwise only some ways to store would add a bias of zero, which turns -0 into 0.
+        call.problem.epilogue.is_affine |= on.is_batch_invariant;
         let (kernels, [tile_rows, width]) =
             if is_naive { (Kernels::Naive, [1, 2]) } else { choose(&call, &rows, on) };
         // Each group that has rows wastes less than a tile.

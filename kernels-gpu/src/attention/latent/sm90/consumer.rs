@@ -84,6 +84,8 @@ fn own_row(half: usize) -> u32 {
 /// The named barriers would order these accesses too, but racecheck reports values that cross one.
 fn send(rows: &mut Pipeline<RowValues>, values: [[f32; 2]; 2]) -> [[f32; 2]; 2] {
     let ((stage, full), is_writer) = (rows.acquire_part(0, || false), fragment::column(0) == 0);
+    // A lane that still waited when the writers arrived could miss the phase.
+    warp::sync();
     if is_writer {
         (0..2).for_each(|half| stage.get(own_row(half)).store(values[half]));
     }
