@@ -1,6 +1,8 @@
 //! The KV cache: one pool of pages that all sequences share, and the ops that write and read it.
 
-use ferrokern::{Attention, CacheAppend, Float, Op, Result, Rope, Stream, Tensor, View, ViewMut, e4m3};
+use ferrokern::{
+    Attention, CacheAppend, Element, Float, Op, Result, Rope, Stream, Tensor, View, ViewMut, e4m3,
+};
 
 use super::{CacheScales, Decoder, Input, Places};
 
@@ -18,10 +20,22 @@ pub struct PagedCache<T> {
     latent_width: Option<usize>,
 }
 
-/// Each pair is for the keys and for the values.
+/// Each pair is for the keys and for the values. A pool is `[pages, kv_heads, PAGE_TOKENS, head_dim]`, so that each
+/// block of attention reads long runs of memory.
 enum Layer<T> {
     Float([Tensor<T, 4>; 2]),
     Fp8 { pools: [Tensor<e4m3, 4>; 2], scales: [Tensor<f32, 1>; 2] },
+}
+
+/// The ops take a page's tokens before its heads.
+const TOKENS_FIRST: [usize; 4] = [0, 2, 1, 3];
+
+fn read<C: Element>(pool: &Tensor<C, 4>) -> Result<View<'_, C, 4>> {
+    pool.view().permute(TOKENS_FIRST)
+}
+
+fn write<C: Element>(pool: &mut Tensor<C, 4>) -> Result<ViewMut<'_, C, 4>> {
+    pool.view_mut().permute(TOKENS_FIRST)
 }
 
 impl<T: Float> PagedCache<T> {
@@ -33,7 +47,7 @@ impl<T: Float> PagedCache<T> {
     ) -> Result<Self> {
         let dimensions = model.dimensions();
         let (shape, latent_width) = (
-            [pages, PAGE_TOKENS, dimensions.kv_heads, dimensions.head_dim],
+            [pages, dimensions.kv_heads, PAGE_TOKENS, dimensions.head_dim],
             model.latent().map(|it| it.width),
         );
         let value_shape = if latent_width.is_some() { [0; 4] } else { shape };
@@ -83,12 +97,12 @@ impl<T: Float> PagedCache<T> {
     ) -> Result<()> {
         match &mut self.layers[layer] {
             Layer::Float([keys, values]) => {
-                CacheAppend::new(k, places.slots).values(v, values).launch(stream, keys)
+                CacheAppend::new(k, places.slots).values(v, write(values)?).launch(stream, write(keys)?)
             }
             Layer::Fp8 { pools: [keys, values], scales } => {
                 CacheAppend::quantized(k, places.slots, &scales[0])
-                    .quantized_values(v, values, &scales[1])
-                    .launch(stream, keys)
+                    .quantized_values(v, write(values)?, &scales[1])
+                    .launch(stream, write(keys)?)
             }
         }
     }
@@ -105,10 +119,10 @@ impl<T: Float> PagedCache<T> {
     ) -> Result<()> {
         match &mut self.layers[layer] {
             Layer::Float([keys, values]) => {
-                rope.append(k, v, places.slots, keys, values).launch(stream, query)
+                rope.append(k, v, places.slots, write(keys)?, write(values)?).launch(stream, query)
             }
             Layer::Fp8 { pools: [keys, values], scales } => rope
-                .append_quantized(k, v, places.slots, keys, values, &scales[0], &scales[1])
+                .append_quantized(k, v, places.slots, write(keys)?, write(values)?, &scales[0], &scales[1])
                 .launch(stream, query),
         }
     }
@@ -125,9 +139,9 @@ impl<T: Float> PagedCache<T> {
         query: ViewMut<T, 3>,
     ) -> Result<()> {
         match &mut self.layers[layer] {
-            Layer::Float([pool, _]) => rope.append_latent(latent, weight, places.slots, pool),
+            Layer::Float([pool, _]) => rope.append_latent(latent, weight, places.slots, write(pool)?),
             Layer::Fp8 { pools: [pool, _], scales: [scale, _] } => {
-                rope.append_latent_quantized(latent, weight, places.slots, pool, &*scale)
+                rope.append_latent_quantized(latent, weight, places.slots, write(pool)?, &*scale)
             }
         }
         .launch(stream, query)
@@ -159,15 +173,15 @@ impl<T: Float> PagedCache<T> {
     ) -> Result<Attention<'a, T>> {
         let query = query.reshape(places.attention_shape(query.shape()))?;
         let attention = match (&self.layers[layer], self.latent_width) {
-            (Layer::Float([keys, values]), None) => Attention::new(query, keys, values),
+            (Layer::Float([keys, values]), None) => Attention::new(query, read(keys)?, read(values)?),
             (Layer::Float([pool, _]), Some(width)) => {
-                Attention::new(query, pool, pool.view().slice(3, ..width)?)
+                Attention::new(query, read(pool)?, read(pool)?.slice(3, ..width)?)
             }
             (Layer::Fp8 { pools: [keys, values], scales }, None) => {
-                Attention::quantized(query, keys, values, &scales[0], &scales[1])
+                Attention::quantized(query, read(keys)?, read(values)?, &scales[0], &scales[1])
             }
             (Layer::Fp8 { pools: [pool, _], scales: [scale, _] }, Some(width)) => {
-                Attention::quantized(query, pool, pool.view().slice(3, ..width)?, scale, scale)
+                Attention::quantized(query, read(pool)?, read(pool)?.slice(3, ..width)?, scale, scale)
             }
         };
         let attention = self.sinks[layer].as_ref().map_or(attention, |sinks| attention.sinks(sinks));

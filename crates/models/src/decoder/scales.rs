@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use ferrokern::{Float, Stream};
 
-use super::{Decoder, Dimensions, Sampling, Sequence};
+use super::{Decoder, Dimensions, PAGE_TOKENS, Sampling, Sequence};
 use crate::{Checkpoint, Error, Result};
 
 const LARGEST_E4M3: f32 = 448.0;
@@ -36,7 +36,9 @@ impl CacheScales {
         }
         let scales = |pool| -> Result<Vec<f32>> {
             let mut largest = vec![0f32; kv_heads];
-            for (head, values) in (0..kv_heads).cycle().zip(stream.download::<T, 4>(pool)?.chunks(head_dim)) {
+            for (head, values) in
+                (0..kv_heads).cycle().zip(stream.download::<T, 4>(pool)?.chunks(PAGE_TOKENS * head_dim))
+            {
                 largest[head] =
                     values.iter().fold(largest[head], |most, value| most.max(value.to_f32().abs()));
             }
