@@ -15,7 +15,7 @@ use super::loader::{KvLoader, RUN_KEYS, Run, Side};
 use super::output::partial_len;
 use super::products::{self, Products, column, column_offset};
 use super::softmax::{self, Softmax};
-use super::work::{Split, Work};
+use super::work::{Schedule, Split, Work};
 use crate::parts::tile::Tile;
 use crate::parts::vectors::opaque_pointer;
 use crate::parts::{fragment, vectors};
@@ -103,7 +103,11 @@ impl<
             thread::ahead_of_inputs(|| {
                 let Work { split: Split { sequence, keys: [first, end], .. }, kv_head, .. } =
                     params.own_work(STEP);
-                let span = [first, end.min(first.saturating_add(params.schedule.early_keys))];
+                let Schedule { early_keys, long_early_keys, .. } = params.schedule;
+                let span = [
+                    first,
+                    if end.saturating_sub(first) > early_keys { first + long_early_keys } else { end },
+                ];
                 let loader = KvLoader { problem: &params.problem, sequence: &sequence, kv_head };
                 loader.prefetch::<C>(span, thread::index(), Self::THREADS);
             });

@@ -144,17 +144,19 @@ impl Work {
 pub struct Schedule {
     /// The tiles.
     pub tile: TileShape,
-    /// The kernel's part of a work list. If that is null, the next two fields give the items.
+    /// The kernel's part of a work list. If that is null, `query_tiles` and `splits` give the items.
     pub queue: QueueAddress,
     /// Tiles of queries in a sequence, or for packed queries the slots of all.
     pub query_tiles: Divisor<usize>,
     /// Even parts of each tile's keys.
     pub splits: Divisor<u32>,
+    /// The keys that an early block prefetches if it has more than `early_keys`.
+    pub long_early_keys: u32,
     /// Items in all, or with a work list the most that there can be.
     pub items: usize,
     /// The blocks that may start while the previous kernel runs.
     pub early_blocks: u32,
-    /// The keys that each of those then prefetches.
+    /// The most keys that each of those then prefetches.
     pub early_keys: u32,
 }
 
@@ -172,6 +174,7 @@ impl Schedule {
             queue: QueueAddress::default(),
             query_tiles: Divisor::<usize>::new(query_tiles),
             splits: Divisor::<u32>::new(splits),
+            long_early_keys: 0,
             items: batches * splits as usize * tile.head_tiles() * query_tiles,
             early_blocks: 0,
             early_keys: 0,

@@ -21,6 +21,8 @@ const SHORT_KEYS: u32 = 1024;
 /// About what memory could deliver during the small kernels that precede attention. On an H200 it saves a step of 64
 /// sequences 1%.
 const EARLY_BYTES_PER_SM: u32 = 128 << 10;
+/// The same for a few split sequences. On an H100 it saves 1024 keys 6%.
+const FEW_EARLY_BYTES_PER_SM: u32 = 32 << 10;
 
 #[derive(Clone, Copy)]
 pub struct Choice {
@@ -132,21 +134,20 @@ impl Choice {
         resident(device, decode::pipeline_bytes(self.width()), decode::blocks_per_sm(self.width()))
     }
 
-    /// The decode kernel's `schedule`, with the blocks that prefetch while the previous kernel runs. With few sequences
-    /// that costs more than it gains.
+    /// The decode kernel's `schedule`, with the blocks that prefetch while the previous kernel runs.
     pub fn prefetching(&self, schedule: Schedule, device: &Properties) -> Schedule {
         let (problem, early_blocks) =
             (&self.problem, schedule.items.min(self.decode_blocks(device) as usize) as u32);
         let is_large = problem.sequences.count * schedule.tile.head_tiles() >= device.sm_count as usize;
-        if device.arch != Arch::Sm90 || !is_large || early_blocks == 0 {
+        if device.arch != Arch::Sm90 || !is_large && schedule.splits.value() == 1 || early_blocks == 0 {
             return schedule;
         }
         let key_bytes = (problem.head_dim + problem.value_dim) << u32::from(!self.is_fp8());
-        Schedule {
-            early_blocks,
-            early_keys: EARLY_BYTES_PER_SM * device.sm_count / early_blocks / key_bytes,
-            ..schedule
-        }
+        let bytes = if is_large { EARLY_BYTES_PER_SM } else { FEW_EARLY_BYTES_PER_SM };
+        let early_keys = bytes * device.sm_count / early_blocks / key_bytes;
+        // Few blocks gain only if all their keys arrive early. More than a step would delay a longer split.
+        let long_early_keys = if is_large { early_keys } else { early_keys.min(decode::STEP) };
+        Schedule { early_blocks, early_keys, long_early_keys, ..schedule }
     }
 
     /// Whether a call that is given a work list runs it. With little to balance, a call starts sooner without.
