@@ -16,10 +16,10 @@ use crate::parts::faults::Faults;
 use crate::parts::reduce::{Partials, exclusive_sum};
 use crate::parts::schedule::{admit_and_await, every};
 
-/// The shared memory for the keys of tokens that the block routes itself: 32 of 256 experts.
-pub const KEY_BYTES: u32 = 32 * route::key_bytes(256);
+/// The most tokens that the block routes itself. On an H100, 32 take one SM longer than a launch of their own.
+pub const ROUTED_TOKENS: u32 = 8;
 /// The sums' partials, a count for each expert, then the keys.
-pub const SHARED_BYTES: u32 = KEYS + KEY_BYTES;
+pub const SHARED_BYTES: u32 = KEYS + ROUTED_TOKENS * route::key_bytes(route::MAX_EXPERTS);
 const COUNTS: u32 = size_of::<Partials>() as u32;
 /// Where the keys start.
 pub const KEYS: u32 = COUNTS + 4 * route::MAX_EXPERTS;

@@ -124,11 +124,8 @@ unsafe fn sort_pairs<L: Float>(
     is_naive: bool,
 ) -> Result<()> {
     let sort::Params { router, pairs, chunk, local: [_, local], .. } = params;
-    let key_bytes = router.tokens * route::key_bytes(router.experts.min(route::MAX_EXPERTS)) as usize;
-    let routes = router.logits.is_some()
-        && !is_naive
-        && router.tokens <= LANES as usize
-        && key_bytes <= sort::KEY_BYTES as usize;
+    let routes = router.logits.is_some() && !is_naive && router.tokens <= sort::ROUTED_TOKENS as usize;
+    let key_bytes = if routes { router.tokens as u32 * route::key_bytes(router.experts) } else { 0 };
     // SAFETY: the caller vouches for them.
     unsafe {
         if router.logits.is_some() && !routes {
@@ -146,8 +143,7 @@ unsafe fn sort_pairs<L: Float>(
         };
         let launch = launcher.blocks::<L, _>(&experts::SORT, pairs.div_ceil(chunk) as usize);
         let launch = launch.with_threads(threads.next_multiple_of(LANES));
-        launcher
-            .launch(launch.with_shared_bytes(sort::KEYS + if routes { key_bytes as u32 } else { 0 }), &params)
+        launcher.launch(launch.with_shared_bytes(sort::KEYS + key_bytes), &params)
     }
 }
 
