@@ -22,6 +22,7 @@ pub struct Pipeline<Stage> {
 }
 
 /// A stage that a consumer holds.
+#[derive(Clone)]
 pub struct Slot<Stage> {
     pub data: Shared<Stage>,
     empty: Shared<Mbarrier>,

@@ -6,6 +6,7 @@
 
 use core::marker::PhantomData;
 
+use ferrokern_simt::math::accumulate;
 use ferrokern_simt::tma::ROW_BYTES;
 use ferrokern_simt::wgmma::{self, Accumulator, Descriptor};
 use ferrokern_simt::{e4m3, thread, warp};
@@ -45,7 +46,7 @@ impl Promotion for Unscaled {
     }
 
     fn add(total: f32, sum: f32, (): (), _: usize) -> f32 {
-        total + sum
+        accumulate(total, sum, 1.0)
     }
 }
 
@@ -91,46 +92,47 @@ impl<const TILES: usize> Consumer<'_, TILES> {
                 totals[first + tile][i] = P::add(totals[first + tile][i], acc[tile][i], factors[tile], i / 2);
             }
         };
-        let (mut steps, mut promotion) = (work.steps, P::new::<WIDTH>(params, work));
+        let mut next_stage = || {
+            let slot = pipeline.wait();
+            let offsets = [params.a.offset + *index * CONSUMER_ROWS * ROW_BYTES, params.b.offset];
+            (offsets.map(|offset| Descriptor::new(slot.data.at(offset), 0)), slot)
+        };
+        let (mut steps, mut atoms, mut promotion) = (work.steps, params.atoms, P::new::<WIDTH>(params, work));
+        let ([mut a, mut b], mut slot) = next_stage();
         loop {
-            let (slot, mut atoms) = (pipeline.wait(), params.atoms);
-            let mut a =
-                Descriptor::new(slot.data.at(params.a.offset + *index * CONSUMER_ROWS * ROW_BYTES), 0);
-            let mut b = Descriptor::new(slot.data.at(params.b.offset), 0);
-            loop {
-                thread::keep_rolled();
-                atoms = thread::opaque(atoms - 1);
-                // Factors come before their `wgmma`s, while the piece's registers are free for addresses.
-                if PIECE < WIDTH {
-                    let factors = promotion.factors::<WIDTH, PIECE>(params, 0);
-                    sum_atom(&mut piece, a, b);
-                    promote(&mut piece, 0, factors);
-                }
-                let last = WIDTH - PIECE;
-                let factors = promotion.factors::<WIDTH, PIECE>(params, last);
-                sum_atom(&mut piece, a, b.bytes_on(8 * last as u32 * ROW_BYTES));
-                slot.release_to_cluster(if atoms == 0 { params.cluster() } else { 0 });
-                promote(&mut piece, last, factors);
-                (a, b) = (a.bytes_on(atom_bytes[0]), b.bytes_on(atom_bytes[1]));
-                if atoms == 0 {
-                    break;
-                }
+            thread::keep_rolled();
+            // Factors come before their `wgmma`s, while the piece's registers are free for addresses.
+            if PIECE < WIDTH {
+                let factors = promotion.factors::<WIDTH, PIECE>(params, 0);
+                start_atom(&mut piece, a, b);
+                wgmma::wait::<0>();
+                promote(&mut piece, 0, factors);
             }
-            steps -= 1;
-            if steps == 0 {
+            let last = WIDTH - PIECE;
+            let factors = promotion.factors::<WIDTH, PIECE>(params, last);
+            start_atom(&mut piece, a, b.bytes_on(8 * last as u32 * ROW_BYTES));
+            // After the wait, finding the next atom would take longer than the other consumer's `wgmma`s can cover.
+            (a, b, atoms) = (a.bytes_on(atom_bytes[0]), b.bytes_on(atom_bytes[1]), thread::opaque(atoms - 1));
+            let (read, waiting_blocks) = (slot.clone(), if atoms == 0 { params.cluster() } else { 0 });
+            if atoms == 0 && steps > 1 {
+                (([a, b], slot), atoms, steps) = (next_stage(), params.atoms, steps - 1);
+            }
+            wgmma::wait::<0>();
+            read.release_to_cluster(waiting_blocks);
+            promote(&mut piece, last, factors);
+            if atoms == 0 {
                 break;
             }
         }
     }
 }
 
-/// Sets `acc` to the product over one atom, and waits for it.
-fn sum_atom<const N: usize>(acc: &mut Accumulator<N>, a: Descriptor, b: Descriptor) {
+/// Starts setting `acc` to the product over one atom.
+fn start_atom<const N: usize>(acc: &mut Accumulator<N>, a: Descriptor, b: Descriptor) {
     acc.pin();
     wgmma::fence();
     for k in 0..4 {
         acc.multiply_first::<e4m3, N, false, false>(a.bytes_on(32 * k), b.bytes_on(32 * k), k > 0);
     }
     wgmma::commit();
-    wgmma::wait::<0>();
 }
