@@ -35,6 +35,8 @@ pub trait MainLoop {
     fn new(problem: &Problem, work: Work) -> Self;
     /// Starts filling `stage` with the next step of both operands.
     fn load(&mut self, problem: &Problem, stage: Shared<u8>);
+    /// In a loop that loads every round, starts reading the full `stage` ahead of that round's copies.
+    fn start_reading(&mut self, _stage: Shared<u8>) {}
     fn multiply(&mut self, problem: &Problem, stage: Shared<u8>);
     /// Takes the accumulator through the epilogue, a warp tile at a time.
     fn finish<F: Fusion>(self, epilogue: &Epilogue, origin: TileOrigin);
@@ -85,6 +87,7 @@ impl<M: MainLoop, F: Fusion> Driver<M, F> {
                 if thread::opaque(step) == u32::MAX {
                     break;
                 }
+                tile.start_reading(stage(step % 2));
                 tile.load(problem, stage(1 - step % 2));
                 tile.multiply(problem, stage(step % 2));
             }

@@ -2,23 +2,22 @@
 //! operands that are K-major and whole steps.
 //!
 //! Each half of the block is laid out as a block of [`Rows128`](super::Rows128), and loads one of the panels of A that
-//! they share. The block has its SM to itself, so no other hides its barrier. It therefore holds back each step's last
-//! fragments, and multiplies them while it starts the next copies.
+//! they share. The block has its SM to itself, so no other hides its barrier. It therefore loads each slice's fragments
+//! while it multiplies the slice before, across the barrier too.
 
 use core::array;
 
-use ferrokern_simt::{Global, Half, Shared, mma, thread, warp};
+use ferrokern_simt::{Global, Half, Shared, Vector, copy, mma, thread, warp};
 
 use super::driver::{Driver, MainLoop};
-use super::engine::{self, Cursor, Engine, PANEL_ROWS, STEP_BYTES, Side, WarpAcc};
+use super::engine::{self, Engine, PANEL_ROWS, STEP_BYTES, Side, WarpAcc};
 use super::loader::Strided;
 use super::panels::{self, finish_warp};
-use super::tensor_cores::TensorCores;
+use super::tensor_cores::{PASS_ROWS, TensorCores, VECTORS};
 use crate::gemm::epilogue::{Epilogue, Fusion};
 use crate::gemm::problem::{Access, Operand, Problem};
 use crate::gemm::schedule::{TileOrigin, Work};
-use crate::parts::fragment;
-use crate::parts::tile::Tile;
+use crate::parts::tile::{SharedTile, Tile};
 use crate::parts::vectors::opaque_pointer;
 
 /// Columns of a block's accumulator.
@@ -26,46 +25,56 @@ pub const COLUMNS: usize = 2 * panels::COLUMNS;
 
 const PANEL_BYTES: u32 = PANEL_ROWS * STEP_BYTES as u32;
 /// The parts of a step that one `mma` takes.
-const SLICES: u32 = STEP_BYTES as u32 / 32;
+const SLICES: usize = STEP_BYTES / 32;
 
 /// The kernel.
 pub type Rows128<T> = Driver<Wide<T>, T>;
 
-/// A warp's operands for one slice: four warp tiles of A, and four fragments from each of its panels of B.
+/// A warp's operands for one slice: four warp tiles of A, and four pairs of fragments from its two panels of B.
 #[derive(Clone, Copy, Default)]
 struct Fragments {
     left: [[u32; 4]; 4],
-    right: [[[u32; 2]; 2]; 4],
+    right: [[u32; 4]; 4],
 }
 
-/// A stage has both panels of A, then two of B for each half of the block.
+/// Each half of the block has three panels in a stage: one of A, then two of B.
 pub struct Wide<T> {
     /// This thread's place in its half's panel of A, and in its first of B.
     sources: [Global<T>; 2],
-    /// Four bits for that panel of A and for both of B, as a [`Cursor`] has them.
-    passes: u32,
+    /// The vectors that it copies into each panel, and the offset of the first in a stage.
+    passes: [u32; 3],
+    target: u32,
+    /// For each slice, the offsets in a stage of this lane's first row of A and of B. Computing them in the loop would
+    /// delay each step's first loads.
+    rows: [[u32; 2]; SLICES],
     steps_to_load: u32,
-    warp: u32,
+    /// The slice that is multiplied next, and the one after it.
     held: Fragments,
+    next: Fragments,
     acc: WarpAcc<4, 4>,
 }
 
 impl<T: Half> Wide<T> {
-    /// Where a half's `panel` starts in a stage, from that of A.
-    fn offset(&self, panel: u32) -> u32 {
-        PANEL_BYTES * if panel == 0 { self.warp / 4 } else { 1 + self.warp / 4 * 2 + panel }
+    fn fragments(&self, stage: Shared<u8>, slice: usize) -> Fragments {
+        let load = |operand: usize, row: usize| {
+            let place = stage.at(self.rows[slice][operand]).bytes_on(row as u32 * STEP_BYTES as u32);
+            mma::load_matrices::<T, false>(place)
+        };
+        Fragments {
+            left: array::from_fn(|i| load(0, 16 * i)),
+            right: array::from_fn(|i| load(1, i / 2 * PANEL_ROWS as usize + i % 2 * 16)),
+        }
     }
 
-    fn fragments(&self, stage: Shared<u8>, slice: u32) -> Fragments {
-        let rows = |offset: u32, row: u32| -> Shared<Tile<T, 16>> {
-            stage.bytes_on(offset + row * STEP_BYTES as u32)
-        };
-        let ([row, column], offsets) = (in_half(self.warp), [1, 2].map(|panel| self.offset(panel)));
-        Fragments {
-            left: array::from_fn(|i| fragment::load_left(rows(0, row + 16 * i as u32), 0, slice)),
-            right: array::from_fn(|i| {
-                fragment::load_right(rows(offsets[i / 2], column + i as u32 % 2 * 16), 0, slice)
-            }),
+    /// Starts copying the next step of this half's `panel`.
+    #[inline(always)]
+    fn copy(&self, Problem { a, b, epilogue, .. }: &Problem, stage: Shared<u8>, panel: usize) {
+        let gap = if epilogue.gated { epilogue.columns } else { PANEL_ROWS as usize };
+        let mut source = [self.sources[0], self.sources[1], self.sources[1].at(gap * b.line_stride)][panel];
+        let target = stage.at(self.target).bytes_on::<Vector<T>>(panel as u32 * PANEL_BYTES);
+        for pass in 0..PANEL_ROWS / PASS_ROWS {
+            copy::start_if(target.at(pass * PASS_ROWS * VECTORS), source.cast(), pass < self.passes[panel]);
+            source = source.at(PASS_ROWS as usize * if panel == 0 { a.line_stride } else { b.line_stride });
         }
     }
 
@@ -73,11 +82,8 @@ impl<T: Half> Wide<T> {
     fn multiply_held(&mut self) {
         let Fragments { left, right } = self.held;
         for (column, row) in (0..32).map(|index| (index / 4, index % 4)) {
-            mma::multiply::<T>(
-                &mut self.acc[row][column / 4][column % 4],
-                left[row],
-                right[column / 2][column % 2],
-            );
+            let right = array::from_fn(|i| right[column / 2][column % 2 * 2 + i]);
+            mma::multiply::<T>(&mut self.acc[row][column / 4][column % 4], left[row], right);
         }
     }
 }
@@ -92,11 +98,10 @@ fn half_column(epilogue: &Epilogue, warp: u32) -> u32 {
     warp / 4 * (panels::COLUMNS as u32 >> u32::from(epilogue.gated))
 }
 
-/// Has `visit` take the side of a half's panel of this `index`.
-fn with_side<U>(problem: &Problem, index: usize, visit: impl FnOnce(Side) -> U) -> U {
-    let operand = if index == 0 { problem.a } else { problem.b };
-    let operand = &Operand { access: Access::KMajor, k_stride: 1, ..operand };
-    visit(Side { operand, is_a: index == 0, rows: PANEL_ROWS })
+/// The offset in a stage of a `vector` in a `row` of one `half`'s panels.
+fn offset(half: u32, row: u32, vector: u32) -> u32 {
+    let first = Shared::<Tile<u16, { PANEL_ROWS as usize }>>::base();
+    thread::opaque(first.at(3 * half).vector(row, vector).address() - first.address())
 }
 
 impl<T: Half> MainLoop for Wide<T> {
@@ -112,58 +117,68 @@ impl<T: Half> MainLoop for Wide<T> {
         let (warp, start) = (warp::index(), work.first_step as usize * Strided::<TensorCores<T>>::STEP_K);
         let work = Work { origin: work.origin.moved(0, half_column(&problem.epilogue, warp)), ..work };
         let cursors: [_; 3] = array::from_fn(|index| {
-            let panel = if index == 0 { warp / 4 } else { index as u32 - 1 };
-            with_side(problem, index, |side| {
-                TensorCores::cursor(
-                    side,
-                    Strided::<TensorCores<T>>::source(problem, side, work, panel, start),
-                )
-            })
+            let (operand, panel) =
+                if index == 0 { (problem.a, warp / 4) } else { (problem.b, index as u32 - 1) };
+            let operand = &Operand { access: Access::KMajor, k_stride: 1, ..operand };
+            let side = Side { operand, is_a: index == 0, rows: PANEL_ROWS };
+            TensorCores::cursor(side, Strided::<TensorCores<T>>::source(problem, side, work, panel, start))
         });
-        let passes = thread::opaque((0..3).fold(0, |all, index| all | cursors[index].passes << (4 * index)));
-        // The first two loads multiply these zeros.
+        let ([row, column], lane, own) = (in_half(warp), warp::lane(), thread::index() % engine::THREADS);
+        let rows = array::from_fn(|slice| {
+            let (vector, right_row) = (2 * slice as u32, PANEL_ROWS + column + lane / 16 * 8 + lane % 8);
+            [
+                offset(row / PANEL_ROWS, lane % 16, vector + lane / 16),
+                offset(warp / 4, right_row, vector + lane / 8 % 2),
+            ]
+        });
+        // The first step starts by multiplying these zeros.
         Self {
             sources: [cursors[0].first, cursors[1].first],
-            passes,
+            passes: cursors.map(|cursor| thread::opaque(cursor.passes.count_ones())),
+            target: offset(warp / 4, own / VECTORS, own % VECTORS),
+            rows,
             steps_to_load: work.steps,
-            warp,
             held: Fragments::default(),
+            next: Fragments::default(),
             acc: Default::default(),
         }
     }
 
+    /// Nothing is copied after the last step. On an H100, copies that start later in a step cost up to 15%.
     #[inline(always)]
     fn load(&mut self, problem: &Problem, stage: Shared<u8>) {
-        let passes = thread::opaque(if self.steps_to_load > 0 { self.passes } else { 0 });
-        let gap = if problem.epilogue.gated { problem.epilogue.columns } else { PANEL_ROWS as usize };
-        let [a, b] = self.sources;
-        let sources = [a, b, b.at(gap * problem.b.line_stride)];
-        for index in 0..3 {
-            let (panel, first, passes) =
-                (stage.at(self.offset(index as u32)), sources[index], passes >> (4 * index));
-            with_side(problem, index, |side| {
-                TensorCores::fill_from_cursor(side, panel, Cursor { first, passes })
-            });
-        }
-        self.sources = [a, b].map(|source| opaque_pointer(source.at(Strided::<TensorCores<T>>::STEP_K)));
+        (0..3).for_each(|panel| self.copy(problem, stage, panel));
+        self.sources =
+            self.sources.map(|source| opaque_pointer(source.at(Strided::<TensorCores<T>>::STEP_K)));
         self.steps_to_load = self.steps_to_load.saturating_sub(1);
-        self.multiply_held();
+        self.passes =
+            self.passes.map(|passes| thread::opaque(if self.steps_to_load > 0 { passes } else { 0 }));
+    }
+
+    #[inline(always)]
+    fn start_reading(&mut self, stage: Shared<u8>) {
+        self.next = self.fragments(stage, 0);
     }
 
     #[inline(always)]
     fn multiply(&mut self, _: &Problem, stage: Shared<u8>) {
-        self.held = self.fragments(stage, 0);
-        for slice in 1..SLICES {
-            let next = self.fragments(stage, slice);
+        for slice in 0..SLICES {
             self.multiply_held();
-            self.held = next;
+            self.held = self.next;
+            if slice + 1 < SLICES {
+                self.next = self.fragments(stage, slice + 1);
+            }
         }
     }
 
     fn finish<F: Fusion>(mut self, epilogue: &Epilogue, origin: TileOrigin) {
         self.multiply_held();
-        let [row, column] = in_half(self.warp);
-        let own = origin.moved(row, half_column(epilogue, self.warp) + column);
-        finish_warp::<TensorCores<T>, F, 4, 4>(self.acc, epilogue, own);
+        let warp = warp::index();
+        let [row, column] = in_half(warp);
+        finish_warp::<TensorCores<T>, F, 4, 4>(
+            self.acc,
+            epilogue,
+            origin.moved(row, half_column(epilogue, warp) + column),
+        );
     }
 }
