@@ -124,12 +124,11 @@ impl<T: Float> Bench<T> {
                 buffers,
                 shared_bytes,
                 prefetched_bytes,
-                is_swapped,
             } = tiling;
             print!(
                 "{line},{rows},{width},{splits},{cluster:?},{group_rows},{atoms},{buffers},{shared_bytes},"
             );
-            println!("{prefetched_bytes},{is_swapped},{:.2},{microseconds:.2}", tiling.cost(&shape));
+            println!("{prefetched_bytes},{:.2},{microseconds:.2}", tiling.cost(&shape));
             Ok((microseconds, tiling))
         };
         let mut timed =
@@ -159,7 +158,7 @@ fn main() -> Result<()> {
     let (arguments, stream) = (Arguments::parse(), Device::open(0)?.stream()?);
     let (mut half, mut exact) = (Bench::<bf16>::new(stream.clone())?, None);
     println!(
-        "product,rows,width,splits,cluster,group_rows,atoms,buffers,shared_bytes,prefetched_bytes,swapped,model_us,us"
+        "product,rows,width,splits,cluster,group_rows,atoms,buffers,shared_bytes,prefetched_bytes,model_us,us"
     );
     for line in stdin().lines() {
         let line = line?;

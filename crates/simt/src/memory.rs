@@ -110,6 +110,12 @@ impl<T: Copy> Global<T> {
         backend!(load!(".global", reg64, self.address, T), sim::global::load(self.address))
     }
 
+    /// [`load`](Self::load), which on a miss has L2 fetch the 256 bytes around it.
+    pub fn load_among_neighbours(self) -> T {
+        const { assert_one_access::<T>() };
+        backend!(load!(".global.L2::256B", reg64, self.address, T), sim::global::load(self.address))
+    }
+
     /// [`load`](Self::load) for what is read only once, so that the caches drop it first.
     pub fn load_streamed(self) -> T {
         const { assert_one_access::<T>() };

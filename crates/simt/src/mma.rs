@@ -87,3 +87,23 @@ pub fn multiply<T: Float>(acc: &mut AccFragment, a: [u32; 4], b: [u32; 2]) {
         },
     )
 }
+
+/// Widens two pairs of finite `f16`s as their product with an identity matrix, which is exact but turns -0 into 0. It
+/// takes one issue slot, where conversions would take four. Every lane of the warp must call it.
+pub fn widen(pairs: [u32; 2]) -> [f32; 4] {
+    backend!(
+        {
+            const ONE: u32 = 0x3c00;
+            let (lane, mut wide) = (crate::warp::lane(), [0.0; 4]);
+            let identity = if lane / 8 == lane % 4 { ONE << (lane / 4 % 2 * 16) } else { 0 };
+            asm!(
+                "mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {{{0}, {1}, {2}, {3}}},",
+                "{{{4}, {5}}}, {{{6}}}, {{{7}, {7}, {7}, {7}}};",
+                out(reg32) wide[0], out(reg32) wide[1], out(reg32) wide[2], out(reg32) wide[3],
+                in(reg32) pairs[0], in(reg32) pairs[1], in(reg32) identity, in(reg32) 0f32,
+            );
+            wide
+        },
+        sim::warp::widen_pairs(pairs),
+    )
+}

@@ -41,3 +41,8 @@ pub(super) fn multiply<T: Float>(buffers: &Buffers) {
     mma::multiply::<T>(&mut acc, [a0, a1, a2, a3], [b0, b1]);
     write(buffers.output, in_grid(LANES), acc.map(f32::to_bits));
 }
+
+/// Reads a lane's two pairs, and writes them widened.
+pub(super) fn widen(buffers: &Buffers) {
+    write(buffers.output, in_grid(LANES), mma::widen(read(buffers.input, in_grid(LANES))).map(f32::to_bits));
+}

@@ -12,7 +12,7 @@ pub const GROUPS: usize = 3;
 /// A row for each group, then one for `start_word`, and one each for `start_if` of words, pairs and vectors.
 pub const COPIED_ROWS: usize = GROUPS + 4;
 
-/// Reverses the first 32 values of the input, for each size of value and then streamed, into a row of the output.
+/// Reverses the first 32 values of the input, for each size of value and then with each hint, into a row of the output.
 pub(super) fn accesses(buffers: &Buffers) {
     for buffer in [buffers.input, buffers.output] {
         buffer.of::<Vector<u32>>().at(warp::lane() as usize).prefetch();
@@ -23,6 +23,7 @@ pub(super) fn accesses(buffers: &Buffers) {
     reverse::<[u32; 2]>(buffers, 3, Global::load);
     reverse::<Vector<u32>>(buffers, 4, Global::load);
     reverse::<Vector<u32>>(buffers, 5, Global::load_streamed);
+    reverse::<u32>(buffers, 6, Global::load_among_neighbours);
 }
 
 /// Each thread takes the next place from the counter in the output's first word, which starts at the input's. It

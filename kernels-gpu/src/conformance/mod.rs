@@ -109,6 +109,10 @@ kernels! {
     pub static MMA: Buffers = probe_mma<T in [f16, bf16, f32, i8]> {
         body: matrices::multiply::<T>, targets: Portable, threads: LANES, blocks_per_sm: 1, shared_bytes: 0,
     }
+    /// Widening by `mma`.
+    pub static WIDEN: Buffers = probe_widen<T in [f16]> {
+        body: matrices::widen, targets: Portable, threads: LANES, blocks_per_sm: 1, shared_bytes: 0,
+    }
     /// The phases of mbarriers, remote arrivals and writes, the cluster barriers, and elections.
     pub static BARRIERS: Buffers = probe_barriers<T in [u32]> {
         body: barriers::run, targets: Hopper, threads: barriers::THREADS, blocks_per_sm: 1, cluster: 2,

@@ -34,7 +34,6 @@ pub use problem::{Access, Format, Operand, Problem};
 pub use schedule::{Partition, STEP_UNITS, Schedule};
 use sm90::decoding::{self, DecodingParams};
 use sm90::{BlockScaled, Plain, Promoting};
-use weight_only_gemv::SHARE_BYTES;
 
 use crate::parts::schedule::NAIVE_THREADS;
 use crate::parts::weight::runs;
@@ -93,11 +92,6 @@ drivers! {
         WEIGHT_ONLY_32 = weight_only_gemm_m32<f16, bf16> on Both: weight_only::Rows32<T>;
         WEIGHT_ONLY_16 = weight_only_gemm_m16<f16, bf16> on Both: weight_only::Rows16<T>;
     }
-    /// Hopper's tiles of any multiple of 8 rows.
-    pub static SWAPPED_SM90: sm90::Params = gemm_sm90_swapped<T in [f16, bf16]> {
-        body: sm90::swapped::run::<T>, targets: Hopper, threads: sm90::swapped::Kernel::<T>::THREADS, blocks_per_sm: 1,
-        shared_bytes: Variant::HOPPER_SHARED_BYTES,
-    }
     /// One row, by FMA.
     pub static GEMV: gemv::Params = gemv<T in [f16, bf16, f32]> {
         body: gemv::run::<T, T>, targets: Both, threads: gemv::THREADS, blocks_per_sm: gemv::BLOCKS_PER_SM,
@@ -116,12 +110,14 @@ drivers! {
     /// Up to 8 rows with a quantized weight.
     pub static WEIGHT_ONLY_GEMV_8: weight_only_gemv::Params = weight_only_gemv_m8<T in [f16, bf16]> {
         body: weight_only_gemv::run::<T, 1>, targets: Both, threads: weight_only_gemv::WARPS * LANES,
-        blocks_per_sm: weight_only_gemv::BLOCKS_PER_SM, shared_bytes: weight_only_gemv::WARPS * SHARE_BYTES,
+        blocks_per_sm: weight_only_gemv::BLOCKS_PER_SM,
+        shared_bytes: weight_only_gemv::shared_bytes(weight_only_gemv::WARPS, 1),
     }
     /// The same for up to 16, once they are arranged.
     pub static WEIGHT_ONLY_GEMV_16: weight_only_gemv::Params = weight_only_gemv_m16<T in [f16, bf16]> {
         body: weight_only_gemv::run::<T, 2>, targets: Both, threads: weight_only_gemv::WARPS * LANES,
-        blocks_per_sm: weight_only_gemv::BLOCKS_PER_SM, shared_bytes: weight_only_gemv::WARPS * 2 * SHARE_BYTES,
+        blocks_per_sm: weight_only_gemv::BLOCKS_PER_SM,
+        shared_bytes: weight_only_gemv::shared_bytes(weight_only_gemv::WARPS, 2),
     }
     /// Arranges them.
     pub static ARRANGE: weight_only_gemv::Arrangement = weight_only_arrange<T in [u16]> {

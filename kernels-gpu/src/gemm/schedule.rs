@@ -35,7 +35,7 @@ pub struct Work {
     pub batch: [usize; 2],
     pub first_step: u32,
     pub steps: u32,
-    /// In a grouped or swapped product, where the tile's rows end, how many it multiplies, and which of A's they are.
+    /// In a grouped product, where the tile's rows end, how many it multiplies, and which of A's they are.
     pub end_row: usize,
     pub height: u32,
     pub gather: Gather,

@@ -1,9 +1,9 @@
 //! The product of up to 16 rows with a [regular](Weight::is_regular) quantized weight.
 //!
-//! A block takes 16 rows of the weight as `mma`'s A operand: neighbours, or eight gates and their values. Its warps
-//! share K, so no split-K reduction is needed. A sum may take K in any order that both operands share, so each lane
-//! supplies a whole unit of two rows, and decodes their scales just once. Decoding is as much of a limit as memory, so
-//! nothing passes through shared memory, and the input stays in L1.
+//! A block takes a *panel* of 16 rows of the weight as `mma`'s A operand: neighbours, or eight gates and their values.
+//! Its warps share K, so no split-K reduction is needed. A sum may take K in any order that both operands share, so
+//! each lane supplies a whole unit of two rows, and decodes their scales just once. Decoding is as much of a limit as
+//! memory, so nothing passes through shared memory, and the input stays in L1.
 
 use core::array;
 
@@ -11,7 +11,7 @@ use ferrokern_simt::mma::{self, AccFragment};
 use ferrokern_simt::warp::{self, LANES};
 use ferrokern_simt::{Address, Global, Half, Shared, Vector, thread};
 
-use super::epilogue::{Epilogue, Fusion, Grouped};
+use super::epilogue::{Epilogue, Fusion, Grouped, Terms};
 use super::grouped::Groups;
 use super::schedule::{TileOrigin, Work};
 use crate::parts::fragment;
@@ -22,23 +22,28 @@ use crate::parts::weight::{Codes, Part, UNIT, Weight, Words};
 
 /// Rows of input in a B operand. One kernel takes one such tile, and another two.
 pub const TILE_ROWS: usize = 8;
-/// Rows of the weight in a block. It has a whole number of those.
+/// Rows of the weight in a panel. It has a whole number of those.
 pub const COLUMNS: usize = 16;
 /// Units of a row that a quad of lanes takes at a time.
 pub const STEP_UNITS: u32 = 4;
 /// The most warps in a block.
 pub const WARPS: u32 = 14;
-/// The same for the grouped kernel, which needs a few more registers.
+/// The same for the grouped kernels, which need a few more registers.
 pub const GROUPED_WARPS: u32 = 12;
+/// The most panels that a block of a grouped product takes, one after another.
+pub const MOST_PANELS: u32 = 2;
 /// An SM has registers for twice [`WARPS`].
 pub const BLOCKS_PER_SM: u32 = 2;
-/// The shared memory of a warp, for each tile.
-pub const SHARE_BYTES: u32 = size_of::<[f32; COLUMNS * TILE_ROWS]>() as u32;
+/// The start of shared memory, where a grouped product keeps its tile's place. The warps' shares of the sums follow.
+const PLACE_BYTES: u32 = 16;
+
+/// The shared memory of a block of so many `warps`, for so many `tiles` of input or panels.
+pub const fn shared_bytes(warps: u32, tiles: u32) -> u32 {
+    PLACE_BYTES + warps * tiles * size_of::<[f32; COLUMNS * TILE_ROWS]>() as u32
+}
 
 /// Warps whose sums are loaded together.
 const BURST: u32 = 4;
-/// How far ahead a warp prefetches, in its own steps. It loads one ahead.
-const STEPS_AHEAD: u32 = 3;
 /// Vectors of input in a unit.
 const VECTORS: usize = UNIT / 8;
 
@@ -91,8 +96,23 @@ impl Params {
         start.cast().at((turn * STEP_UNITS + lane % STEP_UNITS) as usize * VECTORS)
     }
 
-    fn first_column(&self, block: u32) -> u32 {
-        (block * COLUMNS as u32) >> u32::from(self.epilogue.gated)
+    fn first_column(&self, panel: u32) -> u32 {
+        (panel * COLUMNS as u32) >> u32::from(self.epilogue.gated)
+    }
+
+    /// Stores a warp's sums for the panel that has so many `later` ones.
+    #[inline(always)]
+    fn share<const TILES: usize>(&self, acc: [AccFragment; TILES], own_warp: u32, later: u32) {
+        let (row, turn) = self.own_weights(own_warp);
+        for (tile, i) in (0..2 * TILES).map(|index| (index / 2, index % 2)) {
+            let (input_row, input_turn) = self.input_in(fragment::column(tile) + i as u32, own_warp);
+            if input_turn == turn {
+                shared_sums::<TILES>(later, turn, input_row)
+                    .get(row)
+                    .cast()
+                    .store([acc[tile][i], acc[tile][2 + i]]);
+            }
+        }
     }
 }
 
@@ -103,38 +123,75 @@ impl Params {
 pub struct GroupedParams {
     pub groups: Groups,
     pub params: Params,
+    /// Those of a block. Several need whole steps, equally many for each warp, and no swapped halves.
+    pub panels: u32,
 }
 
-pub(super) fn run<T: Half + Fusion, const TILES: usize>(params: &Params) {
-    let source = |row: u32| row.min(params.epilogue.rows as u32 - 1) as usize;
+pub(super) fn run<T: Half + Fusion, const TILES: usize>(params @ Params { epilogue, .. }: &Params) {
+    let source = |row: u32| row.min(epilogue.rows as u32 - 1) as usize;
     let first = || params.weight.part_of(params.first_column(thread::block()) as usize);
-    let acc = partial_sums::<T, TILES, false>(params, first, source, false);
+    let acc = partial_sums::<T, TILES, false, false>(params, first, source, 1);
     // The shuffles make ptxas recompute these, where it would keep them in registers across the loop.
     let (own_warp, column) = (warp::index(), params.first_column(warp::broadcast(thread::block(), 0)));
-    finish::<T, TILES>(params, acc, own_warp, TileOrigin { batch: [0; 2], row: 0, column: column as usize });
+    let origin = TileOrigin { batch: [0; 2], row: 0, column: column as usize };
+    params.share(acc, own_warp, 0);
+    // Reading the epilogue's parameters now hides their cache misses, and those of its operands, behind the barrier.
+    let terms = if own_warp == 0 { epilogue.terms::<T>(origin) } else { Default::default() };
+    if own_warp == 0 && epilogue.has_addends {
+        epilogue.prefetch_addends::<T::Output>(origin, 1);
+    }
+    thread::sync_block();
+    if own_warp == 0 {
+        finish::<T, TILES>(epilogue, 0, terms, origin);
+    }
 }
 
-/// One that `PREFETCHES` asks L2 for later steps, at the price of a twentieth more instructions.
-pub(super) fn run_grouped<T: Half, const PREFETCHES: bool>(GroupedParams { groups, params }: &GroupedParams) {
+/// Unless a block `HAS_PANELS`, K may end inside a step.
+pub(super) fn run_grouped<T: Half, const HAS_PANELS: bool>(
+    all @ GroupedParams { groups, params, .. }: &GroupedParams,
+) {
     thread::await_inputs();
     let Some(work @ Work { origin, end_row, .. }) = groups.work(thread::block()) else { return };
+    // The main loop has no registers for the tile's place.
+    let (place, panels) = (Shared::<[u32; 4]>::base(), if HAS_PANELS { all.panels } else { 1 });
+    if thread::index() == 0 {
+        place.store([work.batch[0], origin.row, end_row, origin.column].map(|it| it as u32));
+    }
     let source = |row: u32| groups.gather.source((origin.row + row as usize).min(end_row - 1));
     let own = Params { weight: groups.weight(&params.weight, work), ..*params };
-    let acc = partial_sums::<T, 1, true>(&own, || (own.weight.parts[0], origin.column), source, PREFETCHES);
-    let Some(work) = groups.work(warp::broadcast(thread::block(), 0)) else { return };
-    let own = Params { epilogue: groups.epilogue(&params.epilogue, work), ..*params };
-    finish::<Grouped<T>, 1>(&own, acc, warp::index(), work.origin);
+    let first = || (own.weight.parts[0], origin.column);
+    let acc = match HAS_PANELS {
+        true => partial_sums::<T, 1, false, true>(&own, first, source, panels),
+        false => partial_sums::<T, 1, true, false>(&own, first, source, panels),
+    };
+    let own_warp = warp::index();
+    params.share(acc, own_warp, 0);
+    thread::sync_block();
+    if own_warp < panels {
+        let [group, row, end_row, column] = place.load().map(|word| word as usize);
+        let origin = TileOrigin { batch: [0; 2], row, column }.moved(0, params.first_column(own_warp));
+        let epilogue = &groups.epilogue(&params.epilogue, Work { batch: [group, 0], end_row, ..work });
+        finish::<Grouped<T>, 1>(
+            epilogue,
+            panels - 1 - own_warp,
+            epilogue.terms::<Grouped<T>>(origin),
+            origin,
+        );
+    }
 }
 
-/// This warp's share of the tile from the `first` row of a part. Unless K `IS_RAGGED`, it is whole steps.
+/// This warp's share of the last of so many `panels`, from the `first` row of a part. It has stored those of the
+/// others. Unless K `IS_RAGGED`, it is whole steps.
 #[inline(always)]
-fn partial_sums<T: Half, const TILES: usize, const IS_RAGGED: bool>(
+fn partial_sums<T: Half, const TILES: usize, const IS_RAGGED: bool, const HAS_PANELS: bool>(
     params @ Params { weight, epilogue, .. }: &Params,
     first: impl Fn() -> (Part, usize),
     source: impl Fn(u32) -> usize + Copy,
-    prefetches: bool,
+    panels: u32,
 ) -> [AccFragment; TILES] {
-    let (own_warp, mut acc) = (warp::index(), [[0.0; 4]; TILES]);
+    // With two tiles, ptxas would spill the shuffle's result.
+    let own_warp = if TILES == 1 { warp::index() } else { thread::index() / LANES };
+    let mut acc = [[0.0; 4]; TILES];
     let (row, turn) = params.own_weights(own_warp);
     let gap = if epilogue.gated { epilogue.columns as u32 } else { COLUMNS as u32 / 2 };
     Rows::specialize(weight, first(), row / 8 * gap + row % 8, |rows| {
@@ -142,109 +199,105 @@ fn partial_sums<T: Half, const TILES: usize, const IS_RAGGED: bool>(
         let input = opaque_pointer(params.own_input::<T, TILES>(own_warp, source));
         let input_turn = || params.input_in(fragment::opaque_lane() / 4, own_warp).1;
         let skew = if IS_RAGGED { input_turn().wrapping_sub(turn).wrapping_mul(STEP_UNITS) } else { 0 };
-        acc = multiply::<T, TILES, IS_RAGGED>(rows, unit, input, skew, prefetches);
+        acc = multiply::<T, TILES, IS_RAGGED, HAS_PANELS>(params, rows, unit, skew, panels, input);
     });
     acc
 }
 
-/// Adds up the warps' shares, and takes them through the epilogue.
+/// Where the warp of a `turn` leaves its sums for a `row` of input, in the panel that has so many `later` ones.
+fn shared_sums<const TILES: usize>(later: u32, turn: u32, row: u32) -> Shared<[f32; COLUMNS]> {
+    let index = later * (thread::threads() / LANES) + turn;
+    Shared::<u8>::base().bytes_on(PLACE_BYTES).at(index * (TILES * TILE_ROWS) as u32 + row)
+}
+
+/// Has a warp add up the shares of the panel that has so many `later` ones, and take them through the epilogue.
 #[inline(always)]
-fn finish<F: Fusion, const TILES: usize>(
-    params @ Params { epilogue, .. }: &Params,
-    acc: [AccFragment; TILES],
-    own_warp: u32,
-    origin: TileOrigin,
-) {
-    let (row, turn) = params.own_weights(own_warp);
-    let share = |turn: u32, input_row: u32| {
-        Shared::<[f32; COLUMNS]>::base().at(turn * (TILES * TILE_ROWS) as u32 + input_row)
-    };
-    for (tile, i) in (0..2 * TILES).map(|index| (index / 2, index % 2)) {
-        let (input_row, input_turn) = params.input_in(fragment::column(tile) + i as u32, own_warp);
-        if input_turn == turn {
-            share(turn, input_row).get(row).cast().store([acc[tile][i], acc[tile][2 + i]]);
-        }
-    }
-    // Reading the epilogue's parameters now hides their cache misses, and those of its operands, behind the barrier.
-    let terms = if own_warp == 0 { epilogue.terms::<F>(origin) } else { Default::default() };
-    if own_warp == 0 && epilogue.has_addends {
-        epilogue.prefetch_addends::<F::Output>(origin, 1);
-    }
-    thread::sync_block();
-    if own_warp == 0 {
-        let mut total = [[0.0; 4]; 2];
-        let turns = thread::threads() / LANES;
-        for first in (0..turns).step_by(BURST as usize) {
-            thread::keep_rolled();
-            // Turns past the last are clamped to it, since each load would otherwise get a branch.
-            let load = |i: usize, index: usize| -> [f32; 2] {
-                let row = share((first + i as u32).min(turns - 1), fragment::row(index / 2));
-                row.get(fragment::column(index % 2)).cast().load()
-            };
-            let pairs: [[_; 4]; BURST as usize] = array::from_fn(|i| {
-                array::from_fn(|index| if index < 2 * TILES { load(i, index) } else { [0.0; 2] })
-            });
-            for (i, index) in
-                (0..BURST as usize * 2 * TILES).map(|it| (it % BURST as usize, it / BURST as usize))
-            {
-                if first + (i as u32) < turns {
-                    (0..2).for_each(|j| total[index % 2][index / 2 * 2 + j] += pairs[i][index][j]);
-                }
+fn finish<F: Fusion, const TILES: usize>(epilogue: &Epilogue, later: u32, terms: Terms, origin: TileOrigin) {
+    let (mut total, turns) = ([[0.0; 4]; 2], thread::threads() / LANES);
+    for first in (0..turns).step_by(BURST as usize) {
+        thread::keep_rolled();
+        // Turns past the last are clamped to it, since each load would otherwise get a branch.
+        let load = |i: usize, index: usize| -> [f32; 2] {
+            let row =
+                shared_sums::<TILES>(later, (first + i as u32).min(turns - 1), fragment::row(index / 2));
+            row.get(fragment::column(index % 2)).cast().load()
+        };
+        let pairs: [[_; 4]; BURST as usize] = array::from_fn(|i| {
+            array::from_fn(|index| if index < 2 * TILES { load(i, index) } else { [0.0; 2] })
+        });
+        for (i, index) in (0..BURST as usize * 2 * TILES).map(|it| (it % BURST as usize, it / BURST as usize))
+        {
+            if first + (i as u32) < turns {
+                (0..2).for_each(|j| total[index % 2][index / 2 * 2 + j] += pairs[i][index][j]);
             }
         }
-        if epilogue.gated {
-            epilogue.finish::<F, 1>(|second| [total[usize::from(second)]], terms, origin);
-        } else {
-            epilogue.finish::<F, 2>(|_| total, terms, origin);
-        }
+    }
+    if epilogue.gated {
+        epilogue.finish::<F, 1>(|second| [total[usize::from(second)]], terms, origin);
+    } else {
+        epilogue.finish::<F, 2>(|_| total, terms, origin);
     }
 }
 
 /// The transposed product over a warp's steps, given this lane's first `unit` of the weight and of the `input`. The
 /// warps take turns, so that memory serves long runs of each row. The input's unit lies `skew` after the weight's.
 #[inline(always)]
-fn multiply<T: Half, const TILES: usize, const IS_RAGGED: bool>(
+fn multiply<T: Half, const TILES: usize, const IS_RAGGED: bool, const HAS_PANELS: bool>(
+    params: &Params,
     rows: Rows,
     mut unit: u32,
-    mut input: Global<Vector<T>>,
     skew: u32,
-    prefetches: bool,
+    panels: u32,
+    input: Global<Vector<T>>,
 ) -> [AccFragment; TILES] {
-    let stride = thread::threads() / LANES * STEP_UNITS;
-    let input_stride = stride as usize * if TILES == 1 { VECTORS } else { arranged(1, 0) };
+    let (stride, mut panel) = (thread::threads() / LANES * STEP_UNITS, 0);
+    let unit_vectors = if TILES == 1 { VECTORS } else { arranged(1, 0) };
+    // With panels, it stays at unit 0. Moving it back for each would take more registers.
+    let mut input = if HAS_PANELS {
+        opaque_pointer(input.at((unit as usize * unit_vectors).wrapping_neg()))
+    } else {
+        input
+    };
     // The registers cannot hold two steps of wider values, or with two tiles a table too.
     let codes = rows.encoding().codes;
     let words = codes.plane_words()[0] + codes.plane_words()[1];
     let loads_ahead = if TILES == 1 { words <= 6 } else { words <= 4 && codes != Codes::Iq4Nl };
     // Past the end of K, the last unit is multiplied by zeros.
-    let load = |unit: u32| rows.load(if IS_RAGGED { unit.min(rows.units - 1) } else { unit });
-    // No launch writes a weight.
-    let (mut acc, mut next) = ([[0.0; 4]; TILES], thread::ahead_of_inputs(|| load(unit)));
-    let prefetch = |unit: u32| {
-        if prefetches {
-            rows.prefetch(unit.min(rows.units - 1));
-        }
+    let load = |unit: u32, panel: u32| {
+        rows.load(if IS_RAGGED { unit.min(rows.units - 1) } else { unit }, params.first_column(panel))
     };
-    (2..STEPS_AHEAD).for_each(|step| prefetch(unit + step * stride));
+    // No launch writes a weight.
+    let (mut acc, mut next) = ([[0.0; 4]; TILES], thread::ahead_of_inputs(|| load(unit, 0)));
     thread::await_inputs();
     loop {
         thread::keep_rolled();
         let (stored, own) = (next, unit);
         // Without `opaque`, LLVM would turn a step's predicated loads into two copies of the step.
         let exists = || !IS_RAGGED || thread::opaque(own).wrapping_add(skew) < rows.units;
-        prefetch(unit + STEPS_AHEAD * stride);
-        unit += stride;
-        let has_more = warp::ballot(unit < rows.units) != 0;
-        if has_more && loads_ahead {
-            next = load(unit);
+        let ends_panel = warp::ballot(unit + stride < rows.units) == 0;
+        unit = unit + stride - if ends_panel && HAS_PANELS { rows.units } else { 0 };
+        panel += u32::from(ends_panel);
+        let has_more = if HAS_PANELS { panel < panels } else { !ends_panel };
+        let next_panel = if HAS_PANELS { panel } else { 0 };
+        // Without the `Option`, a skipped load would keep the old registers, at the price of copying them all.
+        let ahead = (has_more && loads_ahead).then(|| load(unit, next_panel));
+        accumulate::<T, TILES>(
+            &mut acc,
+            &rows,
+            stored,
+            (if HAS_PANELS { input.at(own as usize * unit_vectors) } else { input }, exists),
+        );
+        next = match ahead {
+            Some(loaded) => loaded,
+            None if has_more && !loads_ahead => load(unit, next_panel),
+            None => return acc,
+        };
+        input = if HAS_PANELS { input } else { input.at(stride as usize * unit_vectors) };
+        if HAS_PANELS && ends_panel {
+            let own_warp = thread::opaque(thread::index()) / LANES;
+            Params { swaps_halves: false, ..*params }.share(acc, own_warp, panels - panel);
+            acc = [[0.0; 4]; TILES];
         }
-        accumulate::<T, TILES>(&mut acc, &rows, stored, (input, exists));
-        if !has_more {
-            return acc;
-        } else if !loads_ahead {
-            next = load(unit);
-        }
-        input = input.at(input_stride);
     }
 }
 
@@ -259,6 +312,9 @@ fn accumulate<T: Half, const TILES: usize>(
     let decoder = rows.encoding().for_products::<T>();
     let factors = |row: usize| decoder.factors::<T>(scales.of(row).0, scales.of(row).1);
     let factors = [factors(0), factors(1)];
+    // Two tiles, wider codes or a table leave no registers for widening by `mma`.
+    let widens_by_mma =
+        TILES == 1 && !matches!(rows.encoding().codes, Codes::Bits5 | Codes::Bits6 | Codes::Iq4Nl);
     for vector in 0..VECTORS {
         // ptxas would start more work than the registers hold. It moves no load across a warp's barrier, and nothing
         // across a branch, though this one is never taken: rows are whole steps.
@@ -272,7 +328,10 @@ fn accumulate<T: Half, const TILES: usize>(
             array::from_fn(|tile| if exists() { input.at(offset(tile)).load().words } else { [0; 4] });
         for half in 0..2 {
             let pairs = [4 * vector + 2 * half, 4 * vector + 2 * half + 1];
-            let decode = |row: usize| decoder.pairs::<T, 2>(words[row], factors[row], pairs);
+            let decode = |row: usize| match widens_by_mma {
+                true => decoder.pairs_by_mma::<T>(words[row], factors[row], pairs),
+                false => decoder.pairs::<T, 2>(words[row], factors[row], pairs),
+            };
             let ([a, c], [b, d]) = (decode(0), decode(1));
             for tile in 0..TILES {
                 mma::multiply::<T>(

@@ -18,7 +18,6 @@ mod problem;
 mod quantized;
 pub(super) mod reference;
 mod split_k;
-mod swapped;
 #[cfg(test)]
 mod tests;
 pub(crate) mod tiling;

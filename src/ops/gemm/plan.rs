@@ -1,11 +1,12 @@
 //! Chooses the family of kernels and the tiling for a call.
 
 use ferrokern_kernels::gemm::{Access, Format, Problem};
+use ferrokern_simt::tma::ROW_BYTES;
 
 use super::problem::Call;
 use super::split_k::in_splits;
 use super::tiling::{self, FEW_ROWS, Family, Shape};
-use super::{expand, gemv, hopper, invariant, portable, swapped, weight_only};
+use super::{expand, gemv, hopper, invariant, portable, weight_only};
 use crate::error::Argument;
 use crate::ops::{Launcher, slow_path};
 use crate::{Arch, Properties, Result};
@@ -52,11 +53,7 @@ pub fn tiled(call: &Call, shape: &Shape, launcher: &mut Launcher) -> Result<()> 
     launcher.slow_if(is_exact && shape.rows > FEW_ROWS, &slow_path::EXACT_PRODUCT);
     launcher.slow_if(is_gathered && !is_exact, &slow_path::GATHERED_OPERAND);
     let tiling = tiling::choose(shape);
-    let multiply = match shape.family {
-        _ if tiling.is_swapped => swapped::launch,
-        Family::Hopper => hopper::launch,
-        _ => portable::launch,
-    };
+    let multiply = if shape.family == Family::Hopper { hopper::launch } else { portable::launch };
     in_splits(call, tiling.splits as usize, launcher, |call, launcher| {
         multiply(call, shape, &tiling, launcher)
     })
@@ -86,11 +83,12 @@ pub fn shape_of(call: &Call, scratch_bytes: usize, device: &Properties) -> Shape
         scratch_bytes,
         fixed_splits: None,
         is_convolution: call.is_convolution,
-        is_plain: (*format, call.element_bytes) == (Format::Float, 2)
+        can_be_wide: (*format, call.element_bytes) == (Format::Float, 2)
             && [a.access, b.access] == [Access::KMajor; 2]
+            && *k > 0
+            && (2 * k).is_multiple_of(ROW_BYTES as usize)
             && call.custom.is_none()
             && !call.is_convolution,
-        has_addends: epilogue.has_addends,
         stages_residual: epilogue.addends[0].matrix.vectorized,
     }
 }

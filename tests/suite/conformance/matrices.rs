@@ -8,7 +8,7 @@ use ferrokern_kernels::conformance::matrices::named_row;
 use ferrokern_kernels::conformance::products::{
     COLUMNS, FORMS, K, Params, ROWS, SHIFTED_ROWS, SHIFTS, TF32_FORMS,
 };
-use ferrokern_kernels::conformance::{LOAD_MATRICES, MMA, STORE_MATRICES, WGMMA, WGMMA_TF32};
+use ferrokern_kernels::conformance::{LOAD_MATRICES, MMA, STORE_MATRICES, WGMMA, WGMMA_TF32, WIDEN};
 use ferrokern_simt::{Scalar, ScalarKind};
 
 use super::{BELOW_TF32, Format, canonical, random_words, require_none, require_words, run, swizzled};
@@ -18,6 +18,7 @@ pub fn register(suite: &mut Suite) {
     suite.add("ldmatrix", ldmatrix);
     suite.add_where("stmatrix", Place::hopper, stmatrix);
     for_floats!(suite, mma);
+    suite.add("mma_widens_exactly", widen);
     for_floats!(suite, wgmma, Place::hopper);
 }
 
@@ -154,6 +155,14 @@ fn mma<T: Scalar>(rig: &Rig) -> Outcome {
         require_none("sums", faults.collect())?;
     }
     Ok(())
+}
+
+/// Every finite `f16` goes in, beside neighbours of any size. Only -0 changes, into 0.
+fn widen(rig: &Rig) -> Outcome {
+    let mut values = Vec::from_iter((0..=u16::MAX).map(f16::from_bits).filter(|value| value.is_finite()));
+    rig.random.borrow_mut().shuffle(&mut values);
+    let got = run::<f16>(rig, &WIDEN, values.len() as u32 / 128, &pod_collect_to_vec(&values), values.len())?;
+    require_words("widened", &got, &Vec::from_iter(values.iter().map(|it| (it.to_f32() + 0.0).to_bits())), 4)
 }
 
 /// `matrix` in shared memory: atoms of 128-byte rows under the swizzle.

@@ -17,8 +17,9 @@ const ROW_WORDS: usize = ROW_BYTES / 4;
 
 fn accesses_of_each_size(rig: &Rig) -> Outcome {
     let input = random_words(rig, ROW_WORDS);
-    let mut expected = vec![UNTOUCHED; 6 * ROW_WORDS];
-    for (row, size) in cast_slice_mut::<_, u8>(&mut expected).chunks_mut(ROW_BYTES).zip([1, 2, 4, 8, 16, 16])
+    let mut expected = vec![UNTOUCHED; 7 * ROW_WORDS];
+    for (row, size) in
+        cast_slice_mut::<_, u8>(&mut expected).chunks_mut(ROW_BYTES).zip([1, 2, 4, 8, 16, 16, 4])
     {
         let values = cast_slice::<_, u8>(&input).chunks(size).take(32);
         row.chunks_mut(size).zip(values.rev()).for_each(|(target, value)| target.copy_from_slice(value));

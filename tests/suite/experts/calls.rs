@@ -2,7 +2,7 @@
 
 use ferrokern::{ExpertWeights, Float, GroupedLinear, MixtureOfExperts, Result, Route, bf16, f16};
 
-use super::{ACT_ORDER, FLOAT, FP8, Layer, PACKED, Q4_0, Weights, starts};
+use super::{ACT_ORDER, FLOAT, FP8, Layer, PACKED, Q4_0, Weights, columns_for_panels, starts};
 use crate::support::bench::{Bench, operations};
 use crate::support::{Outcome, Samples, Suite};
 
@@ -44,10 +44,9 @@ fn layers<T: Float>(samples: &Samples) -> Outcome {
             [tokens, 448],
         )?;
     }
-    // More blocks of the GEMV than run at once.
-    let n = 16 * 25 * rig.device.properties().sm_count as usize;
-    let (rows, weights) = (samples.rows(1), Weights::<T>::new(rig, Q4_0, [1, 1, n, 32])?);
-    let (x, one_group) = (rig.random([rows, 32], PACKED), starts(rig, 0, &[rows])?);
+    let n = columns_for_panels(rig, 1);
+    let (rows, weights) = (samples.rows(5), Weights::<T>::new(rig, Q4_0, [1, 1, n, 256])?);
+    let (x, one_group) = (rig.random([rows, 256], PACKED), starts(rig, 0, &[rows])?);
     samples.run(GroupedLinear::new(&x, &one_group, weights.view()), [rows, n])?;
     let (rows, weights) = (samples.rows(7), Weights::<T>::new(rig, FLOAT, [2, 1, 24, 72])?);
     let (x, starts) = (rig.random([rows, 72], PACKED), starts(rig, 0, &[rows / 2, rows - rows / 2])?);

@@ -4,7 +4,7 @@ use ferrokern::{
 use proptest::collection::vec;
 use proptest::prelude::*;
 
-use super::{FLOAT, FP8, Kind, PACKED, Q4_0, Weights, starts};
+use super::{FLOAT, FP8, Kind, PACKED, Q4_0, Weights, columns_for_panels, starts};
 use crate::quantized::checkpoints::{Checkpoint, Format, awkward_k, formats};
 use crate::support::{Outcome, Placement, Rig, Suite, bits, huge};
 
@@ -13,6 +13,7 @@ pub fn register(suite: &mut Suite) {
     suite.add("grouped_tiles_of_every_height", tiles_of_every_height);
     suite.add("a_tile_is_as_tall_as_its_group", a_tile_is_as_tall_as_its_group);
     suite.add("grouped_products_in_every_format", every_format);
+    suite.add("a_block_of_the_gemv_takes_two_panels", two_panels);
     suite.add("experts_hold_the_values_of_their_parts", experts_hold_the_values_of_their_parts);
     suite.add_huge("grouped_rows_past_i32", rows_past_i32);
 }
@@ -114,13 +115,36 @@ fn every_format(rig: &Rig) -> Outcome {
         Case::plain(kind, [24, whole_atoms], !gated).check::<bf16>(rig, 1, &[66, 5])?;
         Case::plain(kind, [5, awkward_k(format, 40)], gated).check::<f16>(rig, 0, &[2, 1, 1])?;
     }
-    // The GEMV with its halves swapped, and an input that only the portable loader or a gather can read.
-    Case::plain(Q4_0, [32, 224], true).check::<f16>(rig, 0, &[1, 3])?;
+    // The GEMV swaps its halves, where K ends inside a step and where it does not.
+    for k in [224, 1792] {
+        Case::plain(Q4_0, [32, k], true).check::<f16>(rig, 0, &[1, 3])?;
+    }
+    // Its warps take unequal numbers of whole steps.
+    Case::plain(Q4_0, [32, 1664], true).check::<f16>(rig, 0, &[3, 0, 10])?;
+    // Only the portable loader or a gather can read this input.
     Case { placements: [Placement::RAGGED; 2], ..Case::plain(Q4_0, [32, 192], true) }.check::<f16>(
         rig,
         0,
         &[1, 3],
     )
+}
+
+/// The last group takes two tiles. The values of K give a block two, three and four warps.
+fn two_panels(rig: &Rig) -> Outcome {
+    const LENGTHS: [usize; 4] = [3, 0, 1, 10];
+    let n = columns_for_panels(rig, LENGTHS.len());
+    for (k, warps) in [(768, 2), (1152, 3), (2048, 4)] {
+        let (weights, starts) = (Weights::<f16>::new(rig, Q4_0, [4, 1, n, k])?, starts(rig, 0, &LENGTHS)?);
+        let (x, output) = (rig.blank::<f16, 2>([14, k], PACKED), rig.blank([14, n], PACKED));
+        let gemv = GroupedLinear::new(&x, &starts, weights.view()).plan(&output)?.launches.pop().unwrap();
+        assert_eq!((gemv.blocks as usize, gemv.threads), (5 * n / 32, 32 * warps));
+        Case::plain(Q4_0, [n / 2, k], true).check::<f16>(rig, 1, &LENGTHS)?;
+    }
+    for (index, format) in formats().enumerate() {
+        Case::plain(Kind::Stored(format), [n >> (index % 2), 256], index % 2 == 1)
+            .check::<bf16>(rig, 0, &LENGTHS)?;
+    }
+    Ok(())
 }
 
 fn experts_hold_the_values_of_their_parts(rig: &Rig) -> Outcome {

@@ -34,6 +34,11 @@ const FP8: Kind = Kind::BlockScaled(PACKED);
 const Q4_0: Kind = Kind::Stored(Format::Gguf(ferrokern::GgufType::Q4_0));
 const ACT_ORDER: Kind = Kind::Stored(Format::ActOrder(32));
 
+/// The columns from which so many `experts` fill the SMs with blocks of the GEMV that take two panels.
+fn columns_for_panels(rig: &Rig, experts: usize) -> usize {
+    32 * 12 * (rig.device.properties().sm_count as usize).div_ceil(experts)
+}
+
 enum Values<T: Float> {
     Float(Guarded<T, 3>),
     BlockScaled(Guarded<e4m3, 3>, Guarded<f32, 3>),

@@ -62,10 +62,6 @@ fn samples<T: Float>(samples: &Samples) -> Outcome {
     let widest = |_: &Shape, all: Vec<Tiling>| all.into_iter().max_by_key(|it| (it.width, it.rows)).unwrap();
     let op = Linear::new(whole_x?, whole_weight?);
     in_tiling(samples, widest, || samples.run(op, [m, 136]))?;
-    let tall = rig.random::<T, 2>([samples.rows(72), 136], PACKED);
-    let swapped = |_: &Shape, all: Vec<Tiling>| *all.iter().find(|it| it.is_swapped).unwrap_or(&all[0]);
-    let op = Linear::new(&tall, weight.view().slice(1, ..136)?);
-    in_tiling(samples, swapped, || samples.run(op, [samples.rows(72), 136]))?;
     // One tile with a long K, which the plan splits by itself.
     let [a, b] = [m, 16].map(|columns| rig.random::<T, 2>([4096, columns], PACKED));
     samples.run(MatMul::new(a.view().transpose(), &b), [m, 16])?;

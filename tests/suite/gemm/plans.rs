@@ -13,7 +13,6 @@ pub fn register(suite: &mut Suite) {
     suite.add_where("lone_activations_on_whole_parts", Place::hopper, lone_activations_on_whole_parts);
     suite.add_where("every_width_in_tf32", Place::hopper, every_width_in_tf32);
     for_floats!(suite, the_widest_portable_tile, |place: Place| place.arch == Arch::Sm80; f16 bf16);
-    for_floats!(suite, swapped_tiles, Place::hopper; f16 bf16);
     suite.add("awkward_rows_stay_on_the_tensor_cores", awkward_rows_stay_on_the_tensor_cores);
     for_floats!(suite, two_batch_axes_take_one_launch);
     suite.add("two_batch_axes_in_every_kind_of_tiling", two_batch_axes_in_every_kind_of_tiling);
@@ -78,29 +77,6 @@ fn the_widest_portable_tile<T: Float>(rig: &Rig) -> Outcome {
                 assert!(op.plan(&residual)?.launches[0].kernel.contains("wide"));
                 rig.check(&op.residual(&residual), [m, n], PACKED)?;
                 rig.check(&op.activation(Activation::Silu).gated(), [m, n / 2], Placement::RAGGED)
-            },
-        )?;
-    }
-    Ok(())
-}
-
-/// The last tile is shorter than the others, and K and the columns end inside a step and a vector.
-fn swapped_tiles<T: Float>(rig: &Rig) -> Outcome {
-    let small = [([200, 282, 72], 104, 1), ([171, 48, 328], 160, 1), ([75, 268, 200], 72, 2)];
-    for ([m, n, k], rows, splits) in
-        rig.cases(&small, &[([200, 5000, 2048], 104, 1), ([600, 1024, 4096], 152, 4)])
-    {
-        let (x, weight, bias) =
-            (rig.random::<T, 2>([m, k], PACKED), rig.random([n, k], PACKED), rig.random([n], PACKED));
-        let op = Linear::new(&x, &weight).alpha(0.5).bias(&bias).activation(Activation::Gelu);
-        with_chooser(
-            move |shape, _| Tiling::swapped(shape, rows, splits),
-            || {
-                assert!(op.plan(&rig.blank([m, n], PACKED))?.launches[0].kernel.contains("swapped"));
-                rig.check(&op, [m, n], PACKED)?;
-                rig.check(&op.f32_output(), [m, n], Placement::STRIDED)?;
-                rig.check(&op.gated().f32_output(), [m, n / 2], Placement::RAGGED)?;
-                rig.check(&op.gated(), [m, n / 2], Placement::STRIDED)
             },
         )?;
     }

@@ -145,3 +145,20 @@ pub(crate) fn multiply(kind: ScalarKind, acc: &mut AccFragment, a: [u32; 4], b: 
     });
     *acc = mine.acc;
 }
+
+/// Zeros of the identity multiply the other lanes' values too, so one that is not finite spoils its quad's.
+pub(crate) fn widen_pairs(pairs: [u32; 2]) -> [f32; 4] {
+    let [[a, b], [c, d]] = pairs.map(|pair| widen(ScalarKind::F16, pair));
+    let mut mine = [a, b, c, d];
+    rendezvous::<_, 32>("a widening mma", &mut mine, |_, lanes| {
+        for (quad, row) in (0..16).map(|index| (index / 2 * 4, index % 2 * 2)) {
+            let values: [f32; 8] = std::array::from_fn(|i| lanes[quad + i / 2][row + i % 2]);
+            for column in 0..8 {
+                let terms = (0..8).map(|k| values[k] * f32::from(k == column));
+                lanes[quad + column / 2][row + column % 2] = terms.fold(0.0, |sum, term| sum + term);
+            }
+        }
+        Ok(())
+    });
+    mine
+}

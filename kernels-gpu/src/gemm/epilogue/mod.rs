@@ -6,7 +6,7 @@ mod fusion;
 
 use core::array;
 
-pub(super) use affine::{ScaleAndBias, add_biases, spread};
+pub(super) use affine::{ScaleAndBias, Terms, add_biases, spread};
 use ferrokern_simt::math::fma;
 use ferrokern_simt::{Address, thread};
 pub use fusion::{Convolving, Function, FunctionParams, Fusion, Grouped, Prescaled, Scaled};

@@ -69,12 +69,12 @@ drivers! {
     /// Tiles of up to 8 rows with a quantized weight.
     pub static WEIGHT_ONLY_GEMV: gemv::GroupedParams = grouped_weight_only_gemv<T in [f16, bf16]> {
         body: gemv::run_grouped::<T, false>, targets: Both, threads: gemv::GROUPED_WARPS * LANES,
-        blocks_per_sm: gemv::BLOCKS_PER_SM, shared_bytes: gemv::GROUPED_WARPS * gemv::SHARE_BYTES,
+        blocks_per_sm: gemv::BLOCKS_PER_SM, shared_bytes: gemv::shared_bytes(gemv::GROUPED_WARPS, 1),
     }
-    /// The same for too few warps to fill the SMs, which the latency of memory limits.
-    pub static PREFETCHING_GEMV: gemv::GroupedParams = grouped_weight_only_gemv_prefetching<T in [f16, bf16]> {
+    /// The same for a K of whole steps, with one or more panels in a block.
+    pub static PANELS_GEMV: gemv::GroupedParams = grouped_weight_only_gemv_panels<T in [f16, bf16]> {
         body: gemv::run_grouped::<T, true>, targets: Both, threads: gemv::GROUPED_WARPS * LANES,
-        blocks_per_sm: gemv::BLOCKS_PER_SM, shared_bytes: gemv::GROUPED_WARPS * gemv::SHARE_BYTES,
+        blocks_per_sm: gemv::BLOCKS_PER_SM, shared_bytes: gemv::shared_bytes(gemv::GROUPED_WARPS, gemv::MOST_PANELS),
     }
     /// Lists the tiles, in one block.
     pub static LIST: starts::Params = grouped_list<T in [u32]> {

@@ -13,7 +13,8 @@ pub use super::gathering::Input;
 use super::params::{CONSUMER_ROWS, Params};
 use super::producer::Loader;
 use super::store::Output;
-use super::{BlockScaled, Driver, Plain, Promoting, block_scaled, swapped};
+use super::swapped::{self, Swapped};
+use super::{BlockScaled, Driver, Plain, Promoting, block_scaled};
 use crate::gemm::epilogue::{Epilogue, FunctionParams, Fusion, Grouped, Prescaled};
 use crate::gemm::grouped::Groups;
 use crate::gemm::schedule::Work;
@@ -38,15 +39,14 @@ pub struct GroupedParams<B = ()> {
     pub b: B,
 }
 
-pub(in crate::gemm) type Rows160<T> = swapped::Kernel<T, Grouped<T>>;
+pub(in crate::gemm) type Rows160<T> = Driver<Swapped<T>, Grouped<T>, 2, { 2 * swapped::TILES }, 1>;
 pub(in crate::gemm) type Rows64<T> = super::Rows64<Plain<T>, Grouped<T>>;
 pub(in crate::gemm) type Scaled128<T> = super::Rows128<Promoting<BlockScaled>, Grouped<Prescaled<T>>>;
 pub(in crate::gemm) type Scaled64<T> = super::Rows64<Promoting<BlockScaled>, Grouped<Prescaled<T>>>;
 pub(in crate::gemm) type Decoding64<T> = Driver<Decoding<T>, Grouped<T>, 2, 8, 1>;
 
-/// A group's last tile takes as long as the others, so that they all find the weight in L2.
 pub(in crate::gemm) fn rows_160<T: Half>(all: &GroupedParams) {
-    Rows160::<T>::run_grouped::<swapped::Rows<Input>>(all, 1, |_| ());
+    Rows160::<T>::run_grouped::<swapped::Rows>(all, 1, |_| ());
 }
 
 // Shorter steps need more of them in flight, to cover the latency of L2.

@@ -1,8 +1,8 @@
-//! The main loop for 16-bit products whose rows would leave much of a taller tile empty, such as a group's.
+//! The main loop of a 16-bit grouped product with many rows a group.
 //!
 //! `wgmma` has 64 rows, but any multiple of 8 columns. So the weight is its A operand and the input its B, and a tile
-//! is just as tall as its rows need. Each consumer takes 128 rows of the weight, and the halves of its accumulator hold
-//! the transposed sums of 64 each: gates and their values, or else alternate groups of eight, so that a warp's are
+//! is just as tall as its group needs. Each consumer takes 128 rows of the weight, and the halves of its accumulator
+//! hold the transposed sums of 64 each: gates and their values, or else alternate groups of eight, so that a warp's are
 //! neighbours.
 
 use core::marker::PhantomData;
@@ -11,9 +11,8 @@ use ferrokern_simt::tma::{CachePolicy, ROW_BYTES, Tensor};
 use ferrokern_simt::wgmma::{self, Descriptor};
 use ferrokern_simt::{Half, thread, warp};
 
-use super::Driver;
-use super::boxes::{Axes, BoxLayout};
 use super::consumer::{Consumer, MainLoop};
+use super::gathering::Input;
 use super::params::{CONSUMER_ROWS, Params};
 use super::producer::{Absent, Loader, Strided};
 use super::store::Output;
@@ -30,27 +29,9 @@ pub const GRAIN: u32 = 8;
 /// The rows in a box of each of A's maps. A tile takes as many of the first as fit, and at most three of the second.
 pub const BOX_ROWS: [u32; 2] = [32, GRAIN];
 /// Fragments in half of the accumulator.
-const TILES: usize = (ROWS / GRAIN) as usize;
-
-pub(in crate::gemm) type Kernel<T, F = T> = Driver<Swapped<T>, F, 2, { 2 * TILES }, 1>;
+pub(super) const TILES: usize = (ROWS / GRAIN) as usize;
 
 pub(in crate::gemm) struct Swapped<T>(PhantomData<T>);
-
-/// A dense product of one matrix, with no addend. Its tiles are as tall as [`Params::width`].
-pub(in crate::gemm) fn run<T: Half>(params: &Params) {
-    let fixed = |layout: BoxLayout| BoxLayout { axes: Axes::KMajor, multicast: 0, ..layout };
-    let params = &Params { a: fixed(params.a), b: fixed(params.b), ..*params };
-    let scheduler = || {
-        params.schedule.walk(thread::block(), thread::blocks(), 0).map(|work| {
-            let height = (params.epilogue.rows as u32 - work.origin.row as u32).min(params.width);
-            Work { end_row: work.origin.row + height as usize, height, ..work }
-        })
-    };
-    Kernel::<T>::run_on::<Rows<()>, _>(params, (&(), &()), scheduler, |consumer, output, work| {
-        thread::await_inputs();
-        Swapped::<T>::consume(consumer, &(), output, work)
-    });
-}
 
 impl<T: Half> MainLoop for Swapped<T> {
     type LoaderA = Absent<()>;
@@ -63,6 +44,7 @@ impl<T: Half> MainLoop for Swapped<T> {
         work: Work,
     ) {
         let biases = output.prepare_transposed(work.origin);
+        // A group's last tile takes as long as the others, so that they all find the weight in L2.
         let tiles = work.height.div_ceil(GRAIN);
         macro_rules! heights {
             ($($tiles:literal)+) => {
@@ -73,7 +55,7 @@ impl<T: Half> MainLoop for Swapped<T> {
             };
         }
         heights!(1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18 19);
-        output.finish_transposed(consumer.accumulator.fragments(), biases, work);
+        output.finish_transposed(consumer.accumulator.fragments(), biases, work.origin);
     }
 }
 
@@ -111,37 +93,28 @@ fn main_loop<T: Half, const N: usize, const HEIGHT: usize>(
 }
 
 /// The loader of the input, whose rows lie in order. It loads only those of the tile, to a whole [`GRAIN`].
-pub(super) struct Rows<S> {
+pub(super) struct Rows {
     tensors: [Tensor; 2],
     first: u32,
     count: u32,
-    first_step: u32,
-    source: PhantomData<S>,
 }
 
-impl<S> Loader for Rows<S> {
-    type Source = S;
+impl Loader for Rows {
+    type Source = Input;
 
-    fn new(params: &Params, _: &S, work: Work) -> Self {
+    fn new(params: &Params, _: &Input, work: Work) -> Self {
         let (first, tensors) = (work.origin.row as u32, [0, 1].map(|map| params.a_maps[map].within(params)));
-        Self {
-            tensors,
-            first,
-            count: (work.end_row as u32 - first).next_multiple_of(GRAIN),
-            first_step: work.first_step,
-            source: PhantomData,
-        }
+        Self { tensors, first, count: (work.end_row as u32 - first).next_multiple_of(GRAIN) }
     }
 
-    fn prefetch(&self, _: &Params, step: u32) {
-        if step == 0 && warp::elect() {
+    fn prefetch(&self, _: &Params, _: u32) {
+        if warp::elect() {
             self.tensors.into_iter().for_each(Tensor::prefetch_descriptor);
         }
     }
 
     fn load<const IS_THIN: bool>(&self, _: &Params, steps: u32, pipeline: &mut Pipeline<u8>) {
-        thread::await_inputs();
-        for step in self.first_step..self.first_step + steps {
+        for step in 0..steps {
             thread::keep_rolled();
             let ((stage, full), mut row) = (pipeline.acquire_part(self.count * ROW_BYTES, warp::elect), 0);
             while row < self.count {

@@ -4,7 +4,7 @@ use core::array;
 
 use ferrokern_simt::math::{fma, permute_bytes};
 use ferrokern_simt::quantized::{decode_bytes, decode_nibbles, multiply_bf16_pairs, pack_scale_zero};
-use ferrokern_simt::{Float, ScalarKind, bf16, e4m3, f16, thread, warp};
+use ferrokern_simt::{Float, ScalarKind, bf16, e4m3, f16, mma, thread, warp};
 
 use super::{Affine, Codes, FP4_FACTOR, Scaling, UNIT, Unit, Words, byte_place, fp4_pair};
 
@@ -222,17 +222,8 @@ impl Decoder {
             Method::Fused => {
                 let bytes = codes.unpack(words);
                 each_pair(indices, |pair, word, byte| {
-                    // A high nibble stays where it is, which saves its shift.
-                    let half = pair / 8;
-                    let (two, scale) = match (codes, word % 2) {
-                        (Codes::Bits4, 0) => (words[word / 2] >> (8 * byte) & 0x000f_000f, scales[half]),
-                        (Codes::Bits4, _) => {
-                            (words[word / 2] >> (8 * byte) & 0x00f0_00f0, scales[half] / 16.0)
-                        }
-                        _ => (permute_bytes(bytes[word], 0, 0x4240 + 0x0101 * byte as u32), scales[half]),
-                    };
-                    let two = thread::opaque(two);
-                    T::to_word(|i| fma(f16::from_word(two, i), scale, offsets[half]))
+                    let (two, scale) = subnormal_codes(codes, [words, bytes], [word, byte], scales[pair / 8]);
+                    T::to_word(|i| fma(f16::from_word(two, i), scale, offsets[pair / 8]))
                 })
             }
             Method::Subtracting => {
@@ -246,6 +237,39 @@ impl Decoder {
             }
         }
     }
+
+    /// Two [`pairs`](Self::pairs), for a whole warp whose tensor cores have time to widen the codes. That saves a
+    /// quarter of the instructions.
+    #[inline(always)]
+    pub fn pairs_by_mma<T: Float>(self, words: Words, factors: Factors, indices: [usize; 2]) -> [u32; 2] {
+        if self.method != Method::Fused {
+            return self.pairs::<T, 2>(words, factors, indices);
+        }
+        let (codes, Factors { scales, offsets, .. }) = (self.encoding.codes, factors);
+        let terms: [_; 2] = array::from_fn(|i| {
+            let (word, byte) = byte_place(2 * indices[i]);
+            subnormal_codes(codes, [words, codes.unpack(words)], [word, byte], scales[indices[i] / 8])
+        });
+        let wide = mma::widen([terms[0].0, terms[1].0]);
+        array::from_fn(|i| T::to_word(|j| fma(wide[2 * i + j], terms[i].1, offsets[indices[i] / 8])))
+    }
+}
+
+/// The pair at a [`byte_place`] as subnormal `f16`s, and their scale. `bytes` are the unpacked `words`.
+#[inline(always)]
+fn subnormal_codes(
+    codes: Codes,
+    [words, bytes]: [Words; 2],
+    [word, byte]: [usize; 2],
+    scale: f32,
+) -> (u32, f32) {
+    // A high nibble stays where it is, which saves its shift.
+    let (two, scale) = match (codes, word % 2) {
+        (Codes::Bits4, 0) => (words[word / 2] >> (8 * byte) & 0x000f_000f, scale),
+        (Codes::Bits4, _) => (words[word / 2] >> (8 * byte) & 0x00f0_00f0, scale / 16.0),
+        _ => (permute_bytes(bytes[word], 0, 0x4240 + 0x0101 * byte as u32), scale),
+    };
+    (thread::opaque(two), scale)
 }
 
 /// What `decode` gives for each pair, given its index and the [`byte_place`] of its first value. The second is two

@@ -1,8 +1,10 @@
 //! A lane's two neighbouring rows of a [regular](Weight::is_regular) weight, whose scales lie together.
 
+use core::array;
+
 use ferrokern_simt::{Global, thread};
 
-use super::{Encoding, Part, Row, Weight, Words};
+use super::{Encoding, FINE_ROWS, Part, Row, Weight, Words};
 use crate::parts::divisor::Divisor;
 use crate::parts::vectors::opaque_pointer;
 
@@ -69,50 +71,37 @@ impl Rows {
         self.first.fine(thread::opaque(unit)).cast()
     }
 
-    /// Asks L2 for what [`load`](Self::load) reads.
+    /// Starts loading a `unit` of each row and their scales; or those of the rows that lie `below` them, by a multiple
+    /// of [`FINE_ROWS`].
     #[inline(always)]
-    pub fn prefetch(&self, unit: u32) {
-        let (words, [has_coarse, has_fine]) =
-            (self.encoding().codes.plane_words(), self.encoding().scaling.planes());
-        for plane in 0..2 {
-            match words[plane] {
-                0 => {}
-                1 | 2 => self.narrow::<u32>(unit).prefetch(),
-                _ => (0..2).for_each(|row| self.vector(plane, row, unit).prefetch()),
-            }
-        }
-        if has_coarse {
-            self.coarse(unit).prefetch();
-        }
-        if has_fine {
-            self.fine(unit).prefetch();
-        }
-    }
-
-    /// Starts loading a `unit` of each row, and their scales.
-    #[inline(always)]
-    pub fn load(&self, unit: u32) -> ([Words; 2], Scales) {
+    pub fn load(&self, unit: u32, below: u32) -> ([Words; 2], Scales) {
         let ([low, high], [has_coarse, has_fine]) =
             (self.encoding().codes.plane_words(), self.encoding().scaling.planes());
+        let skipped = below * self.units;
         let vectors = |plane: usize| {
-            [self.vector(plane, 0, unit).load_streamed(), self.vector(plane, 1, unit).load_streamed()]
+            array::from_fn(|row| self.vector(plane, row as u32, unit + skipped).load_streamed())
         };
         let low = if low > 0 { vectors(0) } else { [[0; 4]; 2] };
         let high = match high {
             0 => [[0; 4]; 2],
             1 => {
-                let [first, second] = self.narrow::<[u32; 2]>(unit).load_streamed();
+                let [first, second] = self.narrow::<[u32; 2]>(unit + skipped / 2).load_streamed();
                 [[first, 0, 0, 0], [second, 0, 0, 0]]
             }
             2 => {
-                let [a, b, c, d] = self.narrow::<[u32; 4]>(unit).load_streamed();
+                let [a, b, c, d] = self.narrow::<[u32; 4]>(unit + skipped / 2).load_streamed();
                 [[a, b, 0, 0], [c, d, 0, 0]]
             }
             _ => vectors(1),
         };
-        let coarse = if has_coarse { self.coarse(unit).load() } else { [0; 2] };
-        let fine = if has_fine { self.fine(unit).load() } else { 0 };
-        let words = |row: usize| core::array::from_fn(|i| if i < 4 { low[row][i] } else { high[row][i - 4] });
+        let coarse = if has_coarse {
+            self.coarse(unit).at(below as usize / 2).load_among_neighbours()
+        } else {
+            [0; 2]
+        };
+        let fine =
+            if has_fine { self.fine(unit + skipped / FINE_ROWS as u32).load_among_neighbours() } else { 0 };
+        let words = |row: usize| array::from_fn(|i| if i < 4 { low[row][i] } else { high[row][i - 4] });
         ([words(0), words(1)], Scales { coarse, fine })
     }
 }

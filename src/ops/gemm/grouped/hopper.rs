@@ -13,7 +13,6 @@ use crate::ops::Launcher;
 use crate::ops::gemm::hopper::{can_address, cut, output_boxes, spec};
 use crate::ops::gemm::plan::shape_of;
 use crate::ops::gemm::problem::Call;
-use crate::ops::gemm::swapped;
 use crate::ops::gemm::tiling::{Cluster, HALF_AN_SM, Memory, Shape, TALLEST_TILE, Tiling};
 use crate::{Arch, Result};
 
@@ -42,25 +41,6 @@ pub fn has_boxes(call: &Call, gather: Gather) -> bool {
     !gather.sources.is_some() && can_address(&unbatched(call))
 }
 
-/// # Safety
-/// As for [`Product::launch`](super::plan::Product::launch).
-pub unsafe fn launch_swapped(
-    call @ &Call { problem, kind, .. }: &Call,
-    groups: Groups,
-    launcher: &mut Launcher,
-) -> Result<()> {
-    let device = launcher.properties();
-    let shape = shape_of(call, 0, device);
-    let tiling = Tiling::swapped(&shape, groups.list.height.into(), 1);
-    let schedule = Schedule::new([1; 2], [1; 2], tiling.partition(&shape));
-    let (params, bytes) = swapped::params(call, (&shape, &tiling), schedule, launcher)?;
-    let input = Input { operand: problem.a, k: problem.k, has_boxes: true, has_row_boxes: false };
-    let blocks = (groups.list.len * groups.across.value()).min(device.sm_count);
-    let launch = launcher.blocks_of(&grouped::SM90_160, kind, blocks as usize).with_shared_bytes(bytes);
-    // SAFETY: the caller vouches for the memory, which the maps describe too.
-    unsafe { launcher.launch(launch, &GroupedParams { params, keeps_pace: false, groups, input, b: () }) }
-}
-
 /// A group is expected to have `mean` rows.
 ///
 /// # Safety
@@ -84,7 +64,6 @@ pub unsafe fn launch(
         buffers: if has_weight { 0 } else { 1 + u32::from(is_tall) },
         shared_bytes: if shares_sm { HALF_AN_SM } else { Variant::HOPPER_SHARED_BYTES },
         prefetched_bytes: 0,
-        is_swapped: false,
     };
     let (Tiling { atoms, width, buffers, .. }, shape) =
         (tiling, Shape { rows: tile_rows as usize, ..shape_of(call, 0, device) });

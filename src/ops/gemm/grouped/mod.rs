@@ -1,8 +1,10 @@
 //! The product of runs of rows, each with a weight of its own.
 
+mod gemv;
 mod hopper;
 pub(in crate::ops) mod plan;
 pub(in crate::ops) mod reference;
+mod swapped;
 mod weights;
 
 use ferrokern_kernels::gemm::grouped::{Entry, LIST, starts};

@@ -1,7 +1,7 @@
 //! Plans a grouped product. Only the device knows each group's rows, so the tiles are chosen for their mean.
 
 use ferrokern_kernels::gemm::grouped::{self, Groups, TileList};
-use ferrokern_kernels::gemm::weight_only_gemv::{self as gemv, COLUMNS, SHARE_BYTES, TILE_ROWS};
+use ferrokern_kernels::gemm::weight_only_gemv::{COLUMNS, TILE_ROWS};
 use ferrokern_kernels::gemm::{
     Access, BlockScaling, Epilogue, Format, Operand, Problem, STEP_UNITS, portable, sm90,
 };
@@ -11,24 +11,17 @@ use ferrokern_kernels::parts::schedule::NAIVE_THREADS;
 use ferrokern_kernels::parts::weight::{UNIT, Weight};
 use ferrokern_simt::Address;
 use ferrokern_simt::tma::ROW_BYTES;
-use ferrokern_simt::warp::LANES;
 
 use super::weights::Stored;
-use super::{ExpertWeights, Gating, hopper};
+use super::{ExpertWeights, Gating, gemv, hopper, swapped};
 use crate::error::Argument;
 use crate::ops::axes::{optional, stride_of};
 use crate::ops::gemm::problem::{Call, Strided};
-use crate::ops::gemm::weight_only;
-use crate::ops::gemm::weight_only::gemv::LEAST_WARPS;
 use crate::ops::{Launcher, slow_path};
 use crate::{Activation, Float, Result};
 
 /// The kernels count rows in 32 bits, and TMA's coordinates are signed.
 pub const MOST_ROWS: usize = 1 << 30;
-
-/// With fewer steps, a warp of the GEMV spends too long on finding its tile. On an H200, one warp in place of three gains
-/// 30% where K is 768.
-const GEMV_WARP_STEPS: u32 = 8;
 
 /// A matrix with contiguous rows: its start, and the elements from one row to the next.
 pub type RowsAt = (Address, usize);
@@ -134,30 +127,9 @@ impl Product {
             // SAFETY: the caller vouches for the memory, and the kernels check each entry of the list and each source.
             Kernels::Hopper => return unsafe { hopper::launch(call, (groups, self.mean), launcher) },
             // SAFETY: as above.
-            Kernels::Swapped => return unsafe { hopper::launch_swapped(call, groups, launcher) },
-            Kernels::Gemv => {
-                let Problem { a, weight, epilogue, .. } = problem;
-                let (steps, swaps_halves) = (gemv_steps(&weight), tile_rows < TILE_ROWS);
-                let range = [(steps / GEMV_WARP_STEPS).clamp(1, LEAST_WARPS), gemv::GROUPED_WARPS];
-                let warps = weight_only::gemv::warps([blocks, steps], range, swaps_halves, launcher);
-                let at_once = launcher.properties().sm_count * gemv::BLOCKS_PER_SM * gemv::GROUPED_WARPS;
-                let kernel = if blocks <= at_once / warps {
-                    &grouped::PREFETCHING_GEMV
-                } else {
-                    &grouped::WEIGHT_ONLY_GEMV
-                };
-                let launch = launcher.blocks_of(kernel, kind, 1).with_blocks(blocks);
-                let launch = launch.with_threads(warps * LANES).with_shared_bytes(warps * SHARE_BYTES);
-                let params = gemv::Params {
-                    input: a.address,
-                    row_stride: a.row_stride,
-                    swaps_halves,
-                    weight,
-                    epilogue,
-                };
-                // SAFETY: as above.
-                return unsafe { launcher.launch(launch, &gemv::GroupedParams { groups, params }) };
-            }
+            Kernels::Swapped => return unsafe { swapped::launch(call, groups, launcher) },
+            // SAFETY: as above.
+            Kernels::Gemv => return unsafe { gemv::launch(call, groups, launcher) },
             Kernels::Naive => {
                 let threads = groups.list.len as usize * problem.epilogue.columns;
                 launcher.blocks_of(&grouped::NAIVE, kind, threads.div_ceil(NAIVE_THREADS as usize))
@@ -177,10 +149,6 @@ impl Product {
         // SAFETY: as above.
         unsafe { launcher.launch(launch, &grouped::Params { groups, problem }) }
     }
-}
-
-fn gemv_steps(weight: &Weight) -> u32 {
-    (weight.units as u32).div_ceil(gemv::STEP_UNITS)
 }
 
 /// The product of all the rows, as a batch that shares its input and its output.
@@ -262,8 +230,7 @@ fn choose(
         && k.is_multiple_of(UNIT)
         && weight.is_regular(COLUMNS, epilogue.gated);
     if takes_gemv {
-        let swaps_halves = most <= TILE_ROWS / 2 && gemv_steps(weight).is_multiple_of(2);
-        return (Kernels::Gemv, [TILE_ROWS >> u32::from(swaps_halves), COLUMNS]);
+        return (Kernels::Gemv, gemv::tile(problem, most, on));
     }
     match (hopper::takes(call, on), format) {
         (true, Format::Float) if rows == 128 && hopper::has_boxes(call, gather) => {

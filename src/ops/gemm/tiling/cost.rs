@@ -1,8 +1,8 @@
 //! How long a tiling takes: a model of waves and traffic.
 //!
 //! Its constants were fitted to timings on an H200 from the `tilings` example of `ferrokern-bench`, so as to rank one
-//! product's tilings rightly. Its pick is on average 1% slower than the best. Rates are for one SM, so other GPUs
-//! scale with their number of SMs.
+//! product's tilings rightly. The fit's pick was on average 1% slower than the best. Constants that name an H100 were
+//! set from its timings. Rates are for one SM, so other GPUs scale with their number of SMs.
 
 use super::shape::{Family, Shape};
 use super::tiles::{Cluster, Memory, Tiling};
@@ -11,8 +11,9 @@ use super::tiles::{Cluster, Memory, Tiling};
 const MEMORY_RATE: f64 = 32.2e3;
 /// The same for an SM that has the memory to itself.
 const LONE_MEMORY_RATE: f64 = 167e3;
-/// What the second kernel of a split product takes to start and end.
-const SPLIT_MICROSECONDS: f64 = 1.59;
+/// What the second kernel of a split product costs. The fit gave 1.6, but on an H100 it takes up to 3 between a model's
+/// other kernels, and splits lose near ties.
+const SPLIT_MICROSECONDS: f64 = 3.6;
 /// Bytes a microsecond of partial sums that it adds up.
 const SPLIT_RATE: f64 = 16.6e3;
 
@@ -73,8 +74,6 @@ fn hopper(shape: &Shape, tiling: &Tiling, load: &Load, memory: f64) -> f64 {
     /// What a single wave loses if its clusters multicast the smaller operand, which separates the blocks that read
     /// the same part of the larger one.
     const WRONG_OPERAND_LOSS: f64 = 0.081;
-    /// No swapped tile was among the timings, so one is taken only for a clear gain.
-    const SWAPPED_MARGIN: f64 = 1.04;
 
     let Load { sms, blocks, atoms, rows, width } = *load;
     let (m, n, consumers) = (shape.rows as f64, shape.columns as f64, f64::from(tiling.rows) / 64.0);
@@ -83,8 +82,7 @@ fn hopper(shape: &Shape, tiling: &Tiling, load: &Load, memory: f64) -> f64 {
         Cluster::SharingA => (n / (m + n), [MULTICAST_SHARE, 1.0]),
         Cluster::SharingB => (m / (m + n), [1.0, MULTICAST_SHARE]),
     };
-    let operand_rows = if tiling.is_swapped { width * (1.0 + consumers) } else { consumers * (64.0 + width) };
-    let shared_memory = ROW_CYCLES * (rows + width + operand_rows);
+    let shared_memory = ROW_CYCLES * (rows + width + consumers * (64.0 + width));
     let pipeline = PIPELINE_CYCLES / f64::from(tiling.atoms * Memory::new(shape, tiling).stages);
     let step = STEP_CYCLES / f64::from(tiling.atoms);
     let atom_cycles = slowest(8, [consumers * 2.0 * width, shared_memory, step, pipeline]);
@@ -98,10 +96,8 @@ fn hopper(shape: &Shape, tiling: &Tiling, load: &Load, memory: f64) -> f64 {
     let (down, across) = ((m / f64::from(tiling.rows)).ceil(), (n / width).ceil());
     let atoms_per_sm = shape.matrices() as f64 * shape.atoms() as f64 / sms;
     let l2 = atoms_per_sm * 128.0 * (m * across * l2_shares[0] + n * down * l2_shares[1]) / L2_RATE;
-    let multiplied_rows = if tiling.is_swapped { (m / 8.0).ceil() * 8.0 } else { (m / 64.0).ceil() * 64.0 };
-    let power = atoms_per_sm * multiplied_rows / 64.0 * across * 2.0 * width / POWERED_CYCLES_A_MICROSECOND;
+    let power = atoms_per_sm * (m / 64.0).ceil() * across * 2.0 * width / POWERED_CYCLES_A_MICROSECOND;
     slowest(2, [waves * (main_loop + epilogue), l2, memory, power])
-        * if tiling.is_swapped { SWAPPED_MARGIN } else { 1.0 }
         + CLUSTER_MICROSECONDS * f64::from(tiling.cluster.blocks())
 }
 
@@ -109,9 +105,8 @@ fn portable(shape: &Shape, tiling: &Tiling, load: &Load, memory: f64) -> f64 {
     // `own` is the microseconds of a step for each block on the SM, and `common` those that resident blocks overlap.
     // `ends` is a tile's prologue and epilogue. `most` is the blocks that an SM's registers hold.
     let (own, common, ends, most) = match (shape.family == Family::Exact, tiling.rows) {
-        // These are not fitted. They are two tiles of 128 × 128, with a quarter less traffic but no overlap at the
-        // ends.
-        _ if tiling.is_wide() => (1.0, 0.15, 6.0, 1),
+        // These are from an H100.
+        _ if tiling.is_wide() => (0.9, 0.125, 6.2, 1),
         (false, 128) => (0.5, 0.3, 4.0, 2),
         (false, 96) => (0.4, 0.32, 3.5, 2),
         (false, 64) => (0.3, 0.35, 3.0, 2),

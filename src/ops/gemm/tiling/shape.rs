@@ -46,10 +46,8 @@ pub struct Shape {
     pub is_convolution: bool,
     /// Whether Hopper's kernels load a residual into the output buffers, and so need one for each part.
     pub stages_residual: bool,
-    /// Whether both operands are 16-bit, K-major and aligned, and the epilogue is a product's own. The swapped and the
-    /// widest portable tiles take no others.
-    pub is_plain: bool,
-    pub has_addends: bool,
+    /// Whether the portable kernel of 128 × 256 takes the operands and the epilogue.
+    pub can_be_wide: bool,
     pub format: Format,
     pub sm_count: u32,
     pub blocks_per_cluster: u32,

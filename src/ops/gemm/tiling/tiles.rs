@@ -1,6 +1,6 @@
 //! One way to cut a product into tiles, and the shared memory that it takes on Hopper.
 
-use ferrokern_kernels::gemm::sm90::{self, BARRIER_BYTES, BUFFER_BYTES, MAX_STAGES, swapped};
+use ferrokern_kernels::gemm::sm90::{self, BARRIER_BYTES, BUFFER_BYTES, MAX_STAGES};
 use ferrokern_kernels::gemm::{self, Format, Partition, portable};
 use ferrokern_simt::tma::ROW_BYTES;
 use ferrokern_simt::{Kernel, Variant};
@@ -59,8 +59,6 @@ pub struct Tiling {
     pub shared_bytes: u32,
     /// What a block asks L2 for while the previous kernel runs.
     pub prefetched_bytes: u32,
-    /// Whether the weight is `wgmma`'s A operand, so that the rows may be any multiple of 8.
-    pub is_swapped: bool,
 }
 
 impl Tiling {
@@ -85,14 +83,7 @@ impl Tiling {
             // With few rows, memory is the limit and should never idle, but on an H200 twice as much costs up to 18%.
             // With more rows, a larger prefetch would only delay the first stage.
             prefetched_bytes: if shape.rows <= 32 { 64 << 10 } else { 48 << 10 },
-            is_swapped: false,
         }
-    }
-
-    /// A tiling that swaps the operands, in tiles of so many `rows`.
-    pub fn swapped(shape: &Shape, rows: u32, splits: u32) -> Self {
-        let plain = Self::plain(shape, [rows, swapped::WIDTH], splits, Cluster::Single);
-        Self { buffers: 1, shared_bytes: Variant::HOPPER_SHARED_BYTES, is_swapped: true, ..plain }
     }
 
     fn least_buffers(shape: &Shape, width: u32) -> u32 {
@@ -126,32 +117,19 @@ impl Tiling {
         if splits != 1 && !can_split() || !shape.fixed_splits.is_none_or(keeps_to) {
             return false;
         }
-        let is_simple = self.cluster == Cluster::Single && self.atoms == 1;
-        if shape.is_convolution && !(is_simple && self.rows > 16) {
+        let is_plain = self.cluster == Cluster::Single && self.atoms == 1;
+        if shape.is_convolution && !(is_plain && self.rows > 16) {
             return false;
         }
-        let has_whole_steps =
-            (shape.k * shape.element_bytes as usize).is_multiple_of((self.atoms * ROW_BYTES) as usize);
-        if self.is_swapped {
-            // Its activations are rounded unlike those of the other tiles, which batch invariance does not allow.
-            return (shape.family, shape.matrices(), shape.fixed_splits) == (Family::Hopper, 1, None)
-                && shape.is_plain
-                && (!shape.has_addends || splits > 1)
-                && is_simple
-                && (self.width, self.buffers) == (swapped::WIDTH, 1)
-                && (1..=swapped::ROWS).contains(&self.rows)
-                && self.rows.is_multiple_of(swapped::GRAIN)
-                && self.shared_bytes <= shape.shared_bytes
-                && Memory::new(shape, self).stages >= 2;
-        }
         if shape.family != Family::Hopper {
-            return is_simple
+            return is_plain
                 && (self.rows < 128 || matches!(shape.format, Format::Float | Format::I8))
                 && ([16, 64, 128].contains(&self.rows) || shape.is_convolution && self.rows == 96)
-                && (self.width as usize == portable::COLUMNS
-                    || self.is_wide() && shape.is_plain && has_whole_steps && steps > 0);
+                && (self.width as usize == portable::COLUMNS || self.is_wide() && shape.can_be_wide);
         }
         let (mn_major, gated) = (shape.mn_major.contains(&true), shape.gated && splits == 1);
+        let has_whole_steps =
+            (shape.k * shape.element_bytes as usize).is_multiple_of((self.atoms * ROW_BYTES) as usize);
         [64, 128].contains(&self.rows)
             && (1..=2 * self.rows).contains(&self.width)
             && sm90::takes_width(self.width, mn_major)
@@ -238,9 +216,8 @@ impl Memory {
         // The tensor cores read a whole tile's rows from each atom of A, and must stay inside the stage.
         let stage_rows = (tiling.atoms * a_rows + b_rows).max((tiling.atoms - 1) * a_rows + tiling.rows);
         let buffers = if shape.output_bytes == 2 && tiling.splits == 1 { tiling.buffers } else { 0 };
-        let warps = if tiling.is_swapped { swapped::WIDTH / 32 } else { tiling.rows / 16 };
         let (fixed, stage_bytes) =
-            (BARRIER_BYTES + pipelines + warps * buffers * BUFFER_BYTES, stage_rows * ROW_BYTES);
+            (BARRIER_BYTES + pipelines + tiling.rows / 16 * buffers * BUFFER_BYTES, stage_rows * ROW_BYTES);
         let stages = (tiling.shared_bytes.saturating_sub(fixed) / stage_bytes).min(MAX_STAGES);
         Self { a_rows, stages, stage_bytes, bytes: fixed + stages * stage_bytes }
     }

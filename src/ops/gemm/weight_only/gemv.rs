@@ -1,7 +1,7 @@
 //! Plans the product of a few rows with a quantized weight.
 
 use ferrokern_kernels::gemm::weight_only_gemv::{
-    Arrangement, BLOCKS_PER_SM, COLUMNS, Params, SHARE_BYTES, STEP_UNITS, TILE_ROWS, WARPS,
+    Arrangement, BLOCKS_PER_SM, COLUMNS, Params, STEP_UNITS, TILE_ROWS, WARPS, shared_bytes,
 };
 use ferrokern_kernels::gemm::{ARRANGE, Access, Format, Problem, WEIGHT_ONLY_GEMV_8, WEIGHT_ONLY_GEMV_16};
 use ferrokern_kernels::parts::weight::UNIT;
@@ -63,7 +63,7 @@ pub fn launch(call: &Call, launcher: &mut Launcher) -> Result<()> {
     let launch = launcher.blocks_of(kernel, call.kind, 1).with_blocks(blocks).with_threads(warps * LANES);
     let params = Params { input, row_stride: a.row_stride, swaps_halves, weight, epilogue };
     // SAFETY: the problem describes the checked views, and no warp is left without a step.
-    unsafe { launcher.launch(launch.with_shared_bytes(warps * tiles * SHARE_BYTES), &params) }
+    unsafe { launcher.launch(launch.with_shared_bytes(shared_bytes(warps, tiles)), &params) }
 }
 
 /// Queues the copy of the input into scratch memory, and returns its address.

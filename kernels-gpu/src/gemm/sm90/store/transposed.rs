@@ -9,8 +9,9 @@ use ferrokern_simt::{Float, mma, thread};
 
 use super::{Output, choose};
 use crate::gemm::epilogue::Fusion;
-use crate::gemm::schedule::{TileOrigin, Work};
+use crate::gemm::schedule::TileOrigin;
 use crate::parts::fragment::{self, WarpTile};
+use crate::parts::schedule::remaining;
 use crate::parts::tile::SharedTile;
 use crate::parts::vectors::{self, load_bits};
 
@@ -40,10 +41,10 @@ impl<F: Fusion> Output<'_, F> {
         array::from_fn(|second| array::from_fn(|half| load(column(second, half))))
     }
 
-    pub fn finish_transposed<const N: usize>(&self, acc: &WarpTile<N>, biases: Biases, work: Work) {
-        let (epilogue, origin) = (&self.params.epilogue, self.own_part(work.origin));
+    pub fn finish_transposed<const N: usize>(&self, acc: &WarpTile<N>, biases: Biases, origin: TileOrigin) {
+        let (epilogue, origin) = (&self.params.epilogue, self.own_part(origin));
         const { assert!(N == 2 * 5 * PIECE_TILES, "there are branches for five pieces") };
-        let rows = (work.end_row - origin.row) as u32;
+        let rows = remaining(origin.row, epilogue.rows, 4 * N as u32);
         for index in 0..thread::opaque(rows.div_ceil(PIECE_ROWS)) {
             thread::keep_rolled();
             let biased = |piece: usize| -> [Piece; 2] {
@@ -58,56 +59,20 @@ impl<F: Fusion> Output<'_, F> {
                 if thread::opaque(index) & 4 == 0 { choose(index, biased) } else { biased(4) };
             let activated = |piece| epilogue.activate::<F, _>(epilogue.activation, piece, origin);
             let (first, origin) = (activated(first), origin.moved(index * PIECE_ROWS, 0));
-            let rows_left = rows - index * PIECE_ROWS;
-            let pair = |acc: [f32; 4], half: usize| [acc[2 * half], acc[2 * half + 1]];
+            let word = |acc: [f32; 4], half: usize| F::Output::to_word(|i| acc[2 * half + i]);
             if epilogue.gated {
                 let piece = epilogue.gate::<F, _>(first, second);
-                self.store_piece::<2>(|tile, vector| pair(piece[tile], vector), origin, rows_left);
+                self.store_transposed::<2>(|tile, vector| word(piece[tile], vector), origin);
             } else {
                 let pieces = [first, activated(second)];
-                self.store_piece::<4>(
-                    |tile, vector| pair(pieces[vector % 2][tile], vector / 2),
-                    origin,
-                    rows_left,
-                );
+                self.store_transposed::<4>(|tile, vector| word(pieces[vector % 2][tile], vector / 2), origin);
             }
         }
     }
 
-    /// Stores up to so many `rows` of a piece, each of `VECTORS` × 8 columns. `pair(tile, vector)` is this lane's of
-    /// the 8 × 8 matrix whose transpose is those columns of the tile's eight rows.
-    fn store_piece<const VECTORS: usize>(
-        &self,
-        pair: impl Fn(usize, usize) -> [f32; 2],
-        origin: TileOrigin,
-        rows: u32,
-    ) {
-        let epilogue = &self.params.epilogue;
-        if !epilogue.output.is_f32 {
-            let word = |tile: usize, vector: usize| F::Output::to_word(|i| pair(tile, vector)[i]);
-            return self.store_transposed::<VECTORS>(word, origin, rows);
-        }
-        // Each store fills four sectors as it is.
-        let (row, column) = (fragment::column(0), fragment::row(0));
-        let window = epilogue.window::<f32>(&epilogue.output, origin.moved(row, column), 8 * VECTORS as u32);
-        for (tile, i) in (0..2 * PIECE_TILES).map(|index| (index / 2, index % 2)) {
-            let (start, exists) =
-                (window.origin.at((8 * tile + i) * window.row_stride), row + ((8 * tile + i) as u32) < rows);
-            for vector in 0..VECTORS {
-                if exists && (8 * vector as u32) < window.columns {
-                    start.at(8 * vector).store(pair(tile, vector)[i]);
-                }
-            }
-        }
-    }
-
-    /// The same for a 16-bit output, where `word` is the rounded pair.
-    fn store_transposed<const VECTORS: usize>(
-        &self,
-        word: impl Fn(usize, usize) -> u32,
-        origin: TileOrigin,
-        rows: u32,
-    ) {
+    /// Stores a piece whose rows have so many `VECTORS`. `word(tile, vector)` is this lane's of the 8 × 8 matrix whose
+    /// transpose is that vector of the tile's eight rows.
+    fn store_transposed<const VECTORS: usize>(&self, word: impl Fn(usize, usize) -> u32, origin: TileOrigin) {
         let (epilogue, lane, width) = (&self.params.epilogue, fragment::opaque_lane(), VECTORS as u32);
         // The rows lie end to end, which under the swizzle spares both the stores and the loads any bank conflict.
         let place = |index: u32| self.buffers.vector(index / 8, index % 8);
@@ -122,9 +87,10 @@ impl<F: Fusion> Output<'_, F> {
         let staged: [_; VECTORS] = array::from_fn(|pass| place(pass as u32 * LANES + lane).load());
         let origin = origin.moved(lane / width, lane % width * 8);
         let window = epilogue.window::<F::Output>(&epilogue.output, origin, 8);
+        let rows = remaining(origin.row, epilogue.rows, PIECE_ROWS);
         let store_each = |vectorized: bool| {
             for (pass, row) in (0..VECTORS).map(|pass| (pass, pass * LANES as usize / VECTORS)) {
-                let count = if row as u32 + lane / width < rows { window.columns } else { 0 };
+                let count = if (row as u32) < rows { window.columns } else { 0 };
                 vectors::store(window.origin.at(row * window.row_stride), staged[pass], count, vectorized);
             }
         };
