@@ -53,7 +53,7 @@ fn check<O: Float, P: Op<O, 2> + Debug>(
 /// The small cases are split, unsplit, and ragged along every axis.
 fn linear<T: Float>(rig: &Rig) -> Outcome {
     let rig = &rig.batch_invariant()?;
-    for [m, n, k] in rig.cases(&[[70, 16, 4096], [70, 520, 512], [20, 38, 1001]], &LARGE) {
+    for [m, n, k] in rig.cases(&[[70, 16, 12288], [70, 520, 512], [20, 38, 1001]], &LARGE) {
         let (x, weight) = (rig.random::<T, 2>([m, k], PACKED), rig.random([n, k], PACKED));
         let (bias, residual) = (rig.random([n], PACKED), rig.random([m, n / 2], PACKED));
         let plain = |rows| Ok(Linear::new(x.view().slice(0, rows)?, &weight));
