@@ -2,10 +2,9 @@
 
 use ferrokern_kernels::conv::{I8_NAIVE, NAIVE, Params};
 use ferrokern_kernels::parts::divisor::Divisor;
-use ferrokern_kernels::parts::image::Items;
+use ferrokern_kernels::parts::image::{Geometry, Image, Items};
 
 use super::{Conv2d, depthwise};
-use crate::error::Argument;
 use crate::ops::gemm::convolution::Implicit;
 use crate::ops::image::{self, image};
 use crate::ops::{Launcher, axes, slow_path};
@@ -43,19 +42,43 @@ pub fn tuned<T: Float, E: Element, O: Element>(
     if size_of::<T>() == 2 && is_depthwise && depthwise::takes(rows * columns) {
         return depthwise::launch(op, params, output, launcher);
     }
-    match Implicit::new::<T, E>(&params, output.shape()) {
+    let shape @ [.., width, filters] = output.shape();
+    match Implicit::new::<T, E>(&params, shape) {
         Some(implicit) => implicit.launch(launcher),
-        // Its sums have another order than the direct kernel's, and whether it is taken can depend on the batch.
-        None if launcher.is_batch_invariant && size_of::<E>() == 2 && channels > 0 => {
-            let expected = "under batch invariance, pixels that lie evenly apart in it and in the residual, and \
-                            contiguous filters";
-            Err(Argument("Conv2d", "output").bad_strides(&output.strides(), expected))
+        // The direct kernel's sums have another order, so it may take only what it would in any batch.
+        None if launcher.is_batch_invariant
+            && size_of::<E>() == 2
+            && Implicit::new::<T, E>(&params, [1, 1, width, filters]).is_some() =>
+        {
+            in_halves::<T, E>(params, shape, launcher)
         }
         None => {
             launcher.slow_if(true, &slow_path::DIRECT_CONVOLUTION);
             naive::<T, E>(&params, launcher)
         }
     }
+}
+
+/// Halves the images of an output of this `shape`, and then its rows, until the implicit GEMM takes them. It must take
+/// one row.
+fn in_halves<T: Float, E: Element>(params: Params, shape: [usize; 4], launcher: &mut Launcher) -> Result<()> {
+    if let Some(implicit) = Implicit::new::<T, E>(&params, shape) {
+        return implicit.launch(launcher);
+    }
+    let axis = usize::from(shape[0] == 1);
+    let (half, mut rest, mut shapes) = (shape[axis] / 2, params, [shape; 2]);
+    (shapes[0][axis], shapes[1][axis]) = (half, shape[axis] - half);
+    let advance = |image: &mut Image| image.address.0 += (half * image.strides[axis] * size_of::<E>()) as u64;
+    [&mut rest.output, &mut rest.residual].into_iter().filter(|it| it.address.is_some()).for_each(advance);
+    if axis == 0 {
+        advance(&mut rest.input);
+    } else {
+        // Coordinates wrap, so the later rows' windows start after a negative padding.
+        let Geometry { stride, padding, .. } = &mut rest.geometry;
+        padding[0] = padding[0].wrapping_sub(half as u32 * stride[0]);
+    }
+    in_halves::<T, E>(params, shapes[0], launcher)?;
+    in_halves::<T, E>(rest, shapes[1], launcher)
 }
 
 pub fn naive<T: Float, E>(params: &Params, launcher: &mut Launcher) -> Result<()> {

@@ -22,6 +22,7 @@ pub fn register(suite: &mut Suite) {
     suite.add("a_slice_of_channels_as_the_output", a_slice_of_channels_as_the_output);
     suite.add("nan_stays_in_its_windows", nan_stays_in_its_windows);
     suite.add("an_image_has_the_same_bits_in_any_batch", an_image_has_the_same_bits_in_any_batch);
+    suite.add("uneven_pixels_keep_batch_invariance", uneven_pixels_keep_batch_invariance);
     suite.add("int8_has_the_same_bits_in_any_tiling", int8_has_the_same_bits_in_any_tiling);
     suite.add_where("usual_layers_take_tuned_kernels", Place::simulator, usual_layers_take_tuned_kernels);
     suite.add("bad_convolutions", bad_convolutions);
@@ -264,8 +265,30 @@ fn an_image_has_the_same_bits_in_any_batch(rig: &Rig) -> Outcome {
     let all = rig.check(&Conv2d::new(&x, &filters).padding([1, 1]), [9, 4, 4, 32], PACKED)?;
     let last = Conv2d::new(x.view().slice(0, 8..)?, &filters).padding([1, 1]);
     assert!(bits(&rig.check(&last, [1, 4, 4, 32], PACKED)?) == bits(&all[8 * 512..]));
-    assert_refused(last.plan(&rig.blank([1, 4, 4, 32], Placement::STRIDED)), "Layout", &["batch invariance"]);
     Ok(())
+}
+
+fn uneven_pixels_keep_batch_invariance(rig: &Rig) -> Outcome {
+    let rig = &rig.batch_invariant()?;
+    let case = Case { padding: [[3, 1], [2, 1]], ..Case::usual([3, 7, 4], [1, 128, 32], 3, 2) };
+    let [x, filters] = case.shapes().map(|shape| random::<bf16, 4>(rig, shape, PACKED));
+    let op = case.shaped(Conv2d::new(&x, &filters));
+    let shape @ [images, height, ..] = op.output_shape()?;
+    // A gap after each image, and then one after each row.
+    for (axis, launches) in [(1, images), (2, images * height)] {
+        let mut larger = shape;
+        larger[axis] += 1;
+        let residual = random::<bf16, 4>(rig, larger, PACKED);
+        let uneven = residual.view().slice(axis, ..shape[axis])?;
+        let even = rig.stream.upload(&rig.stream.download(uneven)?, shape)?;
+        let expected = rig.check(&op.residual(&even), shape, PACKED)?;
+        assert_eq!(op.residual(uneven).plan(&even)?.launches.len(), launches);
+        assert!(bits(&rig.check(&op.residual(uneven), shape, PACKED)?) == bits(&expected));
+        assert!(bits(&rig.check(&op.residual(&even), shape, Placement::RAGGED)?) == bits(&expected));
+    }
+    // These take the direct kernel in any batch.
+    let filters = random::<bf16, 4>(rig, case.shapes()[1], Placement::STRIDED);
+    rig.check(&case.shaped(Conv2d::new(&x, &filters)), shape, PACKED).map(drop)
 }
 
 /// Batch invariance leaves the tiling of INT8 free.
