@@ -6,7 +6,7 @@ use proptest::prelude::*;
 
 use super::{FLOAT, FP8, Kind, PACKED, Q4_0, Weights, columns_for_panels, starts};
 use crate::quantized::checkpoints::{Checkpoint, Format, awkward_k, formats};
-use crate::support::{Outcome, Placement, Rig, Suite, bits, huge};
+use crate::support::{Outcome, Placement, Rig, Suite, assert_refused, bits, huge};
 
 pub fn register(suite: &mut Suite) {
     for_floats!(suite, any_grouped_product; f16 bf16);
@@ -158,9 +158,14 @@ fn experts_hold_the_values_of_their_parts(rig: &Rig) -> Outcome {
             .chunks(2)
             .map(|parts| QuantizedWeight::<f16>::load(&rig.stream, parts)?.dequantize(&rig.stream));
         assert_eq!(experts.shape(), [3, 19, 256]);
-        assert!(
-            bits(&experts.dequantize(&rig.stream)?) == bits(&apart.collect::<Result<Vec<_>, _>>()?.concat())
-        );
+        let (expected, each) =
+            (apart.collect::<Result<Vec<_>, _>>()?.concat(), Vec::from_iter(stored.chunks(2)));
+        assert!(bits(&experts.dequantize(&rig.stream)?) == bits(&expected));
+
+        let mut grown = QuantizedExperts::<f16>::with_capacity(&rig.stream, 4, &each[..1])?;
+        grown.extend(&rig.stream, &each[1..])?;
+        assert_refused(grown.extend(&rig.stream, &each[1..]), "Shape", &["extend", "room"]);
+        assert!(bits(&grown.dequantize(&rig.stream)?) == bits(&expected));
     }
     Ok(())
 }

@@ -12,6 +12,8 @@ use crate::{Error, Result};
 
 /// The rows and the columns that share a scale in a product of FP8 operands.
 const FP8_BLOCK: usize = 128;
+/// The stored bytes of the experts that are read together. They have enough rows to keep all cores repacking.
+const BATCH_BYTES: u64 = 32 << 20;
 
 /// The tensors of one matrix, whose types and shapes have been checked.
 pub struct QuantizedMatrix {
@@ -58,17 +60,26 @@ impl QuantizedMatrix {
         Ok(parts.array_windows().all(|[a, b]| format(a) == format(b)) && !orders.contains(&false))
     }
 
-    /// Those experts' weights.
+    /// Those experts' weights. The host holds one batch of them at a time.
     pub fn load_experts<T: Float>(
         stream: &Stream,
         parts: &[Self],
         each: usize,
     ) -> Result<QuantizedExperts<T>> {
-        let contents = parts.iter().map(Self::read).collect::<Result<Vec<_>>>()?;
-        let stored =
-            Vec::from_iter(parts.iter().zip(&contents).map(|(part, contents)| part.stored(contents)));
-        QuantizedExperts::load(stream, &Vec::from_iter(stored.chunks(each)))
-            .map_err(|cause| Self::refused(parts, cause))
+        let expert_bytes = parts[..each].iter().map(Self::size).sum::<u64>();
+        let mut all = None::<QuantizedExperts<T>>;
+        for batch in parts.chunks(each * (BATCH_BYTES / expert_bytes.max(1)).max(1) as usize) {
+            let contents = batch.iter().map(Self::read).collect::<Result<Vec<_>>>()?;
+            let stored =
+                Vec::from_iter(batch.iter().zip(&contents).map(|(part, contents)| part.stored(contents)));
+            let experts = Vec::from_iter(stored.chunks(each));
+            let extended = match all {
+                Some(mut all) => all.extend(stream, &experts).map(|()| all),
+                None => QuantizedExperts::with_capacity(stream, parts.len() / each, &experts),
+            };
+            all = Some(extended.map_err(|cause| Self::refused(batch, cause))?);
+        }
+        Ok(all.expect("there is an expert"))
     }
 
     /// Whether it is FP8 in the blocks that a product with an FP8 input takes.

@@ -14,8 +14,6 @@ use crate::error::Argument;
 use crate::ops::axes::optional;
 use crate::{Error, Float, Result, Stream, Tensor};
 
-const CALL: &str = "QuantizedExperts::load";
-
 /// A [`QuantizedWeight`] of `[N, K]` for each expert, all in one format: see
 /// [`ExpertWeights::quantized`](crate::ExpertWeights::quantized).
 pub struct QuantizedExperts<T> {
@@ -24,7 +22,24 @@ pub struct QuantizedExperts<T> {
     /// Under act-order, each expert's order of columns.
     orders: Option<Tensor<i32, 2>>,
     shape: [usize; 3],
+    /// The experts that there is room for.
+    capacity: usize,
     element: PhantomData<T>,
+}
+
+/// Checks `experts`, for so many of which there is `room`.
+fn stacks<'a, 'b: 'a>(
+    call: &'static str,
+    experts: &'a [impl AsRef<[StoredWeight<'b>]>],
+    room: usize,
+) -> Result<Vec<Stack<'a>>> {
+    let (argument, count) = (Argument(call, "experts"), experts.len());
+    if !(1..=MAX_GROUPS).contains(&count) || experts.iter().any(|it| it.as_ref().is_empty()) {
+        return Err(argument.bad_shape(&[count], format!("1 to {MAX_GROUPS}, each with a part")));
+    } else if count > room {
+        return Err(argument.bad_shape(&[count], format!("at most the {room} that there is room for")));
+    }
+    experts.iter().map(|it| Stack::new(call, it.as_ref())).collect()
 }
 
 impl<T: Float> QuantizedExperts<T> {
@@ -33,20 +48,57 @@ impl<T: Float> QuantizedExperts<T> {
     ///
     /// All have one shape, format and size of group. Under act-order each expert has its own order.
     pub fn load<'a>(stream: &Stream, experts: &[impl AsRef<[StoredWeight<'a>]>]) -> Result<Self> {
-        QuantizedWeight::<T>::require_half(CALL)?;
-        let argument = Argument(CALL, "experts");
-        if !(1..=MAX_GROUPS).contains(&experts.len()) || experts.iter().any(|it| it.as_ref().is_empty()) {
-            return Err(argument.bad_shape(&[experts.len()], format!("1 to {MAX_GROUPS}, each with a part")));
+        Self::start("QuantizedExperts::load", stream, experts.len(), experts)
+    }
+
+    /// Loads the first `experts`, with room for `capacity` in all. [`extend`](Self::extend) adds the others, so that the
+    /// host need not hold them all at once.
+    pub fn with_capacity<'a>(
+        stream: &Stream,
+        capacity: usize,
+        experts: &[impl AsRef<[StoredWeight<'a>]>],
+    ) -> Result<Self> {
+        Self::start("QuantizedExperts::with_capacity", stream, capacity, experts)
+    }
+
+    /// Loads further `experts`, for which there must be room. After an error it has the experts that it had before.
+    pub fn extend<'a>(&mut self, stream: &Stream, experts: &[impl AsRef<[StoredWeight<'a>]>]) -> Result<()> {
+        const CALL: &str = "QuantizedExperts::extend";
+        let stacks = stacks(CALL, experts, self.capacity - self.shape[0])?;
+        self.append(CALL, stream, &stacks, experts)
+    }
+
+    fn start<'a>(
+        call: &'static str,
+        stream: &Stream,
+        capacity: usize,
+        experts: &[impl AsRef<[StoredWeight<'a>]>],
+    ) -> Result<Self> {
+        QuantizedWeight::<T>::require_half(call)?;
+        let stacks = stacks(call, experts, capacity)?;
+        let ([n, k], reader) = (stacks[0].shape, &*stacks[0].readers[0]);
+        let rows = n.next_multiple_of(FINE_ROWS).saturating_mul(capacity);
+        if capacity > MAX_GROUPS || rows > MOST_ROWS {
+            let expected = format!("up to {MAX_GROUPS}, with up to 2²⁹ rows in all");
+            return Err(Argument(call, "experts").bad_shape(&[capacity, n, k], expected));
         }
-        let stacks = experts.iter().map(|it| Stack::new(CALL, it.as_ref())).collect::<Result<Vec<_>>>()?;
-        let (shape @ [n, k], encoding) = (stacks[0].shape, stacks[0].readers[0].encoding());
-        let (padded, mut sources) = (n.next_multiple_of(FINE_ROWS), Vec::<Source>::new());
-        if padded * experts.len() > MOST_ROWS {
-            return Err(argument.bad_shape(&[experts.len(), n, k], "up to 2²⁹ rows in all"));
-        }
-        for (index, (stack, parts)) in stacks.iter().zip(experts).enumerate() {
-            argument.require_shape(&stack.shape, &shape, ("experts[0]", &shape))?;
-            if stack.readers.iter().any(|reader| reader.encoding() != encoding) {
+        let planes = Planes::zeros(stream, reader, rows, k.div_ceil(UNIT))?;
+        let mut all = Self { planes, orders: None, shape: [0, n, k], capacity, element: PhantomData };
+        all.append(call, stream, &stacks, experts).map(|()| all)
+    }
+
+    fn append<'a>(
+        &mut self,
+        call: &'static str,
+        stream: &Stream,
+        stacks: &[Stack],
+        experts: &[impl AsRef<[StoredWeight<'a>]>],
+    ) -> Result<()> {
+        let (argument, [loaded, n, k]) = (Argument(call, "experts"), self.shape);
+        let mut sources = Vec::<Source>::new();
+        for (index, (stack, parts)) in (loaded..).zip(stacks.iter().zip(experts)) {
+            argument.require_shape(&stack.shape, &[n, k], ("experts[0]", &[n, k]))?;
+            if stack.readers.iter().any(|reader| reader.encoding() != self.planes.encoding()) {
                 let got = format!("another format or size of group in expert {index} than in the first part");
                 return Err(Error::Value(argument.has(got, "the same in every part of every expert")));
             }
@@ -55,20 +107,20 @@ impl<T: Float> QuantizedExperts<T> {
             );
             // Any row will do as padding.
             let filler = sources.iter().rfind(|(_, rows)| *rows > 0).map(|&(reader, _)| (reader, 1));
-            sources.extend(iter::repeat_n(filler, padded - n).flatten());
+            sources.extend(iter::repeat_n(filler, self.rows_apart() - n).flatten());
         }
+        self.planes.fill(stream, loaded * self.rows_apart(), &sources)?;
         let orders = Vec::from_iter(stacks.iter().map(|stack| stack.readers[0].order()));
-        let upload = || {
-            let columns =
-                |order: &Option<&[i32]>| order.map_or_else(|| (0..k as i32).collect(), <[i32]>::to_vec);
-            stream.upload(&Vec::from_iter(orders.iter().flat_map(columns)), [experts.len(), k])
-        };
-        Ok(Self {
-            planes: Planes::new(stream, &sources, k.div_ceil(UNIT))?,
-            orders: orders.iter().any(Option::is_some).then(upload).transpose()?,
-            shape: [experts.len(), n, k],
-            element: PhantomData,
-        })
+        let columns = |order: &Option<&[i32]>| order.map_or_else(|| (0..k as i32).collect(), <[i32]>::to_vec);
+        if self.orders.is_none() && orders.iter().any(Option::is_some) {
+            self.orders = Some(stream.upload(&columns(&None).repeat(self.capacity), [self.capacity, k])?);
+        }
+        if let Some(all) = &mut self.orders {
+            let own = all.view_mut().slice(0, loaded..loaded + stacks.len())?;
+            stream.write(own, &Vec::from_iter(orders.iter().flat_map(columns)))?;
+        }
+        self.shape[0] += stacks.len();
+        Ok(())
     }
 
     /// `[experts, N, K]`.
@@ -90,7 +142,7 @@ impl<T: Float> QuantizedExperts<T> {
         self.planes.decode(stream, |unit: [T; UNIT]| {
             let (line, first) = (units / k.div_ceil(UNIT), units % k.div_ceil(UNIT) * UNIT);
             let (expert, row) = (line / self.rows_apart(), line % self.rows_apart());
-            for (packed, value) in (first..k).zip(unit).filter(|_| row < n) {
+            for (packed, value) in (first..k).zip(unit).filter(|_| expert < experts && row < n) {
                 let column = orders.as_ref().map_or(packed, |orders| orders[expert * k + packed] as usize);
                 values[(expert * n + row) * k + column] = value;
             }

@@ -58,11 +58,15 @@ impl Layout {
         [low * units, high * units, usize::from(self.encoding.scaling.planes()[1]) * units / 2]
     }
 
+    /// The coarse plane has a line for each group, with a word for each row.
+    fn coarse_lines(&self) -> usize {
+        usize::from(self.encoding.scaling.planes()[0]) * self.units.div_ceil(self.group_units)
+    }
+
     /// The first word of the low, the high, the fine and the coarse plane, and the end.
     fn starts(&self) -> [usize; 5] {
         let ([low, high, fine], mut end) = (self.words_of(self.stride()), 0);
-        let groups = usize::from(self.encoding.scaling.planes()[0]) * self.units.div_ceil(self.group_units);
-        [0, low, high, fine, groups * self.stride()].map(|words| {
+        [0, low, high, fine, self.coarse_lines() * self.stride()].map(|words| {
             end += words;
             end
         })
@@ -142,25 +146,46 @@ fn locate<'a>(mut sources: &[Source<'a>], mut row: usize) -> (&'a dyn Reader, us
 impl Planes {
     /// Stacks `sources`, of which there are some, and which share their encoding and their `units` a row.
     pub fn new(stream: &Stream, sources: &[Source], units: usize) -> Result<Self> {
-        let ((encoding, group_units), rows) = (sources[0].0.encoding(), sources.iter().map(|it| it.1).sum());
+        let mut planes = Self::zeros(stream, sources[0].0, sources.iter().map(|it| it.1).sum(), units)?;
+        planes.fill(stream, 0, sources).map(|()| planes)
+    }
+
+    /// Room for so many `rows` in the encoding of `reader`.
+    pub fn zeros(stream: &Stream, reader: &dyn Reader, rows: usize, units: usize) -> Result<Self> {
+        let (encoding, group_units) = reader.encoding();
         let layout = Layout { encoding, rows, units, group_units };
-        let starts = layout.starts();
-        let words = Mutex::new(stream.zeros([starts[4]])?);
-        let write = |start: usize, data: &[u32]| {
+        Ok(Self { words: stream.zeros([layout.starts()[4]])?, layout })
+    }
+
+    /// As a reader gives it.
+    pub fn encoding(&self) -> (Encoding, usize) {
+        (self.layout.encoding, self.layout.group_units)
+    }
+
+    /// Stacks `sources` from the `first` row on, which is a multiple of [`FINE_ROWS`].
+    pub fn fill(&mut self, stream: &Stream, first: usize, sources: &[Source]) -> Result<()> {
+        let (whole, starts) = (self.layout, self.layout.starts());
+        let own @ Layout { rows, units, .. } = Layout { rows: sources.iter().map(|it| it.1).sum(), ..whole };
+        let words = Mutex::new(&mut self.words);
+        let write = |plane: usize, row: usize, data: &[u32]| {
+            let start = starts[plane] + whole.words_of(first + row)[plane];
             let mut words = words.lock().expect("a write does not panic");
             stream.write(words.view_mut().slice(0, start..start + data.len())?, cast_slice(data))
         };
-        let mut scales = vec![0u32; starts[4] - starts[2]];
-        let blocks = if units > 0 { layout.blocks(&mut scales) } else { Vec::new() };
+        let mut scales = vec![0u32; own.starts()[4] - own.starts()[2]];
+        let blocks = if units > 0 { own.blocks(&mut scales) } else { Vec::new() };
         // Each core uploads its blocks from the same buffers, which bounds the host's memory and spares it page faults.
         parallel::try_for_each(blocks, rows * units * UNIT, |buffers: &mut Buffers, block| {
-            let before = layout.words_of(block.first);
-            layout.repack(sources, block, buffers);
+            let row = block.first;
+            own.repack(sources, block, buffers);
             let mut planes = buffers.iter().enumerate().filter(|(_, data)| !data.is_empty());
-            planes.try_for_each(|(plane, data)| write(starts[plane] + before[plane], data))
+            planes.try_for_each(|(plane, data)| write(plane, row, data))
         })?;
-        write(starts[2], &scales)?;
-        Ok(Self { words: words.into_inner().expect("a write does not panic"), layout })
+        let (fine, coarse) = scales.split_at(own.words_of(own.stride())[2]);
+        write(2, 0, fine)?;
+        let lines =
+            self.words.view_mut().slice(0, starts[3]..)?.reshape([whole.coarse_lines(), whole.stride()])?;
+        stream.write(lines.slice(1, first..first + own.stride())?, cast_slice(coarse))
     }
 
     pub fn on_device(&self) -> Part {

@@ -46,9 +46,8 @@ fn a_vector_must_be_floats() {
     assert_fails!(load::<f16>(&file.save()), Unsupported, "edited.gguf", name, "Q8_0", "F32, F16 or BF16");
 }
 
-/// The library repacks a table of this size in one batch. Its values in 16 bits would take 2.4 times its bytes.
 #[test]
-fn the_host_holds_a_table_only_as_it_is_stored_and_as_it_is_repacked() {
+fn the_host_holds_a_table_only_as_it_is_stored() {
     const ROWS: u64 = 80_000;
     let mut file = Edited::new(BLOCKS).set("llama.vocab_size", U32(ROWS as u32));
     file.tensors.retain(|tensor| tensor.name != "output.weight");
@@ -59,7 +58,27 @@ fn the_host_holds_a_table_only_as_it_is_stored_and_as_it_is_repacked() {
     let path = file.save();
     let (loaded, peak) = heap::peak(|| load::<bf16>(&path));
     loaded.unwrap();
-    assert!((len..len * 5 / 2).contains(&peak), "loading a table of {len} bytes took {peak}");
+    assert!((len..len * 3 / 2).contains(&peak), "loading a table of {len} bytes took {peak}");
+}
+
+#[test]
+fn the_host_holds_only_a_batch_of_a_layers_experts() {
+    const ROWS: u64 = 1 << 18;
+    let mut file = Edited::new("qwen3-moe.gguf").set("qwen3moe.expert_feed_forward_length", U32(ROWS as u32));
+    // Four experts of 32 columns, in Q8_0.
+    let len = 4 * 34 * ROWS as usize;
+    for tensor in file.tensors.iter_mut().filter(|tensor| tensor.name.contains("_exps")) {
+        let start = file.data.len().next_multiple_of(32);
+        (tensor.dimensions[usize::from(!tensor.name.contains("down"))], tensor.offset) = (ROWS, start as u64);
+        file.data.resize(start + len, 0);
+    }
+    let path = file.save();
+    let (loaded, peak) = heap::peak(|| load::<bf16>(&path));
+    loaded.unwrap();
+    assert!(
+        (len / 2..len * 7 / 4).contains(&peak),
+        "loading gates and values of {len} bytes each took {peak}"
+    );
 }
 
 /// Twice the heads and the feed-forward columns. Each matrix is followed by its own rows in reverse.
