@@ -69,9 +69,11 @@ fn tensors(path: &Path) -> Result<Vec<Stored>> {
         .map_err(|cause| malformed(format!("its header is invalid: {cause}")))?;
     let data_start = HEADER_START + header_bytes;
     if data_start.checked_add(header.data_len() as u64) != Some(size) {
-        let cause =
-            format!("it is truncated or padded: its {size} bytes are not the size that its header gives");
-        return Err(malformed(cause));
+        let ends = header.tensors().into_iter().map(|(name, info)| (info.data_offsets.1 as u64, name));
+        return Err(malformed(match ends.filter(|(end, _)| *end > size - data_start).min() {
+            Some((_, name)) => format!("it is truncated: its {size} bytes end before tensor {name} does"),
+            None => format!("it is padded: its {size} bytes go on after its last tensor"),
+        }));
     }
     let path = Arc::<Path>::from(path);
     let stored = |(name, info): (_, &TensorInfo)| Stored {

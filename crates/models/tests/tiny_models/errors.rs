@@ -54,6 +54,13 @@ fn a_truncated_checkpoint() {
         model.write("model.safetensors", &whole[..length]);
         assert_fails!(model.load(), Malformed, "model.safetensors", "truncated");
     }
+    let (header_bytes, header) = safetensors::SafeTensors::read_metadata(&whole).unwrap();
+    for (name, info) in header.tensors() {
+        model.write("model.safetensors", &whole[..8 + header_bytes + info.data_offsets.1 - 1]);
+        assert_fails!(model.load(), Malformed, "model.safetensors", &format!("tensor {name} "));
+    }
+    model.write("model.safetensors", [&whole[..], &[0]].concat());
+    assert_fails!(model.load(), Malformed, "model.safetensors", "padded");
 }
 
 #[test]

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::fs;
 
+use bytemuck::pod_read_unaligned;
 use ferrokern::{Arch, Float, bf16, f16};
 use ferrokern_models::{Error, Result};
 use safetensors::tensor::TensorView;
@@ -11,6 +12,7 @@ use serde_json::{Value, json};
 
 use super::fixtures::{path, quantized_logits_of};
 use super::forward::{error_from, logits_at, tolerance};
+use super::parallel::parallel_logits;
 use super::{load, with_tokenizer};
 use crate::errors::assert_fails;
 use crate::heap;
@@ -237,6 +239,42 @@ fn a_tensor_that_does_not_fit_its_scheme() {
     assert_fails!(unconfigured.load(), Unsupported, FILE, "q_proj.weight", "I8");
 }
 
+/// The fixture is widened, so that each rank gets whole blocks, as in the published model.
+#[test]
+fn two_ranks_give_a_block_scaled_deepseek_the_logits_of_one() {
+    let (mut model, mut random) = (Edited::new("../experts/deepseek-v3-fp8"), fastrand::Rng::with_seed(3));
+    for setting in ["qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim", "head_dim"] {
+        model.model.set("config.json", setting, 64);
+    }
+    model.model.set("config.json", "qk_head_dim", 128);
+    model.model.set("config.json", "moe_intermediate_size", 256);
+    let shapes = [
+        ("q_b_proj", [512usize, 24]),
+        ("kv_a_proj", [104, 32]),
+        ("kv_b_proj", [512, 40]),
+        ("o_proj", [32, 256]),
+        ("gate_proj", [256, 32]),
+        ("up_proj", [256, 32]),
+        ("down_proj", [32, 256]),
+    ];
+    for (name, Raw { dtype, shape, bytes }) in &mut model.tensors {
+        let Some((_, wide)) = shapes.iter().find(|(module, _)| name.contains(module)) else { continue };
+        *shape = wide.map(|len| if *dtype == Dtype::F32 { len.div_ceil(128) } else { len }).to_vec();
+        let draw = |_| match dtype {
+            Dtype::F32 => {
+                (pod_read_unaligned::<f32>(&bytes[..4]) * (0.25 + random.f32())).to_le_bytes().to_vec()
+            }
+            _ => vec![bytes[random.usize(..bytes.len())]],
+        };
+        *bytes = (0..shape[0] * shape[1]).flat_map(draw).collect();
+    }
+    let widen = |row: Vec<f32>| row.into_iter().map(f64::from).collect();
+    let one = Vec::from_iter(model.logits::<f16>(Arch::Sm80).into_iter().map(widen));
+    let error = error_from(&parallel_logits::<f16>(model.save().folder(), None, 2).unwrap(), &one);
+    // Another order of a sum can round an expert's input to the next FP8 value.
+    assert!(error < 0.02, "off by {error}");
+}
+
 #[test]
 fn any_damage_loads_or_is_refused_by_name_in_little_memory() {
     const DTYPES: [Dtype; 7] =
@@ -250,7 +288,7 @@ fn any_damage_loads_or_is_refused_by_name_in_little_memory() {
         let Raw { dtype, shape, bytes } = model.tensors.get_mut(&name).unwrap();
         let (axis, at) = (random.usize(..shape.len()), random.usize(..bytes.len()));
         let (size, extreme) = (random.choice(sizes).unwrap(), random.choice(&extremes).unwrap().clone());
-        let damage = random.u8(..6);
+        let damage = random.u8(..8);
         match damage {
             0 => *dtype = random.choice(DTYPES).unwrap(),
             1 => shape[axis] = random.usize(..70),
@@ -260,7 +298,7 @@ fn any_damage_loads_or_is_refused_by_name_in_little_memory() {
         bytes.resize(shape.iter().product::<usize>() * dtype.bitsize() / 8, 0);
         let is_compressed = ["packed", "int8", "float8"].iter().any(|it| format.starts_with(it));
         match (damage, size) {
-            (0..3, _) => {}
+            (0..3 | 6.., _) => {}
             (3, _) => drop(model.tensors.remove(&name)),
             (_, "bits") if is_compressed => model = model.set(&format!("{WEIGHTS}.num_bits"), extreme),
             (_, "group_size") if is_compressed => {
@@ -271,6 +309,14 @@ fn any_damage_loads_or_is_refused_by_name_in_little_memory() {
             _ => model.model.set("config.json", size, extreme),
         }
         let saved = model.save();
+        let mut file = fs::read(saved.path(FILE)).unwrap();
+        let header_end = 8 + u64::from_le_bytes(file[..8].try_into().unwrap()) as usize;
+        match damage {
+            6 => file[random.usize(8..header_end)] ^= 1 << random.u8(..8),
+            7 => file.truncate(random.usize(..file.len())),
+            _ => {}
+        }
+        saved.write(FILE, file);
         let (outcome, peak) = heap::peak(|| load::<f16>(saved));
         assert!(peak < 8 << 20, "case {case} of {format} took {peak} bytes");
         match outcome.map_err(|error| error.to_string()) {
