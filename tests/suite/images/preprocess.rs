@@ -9,6 +9,7 @@ use crate::support::{Outcome, Placement, Rig, Samples, Suite, assert_all};
 pub fn register(suite: &mut Suite) {
     for_floats!(suite, any_preprocessing; f16 f32 i8);
     suite.add("a_letterbox_is_centred", a_letterbox_is_centred);
+    suite.add("nv12_takes_another_matrix", nv12_takes_another_matrix);
     suite.add("a_large_frame", a_large_frame);
     suite.add("a_mapped_frame_is_refilled_between_replays", a_mapped_frame_is_refilled_between_replays);
     suite.add("bad_preprocessing", bad_preprocessing);
@@ -53,6 +54,15 @@ fn a_letterbox_is_centred(rig: &Rig) -> Outcome {
     let first_column: Vec<i8> = rig.check(&op, [1, 5, 4, 3], PACKED)?.into_iter().step_by(12).collect();
     assert_eq!(first_column, [114, 0, 0, 114, 114]);
     Ok(())
+}
+
+fn nv12_takes_another_matrix(rig: &Rig) -> Outcome {
+    let (luma, chroma) =
+        (rig.stream.upload(&[10; 4], [1, 2, 2, 1])?, rig.stream.upload(&[20, 30], [1, 1, 1, 2])?);
+    let op = Preprocess::nv12(&luma, &chroma).normalize([0.0; 3], [1.0 / 255.0; 3]);
+    let matrix = [[0.0, 0.0, 1.0, 0.0], [2.0, 0.0, 0.0, 5.0], [1.0, 3.0, 0.0, 0.0]];
+    assert_eq!(rig.check::<i8, 4>(&op.matrix(matrix), [1, 1, 1, 3], PACKED)?, [30, 25, 70]);
+    rig.refuses::<f16, 4>(&op.matrix([[f32::NAN; 4]; 3]), [1, 1, 1, 3], "Value", &["`matrix`"])
 }
 
 fn a_large_frame(rig: &Rig) -> Outcome {
