@@ -88,7 +88,12 @@ impl<T: Float, S: NormStatistic> RowOp<T> for Quantizing<'_, S> {
 }
 
 fn held<T: Float, S: NormStatistic>(params: &Params) {
-    plain::run::<T, _, VECTORS>(&params.norm.rows, &Quantizing::<S>(Norm::from(&params.norm), params), 0)
+    plain::run::<T, _, VECTORS>(
+        &params.norm.rows,
+        &Quantizing::<S>(Norm::from(&params.norm), params),
+        0,
+        false,
+    )
 }
 
 /// A thread block takes each row and reads it again for each statistic, and then a warp finds each scale.

@@ -45,7 +45,7 @@ mod layer {
 
     crate::parts::row_op::row_kernels! {
         Params, Norm<Moments>, VECTORS,
-        layer_norm, layer_norm_peeled, layer_norm_flat,
+        layer_norm, layer_norm_peeled, layer_norm_spread, layer_norm_flat,
         layer_norm_short, layer_norm_long, layer_norm_clustered, layer_norm_clustered_vectorized
     }
 }
@@ -59,7 +59,7 @@ mod rms {
 
     crate::parts::row_op::row_kernels! {
         Params, Norm<Squares>, VECTORS,
-        rms_norm, rms_norm_peeled, rms_norm_flat,
+        rms_norm, rms_norm_peeled, rms_norm_spread, rms_norm_flat,
         rms_norm_short, rms_norm_long, rms_norm_clustered, rms_norm_clustered_vectorized
     }
 }

@@ -60,7 +60,7 @@ impl<T: Float> RowOp<T> for Params {
 kernels! {
     /// For vectorized rows.
     pub static KERNEL: Params = quantize_rows<T in [f16, bf16, f32]> {
-        body: |params| plain::run::<T, _, VECTORS>(&params.rows, params, 0), targets: Both, threads: LONG_THREADS,
+        body: |params| plain::run::<T, _, VECTORS>(&params.rows, params, 0, false), targets: Both, threads: LONG_THREADS,
         blocks_per_sm: 2, shared_bytes: RowParams::PLAIN_SHARED_BYTES,
     }
 }

@@ -20,7 +20,7 @@ pub const fn vectors<T>() -> usize {
 
 crate::parts::row_op::row_kernels! {
     Params, Softmax, { vectors::<T>() },
-    softmax, softmax_peeled, softmax_flat,
+    softmax, softmax_peeled, softmax_spread, softmax_flat,
     softmax_short, softmax_long, softmax_clustered, softmax_clustered_vectorized
 }
 

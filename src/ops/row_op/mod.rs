@@ -3,7 +3,9 @@
 mod mapping;
 mod shift;
 
-use ferrokern_kernels::parts::row_op::{RowKernels, RowParams, ThreadMapping, flat, persistent};
+use ferrokern_kernels::parts::row_op::{
+    MAX_CLUSTER, RowKernels, RowParams, SHORT_THREADS, ThreadMapping, flat, persistent, plain,
+};
 use ferrokern_kernels::parts::rows::Rows;
 use ferrokern_simt::{Address, Kernel};
 use mapping::{Persistent, is_short, map_row};
@@ -61,13 +63,14 @@ impl<const N: usize> RowCall<N> {
         let (device, mut rows) = (launcher.properties(), self.rows::<T>());
         let (row_vectors, mut persistent) =
             (self.columns.div_ceil(T::PER_VECTOR), Persistent::new(device, kernels.affine, rows));
-        let plain = self.plain_mapping::<T>();
+        let plain = self.plain_mapping::<T>().or_else(|| self.spread_mapping::<T>(device));
         let mapping = if self.columns.is_multiple_of(T::PER_VECTOR) {
             // Aligned and misaligned rows get the same mapping, so that alignment cannot change the order of the
             // sums.
             let plain = plain.filter(|mapping| persistent.fits(*mapping));
             if let Some(mapping) = plain.filter(|_| rows.vectorized && rows.space.is_small()) {
-                return Ok(in_one_step::<T, P>(launcher, kernels.plain, mapping, rows));
+                let kernel = if mapping.cluster > 1 { kernels.spread } else { kernels.plain };
+                return Ok(in_one_step::<T, P>(launcher, kernel, mapping, rows));
             }
             plain.unwrap_or_else(|| persistent.best_mapping(row_vectors))
         } else if launcher.is_batch_invariant {
@@ -100,7 +103,8 @@ impl<const N: usize> RowCall<N> {
                 (rows.vectorized, rows.gathers_addend) = (true, !can_peel(false));
                 shift::affine::<T>(launcher, &mut rows)?;
                 if let Some(mapping) = plain {
-                    return Ok(in_one_step::<T, P>(launcher, kernels.peeled, mapping, rows));
+                    let kernel = if mapping.cluster > 1 { kernels.spread } else { kernels.peeled };
+                    return Ok(in_one_step::<T, P>(launcher, kernel, mapping, rows));
                 }
                 // Rows so far apart have the same head, and so use the same copy of the weight and bias.
                 persistent.period = if kernels.affine > 0 { T::PER_VECTOR } else { 1 };
@@ -136,6 +140,18 @@ impl<const N: usize> RowCall<N> {
             if self.columns.is_multiple_of(T::PER_VECTOR) { 1 } else { T::PER_VECTOR * self.plain_vectors };
         let mapping = map_row((self.columns / T::PER_VECTOR).max(least), self.plain_vectors, 1);
         (mapping.chunks == 1).then_some(mapping)
+    }
+
+    /// The mapping with the most rows on an SM, if a cluster holds a row. Of those, it has the smallest blocks.
+    fn spread_mapping<T: Float>(&self, device: &Properties) -> Option<ThreadMapping> {
+        let mappings = (2..=MAX_CLUSTER.min(device.blocks_per_cluster))
+            .map(|cluster| map_row(self.columns / T::PER_VECTOR, self.plain_vectors, cluster));
+        let rows_per_sm = |mapping: &ThreadMapping| {
+            f64::from(plain::SM_THREADS / mapping.threads()) / f64::from(mapping.cluster)
+        };
+        // A block of up to four warps may take several rows.
+        let whole = mappings.filter(|mapping| mapping.chunks == 1 && mapping.threads() > SHORT_THREADS);
+        whole.max_by(|a, b| rows_per_sm(a).total_cmp(&rows_per_sm(b)))
     }
 
     fn flat_mapping<T: Float>(&self, mut operands: impl Iterator<Item = Rows>) -> Option<ThreadMapping> {
@@ -191,6 +207,7 @@ pub fn in_one_step<T: Float, P>(
     let rows_ahead =
         if looks_ahead { AHEAD_BYTES * launcher.properties().sm_count as usize / row_bytes } else { 0 };
     let blocks = rows.space.count.div_ceil(mapping.block_rows() as usize) as u32;
-    let launch = launcher.blocks::<T, P>(kernel, 1).with_blocks(blocks).with_threads(mapping.threads());
+    let launch = launcher.blocks::<T, P>(kernel, 1).with_blocks(blocks * mapping.cluster);
+    let launch = launch.in_clusters_of(mapping.cluster).with_threads(mapping.threads());
     (launch, RowParams { mapping: ThreadMapping { rows_ahead: rows_ahead as u32, ..mapping }, ..rows })
 }

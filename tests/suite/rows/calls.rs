@@ -17,7 +17,8 @@ pub fn register(suite: &mut Suite) {
 /// more than the resident blocks take at once.
 fn samples<T: Float>(samples: &Samples) -> Outcome {
     let (rig, shifted) = (samples.rig, Placement { shift: 1, gap: 0 });
-    let packed = [[70, 61], [3, 4096], [3, 4001], [2, 40_000], [2, 40_001]].map(|shape| (shape, PACKED));
+    let packed =
+        [[70, 61], [3, 4096], [3, 4001], [2, 40_000], [2, 40_001], [1, 131_080]].map(|shape| (shape, PACKED));
     let many = 257 * rig.device.properties().sm_count as usize;
     for ([rows, width], placement) in packed.into_iter().chain([([many, 3], shifted), ([2, 40_001], shifted)])
     {

@@ -8,6 +8,8 @@ pub struct RowKernels<P: 'static> {
     pub plain: &'static Kernel<P>,
     /// The same, with a peeled head and tail.
     pub peeled: &'static Kernel<P>,
+    /// The same on Hopper, for rows that a cluster holds.
+    pub spread: &'static Kernel<P>,
     /// For short rows that are ragged but packed.
     pub flat: &'static Kernel<P>,
     /// For any rows that part of a warp holds.
@@ -27,7 +29,7 @@ pub struct RowKernels<P: 'static> {
 /// Declares `KERNELS` and `TABLE`. `$op` makes the [`RowOp`](super::RowOp) of `$params`, which have `rows`.
 macro_rules! row_kernels {
     ($params:ty, $op:ty, $vectors:tt,
-     $plain:ident, $peeled:ident, $flat:ident, $short:ident, $long:ident,
+     $plain:ident, $peeled:ident, $spread:ident, $flat:ident, $short:ident, $long:ident,
      $clustered:ident, $clustered_vectorized:ident) => {
         use ferrokern_simt::{Variant, bf16, f16};
         use $crate::parts::row_op::{self, LONG_THREADS, MAX_CLUSTER, SHORT_THREADS, flat, plain, persistent};
@@ -36,6 +38,7 @@ macro_rules! row_kernels {
         pub static KERNELS: row_op::RowKernels<$params> = row_op::RowKernels {
             plain: &PLAIN,
             peeled: &PEELED,
+            spread: &SPREAD,
             flat: &FLAT,
             short: &SHORT,
             long: &LONG,
@@ -55,17 +58,25 @@ macro_rules! row_kernels {
 
         ferrokern_simt::kernels! {
             pub static PLAIN: $params = $plain<T in [f16, bf16, f32]> {
-                body: |params| plain::run::<T, _, $vectors>(&params.rows, &<$op>::from(params), 0), targets: Both,
+                body: |params| plain::run::<T, _, $vectors>(&params.rows, &<$op>::from(params), 0, false), targets: Both,
                 threads: LONG_THREADS, blocks_per_sm: 2, shared_bytes: row_op::RowParams::PLAIN_SHARED_BYTES,
             }
             pub static PEELED: $params = $peeled<T in [f16, bf16, f32]> {
                 body: |params| {
                     plain::run::<T, _, { plain::PEEL_SLOTS + $vectors }>(
-                        &params.rows, &<$op>::from(params), plain::PEEL_SLOTS,
+                        &params.rows, &<$op>::from(params), plain::PEEL_SLOTS, false,
                     )
                 },
                 targets: Both, threads: LONG_THREADS, blocks_per_sm: 2,
                 shared_bytes: row_op::RowParams::PLAIN_SHARED_BYTES,
+            }
+            pub static SPREAD: $params = $spread<T in [f16, bf16, f32]> {
+                body: |params| {
+                    // A whole warp takes the peeled elements, so one slot holds them.
+                    plain::run::<T, _, { 1 + $vectors }>(&params.rows, &<$op>::from(params), 1, true)
+                },
+                targets: Hopper, threads: LONG_THREADS, blocks_per_sm: 2, cluster: MAX_CLUSTER,
+                shared_bytes: row_op::RowParams::SPREAD_SHARED_BYTES,
             }
             pub static FLAT: $params = $flat<T in [f16, bf16, f32]> {
                 body: |params| flat::run::<T, _>(&params.rows, &<$op>::from(params)),

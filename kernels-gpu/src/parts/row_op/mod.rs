@@ -9,7 +9,7 @@
 pub mod flat;
 mod kernels;
 pub mod persistent;
-pub(crate) mod plain;
+pub mod plain;
 mod reducer;
 pub mod shift;
 mod span;
@@ -96,6 +96,8 @@ pub struct RowParams {
 impl RowParams {
     /// The shared memory of a block of the plain kernel.
     pub const PLAIN_SHARED_BYTES: u32 = Reducer::bytes(false);
+    /// The same in a cluster.
+    pub const SPREAD_SHARED_BYTES: u32 = Reducer::bytes(true);
 
     /// The same in a [persistent] kernel, for an op that reads `affine` of the weight and the bias.
     pub fn persistent_shared_bytes(&self, affine: usize, clustered: bool) -> u32 {

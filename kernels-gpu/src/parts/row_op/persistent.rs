@@ -1,4 +1,4 @@
-//! The persistent kernels, for rows that are ragged or too long for one block.
+//! The persistent kernels, for rows that are ragged or too long for the plain ones.
 //!
 //! A block loops over several rows. Its threads keep the same columns, so their weights stay in shared memory, while
 //! `cp.async` brings the next row there. A row too long for the registers is read twice, in chunks.

@@ -1,4 +1,4 @@
-//! The kernels for vectorized rows that one block holds, where the row space [is
+//! The kernels for vectorized rows that one block or one cluster holds, where the row space [is
 //! small](crate::parts::rows::RowSpace::is_small). They read each row once, straight into registers.
 //!
 //! Short-lived blocks go through memory in order, and need few enough instructions that memory stays the limit.
@@ -6,9 +6,9 @@
 use core::array;
 
 use ferrokern_simt::warp::LANES;
-use ferrokern_simt::{Float, Vector, thread};
+use ferrokern_simt::{Float, Vector, cluster, thread};
 
-use super::{Reducer, RowOp, RowParams, Span, ThreadMapping};
+use super::{LONG_THREADS, Reducer, RowOp, RowParams, Span, ThreadMapping};
 use crate::parts::schedule::admit_and_await;
 use crate::parts::vectors;
 
@@ -18,17 +18,31 @@ const EARLY_BLOCKS: u32 = 256;
 /// Vectors of an addend that are in flight together. More do not fit the registers beside softmax's row.
 const BATCH: usize = 2;
 
+/// The threads that an SM has registers for.
+pub const SM_THREADS: u32 = 2 * LONG_THREADS;
+
 /// Peeled elements that a thread takes. A head and a tail are each under a vector, so a row needs as many threads as
 /// a vector has elements.
 pub const PEEL_SLOTS: usize = 2;
 
-/// `N` includes the `peel_slots`.
-pub(crate) fn run<T: Float, O: RowOp<T>, const N: usize>(rows: &RowParams, op: &O, peel_slots: usize) {
+/// `N` includes the `peel_slots`. If it is `clustered`, a cluster takes one row.
+pub(crate) fn run<T: Float, O: RowOp<T>, const N: usize>(
+    rows: &RowParams,
+    op: &O,
+    peel_slots: usize,
+    clustered: bool,
+) {
     let ThreadMapping { row_threads_log2, vectors, rows_ahead, .. } = rows.mapping;
     let (row_threads, count, columns) = (1 << row_threads_log2, rows.space.count as u32, rows.columns as u32);
-    let row = thread::block() * rows.mapping.block_rows() + (thread::index() >> row_threads_log2);
+    let row = if clustered {
+        thread::block() / rows.mapping.cluster
+    } else {
+        thread::block() * rows.mapping.block_rows() + (thread::index() >> row_threads_log2)
+    };
     let (index, lanes) = (rows.space.small_index(row), LANES.min(row_threads));
     let (input, first_thread) = (rows.input.row::<T>(index), thread::index() & (row_threads - lanes));
+    let first_thread =
+        first_thread + if clustered { cluster::rank() * rows.mapping.warps * LANES } else { 0 };
     let span = match peel_slots {
         0 => Span::<T, N>::in_short_row(first_thread, lanes, vectors, columns),
         slots => Span::with_peel(first_thread, lanes, vectors, columns, vectors::head(input), slots),
@@ -55,6 +69,7 @@ pub(crate) fn run<T: Float, O: RowOp<T>, const N: usize>(rows: &RowParams, op: &
             span.prefetch(rows.addend.row(index));
         }
     }
+    let mut reducer = Reducer::new(&rows.mapping, clustered);
     let mut parts: [_; N] = if gathers_addend {
         thread::keep_branch();
         let (span, addend) = (span.recomputed(), rows.addend.row(index));
@@ -66,8 +81,9 @@ pub(crate) fn run<T: Float, O: RowOp<T>, const N: usize>(rows: &RowParams, op: &
         let (span, batch) =
             (span.recomputed(), if size_of::<O::Part>() > size_of::<Vector<T>>() { BATCH } else { N });
         let (addend, mut parts) = (rows.addend.row(index), loaded.map(|vector| op.hold(vector)));
-        for first in (0..N / batch).map(|index| index * batch) {
+        for first in (0..N.div_ceil(batch)).map(|index| index * batch) {
             if first == 0 || span.has(first) {
+                let batch = batch.min(N - first);
                 thread::keep_branch();
                 let addends: [_; N] =
                     array::from_fn(|i| span.only_if(i < batch).load(addend, (first + i) % N));
@@ -80,7 +96,7 @@ pub(crate) fn run<T: Float, O: RowOp<T>, const N: usize>(rows: &RowParams, op: &
     };
     let span = span.recomputed();
     let own = op.measure(span, &mut parts);
-    let whole = Reducer::new(&rows.mapping, false).reduce(own, lanes);
+    let whole = reducer.reduce(own, lanes);
     op.write(
         span,
         rows.space.small_index(thread::opaque(row)),
