@@ -6,7 +6,7 @@ use ferrokern_simt::{Address, Kernel, Scalar};
 
 use crate::device::{Grid, Operands};
 use crate::error::Argument;
-pub use crate::ops::gemm::tiling::{Cluster, Family, Shape, Tiling, with_chooser};
+pub use crate::ops::gemm::tiling::{Cluster, Deferral, Family, Shape, Tiling, with_chooser};
 use crate::{Arch, Device, Result, Stream, Tensor};
 
 /// Untyped words on a device. Transfers move bits, so a tensor of `f32` holds any of them.

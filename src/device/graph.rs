@@ -134,7 +134,24 @@ impl fmt::Debug for Graph {
 
 #[cfg(all(test, feature = "sim"))]
 mod tests {
-    use crate::{Arch, BiasActivation, Device, Op};
+    use crate::{Arch, BiasActivation, Device, Error, Op, View};
+
+    #[test]
+    fn only_what_a_capture_has_not_written_is_settled() {
+        let stream = Device::simulated(Arch::Sm90).stream().unwrap();
+        let mut x = stream.zeros::<f32, 1>([12]).unwrap();
+        let is_settled = |view: View<f32, 1>| stream.is_settled(view.address().0, &[view.operand("weight")]);
+        assert!(!is_settled(x.view()));
+        let capture = stream.capture(|stream| {
+            assert!(is_settled(x.view()));
+            BiasActivation::in_place().launch(stream, x.view_mut().slice(0, 4..8)?)?;
+            let parts = [0..4, 0..5, 7..12, 8..12].map(|part| is_settled(x.view().slice(0, part).unwrap()));
+            assert_eq!(parts, [true, false, false, true]);
+            assert!(!stream.is_settled(x.view().address().0, &[]));
+            Ok::<_, Error>(())
+        });
+        capture.unwrap();
+    }
 
     #[test]
     fn a_drop_waits_only_for_replays_in_flight() {

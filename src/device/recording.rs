@@ -3,7 +3,8 @@
 //! So a capture never restricts what other streams and threads may do, and a kernel can be loaded in the middle of one.
 
 use std::any::Any;
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
+use std::ops::Range;
 use std::sync::Arc;
 use std::thread::{self, ThreadId};
 
@@ -85,6 +86,8 @@ pub(super) struct Recording {
     /// Each allocation that the steps use, and whether one of them writes it. The key is not the device's
     /// address, which borrowed memory may share.
     pub allocations: HashMap<usize, (Arc<Allocation>, bool)>,
+    /// The addresses that the steps write.
+    written: HashSet<Range<u64>>,
     pub tickets: u64,
     /// It is dropped after the steps, since NCCL frees no communicator that a graph uses.
     pub collectives: Option<Recorded>,
@@ -97,6 +100,7 @@ impl Recording {
             is_for_graph,
             steps: Vec::new(),
             allocations: HashMap::new(),
+            written: HashSet::new(),
             tickets: 0,
             collectives: None,
         }
@@ -117,14 +121,24 @@ impl Recording {
         operands.iter().for_each(|operand| self.keep(operand.allocation, operand.extent.writable));
         let taints =
             operands.iter().map(|operand| (operand.allocation.taint.clone(), operand.role)).collect();
-        self.steps.push(Step { work, extents: extents.to_vec(), taints, ticket });
+        self.add(Step { work, extents: extents.to_vec(), taints, ticket });
     }
 
     pub fn zero(&mut self, allocation: &Arc<Allocation>, bytes: usize) {
         self.keep(allocation, true);
         let extents = vec![Extent::writable_bytes(allocation.address(), bytes)];
         let taints = vec![(allocation.taint.clone(), Role::Output)];
-        self.steps.push(Step { work: Work::Zero, extents, taints, ticket: None });
+        self.add(Step { work: Work::Zero, extents, taints, ticket: None });
+    }
+
+    fn add(&mut self, step: Step) {
+        self.written.extend(step.extents.iter().filter(|extent| extent.writable).map(Extent::bytes));
+        self.steps.push(step);
+    }
+
+    /// Whether a step so far writes any of `bytes`.
+    pub fn writes(&self, bytes: &Range<u64>) -> bool {
+        self.written.iter().any(|written| written.start < bytes.end && bytes.start < written.end)
     }
 
     pub fn kernels(&self) -> impl Iterator<Item = &'static Variant> {

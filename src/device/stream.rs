@@ -145,6 +145,16 @@ impl Stream {
         if lock(&self.0.recording).is_some() { Err(Error::Capturing { call }) } else { Ok(()) }
     }
 
+    /// Whether the operand at `address` is *settled*: written by no kernel that may still run when the next one starts.
+    /// Only a capture can tell, since a replay starts once all that precedes it has ended.
+    pub(crate) fn is_settled(&self, address: u64, operands: &[Operand]) -> bool {
+        lock(&self.0.recording).as_ref().is_some_and(|recording| {
+            let around =
+                || operands.iter().map(|it| it.extent.bytes()).filter(|bytes| bytes.contains(&address));
+            around().next().is_some() && !around().any(|bytes| recording.writes(&bytes))
+        })
+    }
+
     /// Hands the capture in progress to `record`, and says whether there is one.
     pub(super) fn try_record(&self, record: impl FnOnce(&mut Recording)) -> Result<bool> {
         match &mut *lock(&self.0.recording) {

@@ -241,6 +241,11 @@ impl<'a> Launcher<'a> {
         Address(scratch.extent.address)
     }
 
+    /// Whether the next kernel may load the operand at `address` before it waits for the previous one.
+    pub(crate) fn is_settled(&self, address: Address) -> bool {
+        self.stream.is_some_and(|stream| stream.is_settled(address.0, &self.operands))
+    }
+
     /// Where the op's kernels report a bad entry. An op asks at most once.
     pub(crate) fn faults(&mut self) -> Faults {
         let Some(stream) = self.stream else { return Faults::default() };

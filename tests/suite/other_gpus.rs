@@ -79,7 +79,7 @@ fn products_fill_the_sms(gpu: &Gpu) -> Outcome {
             let main = gpu.judge(&plan, if m == 1 { "gemv" } else { "gemm_sm80" });
             // A few rows waste no tall tile, and many take neither a short one nor a split.
             assert!(m != 16 || main.kernel.contains("m16"), "{}: {plan}", gpu.name);
-            let is_tall = main.kernel.contains("m128") || main.kernel.contains("wide");
+            let is_tall = main.kernel.contains("square") || main.kernel.contains("wide");
             assert!(m < 4096 || is_tall && plan.launches.len() == 1, "{}: {plan}", gpu.name);
         }
     }

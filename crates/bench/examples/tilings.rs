@@ -147,7 +147,7 @@ fn variations(tiling: Tiling) -> Vec<Tiling> {
     all.extend([1, 2, 4].map(|atoms| Tiling { atoms, ..tiling }));
     all.extend([1, 2, 4].map(|buffers| Tiling { buffers, ..tiling }));
     all.extend([0, 48, 96, 128].map(|kilobytes| Tiling { prefetched_bytes: kilobytes << 10, ..tiling }));
-    all.extend([4, 16].map(|group_rows| Tiling { group_rows, ..tiling }));
+    all.extend([1, 4, 8, 16].map(|group_rows| Tiling { group_rows, ..tiling }));
     if tiling.rows == 64 {
         all.extend([113, 227].map(|kilobytes| Tiling { shared_bytes: kilobytes << 10, ..tiling }));
     }

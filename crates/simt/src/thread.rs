@@ -96,11 +96,17 @@ pub fn await_previous_kernel() {
     )
 }
 
-/// Lets `loads` read global memory ahead of [`await_inputs`]. Either no launch writes that memory, or what they get may
-/// be anything, and only chooses what to prefetch.
+/// Lets `loads` read global memory ahead of [`await_inputs`]. Either no launch that may still run writes that memory,
+/// or what they get may be anything, and only chooses what to prefetch.
 #[inline(always)]
 pub fn ahead_of_inputs<U>(loads: impl FnOnce() -> U) -> U {
-    allow_early_loads(true);
+    ahead_of_inputs_if(true, loads)
+}
+
+/// [`ahead_of_inputs`], for `loads` that have waited unless they are `early`.
+#[inline(always)]
+pub fn ahead_of_inputs_if<U>(early: bool, loads: impl FnOnce() -> U) -> U {
+    allow_early_loads(early);
     let loaded = loads();
     allow_early_loads(false);
     loaded

@@ -65,6 +65,7 @@ impl<const TILES: usize> Accumulator<TILES> {
 
     /// Stops the compiler, which takes `wgmma` for synchronous, from moving uses of the accumulator across this
     /// point.
+    #[inline(always)]
     pub fn pin(&mut self) {
         backend!(
             for sum in self.tiles.as_flattened_mut() {

@@ -159,9 +159,9 @@ fn combine<T: Half, const IS_EVEN: bool>(
         let Join { index, query, slot, splits } = join(token);
         let (mut joined, mut split, first) =
             (Partial::EMPTY, first_split, opaque_pointer(problem.partial(slot, head)));
-        thread::await_previous_kernel();
         // The sequence may have fewer queries than there is room for, or than a stale work list says.
-        let (first_query, queries) = problem.sequences.queries_of(index);
+        let (first_query, queries) = problem.sequences.once_written(|| problem.sequences.queries_of(index));
+        thread::await_previous_kernel();
         // Only an even schedule leaves some unwritten, so a work list's need not wait for that load.
         let written = if IS_EVEN && query >= queries { 0 } else { splits };
         while split < written {

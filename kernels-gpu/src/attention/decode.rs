@@ -15,7 +15,7 @@ use super::loader::{KvLoader, RUN_KEYS, Run, Side};
 use super::output::partial_len;
 use super::products::{self, Products, column, column_offset};
 use super::softmax::{self, Softmax};
-use super::work::{Schedule, Split, Work};
+use super::work::{Split, Work};
 use crate::parts::tile::Tile;
 use crate::parts::vectors::opaque_pointer;
 use crate::parts::{fragment, vectors};
@@ -103,25 +103,23 @@ impl<
             thread::ahead_of_inputs(|| {
                 let Work { split: Split { sequence, keys: [first, end], .. }, kv_head, .. } =
                     params.own_work(STEP);
-                let Schedule { early_keys, long_early_keys, .. } = params.schedule;
-                let span = [
-                    first,
-                    if end.saturating_sub(first) > early_keys { first + long_early_keys } else { end },
-                ];
+                let span = [first, end.min(first.saturating_add(params.schedule.early_keys))];
                 let loader = KvLoader { problem: &params.problem, sequence: &sequence, kv_head };
                 loader.prefetch::<C>(span, thread::index(), Self::THREADS);
             });
         }
-        thread::await_inputs();
         if let Some(block) = params.own_item().checked_sub(params.schedule.items) {
+            thread::await_inputs();
             let member = block * Self::THREADS as usize + thread::index() as usize;
             if member < params.problem.validation.members {
                 params.problem.validate_as(member);
             }
             return;
         }
-        let work = params.own_work(STEP);
-        if !work.is_padding() {
+        let work = params.problem.sequences.once_written(|| params.own_work(STEP));
+        if work.is_padding() {
+            thread::await_inputs();
+        } else {
             let (output, softmax) = Self::attend(params, &work);
             Self::share(&output, &softmax);
             thread::sync_block();
@@ -155,14 +153,21 @@ impl<
         // For batch invariance, a key has the same warp wherever the tile's keys start.
         let own_keys = (own_warp * STEP + stride - first % stride) % stride;
         let (mut key, mut stage, ahead) = (first + own_keys, 0, STAGES as u32 * stride);
+        let pages: [u32; STAGES] = problem
+            .sequences
+            .once_written(|| array::from_fn(|stage| loader.pages_of_run(key + stage as u32 * stride)));
+        thread::await_previous_kernel();
+        // The next kernels' early loads would compete with those of a long split, so it admits them near its end.
+        let is_long = work.split.splits > 1 && end - first > ahead;
+        if !is_long {
+            thread::admit_next_kernel();
+        }
         // Memory is the limit, so the first copies start before anything else.
-        refill(0, loader.pages_of_run(key), key);
-        let pages: [u32; LATER] =
-            array::from_fn(|later| loader.pages_of_run(key + (later as u32 + 1) * stride));
+        refill(0, pages[0], key);
         let queries = Self::load_queries(params, work);
         let key_scale = if Self::IS_FP8 { loader.scale(Side::Keys) } else { 1.0 };
         for stage in 1..STAGES {
-            refill(stage as u32, pages[stage - 1], key + stage as u32 * stride);
+            refill(stage as u32, pages[stage], key + stage as u32 * stride);
         }
         let operand = |step: usize| array::from_fn(|i| queries[2 * step + i / 2][i % 2]);
         for step in 0..Self::SHARED_STEPS as usize {
@@ -175,6 +180,9 @@ impl<
         let untouched = problem.scoring.untouched_keys(sequence, tile_queries());
         while key < end {
             let (next_pages, tiles) = (loader.pages_of_run(key + ahead), Self::pipeline(own_warp).get(stage));
+            if is_long && key + LATER as u32 * stride >= end {
+                thread::admit_next_kernel();
+            }
             copy::wait::<LATER>();
             warp::sync();
             let mut scores = [[0.0; 4]; 2];

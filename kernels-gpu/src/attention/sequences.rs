@@ -1,7 +1,7 @@
 //! Where each sequence's queries and keys lie. Lengths and page ids come from device memory, so none is
 //! trusted: a bad one reads as empty, and [`validation`](super::validation) reports it.
 
-use ferrokern_simt::Address;
+use ferrokern_simt::{Address, thread};
 
 use crate::parts::divisor::Divisor;
 use crate::parts::vectors::load_bits;
@@ -42,6 +42,8 @@ pub struct Sequences {
     pub keys: u32,
     /// The most keys of one packed sequence, which a bias may limit.
     pub longest: u32,
+    /// Whether no kernel that may still run writes the lengths or the page ids. It is false with a work list.
+    pub are_settled: bool,
     pub query_starts: Address,
     pub key_starts: Address,
     pub key_lengths: Address,
@@ -86,6 +88,14 @@ fn packed_span(starts: Address, index: usize, room: u32, longest: u32) -> (u32, 
 }
 
 impl Sequences {
+    /// Runs `loads` of lengths or page ids, after a wait for the previous kernel if that may write them.
+    pub(super) fn once_written<U>(&self, loads: impl FnOnce() -> U) -> U {
+        if !self.are_settled {
+            thread::await_previous_kernel();
+        }
+        thread::ahead_of_inputs_if(self.are_settled, loads)
+    }
+
     /// Whether any length is on the device.
     pub fn are_ragged(&self) -> bool {
         self.query_starts.is_some() || self.have_ragged_keys()

@@ -150,8 +150,6 @@ pub struct Schedule {
     pub query_tiles: Divisor<usize>,
     /// Even parts of each tile's keys.
     pub splits: Divisor<u32>,
-    /// The keys that an early block prefetches if it has more than `early_keys`.
-    pub long_early_keys: u32,
     /// Items in all, or with a work list the most that there can be.
     pub items: usize,
     /// The blocks that may start while the previous kernel runs.
@@ -174,7 +172,6 @@ impl Schedule {
             queue: QueueAddress::default(),
             query_tiles: Divisor::<usize>::new(query_tiles),
             splits: Divisor::<u32>::new(splits),
-            long_early_keys: 0,
             items: batches * splits as usize * tile.head_tiles() * query_tiles,
             early_blocks: 0,
             early_keys: 0,

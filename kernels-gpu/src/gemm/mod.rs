@@ -33,7 +33,7 @@ use portable::{Fma, Rows16, Rows64, Rows128, TensorCores, block_scaled, weight_o
 pub use problem::{Access, Format, Operand, Problem};
 pub use schedule::{Partition, STEP_UNITS, Schedule};
 use sm90::decoding::{self, DecodingParams};
-use sm90::{BlockScaled, Plain, Promoting};
+use sm90::{BlockScaled, Plain, Promoting, deferred};
 
 use crate::parts::schedule::NAIVE_THREADS;
 use crate::parts::weight::runs;
@@ -72,7 +72,8 @@ drivers! {
         INT4_SM90_16 = int4_gemm_sm90_m16<f16, bf16>: sm90::int4::Rows16<T>;
     }
     portable {
-        SM80_WIDE = gemm_sm80_wide<f16, bf16> on Portable: portable::wide::Rows128<T>;
+        SM80_WIDE = gemm_sm80_wide<f16, bf16> on Portable: portable::wide::Rows128<T, 2>;
+        SM80_SQUARE = gemm_sm80_square<f16, bf16> on Portable: portable::wide::Rows128<T, 1>;
         SM80_128 = gemm_sm80_m128<f16, bf16, f32> on Portable: Rows128<TensorCores<T>, T>;
         SM80_64 = gemm_sm80_m64<f16, bf16, f32> on Portable: Rows64<TensorCores<T>, T>;
         SM80_16 = gemm_sm80_m16<f16, bf16, f32> on Portable: Rows16<TensorCores<T>, T>;
@@ -92,9 +93,24 @@ drivers! {
         WEIGHT_ONLY_32 = weight_only_gemm_m32<f16, bf16> on Both: weight_only::Rows32<T>;
         WEIGHT_ONLY_16 = weight_only_gemm_m16<f16, bf16> on Both: weight_only::Rows16<T>;
     }
+    /// Hopper's product whose stores overlap the next tile.
+    pub static DEFERRED_SM90: sm90::Params = deferred_gemm_sm90<T in [f16, bf16]> {
+        body: deferred::run::<T, deferred::Rounded, _>, targets: Hopper, threads: deferred::THREADS,
+        blocks_per_sm: 1, cluster: 2, shared_bytes: Variant::HOPPER_SHARED_BYTES,
+    }
+    /// The same with GELU, which overlaps it too.
+    pub static DEFERRED_GELU_SM90: sm90::Params = deferred_gelu_gemm_sm90<T in [f16, bf16]> {
+        body: deferred::run::<T, deferred::Gelu, _>, targets: Hopper, threads: deferred::THREADS,
+        blocks_per_sm: 1, cluster: 2, shared_bytes: Variant::HOPPER_SHARED_BYTES,
+    }
     /// One row, by FMA.
     pub static GEMV: gemv::Params = gemv<T in [f16, bf16, f32]> {
         body: gemv::run::<T, T>, targets: Both, threads: gemv::THREADS, blocks_per_sm: gemv::BLOCKS_PER_SM,
+        shared_bytes: gemv::SHARED_BYTES,
+    }
+    /// The same, with the row's RMSNorm.
+    pub static NORM_GEMV: gemv::NormParams = gemv_rms_norm<T in [f16, bf16, f32]> {
+        body: gemv::run_with_norm::<T>, targets: Both, threads: gemv::THREADS, blocks_per_sm: gemv::BLOCKS_PER_SM,
         shared_bytes: gemv::SHARED_BYTES,
     }
     /// Hopper's product with a quantized weight, in tiles of 16 rows.

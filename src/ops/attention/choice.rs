@@ -12,8 +12,8 @@ const DECODE_QUERIES: u32 = 8;
 /// The most rows of a sequence that the decode kernel takes beside the portable one. It reads the keys again, from L2,
 /// for each 16, which is still quicker than a mostly empty tile.
 const DECODE_ROWS_BESIDE_PORTABLE: u32 = 64;
-/// A split shorter than two steps for each of a block's warps would be all start-up and merging.
-const LEAST_SPLIT_KEYS: usize = 128;
+/// A split shorter than a step for each of a block's warps would be all start-up and merging.
+const LEAST_SPLIT_KEYS: usize = 64;
 /// The same for blocks that share an SM. On an H200, two splits of 256 keys take 10% longer than one of 512.
 const LEAST_SHARED_SPLIT_KEYS: usize = 512;
 /// A block reads this many keys in a few microseconds, which is about what splitting them costs.
@@ -21,8 +21,8 @@ const SHORT_KEYS: u32 = 1024;
 /// About what memory could deliver during the small kernels that precede attention. On an H200 it saves a step of 64
 /// sequences 1%.
 const EARLY_BYTES_PER_SM: u32 = 128 << 10;
-/// The same for a few split sequences. On an H100 it saves 1024 keys 6%.
-const FEW_EARLY_BYTES_PER_SM: u32 = 32 << 10;
+/// The same for a few split sequences. On an H100 it saves 1024 keys 6%, and 8192 keys 5%.
+const FEW_EARLY_BYTES_PER_SM: u32 = 64 << 10;
 
 #[derive(Clone, Copy)]
 pub struct Choice {
@@ -144,10 +144,7 @@ impl Choice {
         }
         let key_bytes = (problem.head_dim + problem.value_dim) << u32::from(!self.is_fp8());
         let bytes = if is_large { EARLY_BYTES_PER_SM } else { FEW_EARLY_BYTES_PER_SM };
-        let early_keys = bytes * device.sm_count / early_blocks / key_bytes;
-        // Few blocks gain only if all their keys arrive early. More than a step would delay a longer split.
-        let long_early_keys = if is_large { early_keys } else { early_keys.min(decode::STEP) };
-        Schedule { early_blocks, early_keys, long_early_keys, ..schedule }
+        Schedule { early_blocks, early_keys: bytes * device.sm_count / early_blocks / key_bytes, ..schedule }
     }
 
     /// Whether a call that is given a work list runs it. With little to balance, a call starts sooner without.

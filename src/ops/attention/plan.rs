@@ -65,6 +65,11 @@ pub fn write_list(
 
 impl<T: Float> Call<'_, T> {
     fn decode_evenly(&mut self, splits: u32, launcher: &mut Launcher) -> Result<()> {
+        let sequences = &mut self.choice.problem.sequences;
+        let arrays =
+            [sequences.query_starts, sequences.key_starts, sequences.key_lengths, sequences.pages.table];
+        sequences.are_settled =
+            arrays.into_iter().all(|array| !array.is_some() || launcher.is_settled(array));
         if splits > 1 {
             self.choice.problem.partials = launcher.scratch();
         }

@@ -78,6 +78,7 @@ fn sequences<T: Float>(op: &Attention<T>) -> Sequences {
         queries: op.query.shape()[1] as u32,
         keys: op.key_room() as u32,
         longest: op.bias.map_or(usize::MAX, |bias| bias.shape()[3]).min(op.key_room()) as u32,
+        are_settled: false,
         query_starts: optional(op.query_starts),
         key_starts: optional(op.keys.starts()),
         key_lengths: optional(op.keys.lengths()),

@@ -286,6 +286,8 @@ impl Implicit {
             buffers: tiling.buffers,
             prefetched_steps: 0,
             stores_boxes: output.is_some(),
+            has_settled_b: false,
+            height: 0,
             group_shift: 0,
             epilogue: Epilogue { folds_factor, ..problem.epilogue },
         };

@@ -3,11 +3,12 @@
 use ferrokern_kernels::gemm::STEP_UNITS;
 use ferrokern_kernels::gemm::sm90::{self, Axes, BUFFER_BYTES, BoxLayout, CONSUMER_ROWS, PART_COLUMNS};
 use ferrokern_kernels::gemm::{self, Access, Format, FunctionParams, Operand, Problem, Schedule};
+use ferrokern_kernels::parts::activation::Activation;
 use ferrokern_kernels::parts::weight::{Part, Weight};
 use ferrokern_simt::tma::{ROW_BYTES, TensorMap, TensorSpec};
 
 use super::problem::Call;
-use super::tiling::{Cluster, FEW_ROWS, HALF_AN_SM, Memory, Shape, Tiling};
+use super::tiling::{Cluster, Deferral, FEW_ROWS, HALF_AN_SM, Memory, Shape, Tiling};
 use crate::Result;
 use crate::ops::{Launcher, slow_path};
 
@@ -69,6 +70,16 @@ pub fn can_address(call: &Call) -> bool {
         Format::WeightOnly => takes(a) && weight.is_regular(CONSUMER_ROWS as usize, epilogue.gated),
         Format::Int4 => takes(a) && takes_int4(),
         _ => takes(a) && takes(b),
+    }
+}
+
+/// For a product of 16-bit operands with a K-major A.
+pub fn deferral(problem @ Problem { b, epilogue, .. }: &Problem) -> Deferral {
+    match epilogue.activation {
+        _ if epilogue.gated || epilogue.has_addends || output_boxes(problem).is_none() => Deferral::None,
+        Activation::IDENTITY => Deferral::Stores,
+        Activation::GELU | Activation::GELU_TANH if b.access == Access::KMajor => Deferral::Gelu,
+        _ => Deferral::None,
     }
 }
 
@@ -183,6 +194,7 @@ pub fn launch(call: &Call, shape: &Shape, tiling: &Tiling, launcher: &mut Launch
         true => Setup::transposed(call, tiling, b, schedule.tiles.count, launcher)?,
         false => Setup::strided(call, tiling, b, schedule.tiles.count, launcher)?,
     };
+    let has_settled_b = launcher.is_settled(problem.b.address);
     let params = sm90::Params {
         a_maps,
         b_maps,
@@ -195,12 +207,22 @@ pub fn launch(call: &Call, shape: &Shape, tiling: &Tiling, launcher: &mut Launch
         atoms,
         width,
         buffers,
-        prefetched_steps: tiling.prefetched_bytes / stage_bytes,
+        prefetched_steps: if has_settled_b && !shape.format.has_weight() {
+            0
+        } else {
+            tiling.prefetched_bytes / stage_bytes
+        },
         stores_boxes: output.is_some(),
+        height: tiling.height(shape) as u8,
+        has_settled_b,
         group_shift: problem.weight.parts[0].group.log2(),
         epilogue,
     };
     let kernels = match shape.format {
+        Format::Float if tiling.defers(shape) && shape.deferral == Deferral::Gelu => {
+            [&gemm::DEFERRED_GELU_SM90; 2]
+        }
+        Format::Float if tiling.defers(shape) => [&gemm::DEFERRED_SM90; 2],
         Format::Float => call.custom.map_or([&gemm::SM90_64, &gemm::SM90_128], |it| it.sm90.each_ref()),
         Format::I8 | Format::E4m3FastAccumulation => [&gemm::SCALED_SM90_64, &gemm::SCALED_SM90_128],
         Format::E4m3 => [&gemm::PROMOTING_SM90_64, &gemm::PROMOTING_SM90_128],

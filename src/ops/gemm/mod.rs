@@ -10,6 +10,7 @@ mod invariant;
 mod linear;
 mod matmul;
 mod naive;
+mod normed;
 mod options;
 mod pack;
 mod plan;

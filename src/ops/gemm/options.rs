@@ -48,7 +48,7 @@ impl<'a, T: Float, const R: usize> Options<'a, T, R> {
         self.check(op, [("input", &input), ("weight", &weight)], sums, output)
     }
 
-    /// Checks the strides of a layer with a quantized weight, whose kernels take no batch.
+    /// Checks the strides of a layer with a quantized weight or a norm, whose kernels take no batch.
     pub fn require_even<E: Element, O: Float>(
         &self,
         op: &'static str,
@@ -115,7 +115,7 @@ pub fn require_matrices<T: Float, const R: usize>(argument: Argument, view: View
     Err(argument.bad_strides(&view.strides(), "a stride of 1 on one of the last two axes"))
 }
 
-/// The steps that all products share, for an op with a field `options`, a method `call` and an output of `$output`.
+/// The steps that most products share, for an op with a field `options`, a method `call` and an output of `$output`.
 macro_rules! shared_steps {
     ($output:ty) => {
         fn updates_output(&self) -> bool {
@@ -181,15 +181,15 @@ macro_rules! epilogue_methods {
 }
 pub(super) use epilogue_methods;
 
-/// Gives `$op`, whose operands are the fields `$a` and `$b`, a method for each option.
+/// Gives `$op`, whose operands are the fields `$field`, a method for each option.
 macro_rules! option_methods {
-    ($op:ident { $a:ident, $b:ident }) => {
+    ($op:ident { $($field:ident),+ }) => {
         impl<'a, T: Float, const R: usize, O: Float> $op<'a, T, R, O> {
             super::options::epilogue_methods!(O);
 
             /// Writes `f32`, whatever the operands' type. A residual given after this is `f32` too.
             pub fn f32_output(self) -> $op<'a, T, R, f32> {
-                $op { $a: self.$a, $b: self.$b, options: self.options, output: std::marker::PhantomData }
+                $op { $($field: self.$field,)+ options: self.options, output: std::marker::PhantomData }
             }
         }
 

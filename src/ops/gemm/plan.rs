@@ -5,13 +5,18 @@ use ferrokern_simt::tma::ROW_BYTES;
 
 use super::problem::Call;
 use super::split_k::in_splits;
-use super::tiling::{self, FEW_ROWS, Family, Shape};
+use super::tiling::{self, Deferral, FEW_ROWS, Family, Shape};
 use super::{expand, gemv, hopper, invariant, portable, weight_only};
 use crate::error::Argument;
 use crate::ops::{Launcher, slow_path};
 use crate::{Arch, Properties, Result};
 
 pub fn tuned(call: &Call, launcher: &mut Launcher) -> Result<()> {
+    within(call, launcher.properties().scratch_bytes(), launcher)
+}
+
+/// [`tuned`], in only the first `scratch_bytes` of the scratch memory.
+pub fn within(call: &Call, scratch_bytes: usize, launcher: &mut Launcher) -> Result<()> {
     let (Problem { a, b, batches, .. }, device) = (&call.problem, launcher.properties());
     // The kernels count their tiles in 32 bits, so a batch with more is halved. No kernel has a smaller tile,
     // and splits add only as many as fit the scratch memory.
@@ -21,12 +26,12 @@ pub fn tuned(call: &Call, launcher: &mut Launcher) -> Result<()> {
             Argument("a product", "output").bad_shape(&[a.rows, b.rows], "under 2³¹ tiles of 16 × 16")
         );
     } else if batches[0] * batches[1] * tiles >= 1 << 31 {
-        return call.halves().iter().try_for_each(|half| tuned(half, launcher));
+        return call.halves().iter().try_for_each(|half| within(half, scratch_bytes, launcher));
     }
     if launcher.is_batch_invariant {
-        return invariant::launch(call, launcher);
+        return invariant::launch(call, scratch_bytes, launcher);
     }
-    launch(call, shape_of(call, device.scratch_bytes(), device), launcher)
+    launch(call, shape_of(call, scratch_bytes, device), launcher)
 }
 
 fn launch(call: &Call, shape: Shape, launcher: &mut Launcher) -> Result<()> {
@@ -66,6 +71,11 @@ pub fn shape_of(call: &Call, scratch_bytes: usize, device: &Properties) -> Shape
         Arch::Sm90 if hopper::can_address(call) => Family::Hopper,
         _ => Family::Portable,
     };
+    let is_plain = (*format, call.element_bytes) == (Format::Float, 2)
+        && a.access == Access::KMajor
+        && *k > 0
+        && call.custom.is_none()
+        && !call.is_convolution;
     Shape {
         family,
         batches: *batches,
@@ -83,12 +93,12 @@ pub fn shape_of(call: &Call, scratch_bytes: usize, device: &Properties) -> Shape
         scratch_bytes,
         fixed_splits: None,
         is_convolution: call.is_convolution,
-        can_be_wide: (*format, call.element_bytes) == (Format::Float, 2)
-            && [a.access, b.access] == [Access::KMajor; 2]
-            && *k > 0
-            && (2 * k).is_multiple_of(ROW_BYTES as usize)
-            && call.custom.is_none()
-            && !call.is_convolution,
+        can_load_ahead: is_plain && b.access == Access::KMajor && (2 * k).is_multiple_of(ROW_BYTES as usize),
+        deferral: if is_plain && family == Family::Hopper {
+            hopper::deferral(&call.problem)
+        } else {
+            Deferral::None
+        },
         stages_residual: epilogue.addends[0].matrix.vectorized,
     }
 }

@@ -4,6 +4,7 @@ mod plan;
 mod quantized;
 mod reference;
 
+pub(super) use plan::rms_of_rows;
 pub use quantized::QuantizedNorm;
 
 use super::quantize::Scales;
@@ -209,11 +210,13 @@ impl<'a, T: Float, const R: usize> Norm<'a, T, R> {
                 axes::require_vector(Argument(op, name), param, shape[R - 1], ("input", &shape))?;
             }
         }
-        if !(0.0..f32::INFINITY).contains(&self.epsilon) {
-            return Err(
-                Argument(op, "epsilon").bad_value(self.epsilon, "a finite number that is not negative")
-            );
-        }
-        Ok(())
+        require_epsilon(op, self.epsilon)
     }
+}
+
+pub(super) fn require_epsilon(op: &'static str, epsilon: f32) -> Result<()> {
+    if (0.0..f32::INFINITY).contains(&epsilon) {
+        return Ok(());
+    }
+    Err(Argument(op, "epsilon").bad_value(epsilon, "a finite number that is not negative"))
 }

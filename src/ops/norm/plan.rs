@@ -11,8 +11,15 @@ use crate::ops::{Launcher, slow_path};
 use crate::{Float, Quantized, Result, View};
 
 fn call<T: Float, const R: usize>(op: &Norm<T, R>, input: View<T, R>, output: Placed<R>) -> RowCall<4> {
-    let (shape, tensors) =
-        (input.shape(), [placed(Some(input)), placed(op.residual), output, placed(op.sum)]);
+    call_on(op, input.shape(), [placed(Some(input)), placed(op.residual), output, placed(op.sum)])
+}
+
+/// The `tensors` are the input, the residual, the output and the sum.
+fn call_on<T: Float, const R: usize>(
+    op: &Norm<T, R>,
+    shape: [usize; R],
+    tensors: [Placed<R>; 4],
+) -> RowCall<4> {
     RowCall {
         leading: Leading::new(&shape[..R - 1], tensors),
         columns: shape[R - 1],
@@ -38,10 +45,8 @@ pub fn tuned<T: Float, const R: usize>(
     launcher: &mut Launcher,
     output: View<T, R>,
 ) -> Result<()> {
-    let call = call(op, op.input.unwrap_or(output), placed(Some(output)));
-    let (launch, rows) = call.plan::<T, _>(launcher, if op.centred { &LAYER } else { &RMS })?;
-    // SAFETY: the parameters describe the checked views, or copies of the weight and bias in scratch memory.
-    unsafe { launcher.launch(launch, &params(op, &call, rows)) }
+    // SAFETY: the call describes the checked views.
+    unsafe { launch(op, &call(op, op.input.unwrap_or(output), placed(Some(output))), false, launcher) }
 }
 
 pub fn naive<T: Float, const R: usize>(
@@ -49,10 +54,44 @@ pub fn naive<T: Float, const R: usize>(
     launcher: &mut Launcher,
     output: View<T, R>,
 ) -> Result<()> {
-    let call = call(op, op.input.unwrap_or(output), placed(Some(output)));
-    let params = params(op, &call, call.rows::<T>());
-    // SAFETY: the parameters describe the checked views.
-    unsafe { launcher.launch(launcher.threads::<T, _>(&NAIVE, params.rows.space.count), &params) }
+    // SAFETY: the call describes the checked views.
+    unsafe { launch(op, &call(op, op.input.unwrap_or(output), placed(Some(output))), true, launcher) }
+}
+
+/// Launches an RMSNorm as a step of another op. It may use the start of the scratch memory.
+///
+/// # Safety
+/// `input` and `output` must be matrices of `shape`, which is not empty, in memory that the op may read and write.
+/// `weight` is one of its operands, and as long as a row.
+pub unsafe fn rms_of_rows<T: Float>(
+    [input, output]: [Placed<2>; 2],
+    [rows, columns]: [usize; 2],
+    (weight, epsilon): (View<T, 1>, f32),
+    is_naive: bool,
+    launcher: &mut Launcher,
+) -> Result<()> {
+    let (op, absent) = (Norm::<T, 2> { epsilon, ..Norm::new(false, weight) }, placed::<T, 2>(None));
+    let call = call_on(&op, [rows, columns], [input, absent, output, absent]);
+    // SAFETY: the caller vouches for the call.
+    unsafe { launch(&op, &call, is_naive, launcher) }
+}
+
+/// # Safety
+/// `call` must keep to the memory of the launcher's op.
+unsafe fn launch<T: Float, const R: usize>(
+    op: &Norm<T, R>,
+    call: &RowCall<4>,
+    is_naive: bool,
+    launcher: &mut Launcher,
+) -> Result<()> {
+    let (launch, rows) = if is_naive {
+        let rows = call.rows::<T>();
+        (launcher.threads::<T, _>(&NAIVE, rows.space.count), rows)
+    } else {
+        call.plan::<T, _>(launcher, if op.centred { &LAYER } else { &RMS })?
+    };
+    // SAFETY: the parameters describe the call, or copies of its weight and bias in scratch memory.
+    unsafe { launcher.launch(launch, &params(op, call, rows)) }
 }
 
 /// Whether any other number of rows in the same layout would take the kernel that holds them, too. An axis of size 1

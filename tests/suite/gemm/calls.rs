@@ -3,7 +3,7 @@
 use std::fmt::Debug;
 
 use ferrokern::conformance::{Cluster, Shape, Tiling, with_chooser};
-use ferrokern::{Activation, Float, Linear, MatMul, Op, Result, bf16, f16};
+use ferrokern::{Activation, Arch, Float, Linear, MatMul, Op, Result, bf16, f16};
 
 use super::PACKED;
 use crate::support::bench::{Bench, operations};
@@ -25,6 +25,14 @@ fn in_tiling(
     call: impl Fn() -> Outcome,
 ) -> Outcome {
     if matches!(samples.purpose, Purpose::Allocations) { call() } else { with_chooser(choose, call) }
+}
+
+/// Picks the tallest of the widest unsplit tiles of up to `width`.
+fn largest_up_to(width: u32) -> impl Fn(&Shape, Vec<Tiling>) -> Tiling {
+    move |_, all| {
+        let narrow = all.into_iter().filter(|it| it.width <= width && it.splits == 1);
+        narrow.max_by_key(|it| (it.width, it.rows)).unwrap()
+    }
 }
 
 /// Runs a product of `shape` in the widest tiles of each height, then split, and in each kind of cluster.
@@ -57,11 +65,17 @@ fn samples<T: Float>(samples: &Samples) -> Outcome {
     let (bias, one) = (rig.random([136], PACKED), samples.rows(1));
     in_each_tiling(samples, Linear::new(&x, &weight).bias(&bias).activation(Activation::Gelu), [m, 136])?;
     samples.run(Linear::new(x.view().slice(0, ..one)?, &weight).bias(&bias).gated(), [one, 68])?;
-    // The widest portable tile takes only whole steps.
+    let gains = rig.random([k], PACKED);
+    for rows in [one, m] {
+        let op = Linear::new(x.view().slice(0, ..rows)?, &weight).rms_norm(&gains, 1e-5);
+        samples.run(op.residual(&rig.random([rows, 136], PACKED)), [rows, 136])?;
+    }
+    // The portable kernels that load ahead take only whole steps.
     let [whole_x, whole_weight] = [x.view(), weight.view()].map(|it| it.slice(1, ..k / 64 * 64));
-    let widest = |_: &Shape, all: Vec<Tiling>| all.into_iter().max_by_key(|it| (it.width, it.rows)).unwrap();
     let op = Linear::new(whole_x?, whole_weight?);
-    in_tiling(samples, widest, || samples.run(op, [m, 136]))?;
+    for width in [128, 256] {
+        in_tiling(samples, largest_up_to(width), || samples.run(op, [m, 136]))?;
+    }
     // One tile with a long K, which the plan splits by itself.
     let [a, b] = [m, 16].map(|columns| rig.random::<T, 2>([4096, columns], PACKED));
     samples.run(MatMul::new(a.view().transpose(), &b), [m, 16])?;
@@ -76,6 +90,15 @@ fn samples<T: Float>(samples: &Samples) -> Outcome {
         invariant.run(Linear::new(&x, &weight).tf32(), [m, 136])?;
         let [x, weight] = [m, 136].map(|rows| rig.random::<f32, 2>([rows, k], PACKED));
         return in_each_tiling(samples, Linear::new(&x, &weight).tf32(), [m, 136]);
+    }
+    if rig.arch == Arch::Sm90 {
+        // Some blocks take a second tile, and store their first meanwhile.
+        let shape = [samples.rows(8), 192 * (rig.device.properties().sm_count as usize + 1) - 40];
+        let (x, weight) = (rig.random::<T, 2>([shape[0], 776], PACKED), rig.random([shape[1], 776], PACKED));
+        for activation in [Activation::Identity, Activation::GeluTanh] {
+            let op = Linear::new(&x, &weight).activation(activation);
+            in_tiling(samples, largest_up_to(192), || samples.run(op, shape))?;
+        }
     }
     // More of the narrowest tiles than SMs, so that a persistent block takes a second.
     let shape = [samples.rows(8), 16 * (rig.device.properties().sm_count as usize + 1)];

@@ -1,10 +1,12 @@
 pub mod calls;
 mod custom;
+mod deferred;
+mod normed;
 pub mod plans;
 pub mod properties;
 
 use approx::abs_diff_eq;
-use ferrokern::{Activation, Float, Linear, MatMul, Op, bf16, f16};
+use ferrokern::{Activation, BiasActivation, Float, Linear, MatMul, Op, bf16, f16};
 
 use crate::bias_activation::ACTIVATIONS;
 use crate::support::{Outcome, Placement, Rig, Suite, assert_all, floats};
@@ -24,11 +26,14 @@ pub fn register(suite: &mut Suite) {
     for_floats!(suite, gates_multiply_the_second_half);
     for_floats!(suite, threads_can_share_a_stream);
     for_floats!(suite, activations_at_the_extremes);
+    suite.add("a_graph_waits_for_a_weight_that_it_writes", a_graph_waits_for_a_weight_that_it_writes);
     suite.add("tf32_keeps_every_nan", tf32_keeps_every_nan);
     suite.add("the_epilogue_has_its_order", the_epilogue_has_its_order);
     suite.add("tf32_rounds_its_operands", tf32_rounds_its_operands);
     calls::register(suite);
     custom::register(suite);
+    deferred::register(suite);
+    normed::register(suite);
     plans::register(suite);
     properties::register(suite);
     suite.add("f32_is_not_tf32", f32_is_not_tf32);
@@ -82,6 +87,11 @@ fn one_row_takes_every_option<T: Float>(rig: &Rig) -> Outcome {
         let twos = || rig.tensor([1, n], Placement::SHIFTED, |_| 2.0);
         rig.check_over(&op.residual(residual.view().reshape([1, n])?).beta(-0.5), twos)?;
         rig.check(&op.gated(), [1, n / 2], PACKED)?;
+        let (plain, residual) = (Linear::new(&x, &weight), residual.view().reshape([1, n])?);
+        rig.check(&plain.residual(residual), [1, n], PACKED)?;
+        rig.check_over(&plain.beta(-0.5), || rig.tensor([1, n], Placement::SHIFTED, |i| (i % 97) as f32))?;
+        rig.check_over(&plain.residual(residual).beta(3.0), twos)?;
+        rig.check(&plain.residual(residual).f32_output(), [1, n], PACKED)?;
         rig.check(&Linear::new(&x, weight.view().slice(0, 1..)?).f32_output(), [1, n - 1], PACKED)?;
     }
     Ok(())
@@ -223,6 +233,28 @@ fn threads_can_share_a_stream<T: Float>(rig: &Rig) -> Outcome {
             });
         }
     });
+    Ok(())
+}
+
+/// A short kernel admits the next ones at once, and those load any other weight before they wait for it.
+fn a_graph_waits_for_a_weight_that_it_writes(rig: &Rig) -> Outcome {
+    let ([n, k], stream) = (if rig.on_gpu { [2048, 2048] } else { [16, 512] }, &rig.stream);
+    for m in [1, 8, 200] {
+        let (x, ones) = (rig.constant::<f16, 2>([m, k], 1.0 / k as f32), rig.constant([k], 1.0));
+        let (mut weight, mut output) = (stream.zeros([n, k])?, stream.zeros([3, m, n])?);
+        let graph = stream.capture(|stream| {
+            (0..3).try_for_each(|step| {
+                BiasActivation::in_place().bias(&ones).launch(stream, &mut weight)?;
+                let own = output.view_mut().slice(0, step..=step)?.reshape([m, n])?;
+                Linear::new(&x, &weight).launch(stream, own)
+            })
+        })?;
+        graph.replay()?;
+        graph.replay()?;
+        for (step, values) in stream.download(&output)?.chunks(m * n).enumerate() {
+            assert_all(values, 4.0 + step as f32);
+        }
+    }
     Ok(())
 }
 

@@ -12,7 +12,7 @@ pub fn register(suite: &mut Suite) {
     for_floats!(suite, every_width_and_layout, Place::hopper; f16 bf16);
     suite.add_where("lone_activations_on_whole_parts", Place::hopper, lone_activations_on_whole_parts);
     suite.add_where("every_width_in_tf32", Place::hopper, every_width_in_tf32);
-    for_floats!(suite, the_widest_portable_tile, |place: Place| place.arch == Arch::Sm80; f16 bf16);
+    for_floats!(suite, the_portable_tiles_that_load_ahead, |place: Place| place.arch == Arch::Sm80; f16 bf16);
     suite.add("awkward_rows_stay_on_the_tensor_cores", awkward_rows_stay_on_the_tensor_cores);
     for_floats!(suite, two_batch_axes_take_one_launch);
     suite.add("two_batch_axes_in_every_kind_of_tiling", two_batch_axes_in_every_kind_of_tiling);
@@ -63,22 +63,25 @@ fn every_width_in_tf32(rig: &Rig) -> Outcome {
     })
 }
 
-/// The last tile ends in each half of the block in turn, and K has an odd and an even number of steps.
-fn the_widest_portable_tile<T: Float>(rig: &Rig) -> Outcome {
-    for ([m, n, k], splits) in
-        rig.cases(&[([140, 282, 64], 1), ([70, 460, 192], 1), ([9, 280, 256], 2)], &[([1000, 5000, 2048], 1)])
-    {
+/// The last tile ends in each half of the block in turn, and K has fewer and more steps than there are stages. An
+/// output of whole vectors with only a bias goes through shared memory.
+fn the_portable_tiles_that_load_ahead<T: Float>(rig: &Rig) -> Outcome {
+    let small = [([140, 282, 64], 1), ([70, 456, 192], 1), ([133, 296, 320], 1), ([9, 280, 256], 2)];
+    for ([m, n, k], splits) in rig.cases(&small, &[([1000, 5000, 2048], 1)]) {
         let (x, weight, bias) =
             (rig.random::<T, 2>([m, k], PACKED), rig.random([n, k], PACKED), rig.random([n], PACKED));
         let (op, residual) = (Linear::new(&x, &weight).bias(&bias), rig.random([m, n], Placement::RAGGED));
-        with_chooser(
-            move |shape, _| Tiling::new(shape, [128, 256], splits, Cluster::Single),
-            || {
-                assert!(op.plan(&residual)?.launches[0].kernel.contains("wide"));
-                rig.check(&op.residual(&residual), [m, n], PACKED)?;
-                rig.check(&op.activation(Activation::Silu).gated(), [m, n / 2], Placement::RAGGED)
-            },
-        )?;
+        for (width, kernel) in [(128, "square"), (256, "wide")] {
+            with_chooser(
+                move |shape, _| Tiling::new(shape, [128, width], splits, Cluster::Single),
+                || {
+                    assert!(op.plan(&residual)?.launches[0].kernel.contains(kernel));
+                    rig.check(&op.alpha(0.5), [m, n], Placement::STRIDED)?;
+                    rig.check(&op.residual(&residual), [m, n], PACKED)?;
+                    rig.check(&op.activation(Activation::Silu).gated(), [m, n / 2], Placement::RAGGED)
+                },
+            )?;
+        }
     }
     Ok(())
 }

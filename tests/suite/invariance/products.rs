@@ -60,6 +60,8 @@ fn linear<T: Float>(rig: &Rig) -> Outcome {
         let launches = plain(0..m)?.plan(&rig.blank([m, n], PACKED))?.launches;
         assert!(n > 16 || launches.iter().any(|it| it.kernel.contains("split_k")), "{launches:?}");
         check(rig, [m, n], |rows| Ok(plain(rows)?.f32_output()))?;
+        let gains = rig.random([k], PACKED);
+        check(rig, [m, n], |rows| Ok(plain(rows)?.rms_norm(&gains, 1e-5).f32_output()))?;
         check(rig, [m, n / 2], |rows| {
             let gated = plain(rows.clone())?.alpha(0.02).bias(&bias).activation(Activation::Silu).gated();
             Ok(gated.residual(residual.view().slice(0, rows)?))

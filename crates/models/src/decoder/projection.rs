@@ -76,7 +76,28 @@ impl<T: Float> Projection<T> {
 
     /// Its product with `input`.
     pub fn of<'a>(&'a self, input: &'a Input<T>) -> Product<'a, T> {
-        Product { projection: self, input, activation: Activation::Identity, is_gated: false, beta: 0.0 }
+        self.product(&input.floats, input.bytes.as_ref())
+    }
+
+    /// Its product with the RMSNorm of `rows`, in one op. Only a [float](Self::is_float) weight has that.
+    pub(crate) fn of_rms_norm<'a>(
+        &'a self,
+        rows: &'a Tensor<T, 2>,
+        weight: &'a Tensor<T, 1>,
+        epsilon: f32,
+    ) -> Product<'a, T> {
+        assert!(self.is_float(), "only `Linear` takes a norm");
+        Product { norm: Some((weight, epsilon)), ..self.product(rows, None) }
+    }
+
+    /// Whether its weight is `[outputs, inputs]` of `T`.
+    pub(crate) fn is_float(&self) -> bool {
+        matches!(self.weight, Weight::Float(_))
+    }
+
+    fn product<'a>(&'a self, floats: &'a Tensor<T, 2>, bytes: Option<&'a Bytes>) -> Product<'a, T> {
+        let activation = Activation::Identity;
+        Product { projection: self, floats, bytes, norm: None, activation, is_gated: false, beta: 0.0 }
     }
 }
 
@@ -84,7 +105,10 @@ impl<T: Float> Projection<T> {
 #[must_use = "a product does nothing until it is launched"]
 pub struct Product<'a, T> {
     projection: &'a Projection<T>,
-    input: &'a Input<T>,
+    floats: &'a Tensor<T, 2>,
+    bytes: Option<&'a Bytes>,
+    /// The weight and the epsilon of an RMSNorm.
+    norm: Option<(&'a Tensor<T, 1>, f32)>,
     activation: Activation,
     is_gated: bool,
     beta: f32,
@@ -99,6 +123,10 @@ impl<T: Float> Product<'_, T> {
     /// See [`Linear::gated`].
     pub fn gated(self) -> Self {
         Self { is_gated: true, ..self }
+    }
+
+    pub(crate) fn is_float(&self) -> bool {
+        self.projection.is_float()
     }
 
     /// Queues it, and adds it to what `output` holds.
@@ -119,9 +147,12 @@ impl<T: Float> Product<'_, T> {
                 if self.is_gated { op.gated() } else { op }.launch(stream, output)
             }};
         }
-        let Input { floats, bytes } = self.input;
-        match (&self.projection.weight, bytes) {
-            (Weight::Float(weight), _) => launch!(Linear::new(floats, weight)),
+        let floats = self.floats;
+        match (&self.projection.weight, self.bytes) {
+            (Weight::Float(weight), _) => {
+                let op = Linear::new(floats, weight);
+                launch!(self.norm.map_or(op, |(weight, epsilon)| op.rms_norm(weight, epsilon)))
+            }
             (Weight::Transposed(weight), _) => launch!(Linear::new(floats, weight.view().transpose())),
             (Weight::Int4(weight) | Weight::Stored(weight), _) => {
                 launch!(WeightOnlyLinear::new(floats, weight))

@@ -60,7 +60,7 @@ impl Transfer {
         let (spec, im2col) = decode(machine, map, origin)?;
         require(im2col.is_some() == offsets.is_some(), "uses a tensor map of the other mode")?;
         require(
-            !machine.dependent || machine.thread().has_inputs,
+            !machine.dependent || machine.thread().has_inputs || machine.thread().may_load_early,
             "starts a bulk copy before `await_inputs`",
         )?;
         require_aligned(shared.into(), ROW_BYTES as usize)?;

@@ -31,7 +31,7 @@ pub struct Matrix {
     pub paired: bool,
     /// Whether it holds `f32`, whatever the operands' type.
     pub is_f32: bool,
-    /// In a convolution or a swapped product, whether it is there and every row is whole, aligned vectors.
+    /// Whether it is there and every row is whole, aligned vectors. It is set only for the kernels that ask.
     pub vectorized: bool,
 }
 

@@ -28,7 +28,7 @@ pub trait MainLoop {
     const STAGE_BYTES: u32;
     /// Whether the loop has no registers to spare for the tile's origin.
     const RECOMPUTES_ORIGIN: bool = false;
-    /// Whether it has two stages, and a loop with no branch: [`load`](Self::load) is then called after the last step
+    /// Whether it has two or three stages, and a loop with no branch: [`load`](Self::load) is then called after the last step
     /// too, and must copy nothing.
     const LOADS_EVERY_ROUND: bool = false;
 
@@ -78,18 +78,28 @@ impl<M: MainLoop, F: Fusion> Driver<M, F> {
         let (stage, ahead) = (|index: u32| Shared::base().at(index * M::STAGE_BYTES), M::STAGES - 1);
         if M::LOADS_EVERY_ROUND {
             tile.load(problem, stage(0));
+            if M::STAGES == 3 {
+                copy::commit();
+                tile.load(problem, stage(1));
+            }
+            let (mut full, mut free) = (0, ahead);
             for step in 0..work.steps {
                 thread::keep_rolled();
                 copy::commit();
-                copy::wait::<0>();
+                if M::STAGES == 3 {
+                    copy::wait::<1>()
+                } else {
+                    copy::wait::<0>()
+                }
                 thread::sync_block();
                 // This branch is never taken. Without it, ptxas would move products across the barrier.
                 if thread::opaque(step) == u32::MAX {
                     break;
                 }
-                tile.start_reading(stage(step % 2));
-                tile.load(problem, stage(1 - step % 2));
-                tile.multiply(problem, stage(step % 2));
+                tile.start_reading(stage(full));
+                tile.load(problem, stage(free));
+                tile.multiply(problem, stage(full));
+                (full, free) = (if full == ahead { 0 } else { full + 1 }, full);
             }
             return tile;
         }

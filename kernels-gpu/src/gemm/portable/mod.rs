@@ -9,6 +9,7 @@ pub mod im2col;
 pub mod int4;
 mod loader;
 mod panels;
+mod staged;
 mod tensor_cores;
 pub mod weight_only;
 pub mod wide;

@@ -1,9 +1,8 @@
-//! The main loop of the widest tile, 128 × 256, which asks a quarter less of L2 than two of 128 × 128. It takes 16-bit
-//! operands that are K-major and whole steps.
+//! The main loop that loads each slice's fragments while it multiplies the slice before, across the barrier too. That
+//! keeps the tensor cores busy when no other block is on the SM. It takes 16-bit operands that are K-major and whole steps.
 //!
-//! Each half of the block is laid out as a block of [`Rows128`](super::Rows128), and loads one of the panels of A that
-//! they share. The block has its SM to itself, so no other hides its barrier. It therefore loads each slice's fragments
-//! while it multiplies the slice before, across the barrier too.
+//! A *half* is four warps, laid out as a block of [`Rows128`](super::Rows128). One makes a tile of 128 × 128. Two make
+//! one of 128 × 256, which asks a quarter less of L2, and each loads one of the panels of A that they share.
 
 use core::array;
 
@@ -13,6 +12,7 @@ use super::driver::{Driver, MainLoop};
 use super::engine::{self, Engine, PANEL_ROWS, STEP_BYTES, Side, WarpAcc};
 use super::loader::Strided;
 use super::panels::{self, finish_warp};
+use super::staged;
 use super::tensor_cores::{PASS_ROWS, TensorCores, VECTORS};
 use crate::gemm::epilogue::{Epilogue, Fusion};
 use crate::gemm::problem::{Access, Operand, Problem};
@@ -20,7 +20,7 @@ use crate::gemm::schedule::{TileOrigin, Work};
 use crate::parts::tile::{SharedTile, Tile};
 use crate::parts::vectors::opaque_pointer;
 
-/// Columns of a block's accumulator.
+/// Columns of the accumulator of two halves.
 pub const COLUMNS: usize = 2 * panels::COLUMNS;
 
 const PANEL_BYTES: u32 = PANEL_ROWS * STEP_BYTES as u32;
@@ -28,7 +28,7 @@ const PANEL_BYTES: u32 = PANEL_ROWS * STEP_BYTES as u32;
 const SLICES: usize = STEP_BYTES / 32;
 
 /// The kernel.
-pub type Rows128<T> = Driver<Wide<T>, T>;
+pub type Rows128<T, const HALVES: u32> = Driver<Wide<T, HALVES>, T>;
 
 /// A warp's operands for one slice: four warp tiles of A, and four pairs of fragments from its two panels of B.
 #[derive(Clone, Copy, Default)]
@@ -37,12 +37,12 @@ struct Fragments {
     right: [[u32; 4]; 4],
 }
 
-/// Each half of the block has three panels in a stage: one of A, then two of B.
-pub struct Wide<T> {
+/// Each half has three panels in a stage: one of A, then two of B. A lone half also has the second of A, after those.
+pub struct Wide<T, const HALVES: u32> {
     /// This thread's place in its half's panel of A, and in its first of B.
     sources: [Global<T>; 2],
     /// The vectors that it copies into each panel, and the offset of the first in a stage.
-    passes: [u32; 3],
+    passes: [u32; 4],
     target: u32,
     /// For each slice, the offsets in a stage of this lane's first row of A and of B. Computing them in the loop would
     /// delay each step's first loads.
@@ -54,7 +54,10 @@ pub struct Wide<T> {
     acc: WarpAcc<4, 4>,
 }
 
-impl<T: Half> Wide<T> {
+impl<T: Half, const HALVES: u32> Wide<T, HALVES> {
+    /// Those that a half copies.
+    const PANELS: usize = 5 - HALVES as usize;
+
     fn fragments(&self, stage: Shared<u8>, slice: usize) -> Fragments {
         let load = |operand: usize, row: usize| {
             let place = stage.at(self.rows[slice][operand]).bytes_on(row as u32 * STEP_BYTES as u32);
@@ -70,11 +73,18 @@ impl<T: Half> Wide<T> {
     #[inline(always)]
     fn copy(&self, Problem { a, b, epilogue, .. }: &Problem, stage: Shared<u8>, panel: usize) {
         let gap = if epilogue.gated { epilogue.columns } else { PANEL_ROWS as usize };
-        let mut source = [self.sources[0], self.sources[1], self.sources[1].at(gap * b.line_stride)][panel];
+        let [first_a, first_b] = self.sources;
+        let mut source = [
+            first_a,
+            first_b,
+            first_b.at(gap * b.line_stride),
+            first_a.at(PANEL_ROWS as usize * a.line_stride),
+        ][panel];
         let target = stage.at(self.target).bytes_on::<Vector<T>>(panel as u32 * PANEL_BYTES);
         for pass in 0..PANEL_ROWS / PASS_ROWS {
             copy::start_if(target.at(pass * PASS_ROWS * VECTORS), source.cast(), pass < self.passes[panel]);
-            source = source.at(PASS_ROWS as usize * if panel == 0 { a.line_stride } else { b.line_stride });
+            source = source
+                .at(PASS_ROWS as usize * if panel.is_multiple_of(3) { a.line_stride } else { b.line_stride });
         }
     }
 
@@ -104,23 +114,24 @@ fn offset(half: u32, row: u32, vector: u32) -> u32 {
     thread::opaque(first.at(3 * half).vector(row, vector).address() - first.address())
 }
 
-impl<T: Half> MainLoop for Wide<T> {
-    const THREADS: u32 = 2 * engine::THREADS;
-    const BLOCKS_PER_SM: u32 = 1;
-    /// Two just fit the target's shared memory.
-    const STAGES: u32 = 2;
-    const STAGE_BYTES: u32 = 6 * PANEL_BYTES;
+impl<T: Half, const HALVES: u32> MainLoop for Wide<T, HALVES> {
+    const THREADS: u32 = HALVES * engine::THREADS;
+    const BLOCKS_PER_SM: u32 = 2 / HALVES;
+    /// These just fit the target's shared memory.
+    const STAGES: u32 = 4 - HALVES;
+    const STAGE_BYTES: u32 = (2 + 2 * HALVES) * PANEL_BYTES;
     const RECOMPUTES_ORIGIN: bool = true;
     const LOADS_EVERY_ROUND: bool = true;
 
     fn new(problem: &Problem, work: Work) -> Self {
         let (warp, start) = (warp::index(), work.first_step as usize * Strided::<TensorCores<T>>::STEP_K);
         let work = Work { origin: work.origin.moved(0, half_column(&problem.epilogue, warp)), ..work };
-        let cursors: [_; 3] = array::from_fn(|index| {
+        let cursors: [_; 4] = array::from_fn(|index| {
+            let (is_a, index) = (index.is_multiple_of(3), index as u32);
             let (operand, panel) =
-                if index == 0 { (problem.a, warp / 4) } else { (problem.b, index as u32 - 1) };
+                if is_a { (problem.a, warp / 4 + index / 3) } else { (problem.b, index - 1) };
             let operand = &Operand { access: Access::KMajor, k_stride: 1, ..operand };
-            let side = Side { operand, is_a: index == 0, rows: PANEL_ROWS };
+            let side = Side { operand, is_a, rows: PANEL_ROWS };
             TensorCores::cursor(side, Strided::<TensorCores<T>>::source(problem, side, work, panel, start))
         });
         let ([row, column], lane, own) = (in_half(warp), warp::lane(), thread::index() % engine::THREADS);
@@ -147,7 +158,7 @@ impl<T: Half> MainLoop for Wide<T> {
     /// Nothing is copied after the last step. On an H100, copies that start later in a step cost up to 15%.
     #[inline(always)]
     fn load(&mut self, problem: &Problem, stage: Shared<u8>) {
-        (0..3).for_each(|panel| self.copy(problem, stage, panel));
+        (0..Self::PANELS).for_each(|panel| self.copy(problem, stage, panel));
         self.sources =
             self.sources.map(|source| opaque_pointer(source.at(Strided::<TensorCores<T>>::STEP_K)));
         self.steps_to_load = self.steps_to_load.saturating_sub(1);
@@ -175,10 +186,10 @@ impl<T: Half> MainLoop for Wide<T> {
         self.multiply_held();
         let warp = warp::index();
         let [row, column] = in_half(warp);
-        finish_warp::<TensorCores<T>, F, 4, 4>(
-            self.acc,
-            epilogue,
-            origin.moved(row, half_column(epilogue, warp) + column),
-        );
+        let origin = origin.moved(row, half_column(epilogue, warp) + column);
+        if staged::suits(epilogue) {
+            return staged::finish_warp::<T, F>(&self.acc, epilogue, origin);
+        }
+        finish_warp::<TensorCores<T>, F, 4, 4>(self.acc, epilogue, origin);
     }
 }

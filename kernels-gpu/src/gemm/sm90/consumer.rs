@@ -1,7 +1,7 @@
 //! A consumer warpgroup, and what a main loop must give the driver.
 
+use ferrokern_simt::thread;
 use ferrokern_simt::wgmma::Accumulator;
-use ferrokern_simt::{thread, warp};
 
 use super::params::Params;
 use super::producer::{Loader, Strided};
@@ -59,8 +59,7 @@ impl<M: Dense> MainLoop for M {
         work: Work,
     ) {
         thread::await_inputs();
-        // Recompute the warp index: no uniform register is free to hold it across the main loop.
-        let origin = work.origin.moved(16 * warp::index(), 0);
+        let origin = consumer.params.warp_origin::<F>(work.origin);
         let loaded = output.prepare::<N>(origin);
         Self::multiply(consumer, work);
         output.finish(consumer.accumulator.fragments(), loaded, origin);

@@ -11,6 +11,7 @@ use super::boxes::Axes;
 use super::consumer::{Consumer, Dense};
 use super::params::CONSUMER_ROWS;
 use crate::gemm::schedule::Work;
+use crate::parts::pipeline::Slot;
 
 /// Widths are multiples of this.
 pub const WIDTH_STEP: u32 = 16;
@@ -51,8 +52,7 @@ impl<const TILES: usize> Consumer<'_, TILES> {
             }
             return;
         }
-        let atom_bytes =
-            [self.params.a.atom_bytes(origin.row as u32), self.params.b.atom_bytes(origin.column as u32)];
+        let atom_bytes = self.atom_bytes(work);
         let mn_major = [self.params.a.axes, self.params.b.axes].map(|axes| axes == Axes::MnMajor);
         // An unknown width must not panic: with a trap in the kernel, ptxas ignores the registers that `setmaxnreg`
         // adds.
@@ -60,7 +60,7 @@ impl<const TILES: usize> Consumer<'_, TILES> {
             ($a:literal, $b:literal: $($tiles:literal)+) => {
                 if const { size_of::<T>() == 2 || !($a || $b) } && mn_major == [$a, $b] {
                     $(if const { $tiles <= TILES } && self.params.width == 8 * $tiles {
-                        return self.main_loop::<T, $tiles, $a, $b>(steps, atom_bytes);
+                        return self.main_loop::<T, $tiles, $a, $b>(steps, atom_bytes, || ());
                     })+
                 }
             };
@@ -71,44 +71,70 @@ impl<const TILES: usize> Consumer<'_, TILES> {
         widths!(true, true: 8 16 24 32);
     }
 
-    fn main_loop<T: Float, const WIDTH: usize, const A_MN_MAJOR: bool, const B_MN_MAJOR: bool>(
+    /// For A and B, from one atom of a stage to the next.
+    pub(super) fn atom_bytes(&self, Work { origin, .. }: Work) -> [u32; 2] {
+        [self.params.a.atom_bytes(origin.row as u32), self.params.b.atom_bytes(origin.column as u32)]
+    }
+
+    /// This consumer's A, and B, in the first atom of a stage.
+    pub(super) fn operands(&self, slot: &Slot<u8>) -> [Descriptor; 2] {
+        [self.params.a.offset + self.index * SQUARE_BYTES, self.params.b.offset]
+            .map(|offset| Descriptor::new(slot.data.at(offset), SQUARE_BYTES))
+    }
+
+    /// Starts multiplying an atom, and waits for the one before. So the tensor cores never wait for this warpgroup.
+    #[inline(always)]
+    pub(super) fn multiply_atom<
+        T: Float,
+        const WIDTH: usize,
+        const A_MN_MAJOR: bool,
+        const B_MN_MAJOR: bool,
+    >(
+        &mut self,
+        [a, b]: [Descriptor; 2],
+        accumulates: bool,
+    ) {
+        let advance = |mn_major: bool| if mn_major { 16 * ROW_BYTES } else { 32 };
+        wgmma::fence();
+        for k in 0..4 {
+            let (a, b) = (a.bytes_on(k * advance(A_MN_MAJOR)), b.bytes_on(k * advance(B_MN_MAJOR)));
+            self.accumulator.multiply_first::<T, WIDTH, A_MN_MAJOR, B_MN_MAJOR>(a, b, k > 0 || accumulates);
+        }
+        wgmma::commit();
+        wgmma::wait::<1>();
+    }
+
+    /// `meanwhile` runs once in each step, beside the tensor cores.
+    #[inline(always)]
+    pub(super) fn main_loop<T: Float, const WIDTH: usize, const A_MN_MAJOR: bool, const B_MN_MAJOR: bool>(
         &mut self,
         mut steps: u32,
         atom_bytes: [u32; 2],
+        mut meanwhile: impl FnMut(),
     ) {
-        let Self { params, pipeline, index, accumulator } = self;
-        let advance = |mn_major: bool| if mn_major { 16 * ROW_BYTES } else { 32 };
         // These pass through `opaque` below, which keeps the compiler from peeling the first iteration.
-        let (mut previous, mut waiting_blocks, mut accumulate) = (pipeline.peek(), 0, 0);
+        let (mut previous, mut waiting_blocks, mut accumulate) = (self.pipeline.peek(), 0, 0);
         loop {
-            let (slot, mut atoms) = (pipeline.wait(), params.atoms);
-            let mut a = Descriptor::new(slot.data.at(params.a.offset + *index * SQUARE_BYTES), SQUARE_BYTES);
-            let mut b = Descriptor::new(slot.data.at(params.b.offset), SQUARE_BYTES);
+            let (slot, mut atoms) = (self.pipeline.wait(), self.params.atoms);
+            let mut operands = self.operands(&slot);
             loop {
                 thread::keep_rolled();
-                wgmma::fence();
-                for k in 0..4 {
-                    let (a, b) = (a.bytes_on(k * advance(A_MN_MAJOR)), b.bytes_on(k * advance(B_MN_MAJOR)));
-                    let adds = k > 0 || accumulate > 0;
-                    accumulator.multiply_first::<T, WIDTH, A_MN_MAJOR, B_MN_MAJOR>(a, b, adds);
-                }
-                wgmma::commit();
-                // One group always stays in flight, so the tensor cores never wait for this warpgroup.
-                wgmma::wait::<1>();
+                self.multiply_atom::<T, WIDTH, A_MN_MAJOR, B_MN_MAJOR>(operands, accumulate > 0);
                 previous.release_to_cluster(waiting_blocks);
-                (a, b) = (a.bytes_on(atom_bytes[0]), b.bytes_on(atom_bytes[1]));
+                operands = [0, 1].map(|i| operands[i].bytes_on(atom_bytes[i]));
                 [waiting_blocks, accumulate, atoms] = [0, 1, atoms - 1].map(thread::opaque);
                 if atoms == 0 {
                     break;
                 }
             }
-            (previous, waiting_blocks, steps) = (slot, params.cluster(), steps - 1);
+            meanwhile();
+            (previous, waiting_blocks, steps) = (slot, self.params.cluster(), steps - 1);
             if steps == 0 {
                 break;
             }
         }
         wgmma::wait::<0>();
-        accumulator.pin();
+        self.accumulator.pin();
         previous.release_to_cluster(waiting_blocks);
     }
 }

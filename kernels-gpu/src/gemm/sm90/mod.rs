@@ -15,6 +15,7 @@ mod block_scaled;
 mod boxes;
 mod consumer;
 pub mod decoding;
+pub mod deferred;
 mod gathering;
 pub mod grouped;
 pub mod im2col;
@@ -34,7 +35,7 @@ pub use block_scaled::BlockScaled;
 pub use boxes::{Axes, BoxLayout};
 use consumer::{Consumer, MainLoop};
 use ferrokern_simt::wgmma::{self, Accumulator};
-use ferrokern_simt::{Shared, cluster, thread, tma, warp};
+use ferrokern_simt::{Shared, tma, warp};
 pub use main_loop::{Plain, WIDTH_STEP, takes_width};
 pub use params::{BARRIER_BYTES, CONSUMER_ROWS, MAX_STAGES, Params};
 use producer::Loader;
@@ -79,24 +80,35 @@ impl<M: MainLoop, F: Fusion, const CONSUMERS: u32, const TILES: usize, const BLO
     }
 
     fn run_with(params: &Params, b: &<M::LoaderB as Loader>::Source) {
-        let scheduler = || {
-            let shift = params.cluster() - 1;
-            params.schedule.walk(thread::block() >> shift, thread::blocks() >> shift, cluster::rank())
-        };
+        let scheduler = || params.own_tiles();
         Self::run_on::<M::LoaderA, _>(params, (&(), b), scheduler, |consumer, output, work| {
             M::consume(consumer, b, output, work)
         });
     }
 
     /// `scheduler` gives each role the block's tiles, each of at least one step. A cluster's blocks get equally many.
-    ///
+    fn run_on<A: Loader, S: Iterator<Item = Work>>(
+        params: &Params,
+        sources: (&A::Source, &<M::LoaderB as Loader>::Source),
+        scheduler: impl Fn() -> S,
+        consume: impl Fn(&mut Consumer<TILES>, &mut store::Output<F>, Work),
+    ) {
+        Self::run_roles::<A, S>(params, sources, &scheduler, |consumer, output| {
+            for work in scheduler() {
+                consume(consumer, output, Work { origin: work.origin.narrowed(), ..work });
+                // Unless the lanes reconverge here, ptxas may use no uniform registers in the main loop.
+                warp::sync();
+            }
+        });
+    }
+
     /// Start-up is a good part of a short product's time. So the consumers, which must wait for data anyway,
     /// initialise the barriers while the producers compute their first boxes.
-    fn run_on<A: Loader, S: Iterator<Item = Work>>(
+    fn run_roles<A: Loader, S: Iterator<Item = Work>>(
         params: &Params,
         (a, b): (&A::Source, &<M::LoaderB as Loader>::Source),
         scheduler: impl Fn() -> S,
-        consume: impl Fn(&mut Consumer<TILES>, &mut store::Output<F>, Work),
+        consume_all: impl FnOnce(&mut Consumer<TILES>, &mut store::Output<F>),
     ) {
         let (barriers, warp) = (Shared::<StageBarriers>::base(), warp::index());
         let pipeline =
@@ -125,12 +137,7 @@ impl<M: MainLoop, F: Fusion, const CONSUMERS: u32, const TILES: usize, const BLO
         }
         let mut consumer =
             Consumer { params, pipeline, index: warp / 4, accumulator: Accumulator::<TILES>::ZERO };
-        let mut output = store::Output::<F>::new(params, warp);
-        for work in scheduler() {
-            consume(&mut consumer, &mut output, Work { origin: work.origin.narrowed(), ..work });
-            // Unless the lanes reconverge here, ptxas may use no uniform registers in the main loop.
-            warp::sync();
-        }
+        consume_all(&mut consumer, &mut store::Output::<F>::new(params, warp));
         // The block may exit only when the TMA stores have read their buffers.
         tma::wait_stores::<0>();
     }

@@ -6,8 +6,8 @@ use ferrokern_simt::tma::TensorMap;
 use ferrokern_simt::{cluster, thread, warp};
 
 use super::boxes::BoxLayout;
-use crate::gemm::epilogue::Epilogue;
-use crate::gemm::schedule::Schedule;
+use crate::gemm::epilogue::{Epilogue, Fusion};
+use crate::gemm::schedule::{Schedule, TileOrigin, Work};
 use crate::parts::pipeline::StageBarriers;
 
 /// Rows of a tile for each consumer.
@@ -45,6 +45,10 @@ pub struct Params {
     /// Steps of its first tile that a block prefetches into L2 while the previous kernel runs.
     pub prefetched_steps: u32,
     pub stores_boxes: bool,
+    /// Whether no kernel that may still run writes B, so that its loads need not wait for the previous one.
+    pub has_settled_b: bool,
+    /// In a dense product of floats, the rows of a tile. They are whole warp tiles, but may not fill its consumers.
+    pub height: u8,
     /// For a 4-bit weight, the base-2 logarithm of the units in a group.
     pub group_shift: u32,
     pub epilogue: Epilogue,
@@ -54,6 +58,20 @@ impl Params {
     /// Blocks in a cluster. Two that share A lie side by side, and two that share B one above the other.
     pub(super) fn cluster(&self) -> u32 {
         1 + self.a.multicast + self.b.multicast
+    }
+
+    /// This block's tiles of a dense product.
+    pub(super) fn own_tiles(&self) -> impl Iterator<Item = Work> {
+        let shift = self.cluster() - 1;
+        self.schedule.walk(thread::block() >> shift, thread::blocks() >> shift, cluster::rank())
+    }
+
+    /// This warp's place in the tile at `origin`. A warp below the tile's height is put past the output's end.
+    pub(super) fn warp_origin<F: Fusion>(&self, origin: TileOrigin) -> TileOrigin {
+        // Recompute the warp index: no uniform register is free to hold it across the main loop.
+        let row = 16 * warp::index();
+        let is_inside = F::IS_SCALED || F::IS_GROUPED || F::IS_CONVOLUTION || row < self.height.into();
+        origin.moved(if is_inside { row } else { self.epilogue.rows as u32 }, 0)
     }
 
     /// Columns of the output in a block's tile.

@@ -19,8 +19,8 @@ pub trait Loader {
 
     fn new(params: &Params, source: &Self::Source, work: Work) -> Self;
     fn prefetch(&self, params: &Params, step: u32);
-    /// For each of `steps`, acquires a stage and starts filling its part of it. No load precedes its wait for the
-    /// previous kernel. A tile that `IS_THIN` has one consumer, and so the shortest steps.
+    /// For each of `steps`, acquires a stage and starts filling its part of it. Only the loads of a settled B
+    /// precede its wait for the previous kernel. A tile that `IS_THIN` has one consumer, and so the shortest steps.
     fn load<const IS_THIN: bool>(&self, params: &Params, steps: u32, pipeline: &mut Pipeline<u8>);
 }
 
@@ -128,12 +128,13 @@ impl<const IS_B: bool> Loader for Strided<IS_B> {
     fn load<const IS_THIN: bool>(&self, params: &Params, steps: u32, pipeline: &mut Pipeline<u8>) {
         let layout = Self::layout(params);
         let policy = if IS_B { layout.policy() } else { CachePolicy::Normal };
+        let is_settled = IS_B && params.has_settled_b;
         let mut run = |boxes: &Self, load: &dyn Fn(Tensor, Shared<u8>, [u32; 4], Shared<Mbarrier>)| {
             for step in 0..steps {
                 thread::keep_rolled();
                 let (stage, full) = pipeline.acquire_part(self.bytes, warp::elect);
                 boxes.for_each::<IS_THIN>(layout, step, |tensor, origin, offset| {
-                    load(tensor, stage.at(offset), origin, full)
+                    thread::ahead_of_inputs_if(is_settled, || load(tensor, stage.at(offset), origin, full))
                 });
             }
         };
@@ -142,13 +143,18 @@ impl<const IS_B: bool> Loader for Strided<IS_B> {
         if (self.loaded, layout.multicast, params.b.streamed) == (1, 0, 1) {
             run(&Self { loaded: 1, ..*self }, &|tensor, target, origin, full| {
                 // Waiting here, not before the loop, keeps all the set-up ahead of the wait.
-                thread::await_previous_kernel();
+                if !is_settled {
+                    thread::await_previous_kernel();
+                }
                 tensor.load(target, origin, full, if IS_B { CachePolicy::EvictFirst } else { policy });
                 thread::admit_next_kernel();
             });
             return;
         }
-        thread::await_inputs();
+        if !is_settled {
+            thread::await_previous_kernel();
+        }
+        thread::admit_next_kernel();
         run(self, &|tensor, target, origin, full| match layout.multicast {
             1 => tensor.multicast(target, origin, full, 0b11, policy),
             _ => tensor.load(target, origin, full, policy),

@@ -116,6 +116,8 @@ pub unsafe fn launch(
         buffers,
         prefetched_steps: 0,
         stores_boxes: output.is_some(),
+        has_settled_b: false,
+        height: 0,
         group_shift: 0,
         epilogue,
     };

@@ -45,6 +45,8 @@ pub unsafe fn launch(call: &Call, groups: Groups, launcher: &mut Launcher) -> Re
         buffers: 1,
         prefetched_steps: 0,
         stores_boxes: false,
+        has_settled_b: false,
+        height: 0,
         group_shift: 0,
         epilogue,
     };

@@ -1,21 +1,26 @@
 //! How long a tiling takes: a model of waves and traffic.
 //!
-//! Its constants were fitted to timings on an H200 from the `tilings` example of `ferrokern-bench`, so as to rank one
-//! product's tilings rightly. The fit's pick was on average 1% slower than the best. Constants that name an H100 were
-//! set from its timings. Rates are for one SM, so other GPUs scale with their number of SMs.
+//! Hopper's constants were fitted to timings from the `tilings` example of `ferrokern-bench`, of 253 products on an H100
+//! and an H200, so as to rank one product's tilings rightly. The fit's pick was on average 2% slower than the best. Rates
+//! are for one SM, so other GPUs scale with their number of SMs.
 
-use super::shape::{Family, Shape};
+use super::shape::{Deferral, Family, Shape};
 use super::tiles::{Cluster, Memory, Tiling};
 
-/// Bytes a microsecond from memory, with every SM loading.
-const MEMORY_RATE: f64 = 32.2e3;
-/// The same for an SM that has the memory to itself.
-const LONE_MEMORY_RATE: f64 = 167e3;
-/// What the second kernel of a split product costs. The fit gave 1.6, but on an H100 it takes up to 3 between a model's
-/// other kernels, and splits lose near ties.
-const SPLIT_MICROSECONDS: f64 = 3.6;
-/// Bytes a microsecond of partial sums that it adds up.
-const SPLIT_RATE: f64 = 16.6e3;
+/// The constants that every family's model has.
+struct Rates {
+    /// Bytes a microsecond from memory, with every SM loading.
+    memory: f64,
+    /// The same for an SM that has the memory to itself.
+    lone_memory: f64,
+    /// What the second kernel of a split product costs, and the bytes a microsecond of partial sums that it adds up.
+    split_microseconds: f64,
+    split: f64,
+}
+
+/// The fit gives a split 3.2 µs, but between a model's other kernels it costs more.
+const HOPPER: Rates = Rates { memory: 48.2e3, lone_memory: 247e3, split_microseconds: 4.5, split: 8.57e3 };
+const PORTABLE: Rates = Rates { memory: 32.2e3, lone_memory: 167e3, split_microseconds: 3.6, split: 16.6e3 };
 
 /// A tiling's work, in floating point.
 struct Load {
@@ -36,16 +41,18 @@ impl Tiling {
             sms: f64::from(shape.sm_count),
             blocks: matrices * down as f64 * across as f64 * f64::from(self.splits * self.cluster.blocks()),
             atoms: self.steps(shape).div_ceil(self.splits as usize) as f64 * f64::from(self.atoms),
-            rows: shape.rows.min(self.rows as usize) as f64,
+            rows: shape.rows.min(self.height(shape) as usize) as f64,
             width: f64::from(self.width),
         };
         let elements = matrices * (shape.rows + shape.columns) as f64 * shape.k as f64;
         let busy_sms = load.blocks / (load.blocks / load.sms).ceil();
-        let rate = (MEMORY_RATE * load.sms).min(LONE_MEMORY_RATE * busy_sms);
-        let model = if shape.family == Family::Hopper { hopper } else { portable };
+        let is_hopper = shape.family == Family::Hopper;
+        let rates = if is_hopper { HOPPER } else { PORTABLE };
+        let rate = (rates.memory * load.sms).min(rates.lone_memory * busy_sms);
+        let model = if is_hopper { hopper } else { portable };
         let products = model(shape, self, &load, elements * f64::from(shape.element_bytes) / rate);
-        let reduction = f64::from(self.splits) * shape.partial_bytes() as f64 / (SPLIT_RATE * load.sms);
-        products + if self.splits > 1 { SPLIT_MICROSECONDS + reduction } else { 0.0 }
+        let reduction = f64::from(self.splits) * shape.partial_bytes() as f64 / (rates.split * load.sms);
+        products + if self.splits > 1 { rates.split_microseconds + reduction } else { 0.0 }
     }
 }
 
@@ -54,51 +61,67 @@ fn slowest<const N: usize>(sharpness: i32, limits: [f64; N]) -> f64 {
     limits.iter().map(|limit| limit.powi(sharpness)).sum::<f64>().powf(f64::from(sharpness).recip())
 }
 
-/// Cycles are those of the tensor cores. The limits overlap in [`slowest`], so each rate is above the real one.
+/// Cycles are those of the tensor cores. The fit adds up limits that really overlap, so each rate is far above the
+/// real one.
 fn hopper(shape: &Shape, tiling: &Tiling, load: &Load, memory: f64) -> f64 {
-    const CYCLES_A_MICROSECOND: f64 = 2303.0;
+    const CYCLES_A_MICROSECOND: f64 = 4560.0;
     /// The rate that the power limit allows when all the SMs multiply.
-    const POWERED_CYCLES_A_MICROSECOND: f64 = 2938.0;
-    /// Cycles of shared memory for each row that is loaded into it, or that a product reads from it.
-    const ROW_CYCLES: f64 = 0.7;
+    const POWERED_CYCLES_A_MICROSECOND: f64 = 6150.0;
     /// The least cycles of a step, and of one pass through all the pipeline's stages.
-    const STEP_CYCLES: f64 = 287.0;
-    const PIPELINE_CYCLES: f64 = 1833.0;
+    const STEP_CYCLES: f64 = 144.0;
+    const PIPELINE_CYCLES: f64 = 2950.0;
     /// An epilogue's microseconds: fixed, for a whole tile of 128 × 256, and extra for a ragged last part.
-    const EPILOGUE: [f64; 3] = [0.38, 2.74, 0.124];
-    /// Bytes a microsecond from L2.
-    const L2_RATE: f64 = 185.6e3;
-    /// L2 merges the reads of neighbouring SMs anyway, so a multicast operand still costs most of its traffic.
-    const MULTICAST_SHARE: f64 = 0.943;
-    const CLUSTER_MICROSECONDS: f64 = 0.053;
+    const EPILOGUE: [f64; 3] = [0.189, 0.811, 0.185];
+    /// What GELU adds to such a tile, and the share of an epilogue that still counts if it is deferred.
+    const GELU_MICROSECONDS: f64 = 2.4;
+    const DEFERRED_SHARE: f64 = 0.5;
+    /// Bytes a microsecond that an SM loads from L2, and the shares of them that a multicast A and B still cost.
+    const L2_RATE: f64 = 273e3;
+    const MULTICAST_SHARES: [f64; 2] = [0.69, 0.453];
+    /// L2 also merges the reads of blocks that follow each other down a column. B's share falls by this power of them.
+    const MERGING: f64 = -0.206;
+    /// What a cluster costs: once, and for each atom of a tile that has one consumer.
+    const CLUSTER_MICROSECONDS: [f64; 2] = [0.121, 0.0046];
     /// What a single wave loses if its clusters multicast the smaller operand, which separates the blocks that read
     /// the same part of the larger one.
-    const WRONG_OPERAND_LOSS: f64 = 0.081;
+    const WRONG_OPERAND_LOSS: f64 = 0.234;
+    /// An atom's four products wait for each other. That limits a few narrow tiles, which the fit did not have.
+    const LEAST_ATOM_MICROSECONDS: f64 = 0.065;
+    /// The same in a convolution, whose loader takes a step for each atom.
+    const LEAST_CONVOLUTION_ATOM_MICROSECONDS: f64 = 0.16;
 
     let Load { sms, blocks, atoms, rows, width } = *load;
     let (m, n, consumers) = (shape.rows as f64, shape.columns as f64, f64::from(tiling.rows) / 64.0);
-    let (unshared, l2_shares) = match tiling.cluster {
-        Cluster::Single => (0.0, [1.0, 1.0]),
-        Cluster::SharingA => (n / (m + n), [MULTICAST_SHARE, 1.0]),
-        Cluster::SharingB => (m / (m + n), [1.0, MULTICAST_SHARE]),
+    let merged = (m / f64::from(tiling.rows)).ceil().min(16.0).powf(MERGING);
+    let (unshared, loaded_rows) = match tiling.cluster {
+        Cluster::Single => (0.0, rows + width * merged),
+        Cluster::SharingA => (n / (m + n), rows * MULTICAST_SHARES[0] + width * merged),
+        Cluster::SharingB => (m / (m + n), rows + width * MULTICAST_SHARES[1]),
     };
-    let shared_memory = ROW_CYCLES * (rows + width + consumers * (64.0 + width));
     let pipeline = PIPELINE_CYCLES / f64::from(tiling.atoms * Memory::new(shape, tiling).stages);
-    let step = STEP_CYCLES / f64::from(tiling.atoms);
-    let atom_cycles = slowest(8, [consumers * 2.0 * width, shared_memory, step, pipeline]);
+    let atom_cycles = slowest(8, [consumers * 2.0 * width, STEP_CYCLES / f64::from(tiling.atoms), pipeline]);
     let waves = (blocks / sms).ceil();
     let main_loop = atoms * atom_cycles / CYCLES_A_MICROSECOND
         * if waves == 1.0 { 1.0 + WRONG_OPERAND_LOSS * unshared } else { 1.0 };
-    let is_ragged = tiling.splits == 1 && !tiling.width.is_multiple_of(64);
-    let epilogue =
-        EPILOGUE[0] + EPILOGUE[1] * rows * width / 32768.0 + if is_ragged { EPILOGUE[2] } else { 0.0 };
 
-    let (down, across) = ((m / f64::from(tiling.rows)).ceil(), (n / width).ceil());
+    let (is_whole, area) = (tiling.splits == 1, rows * width / 32768.0);
+    let is_ragged = is_whole && !tiling.width.is_multiple_of(64);
+    let stores = EPILOGUE[0] + EPILOGUE[1] * area + if is_ragged { EPILOGUE[2] } else { 0.0 };
+    let gelu = if is_whole && shape.deferral == Deferral::Gelu { GELU_MICROSECONDS * area } else { 0.0 };
+    let epilogues = stores
+        + gelu
+        + (waves - 1.0) * if tiling.defers(shape) { DEFERRED_SHARE * stores } else { stores + gelu };
+
+    let least =
+        if shape.is_convolution { LEAST_CONVOLUTION_ATOM_MICROSECONDS } else { LEAST_ATOM_MICROSECONDS };
+    let l2 = waves * atoms * 128.0 * loaded_rows / L2_RATE;
     let atoms_per_sm = shape.matrices() as f64 * shape.atoms() as f64 / sms;
-    let l2 = atoms_per_sm * 128.0 * (m * across * l2_shares[0] + n * down * l2_shares[1]) / L2_RATE;
-    let power = atoms_per_sm * (m / 64.0).ceil() * across * 2.0 * width / POWERED_CYCLES_A_MICROSECOND;
-    slowest(2, [waves * (main_loop + epilogue), l2, memory, power])
-        + CLUSTER_MICROSECONDS * f64::from(tiling.cluster.blocks())
+    let power =
+        atoms_per_sm * (m / 64.0).ceil() * (n / width).ceil() * 2.0 * width / POWERED_CYCLES_A_MICROSECOND;
+    let cluster =
+        CLUSTER_MICROSECONDS[0] + if consumers == 1.0 { CLUSTER_MICROSECONDS[1] * atoms } else { 0.0 };
+    (waves * main_loop + epilogues + l2 + memory + power).max(waves * atoms * least)
+        + if tiling.cluster == Cluster::Single { 0.0 } else { cluster }
 }
 
 fn portable(shape: &Shape, tiling: &Tiling, load: &Load, memory: f64) -> f64 {
@@ -106,7 +129,8 @@ fn portable(shape: &Shape, tiling: &Tiling, load: &Load, memory: f64) -> f64 {
     // `ends` is a tile's prologue and epilogue. `most` is the blocks that an SM's registers hold.
     let (own, common, ends, most) = match (shape.family == Family::Exact, tiling.rows) {
         // These are from an H100.
-        _ if tiling.is_wide() => (0.9, 0.125, 6.2, 1),
+        _ if tiling.is_wide() => (0.9, 0.125, 4.6, 1),
+        (false, 128) if shape.can_load_ahead => (0.5, 0.07, 4.0, 2),
         (false, 128) => (0.5, 0.3, 4.0, 2),
         (false, 96) => (0.4, 0.32, 3.5, 2),
         (false, 64) => (0.3, 0.35, 3.0, 2),

@@ -13,8 +13,8 @@ mod weight_only;
 #[cfg(feature = "conformance")]
 pub use chooser::with_chooser;
 pub(super) use invariant::splits as invariant_splits;
+pub use shape::{Deferral, Family, Shape};
 pub(super) use shape::{FEW_ROWS, TALLEST_TILE, scratch_row};
-pub use shape::{Family, Shape};
 pub use tiles::{Cluster, Tiling};
 pub(super) use tiles::{HALF_AN_SM, Memory};
 

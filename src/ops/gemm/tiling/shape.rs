@@ -26,6 +26,16 @@ pub enum Family {
     Exact,
 }
 
+/// What of a tile's epilogue a Hopper block can run during its next tile.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[allow(missing_docs)]
+pub enum Deferral {
+    None,
+    Stores,
+    /// The activation too.
+    Gelu,
+}
+
 /// All that the choice depends on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[allow(missing_docs)]
@@ -46,8 +56,9 @@ pub struct Shape {
     pub is_convolution: bool,
     /// Whether Hopper's kernels load a residual into the output buffers, and so need one for each part.
     pub stages_residual: bool,
-    /// Whether the portable kernel of 128 × 256 takes the operands and the epilogue.
-    pub can_be_wide: bool,
+    /// Whether the portable kernels that load their fragments ahead take the operands and the epilogue.
+    pub can_load_ahead: bool,
+    pub deferral: Deferral,
     pub format: Format,
     pub sm_count: u32,
     pub blocks_per_cluster: u32,

@@ -1,11 +1,11 @@
 //! One way to cut a product into tiles, and the shared memory that it takes on Hopper.
 
-use ferrokern_kernels::gemm::sm90::{self, BARRIER_BYTES, BUFFER_BYTES, MAX_STAGES};
+use ferrokern_kernels::gemm::sm90::{self, BARRIER_BYTES, BUFFER_BYTES, MAX_STAGES, deferred};
 use ferrokern_kernels::gemm::{self, Format, Partition, portable};
 use ferrokern_simt::tma::ROW_BYTES;
 use ferrokern_simt::{Kernel, Variant};
 
-use super::shape::{Family, Shape};
+use super::shape::{Deferral, Family, Shape};
 
 /// Two blocks of this much shared memory fit a Hopper SM.
 pub(crate) const HALF_AN_SM: u32 = 113 << 10;
@@ -15,6 +15,8 @@ pub(crate) const BRIEF_ROWS: usize = 2400;
 
 /// A shorter pipeline cannot cover the latency of memory: three stages of the largest tile cost 1%.
 const MIN_STAGES: u32 = 4;
+/// More stages than this gain nothing.
+const AMPLE_STAGES: u32 = 8;
 /// Each step costs some 200 cycles, so thin tiles take several atoms a step. Larger stages refill too coarsely.
 const LARGEST_DEEP_STAGE: u32 = 36 << 10;
 
@@ -75,7 +77,7 @@ impl Tiling {
             width,
             splits,
             // A wave of tiles is then about square, which needs the least of L2.
-            group_rows: 8,
+            group_rows: if cluster == Cluster::SharingB || shape.family != Family::Hopper { 8 } else { 16 },
             cluster,
             atoms: 1,
             buffers: Self::least_buffers(shape, width).max(if is_brief { 1 } else { 2 }),
@@ -100,6 +102,15 @@ impl Tiling {
         let deeper = [4, 2].map(|atoms| Self { atoms, ..plain }).into_iter();
         let mut deeper = deeper.filter(|other| Memory::new(shape, other).stage_bytes <= LARGEST_DEEP_STAGE);
         let tiling = deeper.find(keeps_stages).unwrap_or(plain);
+        let has_one_wave = tiling.has_one_wave(shape);
+        if shape.format == Format::Float && !shape.is_convolution && (has_one_wave || tiling.defers(shape)) {
+            // No tile waits for an epilogue then, so a second buffer gets only the room that no stage needs.
+            let stages = |buffers| Memory::new(shape, &Self { buffers, ..tiling }).stages;
+            let buffers = if stages(2) >= stages(1).min(AMPLE_STAGES) { 2 } else { 1 };
+            // L2 merges the reads of neighbouring blocks, so those should share the operand that is not multicast.
+            let group_rows = if has_one_wave && cluster == Cluster::SharingB { 1 } else { tiling.group_rows };
+            return Self { buffers, group_rows, ..tiling };
+        }
         let buffered = Self { buffers: 4, ..tiling };
         if width > 128 && keeps_stages(&buffered) { buffered } else { tiling }
     }
@@ -125,7 +136,7 @@ impl Tiling {
             return is_plain
                 && (self.rows < 128 || matches!(shape.format, Format::Float | Format::I8))
                 && ([16, 64, 128].contains(&self.rows) || shape.is_convolution && self.rows == 96)
-                && (self.width as usize == portable::COLUMNS || self.is_wide() && shape.can_be_wide);
+                && (self.width as usize == portable::COLUMNS || self.is_wide() && shape.can_load_ahead);
         }
         let (mn_major, gated) = (shape.mn_major.contains(&true), shape.gated && splits == 1);
         let has_whole_steps =
@@ -145,6 +156,25 @@ impl Tiling {
             && Memory::new(shape, self).stages >= 2
     }
 
+    fn has_one_wave(&self, shape: &Shape) -> bool {
+        let [down, across] = self.grid(shape);
+        shape.matrices() * down * across * (self.splits * self.cluster.blocks()) as usize
+            <= shape.sm_count as usize
+    }
+
+    /// Whether a Hopper block stores each tile during its next one.
+    pub(crate) fn defers(&self, shape: &Shape) -> bool {
+        let has_kernel = match shape.deferral {
+            Deferral::None => false,
+            Deferral::Stores => self.width >= deferred::LEAST_WIDTH,
+            Deferral::Gelu => {
+                (self.width, self.atoms) == (deferred::GELU_WIDTH, 1)
+                    && shape.atoms() >= deferred::GELU_STEPS as usize
+            }
+        };
+        has_kernel && (self.rows, self.splits) == (128, 1) && !self.has_one_wave(shape)
+    }
+
     /// Whether it has the widest portable tile.
     pub(super) fn is_wide(&self) -> bool {
         (self.rows, self.width as usize) == (128, portable::wide::COLUMNS)
@@ -154,6 +184,7 @@ impl Tiling {
     pub(crate) fn portable_kernel(&self, shape: &Shape) -> &'static Kernel<portable::Params> {
         let kernels: &[_] = match shape.format {
             Format::Float if self.is_wide() => return &gemm::SM80_WIDE,
+            Format::Float if self.rows == 128 && shape.can_load_ahead => return &gemm::SM80_SQUARE,
             Format::Float if shape.family == Family::Exact => &[&gemm::FMA_16, &gemm::FMA_64, &gemm::FMA_128],
             Format::Float => &[&gemm::SM80_16, &gemm::SM80_64, &gemm::SM80_128],
             Format::I8 => &[&gemm::I8_SM80_16, &gemm::I8_SM80_64, &gemm::I8_SM80_128],
@@ -168,6 +199,16 @@ impl Tiling {
     /// Steps of the main loop in all of K.
     pub(crate) fn steps(&self, shape: &Shape) -> usize {
         shape.atoms().div_ceil(self.atoms as usize)
+    }
+
+    /// The rows that a tile has. Hopper's dense tiles share them out evenly, which can leave room for another stage.
+    pub(crate) fn height(&self, shape: &Shape) -> u32 {
+        let down = shape.rows.div_ceil(self.rows as usize);
+        let is_even = shape.family == Family::Hopper && shape.format == Format::Float;
+        if !is_even || shape.is_convolution || shape.mn_major[0] || down < 2 {
+            return self.rows;
+        }
+        shape.rows.div_ceil(down).next_multiple_of(16) as u32
     }
 
     /// Rows and columns of clusters' tiles in a matrix.
@@ -187,7 +228,7 @@ impl Tiling {
     }
 
     pub(crate) fn partition(&self, shape: &Shape) -> Partition {
-        let tile = [self.rows, self.width >> u32::from(shape.gated && self.splits == 1)];
+        let tile = [self.height(shape), self.width >> u32::from(shape.gated && self.splits == 1)];
         let (steps, group_rows) = (self.steps(shape) as u32, self.group_rows.max(1));
         Partition { tile, cluster: self.cluster.shape(), group_rows, steps, splits: self.splits }
     }
@@ -207,7 +248,7 @@ impl Memory {
         let whole_boxes = if tiling.cluster == Cluster::SharingA { 16 } else { 8 };
         let needed =
             if shape.mn_major[0] { tiling.rows as usize } else { shape.rows.next_multiple_of(whole_boxes) };
-        let a_rows = needed.min(tiling.rows as usize) as u32;
+        let a_rows = needed.min(tiling.height(shape) as usize) as u32;
         let (b_rows, pipelines) = match shape.format {
             Format::Int4 => (sm90::int4::STAGE_ROWS, 0),
             Format::WeightOnly => (0, sm90::decoding::PIPELINES_BYTES),

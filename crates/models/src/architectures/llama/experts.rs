@@ -96,7 +96,7 @@ impl<T: Float> Experts<T> {
         let router = Linear::new(&input.floats, &self.router).f32_output();
         self.router_bias.as_ref().map_or(router, |bias| router.bias(bias)).launch(stream, &mut *logits)?;
         if let Some(dense) = &self.shared {
-            dense.launch(stream, settings, input, expanded, shared)?;
+            dense.expand(stream, settings, dense.gate_and_up.of(input), expanded)?.launch(stream, shared)?;
         }
         let route = mixture.route(Route::new(&*logits, mixture.k));
         let route = self.correction_bias.as_ref().map_or(route, |bias| route.correction_bias(bias));

@@ -5,7 +5,7 @@ use ferrokern::{Float, Stream, Tensor};
 use super::LlamaSettings;
 use super::experts::Experts;
 use super::latent::LatentAttention;
-use crate::decoder::{Dimensions, Input, Projection, Weights};
+use crate::decoder::{Dimensions, Input, Product, Projection, Weights};
 
 pub struct Layer<T> {
     pub attention_norm: Tensor<T, 1>,
@@ -93,7 +93,7 @@ impl<T: Float> Attention<T> {
 
 /// A gated feed-forward block.
 pub struct Dense<T> {
-    gate_and_up: Projection<T>,
+    pub gate_and_up: Projection<T>,
     down: Projection<T>,
 }
 
@@ -110,17 +110,16 @@ impl<T: Float> Dense<T> {
         })
     }
 
-    pub fn launch(
-        &self,
+    /// Queues `first`, a product of its `gate_and_up`, and returns the product that gives the block's output.
+    pub fn expand<'a>(
+        &'a self,
         stream: &Stream,
         settings: &LlamaSettings,
-        input: &Input<T>,
-        expanded: &mut Input<T>,
-        output: &mut Tensor<T, 2>,
-    ) -> ferrokern::Result<()> {
-        let gated = self.gate_and_up.of(input).activation(settings.activation).gated();
-        expanded.fill(stream, |rows| gated.launch(stream, rows))?;
-        self.down.of(expanded).launch(stream, output)
+        first: Product<T>,
+        expanded: &'a mut Input<T>,
+    ) -> ferrokern::Result<Product<'a, T>> {
+        expanded.fill(stream, |rows| first.activation(settings.activation).gated().launch(stream, rows))?;
+        Ok(self.down.of(expanded))
     }
 }
 

@@ -214,8 +214,8 @@ impl<T: Float> Decoder<T> for Llama<T> {
         let settings = &self.settings;
         let mut residual = Residual::new(stream, settings, self.communicator.as_ref(), hidden, branch);
         for (index, layer) in self.layers.iter().enumerate() {
-            residual.normalize(&layer.attention_norm, normed)?;
-            layer.attention.first().of(normed).launch(stream, &mut qkv.fused)?;
+            let first = residual.project(&layer.attention_norm, layer.attention.first(), normed)?;
+            first.launch(stream, &mut qkv.fused)?;
             match &layer.attention {
                 Attention::Heads { qk_norms, .. } => {
                     let [q, k, v] = qkv.split()?;
@@ -228,15 +228,20 @@ impl<T: Float> Decoder<T> for Llama<T> {
                     attention.launch(stream, settings, (cache, index, places), buffers)?;
                 }
             }
-            let output = layer.attention_output.of(mixed);
-            residual.add(|rows| output.launch(stream, rows), layer.post_attention_norm.as_ref())?;
+            residual.add_product(layer.attention_output.of(mixed), layer.post_attention_norm.as_ref())?;
 
-            residual.normalize(&layer.feed_forward_norm, normed)?;
-            let feed_forward = |rows: &mut _| match &layer.feed_forward {
-                FeedForward::Dense(block) => block.launch(stream, settings, normed, expanded, rows),
-                FeedForward::Experts(block) => block.launch(stream, settings, normed, experts, rows),
-            };
-            residual.add(feed_forward, layer.post_feed_forward_norm.as_ref())?;
+            let (norm, post_norm) = (&layer.feed_forward_norm, layer.post_feed_forward_norm.as_ref());
+            match &layer.feed_forward {
+                FeedForward::Dense(block) => {
+                    let first = residual.project(norm, &block.gate_and_up, normed)?;
+                    let down = block.expand(stream, settings, first, expanded)?;
+                    residual.add_product(down, post_norm)?;
+                }
+                FeedForward::Experts(block) => {
+                    residual.normalize(norm, normed)?;
+                    residual.add(|rows| block.launch(stream, settings, normed, experts, rows), post_norm)?;
+                }
+            }
         }
         let last_hidden = places.last_rows(stream, residual.finish()?, gathered)?;
         settings.norm(RmsNorm::new(last_hidden, &self.output_norm)).launch(stream, &mut *last)?;

@@ -10,6 +10,7 @@ use ferrokern_models::architectures::load_decoder;
 use ferrokern_models::decoder::{CacheScales, Quantization};
 
 use super::command::command;
+use super::forward::{error_from, logits_of, tolerance};
 use super::{CONTEXT, gpt2_of, llama_with, text};
 use crate::tiny::TinyModel;
 
@@ -64,6 +65,23 @@ fn without_the_switch_they_differ() {
         Case { is_invariant: false, ..Case::new(Arch::Sm90, 20, 2) }.different::<bf16>(&wide_llama()),
         0
     );
+}
+
+/// Only by default do the products of one token take the norms and the additions.
+#[test]
+fn with_and_without_the_switch_they_are_close() {
+    let model = wide_llama();
+    model.set("config.json", "rms_norm_eps", 0.01);
+    let [fused, invariant] = [false, true].map(|is_invariant| {
+        let stream = Device::simulated(Arch::Sm90).stream().unwrap();
+        stream.device().set_batch_invariant(is_invariant);
+        let decoder = load_decoder::<f16>(&ModelFiles::open(model.folder()).unwrap(), &stream, None).unwrap();
+        logits_of(decoder, &stream, true)
+    });
+    let expected: Vec<Vec<f64>> =
+        invariant.iter().map(|row| row.iter().map(|&x| x.into()).collect()).collect();
+    let error = error_from(&fused, &expected);
+    assert!(error < tolerance::<f16>(), "off by {error}");
 }
 
 #[test]

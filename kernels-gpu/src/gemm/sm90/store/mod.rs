@@ -5,6 +5,7 @@
 
 mod convolution;
 mod requantizing;
+pub mod strips;
 mod transposed;
 
 use core::array;
@@ -227,7 +228,13 @@ impl<'a, F: Fusion> Output<'a, F> {
 
     /// Stores up to `columns` of a part, in an output that TMA can address.
     fn store_vectors(&mut self, part: &Part, origin: TileOrigin, columns: u32) {
-        let (params, buffer) = (self.params, self.stage(part));
+        let buffer = self.stage(part);
+        self.store_buffer(buffer, origin, columns);
+    }
+
+    /// The same for a part that is staged already.
+    fn store_buffer(&self, buffer: Shared<Buffer<F::Output>>, origin: TileOrigin, columns: u32) {
+        let params = self.params;
         // TMA stops at the end of the tensor, but not at that of a group.
         if columns >= PART_COLUMNS && (!F::IS_GROUPED || origin.row + 16 <= params.epilogue.rows) {
             tma::fence_proxy_async();
