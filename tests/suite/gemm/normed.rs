@@ -22,7 +22,7 @@ fn widened<T: Float, const R: usize>(rig: &Rig, tensor: &Guarded<T, R>) -> Outco
 
 /// The kernel never rounds the row to `T`, so it also meets the far tighter reference of the same call in `f32`.
 fn one_row_is_normalised_in_the_product<T: Float>(rig: &Rig) -> Outcome {
-    for [n, k] in rig.cases(&[[2, 512], [22, 776], [70, 2056]], &[[3072, 2048], [4102, 14336]]) {
+    for [n, k] in rig.cases(&[[2, 512], [22, 776], [70, 2040]], &[[3072, 2048], [4102, 14336]]) {
         let x = rig.tensor::<T, 2>([1, k], PACKED, |index| (index as f32).sin() * index as f32 / 100.0);
         let (gains, weight) = (rig.random([k], PACKED), rig.random([n, k], Placement::STRIDED));
         let (bias, op) = (rig.random([n], PACKED), Linear::new(&x, &weight).rms_norm(&gains, 0.5));
