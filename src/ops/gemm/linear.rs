@@ -64,8 +64,8 @@ option_methods!(Linear { input, weight, norm });
 impl<'a, T: Float, const R: usize, O: Float> Linear<'a, T, R, O> {
     /// First normalises each row of the input, as [`RmsNorm`](crate::RmsNorm) does with this `weight` and `epsilon`.
     ///
-    /// One row, as in decoding, then needs no kernel for its norm. More rows are no faster than with the two ops. The
-    /// rows of each tensor must be contiguous and lie evenly apart, and K is at most 1/64 of
+    /// One row that takes the GEMV, as in decoding, then needs no kernel for its norm. Other calls are no faster than
+    /// the two ops. The rows of each tensor must be contiguous and lie evenly apart, and K is at most 1/64 of
     /// [`scratch_bytes`](crate::Properties::scratch_bytes).
     ///
     /// ```

@@ -28,8 +28,8 @@ pub trait MainLoop {
     const STAGE_BYTES: u32;
     /// Whether the loop has no registers to spare for the tile's origin.
     const RECOMPUTES_ORIGIN: bool = false;
-    /// Whether it has two or three stages, and a loop with no branch: [`load`](Self::load) is then called after the last step
-    /// too, and must copy nothing.
+    /// Whether it has two or three stages, and a loop with no branch: [`load`](Self::load) is then called after the
+    /// last step too, and must copy nothing.
     const LOADS_EVERY_ROUND: bool = false;
 
     fn new(problem: &Problem, work: Work) -> Self;

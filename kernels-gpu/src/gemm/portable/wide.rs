@@ -1,5 +1,6 @@
 //! The main loop that loads each slice's fragments while it multiplies the slice before, across the barrier too. That
-//! keeps the tensor cores busy when no other block is on the SM. It takes 16-bit operands that are K-major and whole steps.
+//! keeps the tensor cores busy when no other block is on the SM. It takes 16-bit operands that are K-major and whole
+//! steps.
 //!
 //! A *half* is four warps, laid out as a block of [`Rows128`](super::Rows128). One makes a tile of 128 × 128. Two make
 //! one of 128 × 256, which asks a quarter less of L2, and each loads one of the panels of A that they share.

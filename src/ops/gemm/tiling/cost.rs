@@ -1,8 +1,9 @@
 //! How long a tiling takes: a model of waves and traffic.
 //!
-//! Hopper's constants were fitted to timings from the `tilings` example of `ferrokern-bench`, of 253 products on an H100
-//! and an H200, so as to rank one product's tilings rightly. The fit's pick was on average 2% slower than the best. Rates
-//! are for one SM, so other GPUs scale with their number of SMs.
+//! Hopper's constants were fitted to timings from the `tilings` example of `ferrokern-bench`, of 253 products on an
+//! H100 and an H200, so as to rank one product's tilings rightly. The fit's pick was on average 2% slower than the
+//! best. The costs of GELU, of a deferred epilogue and of an atom are estimates from single timings. Rates are for one
+//! SM, so other GPUs scale with their number of SMs.
 
 use super::shape::{Deferral, Family, Shape};
 use super::tiles::{Cluster, Memory, Tiling};
