@@ -6,7 +6,8 @@
 use core::array;
 
 use ferrokern_simt::math::{fma, reciprocal, reciprocal_sqrt};
-use ferrokern_simt::{Address, Float, Global, Shared, Variant, Vector, bf16, f16, kernels, thread};
+use ferrokern_simt::warp::LANES;
+use ferrokern_simt::{Address, Float, Global, Shared, Vector, bf16, f16, kernels, thread};
 
 use crate::parts::activation::Activation;
 use crate::parts::divisor::Divisor;
@@ -15,9 +16,8 @@ use crate::parts::reduce::{Partials, Reduce, compensated_sum};
 use crate::parts::schedule::{NAIVE_THREADS, admit_and_await, block_items, every, remaining, thread_items};
 use crate::parts::vectors::{self, Widened, load_bits, opaque_pointer, widen};
 
-/// Threads in a block of the first and the last kernel.
+/// Threads in a block.
 pub const THREADS: u32 = 256;
-const MERGE_THREADS: u32 = 1024;
 /// Pixels that a thread has in flight while it works on as many.
 const BURST: usize = 4;
 
@@ -154,8 +154,10 @@ impl Params {
 
     #[inline(always)]
     fn normalize_own<T: Float, const IS_EVEN: bool>(&self, share: Share) {
-        let (mut burst, mut target) =
-            (self.bursts::<T, IS_EVEN>(share), self.places::<T, IS_EVEN>(self.output, share));
+        // The first kernel has waited for the input.
+        let mut burst = thread::ahead_of_inputs(|| self.bursts::<T, IS_EVEN>(share));
+        let mut target = self.places::<T, IS_EVEN>(self.output, share);
+        thread::await_inputs();
         let terms: [_; 8] = array::from_fn(|i| {
             let channel = (share.channel + i % T::PER_VECTOR).min(self.channels - 1);
             let [mean, variance] = self.moments(share.image, self.chunks(), channel).load();
@@ -199,6 +201,7 @@ fn merged(
 
 fn channel_moments<T: Float, const IS_EVEN: bool>(params: &Params) {
     let shared = |thread: u32, i: u32| Shared::<Moments>::base().at(thread * T::PER_VECTOR as u32 + i);
+    // The last kernel reads the input at once, so this one must wait before it admits the next.
     thread::await_inputs();
     for item in block_items(params.items.count) {
         let share = params.share::<T>(item);
@@ -233,16 +236,15 @@ fn group_moments(params: &Params) {
             let moments = params.moments(image, chunk, group * channels + own as usize).load();
             (params.chunk_pixels(chunk) as f32 * inverse, moments)
         };
-        let parts = [me, MERGE_THREADS as usize, params.chunks() as usize * channels];
-        let moments = merged(parts, part, Reduce::<32>::sum);
-        for own in every(me, MERGE_THREADS as usize, channels) {
+        let parts = [me, THREADS as usize, params.chunks() as usize * channels];
+        let moments = merged(parts, part, Reduce::<{ THREADS / LANES }>::sum);
+        for own in every(me, THREADS as usize, channels) {
             params.moments(image, params.chunks(), group * channels + own).store(moments);
         }
     }
 }
 
 fn normalize<T: Float, const IS_EVEN: bool>(params: &Params) {
-    thread::await_inputs();
     for item in block_items(params.items.count) {
         // What was read last is the likeliest to be in L2.
         params.normalize_own::<T, IS_EVEN>(params.share::<T>(params.items.count - 1 - item).reversed());
@@ -293,7 +295,7 @@ kernels! {
     }
     /// A block for each group.
     pub static GROUP_MOMENTS: Params = group_norm_groups<T in [f32]> {
-        body: group_moments, targets: Both, threads: MERGE_THREADS, blocks_per_sm: Variant::blocks_by_target(2, 1),
+        body: group_moments, targets: Both, threads: THREADS, blocks_per_sm: 4,
         shared_bytes: size_of::<Partials>(),
     }
     /// As [`CHANNEL_MOMENTS`].

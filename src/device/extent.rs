@@ -16,9 +16,13 @@ pub struct Extent {
 
 impl Extent {
     pub(super) fn writable_bytes(address: u64, bytes: usize) -> Self {
+        Self { writable: true, ..Self::readable_bytes(address, bytes) }
+    }
+
+    pub(super) fn readable_bytes(address: u64, bytes: usize) -> Self {
         let mut axes = [(1, 0); MAX_RANK];
         axes[0] = (bytes, 1);
-        Self { address, element_bytes: 1, axes, writable: true }
+        Self { address, element_bytes: 1, axes, writable: false }
     }
 
     /// The addresses from its first element to the end of its last.

@@ -18,6 +18,9 @@ use super::faults::{Access, Role, Taint};
 use super::memory::{Allocation, Operand};
 use super::ranks::Recorded;
 
+/// A norm may come between two products. Past attention too, a prefetch slows a step of 64 sequences.
+const LENDING_STEPS: usize = 2;
+
 pub(super) enum Work {
     Kernel {
         variant: &'static Variant,
@@ -139,6 +142,19 @@ impl Recording {
     /// Whether a step so far writes any of `bytes`.
     pub fn writes(&self, bytes: &Range<u64>) -> bool {
         self.written.iter().any(|written| written.start < bytes.end && bytes.start < written.end)
+    }
+
+    /// Lets an earlier kernel read an `extent` that the last step uses, and so keeps alive. It is the latest of the
+    /// [`LENDING_STEPS`] before that one to take `P`, if there is one, and `amend` changes those parameters.
+    pub fn lend_to_earlier<P: 'static>(&mut self, extent: Extent, amend: impl FnOnce(&mut P)) {
+        for Step { work, extents, .. } in self.steps.iter_mut().rev().skip(1).take(LENDING_STEPS) {
+            if let Work::Kernel { params, .. } = work
+                && let Some(params) = params.downcast_mut()
+            {
+                amend(params);
+                return extents.push(extent);
+            }
+        }
     }
 
     pub fn kernels(&self) -> impl Iterator<Item = &'static Variant> {

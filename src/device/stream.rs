@@ -155,6 +155,13 @@ impl Stream {
         })
     }
 
+    /// See [`Recording::lend_to_earlier`]. Outside a capture it does nothing.
+    pub(crate) fn lend_to_earlier<P: 'static>(&self, address: u64, bytes: usize, amend: impl FnOnce(&mut P)) {
+        if let Some(recording) = &mut *lock(&self.0.recording) {
+            recording.lend_to_earlier(Extent::readable_bytes(address, bytes), amend);
+        }
+    }
+
     /// Hands the capture in progress to `record`, and says whether there is one.
     pub(super) fn try_record(&self, record: impl FnOnce(&mut Recording)) -> Result<bool> {
         match &mut *lock(&self.0.recording) {

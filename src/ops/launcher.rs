@@ -246,6 +246,19 @@ impl<'a> Launcher<'a> {
         self.stream.is_some_and(|stream| stream.is_settled(address.0, &self.operands))
     }
 
+    /// In a capture, lets a launch shortly before the last one read some settled `bytes` of the last one's operands.
+    /// It is the latest that takes `P`, if there is one, and `amend` changes those parameters.
+    pub(crate) fn lend_to_earlier<P: 'static>(
+        &self,
+        address: Address,
+        bytes: usize,
+        amend: impl FnOnce(&mut P),
+    ) {
+        if let Some(stream) = self.stream {
+            stream.lend_to_earlier(address.0, bytes, amend);
+        }
+    }
+
     /// Where the op's kernels report a bad entry. An op asks at most once.
     pub(crate) fn faults(&mut self) -> Faults {
         let Some(stream) = self.stream else { return Faults::default() };

@@ -23,7 +23,8 @@ const BURST_MICROSECONDS: f64 = 1500.0;
 
 #[derive(Parser)]
 struct Arguments {
-    /// How many of the tilings that the model likes best to time.
+    /// How many of the tilings that the model likes best to time. A quarter as many with swapped operands are timed
+    /// besides.
     #[arg(long, default_value_t = 16)]
     best: usize,
     /// How many of the fastest to time again with each of their other settings changed.
@@ -124,15 +125,17 @@ impl<T: Float> Bench<T> {
                 buffers,
                 shared_bytes,
                 prefetched_bytes,
+                is_swapped,
             } = tiling;
             print!(
                 "{line},{rows},{width},{splits},{cluster:?},{group_rows},{atoms},{buffers},{shared_bytes},"
             );
-            println!("{prefetched_bytes},{:.2},{microseconds:.2}", tiling.cost(&shape));
+            println!("{prefetched_bytes},{is_swapped},{:.2},{microseconds:.2}", tiling.cost(&shape));
             Ok((microseconds, tiling))
         };
-        let mut timed =
-            candidates.into_iter().take(arguments.best).map(&mut time).collect::<Result<Vec<_>>>()?;
+        let (swapped, plain): (Vec<_>, Vec<_>) = candidates.into_iter().partition(|tiling| tiling.is_swapped);
+        let best = plain.into_iter().take(arguments.best).chain(swapped.into_iter().take(arguments.best / 4));
+        let mut timed = best.map(&mut time).collect::<Result<Vec<_>>>()?;
         timed.sort_by(|a, b| a.0.total_cmp(&b.0));
         let fastest =
             timed.into_iter().take(if shape.family == Family::Hopper { arguments.varied } else { 0 });
@@ -158,7 +161,7 @@ fn main() -> Result<()> {
     let (arguments, stream) = (Arguments::parse(), Device::open(0)?.stream()?);
     let (mut half, mut exact) = (Bench::<bf16>::new(stream.clone())?, None);
     println!(
-        "product,rows,width,splits,cluster,group_rows,atoms,buffers,shared_bytes,prefetched_bytes,model_us,us"
+        "product,rows,width,splits,cluster,group_rows,atoms,buffers,shared_bytes,prefetched_bytes,swapped,model_us,us"
     );
     for line in stdin().lines() {
         let line = line?;

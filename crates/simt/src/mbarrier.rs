@@ -73,6 +73,22 @@ impl Shared<Mbarrier> {
         )
     }
 
+    /// Whether [`wait`](Self::wait) would return at once.
+    pub fn has_ended(self, parity: u32) -> bool {
+        backend!(
+            {
+                let has_ended: u32;
+                asm!(
+                    "{{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [{1}], {2};",
+                    "selp.u32 {0}, 1, 0, p; }}",
+                    out(reg32) has_ended, in(reg32) self.address(), in(reg32) parity,
+                );
+                has_ended == 1
+            },
+            sim::mbarrier::has_ended(self.address(), parity),
+        )
+    }
+
     /// [`wait`](Self::wait), which also makes visible what other blocks [sent](crate::cluster::send) in that phase.
     pub fn wait_for_cluster(self, parity: u32) {
         backend!(

@@ -101,6 +101,14 @@ impl<T> Global<T> {
     pub fn prefetch(self) {
         backend!(asm!("prefetch.global.L2 [{}];", in(reg64) self.address), ())
     }
+
+    /// Hopper: asks for so many `bytes` to be brought into L2. They and the address are multiples of 16.
+    pub fn prefetch_bulk(self, bytes: u32) {
+        backend!(
+            asm!("cp.async.bulk.prefetch.L2.global [{}], {};", in(reg64) self.address, in(reg32) bytes),
+            sim::global::prefetch_bulk(self.address, bytes),
+        )
+    }
 }
 
 impl<T: Copy> Global<T> {

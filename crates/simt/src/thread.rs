@@ -142,6 +142,16 @@ pub fn prefetch_params(offset: u32) {
     )
 }
 
+/// Stalls until the load that gives `value` has ended.
+#[cfg_attr(not(target_arch = "nvptx64"), expect(unused_variables))]
+pub fn await_value(value: u32) {
+    backend!(
+        // ptxas drops a load that has no effect, so this has a harmless one.
+        asm!("{{ .reg .pred p; setp.eq.u32 p, {}, 0x5a; @p nanosleep.u32 0; }}", in(reg32) value),
+        (),
+    )
+}
+
 /// Hopper: gives this warpgroup's registers above `COUNT` a thread back to the block.
 pub fn release_registers<const COUNT: u32>() {
     backend!(asm!("setmaxnreg.dec.sync.aligned.u32 {};", const COUNT), sim::warp::converge("setmaxnreg"))

@@ -56,7 +56,7 @@ impl Partial {
     pub fn store(self, row: Global<f32>, column: u32, value_dim: u32) {
         row.at(column as usize).cast().store(self.acc);
         if column == 0 {
-            row.at(value_dim as usize).cast().store(self.totals);
+            row.at(value_dim as usize).cast().store([self.totals[0], self.totals[1], 0.0, 0.0]);
         }
     }
 

@@ -99,32 +99,13 @@ impl<
         if DIM_TILES <= 16 {
             params.schedule.prefetch(&params.problem, params.own_item(), thread::index());
         }
-        if params.own_item() < params.schedule.early_blocks as usize {
-            thread::ahead_of_inputs(|| {
-                let Work { split: Split { sequence, keys: [first, end], .. }, kv_head, .. } =
-                    params.own_work(STEP);
-                let span = [first, end.min(first.saturating_add(params.schedule.early_keys))];
-                let loader = KvLoader { problem: &params.problem, sequence: &sequence, kv_head };
-                loader.prefetch::<C>(span, thread::index(), Self::THREADS);
-            });
-        }
-        if let Some(block) = params.own_item().checked_sub(params.schedule.items) {
-            thread::await_inputs();
-            let member = block * Self::THREADS as usize + thread::index() as usize;
-            if member < params.problem.validation.members {
-                params.problem.validate_as(member);
-            }
-            return;
-        }
-        let work = params.problem.sequences.once_written(|| params.own_work(STEP));
-        if work.is_padding() {
-            thread::await_inputs();
-        } else {
-            let (output, softmax) = Self::attend(params, &work);
+        let first_keys = |[first, end]: [u32; 2], count: u32| [first, end.min(first.saturating_add(count))];
+        run_item::<C>(params, [Self::THREADS, STEP], first_keys, |work| {
+            let (output, softmax) = Self::attend(params, work);
             Self::share(&output, &softmax);
             thread::sync_block();
-            Self::join_warps(params, &work);
-        }
+            Self::join_warps(params, work);
+        });
     }
 
     /// This warp's result over every [`WARPS`](Self::WARPS)th step of the split.
@@ -164,7 +145,7 @@ impl<
         }
         // Memory is the limit, so the first copies start before anything else.
         refill(0, pages[0], key);
-        let queries = Self::load_queries(params, work);
+        let queries = load_queries::<T, C, DIM_TILES>(params, work);
         let key_scale = if Self::IS_FP8 { loader.scale(Side::Keys) } else { 1.0 };
         for stage in 1..STAGES {
             refill(stage as u32, pages[stage], key + stage as u32 * stride);
@@ -174,9 +155,7 @@ impl<
             Self::shared_query(step).store(Vector::from_words(operand(step)));
         }
         let (mut output, mut softmax) = ([[0.0; 4]; DIM_TILES], Softmax::NEW);
-        let tile_queries = || {
-            [work.split.query, (work.split.query + schedule.tile.queries.value()).min(sequence.queries) - 1]
-        };
+        let tile_queries = || schedule.real_queries(work);
         let untouched = problem.scoring.untouched_keys(sequence, tile_queries());
         while key < end {
             let (next_pages, tiles) = (loader.pages_of_run(key + ahead), Self::pipeline(own_warp).get(stage));
@@ -221,27 +200,6 @@ impl<
         (output, softmax)
     }
 
-    /// Loads Q as `mma` operands: for each fragment, this lane's word of the upper and of the lower row.
-    fn load_queries(Params { problem, schedule, .. }: &Params, work: &Work) -> [[u32; 2]; DIM_TILES] {
-        let own_row = |half: usize| {
-            let ((row, is_real), first) =
-                (schedule.real_row(problem, work, fragment::row(half)), column::<C>(0));
-            let start = problem.query.row::<T>(&work.split.sequence, row).at(first as usize);
-            (opaque_pointer(start), if is_real { problem.head_dim.saturating_sub(first) } else { 0 })
-        };
-        let rows = [own_row(0), own_row(1)];
-        let words: [[u32; 2]; DIM_TILES] = array::from_fn(|tile| {
-            let offset = column_offset::<C>(tile);
-            [0, 1].map(|half| {
-                vectors::load_bits::<u32>(rows[half].0.at(offset as usize).cast(), offset < rows[half].1)
-            })
-        });
-        array::from_fn(|tile| {
-            let operand = products::query_operand::<C>(tile / 2, |half, tile| words[tile][half]);
-            [operand[tile % 2 * 2], operand[tile % 2 * 2 + 1]]
-        })
-    }
-
     /// Stores a warp's partial result for each row in shared memory, over the stages that it is done with.
     fn share(output: &[AccFragment], softmax: &Softmax) {
         let (rows, totals) = (Self::pipeline(warp::index()).cast::<f32>(), softmax.totals());
@@ -280,4 +238,59 @@ impl<
             }
         }
     }
+}
+
+/// Runs a block of so many `threads`, which takes `step` keys at a time from a cache of `C`. It calls `attend`, unless
+/// it only checks or has no work. `early` picks so many of an item's keys to prefetch.
+#[inline(always)]
+pub(super) fn run_item<C>(
+    params: &Params,
+    [threads, step]: [u32; 2],
+    early: impl Fn([u32; 2], u32) -> [u32; 2],
+    attend: impl FnOnce(&Work),
+) {
+    if params.own_item() < params.schedule.early_blocks as usize {
+        thread::ahead_of_inputs(|| {
+            let Work { split: Split { sequence, keys, .. }, kv_head, .. } = params.own_work(step);
+            let loader = KvLoader { problem: &params.problem, sequence: &sequence, kv_head };
+            loader.prefetch::<C>(early(keys, params.schedule.early_keys), thread::index(), threads);
+        });
+    }
+    if let Some(block) = params.own_item().checked_sub(params.schedule.items) {
+        thread::await_inputs();
+        let member = block * threads as usize + thread::index() as usize;
+        if member < params.problem.validation.members {
+            params.problem.validate_as(member);
+        }
+        return;
+    }
+    let work = params.problem.sequences.once_written(|| params.own_work(step));
+    if work.is_padding() {
+        thread::await_inputs();
+    } else {
+        attend(&work);
+    }
+}
+
+/// Loads Q as `mma` operands: for each fragment, this lane's word of the upper and of the lower row.
+pub(super) fn load_queries<T: Half, C, const DIM_TILES: usize>(
+    Params { problem, schedule, .. }: &Params,
+    work: &Work,
+) -> [[u32; 2]; DIM_TILES] {
+    let own_row = |half: usize| {
+        let ((row, is_real), first) = (schedule.real_row(problem, work, fragment::row(half)), column::<C>(0));
+        let start = problem.query.row::<T>(&work.split.sequence, row).at(first as usize);
+        (opaque_pointer(start), if is_real { problem.head_dim.saturating_sub(first) } else { 0 })
+    };
+    let rows = [own_row(0), own_row(1)];
+    let words: [[u32; 2]; DIM_TILES] = array::from_fn(|tile| {
+        let offset = column_offset::<C>(tile);
+        [0, 1].map(|half| {
+            vectors::load_bits::<u32>(rows[half].0.at(offset as usize).cast(), offset < rows[half].1)
+        })
+    });
+    array::from_fn(|tile| {
+        let operand = products::query_operand::<C>(tile / 2, |half, tile| words[tile][half]);
+        [operand[tile % 2 * 2], operand[tile % 2 * 2 + 1]]
+    })
 }

@@ -48,7 +48,8 @@ pub(super) struct KvLoader<'a> {
 }
 
 impl KvLoader<'_> {
-    fn tensor(&self, side: Side) -> (&Heads, u32) {
+    /// The keys or the values, and their head dim.
+    pub fn tensor(&self, side: Side) -> (&Heads, u32) {
         let problem = self.problem;
         if side == Side::Keys {
             (&problem.key, problem.head_dim)

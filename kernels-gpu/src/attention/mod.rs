@@ -7,6 +7,7 @@ pub mod list;
 mod loader;
 pub mod merge;
 pub mod naive;
+pub mod ordered;
 mod output;
 pub mod portable;
 mod problem;
@@ -66,6 +67,8 @@ tiled! {
         DECODE_FP8_64 = attention_decode_fp8_d64<f16, bf16> on Both: decode::Fp8Heads64<T>;
         DECODE_FP8_128 = attention_decode_fp8_d128<f16, bf16> on Both: decode::Fp8Heads128<T>;
         DECODE_FP8_256 = attention_decode_fp8_d256<f16, bf16> on Both: decode::Fp8Heads256<T>;
+        ORDERED_64 = attention_decode_ordered_d64<f16, bf16> on Hopper: ordered::Heads64<T>;
+        ORDERED_128 = attention_decode_ordered_d128<f16, bf16> on Hopper: ordered::Heads128<T>;
         SM80_LATENT = attention_sm80_latent<f16, bf16> on Portable: latent::portable::Plain<T>;
         SM80_FP8_LATENT = attention_sm80_fp8_latent<f16, bf16> on Portable: latent::portable::Fp8<T>;
     }

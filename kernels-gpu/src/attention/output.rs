@@ -16,6 +16,8 @@ use crate::parts::functions::ln;
 use crate::parts::vectors::opaque_pointer;
 
 /// The `f32`s in a row's partial result: its accumulator, then its max and sum, padded to 16 bytes.
+///
+/// The padding is written too, since L2 must fetch from memory a sector that is read when only partly written.
 pub const fn partial_len(value_dim: u32) -> u32 {
     value_dim + 4
 }
@@ -72,8 +74,8 @@ impl Problem {
             let (row, is_real) = rows[half];
             let partial = opaque_pointer(self.partial_of(split, row));
             self.for_each_pair::<C>(acc, half, is_real, |column, pair| partial.at(column).cast().store(pair));
-            if is_real && warp::lane().is_multiple_of(4) {
-                partial.at(self.value_dim as usize).cast().store(totals[half]);
+            if is_real && warp::lane() & 2 == 0 {
+                partial.at((self.value_dim + warp::lane() % 2 * 2) as usize).cast().store(totals[half]);
             }
         }
     }

@@ -13,7 +13,7 @@ use crate::parts::functions::ln;
 use crate::parts::reduce::across_lanes;
 
 /// The lanes that share a row of a warp tile.
-const ROW_LANES: u32 = 4;
+pub const ROW_LANES: u32 = 4;
 
 /// The exponent is one FMA, `score · scale - max · scale`, which keeps the rounding error of the second product.
 /// Below this bound that error is at most 2^-14, too little for 16-bit weights to show. Above it the max is

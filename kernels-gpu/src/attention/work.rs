@@ -88,6 +88,13 @@ impl Work {
         self.split.query >= self.split.sequence.queries
     }
 
+    /// The first key of the last step. On Hopper a tile takes its keys from the last to the first, so that the masked
+    /// steps come first. One that sees no key still takes a step, fully masked.
+    pub fn last_step(&self, step: u32) -> u32 {
+        let [first, end] = self.split.keys;
+        first.max(end.saturating_sub(1) / step * step)
+    }
+
     /// The vectors that hold it in memory.
     pub fn encode(&self) -> EncodedWork {
         let Split { sequence, query, keys: [first, end], slot, splits } = self.split;
@@ -274,6 +281,11 @@ impl Schedule {
             work.split.query + self.tile.heads.div_rem(first).0,
             work.split.query + self.tile.heads.div_rem(last).0,
         ]
+    }
+
+    /// The tile's first query, and the last that exists.
+    pub(super) fn real_queries(&self, Work { split, .. }: &Work) -> [u32; 2] {
+        [split.query, (split.query + self.tile.queries.value()).min(split.sequence.queries) - 1]
     }
 
     /// The query and the head of the tile's `row`. For padding, the head exists but the query may not.

@@ -13,14 +13,14 @@ pub const PLAIN_PIECES: usize = 2;
 pub const RAGGED_PIECES: usize = 1;
 
 pub fn run<T: Float, const PIECES: usize>(params: &Params, plain: bool) {
+    let column = (thread::block() * THREADS + thread::index()) as usize * (128 / size_of::<T>());
+    if params.bias.is_some() && column < params.bias_len.value() as usize {
+        params.bias.of::<T>().at(column).prefetch();
+    }
     if plain && params.vectorized_bias {
+        params.elementwise.prefetch::<T, PIECES>(params.input);
         elementwise::<T, PIECES>(params, true, true)
     } else {
-        // Here the bias is loaded only after the input has arrived, so prefetch it into L2.
-        let column = (thread::block() * THREADS + thread::index()) as usize * (128 / size_of::<T>());
-        if params.bias.is_some() && column < params.bias_len.value() as usize {
-            params.bias.of::<T>().at(column).prefetch();
-        }
         elementwise::<T, PIECES>(params, plain, false)
     }
 }

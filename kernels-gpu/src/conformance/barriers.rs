@@ -9,8 +9,8 @@ use super::Buffers;
 pub(super) const THREADS: u32 = 2 * LANES;
 /// Words that pass through each lane's mailbox: enough for each parity to recur.
 pub const ROUNDS: u32 = 5;
-/// Rows of 32 words that a block reports: one a round, its rank, its partner's first row, each
-/// warp's election, and four that its partner sent.
+/// Rows of 32 words that a block reports: one a round, its rank with whether two phases have ended, its partner's first
+/// row, each warp's election, and four that its partner sent.
 pub const ROWS: u32 = ROUNDS + 8;
 
 #[repr(C)]
@@ -49,6 +49,9 @@ pub(super) fn run(buffers: &Buffers) {
     thread::await_inputs();
     let word = |block: u32, row: u32| ((block * ROWS + row) * LANES + lane) as usize;
     let (block, output, is_sender) = (thread::block(), buffers.output.of::<u32>(), warp::index() == 0);
+    let first_row = buffers.input.of::<u32>().at((block * ROWS * LANES) as usize);
+    first_row.prefetch_bulk(4 * LANES);
+    thread::await_value(first_row.load());
     output.at(word(block, ROUNDS + 2 + warp::index())).store(u32::from(warp::elect()));
     for round in 0..thread::opaque(ROUNDS) {
         if is_sender {
@@ -76,7 +79,8 @@ pub(super) fn run(buffers: &Buffers) {
     remote.wait(0);
     cluster::sync();
     if is_sender {
-        output.at(word(block, ROUNDS)).store(rank);
+        let [ended, current] = [0, 1].map(|parity| u32::from(remote.has_ended(parity)));
+        output.at(word(block, ROUNDS)).store(rank | ended << 1 | current << 2);
         output.at(word(block, ROUNDS + 1)).store(output.at(word(block ^ 1, 0)).load());
     }
 }

@@ -6,7 +6,7 @@ use ferrokern_simt::math::fma;
 use ferrokern_simt::{Address, Float, Vector, thread};
 
 use crate::parts::divisor::Divisor;
-use crate::parts::schedule::{admit_and_await, every, remaining, thread_items};
+use crate::parts::schedule::{every, remaining, thread_items};
 use crate::parts::vectors;
 
 /// Rows that a thread has in flight. Most models choose no more.
@@ -38,18 +38,23 @@ pub struct Params {
 }
 
 pub(super) fn run<T: Float>(params @ &Params { tokens, k, vectors: per_row, vectorized, .. }: &Params) {
-    admit_and_await();
+    thread::admit_next_kernel();
     for (token, vector) in thread_items(tokens * per_row.value()).map(|item| per_row.div_rem(item)) {
         let column = vector * T::PER_VECTOR;
         let count = remaining(column, params.columns, T::PER_VECTOR as u32);
         let residual = params.residual.of::<T>().at(token * params.residual_stride + column);
-        let residual = vectors::load(residual, if params.residual.is_some() { count } else { 0 }, vectorized);
+        // Only the rows come from the down product, which admits this kernel after its wait for all before it.
+        let residual = thread::ahead_of_inputs(|| {
+            vectors::load(residual, if params.residual.is_some() { count } else { 0 }, vectorized)
+        });
         let mut sums = [0.0; 8];
         for first in every(0, BURST, k) {
             thread::keep_rolled();
             let choice = |i: usize| (first + i).min(k - 1);
-            let places: [u32; BURST] =
-                array::from_fn(|i| params.places.of().at(token * k + choice(i)).load());
+            let places: [u32; BURST] = thread::ahead_of_inputs(|| {
+                array::from_fn(|i| params.places.of().at(token * k + choice(i)).load())
+            });
+            thread::await_previous_kernel();
             let terms: [(f32, Vector<T>); BURST] = array::from_fn(|i| {
                 let row = params.rows.of::<Vector<T>>().at(places[i] as usize * per_row.value() + vector);
                 let weight = params.weights.of().at(token * params.weight_stride + choice(i));

@@ -103,6 +103,11 @@ drivers! {
         body: deferred::run::<T, deferred::Gelu, _>, targets: Hopper, threads: deferred::THREADS,
         blocks_per_sm: 1, cluster: 2, shared_bytes: Variant::HOPPER_SHARED_BYTES,
     }
+    /// Hopper's product in tiles of any height up to 160.
+    pub static SWAPPED_SM90: sm90::Params = swapped_gemm_sm90<T in [f16, bf16]> {
+        body: sm90::swapped::run::<T>, targets: Hopper, threads: sm90::swapped::THREADS,
+        blocks_per_sm: 1, cluster: 2, shared_bytes: Variant::HOPPER_SHARED_BYTES,
+    }
     /// One row, by FMA.
     pub static GEMV: gemv::Params = gemv<T in [f16, bf16, f32]> {
         body: gemv::run::<T, T>, targets: Both, threads: gemv::THREADS, blocks_per_sm: gemv::BLOCKS_PER_SM,
@@ -149,7 +154,7 @@ drivers! {
     }
     /// Decodes some rows of a quantized weight into a 16-bit matrix.
     pub static EXPAND: expand::Params = weight_expand<T in [f16, bf16]> {
-        body: expand::run::<T>, targets: Both, threads: runs::THREADS, blocks_per_sm: 4,
+        body: expand::run::<T>, targets: Both, threads: runs::THREADS, blocks_per_sm: 5,
         shared_bytes: runs::SHARED_BYTES,
     }
     /// Copies an operand into packed, aligned rows.

@@ -150,8 +150,11 @@ pub(super) fn run<T: Half + Fusion, const TILES: usize>(params @ Params { epilog
 pub(super) fn run_grouped<T: Half, const HAS_PANELS: bool>(
     all @ GroupedParams { groups, params, .. }: &GroupedParams,
 ) {
-    thread::await_inputs();
-    let Some(work @ Work { origin, end_row, .. }) = groups.work(thread::block()) else { return };
+    if !groups.has_settled_list {
+        thread::await_inputs();
+    }
+    let work = thread::ahead_of_inputs_if(groups.has_settled_list, || groups.work(thread::block()));
+    let Some(work @ Work { origin, end_row, .. }) = work else { return thread::await_inputs() };
     // The main loop has no registers for the tile's place.
     let (place, panels) = (Shared::<[u32; 4]>::base(), if HAS_PANELS { all.panels } else { 1 });
     if thread::index() == 0 {

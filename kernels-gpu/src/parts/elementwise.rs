@@ -8,7 +8,7 @@ use ferrokern_simt::{Global, Scalar, Vector};
 
 use super::divisor::Divisor;
 use super::rows::{RowIndex, RowSpace, Rows};
-use super::schedule::{admit_and_await, block_items, remaining, thread_items};
+use super::schedule::{EARLY_BLOCKS, admit_and_await, block_items, remaining, thread_items};
 use super::vectors;
 
 /// Threads in a block.
@@ -87,6 +87,18 @@ impl Elementwise {
             if number == 0 { (0, head) } else { (head as usize + (number - 1) * T::PER_VECTOR, whole) };
         let left = if item < self.pieces { remaining(column, self.columns, 32) } else { 0 };
         Piece { index, row, column, count: left.min(room), whole, left, plain: false }
+    }
+
+    /// Has the first blocks of a plain launch prefetch their `PIECES` of `input` while the previous kernel runs.
+    pub(crate) fn prefetch<T: Scalar, const PIECES: usize>(&self, input: Rows) {
+        let own = 8 * thread::index();
+        if thread::block() < EARLY_BLOCKS && own < PIECES as u32 * THREADS {
+            keep_branch();
+            let piece = self.plain_piece::<T>(thread::block() * PIECES as u32 * THREADS + own);
+            if piece.count > 0 {
+                input.row::<T>(piece.index).at(piece.column).prefetch();
+            }
+        }
     }
 
     /// Writes `finish(piece, start(piece))` to each piece. A thread starts the loads of `PIECES` before it finishes

@@ -101,6 +101,18 @@ impl<Stage> Pipeline<Stage> {
         }
     }
 
+    /// Whether the first stage has been filled. The producers have not yet come back to it.
+    pub fn has_started(&self) -> bool {
+        field!(self.barriers => StageBarriers, full).has_ended(0)
+    }
+
+    /// The full barrier of the stage that a producer acquired last, and the parity of that phase.
+    pub fn last_acquired(&self) -> (Shared<Mbarrier>, u32) {
+        let wraps = self.stage == 0;
+        let pair = self.barriers.at(if wraps { self.stages } else { self.stage } - 1);
+        (field!(pair => StageBarriers, full), self.parity ^ u32::from(wraps))
+    }
+
     /// Returns the next stage, without waiting for it or advancing.
     pub fn peek(&self) -> Slot<Stage> {
         Self { ..*self }.advance().0

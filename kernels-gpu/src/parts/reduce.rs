@@ -46,7 +46,7 @@ impl Candidate {
 /// Room in shared memory for two words from each warp.
 pub type Partials = [[u32; LANES as usize]; 2];
 
-/// Reductions over one warp, or over a whole block of 32 warps. Every thread gets the same bits.
+/// Reductions over one warp, or over a whole block of a power of two of them. Every thread gets the same bits.
 pub struct Reduce<const WARPS: u32>;
 
 pub type WarpReduce = Reduce<1>;
@@ -54,15 +54,15 @@ pub type WarpReduce = Reduce<1>;
 impl<const WARPS: u32> Reduce<WARPS> {
     /// `combine` must give the same for its arguments in either order.
     fn reduce<const N: usize>(words: [u32; N], combine: impl Fn([u32; N], [u32; N]) -> [u32; N]) -> [u32; N] {
-        const { assert!(WARPS == 1 || WARPS == LANES) };
-        let across_lanes = |mut words: [u32; N]| {
-            for step in 0..5 {
+        const { assert!(WARPS.is_power_of_two() && WARPS <= LANES) };
+        let across_lanes = |mut words: [u32; N], lanes: u32| {
+            for step in 0..lanes.ilog2() {
                 let other = words.map(|word| warp::shuffle_xor(f32::from_bits(word), 1 << step).to_bits());
                 words = combine(words, other);
             }
             words
         };
-        let words = across_lanes(words);
+        let words = across_lanes(words, LANES);
         if WARPS == 1 {
             return words;
         }
@@ -73,7 +73,7 @@ impl<const WARPS: u32> Reduce<WARPS> {
             partials.get(i as u32).get(thread::index() / LANES).store(words[i]);
         }
         thread::sync_block();
-        across_lanes(array::from_fn(|i| partials.get(i as u32).get(warp::lane()).load()))
+        across_lanes(array::from_fn(|i| partials.get(i as u32).get(warp::lane() % WARPS).load()), WARPS)
     }
 
     fn floats(value: f32, combine: impl Fn(f32, f32) -> f32) -> f32 {

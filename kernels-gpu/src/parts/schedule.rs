@@ -26,6 +26,10 @@ pub(crate) fn admit_and_await() {
     thread::await_previous_kernel();
 }
 
+/// The blocks that prefetch before they wait, which is about as many as start while the previous kernel runs. If all
+/// blocks prefetched the weights, they would queue at one slice of L2.
+pub(crate) const EARLY_BLOCKS: u32 = 256;
+
 /// Threads in a block of a naive kernel.
 pub const NAIVE_THREADS: u32 = 256;
 

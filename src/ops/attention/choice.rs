@@ -1,7 +1,9 @@
 //! Which kernels a call can take, and their tiles. Under batch invariance, no choice that changes a bit depends on the
 //! batch.
 
-use ferrokern_kernels::attention::{Problem, Schedule, TileShape, decode, partial_len, portable, sm90};
+use ferrokern_kernels::attention::{
+    Problem, RUN_KEYS, Schedule, TileShape, decode, ordered, partial_len, portable, sm90,
+};
 
 use super::latent::Latent;
 use super::{Attention, EXPANDED_DIMS, MAX_HEAD_DIM, hopper, problem};
@@ -32,6 +34,10 @@ pub struct Choice {
     pub is_hopper: bool,
     /// Whether keys may be split, which changes the order of a row's sums.
     pub can_split: bool,
+    /// Under batch invariance on Hopper, whether each tile has an SM to itself, so that a work list would gain nothing.
+    has_few_tiles: bool,
+    /// Whether the ordered kernel takes the whole call, with the bits that the Hopper kernel would give.
+    pub is_ordered: bool,
     /// The most queries of a sequence that a work list gives to the decode kernel.
     pub decode_queries: u32,
     /// Rows in a tile of the Hopper or the portable kernel, and keys in its step.
@@ -72,8 +78,21 @@ impl Choice {
             (true, false) if !problem.sequences.have_ragged_queries() => decode::ROWS / problem.group.value(),
             _ => 0,
         };
+        // With more blocks, memory or L2 is the limit, and the Hopper kernel reads each key less often.
+        let has_few_tiles = is_invariant && is_hopper && !problem.sequences.have_ragged_queries() && {
+            let tile = TileShape::new(&problem, ordered::ROWS, u32::MAX);
+            (1..=device.sm_count as usize / 2).contains(&Schedule::even(&problem, tile, 1).items)
+        };
+        let is_ordered = has_few_tiles
+            && is_aligned
+            && problem.head_dim.max(problem.value_dim) <= ordered::MOST_DIM
+            && problem.sequences.pages.size.value().is_multiple_of(RUN_KEYS)
+            // The two kernels round ALiBi's distances alike only up to 2²⁴.
+            && (!problem.scoring.slopes.is_some() || problem.sequences.keys < 1 << 23);
         Self {
             problem,
+            has_few_tiles,
+            is_ordered,
             is_aligned,
             is_hopper,
             can_split: can_decode && !is_invariant,
@@ -105,7 +124,9 @@ impl Choice {
 
     /// The decode kernel's tile.
     pub fn narrow_tile(&self) -> TileShape {
-        TileShape::new(&self.problem, self.latent.map_or(decode::ROWS, Latent::rows), u32::MAX)
+        let rows =
+            if self.is_ordered { ordered::ROWS } else { self.latent.map_or(decode::ROWS, Latent::rows) };
+        TileShape::new(&self.problem, rows, u32::MAX)
     }
 
     /// The keys in the decode kernel's step.
@@ -139,7 +160,8 @@ impl Choice {
         let (problem, early_blocks) =
             (&self.problem, schedule.items.min(self.decode_blocks(device) as usize) as u32);
         let is_large = problem.sequences.count * schedule.tile.head_tiles() >= device.sm_count as usize;
-        if device.arch != Arch::Sm90 || !is_large && schedule.splits.value() == 1 || early_blocks == 0 {
+        let is_long = schedule.splits.value() > 1 || self.is_ordered;
+        if device.arch != Arch::Sm90 || !is_large && !is_long || early_blocks == 0 {
             return schedule;
         }
         let key_bytes = (problem.head_dim + problem.value_dim) << u32::from(!self.is_fp8());
@@ -150,13 +172,16 @@ impl Choice {
     /// Whether a call that is given a work list runs it. With little to balance, a call starts sooner without.
     pub fn reads_its_list(&self, device: &Properties) -> bool {
         let sequences = &self.problem.sequences;
-        sequences.count > 1 && sequences.keys > SHORT_KEYS || self.even_splits(device).is_none()
+        !self.has_few_tiles
+            && (sequences.count > 1 && sequences.keys > SHORT_KEYS || self.even_splits(device).is_none())
     }
 
-    /// The splits of each sequence, if the decode kernel takes the whole call without a work list.
+    /// The splits of each sequence, if a decode kernel takes the whole call without a work list.
     pub fn even_splits(&self, device: &Properties) -> Option<u32> {
         let Problem { sequences, scoring, .. } = &self.problem;
-        if !self.can_split || sequences.have_ragged_queries() || sequences.queries > DECODE_QUERIES {
+        if self.is_ordered {
+            return Some(1);
+        } else if !self.can_split || sequences.have_ragged_queries() || sequences.queries > DECODE_QUERIES {
             return None;
         }
         // Take as many splits as can run at once. The lengths are on the device, so the choice uses their upper bound.

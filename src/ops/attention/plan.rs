@@ -167,10 +167,18 @@ impl<T: Float> Call<'_, T> {
         if let Some(kernel) = self.choice.latent {
             return self.latent(kernel, schedule, launcher);
         }
-        let kernel = self.choice.narrowest(&match self.choice.is_fp8() {
-            true => [&kernels::DECODE_FP8_64, &kernels::DECODE_FP8_128, &kernels::DECODE_FP8_256],
-            false => [&kernels::DECODE_64, &kernels::DECODE_128, &kernels::DECODE_256],
-        });
+        let kernel = match (self.choice.is_ordered, self.choice.is_fp8()) {
+            (true, _) if self.choice.width() <= 64 => &kernels::ORDERED_64,
+            (true, _) => &kernels::ORDERED_128,
+            (_, true) => self.choice.narrowest(&[
+                &kernels::DECODE_FP8_64,
+                &kernels::DECODE_FP8_128,
+                &kernels::DECODE_FP8_256,
+            ]),
+            (_, false) => {
+                self.choice.narrowest(&[&kernels::DECODE_64, &kernels::DECODE_128, &kernels::DECODE_256])
+            }
+        };
         // The blocks that validate take the places of blocks that stream, so there are few.
         let threads = variant(kernel, T::KIND).threads as usize;
         let wanted = self.op.sequences() * problem::checks(self.op).div_ceil(CHECKS_PER_THREAD);

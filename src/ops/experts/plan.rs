@@ -59,8 +59,9 @@ pub fn launch<T: Float, L: Float>(
     };
     // The tokens can lie in order where the down product will write.
     let in_order = product(0, (space.outputs[1], Gather::default()))?;
-    let products =
-        [if in_order.is_swapped() { in_order } else { product(0, inputs[0])? }, product(1, inputs[1])?];
+    let (up, down) =
+        (if in_order.is_swapped() { in_order } else { product(0, inputs[0])? }, product(1, inputs[1])?);
+    let products = [up, if op.gate_up.shape()[1] > 0 { down.after_another() } else { down }];
     let mut lists = [0, 1].map(|index| products[index].list(space.lists[index]));
     if lists[0].height == lists[1].height {
         lists[1] = lists[0];

@@ -276,7 +276,6 @@ impl Implicit {
             a_maps: [launcher.im2col_map(&input, im2col)?, TensorMap::default()],
             b_maps: [launcher.tensor_map(&self.filter_boxes(width))?, TensorMap::default()],
             output_map: output.map_or(Ok(TensorMap::default()), |output| launcher.tensor_map(&output))?,
-            schedule,
             a,
             b: BoxLayout { offset: a_rows * ROW_BYTES, box_rows: width, streamed, ..a },
             stages,
@@ -284,12 +283,9 @@ impl Implicit {
             atoms: 1,
             width,
             buffers: tiling.buffers,
-            prefetched_steps: 0,
             stores_boxes: output.is_some(),
-            has_settled_b: false,
-            height: 0,
-            group_shift: 0,
-            epilogue: Epilogue { folds_factor, ..problem.epilogue },
+            has_settled_b: launcher.is_settled(problem.b.address),
+            ..sm90::Params::new(schedule, Epilogue { folds_factor, ..problem.epilogue })
         };
         let kernels = match problem.format {
             Format::I8 => [&kernels::I8_SM90_64, &kernels::I8_SM90_128],

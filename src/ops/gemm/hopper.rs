@@ -1,12 +1,15 @@
 //! The parameters of the Hopper kernels: tensor maps, and the boxes that fill a stage.
 
 use ferrokern_kernels::gemm::STEP_UNITS;
-use ferrokern_kernels::gemm::sm90::{self, Axes, BUFFER_BYTES, BoxLayout, CONSUMER_ROWS, PART_COLUMNS};
+use ferrokern_kernels::gemm::sm90::{
+    self, Axes, BUFFER_BYTES, BoxLayout, CONSUMER_ROWS, NextWeight, PART_COLUMNS,
+};
 use ferrokern_kernels::gemm::{self, Access, Format, FunctionParams, Operand, Problem, Schedule};
 use ferrokern_kernels::parts::activation::Activation;
 use ferrokern_kernels::parts::weight::{Part, Weight};
 use ferrokern_simt::tma::{ROW_BYTES, TensorMap, TensorSpec};
 
+use super::lookahead;
 use super::problem::Call;
 use super::tiling::{Cluster, Deferral, FEW_ROWS, HALF_AN_SM, Memory, Shape, Tiling};
 use crate::Result;
@@ -163,7 +166,7 @@ impl Setup {
         launcher.slow_if(is_unaligned && problem.a.rows > FEW_ROWS, &slow_path::UNALIGNED_PRODUCT);
         Ok(Self {
             b: cut(call, &problem.b, b, [tiling.width, tiling.atoms], launcher)?,
-            output,
+            output: output.filter(|_| !tiling.is_swapped),
             width: tiling.width,
             is_tall: tiling.rows > CONSUMER_ROWS,
             clusters: tiling.clusters(tiles, launcher.properties().sm_count),
@@ -176,6 +179,8 @@ pub fn launch(call: &Call, shape: &Shape, tiling: &Tiling, launcher: &mut Launch
     if shape.format == Format::E4m3Blocks {
         epilogue.function_params = FunctionParams::new(problem.block_scaling);
     }
+    // Operands are swapped only if the output is whole, aligned vectors.
+    epilogue.output.vectorized |= tiling.is_swapped;
     let Memory { a_rows, stages, stage_bytes, bytes } = Memory::new(shape, tiling);
     let &Tiling { cluster, atoms, buffers, .. } = tiling;
     let multicast = (cluster == Cluster::SharingA).into();
@@ -199,7 +204,6 @@ pub fn launch(call: &Call, shape: &Shape, tiling: &Tiling, launcher: &mut Launch
         a_maps,
         b_maps,
         output_map: output.map_or(Ok(TensorMap::default()), |output| launcher.tensor_map(&output))?,
-        schedule,
         a,
         b,
         stages,
@@ -215,10 +219,12 @@ pub fn launch(call: &Call, shape: &Shape, tiling: &Tiling, launcher: &mut Launch
         stores_boxes: output.is_some(),
         height: tiling.height(shape) as u8,
         has_settled_b,
+        next_weight: NextWeight::new(tiling.lookahead(shape)),
         group_shift: problem.weight.parts[0].group.log2(),
-        epilogue,
+        ..sm90::Params::new(schedule, epilogue)
     };
     let kernels = match shape.format {
+        Format::Float if tiling.is_swapped => [&gemm::SWAPPED_SM90; 2],
         Format::Float if tiling.defers(shape) && shape.deferral == Deferral::Gelu => {
             [&gemm::DEFERRED_GELU_SM90; 2]
         }
@@ -239,5 +245,7 @@ pub fn launch(call: &Call, shape: &Shape, tiling: &Tiling, launcher: &mut Launch
     let launch =
         launcher.blocks_of(kernels[usize::from(is_tall)], call.kind, (clusters * cluster.blocks()) as usize);
     // SAFETY: the epilogue and the maps describe the checked views, or scratch memory that the sums fit.
-    unsafe { launcher.launch(launch.in_clusters_of(cluster.blocks()).with_shared_bytes(bytes), &params) }
+    unsafe { launcher.launch(launch.in_clusters_of(cluster.blocks()).with_shared_bytes(bytes), &params) }?;
+    lookahead::request(call, launcher);
+    Ok(())
 }

@@ -32,13 +32,15 @@ pub fn launch(call: &Call, scratch_bytes: usize, launcher: &mut Launcher) -> Res
 fn in_parts(call: &Call, one_row: &Shape, launcher: &mut Launcher) -> Result<()> {
     let (&Shape { family, fixed_splits, scratch_bytes, .. }, device) = (one_row, launcher.properties());
     let shape_of = |call: &Call| Shape { family, fixed_splits, ..shape_of(call, scratch_bytes, device) };
-    let (shape, is_copied) = (shape_of(call), family == Family::Hopper && !hopper::can_address(call));
-    let splits = fixed_splits.filter(|&splits| splits > 1);
-    let partial_bytes = splits.map_or(0, |splits| shape.partial_bytes().saturating_mul(splits as usize));
-    let copied_rows = if is_copied { shape.matrices() * shape.rows } else { 0 };
-    if partial_bytes.saturating_add(copied_rows.saturating_mul(pack::row_bytes(call))) > scratch_bytes {
-        return call.halves().iter().try_for_each(|half| in_parts(half, one_row, launcher));
-    }
-    let call = if is_copied { pack::launch(call, partial_bytes, launcher)? } else { *call };
-    tiled(&call, &shape_of(&call), launcher)
+    let is_copied = |call: &Call| family == Family::Hopper && !hopper::can_address(call);
+    let splits = fixed_splits.filter(|&splits| splits > 1).unwrap_or(0) as usize;
+    let partial_bytes = |call: &Call| shape_of(call).partial_bytes().saturating_mul(splits);
+    let fits = |call: &Call| {
+        let copied_rows = if is_copied(call) { shape_of(call).matrices() * call.problem.a.rows } else { 0 };
+        partial_bytes(call).saturating_add(copied_rows.saturating_mul(pack::row_bytes(call))) <= scratch_bytes
+    };
+    call.in_parts(&fits, &mut |part| {
+        let part = if is_copied(part) { pack::launch(part, partial_bytes(part), launcher)? } else { *part };
+        tiled(&part, &shape_of(&part), launcher)
+    })
 }

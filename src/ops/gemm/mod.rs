@@ -8,6 +8,7 @@ pub(super) mod grouped;
 mod hopper;
 mod invariant;
 mod linear;
+mod lookahead;
 mod matmul;
 mod naive;
 mod normed;

@@ -60,10 +60,13 @@ impl<T: Float> InputNorm<'_, T> {
 
     /// Halves the call until its normalised rows fit.
     fn in_parts(&self, call: &Call, is_naive: bool, launcher: &mut Launcher) -> Result<()> {
+        let half = launcher.properties().scratch_bytes() / 2;
+        let fits = |part: &Call| part.problem.a.rows.saturating_mul(pack::row_bytes(part)) <= half;
+        call.in_parts(&fits, &mut |part| self.through_scratch(part, is_naive, launcher))
+    }
+
+    fn through_scratch(&self, call: &Call, is_naive: bool, launcher: &mut Launcher) -> Result<()> {
         let (Problem { a, k, .. }, half) = (call.problem, launcher.properties().scratch_bytes() / 2);
-        if a.rows.saturating_mul(pack::row_bytes(call)) > half {
-            return call.halves().iter().try_for_each(|part| self.in_parts(part, is_naive, launcher));
-        }
         let mut call = *call;
         if k > 0 {
             call = pack::reading_copy(&call, Address(launcher.scratch().0 + half as u64));

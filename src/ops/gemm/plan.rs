@@ -17,7 +17,7 @@ pub fn tuned(call: &Call, launcher: &mut Launcher) -> Result<()> {
 
 /// [`tuned`], in only the first `scratch_bytes` of the scratch memory.
 pub fn within(call: &Call, scratch_bytes: usize, launcher: &mut Launcher) -> Result<()> {
-    let (Problem { a, b, batches, .. }, device) = (&call.problem, launcher.properties());
+    let (Problem { a, b, .. }, device) = (&call.problem, launcher.properties());
     // The kernels count their tiles in 32 bits, so a batch with more is halved. No kernel has a smaller tile,
     // and splits add only as many as fit the scratch memory.
     let tiles = a.rows.div_ceil(16).saturating_mul(b.rows.div_ceil(16));
@@ -25,13 +25,12 @@ pub fn within(call: &Call, scratch_bytes: usize, launcher: &mut Launcher) -> Res
         return Err(
             Argument("a product", "output").bad_shape(&[a.rows, b.rows], "under 2³¹ tiles of 16 × 16")
         );
-    } else if batches[0] * batches[1] * tiles >= 1 << 31 {
-        return call.halves().iter().try_for_each(|half| within(half, scratch_bytes, launcher));
     }
-    if launcher.is_batch_invariant {
-        return invariant::launch(call, scratch_bytes, launcher);
-    }
-    launch(call, shape_of(call, scratch_bytes, device), launcher)
+    let fits = |part: &Call| part.problem.batches[0] * part.problem.batches[1] * tiles < 1 << 31;
+    call.in_parts(&fits, &mut |part| match launcher.is_batch_invariant {
+        true => invariant::launch(part, scratch_bytes, launcher),
+        false => launch(part, shape_of(part, scratch_bytes, device), launcher),
+    })
 }
 
 fn launch(call: &Call, shape: Shape, launcher: &mut Launcher) -> Result<()> {
@@ -99,6 +98,11 @@ pub fn shape_of(call: &Call, scratch_bytes: usize, device: &Properties) -> Shape
         } else {
             Deferral::None
         },
+        can_swap: is_plain
+            && family == Family::Hopper
+            && b.access == Access::KMajor
+            && !epilogue.has_addends
+            && hopper::output_boxes(&call.problem).is_some(),
         stages_residual: epilogue.addends[0].matrix.vectorized,
     }
 }

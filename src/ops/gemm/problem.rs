@@ -6,7 +6,7 @@ use ferrokern_simt::{Address, ScalarKind};
 use super::options::{Options, Settings};
 use super::tiling::TALLEST_TILE;
 use crate::ops::axes::{Leading, optional, stride_of};
-use crate::{Element, Float, View};
+use crate::{Element, Float, Result, View};
 
 /// `values`, of up to four axes, with `filler` for the missing outer ones.
 pub fn four_axes<const R: usize>(values: [usize; R], filler: usize) -> [usize; 4] {
@@ -123,6 +123,19 @@ impl Call {
             tf32,
             custom: None,
             is_convolution: false,
+        }
+    }
+
+    /// Halves the call until each part `fits`, and has `launch` take the parts in order.
+    pub fn in_parts(
+        &self,
+        fits: &impl Fn(&Self) -> bool,
+        launch: &mut impl FnMut(&Self) -> Result<()>,
+    ) -> Result<()> {
+        if fits(self) {
+            launch(self)
+        } else {
+            self.halves().iter().try_for_each(|half| half.in_parts(fits, launch))
         }
     }
 

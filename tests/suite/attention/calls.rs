@@ -45,6 +45,12 @@ fn samples<T: Float>(samples: &Samples) -> Outcome {
         let batch = Batch::<T>::new(rig, Case::serving(&[(1, 900), (20, 1100), (3, 40)], [2, 1], 64))?;
         samples.run_over(batch.op(), || rig.constant(batch.shape, 0.0))?;
     }
+    let (invariant, tokens) = (Samples { rig: &rig.batch_invariant()?, ..*samples }, samples.rows(1));
+    for dim in [64, 128].into_iter().filter(|_| T::NAME != "f32") {
+        let (rig, shape) = (invariant.rig, [1, tokens, 2, dim]);
+        let (q, cache) = (rig.random::<T, 4>(shape, PACKED), rig.random([1, 700, 1, dim], PACKED));
+        invariant.run(Attention::new(&q, &cache, &cache), shape)?;
+    }
     let rows = samples.rows(2);
     let (part, log_sums) = (rig.random::<T, 4>([1, rows, 3, 64], PACKED), rig.random([1, rows, 3], PACKED));
     samples.run(MergeAttention::new(&part, &log_sums, &part, &log_sums), [1, rows, 3, 64])

@@ -100,7 +100,7 @@ fn mbarriers_clusters_and_elections(rig: &Rig) -> Outcome {
     let mut expected = Vec::new();
     for block in 0..4 {
         expected.extend((0..ROUNDS).flat_map(|round| passed(block, round)));
-        expected.extend([block % 2; 32]);
+        expected.extend([2 + block % 2; 32]);
         expected.extend(passed(block ^ 1, 0));
         expected.extend((0..64).map(|thread| u32::from(thread % 32 == 31)));
         expected.extend((0..4).flat_map(|round| passed(block ^ 1, round)));

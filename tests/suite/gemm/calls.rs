@@ -30,7 +30,7 @@ fn in_tiling(
 /// Picks the tallest of the widest unsplit tiles of up to `width`.
 fn largest_up_to(width: u32) -> impl Fn(&Shape, Vec<Tiling>) -> Tiling {
     move |_, all| {
-        let narrow = all.into_iter().filter(|it| it.width <= width && it.splits == 1);
+        let narrow = all.into_iter().filter(|it| it.width <= width && it.splits == 1 && !it.is_swapped);
         narrow.max_by_key(|it| (it.width, it.rows)).unwrap()
     }
 }
@@ -99,6 +99,9 @@ fn samples<T: Float>(samples: &Samples) -> Outcome {
             let op = Linear::new(&x, &weight).activation(activation);
             in_tiling(samples, largest_up_to(192), || samples.run(op, shape))?;
         }
+        let swapped = |shape: &Shape, _| Tiling::swapped(shape, 80, Cluster::SharingB);
+        let [x, weight] = [samples.rows(100), 264].map(|rows| rig.random::<T, 2>([rows, k], PACKED));
+        in_tiling(samples, swapped, || samples.run(Linear::new(&x, &weight), [samples.rows(100), 264]))?;
     }
     // More of the narrowest tiles than SMs, so that a persistent block takes a second.
     let shape = [samples.rows(8), 16 * (rig.device.properties().sm_count as usize + 1)];

@@ -1,9 +1,11 @@
 pub mod calls;
 mod custom;
 mod deferred;
+mod lookahead;
 mod normed;
 pub mod plans;
 pub mod properties;
+mod swapped;
 
 use approx::abs_diff_eq;
 use ferrokern::{Activation, BiasActivation, Float, Linear, MatMul, Op, bf16, f16};
@@ -33,9 +35,11 @@ pub fn register(suite: &mut Suite) {
     calls::register(suite);
     custom::register(suite);
     deferred::register(suite);
+    lookahead::register(suite);
     normed::register(suite);
     plans::register(suite);
     properties::register(suite);
+    swapped::register(suite);
     suite.add("f32_is_not_tf32", f32_is_not_tf32);
     suite.add("bad_arguments", bad_arguments);
 }

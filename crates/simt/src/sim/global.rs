@@ -88,6 +88,14 @@ pub(crate) fn load<T: Copy>(address: u64) -> T {
     unsafe { checked(address, size_of::<T>(), false).cast::<T>().read() }
 }
 
+/// PTX does not say that a bulk prefetch may leave valid memory, so it is checked as a load is.
+pub(crate) fn prefetch_bulk(address: u64, bytes: u32) {
+    machine::with(|machine| {
+        require_aligned(address | u64::from(bytes), 16)?;
+        machine.global(address, bytes as usize, false).map(drop)
+    });
+}
+
 pub(crate) fn store<T: Copy>(address: u64, value: T) {
     // SAFETY: the bytes lie in a writable region.
     unsafe { checked(address, size_of::<T>(), true).cast::<T>().write(value) }

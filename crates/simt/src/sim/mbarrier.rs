@@ -140,6 +140,11 @@ pub(crate) fn send(rank: u32, target: u32, words: [u32; 4], barrier: u32) {
     });
 }
 
+/// Unlike a wait, it makes no load land.
+pub(crate) fn has_ended(address: u32, parity: u32) -> bool {
+    machine::with(|machine| Ok(machine.block().mbarrier(address)?.parity != parity))
+}
+
 pub(crate) fn wait(address: u32, parity: u32, has_cluster_scope: bool) {
     let has_ended = |machine: &mut Machine| {
         let state = machine.block().mbarrier(address)?;

@@ -8,6 +8,7 @@ use crate::{BLOCKS, CULPRIT, Params, THREADS, TestCase, faulty_kernels, input};
 faulty_kernels! {
     READ_PAST_THE_END = read_past_the_end, Portable, 0;
     WRITE_PAST_THE_END = write_past_the_end, Portable, 0;
+    PREFETCH_PAST_THE_END = prefetch_past_the_end, Hopper, 0;
     WRITE_TO_THE_INPUT = write_to_the_input, Portable, 0;
     WRITE_BETWEEN_ROWS = write_between_rows, Portable, 0;
     READ_PAST_SHARED = read_past_shared, Portable, 4 * THREADS;
@@ -41,6 +42,20 @@ fn a_global_write_out_of_bounds() {
     TestCase::correct(&WRITE_PAST_THE_END).assert_gives(input);
     let cause = TestCase::faulty(&WRITE_PAST_THE_END).cause_at(LAST_THREAD);
     assert!(matches!(cause, Cause::OutsideViews { access: "write", bytes: 4, .. }), "{cause}");
+}
+
+fn prefetch_past_the_end(params: &Params) {
+    if thread::index() == THREADS - 4 {
+        params.own_input().prefetch_bulk(16 << u32::from(params.faulty));
+    }
+    params.own_output().store(params.own_input().load());
+}
+
+#[test]
+fn a_bulk_prefetch_out_of_bounds() {
+    TestCase::correct(&PREFETCH_PAST_THE_END).assert_gives(input);
+    let cause = TestCase::faulty(&PREFETCH_PAST_THE_END).cause_at((BLOCKS - 1, THREADS - 4));
+    assert!(matches!(cause, Cause::OutsideViews { access: "read", bytes: 32, .. }), "{cause}");
 }
 
 fn write_to_the_input(params: &Params) {

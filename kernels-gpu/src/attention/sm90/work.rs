@@ -6,15 +6,6 @@ use super::{Params, ROWS};
 use crate::attention::sequences::Sequence;
 use crate::attention::work::{Split, Work};
 
-impl Work {
-    /// The first key of the last step. A tile takes its keys from the last to the first, so that the masked steps come
-    /// first. One that sees no key still takes a step, fully masked.
-    pub(super) fn last_step(&self, step: u32) -> u32 {
-        let [first, end] = self.split.keys;
-        first.max(end.saturating_sub(1) / step * step)
-    }
-}
-
 impl Params {
     /// The plain kernel's mask: how many keys, from the first, `query` sees.
     pub(super) fn visible_keys(&self, query: u32) -> u32 {

@@ -26,6 +26,8 @@ pub struct Groups {
     pub steps: u32,
     /// From one group's rows of a quantized weight to the next's.
     pub weight_rows: u32,
+    /// Whether the kernel that wrote the list ended before the previous one let this one start.
+    pub has_settled_list: bool,
     pub gather: Gather,
     /// From one group's biases to the next's, in bytes; then the same for B's block scales, and for a weight's order.
     pub bias_stride: usize,
@@ -38,7 +40,8 @@ fn advanced(address: Address, work: Work, stride: usize) -> Address {
 }
 
 impl Groups {
-    /// The tile of this number, if there is one. The whole warp calls this, after waiting for its inputs.
+    /// The tile of this number, if there is one. The whole warp calls this, after waiting for its inputs unless the
+    /// list is settled.
     pub(in crate::gemm) fn work(&self, item: u32) -> Option<Work> {
         // Without `opaque`, what follows from these would be held across a main loop.
         let [len, tallest] = [self.list.len, self.list.height.into()].map(thread::opaque);

@@ -2,6 +2,8 @@
 //!
 //! An earlier kernel lists the tiles. [`Groups`] reads that list for either driver, and makes each tile one of a dense
 //! product that ends where its group does. K is never split.
+//!
+//! Each product must admit the next kernel only after its own wait, since that one reads at once what came before.
 
 mod groups;
 mod list;

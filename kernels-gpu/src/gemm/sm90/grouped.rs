@@ -99,7 +99,9 @@ impl<M: MainLoop, F: Fusion, const CONSUMERS: u32, const TILES: usize, const BLO
         let axes = if atoms == 1 { Axes::KMajor } else { Axes::Atoms };
         let fixed = |layout: BoxLayout| BoxLayout { axes, multicast: 0, ..layout };
         let (a, width) = (BoxLayout { boxes: 1, paired: 0, ..fixed(params.a) }, 8 * TILES as u32);
-        let params = &Params { a, b: fixed(params.b), atoms, width, prefetched_steps: 0, ..*params };
+        let next_weight = Default::default();
+        let params =
+            &Params { a, b: fixed(params.b), atoms, width, prefetched_steps: 0, next_weight, ..*params };
         let item = &Cell::new(0);
         let scheduler = || {
             thread::await_inputs();

@@ -60,6 +60,7 @@ impl<E: Float, F: Fusion, const CONSUMERS: u32, const TILES: usize, const BLOCKS
             b: fixed(params.b),
             atoms: 1,
             prefetched_steps: 0,
+            next_weight: Default::default(),
             epilogue,
             ..*params
         };
@@ -121,7 +122,10 @@ impl<const IS_B: bool> Loader for Taps<IS_B> {
 
     fn load<const IS_THIN: bool>(&self, params: &Params, steps: u32, pipeline: &mut Pipeline<u8>) {
         let (layout, [x, y, z]) = (if IS_B { &params.b } else { &params.a }, self.origin);
-        thread::await_inputs();
+        let is_settled = IS_B && params.has_settled_b;
+        if !is_settled {
+            thread::await_inputs();
+        }
         for step in self.first_step..self.first_step + steps {
             thread::keep_rolled();
             let ((tap, part), [down, across]) =
@@ -130,7 +134,9 @@ impl<const IS_B: bool> Loader for Taps<IS_B> {
             let (target, channel) = (stage.at(layout.offset), part * layout.step_k);
             if warp::elect() {
                 match IS_B {
-                    true => self.tensor.load(target, [channel, x, tap, 0], full, layout.policy()),
+                    true => thread::ahead_of_inputs_if(is_settled, || {
+                        self.tensor.load(target, [channel, x, tap, 0], full, layout.policy())
+                    }),
                     false => self.tensor.load_im2col(
                         target,
                         [channel, x, y, z],

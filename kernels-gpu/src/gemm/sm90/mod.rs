@@ -20,6 +20,7 @@ mod gathering;
 pub mod grouped;
 pub mod im2col;
 pub mod int4;
+mod lookahead;
 mod main_loop;
 mod params;
 mod producer;
@@ -36,6 +37,7 @@ pub use boxes::{Axes, BoxLayout};
 use consumer::{Consumer, MainLoop};
 use ferrokern_simt::wgmma::{self, Accumulator};
 use ferrokern_simt::{Shared, tma, warp};
+pub use lookahead::{Lookahead, NextWeight};
 pub use main_loop::{Plain, WIDTH_STEP, takes_width};
 pub use params::{BARRIER_BYTES, CONSUMER_ROWS, MAX_STAGES, Params};
 use producer::Loader;
@@ -119,9 +121,9 @@ impl<M: MainLoop, F: Fusion, const CONSUMERS: u32, const TILES: usize, const BLO
             }
             return match (warp - 4 * CONSUMERS).cmp(&M::LoaderB::WARPS) {
                 Ordering::Less => {
-                    producer::produce::<M::LoaderB, CONSUMERS>(params, b, pipeline, scheduler())
+                    producer::produce::<M::LoaderB, CONSUMERS, true>(params, b, pipeline, scheduler())
                 }
-                Ordering::Equal => producer::produce::<A, CONSUMERS>(params, a, pipeline, scheduler()),
+                Ordering::Equal => producer::produce::<A, CONSUMERS, false>(params, a, pipeline, scheduler()),
                 Ordering::Greater => {
                     params.await_barrier_init();
                     Params::prefetch_epilogue();

@@ -6,6 +6,7 @@ use ferrokern_simt::tma::TensorMap;
 use ferrokern_simt::{cluster, thread, warp};
 
 use super::boxes::BoxLayout;
+use super::lookahead::NextWeight;
 use crate::gemm::epilogue::{Epilogue, Fusion};
 use crate::gemm::schedule::{Schedule, TileOrigin, Work};
 use crate::parts::pipeline::StageBarriers;
@@ -52,9 +53,34 @@ pub struct Params {
     /// For a 4-bit weight, the base-2 logarithm of the units in a group.
     pub group_shift: u32,
     pub epilogue: Epilogue,
+    pub next_weight: NextWeight,
 }
 
 impl Params {
+    /// With the rest zero, and so with none of the options.
+    pub fn new(schedule: Schedule, epilogue: Epilogue) -> Self {
+        Self {
+            a_maps: Default::default(),
+            b_maps: Default::default(),
+            output_map: TensorMap::default(),
+            schedule,
+            a: BoxLayout::default(),
+            b: BoxLayout::default(),
+            stages: 0,
+            stage_bytes: 0,
+            atoms: 0,
+            width: 0,
+            buffers: 0,
+            prefetched_steps: 0,
+            stores_boxes: false,
+            has_settled_b: false,
+            height: 0,
+            group_shift: 0,
+            epilogue,
+            next_weight: NextWeight::default(),
+        }
+    }
+
     /// Blocks in a cluster. Two that share A lie side by side, and two that share B one above the other.
     pub(super) fn cluster(&self) -> u32 {
         1 + self.a.multicast + self.b.multicast

@@ -19,8 +19,8 @@ pub trait Loader {
 
     fn new(params: &Params, source: &Self::Source, work: Work) -> Self;
     fn prefetch(&self, params: &Params, step: u32);
-    /// For each of `steps`, acquires a stage and starts filling its part of it. Only the loads of a settled B
-    /// precede its wait for the previous kernel. A tile that `IS_THIN` has one consumer, and so the shortest steps.
+    /// For each of `steps`, acquires a stage and starts filling its part of it. It first waits for the previous
+    /// kernel, unless it loads a settled B. A tile that `IS_THIN` has one consumer, and so the shortest steps.
     fn load<const IS_THIN: bool>(&self, params: &Params, steps: u32, pipeline: &mut Pipeline<u8>);
 }
 
@@ -42,7 +42,7 @@ impl<S> Loader for Absent<S> {
 }
 
 /// The whole warp runs the loop, so that ptxas keeps its counters in uniform registers.
-pub fn produce<L: Loader, const CONSUMERS: u32>(
+pub fn produce<L: Loader, const CONSUMERS: u32, const IS_B: bool>(
     params: &Params,
     source: &L::Source,
     mut pipeline: Pipeline<u8>,
@@ -68,8 +68,12 @@ pub fn produce<L: Loader, const CONSUMERS: u32>(
         }
     }
     if has_started == 0 {
-        params.await_barrier_init();
-    } else if params.cluster() > 1 {
+        return params.await_barrier_init();
+    }
+    if IS_B {
+        params.next_weight.prefetch(&pipeline);
+    }
+    if params.cluster() > 1 {
         // The other block's consumers arrive at this block's barriers, so it must not exit before they have.
         pipeline.drain();
     }

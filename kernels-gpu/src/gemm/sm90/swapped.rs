@@ -1,7 +1,7 @@
-//! The main loop of a 16-bit grouped product with many rows a group.
+//! The main loop of a 16-bit product whose rows do not divide well into tiles of 128.
 //!
 //! `wgmma` has 64 rows, but any multiple of 8 columns. So the weight is its A operand and the input its B, and a tile
-//! is just as tall as its group needs. Each consumer takes 128 rows of the weight, and the halves of its accumulator
+//! is just as tall as its rows need. Each consumer takes 128 rows of the weight, and the halves of its accumulator
 //! hold the transposed sums of 64 each: gates and their values, or else alternate groups of eight, so that a warp's are
 //! neighbours.
 
@@ -16,12 +16,15 @@ use super::gathering::Input;
 use super::params::{CONSUMER_ROWS, Params};
 use super::producer::{Absent, Loader, Strided};
 use super::store::Output;
-use crate::gemm::epilogue::Fusion;
+use super::{Driver, WideBudget};
+use crate::gemm::epilogue::{Epilogue, Fusion};
 use crate::gemm::schedule::Work;
 use crate::parts::pipeline::Pipeline;
 
 /// The most rows of input in a tile. Four stages of these fill shared memory.
 pub const ROWS: u32 = 160;
+/// The fewest in a dense product's. A shorter tile reads more of shared memory than one that is not swapped.
+pub const LEAST_DENSE_ROWS: u32 = 72;
 /// Rows of the weight in a tile.
 pub const WIDTH: u32 = 4 * CONSUMER_ROWS;
 /// A tile's height is a multiple of this.
@@ -49,7 +52,9 @@ impl<T: Half> MainLoop for Swapped<T> {
         macro_rules! heights {
             ($($tiles:literal)+) => {
                 match tiles {
-                    $($tiles => main_loop::<T, N, $tiles>(consumer, work.steps),)+
+                    $($tiles if F::IS_GROUPED || $tiles * GRAIN >= LEAST_DENSE_ROWS => {
+                        main_loop::<T, N, $tiles>(consumer, work.steps)
+                    })+
                     _ => main_loop::<T, N, TILES>(consumer, work.steps),
                 }
             };
@@ -57,6 +62,23 @@ impl<T: Half> MainLoop for Swapped<T> {
         heights!(1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18 19);
         output.finish_transposed(consumer.accumulator.fragments(), biases, work.origin);
     }
+}
+
+type Dense<T> = Driver<Swapped<T>, T, 2, { 2 * TILES }, 1>;
+
+/// Threads in a block.
+pub const THREADS: u32 = WideBudget::THREADS;
+
+/// The kernel of a dense product, whose epilogue has no addend and stores `T`.
+pub(in crate::gemm) fn run<T: Half + Fusion<Output = T>>(params: &Params) {
+    let (tiles, height) = (|| params.own_tiles(), u32::from(params.height));
+    Dense::<T>::run_on::<Strided<false>, _>(params, (&(), &()), tiles, |consumer, output, work| {
+        thread::await_inputs();
+        let rows = params.epilogue.rows.min(work.origin.row + height as usize);
+        output.under(&Params { epilogue: Epilogue { rows, ..params.epilogue }, ..*params }, |output| {
+            Swapped::<T>::consume(consumer, &(), output, Work { height, ..work })
+        });
+    });
 }
 
 fn main_loop<T: Half, const N: usize, const HEIGHT: usize>(
@@ -80,7 +102,7 @@ fn main_loop<T: Half, const N: usize, const HEIGHT: usize>(
         wgmma::commit();
         // One group always stays in flight, so the tensor cores never wait for this warpgroup.
         wgmma::wait::<1>();
-        previous.release_if(accumulate > 0);
+        previous.release_to_cluster(accumulate * params.cluster());
         // `opaque` keeps the compiler from peeling the first iteration.
         (previous, accumulate, steps) = (slot, thread::opaque(1), steps - 1);
         if steps == 0 {
@@ -89,7 +111,7 @@ fn main_loop<T: Half, const N: usize, const HEIGHT: usize>(
     }
     wgmma::wait::<0>();
     accumulator.pin();
-    previous.release();
+    previous.release_to_cluster(params.cluster());
 }
 
 /// The loader of the input, whose rows lie in order. It loads only those of the tile, to a whole [`GRAIN`].

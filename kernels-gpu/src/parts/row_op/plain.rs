@@ -9,12 +9,9 @@ use ferrokern_simt::warp::LANES;
 use ferrokern_simt::{Float, Vector, cluster, thread};
 
 use super::{LONG_THREADS, Reducer, RowOp, RowParams, Span, ThreadMapping};
-use crate::parts::schedule::admit_and_await;
+use crate::parts::schedule::{EARLY_BLOCKS, admit_and_await};
 use crate::parts::vectors;
 
-/// The blocks that prefetch before they wait, which is about as many as start while the previous kernel runs. If all
-/// blocks prefetched the weights, they would queue at one slice of L2.
-const EARLY_BLOCKS: u32 = 256;
 /// Vectors of an addend that are in flight together. More do not fit the registers beside softmax's row.
 const BATCH: usize = 2;
 

@@ -26,7 +26,8 @@ const RECORD_WORDS: usize = RECORD_BYTES / size_of::<i32>();
 /// A list serves the calls that differ from the one that it was made for only in their data, scales, caps, biases and
 /// sinks, under the same setting of [batch invariance](crate::Device::set_batch_invariant). A call that needs other
 /// entries is refused, so a model with two windows needs two lists. If a call's lengths are not those of the last
-/// update, reading its output gives [`Error::Index`], unless the call is so small that it does without the list.
+/// update, reading its output gives [`Error::Index`], unless the call has so little to balance that it does without the
+/// list.
 ///
 /// ```
 /// use ferrokern::{Attention, Op, WorkList, bf16};

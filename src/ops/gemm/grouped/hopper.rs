@@ -64,6 +64,7 @@ pub unsafe fn launch(
         buffers: if has_weight { 0 } else { 1 + u32::from(is_tall) },
         shared_bytes: if shares_sm { HALF_AN_SM } else { Variant::HOPPER_SHARED_BYTES },
         prefetched_bytes: 0,
+        is_swapped: false,
     };
     let (Tiling { atoms, width, buffers, .. }, shape) =
         (tiling, Shape { rows: tile_rows as usize, ..shape_of(call, 0, device) });
@@ -106,7 +107,6 @@ pub unsafe fn launch(
         a_maps,
         b_maps,
         output_map: output.map_or(Ok(TensorMap::default()), |output| launcher.tensor_map(&output))?,
-        schedule: Schedule::new([1; 2], [1; 2], tiling.partition(&shape)),
         a: a_layout,
         b: b_layout,
         stages,
@@ -114,12 +114,8 @@ pub unsafe fn launch(
         atoms,
         width,
         buffers,
-        prefetched_steps: 0,
         stores_boxes: output.is_some(),
-        has_settled_b: false,
-        height: 0,
-        group_shift: 0,
-        epilogue,
+        ..sm90::Params::new(Schedule::new([1; 2], [1; 2], tiling.partition(&shape)), epilogue)
     };
     let (groups, input) = (
         Groups { steps: tiling.steps(&shape) as u32, ..groups },

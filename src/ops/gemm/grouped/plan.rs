@@ -96,6 +96,7 @@ impl Product {
             tile_columns: tile_columns as u32,
             steps: k.div_ceil(step_k) as u32,
             weight_rows,
+            has_settled_list: false,
             gather: rows.gather,
             bias_stride: weights.bias.map_or(0, |bias| size_of::<T>() * stride_of(bias, 0)),
             scale_stride,
@@ -107,6 +108,13 @@ impl Product {
     /// Whether it takes the kernel that only rows in order can have, and that is worth a copy of them.
     pub fn is_swapped(&self) -> bool {
         self.kernels == Kernels::Swapped
+    }
+
+    /// For a launch that follows another grouped product, which has waited for the kernel that wrote both lists. Its
+    /// rows are not gathered.
+    pub fn after_another(mut self) -> Self {
+        self.groups.has_settled_list = true;
+        self
     }
 
     /// The list of tiles that it needs, if that were at `address`. It has at most an entry for each row.

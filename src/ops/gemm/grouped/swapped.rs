@@ -6,7 +6,7 @@ use ferrokern_kernels::gemm::sm90::swapped::{BOX_ROWS, ROWS, WIDTH};
 use ferrokern_kernels::gemm::sm90::{self, BARRIER_BYTES, BUFFER_BYTES, BoxLayout};
 use ferrokern_kernels::gemm::{Partition, Problem, Schedule};
 use ferrokern_simt::Variant;
-use ferrokern_simt::tma::{ROW_BYTES, TensorMap};
+use ferrokern_simt::tma::ROW_BYTES;
 
 use crate::Result;
 use crate::ops::gemm::hopper::{cut, spec};
@@ -34,21 +34,13 @@ pub unsafe fn launch(call: &Call, groups: Groups, launcher: &mut Launcher) -> Re
     let params = sm90::Params {
         a_maps: [a_map(BOX_ROWS[0])?, a_map(BOX_ROWS[1])?],
         b_maps,
-        output_map: TensorMap::default(),
-        schedule: Schedule::new([1; 2], [1; 2], partition),
-        a: BoxLayout::default(),
         b: b_layout,
         stages: STAGES,
         stage_bytes: STAGE_BYTES,
         atoms: 1,
         width: ROWS,
         buffers: 1,
-        prefetched_steps: 0,
-        stores_boxes: false,
-        has_settled_b: false,
-        height: 0,
-        group_shift: 0,
-        epilogue,
+        ..sm90::Params::new(Schedule::new([1; 2], [1; 2], partition), epilogue)
     };
     let input = Input { operand: a, k, has_boxes: true, has_row_boxes: false };
     let blocks = (groups.list.len * groups.across.value()).min(launcher.properties().sm_count);

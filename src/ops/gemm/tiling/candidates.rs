@@ -24,5 +24,10 @@ pub fn candidates(shape: &Shape) -> impl Iterator<Item = Tiling> {
             .map_or(1..=most, |splits| splits..=splits)
             .map(move |splits| Tiling::new(shape, tile, splits, cluster))
     });
-    all.filter(|tiling| tiling.fits(shape))
+    let heights =
+        (sm90::swapped::LEAST_DENSE_ROWS..=sm90::swapped::ROWS).step_by(sm90::swapped::GRAIN as usize);
+    // The tensor cores do not limit a product of one consumer's rows.
+    let heights = heights.filter(|_| shape.rows > sm90::CONSUMER_ROWS as usize);
+    let swapped = heights.flat_map(move |rows| clusters.map(|cluster| Tiling::swapped(shape, rows, cluster)));
+    all.chain(swapped).filter(|tiling| tiling.fits(shape))
 }

@@ -1,9 +1,9 @@
 //! How long a tiling takes: a model of waves and traffic.
 //!
-//! Hopper's constants were fitted to timings from the `tilings` example of `ferrokern-bench`, of 253 products on an
-//! H100 and an H200, so as to rank one product's tilings rightly. The fit's pick was on average 2% slower than the
-//! best. The costs of GELU, of a deferred epilogue and of an atom are estimates from single timings. Rates are for one
-//! SM, so other GPUs scale with their number of SMs.
+//! Hopper's constants were fitted to timings from the `tilings` example of `ferrokern-bench`, of 394 products on an
+//! H100 and 253 on an H200, so as to rank one product's tilings rightly. The fit's pick was on average 1.4% slower than
+//! the best on the first, and 2.1% on the second. The costs of GELU and of an atom are estimates from single timings.
+//! Rates are for one SM, so other GPUs scale with their number of SMs.
 
 use super::shape::{Deferral, Family, Shape};
 use super::tiles::{Cluster, Memory, Tiling};
@@ -19,8 +19,8 @@ struct Rates {
     split: f64,
 }
 
-/// The fit gives a split 3.2 µs, but between a model's other kernels it costs more.
-const HOPPER: Rates = Rates { memory: 48.2e3, lone_memory: 247e3, split_microseconds: 4.5, split: 8.57e3 };
+/// A split takes 3.2 µs alone, but between a model's other kernels it costs more.
+const HOPPER: Rates = Rates { memory: 29.3e3, lone_memory: 211e3, split_microseconds: 4.5, split: 7.52e3 };
 const PORTABLE: Rates = Rates { memory: 32.2e3, lone_memory: 167e3, split_microseconds: 3.6, split: 16.6e3 };
 
 /// A tiling's work, in floating point.
@@ -37,10 +37,10 @@ struct Load {
 impl Tiling {
     /// The time that the cost model expects, in microseconds.
     pub fn cost(&self, shape: &Shape) -> f64 {
-        let ([down, across], matrices) = (self.grid(shape), shape.matrices() as f64);
+        let matrices = shape.matrices() as f64;
         let load = Load {
             sms: f64::from(shape.sm_count),
-            blocks: matrices * down as f64 * across as f64 * f64::from(self.splits * self.cluster.blocks()),
+            blocks: self.tiles(shape) as f64,
             atoms: self.steps(shape).div_ceil(self.splits as usize) as f64 * f64::from(self.atoms),
             rows: shape.rows.min(self.height(shape) as usize) as f64,
             width: f64::from(self.width),
@@ -62,66 +62,68 @@ fn slowest<const N: usize>(sharpness: i32, limits: [f64; N]) -> f64 {
     limits.iter().map(|limit| limit.powi(sharpness)).sum::<f64>().powf(f64::from(sharpness).recip())
 }
 
-/// Cycles are those of the tensor cores. The fit adds up limits that really overlap, so each rate is far above the
-/// real one.
+/// Cycles are those of the tensor cores. The limits join in a 2-norm, so each rate is above the real one.
 fn hopper(shape: &Shape, tiling: &Tiling, load: &Load, memory: f64) -> f64 {
-    const CYCLES_A_MICROSECOND: f64 = 4560.0;
-    /// The rate that the power limit allows when all the SMs multiply.
-    const POWERED_CYCLES_A_MICROSECOND: f64 = 6150.0;
+    const CYCLES_A_MICROSECOND: f64 = 2420.0;
+    /// The rate that the power limit allows when all the SMs multiply, and what a row past the edge counts for.
+    const POWERED_CYCLES_A_MICROSECOND: f64 = 3210.0;
+    const PADDING_SHARE: f64 = 0.25;
     /// The least cycles of a step, and of one pass through all the pipeline's stages.
-    const STEP_CYCLES: f64 = 144.0;
-    const PIPELINE_CYCLES: f64 = 2950.0;
+    const STEP_CYCLES: f64 = 279.0;
+    const PIPELINE_CYCLES: f64 = 3020.0;
     /// An epilogue's microseconds: fixed, for a whole tile of 128 × 256, and extra for a ragged last part.
-    const EPILOGUE: [f64; 3] = [0.189, 0.811, 0.185];
-    /// What GELU adds to such a tile, and the share of an epilogue that still counts if it is deferred.
+    const EPILOGUE: [f64; 3] = [0.0536, 0.427, 0.269];
+    /// Such a tile with swapped operands, which TMA does not store, and what GELU adds to either.
+    const SWAPPED_MICROSECONDS: f64 = 2.08;
     const GELU_MICROSECONDS: f64 = 2.4;
-    const DEFERRED_SHARE: f64 = 0.5;
     /// Bytes a microsecond that an SM loads from L2, and the shares of them that a multicast A and B still cost.
-    const L2_RATE: f64 = 273e3;
-    const MULTICAST_SHARES: [f64; 2] = [0.69, 0.453];
+    const L2_RATE: f64 = 126e3;
+    const MULTICAST_SHARES: [f64; 2] = [0.687, 0.565];
     /// L2 also merges the reads of blocks that follow each other down a column. B's share falls by this power of them.
-    const MERGING: f64 = -0.206;
+    const MERGING: f64 = -0.0982;
     /// What a cluster costs: once, and for each atom of a tile that has one consumer.
-    const CLUSTER_MICROSECONDS: [f64; 2] = [0.121, 0.0046];
-    /// What a single wave loses if its clusters multicast the smaller operand, which separates the blocks that read
-    /// the same part of the larger one.
-    const WRONG_OPERAND_LOSS: f64 = 0.234;
+    const CLUSTER_MICROSECONDS: [f64; 2] = [0.127, 0.00351];
+    /// What a single wave loses if its clusters multicast A or B where that is the smaller operand, which separates the
+    /// blocks that read the same part of the larger one.
+    const WRONG_OPERAND_LOSSES: [f64; 2] = [0.265, 0.081];
     /// An atom's four products wait for each other. That limits a few narrow tiles, which the fit did not have.
     const LEAST_ATOM_MICROSECONDS: f64 = 0.065;
     /// The same in a convolution, whose loader takes a step for each atom.
     const LEAST_CONVOLUTION_ATOM_MICROSECONDS: f64 = 0.16;
 
     let Load { sms, blocks, atoms, rows, width } = *load;
-    let (m, n, consumers) = (shape.rows as f64, shape.columns as f64, f64::from(tiling.rows) / 64.0);
-    let merged = (m / f64::from(tiling.rows)).ceil().min(16.0).powf(MERGING);
-    let (unshared, loaded_rows) = match tiling.cluster {
+    let (m, n, height) = (shape.rows as f64, shape.columns as f64, f64::from(tiling.rows));
+    let merged = (m / height).ceil().min(16.0).powf(MERGING);
+    let (loss, loaded_rows) = match tiling.cluster {
         Cluster::Single => (0.0, rows + width * merged),
-        Cluster::SharingA => (n / (m + n), rows * MULTICAST_SHARES[0] + width * merged),
-        Cluster::SharingB => (m / (m + n), rows + width * MULTICAST_SHARES[1]),
+        Cluster::SharingA => {
+            (WRONG_OPERAND_LOSSES[0] * n / (m + n), rows * MULTICAST_SHARES[0] + width * merged)
+        }
+        Cluster::SharingB => (WRONG_OPERAND_LOSSES[1] * m / (m + n), rows + width * MULTICAST_SHARES[1]),
     };
     let pipeline = PIPELINE_CYCLES / f64::from(tiling.atoms * Memory::new(shape, tiling).stages);
-    let atom_cycles = slowest(8, [consumers * 2.0 * width, STEP_CYCLES / f64::from(tiling.atoms), pipeline]);
+    let atom_cycles = slowest(8, [height * width / 32.0, STEP_CYCLES / f64::from(tiling.atoms), pipeline]);
     let waves = (blocks / sms).ceil();
-    let main_loop = atoms * atom_cycles / CYCLES_A_MICROSECOND
-        * if waves == 1.0 { 1.0 + WRONG_OPERAND_LOSS * unshared } else { 1.0 };
+    let main_loop = atoms * atom_cycles / CYCLES_A_MICROSECOND * if waves == 1.0 { 1.0 + loss } else { 1.0 };
 
     let (is_whole, area) = (tiling.splits == 1, rows * width / 32768.0);
     let is_ragged = is_whole && !tiling.width.is_multiple_of(64);
-    let stores = EPILOGUE[0] + EPILOGUE[1] * area + if is_ragged { EPILOGUE[2] } else { 0.0 };
+    let whole_tile = if tiling.is_swapped { SWAPPED_MICROSECONDS } else { EPILOGUE[1] };
+    let stores = EPILOGUE[0] + whole_tile * area + if is_ragged { EPILOGUE[2] } else { 0.0 };
     let gelu = if is_whole && shape.deferral == Deferral::Gelu { GELU_MICROSECONDS * area } else { 0.0 };
-    let epilogues = stores
-        + gelu
-        + (waves - 1.0) * if tiling.defers(shape) { DEFERRED_SHARE * stores } else { stores + gelu };
+    let epilogues = waves * stores + gelu * if tiling.defers(shape) { 1.0 } else { waves };
 
     let least =
         if shape.is_convolution { LEAST_CONVOLUTION_ATOM_MICROSECONDS } else { LEAST_ATOM_MICROSECONDS };
     let l2 = waves * atoms * 128.0 * loaded_rows / L2_RATE;
+    let grain = if tiling.is_swapped { height } else { 64.0 };
+    let powered_rows = m + PADDING_SHARE * ((m / grain).ceil() * grain - m);
     let atoms_per_sm = shape.matrices() as f64 * shape.atoms() as f64 / sms;
     let power =
-        atoms_per_sm * (m / 64.0).ceil() * (n / width).ceil() * 2.0 * width / POWERED_CYCLES_A_MICROSECOND;
+        atoms_per_sm * powered_rows * (n / width).ceil() * width / 32.0 / POWERED_CYCLES_A_MICROSECOND;
     let cluster =
-        CLUSTER_MICROSECONDS[0] + if consumers == 1.0 { CLUSTER_MICROSECONDS[1] * atoms } else { 0.0 };
-    (waves * main_loop + epilogues + l2 + memory + power).max(waves * atoms * least)
+        CLUSTER_MICROSECONDS[0] + if tiling.rows == 64 { CLUSTER_MICROSECONDS[1] * atoms } else { 0.0 };
+    slowest(2, [waves * main_loop + epilogues, l2, memory, power]).max(waves * atoms * least)
         + if tiling.cluster == Cluster::Single { 0.0 } else { cluster }
 }
 

@@ -26,7 +26,9 @@ pub(super) fn choose(shape: &Shape) -> Tiling {
     if let Some(tiling) = chooser::chosen(shape) {
         return tiling;
     }
-    cache::get_or_insert_with(shape, || cheapest(shape).expect("a tile of 64 × 128 always fits").1)
+    cache::get_or_insert_with(shape, || {
+        cheapest(shape).expect("a tile of 64 × 128 always fits").1.trimmed(shape)
+    })
 }
 
 /// The tiling that the cost model likes best, with its cost. There is none only if the fixed splits do not fit.

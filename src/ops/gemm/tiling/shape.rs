@@ -58,6 +58,8 @@ pub struct Shape {
     pub stages_residual: bool,
     /// Whether the portable kernels that load their fragments ahead take the operands and the epilogue.
     pub can_load_ahead: bool,
+    /// Whether Hopper's kernel with swapped operands takes it.
+    pub can_swap: bool,
     pub deferral: Deferral,
     pub format: Format,
     pub sm_count: u32,

@@ -1,6 +1,8 @@
 //! One way to cut a product into tiles, and the shared memory that it takes on Hopper.
 
-use ferrokern_kernels::gemm::sm90::{self, BARRIER_BYTES, BUFFER_BYTES, MAX_STAGES, deferred};
+use ferrokern_kernels::gemm::sm90::{
+    self, BARRIER_BYTES, BUFFER_BYTES, Lookahead, MAX_STAGES, deferred, swapped,
+};
 use ferrokern_kernels::gemm::{self, Format, Partition, portable};
 use ferrokern_simt::tma::ROW_BYTES;
 use ferrokern_simt::{Kernel, Variant};
@@ -17,6 +19,9 @@ pub(crate) const BRIEF_ROWS: usize = 2400;
 const MIN_STAGES: u32 = 4;
 /// More stages than this gain nothing.
 const AMPLE_STAGES: u32 = 8;
+/// A single wave that multicasts a tall A is 1 to 3% faster on an H100 with only this many bytes of stages, if it keeps
+/// this many.
+const TRIMMED_PIPELINE: (u32, u32) = (176 << 10, 6);
 /// Each step costs some 200 cycles, so thin tiles take several atoms a step. Larger stages refill too coarsely.
 const LARGEST_DEEP_STAGE: u32 = 36 << 10;
 
@@ -61,6 +66,8 @@ pub struct Tiling {
     pub shared_bytes: u32,
     /// What a block asks L2 for while the previous kernel runs.
     pub prefetched_bytes: u32,
+    /// Whether the weight is `wgmma`'s A operand.
+    pub is_swapped: bool,
 }
 
 impl Tiling {
@@ -85,7 +92,20 @@ impl Tiling {
             // With few rows, memory is the limit and should never idle, but on an H200 twice as much costs up to 18%.
             // With more rows, a larger prefetch would only delay the first stage.
             prefetched_bytes: if shape.rows <= 32 { 64 << 10 } else { 48 << 10 },
+            is_swapped: false,
         }
+    }
+
+    /// A tiling with swapped operands, whose tiles have so many `rows`.
+    pub fn swapped(shape: &Shape, rows: u32, cluster: Cluster) -> Self {
+        let tiling =
+            Self { buffers: 1, is_swapped: true, ..Self::plain(shape, [rows, swapped::WIDTH], 1, cluster) };
+        Self { group_rows: tiling.best_group_rows(shape), ..tiling }
+    }
+
+    /// L2 merges the reads of neighbouring blocks, so those should share the operand that is not multicast.
+    fn best_group_rows(&self, shape: &Shape) -> u32 {
+        if self.has_one_wave(shape) && self.cluster == Cluster::SharingB { 1 } else { self.group_rows }
     }
 
     fn least_buffers(shape: &Shape, width: u32) -> u32 {
@@ -107,12 +127,22 @@ impl Tiling {
             // No tile waits for an epilogue then, so a second buffer gets only the room that no stage needs.
             let stages = |buffers| Memory::new(shape, &Self { buffers, ..tiling }).stages;
             let buffers = if stages(2) >= stages(1).min(AMPLE_STAGES) { 2 } else { 1 };
-            // L2 merges the reads of neighbouring blocks, so those should share the operand that is not multicast.
-            let group_rows = if has_one_wave && cluster == Cluster::SharingB { 1 } else { tiling.group_rows };
-            return Self { buffers, group_rows, ..tiling };
+            return Self { buffers, group_rows: tiling.best_group_rows(shape), ..tiling };
         }
         let buffered = Self { buffers: 4, ..tiling };
         if width > 128 && keeps_stages(&buffered) { buffered } else { tiling }
+    }
+
+    /// Without the stages that would slow it. The cost model does not know of those, so this follows its choice.
+    pub(super) fn trimmed(self, shape: &Shape) -> Self {
+        let is_tall = shape.format == Format::Float && shape.rows >= shape.columns;
+        if !is_tall || self.cluster != Cluster::SharingA || self.is_swapped || !self.has_one_wave(shape) {
+            return self;
+        }
+        let (buffered, (most_bytes, least)) = (Self { buffers: 2, ..self }, TRIMMED_PIPELINE);
+        let Memory { stages, stage_bytes, bytes, .. } = Memory::new(shape, &buffered);
+        let spare = stages.checked_sub((most_bytes / stage_bytes).max(least));
+        spare.map_or(self, |spare| Self { shared_bytes: bytes - spare * stage_bytes, ..buffered })
     }
 
     /// Whether the kernels can run `shape` this way.
@@ -128,7 +158,7 @@ impl Tiling {
         if splits != 1 && !can_split() || !shape.fixed_splits.is_none_or(keeps_to) {
             return false;
         }
-        let is_plain = self.cluster == Cluster::Single && self.atoms == 1;
+        let is_plain = self.cluster == Cluster::Single && self.atoms == 1 && !self.is_swapped;
         if shape.is_convolution && !(is_plain && self.rows > 16) {
             return false;
         }
@@ -141,8 +171,17 @@ impl Tiling {
         let (mn_major, gated) = (shape.mn_major.contains(&true), shape.gated && splits == 1);
         let has_whole_steps =
             (shape.k * shape.element_bytes as usize).is_multiple_of((self.atoms * ROW_BYTES) as usize);
-        [64, 128].contains(&self.rows)
-            && (1..=2 * self.rows).contains(&self.width)
+        let has_tile = if self.is_swapped {
+            // Its epilogue rounds an activation otherwise than the rest, so batch invariance rules it out.
+            shape.can_swap
+                && (splits, shape.fixed_splits) == (1, None)
+                && (swapped::LEAST_DENSE_ROWS..=swapped::ROWS).contains(&self.rows)
+                && self.rows.is_multiple_of(self.row_step())
+                && (self.width, self.atoms) == (swapped::WIDTH, 1)
+        } else {
+            [64, 128].contains(&self.rows) && (1..=2 * self.rows).contains(&self.width)
+        };
+        has_tile
             && sm90::takes_width(self.width, mn_major)
             && (!matches!(shape.format, Format::E4m3 | Format::E4m3Blocks) || self.width.is_multiple_of(self.rows / 2))
             && (!gated || self.width.is_multiple_of(2 * sm90::PART_COLUMNS))
@@ -156,10 +195,31 @@ impl Tiling {
             && Memory::new(shape, self).stages >= 2
     }
 
-    fn has_one_wave(&self, shape: &Shape) -> bool {
+    /// Each block's box of A is whole swizzle atoms of eight rows.
+    fn row_step(&self) -> u32 {
+        if self.cluster == Cluster::SharingA { 16 } else { 8 }
+    }
+
+    /// The tiles of all the blocks, with each part of K as one.
+    pub(super) fn tiles(&self, shape: &Shape) -> usize {
         let [down, across] = self.grid(shape);
         shape.matrices() * down * across * (self.splits * self.cluster.blocks()) as usize
-            <= shape.sm_count as usize
+    }
+
+    fn has_one_wave(&self, shape: &Shape) -> bool {
+        self.tiles(shape) <= shape.sm_count as usize
+    }
+
+    /// When a Hopper block may prefetch the next product's weight.
+    pub(crate) fn lookahead(&self, shape: &Shape) -> Lookahead {
+        // Beside half a block or a split's reduction, the next kernel starts loading early enough by itself.
+        if self.shared_bytes == HALF_AN_SM || self.splits > 1 {
+            Lookahead::Never
+        } else if self.has_one_wave(shape) && self.steps(shape) <= Memory::new(shape, self).stages as usize {
+            Lookahead::WhileWaiting
+        } else {
+            Lookahead::AtTheEnd
+        }
     }
 
     /// Whether a Hopper block stores each tile during its next one.
@@ -172,7 +232,7 @@ impl Tiling {
                     && shape.atoms() >= deferred::GELU_STEPS as usize
             }
         };
-        has_kernel && (self.rows, self.splits) == (128, 1) && !self.has_one_wave(shape)
+        has_kernel && !self.is_swapped && (self.rows, self.splits) == (128, 1) && !self.has_one_wave(shape)
     }
 
     /// Whether it has the widest portable tile.
@@ -205,7 +265,7 @@ impl Tiling {
     pub(crate) fn height(&self, shape: &Shape) -> u32 {
         let down = shape.rows.div_ceil(self.rows as usize);
         let is_even = shape.family == Family::Hopper && shape.format == Format::Float;
-        if !is_even || shape.is_convolution || shape.mn_major[0] || down < 2 {
+        if !is_even || self.is_swapped || shape.is_convolution || shape.mn_major[0] || down < 2 {
             return self.rows;
         }
         shape.rows.div_ceil(down).next_multiple_of(16) as u32
@@ -245,7 +305,7 @@ pub struct Memory {
 
 impl Memory {
     pub fn new(shape: &Shape, tiling: &Tiling) -> Self {
-        let whole_boxes = if tiling.cluster == Cluster::SharingA { 16 } else { 8 };
+        let whole_boxes = tiling.row_step() as usize;
         let needed =
             if shape.mn_major[0] { tiling.rows as usize } else { shape.rows.next_multiple_of(whole_boxes) };
         let a_rows = needed.min(tiling.height(shape) as usize) as u32;
@@ -257,8 +317,9 @@ impl Memory {
         // The tensor cores read a whole tile's rows from each atom of A, and must stay inside the stage.
         let stage_rows = (tiling.atoms * a_rows + b_rows).max((tiling.atoms - 1) * a_rows + tiling.rows);
         let buffers = if shape.output_bytes == 2 && tiling.splits == 1 { tiling.buffers } else { 0 };
+        let warps = if tiling.is_swapped { swapped::WIDTH / 32 } else { tiling.rows / 16 };
         let (fixed, stage_bytes) =
-            (BARRIER_BYTES + pipelines + tiling.rows / 16 * buffers * BUFFER_BYTES, stage_rows * ROW_BYTES);
+            (BARRIER_BYTES + pipelines + warps * buffers * BUFFER_BYTES, stage_rows * ROW_BYTES);
         let stages = (tiling.shared_bytes.saturating_sub(fixed) / stage_bytes).min(MAX_STAGES);
         Self { a_rows, stages, stage_bytes, bytes: fixed + stages * stage_bytes }
     }

@@ -61,7 +61,6 @@ impl Loader for Boxes {
     }
 
     fn load<const IS_THIN: bool>(&self, params: &Params, steps: u32, pipeline: &mut Pipeline<u8>) {
-        thread::await_inputs();
         for step in 0..steps {
             thread::keep_rolled();
             let (stage, full) = pipeline.acquire_part(self.bytes, warp::elect);
@@ -69,7 +68,9 @@ impl Loader for Boxes {
             tma::order_after_reads();
             if warp::elect() {
                 self.for_each(params, step, |tensor, origin, row, _| {
-                    tensor.load(stage.at(params.b.offset + row * ROW_BYTES), origin, full, params.b.policy())
+                    let target = stage.at(params.b.offset + row * ROW_BYTES);
+                    // No launch writes a weight.
+                    thread::ahead_of_inputs(|| tensor.load(target, origin, full, params.b.policy()))
                 });
             }
         }
