@@ -45,6 +45,7 @@ fn a_global_write_out_of_bounds() {
 }
 
 fn prefetch_past_the_end(params: &Params) {
+    thread::await_inputs();
     if thread::index() == THREADS - 4 {
         params.own_input().prefetch_bulk(16 << u32::from(params.faulty));
     }
