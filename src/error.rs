@@ -202,6 +202,11 @@ impl Argument {
     }
 
     pub fn bad_value(self, value: impl Debug, expected: impl Into<String>) -> Error {
+        self.bad_untyped_value(&value, expected.into())
+    }
+
+    #[cold]
+    fn bad_untyped_value(self, value: &dyn Debug, expected: String) -> Error {
         Error::Value(self.has(format!("the value {value:?}"), expected))
     }
 

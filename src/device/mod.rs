@@ -56,6 +56,7 @@ pub use mapped::Mapped;
 pub(crate) use memory::{Allocation, Operand, Operands, Terms};
 pub use pinned::Pinned;
 pub use properties::{Arch, Properties, Resources};
+pub(crate) use recording::Params;
 pub use rendezvous::Rendezvous;
 #[cfg(feature = "sim")]
 pub use simulator::Simulator;

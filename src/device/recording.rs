@@ -21,6 +21,17 @@ use super::ranks::Recorded;
 /// A norm may come between two products. Past attention too, a prefetch slows a step of 64 sequences.
 const LENDING_STEPS: usize = 2;
 
+/// A kernel's parameters of any type, so that the code that launches them is compiled once.
+pub(crate) trait Params {
+    fn boxed(&self) -> Box<dyn Any + Send + Sync>;
+}
+
+impl<P: Copy + Send + Sync + 'static> Params for P {
+    fn boxed(&self) -> Box<dyn Any + Send + Sync> {
+        Box::new(*self)
+    }
+}
+
 pub(super) enum Work {
     Kernel {
         variant: &'static Variant,

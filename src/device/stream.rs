@@ -1,7 +1,7 @@
 //! Streams: queues of work on a device.
 
 use std::sync::{Arc, Mutex};
-use std::{fmt, thread};
+use std::{fmt, ptr, thread};
 
 use arrayvec::ArrayVec;
 use ferrokern_kernels::parts::faults::Faults;
@@ -13,7 +13,7 @@ use super::extent::Extent;
 use super::faults::Role;
 use super::lock::lock;
 use super::memory::{Allocation, MAX_OPERANDS, Operand, Operands};
-use super::recording::{ChildGraph, Recording, Work};
+use super::recording::{ChildGraph, Params, Recording, Work};
 use super::timeline::Timeline;
 use super::{Device, deferred};
 use crate::error::Argument;
@@ -197,11 +197,11 @@ impl Stream {
     /// # Safety
     /// `params` must be the kernel's parameter type, and must keep it to `operands`, which are of this device. With a
     /// `ticket` of this stream, it may also report.
-    pub(crate) unsafe fn launch<P: Copy + Send + Sync + 'static>(
+    pub(crate) unsafe fn launch(
         &self,
         variant: &'static Variant,
         grid: Grid,
-        params: &P,
+        params: &dyn Params,
         operands: &Operands,
         ticket: Option<Ticket>,
     ) -> Result<()> {
@@ -209,12 +209,12 @@ impl Stream {
         if ticket.is_some() {
             extents.extend(self.checks().extents());
         }
-        let work = || Work::Kernel { variant, grid, params: Box::new(*params) };
+        let work = || Work::Kernel { variant, grid, params: params.boxed() };
         if self.try_record(|recording| recording.push(work(), &extents, operands, ticket))? {
             return Ok(());
         }
         let command =
-            Command::Launch { variant, grid, params: std::ptr::from_ref(params).cast(), extents: &extents };
+            Command::Launch { variant, grid, params: ptr::from_ref(params).cast(), extents: &extents };
         // SAFETY: the caller vouches for the kernel, and its operands are freed only after this step.
         self.submit(operands, ticket, |backend, queue| unsafe { backend.run(queue, command) })
     }

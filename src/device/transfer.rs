@@ -2,6 +2,7 @@
 
 use super::backend::{Backend, Handle};
 use super::faults::{Report, Sources};
+use super::memory::Operand;
 use super::{Role, Stream, deferred};
 use crate::error::Argument;
 use crate::tensor::Layout;
@@ -40,8 +41,9 @@ impl Stream {
         let target = target.as_view();
         Argument(CALL, "data").require_shape(&[data.len()], &[target.len()], ("target", &target.shape()))?;
         let (run, starts) = target.layout.runs();
-        self.transfer(Argument(CALL, "target"), target, true, |backend, queue| {
-            starts.zip(data.chunks(run)).try_for_each(|(start, elements)| {
+        let mut runs = starts.zip(data.chunks(run));
+        self.transfer(Argument(CALL, "target"), target.operand("target"), true, &mut |backend, queue| {
+            runs.try_for_each(|(start, elements)| {
                 // SAFETY: the run lies inside the view, and `transfer` synchronises while `data` is borrowed.
                 unsafe { backend.write(queue, target.address_of(start), bytemuck::cast_slice(elements)) }
             })
@@ -111,33 +113,39 @@ impl Stream {
         source: View<T, R>,
         pieces: impl IntoIterator<Item = (usize, &'a mut [T])>,
     ) -> Result<Sources> {
-        self.transfer(Argument("Stream::download", "source"), source, false, |backend, queue| {
-            pieces.into_iter().filter(|(_, target)| !target.is_empty()).try_for_each(|(start, target)| {
-                // SAFETY: the piece lies inside the allocation, and `transfer` synchronises while it is borrowed.
-                unsafe { backend.read(queue, source.address_of(start), bytemuck::cast_slice_mut(target)) }
-            })
-        })
+        let mut pieces = pieces.into_iter().filter(|(_, target)| !target.is_empty());
+        self.transfer(
+            Argument("Stream::download", "source"),
+            source.operand("source"),
+            false,
+            &mut |backend, queue| {
+                pieces.try_for_each(|(start, target)| {
+                    // SAFETY: the piece lies inside the allocation, and `transfer` synchronises while it is borrowed.
+                    unsafe { backend.read(queue, source.address_of(start), bytemuck::cast_slice_mut(target)) }
+                })
+            },
+        )
     }
 
     /// Runs `copy` and waits for it. For a read, returns the launches that the elements were computed from.
-    fn transfer<T: Element, const R: usize>(
+    fn transfer(
         &self,
         argument: Argument,
-        view: View<T, R>,
+        operand: Operand,
         write: bool,
-        copy: impl FnOnce(&dyn Backend, Handle) -> Result<()>,
+        copy: &mut dyn FnMut(&dyn Backend, Handle) -> Result<()>,
     ) -> Result<Sources> {
-        self.require_usable(argument, view.allocation)?;
+        let allocation = operand.allocation;
+        self.require_usable(argument, allocation)?;
         self.require_not_capturing(argument.0)?;
         deferred::retry(self.timeline().queue);
-        let (progress, operand, mut sources) =
-            (self.checks().progress(), view.operand(argument.1), Sources::default());
-        let copied = self.timeline().submit([(&view.allocation.history, write)], |backend, queue| {
+        let (progress, mut sources) = (self.checks().progress(), Sources::default());
+        let copied = self.timeline().submit([(&allocation.history, write)], |backend, queue| {
             copy(backend, queue)?;
             if write {
                 self.checks().propagate([operand.written(Role::Output).access()].into_iter(), None);
             } else {
-                sources.add(&view.allocation.taint, &operand.extent);
+                sources.add(&allocation.taint, &operand.extent);
             }
             Ok(())
         });

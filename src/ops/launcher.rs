@@ -11,7 +11,7 @@ use log::{Level, log_enabled};
 use super::slow_path::{IDLE_SMS, MANY_LAUNCHES, SlowPath};
 use super::trace::Call;
 use super::{Plan, PlannedLaunch};
-use crate::device::{Grid, Operands, Ticket, Turn};
+use crate::device::{Grid, Operands, Params, Ticket, Turn};
 use crate::error::Argument;
 use crate::tensor::Layout;
 use crate::{Device, LOG_TARGET, Properties, Result, Stream, Tensor};
@@ -275,6 +275,17 @@ impl<'a> Launcher<'a> {
         params: &P,
     ) -> Result<()> {
         let Launch { variant, grid, .. } = launch;
+        // SAFETY: `Launch<P>` comes from a kernel that takes `P`, and the caller vouches for the rest.
+        unsafe { self.launch_untyped(variant, grid, params) }
+    }
+
+    /// The part of [`launch`](Self::launch) that is compiled once for all types.
+    unsafe fn launch_untyped(
+        &mut self,
+        variant: &'static Variant,
+        grid: Grid,
+        params: &dyn Params,
+    ) -> Result<()> {
         (self.launches, self.widest_grid) = (self.launches + 1, self.widest_grid.max(grid.blocks));
         if let Some(plan) = &mut self.plan {
             let Grid { blocks, threads, cluster, shared_bytes } = grid;
@@ -291,8 +302,7 @@ impl<'a> Launcher<'a> {
             self.operands.iter().copied().chain([temporary.view().written_operand("temporary")]).collect()
         });
         let operands = with_temporary.as_ref().unwrap_or(&self.operands);
-        // SAFETY: `Launch<P>` comes from a kernel that takes `P`, the operands were checked to be of this
-        // device, and the caller vouches for the rest.
+        // SAFETY: the operands were checked to be of this device, and the caller vouches for the rest.
         unsafe { stream.launch(variant, grid, params, operands, self.ticket) }
     }
 }

@@ -126,6 +126,11 @@ macro_rules! bulk_load {
 pub struct Tensor(u64);
 
 impl Tensor {
+    /// The tensor whose map lies `index` places after this one's, in an array. Indexing that would put it on the stack.
+    pub fn nth(self, index: u32) -> Self {
+        Self(self.0 + u64::from(index) * size_of::<TensorMap>() as u64)
+    }
+
     /// Fetches the description ahead of the first copy.
     pub fn prefetch_descriptor(self) {
         backend!(asm!("prefetch.tensormap [{}];", in(reg64) self.0), ())

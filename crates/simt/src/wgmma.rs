@@ -63,6 +63,20 @@ impl<const TILES: usize> Accumulator<TILES> {
         &mut self.tiles
     }
 
+    /// With whatever its registers held, which saves an instruction for every two. In the simulator that is NaN.
+    #[inline(always)]
+    pub fn unset() -> Self {
+        let mut accumulator = Self::ZERO;
+        let sums = accumulator.tiles.as_flattened_mut();
+        let () = backend!(
+            for sum in sums {
+                asm!("/* {} */", out(reg32) * sum);
+            },
+            sums.fill(f32::NAN),
+        );
+        accumulator
+    }
+
     /// Stops the compiler, which takes `wgmma` for synchronous, from moving uses of the accumulator across this
     /// point.
     #[inline(always)]
@@ -236,7 +250,7 @@ mod ptx {
     widths! {
         1: 8, 4; 2: 16, 8; 3: 24, 12; 4: 32, 16; 5: 40, 20; 6: 48, 24; 7: 56, 28; 8: 64, 32;
         9: 72, 36; 10: 80, 40; 11: 88, 44; 12: 96, 48; 13: 104, 52; 14: 112, 56; 15: 120, 60; 16: 128, 64;
-        17: 136, 68; 18: 144, 72; 19: 152, 76; 20: 160, 80; 22: 176, 88; 24: 192, 96;
-        26: 208, 104; 28: 224, 112; 30: 240, 120; 32: 256, 128;
+        17: 136, 68; 18: 144, 72; 19: 152, 76; 20: 160, 80; 21: 168, 84; 22: 176, 88; 23: 184, 92;
+        24: 192, 96; 25: 200, 100; 26: 208, 104; 28: 224, 112; 30: 240, 120; 32: 256, 128;
     }
 }

@@ -13,6 +13,7 @@ pub const PLAIN_PIECES: usize = 2;
 pub const RAGGED_PIECES: usize = 1;
 
 pub fn run<T: Float, const PIECES: usize>(params: &Params, plain: bool) {
+    // Every block reads the bias, and some only once their input has arrived, so it should be in L2 by then.
     let column = (thread::block() * THREADS + thread::index()) as usize * (128 / size_of::<T>());
     if params.bias.is_some() && column < params.bias_len.value() as usize {
         params.bias.of::<T>().at(column).prefetch();

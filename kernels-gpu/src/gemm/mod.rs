@@ -93,6 +93,11 @@ drivers! {
         WEIGHT_ONLY_32 = weight_only_gemm_m32<f16, bf16> on Both: weight_only::Rows32<T>;
         WEIGHT_ONLY_16 = weight_only_gemm_m16<f16, bf16> on Both: weight_only::Rows16<T>;
     }
+    /// Hopper's product with one tile for each block.
+    pub static SINGLE_WAVE_SM90: sm90::Params = single_wave_gemm_sm90<T in [f16, bf16]> {
+        body: sm90::single_wave::run::<T>, targets: Hopper, threads: sm90::single_wave::THREADS,
+        blocks_per_sm: 1, cluster: 2, shared_bytes: Variant::HOPPER_SHARED_BYTES,
+    }
     /// Hopper's product whose stores overlap the next tile.
     pub static DEFERRED_SM90: sm90::Params = deferred_gemm_sm90<T in [f16, bf16]> {
         body: deferred::run::<T, deferred::Rounded, _>, targets: Hopper, threads: deferred::THREADS,
@@ -103,7 +108,7 @@ drivers! {
         body: deferred::run::<T, deferred::Gelu, _>, targets: Hopper, threads: deferred::THREADS,
         blocks_per_sm: 1, cluster: 2, shared_bytes: Variant::HOPPER_SHARED_BYTES,
     }
-    /// Hopper's product in tiles of any height up to 160.
+    /// Hopper's product in tiles of any height up to 200.
     pub static SWAPPED_SM90: sm90::Params = swapped_gemm_sm90<T in [f16, bf16]> {
         body: sm90::swapped::run::<T>, targets: Hopper, threads: sm90::swapped::THREADS,
         blocks_per_sm: 1, cluster: 2, shared_bytes: Variant::HOPPER_SHARED_BYTES,
@@ -152,7 +157,7 @@ drivers! {
     pub static SCALED_SPLIT_K_REDUCE: split_k::Params = scaled_gemm_split_k_reduce<T in [f16, bf16]> {
         body: split_k::run::<Scaled<T>>, targets: Both, threads: split_k::THREADS, blocks_per_sm: 5, shared_bytes: 0,
     }
-    /// Decodes some rows of a quantized weight into a 16-bit matrix.
+    /// Decodes some rows of a quantized weight into a 16-bit matrix. It waits for loads, so an SM holds five blocks.
     pub static EXPAND: expand::Params = weight_expand<T in [f16, bf16]> {
         body: expand::run::<T>, targets: Both, threads: runs::THREADS, blocks_per_sm: 5,
         shared_bytes: runs::SHARED_BYTES,

@@ -105,11 +105,23 @@ impl Schedule {
         let (outer, inner) = self.inner_batches.div_rem(place.batch);
         let (matrix, split) = self.splits.div_rem(outer);
         let (first_step, batch) = (split * self.split_steps, [outer as usize, inner as usize]);
-        let [row, column] = [0, 1].map(|i| [place.row, place.column][i] as usize * self.pitch[i] as usize);
+        let work = self.whole_tile([place.row, place.column], rank);
+        let (origin, steps) =
+            (TileOrigin { batch, ..work.origin }, self.split_steps.min(self.steps - first_step));
+        Work { origin, batch: [matrix as usize, batch[1]], first_step, steps, ..work }
+    }
+
+    /// [`work`](Self::work) in fewer instructions, for one matrix that is not split.
+    pub(super) fn work_in_matrix(&self, item: u32, rank: u32) -> Work {
+        self.whole_tile(self.tiles.place_in_matrix(item), rank)
+    }
+
+    /// All of K for the cluster's tile at `place` in the first matrix.
+    fn whole_tile(&self, place: [u32; 2], rank: u32) -> Work {
+        let [row, column] = [0, 1].map(|i| place[i] as usize * self.pitch[i] as usize);
         let [down, across] = self.second_block.map(|offset| rank * offset);
+        let (batch, steps) = ([0; 2], self.steps);
         let origin = TileOrigin { batch, row, column }.moved(down, across);
-        let steps = self.split_steps.min(self.steps - first_step);
-        let batch = [matrix as usize, batch[1]];
-        Work { origin, batch, first_step, steps, end_row: 0, height: 0, gather: Gather::default() }
+        Work { origin, batch, first_step: 0, steps, end_row: 0, height: 0, gather: Gather::default() }
     }
 }

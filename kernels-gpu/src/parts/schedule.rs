@@ -86,10 +86,16 @@ impl Rasterization {
 
     pub(crate) fn place(&self, index: u32) -> TilePlace {
         let (batch, index) = self.per_matrix.div_rem(index);
+        let [row, column] = self.place_in_matrix(index);
+        TilePlace { batch, row, column }
+    }
+
+    /// The row and the column of one of the first matrix's tiles.
+    pub(crate) fn place_in_matrix(&self, index: u32) -> [u32; 2] {
         let (group, index) = self.per_group.div_rem(index);
         let (full, last) = (self.group_rows.div_rem(index), self.last_group_rows.div_rem(index));
         let (column, row) = if group < self.full_groups { full } else { last };
-        TilePlace { batch, row: group * self.group_rows.value() + row, column }
+        [group * self.group_rows.value() + row, column]
     }
 }
 

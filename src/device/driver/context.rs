@@ -45,6 +45,8 @@ fn describe(library: &Library, device: i32, wanted: Option<Arch>) -> Result<Prop
         attribute(DeviceAttribute::ComputeCapabilityMajor)?,
         attribute(DeviceAttribute::ComputeCapabilityMinor)?,
     );
+    // Memory transfers on both edges of its clock.
+    let transfers = 2 * 1000 * u64::from(attribute(DeviceAttribute::MemoryClockRate)?);
     Ok(Properties {
         arch: support::choose_arch(library.version, &name, capability, wanted)?,
         name,
@@ -52,6 +54,7 @@ fn describe(library: &Library, device: i32, wanted: Option<Arch>) -> Result<Prop
         shared_bytes_per_block: attribute(DeviceAttribute::MaxSharedMemoryPerBlockOptin)?,
         // Asking for it takes a loaded kernel, so `Gpu::new` does that.
         blocks_per_cluster: 1,
+        memory_bytes_per_second: transfers * u64::from(attribute(DeviceAttribute::GlobalMemoryBusWidth)? / 8),
         simulated: false,
     })
 }
@@ -68,19 +71,50 @@ unsafe fn enter<T>(
     context: Handle,
     work: impl FnOnce(&Library) -> Result<T>,
 ) -> Result<T> {
-    let (mut theirs, mut mode) = (Handle::NULL, sys::CAPTURE_MODE_RELAXED);
-    // SAFETY: our context is alive, theirs was current a moment ago, and each pointer is to a local.
-    unsafe {
-        call!(library, cuCtxGetCurrent(&mut theirs))?;
-        let switch_to =
-            |to: Handle| if theirs == context { Ok(()) } else { call!(library, cuCtxSetCurrent(to)) };
-        switch_to(context)?;
-        let outcome = call!(library, cuThreadExchangeStreamCaptureMode(&mut mode)).and_then(|()| {
-            let outcome = work(library);
-            call!(library, cuThreadExchangeStreamCaptureMode(&mut mode)).and(outcome)
-        });
-        switch_to(theirs).and(outcome)
+    // SAFETY: the caller vouches for the context.
+    let theirs = unsafe { Outside::leave(library, context) }?;
+    let outcome = work(library);
+    theirs.restore(library).and(outcome)
+}
+
+/// What [`enter`] changes of a thread. Its two halves are apart from it, so that they are compiled only once.
+struct Outside {
+    /// The thread's context, unless that is ours.
+    context: Option<Handle>,
+    mode: u32,
+}
+
+impl Outside {
+    /// # Safety
+    /// `context` must be alive.
+    unsafe fn leave(library: &Library, context: Handle) -> Result<Self> {
+        let (mut theirs, mut mode) = (Handle::NULL, sys::CAPTURE_MODE_RELAXED);
+        // SAFETY: our context is alive, theirs was current a moment ago, and each pointer is to a local.
+        unsafe {
+            call!(library, cuCtxGetCurrent(&mut theirs))?;
+            let other = (theirs != context).then_some(theirs);
+            switch(library, other.and(Some(context)))?;
+            if let Err(error) = call!(library, cuThreadExchangeStreamCaptureMode(&mut mode)) {
+                return switch(library, other).and(Err(error));
+            }
+            Ok(Self { context: other, mode })
+        }
     }
+
+    fn restore(mut self, library: &Library) -> Result<()> {
+        // SAFETY: the context was current a moment ago, and the pointer is to a local.
+        unsafe {
+            let exchanged = call!(library, cuThreadExchangeStreamCaptureMode(&mut self.mode));
+            switch(library, self.context).and(exchanged)
+        }
+    }
+}
+
+/// # Safety
+/// `context` must be alive.
+unsafe fn switch(library: &Library, context: Option<Handle>) -> Result<()> {
+    // SAFETY: the caller vouches for the context.
+    context.map_or(Ok(()), |context| unsafe { call!(library, cuCtxSetCurrent(context)) })
 }
 
 impl Context {

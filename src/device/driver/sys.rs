@@ -5,6 +5,7 @@
 #![allow(non_snake_case, reason = "the functions have the driver's names")]
 
 use std::ffi::{c_char, c_void};
+use std::mem::transmute_copy;
 
 use crate::device::Handle;
 
@@ -28,6 +29,10 @@ pub const POINTER_CONTEXT: u32 = 1;
 #[repr(u32)]
 pub enum DeviceAttribute {
     MultiprocessorCount = 16,
+    /// In kilohertz.
+    MemoryClockRate = 36,
+    /// In bits.
+    GlobalMemoryBusWidth = 37,
     MaxThreadsPerMultiprocessor = 39,
     ComputeCapabilityMajor = 75,
     ComputeCapabilityMinor = 76,
@@ -111,6 +116,12 @@ impl EdgeData {
 #[repr(C, align(128))]
 pub struct AlignedMap(pub [u64; 16]);
 
+/// The address of a function. Looking up each by its own type would compile libloading's code once for each.
+fn symbol(driver: &libloading::Library, name: &str) -> Result<*const c_void, libloading::Error> {
+    // SAFETY: any symbol's address is a pointer.
+    unsafe { driver.get(name).map(|symbol| *symbol) }
+}
+
 /// Declares a table of the driver's functions. Each field has the name of its symbol, and returns a `CUresult`.
 macro_rules! functions {
     ($(#[$doc:meta])* $table:ident { $($(#[$only:meta])* $name:ident($($argument:ty),*);)+ }) => {
@@ -124,7 +135,7 @@ macro_rules! functions {
             /// `driver` must be NVIDIA's, and stay loaded while the table is used.
             pub unsafe fn load(driver: &libloading::Library) -> Result<Self, libloading::Error> {
                 // SAFETY: each symbol is given the type that cuda.h declares for it.
-                Ok(unsafe { Self { $($(#[$only])* $name: *driver.get(stringify!($name))?,)+ } })
+                Ok(unsafe { Self { $($(#[$only])* $name: transmute_copy(&symbol(driver, stringify!($name))?),)+ } })
             }
         }
     };

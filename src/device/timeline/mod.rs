@@ -163,13 +163,25 @@ impl Timeline {
         accesses: impl IntoIterator<Item = (&'a History, bool), IntoIter: Clone>,
         enqueue: impl FnOnce(&dyn Backend, Handle) -> Result<T>,
     ) -> Result<T> {
+        let (mut enqueue, mut value) = (Some(enqueue), None);
+        self.submit_untyped(accesses.into_iter(), &mut || {
+            value = enqueue.take().map(|enqueue| enqueue(self.backend(), self.queue)).transpose()?;
+            Ok(())
+        })?;
+        Ok(value.expect("a step that succeeds has been queued"))
+    }
+
+    /// The part of [`submit`](Self::submit) that is not compiled again for each closure.
+    fn submit_untyped<'a>(
+        self: &Arc<Self>,
+        accesses: impl Iterator<Item = (&'a History, bool)> + Clone,
+        enqueue: &mut dyn FnMut() -> Result<()>,
+    ) -> Result<()> {
         let mut awaited = lock(&self.awaited);
         self.require_open()?;
-        let accesses = accesses.into_iter();
         let uses_confined = accesses.clone().any(|(history, _)| history.is_confined);
         let tracked = accesses.filter(|(history, _)| !history.is_confined);
-        let outcome =
-            self.next_step(&mut awaited, tracked).and_then(|_step| enqueue(self.backend(), self.queue));
+        let outcome = self.next_step(&mut awaited, tracked).and_then(|_step| enqueue());
         let outcome = self.require_still_open().and(outcome);
         if uses_confined {
             self.hold_back_frees();

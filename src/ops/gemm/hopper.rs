@@ -76,10 +76,10 @@ pub fn can_address(call: &Call) -> bool {
     }
 }
 
-/// For a product of 16-bit operands with a K-major A.
-pub fn deferral(problem @ Problem { b, epilogue, .. }: &Problem) -> Deferral {
+/// For a product of 16-bit operands with a K-major A, whose output TMA stores.
+pub fn deferral(Problem { b, epilogue, .. }: &Problem) -> Deferral {
     match epilogue.activation {
-        _ if epilogue.gated || epilogue.has_addends || output_boxes(problem).is_none() => Deferral::None,
+        _ if epilogue.gated || epilogue.has_addends => Deferral::None,
         Activation::IDENTITY => Deferral::Stores,
         Activation::GELU | Activation::GELU_TANH if b.access == Access::KMajor => Deferral::Gelu,
         _ => Deferral::None,
@@ -179,8 +179,6 @@ pub fn launch(call: &Call, shape: &Shape, tiling: &Tiling, launcher: &mut Launch
     if shape.format == Format::E4m3Blocks {
         epilogue.function_params = FunctionParams::new(problem.block_scaling);
     }
-    // Operands are swapped only if the output is whole, aligned vectors.
-    epilogue.output.vectorized |= tiling.is_swapped;
     let Memory { a_rows, stages, stage_bytes, bytes } = Memory::new(shape, tiling);
     let &Tiling { cluster, atoms, buffers, .. } = tiling;
     let multicast = (cluster == Cluster::SharingA).into();
@@ -219,12 +217,13 @@ pub fn launch(call: &Call, shape: &Shape, tiling: &Tiling, launcher: &mut Launch
         stores_boxes: output.is_some(),
         height: tiling.height(shape) as u8,
         has_settled_b,
-        next_weight: NextWeight::new(tiling.lookahead(shape)),
+        next_weight: NextWeight::new(tiling.lookahead(shape, stages)),
         group_shift: problem.weight.parts[0].group.log2(),
         ..sm90::Params::new(schedule, epilogue)
     };
     let kernels = match shape.format {
         Format::Float if tiling.is_swapped => [&gemm::SWAPPED_SM90; 2],
+        Format::Float if tiling.is_single_wave(shape) => [&gemm::SINGLE_WAVE_SM90; 2],
         Format::Float if tiling.defers(shape) && shape.deferral == Deferral::Gelu => {
             [&gemm::DEFERRED_GELU_SM90; 2]
         }
@@ -246,6 +245,8 @@ pub fn launch(call: &Call, shape: &Shape, tiling: &Tiling, launcher: &mut Launch
         launcher.blocks_of(kernels[usize::from(is_tall)], call.kind, (clusters * cluster.blocks()) as usize);
     // SAFETY: the epilogue and the maps describe the checked views, or scratch memory that the sums fit.
     unsafe { launcher.launch(launch.in_clusters_of(cluster.blocks()).with_shared_bytes(bytes), &params) }?;
-    lookahead::request(call, launcher);
+    if has_settled_b {
+        lookahead::request(call, launcher);
+    }
     Ok(())
 }

@@ -31,16 +31,16 @@ pub fn launch(call: &Call, scratch_bytes: usize, launcher: &mut Launcher) -> Res
 /// Every part has the family and the splits of `one_row`.
 fn in_parts(call: &Call, one_row: &Shape, launcher: &mut Launcher) -> Result<()> {
     let (&Shape { family, fixed_splits, scratch_bytes, .. }, device) = (one_row, launcher.properties());
-    let shape_of = |call: &Call| Shape { family, fixed_splits, ..shape_of(call, scratch_bytes, device) };
     let is_copied = |call: &Call| family == Family::Hopper && !hopper::can_address(call);
     let splits = fixed_splits.filter(|&splits| splits > 1).unwrap_or(0) as usize;
-    let partial_bytes = |call: &Call| shape_of(call).partial_bytes().saturating_mul(splits);
+    let rows = |call: &Call| call.problem.batches[0] * call.problem.batches[1] * call.problem.a.rows;
+    let partial_bytes = |call: &Call| rows(call).saturating_mul(one_row.partial_bytes() * splits);
     let fits = |call: &Call| {
-        let copied_rows = if is_copied(call) { shape_of(call).matrices() * call.problem.a.rows } else { 0 };
-        partial_bytes(call).saturating_add(copied_rows.saturating_mul(pack::row_bytes(call))) <= scratch_bytes
+        let copy_bytes = if is_copied(call) { rows(call).saturating_mul(pack::row_bytes(call)) } else { 0 };
+        partial_bytes(call).saturating_add(copy_bytes) <= scratch_bytes
     };
     call.in_parts(&fits, &mut |part| {
         let part = if is_copied(part) { pack::launch(part, partial_bytes(part), launcher)? } else { *part };
-        tiled(&part, &shape_of(&part), launcher)
+        tiled(&part, &Shape { family, fixed_splits, ..shape_of(&part, scratch_bytes, device) }, launcher)
     })
 }

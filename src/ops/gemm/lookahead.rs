@@ -10,13 +10,13 @@ const LEAST_BYTES: usize = 32 << 10;
 /// On that card this is half of L2, and more gains nothing.
 const MOST_BYTES: usize = 192 << 10;
 
-/// Follows the launch of one of Hopper's kernels for `call`.
+/// Follows the launch of one of Hopper's kernels for `call`, whose weight is settled.
 pub fn request(call: &Call, launcher: &Launcher) {
     let Problem { b, k, format, .. } = &call.problem;
     let is_packed = b.line_stride == if b.access == Access::MnMajor { b.rows } else { *k };
     let (bytes, sms) =
         ((b.rows * call.element_bytes as usize).saturating_mul(*k), launcher.properties().sm_count as usize);
-    if !format.has_weight() && is_packed && bytes >= sms * LEAST_BYTES && launcher.is_settled(b.address) {
+    if !format.has_weight() && is_packed && bytes >= sms * LEAST_BYTES {
         let bytes = bytes.min(sms * MOST_BYTES);
         let amend = |params: &mut sm90::Params| params.next_weight.set(b.address, bytes as u32);
         launcher.lend_to_earlier(b.address, bytes, amend);

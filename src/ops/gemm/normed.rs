@@ -62,12 +62,18 @@ impl<T: Float> InputNorm<'_, T> {
     fn in_parts(&self, call: &Call, is_naive: bool, launcher: &mut Launcher) -> Result<()> {
         let half = launcher.properties().scratch_bytes() / 2;
         let fits = |part: &Call| part.problem.a.rows.saturating_mul(pack::row_bytes(part)) <= half;
-        call.in_parts(&fits, &mut |part| self.through_scratch(part, is_naive, launcher))
+        call.in_parts(&fits, &mut |part| self.through_scratch(part, half, is_naive, launcher))
     }
 
-    fn through_scratch(&self, call: &Call, is_naive: bool, launcher: &mut Launcher) -> Result<()> {
-        let (Problem { a, k, .. }, half) = (call.problem, launcher.properties().scratch_bytes() / 2);
-        let mut call = *call;
+    /// The normalised rows start `half` bytes into the scratch memory.
+    fn through_scratch(
+        &self,
+        call: &Call,
+        half: usize,
+        is_naive: bool,
+        launcher: &mut Launcher,
+    ) -> Result<()> {
+        let (Problem { a, k, .. }, mut call) = (call.problem, *call);
         if k > 0 {
             call = pack::reading_copy(&call, Address(launcher.scratch().0 + half as u64));
             let rows = [a, call.problem.a].map(|operand| (operand.address, [operand.row_stride, 1]));

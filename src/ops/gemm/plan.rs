@@ -75,6 +75,7 @@ pub fn shape_of(call: &Call, scratch_bytes: usize, device: &Properties) -> Shape
         && *k > 0
         && call.custom.is_none()
         && !call.is_convolution;
+    let stores_boxes = is_plain && family == Family::Hopper && hopper::output_boxes(&call.problem).is_some();
     Shape {
         family,
         batches: *batches,
@@ -89,20 +90,14 @@ pub fn shape_of(call: &Call, scratch_bytes: usize, device: &Properties) -> Shape
         sm_count: device.sm_count,
         blocks_per_cluster: device.blocks_per_cluster,
         shared_bytes: device.shared_bytes_per_block,
+        memory_bytes_per_second: device.memory_bytes_per_second,
         scratch_bytes,
         fixed_splits: None,
         is_convolution: call.is_convolution,
         can_load_ahead: is_plain && b.access == Access::KMajor && (2 * k).is_multiple_of(ROW_BYTES as usize),
-        deferral: if is_plain && family == Family::Hopper {
-            hopper::deferral(&call.problem)
-        } else {
-            Deferral::None
-        },
-        can_swap: is_plain
-            && family == Family::Hopper
-            && b.access == Access::KMajor
-            && !epilogue.has_addends
-            && hopper::output_boxes(&call.problem).is_some(),
+        deferral: if stores_boxes { hopper::deferral(&call.problem) } else { Deferral::None },
+        has_plain_boxes: stores_boxes && b.access == Access::KMajor,
+        has_addends: epilogue.has_addends,
         stages_residual: epilogue.addends[0].matrix.vectorized,
     }
 }

@@ -99,9 +99,21 @@ fn samples<T: Float>(samples: &Samples) -> Outcome {
             let op = Linear::new(&x, &weight).activation(activation);
             in_tiling(samples, largest_up_to(192), || samples.run(op, shape))?;
         }
-        let swapped = |shape: &Shape, _| Tiling::swapped(shape, 80, Cluster::SharingB);
-        let [x, weight] = [samples.rows(100), 264].map(|rows| rig.random::<T, 2>([rows, k], PACKED));
-        in_tiling(samples, swapped, || samples.run(Linear::new(&x, &weight), [samples.rows(100), 264]))?;
+        let shape = [samples.rows(196), 264];
+        let [x, weight] = shape.map(|rows| rig.random::<T, 2>([rows, k], PACKED));
+        let op = Linear::new(&x, &weight);
+        for (rows, cluster) in [(80, Cluster::SharingB), (200, Cluster::Single)] {
+            in_tiling(
+                samples,
+                move |shape, _| Tiling::swapped(shape, rows, cluster),
+                || samples.run(op, shape),
+            )?;
+        }
+        // One wave, in which both consumers have rows.
+        let one_wave = |shape: &Shape, _| Tiling::new(shape, [128, 208], 1, Cluster::SharingB);
+        in_tiling(samples, one_wave, || samples.run(op, shape))?;
+        // An output of `f32` takes the general kernel, however few the tiles.
+        in_tiling(samples, one_wave, || samples.run(op.f32_output(), shape))?;
     }
     // More of the narrowest tiles than SMs, so that a persistent block takes a second.
     let shape = [samples.rows(8), 16 * (rig.device.properties().sm_count as usize + 1)];

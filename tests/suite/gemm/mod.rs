@@ -5,6 +5,7 @@ mod lookahead;
 mod normed;
 pub mod plans;
 pub mod properties;
+mod single_wave;
 mod swapped;
 
 use approx::abs_diff_eq;
@@ -39,6 +40,7 @@ pub fn register(suite: &mut Suite) {
     normed::register(suite);
     plans::register(suite);
     properties::register(suite);
+    single_wave::register(suite);
     swapped::register(suite);
     suite.add("f32_is_not_tf32", f32_is_not_tf32);
     suite.add("bad_arguments", bad_arguments);

@@ -17,6 +17,7 @@ pub fn register(suite: &mut Suite) {
     for_floats!(suite, two_batch_axes_take_one_launch);
     suite.add("two_batch_axes_in_every_kind_of_tiling", two_batch_axes_in_every_kind_of_tiling);
     suite.add("one_row_keeps_the_sms_busy", one_row_keeps_the_sms_busy);
+    suite.add_where("three_stages_need_fast_memory", Place::hopper, three_stages_need_fast_memory);
     suite.add("too_many_tiles_are_refused", too_many_tiles_are_refused);
     suite.add("scratch_memory_is_bounded", scratch_memory_is_bounded);
 }
@@ -31,14 +32,14 @@ pub fn tiles(step: usize) -> impl Iterator<Item = [u32; 2]> {
         .flat_map(move |rows| (step as u32..=2 * rows).step_by(step).map(move |width| [rows, width]))
 }
 
-/// Each has a main loop of its own.
+/// Each has a main loop of its own. A batch keeps them from the kernel for a single wave.
 fn every_width_and_layout<T: Float>(rig: &Rig) -> Outcome {
     let [a, a_turned, b, b_turned] =
-        [[72, 80], [80, 72], [264, 80], [80, 264]].map(|shape| rig.random::<T, 2>(shape, PACKED));
+        [[2, 72, 80], [2, 80, 72], [2, 264, 80], [2, 80, 264]].map(|shape| rig.random::<T, 3>(shape, PACKED));
     for (a, a_across) in [(a.view(), false), (a_turned.view().transpose(), true)] {
         for (b, b_across) in [(b.view().transpose(), false), (b_turned.view(), true)] {
             for tile in tiles(if a_across || b_across { 64 } else { 16 }) {
-                with_tile(tile, || rig.check(&MatMul::new(a, b), [72, 264], PACKED))?;
+                with_tile(tile, || rig.check(&MatMul::new(a, b), [2, 72, 264], PACKED))?;
             }
         }
     }
@@ -48,10 +49,14 @@ fn every_width_and_layout<T: Float>(rig: &Rig) -> Outcome {
 /// Each part of a wide tile has biases of its own.
 fn lone_activations_on_whole_parts(rig: &Rig) -> Outcome {
     let (x, weight) = (rig.random::<bf16, 2>([72, 16], PACKED), rig.random([768, 16], PACKED));
-    let bias = rig.random([768], PACKED);
+    let (bias, turned) = (rig.random([768], PACKED), rig.random([16, 72], PACKED));
     for activation in [Activation::Relu, Activation::Gelu, Activation::GeluTanh, Activation::Silu] {
         let op = Linear::new(&x, &weight).bias(&bias).activation(activation);
-        tiles(64).try_for_each(|tile| with_tile(tile, || rig.check(&op, [72, 768], PACKED)).map(drop))?;
+        // Rows that lie across K take the general kernel, however few the tiles.
+        let general = Linear::new(turned.view().transpose(), &weight).bias(&bias).activation(activation);
+        for (op, tile) in tiles(64).flat_map(|tile| [(op, tile), (general, tile)]) {
+            with_tile(tile, || rig.check(&op, [72, 768], PACKED))?;
+        }
     }
     Ok(())
 }
@@ -172,6 +177,21 @@ fn one_row_keeps_the_sms_busy(rig: &Rig) -> Outcome {
             // On an H100, 64 blocks read a weight as fast as a split that fills every SM.
             assert!(plan.launches[0].blocks >= (3 * sms).div_ceil(4).min(64), "{plan} on {sms} SMs");
         }
+    }
+    Ok(())
+}
+
+/// The tallest tiles are the faster for this product on an H200, and the slower on an H100.
+fn three_stages_need_fast_memory(rig: &Rig) -> Outcome {
+    let stream = simulated(rig, 132)?;
+    for (rate, takes_them) in [(3_350_000_000_000, false), (4_800_000_000_000, true)] {
+        let cheapest = move |shape: &Shape, all: Vec<Tiling>| {
+            let shape = &Shape { memory_bytes_per_second: rate, ..*shape };
+            all.into_iter().min_by(|a, b| a.cost(shape).total_cmp(&b.cost(shape))).unwrap()
+        };
+        let plan = with_chooser(cheapest, || plan(&stream, [200, 28672, 4096]))?;
+        let (kernel, blocks) = (plan.launches[0].kernel, plan.launches[0].blocks);
+        assert_eq!(kernel.starts_with("swapped") && blocks == 28672 / 256, takes_them, "{plan}");
     }
     Ok(())
 }

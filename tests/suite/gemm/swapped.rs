@@ -17,9 +17,9 @@ fn in_tiles<U>(rows: u32, cluster: Cluster, work: impl FnOnce() -> U) -> U {
 
 /// The last tile is ragged both ways, and in a cluster one block has none.
 fn every_height_is_swapped<T: Float>(rig: &Rig) -> Outcome {
-    for (index, rows) in (72..=160).step_by(8).enumerate() {
+    for (index, rows) in (72..=200).step_by(8).enumerate() {
         let cluster = [Cluster::Single, Cluster::SharingA, Cluster::SharingB, Cluster::SharingB][index % 4];
-        let [m, n, k] = [[2 * rows as usize + 3, 40, 328], [rows as usize - 9, 520, 72]][index % 2];
+        let [m, n, k] = [[2 * rows as usize + 3, 40, 328], [rows as usize - 3, 520, 72]][index % 2];
         let (x, weight) = (rig.random::<T, 2>([m, k], PACKED), rig.random([n, k], PACKED));
         let op = Linear::new(&x, &weight);
         in_tiles(rows, cluster, || {
@@ -41,6 +41,15 @@ fn swapped_tiles_take_their_epilogues(rig: &Rig) -> Outcome {
         in_tiles(80, cluster, || {
             rig.check(&op.activation(Activation::Gelu), [m, n], PACKED)?;
             rig.check(&op.activation(Activation::Silu).gated(), [m, n / 2], Placement::STRIDED)
+        })?;
+    }
+    // The tallest tiles store their last rows apart. Where they share A, its boxes have more rows than they multiply.
+    for (m, rows, cluster) in [(197, 208, Cluster::SharingA), (390, 200, Cluster::Single)] {
+        let x = rig.random::<bf16, 2>([m, k], PACKED);
+        let op = Linear::new(&x, &weight).alpha(0.2).bias(&bias).activation(Activation::Silu);
+        in_tiles(rows, cluster, || {
+            rig.check(&op, [m, n], PACKED)?;
+            rig.check(&op.gated(), [m, n / 2], Placement::STRIDED)
         })?;
     }
     let [a, b] = [100, 264].map(|rows| rig.random::<bf16, 4>([2, 3, rows, 72], PACKED));

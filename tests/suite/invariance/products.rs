@@ -22,6 +22,7 @@ pub fn register(suite: &mut Suite) {
     suite.add("linear_in_tf32", linear_in_tf32);
     suite.add("linear_differs_without_the_switch", linear_differs_without_the_switch);
     suite.add("linear_of_any_input_layout", linear_of_any_input_layout);
+    suite.add("the_split_ignores_the_outputs_layout", the_split_ignores_the_outputs_layout);
     suite.add("linear_past_the_scratch_memory", linear_past_the_scratch_memory);
     suite.add("every_tiling_gives_the_same_bits", every_tiling_gives_the_same_bits);
     suite.add("batched_matmul", batched_matmul);
@@ -89,6 +90,19 @@ fn linear_differs_without_the_switch(rig: &Rig) -> Outcome {
         Ok(rig.check(&op, [rows, 520], PACKED)?[..520].to_vec())
     };
     assert!(first_row(1)? != first_row(70)?);
+    Ok(())
+}
+
+/// An output that TMA can store makes some unsplit tilings cheaper. With 8 or 132 SMs, that would tip these weights.
+fn the_split_ignores_the_outputs_layout(rig: &Rig) -> Outcome {
+    let rig = &rig.batch_invariant()?;
+    for [n, k] in rig.cases(&[[32, 4032], [64, 5056]], &[[1024, 5312], [768, 4800]]) {
+        let (x, weight) = (rig.random::<bf16, 2>([3, k], PACKED), rig.random([n, k], PACKED));
+        let op = Linear::new(&x, &weight);
+        let kernels = |placement| op.plan(&rig.blank([3, n], placement)).map(|plan| plan.launches.len());
+        assert_eq!(kernels(PACKED)?, kernels(Placement::RAGGED)?);
+        assert!(bits(&rig.check(&op, [3, n], PACKED)?) == bits(&rig.check(&op, [3, n], Placement::RAGGED)?));
+    }
     Ok(())
 }
 

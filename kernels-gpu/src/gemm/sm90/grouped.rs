@@ -13,7 +13,7 @@ pub use super::gathering::Input;
 use super::params::{CONSUMER_ROWS, Params};
 use super::producer::Loader;
 use super::store::Output;
-use super::swapped::{self, Swapped};
+use super::swapped;
 use super::{BlockScaled, Driver, Plain, Promoting, block_scaled};
 use crate::gemm::epilogue::{Epilogue, FunctionParams, Fusion, Grouped, Prescaled};
 use crate::gemm::grouped::Groups;
@@ -39,7 +39,7 @@ pub struct GroupedParams<B = ()> {
     pub b: B,
 }
 
-pub(in crate::gemm) type Rows160<T> = Driver<Swapped<T>, Grouped<T>, 2, { 2 * swapped::TILES }, 1>;
+pub(in crate::gemm) type Rows160<T> = swapped::Grouped<T, Grouped<T>>;
 pub(in crate::gemm) type Rows64<T> = super::Rows64<Plain<T>, Grouped<T>>;
 pub(in crate::gemm) type Scaled128<T> = super::Rows128<Promoting<BlockScaled>, Grouped<Prescaled<T>>>;
 pub(in crate::gemm) type Scaled64<T> = super::Rows64<Promoting<BlockScaled>, Grouped<Prescaled<T>>>;

@@ -37,20 +37,27 @@ impl<T: Float> Dense for Plain<T> {
 }
 
 impl<const TILES: usize> Consumer<'_, TILES> {
+    /// Whether any of this consumer's rows lie before the edge.
+    pub(super) fn has_rows(&self, work: Work) -> bool {
+        work.origin.row + ((self.index * CONSUMER_ROWS) as usize) < self.params.epilogue.rows
+    }
+
+    /// Only releases the stages. Multiplying rows past the edge would take power and tensor-core time from the rest.
+    pub(super) fn skip(&mut self, steps: u32) {
+        for _ in 0..steps {
+            thread::keep_rolled();
+            let slot = self.pipeline.wait();
+            // No `wgmma` syncs these warps, so a stage could be released and refilled before a slow warp has waited on
+            // it.
+            NamedBarrier { id: 1 + self.index, threads: wgmma::THREADS }.sync();
+            slot.release_to_cluster(self.params.cluster());
+        }
+    }
+
     pub fn multiply<T: Float>(&mut self, work: Work) {
-        let (origin, steps) = (work.origin, work.steps);
-        if origin.row + (self.index * CONSUMER_ROWS) as usize >= self.params.epilogue.rows {
-            // All this consumer's rows lie past the edge. Multiplying them would take power and tensor-core time from
-            // the rest, so it only releases the stages.
-            for _ in 0..steps {
-                thread::keep_rolled();
-                let slot = self.pipeline.wait();
-                // No `wgmma` syncs these warps, so a stage could be released and refilled before a slow warp has
-                // waited on it.
-                NamedBarrier { id: 1 + self.index, threads: wgmma::THREADS }.sync();
-                slot.release_to_cluster(self.params.cluster());
-            }
-            return;
+        let steps = work.steps;
+        if !self.has_rows(work) {
+            return self.skip(steps);
         }
         let atom_bytes = self.atom_bytes(work);
         let mn_major = [self.params.a.axes, self.params.b.axes].map(|axes| axes == Axes::MnMajor);

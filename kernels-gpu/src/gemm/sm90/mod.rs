@@ -1,4 +1,4 @@
-//! The Hopper kernels. Blocks are persistent, and each takes tile after tile.
+//! The Hopper kernels. Blocks are persistent, and each takes tile after tile, except in [`single_wave`].
 //!
 //! - The first one or two warpgroups are consumers. Each multiplies 64 rows with `wgmma`, and runs their epilogue.
 //! - The next two warps are producers, which load B and A by TMA. In a cluster of two, each block multicasts half of
@@ -25,6 +25,7 @@ mod main_loop;
 mod params;
 mod producer;
 mod promoting;
+pub mod single_wave;
 mod store;
 pub mod swapped;
 pub mod transposed;
@@ -50,6 +51,8 @@ use crate::parts::pipeline::{Pipeline, Registers, StageBarriers};
 
 /// The registers of a block whose accumulators are too wide for an even share.
 type WideBudget = Registers<40, 232, 2>;
+/// The same for the widest accumulators, which take 200 registers.
+type WidestBudget = Registers<24, 240, 2>;
 
 /// A kernel with the main loop `M`, of which `BLOCKS` fit an SM. Each of its `CONSUMERS` has room for `TILES` × 8
 /// columns.
@@ -66,6 +69,7 @@ impl<M: MainLoop, F: Fusion, const CONSUMERS: u32, const TILES: usize, const BLO
 {
     const PRODUCERS: u32 = M::LoaderB::WARPS + 1;
     const IS_WIDE: bool = TILES > 16;
+    const IS_WIDEST: bool = TILES >= 50;
     /// `setmaxnreg` acts on whole warpgroups, so with it the producers' has idle warps.
     pub const THREADS: u32 = if Self::IS_WIDE {
         WideBudget::THREADS
@@ -116,7 +120,9 @@ impl<M: MainLoop, F: Fusion, const CONSUMERS: u32, const TILES: usize, const BLO
         let pipeline =
             Pipeline::sized(barriers.bytes_on(BARRIER_BYTES), barriers, params.stages, params.stage_bytes);
         if warp / 4 >= CONSUMERS {
-            if Self::IS_WIDE {
+            if Self::IS_WIDEST {
+                WidestBudget::become_producer();
+            } else if Self::IS_WIDE {
                 WideBudget::become_producer();
             }
             return match (warp - 4 * CONSUMERS).cmp(&M::LoaderB::WARPS) {
@@ -134,7 +140,9 @@ impl<M: MainLoop, F: Fusion, const CONSUMERS: u32, const TILES: usize, const BLO
             pipeline.init([warp, 4 * CONSUMERS], Self::PRODUCERS, CONSUMERS * params.cluster());
         }
         params.await_barrier_init();
-        if Self::IS_WIDE {
+        if Self::IS_WIDEST {
+            WidestBudget::become_consumer();
+        } else if Self::IS_WIDE {
             WideBudget::become_consumer();
         }
         let mut consumer =

@@ -18,7 +18,7 @@ pub const BARRIER_BYTES: u32 = 1024;
 /// The most stages that have barriers.
 pub const MAX_STAGES: u32 = BARRIER_BYTES / size_of::<StageBarriers>() as u32;
 
-/// The kernels' parameters. Shared memory holds the barriers, the pipeline, then each warp's output buffers.
+/// The kernels' parameters. Shared memory holds the barriers, the pipeline, then any output buffers.
 ///
 /// On an H200, 300 more bytes of them add 0.25 µs to a short product. So block scales take the room of the epilogue's
 /// function, which such a product never has.

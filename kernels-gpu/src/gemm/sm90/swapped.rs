@@ -17,12 +17,14 @@ use super::params::{CONSUMER_ROWS, Params};
 use super::producer::{Absent, Loader, Strided};
 use super::store::Output;
 use super::{Driver, WideBudget};
-use crate::gemm::epilogue::{Epilogue, Fusion};
+use crate::gemm::epilogue::{Epilogue, Fusion, Matrix};
 use crate::gemm::schedule::Work;
 use crate::parts::pipeline::Pipeline;
 
-/// The most rows of input in a tile. Four stages of these fill shared memory.
-pub const ROWS: u32 = 160;
+/// The most rows of input in a grouped product's tile. Four stages of these fill shared memory.
+pub const GROUPED_ROWS: u32 = 160;
+/// The most in a dense product's, which fill the registers.
+pub const MOST_DENSE_ROWS: u32 = 200;
 /// The fewest in a dense product's. A shorter tile reads more of shared memory than one that is not swapped.
 pub const LEAST_DENSE_ROWS: u32 = 72;
 /// Rows of the weight in a tile.
@@ -31,12 +33,16 @@ pub const WIDTH: u32 = 4 * CONSUMER_ROWS;
 pub const GRAIN: u32 = 8;
 /// The rows in a box of each of A's maps. A tile takes as many of the first as fit, and at most three of the second.
 pub const BOX_ROWS: [u32; 2] = [32, GRAIN];
-/// Fragments in half of the accumulator.
-pub(super) const TILES: usize = (ROWS / GRAIN) as usize;
+const GROUPED_TILES: usize = (GROUPED_ROWS / GRAIN) as usize;
+const DENSE_TILES: usize = (MOST_DENSE_ROWS / GRAIN) as usize;
 
-pub(in crate::gemm) struct Swapped<T>(PhantomData<T>);
+/// With so many `TILES`, or fragments, in each half of the accumulator.
+pub(in crate::gemm) struct Swapped<T, const TILES: usize>(PhantomData<T>);
 
-impl<T: Half> MainLoop for Swapped<T> {
+pub(in crate::gemm) type Grouped<T, F> = Driver<Swapped<T, GROUPED_TILES>, F, 2, { 2 * GROUPED_TILES }, 1>;
+type Dense<T> = Driver<Swapped<T, DENSE_TILES>, T, 2, { 2 * DENSE_TILES }, 1>;
+
+impl<T: Half, const TILES: usize> MainLoop for Swapped<T, TILES> {
     type LoaderA = Absent<()>;
     type LoaderB = Strided<true>;
 
@@ -52,36 +58,41 @@ impl<T: Half> MainLoop for Swapped<T> {
         macro_rules! heights {
             ($($tiles:literal)+) => {
                 match tiles {
-                    $($tiles if F::IS_GROUPED || $tiles * GRAIN >= LEAST_DENSE_ROWS => {
-                        main_loop::<T, N, $tiles>(consumer, work.steps)
+                    $($tiles if const { $tiles < TILES && (F::IS_GROUPED || $tiles * GRAIN >= LEAST_DENSE_ROWS) } => {
+                        main_loop::<T, N, TILES, $tiles>(consumer, work.steps)
                     })+
-                    _ => main_loop::<T, N, TILES>(consumer, work.steps),
+                    _ => main_loop::<T, N, TILES, TILES>(consumer, work.steps),
                 }
             };
         }
-        heights!(1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18 19);
+        heights!(1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18 19 20 21 22 23 24);
         output.finish_transposed(consumer.accumulator.fragments(), biases, work.origin);
     }
 }
 
-type Dense<T> = Driver<Swapped<T>, T, 2, { 2 * TILES }, 1>;
-
 /// Threads in a block.
 pub const THREADS: u32 = WideBudget::THREADS;
 
-/// The kernel of a dense product, whose epilogue has no addend and stores `T`.
+/// The kernel of a dense product, whose epilogue has no addend and stores whole, aligned vectors of `T`.
 pub(in crate::gemm) fn run<T: Half + Fusion<Output = T>>(params: &Params) {
     let (tiles, height) = (|| params.own_tiles(), u32::from(params.height));
     Dense::<T>::run_on::<Strided<false>, _>(params, (&(), &()), tiles, |consumer, output, work| {
         thread::await_inputs();
+        // `wgmma` reads its accumulator, so the last rows' registers would otherwise stay live through the epilogue.
+        for half in consumer.accumulator.fragments().as_chunks_mut::<DENSE_TILES>().0 {
+            half[GROUPED_TILES..].fill([0.0; 4]);
+        }
+        consumer.accumulator.pin();
         let rows = params.epilogue.rows.min(work.origin.row + height as usize);
-        output.under(&Params { epilogue: Epilogue { rows, ..params.epilogue }, ..*params }, |output| {
-            Swapped::<T>::consume(consumer, &(), output, Work { height, ..work })
+        let matrix = Matrix { vectorized: true, ..params.epilogue.output };
+        let epilogue = Epilogue { rows, output: matrix, ..params.epilogue };
+        output.under(&Params { epilogue, ..*params }, |output| {
+            Swapped::<T, DENSE_TILES>::consume(consumer, &(), output, Work { height, ..work })
         });
     });
 }
 
-fn main_loop<T: Half, const N: usize, const HEIGHT: usize>(
+fn main_loop<T: Half, const N: usize, const TILES: usize, const HEIGHT: usize>(
     Consumer { params, pipeline, index, accumulator }: &mut Consumer<N>,
     mut steps: u32,
 ) {

@@ -242,7 +242,7 @@ fn choose(
     }
     match (hopper::takes(call, on), format) {
         (true, Format::Float) if rows == 128 && hopper::has_boxes(call, gather) => {
-            (Kernels::Swapped, [sm90::swapped::ROWS as usize, sm90::swapped::WIDTH as usize])
+            (Kernels::Swapped, [sm90::swapped::GROUPED_ROWS as usize, sm90::swapped::WIDTH as usize])
         }
         (true, _) => (Kernels::Hopper, hopper::tile(*format, rows)),
         (false, Format::WeightOnly) => (Kernels::Portable, [32, portable::int4::COLUMNS as usize]),

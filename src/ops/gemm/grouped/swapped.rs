@@ -2,7 +2,7 @@
 
 use ferrokern_kernels::gemm::grouped::{Groups, SM90_160};
 use ferrokern_kernels::gemm::sm90::grouped::{GroupedParams, Input};
-use ferrokern_kernels::gemm::sm90::swapped::{BOX_ROWS, ROWS, WIDTH};
+use ferrokern_kernels::gemm::sm90::swapped::{BOX_ROWS, GROUPED_ROWS, WIDTH};
 use ferrokern_kernels::gemm::sm90::{self, BARRIER_BYTES, BUFFER_BYTES, BoxLayout};
 use ferrokern_kernels::gemm::{Partition, Problem, Schedule};
 use ferrokern_simt::Variant;
@@ -13,7 +13,7 @@ use crate::ops::gemm::hopper::{cut, spec};
 use crate::ops::gemm::problem::Call;
 use crate::ops::{Launcher, axes};
 
-const STAGE_BYTES: u32 = (ROWS + WIDTH) * ROW_BYTES;
+const STAGE_BYTES: u32 = (GROUPED_ROWS + WIDTH) * ROW_BYTES;
 /// The barriers, and a buffer for each of the eight consumer warps.
 const FIXED_BYTES: u32 = BARRIER_BYTES + 8 * BUFFER_BYTES;
 const STAGES: u32 = (Variant::HOPPER_SHARED_BYTES - FIXED_BYTES) / STAGE_BYTES;
@@ -24,7 +24,7 @@ pub unsafe fn launch(call: &Call, groups: Groups, launcher: &mut Launcher) -> Re
     let Problem { a, b, k, mut epilogue, .. } = call.problem;
     let a_map =
         |rows| launcher.tensor_map(&spec(a.address.0, 2, [k, a.rows, 1, 1], [a.row_stride, 0, 0], rows));
-    let (offset, paired) = (ROWS * ROW_BYTES, epilogue.gated.into());
+    let (offset, paired) = (GROUPED_ROWS * ROW_BYTES, epilogue.gated.into());
     let b_layout = BoxLayout { offset, rows: b.rows as u32, paired, ..Default::default() };
     let (b_layout, b_maps) = cut(call, &b, b_layout, [WIDTH, 1], launcher)?;
     let output = &mut epilogue.output;
@@ -38,7 +38,7 @@ pub unsafe fn launch(call: &Call, groups: Groups, launcher: &mut Launcher) -> Re
         stages: STAGES,
         stage_bytes: STAGE_BYTES,
         atoms: 1,
-        width: ROWS,
+        width: GROUPED_ROWS,
         buffers: 1,
         ..sm90::Params::new(Schedule::new([1; 2], [1; 2], partition), epilogue)
     };

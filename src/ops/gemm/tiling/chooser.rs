@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::panic::{self, AssertUnwindSafe};
 
-use super::candidates::candidates;
+use super::candidates;
 use super::shape::Shape;
 use super::tiles::Tiling;
 
@@ -26,8 +26,11 @@ pub fn with_chooser<U>(
 
 /// The pick of this thread's chooser, if it has one.
 pub fn chosen(shape: &Shape) -> Option<Tiling> {
-    let tiling =
-        CHOOSER.with_borrow_mut(|chooser| Some(chooser.as_mut()?(shape, candidates(shape).collect())))?;
+    let tiling = CHOOSER.with_borrow_mut(|chooser| {
+        let (choose, mut all) = (chooser.as_mut()?, Vec::new());
+        candidates::for_each(shape, &mut |tiling| all.push(tiling));
+        Some(choose(shape, all))
+    })?;
     assert!(tiling.fits(shape), "{tiling:?} does not fit {shape:?}");
     Some(tiling)
 }

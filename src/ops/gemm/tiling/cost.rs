@@ -5,8 +5,10 @@
 //! the best on the first, and 2.1% on the second. The costs of GELU and of an atom are estimates from single timings.
 //! Rates are for one SM, so other GPUs scale with their number of SMs.
 
+use ferrokern_kernels::gemm::sm90::CONSUMER_ROWS;
+
 use super::shape::{Deferral, Family, Shape};
-use super::tiles::{Cluster, Memory, Tiling};
+use super::tiles::{Cluster, MIN_STAGES, Memory, Tiling};
 
 /// The constants that every family's model has.
 struct Rates {
@@ -86,13 +88,20 @@ fn hopper(shape: &Shape, tiling: &Tiling, load: &Load, memory: f64) -> f64 {
     /// What a single wave loses if its clusters multicast A or B where that is the smaller operand, which separates the
     /// blocks that read the same part of the larger one.
     const WRONG_OPERAND_LOSSES: [f64; 2] = [0.265, 0.081];
+    /// The microseconds that the kernel for a single wave saves, and what its tiles of under 96 columns lose if they
+    /// multicast A. Both were fitted afterwards, to 67 products with rows for both consumers, on an H100.
+    const SINGLE_WAVE_GAIN: f64 = 0.6;
+    const NARROW_MULTICAST_LOSS: f64 = 0.06;
+    /// The share of memory's peak rate that the three stages of the tallest tiles reach, on an H100.
+    const SHALLOW_MEMORY_SHARE: f64 = 0.77;
     /// An atom's four products wait for each other. That limits a few narrow tiles, which the fit did not have.
     const LEAST_ATOM_MICROSECONDS: f64 = 0.065;
     /// The same in a convolution, whose loader takes a step for each atom.
     const LEAST_CONVOLUTION_ATOM_MICROSECONDS: f64 = 0.16;
 
     let Load { sms, blocks, atoms, rows, width } = *load;
-    let (m, n, height) = (shape.rows as f64, shape.columns as f64, f64::from(tiling.rows));
+    let (m, n) = (shape.rows as f64, shape.columns as f64);
+    let height = f64::from(if tiling.is_swapped { tiling.height(shape) } else { tiling.rows });
     let merged = (m / height).ceil().min(16.0).powf(MERGING);
     let (loss, loaded_rows) = match tiling.cluster {
         Cluster::Single => (0.0, rows + width * merged),
@@ -101,7 +110,8 @@ fn hopper(shape: &Shape, tiling: &Tiling, load: &Load, memory: f64) -> f64 {
         }
         Cluster::SharingB => (WRONG_OPERAND_LOSSES[1] * m / (m + n), rows + width * MULTICAST_SHARES[1]),
     };
-    let pipeline = PIPELINE_CYCLES / f64::from(tiling.atoms * Memory::new(shape, tiling).stages);
+    let stages = Memory::new(shape, tiling).stages;
+    let pipeline = PIPELINE_CYCLES / f64::from(tiling.atoms * stages);
     let atom_cycles = slowest(8, [height * width / 32.0, STEP_CYCLES / f64::from(tiling.atoms), pipeline]);
     let waves = (blocks / sms).ceil();
     let main_loop = atoms * atom_cycles / CYCLES_A_MICROSECOND * if waves == 1.0 { 1.0 + loss } else { 1.0 };
@@ -123,8 +133,18 @@ fn hopper(shape: &Shape, tiling: &Tiling, load: &Load, memory: f64) -> f64 {
         atoms_per_sm * powered_rows * (n / width).ceil() * width / 32.0 / POWERED_CYCLES_A_MICROSECOND;
     let cluster =
         CLUSTER_MICROSECONDS[0] + if tiling.rows == 64 { CLUSTER_MICROSECONDS[1] * atoms } else { 0.0 };
-    slowest(2, [waves * main_loop + epilogues, l2, memory, power]).max(waves * atoms * least)
-        + if tiling.cluster == Cluster::Single { 0.0 } else { cluster }
+    let time = slowest(2, [waves * main_loop + epilogues, l2, memory, power]).max(waves * atoms * least)
+        + if tiling.cluster == Cluster::Single { 0.0 } else { cluster };
+    if tiling.is_single_wave(shape) && shape.rows > CONSUMER_ROWS as usize {
+        let loses = tiling.cluster == Cluster::SharingA && tiling.width < 96;
+        // The model leaves out what every launch costs, so the gain could outweigh a tiny product's whole time.
+        (time - SINGLE_WAVE_GAIN).max(time / 2.0) * if loses { 1.0 + NARROW_MULTICAST_LOSS } else { 1.0 }
+    } else if tiling.is_swapped && stages < MIN_STAGES {
+        let bytes = 2.0 * shape.matrices() as f64 * ((m + n) * shape.k as f64 + m * n);
+        time.max(1e6 * bytes / (SHALLOW_MEMORY_SHARE * shape.memory_bytes_per_second as f64))
+    } else {
+        time
+    }
 }
 
 fn portable(shape: &Shape, tiling: &Tiling, load: &Load, memory: f64) -> f64 {

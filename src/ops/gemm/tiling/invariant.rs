@@ -1,6 +1,6 @@
 //! The one split of K that a weight gets under batch invariance, whatever the rows of its input.
 
-use super::shape::{Shape, TALLEST_TILE};
+use super::shape::{Deferral, Shape, TALLEST_TILE};
 use super::{cache, cheapest, weight_only};
 
 /// The splits that are tried. Those between them differ little, and would delay a weight's first launch.
@@ -10,6 +10,8 @@ const ROWS: [usize; 4] = [1, 16, 64, 1024];
 
 /// `one_row` is the product of one aligned row. The scratch memory holds the splits of [`TALLEST_TILE`] rows.
 pub fn splits(one_row: &Shape) -> u32 {
+    // These follow the output's alignment, which may differ from batch to batch.
+    let one_row = &Shape { has_plain_boxes: false, deferral: Deferral::None, ..*one_row };
     let scratch_bytes = one_row.scratch_bytes / TALLEST_TILE;
     if one_row.format.has_weight() {
         return weight_only::tiling(&Shape { scratch_bytes, ..*one_row }).splits;

@@ -33,6 +33,12 @@ pub(super) fn choose(shape: &Shape) -> Tiling {
 
 /// The tiling that the cost model likes best, with its cost. There is none only if the fixed splits do not fit.
 fn cheapest(shape: &Shape) -> Option<(f64, Tiling)> {
-    let costed = candidates::candidates(shape).map(|tiling| (tiling.cost(shape), tiling));
-    costed.min_by(|a, b| a.0.total_cmp(&b.0))
+    let mut best: Option<(f64, Tiling)> = None;
+    candidates::for_each(shape, &mut |tiling| {
+        let cost = tiling.cost(shape);
+        if best.is_none_or(|(least, _)| cost < least) {
+            best = Some((cost, tiling));
+        }
+    });
+    best
 }

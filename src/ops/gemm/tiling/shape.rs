@@ -58,13 +58,15 @@ pub struct Shape {
     pub stages_residual: bool,
     /// Whether the portable kernels that load their fragments ahead take the operands and the epilogue.
     pub can_load_ahead: bool,
-    /// Whether Hopper's kernel with swapped operands takes it.
-    pub can_swap: bool,
+    /// Whether TMA loads K-major operands of 16 bits and can store the output, as Hopper's special kernels need.
+    pub has_plain_boxes: bool,
+    pub has_addends: bool,
     pub deferral: Deferral,
     pub format: Format,
     pub sm_count: u32,
     pub blocks_per_cluster: u32,
     pub shared_bytes: u32,
+    pub memory_bytes_per_second: u64,
     pub scratch_bytes: usize,
     /// Under batch invariance, the splits that every tiling has. They are cut at the same places too.
     pub fixed_splits: Option<u32>,

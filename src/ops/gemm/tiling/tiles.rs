@@ -1,7 +1,7 @@
 //! One way to cut a product into tiles, and the shared memory that it takes on Hopper.
 
 use ferrokern_kernels::gemm::sm90::{
-    self, BARRIER_BYTES, BUFFER_BYTES, Lookahead, MAX_STAGES, deferred, swapped,
+    self, BARRIER_BYTES, BUFFER_BYTES, Lookahead, MAX_STAGES, deferred, single_wave, swapped,
 };
 use ferrokern_kernels::gemm::{self, Format, Partition, portable};
 use ferrokern_simt::tma::ROW_BYTES;
@@ -16,7 +16,7 @@ pub(crate) const HALF_AN_SM: u32 = 113 << 10;
 pub(crate) const BRIEF_ROWS: usize = 2400;
 
 /// A shorter pipeline cannot cover the latency of memory: three stages of the largest tile cost 1%.
-const MIN_STAGES: u32 = 4;
+pub(super) const MIN_STAGES: u32 = 4;
 /// More stages than this gain nothing.
 const AMPLE_STAGES: u32 = 8;
 /// A single wave that multicasts a tall A is 1 to 3% faster on an H100 with only this many bytes of stages, if it keeps
@@ -173,9 +173,10 @@ impl Tiling {
             (shape.k * shape.element_bytes as usize).is_multiple_of((self.atoms * ROW_BYTES) as usize);
         let has_tile = if self.is_swapped {
             // Its epilogue rounds an activation otherwise than the rest, so batch invariance rules it out.
-            shape.can_swap
+            shape.has_plain_boxes
+                && !shape.has_addends
                 && (splits, shape.fixed_splits) == (1, None)
-                && (swapped::LEAST_DENSE_ROWS..=swapped::ROWS).contains(&self.rows)
+                && (swapped::LEAST_DENSE_ROWS..=swapped::MOST_DENSE_ROWS).contains(&self.height(shape))
                 && self.rows.is_multiple_of(self.row_step())
                 && (self.width, self.atoms) == (swapped::WIDTH, 1)
         } else {
@@ -192,7 +193,7 @@ impl Tiling {
             && self.buffers >= Self::least_buffers(shape, self.width)
             && self.cluster.blocks() <= shape.blocks_per_cluster
             && self.shared_bytes <= shape.shared_bytes
-            && Memory::new(shape, self).stages >= 2
+            && Memory::new(shape, self).stages >= if self.is_single_wave(shape) { single_wave::LEAST_STAGES } else { 2 }
     }
 
     /// Each block's box of A is whole swizzle atoms of eight rows.
@@ -210,12 +211,18 @@ impl Tiling {
         self.tiles(shape) <= shape.sm_count as usize
     }
 
-    /// When a Hopper block may prefetch the next product's weight.
-    pub(crate) fn lookahead(&self, shape: &Shape) -> Lookahead {
+    /// Whether it takes Hopper's kernel for one tile in each block.
+    pub(crate) fn is_single_wave(&self, shape: &Shape) -> bool {
+        let has_kernel = shape.has_plain_boxes && !shape.gated && shape.matrices() == 1 && !self.is_swapped;
+        has_kernel && (self.rows, self.atoms, self.splits) == (128, 1, 1) && self.has_one_wave(shape)
+    }
+
+    /// When a Hopper block may prefetch the next product's weight, if it has so many `stages`.
+    pub(crate) fn lookahead(&self, shape: &Shape, stages: u32) -> Lookahead {
         // Beside half a block or a split's reduction, the next kernel starts loading early enough by itself.
         if self.shared_bytes == HALF_AN_SM || self.splits > 1 {
             Lookahead::Never
-        } else if self.has_one_wave(shape) && self.steps(shape) <= Memory::new(shape, self).stages as usize {
+        } else if self.has_one_wave(shape) && self.steps(shape) <= stages as usize {
             Lookahead::WhileWaiting
         } else {
             Lookahead::AtTheEnd
@@ -264,8 +271,14 @@ impl Tiling {
     /// The rows that a tile has. Hopper's dense tiles share them out evenly, which can leave room for another stage.
     pub(crate) fn height(&self, shape: &Shape) -> u32 {
         let down = shape.rows.div_ceil(self.rows as usize);
+        if self.is_swapped {
+            // Clusters that share A take multiples of 16 rows, but the tensor cores need not multiply them all.
+            let needed =
+                shape.rows.next_multiple_of(swapped::GRAIN as usize).max(swapped::LEAST_DENSE_ROWS as usize);
+            return needed.min(self.rows as usize) as u32;
+        }
         let is_even = shape.family == Family::Hopper && shape.format == Format::Float;
-        if !is_even || self.is_swapped || shape.is_convolution || shape.mn_major[0] || down < 2 {
+        if !is_even || shape.is_convolution || shape.mn_major[0] || down < 2 {
             return self.rows;
         }
         shape.rows.div_ceil(down).next_multiple_of(16) as u32
@@ -305,10 +318,12 @@ pub struct Memory {
 
 impl Memory {
     pub fn new(shape: &Shape, tiling: &Tiling) -> Self {
-        let whole_boxes = tiling.row_step() as usize;
+        // A single wave has no output buffers, but uses whole warp tiles of A's rows.
+        let is_single_wave = tiling.is_single_wave(shape);
+        let whole_boxes = if is_single_wave { 16 } else { tiling.row_step() as usize };
         let needed =
             if shape.mn_major[0] { tiling.rows as usize } else { shape.rows.next_multiple_of(whole_boxes) };
-        let a_rows = needed.min(tiling.height(shape) as usize) as u32;
+        let a_rows = needed.min((tiling.height(shape) as usize).next_multiple_of(whole_boxes)) as u32;
         let (b_rows, pipelines) = match shape.format {
             Format::Int4 => (sm90::int4::STAGE_ROWS, 0),
             Format::WeightOnly => (0, sm90::decoding::PIPELINES_BYTES),
@@ -316,7 +331,8 @@ impl Memory {
         };
         // The tensor cores read a whole tile's rows from each atom of A, and must stay inside the stage.
         let stage_rows = (tiling.atoms * a_rows + b_rows).max((tiling.atoms - 1) * a_rows + tiling.rows);
-        let buffers = if shape.output_bytes == 2 && tiling.splits == 1 { tiling.buffers } else { 0 };
+        let buffers =
+            if shape.output_bytes == 2 && tiling.splits == 1 && !is_single_wave { tiling.buffers } else { 0 };
         let warps = if tiling.is_swapped { swapped::WIDTH / 32 } else { tiling.rows / 16 };
         let (fixed, stage_bytes) =
             (BARRIER_BYTES + pipelines + warps * buffers * BUFFER_BYTES, stage_rows * ROW_BYTES);

@@ -38,6 +38,8 @@ type Loaded = ([f32; 2], [ScaleAndBias; MAX_RUNS]);
 pub struct Output<'a, F: Fusion> {
     params: &'a Params,
     buffers: Shared<Buffer<F::Output>>,
+    /// Bytes from one buffer to the next.
+    pitch: u32,
     /// Buffers filled so far.
     filled: u32,
 }
@@ -52,12 +54,19 @@ impl<'a, F: Fusion> Output<'a, F> {
         if params.stores_boxes && warp == 0 && warp::elect() {
             params.output_map.within(params).prefetch_descriptor();
         }
-        Self { params, buffers: Shared::<u8>::base().bytes_on(offset), filled: 0 }
+        Self { params, buffers: Shared::<u8>::base().bytes_on(offset), pitch: BUFFER_BYTES, filled: 0 }
+    }
+
+    /// For a block with one tile: has the warp's buffers be its own rows of A in the first stages, which nothing reads
+    /// or loads once its main loop has ended.
+    pub fn move_into_stages(&mut self) {
+        self.buffers = Shared::<u8>::base().bytes_on(BARRIER_BYTES + warp::index() * BUFFER_BYTES);
+        self.pitch = self.params.stage_bytes;
     }
 
     /// Has `visit` use the same buffers under other `params`.
     pub fn under(&mut self, params: &Params, visit: impl FnOnce(&mut Output<F>)) {
-        let mut output = Output { params, buffers: self.buffers, filled: self.filled };
+        let mut output = Output { params, buffers: self.buffers, pitch: self.pitch, filled: self.filled };
         visit(&mut output);
         self.filled = output.filled;
     }
@@ -202,7 +211,7 @@ impl<'a, F: Fusion> Output<'a, F> {
 
     /// The buffer that is filled after `number` others.
     fn buffer(&self, number: u32) -> Shared<Buffer<F::Output>> {
-        self.buffers.at(number & (self.params.buffers - 1))
+        self.buffers.bytes_on((number & (self.params.buffers - 1)) * self.pitch)
     }
 
     /// Waits for the oldest buffer. The wait counts bulk groups, so if the output uses TMA, the caller must commit one
