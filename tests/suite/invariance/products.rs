@@ -96,7 +96,7 @@ fn linear_differs_without_the_switch(rig: &Rig) -> Outcome {
 /// An output that TMA can store makes some unsplit tilings cheaper. With 8 or 132 SMs, that would tip these weights.
 fn the_split_ignores_the_outputs_layout(rig: &Rig) -> Outcome {
     let rig = &rig.batch_invariant()?;
-    for [n, k] in rig.cases(&[[32, 4032], [64, 5056]], &[[1024, 5312], [768, 4800]]) {
+    for [n, k] in rig.cases(&[[16, 3392], [32, 7680]], &[[1536, 6592]]) {
         let (x, weight) = (rig.random::<bf16, 2>([3, k], PACKED), rig.random([n, k], PACKED));
         let op = Linear::new(&x, &weight);
         let kernels = |placement| op.plan(&rig.blank([3, n], placement)).map(|plan| plan.launches.len());
