@@ -49,6 +49,8 @@ pub struct Properties {
     /// The most blocks in a cluster. It is 8 on a whole Hopper GPU, may be less on a part of one, and is 1 with the
     /// portable kernels.
     pub blocks_per_cluster: u32,
+    /// The SMs that clusters of four or eight blocks can fill, since a cluster keeps to one group of SMs.
+    pub(crate) clustered_sm_count: u32,
     /// The peak rate of its memory, from the clock and the bus that the driver reports.
     pub memory_bytes_per_second: u64,
     /// Whether this is the simulator.

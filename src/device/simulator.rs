@@ -69,6 +69,8 @@ impl Simulator {
                 Arch::Sm80 => 1,
                 Arch::Sm90 => self.sm_count.min(Variant::MAX_CLUSTER),
             },
+            // Such clusters leave 12 of an H100's 132 SMs idle.
+            clustered_sm_count: self.sm_count - self.sm_count / 11,
             // An H100's share for each SM.
             memory_bytes_per_second: 25_400_000_000 * u64::from(self.sm_count),
             simulated: true,

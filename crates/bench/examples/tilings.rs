@@ -3,6 +3,7 @@
 //! Reads a product a line, as `M N K [FORM]`, and writes a line of CSV for each tiling.
 
 use std::cell::RefCell;
+use std::collections::HashMap;
 use std::io::stdin;
 use std::rc::Rc;
 use std::thread;
@@ -23,10 +24,13 @@ const BURST_MICROSECONDS: f64 = 1500.0;
 
 #[derive(Parser)]
 struct Arguments {
-    /// How many of the tilings that the model likes best to time. A quarter as many with swapped operands are timed
-    /// besides.
-    #[arg(long, default_value_t = 16)]
+    /// How many tilings to time of each kind: those that the model likes best. A kind has one number of consumers and
+    /// one cluster, is swapped or not, and is split or not.
+    #[arg(long, default_value_t = 2)]
     best: usize,
+    /// Leaves out the tilings that the model expects to take more than this many times as long as its pick.
+    #[arg(long, default_value_t = 1.25)]
+    within: f64,
     /// How many of the fastest to time again with each of their other settings changed.
     #[arg(long, default_value_t = 1)]
     varied: usize,
@@ -127,14 +131,19 @@ impl<T: Float> Bench<T> {
                 prefetched_bytes,
                 is_swapped,
             } = tiling;
-            print!(
-                "{line},{rows},{width},{splits},{cluster:?},{group_rows},{atoms},{buffers},{shared_bytes},"
-            );
+            let cluster = format!("{cluster:?}").replace(", ", "x");
+            print!("{line},{rows},{width},{splits},{cluster},{group_rows},{atoms},{buffers},{shared_bytes},");
             println!("{prefetched_bytes},{is_swapped},{:.2},{microseconds:.2}", tiling.cost(&shape));
             Ok((microseconds, tiling))
         };
-        let (swapped, plain): (Vec<_>, Vec<_>) = candidates.into_iter().partition(|tiling| tiling.is_swapped);
-        let best = plain.into_iter().take(arguments.best).chain(swapped.into_iter().take(arguments.best / 4));
+        let (most, mut counts) = (arguments.within * candidates[0].cost(&shape), HashMap::new());
+        let best = candidates.into_iter().take_while(|tiling| tiling.cost(&shape) <= most).filter(|tiling| {
+            let side = if tiling.is_swapped { tiling.width } else { tiling.rows };
+            let count =
+                counts.entry((side, tiling.cluster, tiling.is_swapped, tiling.splits > 1)).or_insert(0);
+            *count += 1;
+            *count <= arguments.best
+        });
         let mut timed = best.map(&mut time).collect::<Result<Vec<_>>>()?;
         timed.sort_by(|a, b| a.0.total_cmp(&b.0));
         let fastest =

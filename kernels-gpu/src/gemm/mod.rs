@@ -111,7 +111,12 @@ drivers! {
     /// Hopper's product in tiles of any height up to 200.
     pub static SWAPPED_SM90: sm90::Params = swapped_gemm_sm90<T in [f16, bf16]> {
         body: sm90::swapped::run::<T>, targets: Hopper, threads: sm90::swapped::THREADS,
-        blocks_per_sm: 1, cluster: 2, shared_bytes: Variant::HOPPER_SHARED_BYTES,
+        blocks_per_sm: 1, cluster: Variant::MAX_CLUSTER, shared_bytes: Variant::HOPPER_SHARED_BYTES,
+    }
+    /// The same with 64, 128 or 192 columns.
+    pub static NARROW_SWAPPED_SM90: sm90::Params = narrow_swapped_gemm_sm90<T in [f16, bf16]> {
+        body: sm90::swapped::run_narrow::<T>, targets: Hopper, threads: sm90::swapped::NARROW_THREADS,
+        blocks_per_sm: 1, cluster: Variant::MAX_CLUSTER, shared_bytes: Variant::HOPPER_SHARED_BYTES,
     }
     /// One row, by FMA.
     pub static GEMV: gemv::Params = gemv<T in [f16, bf16, f32]> {

@@ -46,7 +46,7 @@ pub struct Work {
 pub struct Partition {
     /// Rows and columns of the output in a block's tile.
     pub tile: [u32; 2],
-    /// Rows and columns of blocks in a cluster, which has at most two.
+    /// Rows and columns of blocks in a cluster.
     pub cluster: [u32; 2],
     /// Rows of clusters in a group of the rasterization.
     pub group_rows: u32,
@@ -62,7 +62,7 @@ pub struct Partition {
 pub struct Schedule {
     /// The order of the clusters' tiles.
     pub tiles: Rasterization,
-    /// Rows and columns from one cluster's tile to the next, and from its first block's to its second's.
+    /// Rows and columns from one cluster's tile to the next, and in a cluster of two from one block's to the other's.
     pitch: [u32; 2],
     second_block: [u32; 2],
     inner_batches: Divisor<u32>,
@@ -90,7 +90,7 @@ impl Schedule {
         }
     }
 
-    /// Every `stride`th tile from `first`, for the block of `rank` in its cluster.
+    /// Every `stride`th tile from `first`, for the block of `rank` in its cluster. Only a cluster of two may pass 1.
     pub(super) fn walk(&self, first: u32, stride: u32, rank: u32) -> impl Iterator<Item = Work> {
         let mut next = first;
         core::iter::from_fn(move || {

@@ -54,6 +54,7 @@ fn describe(library: &Library, device: i32, wanted: Option<Arch>) -> Result<Prop
         shared_bytes_per_block: attribute(DeviceAttribute::MaxSharedMemoryPerBlockOptin)?,
         // Asking for it takes a loaded kernel, so `Gpu::new` does that.
         blocks_per_cluster: 1,
+        clustered_sm_count: 0,
         memory_bytes_per_second: transfers * u64::from(attribute(DeviceAttribute::GlobalMemoryBusWidth)? / 8),
         simulated: false,
     })

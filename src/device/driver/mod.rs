@@ -41,7 +41,8 @@ impl Gpu {
     pub fn new(context: Context) -> Result<Self> {
         let mut gpu = Self { modules: Modules::default(), context };
         if gpu.properties().arch == Arch::Sm90 {
-            gpu.context.properties.blocks_per_cluster = queries::blocks_per_cluster(&gpu)?;
+            let (limits, properties) = (queries::cluster_limits(&gpu)?, &mut gpu.context.properties);
+            (properties.blocks_per_cluster, properties.clustered_sm_count) = limits;
         }
         Ok(gpu)
     }

@@ -9,7 +9,7 @@ use ferrokern_simt::Variant;
 use super::Gpu;
 use super::context::attribute;
 use super::library::call;
-use super::sys::{DeviceAttribute, FunctionAttribute, LaunchConfig};
+use super::sys::{DeviceAttribute, FunctionAttribute, LaunchAttribute, LaunchConfig};
 use crate::device::Handle;
 use crate::{PlannedLaunch, Resources, Result};
 
@@ -35,10 +35,11 @@ pub(super) fn resources(gpu: &Gpu, variant: &'static Variant, launch: &PlannedLa
     })
 }
 
-/// The largest cluster of blocks that each fill an SM. A small MIG slice or green context allows fewer than eight.
-pub(super) fn blocks_per_cluster(gpu: &Gpu) -> Result<u32> {
+/// For blocks that each fill an SM: the largest cluster, and the SMs that large clusters can fill. A small MIG slice or
+/// green context allows fewer than eight blocks.
+pub(super) fn cluster_limits(gpu: &Gpu) -> Result<(u32, u32)> {
     // The driver answers only for a kernel. Any will do, and this one is quick to compile.
-    let (variant, mut blocks) = (&cast::TABLE[0][0], 0);
+    let (variant, mut blocks, mut clusters) = (&cast::TABLE[0][0], 0, 0);
     let config = LaunchConfig {
         grid: [Variant::MAX_CLUSTER, 1, 1],
         block: [variant.threads, 1, 1],
@@ -51,9 +52,15 @@ pub(super) fn blocks_per_cluster(gpu: &Gpu) -> Result<u32> {
     gpu.context.enter(|library| unsafe {
         let (function, limit) = (gpu.function(variant)?, FunctionAttribute::MaxDynamicSharedSizeBytes);
         call!(library, cuFuncSetAttribute(function, limit, config.shared_bytes as i32))?;
-        call!(library, cuda12.cuOccupancyMaxPotentialClusterSize(&mut blocks, function, &config))
-    })?;
-    Ok((blocks as u32).clamp(1, Variant::MAX_CLUSTER))
+        call!(library, cuda12.cuOccupancyMaxPotentialClusterSize(&mut blocks, function, &config))?;
+        let most = (blocks as u32).clamp(1, Variant::MAX_CLUSTER);
+        // Any smaller power of two then fills at least as many SMs.
+        let size = 1 << most.ilog2();
+        let attributes = &LaunchAttribute::cluster(size);
+        let config = LaunchConfig { attributes, attribute_count: 1, ..config };
+        call!(library, cuda12.cuOccupancyMaxActiveClusters(&mut clusters, function, &config))?;
+        Ok((most, clusters as u32 * size))
+    })
 }
 
 pub(super) fn pci_bus_id(gpu: &Gpu) -> Result<String> {

@@ -223,6 +223,7 @@ functions! {
         cuLibraryGetModule(*mut Handle, Handle);
         cuLibraryUnload(Handle);
         cuLaunchKernelEx(*const LaunchConfig, Handle, *const *const u8, *const *const u8);
+        cuOccupancyMaxActiveClusters(*mut i32, Handle, *const LaunchConfig);
         cuOccupancyMaxPotentialClusterSize(*mut i32, Handle, *const LaunchConfig);
         cuGraphAddDependencies_v2(Handle, *const Handle, *const Handle, *const EdgeData, usize);
         cuTensorMapEncodeTiled(

@@ -291,7 +291,7 @@ impl Implicit {
             Format::I8 => [&kernels::I8_SM90_64, &kernels::I8_SM90_128],
             _ => [&kernels::SM90_64, &kernels::SM90_128],
         };
-        let blocks = tiling.clusters(schedule.tiles.count, shape.sm_count);
+        let blocks = tiling.clusters(schedule.tiles.count, shape);
         let launch = launcher.blocks_of(
             kernels[usize::from(tiling.rows > CONSUMER_ROWS)],
             self.call.kind,

@@ -11,7 +11,7 @@ use ferrokern_simt::tma::{ROW_BYTES, TensorMap, TensorSpec};
 
 use super::lookahead;
 use super::problem::Call;
-use super::tiling::{Cluster, Deferral, FEW_ROWS, HALF_AN_SM, Memory, Shape, Tiling};
+use super::tiling::{Deferral, FEW_ROWS, HALF_AN_SM, Memory, Shape, Tiling};
 use crate::Result;
 use crate::ops::{Launcher, slow_path};
 
@@ -116,6 +116,19 @@ pub fn cut(
     Ok((BoxLayout { rows, boxes, box_rows, box_atoms, step_k, axes, ..part }, maps))
 }
 
+/// [`cut`], for so many `rows` of a dense `tiling`. The blocks of a swapped one take turns to load whole boxes.
+fn cut_for(
+    tiling: &Tiling,
+    call: &Call,
+    (operand, part): (&Operand, BoxLayout),
+    rows: u32,
+    on: &Launcher,
+) -> Result<Boxes> {
+    let multicast = if tiling.is_swapped { 0 } else { part.multicast };
+    let (layout, maps) = cut(call, operand, BoxLayout { multicast, ..part }, [rows, tiling.atoms], on)?;
+    Ok((BoxLayout { multicast: part.multicast, ..layout }, maps))
+}
+
 /// What differs between the kernels of a quantized weight and the others.
 struct Setup {
     b: Boxes,
@@ -156,6 +169,7 @@ impl Setup {
 
     fn strided(
         call: &Call,
+        shape: &Shape,
         tiling: &Tiling,
         b: BoxLayout,
         tiles: u32,
@@ -165,11 +179,11 @@ impl Setup {
         let is_unaligned = output.is_none() && !problem.epilogue.output.is_f32;
         launcher.slow_if(is_unaligned && problem.a.rows > FEW_ROWS, &slow_path::UNALIGNED_PRODUCT);
         Ok(Self {
-            b: cut(call, &problem.b, b, [tiling.width, tiling.atoms], launcher)?,
+            b: cut_for(tiling, call, (&problem.b, b), tiling.width, launcher)?,
             output: output.filter(|_| !tiling.is_swapped),
             width: tiling.width,
             is_tall: tiling.rows > CONSUMER_ROWS,
-            clusters: tiling.clusters(tiles, launcher.properties().sm_count),
+            clusters: tiling.clusters(tiles, shape),
         })
     }
 }
@@ -181,21 +195,21 @@ pub fn launch(call: &Call, shape: &Shape, tiling: &Tiling, launcher: &mut Launch
     }
     let Memory { a_rows, stages, stage_bytes, bytes } = Memory::new(shape, tiling);
     let &Tiling { cluster, atoms, buffers, .. } = tiling;
-    let multicast = (cluster == Cluster::SharingA).into();
-    let a = BoxLayout { rows: shape.rows as u32, multicast, ..Default::default() };
+    let [down, across] = cluster.shape();
+    let a = BoxLayout { rows: shape.rows as u32, multicast: across - 1, ..Default::default() };
     let b = BoxLayout {
         offset: atoms * a_rows * ROW_BYTES,
         rows: shape.columns as u32,
         paired: epilogue.gated.into(),
-        multicast: (cluster == Cluster::SharingB).into(),
+        multicast: (down - 1) * across,
         streamed: tiling.reads_b_once(shape).into(),
         ..a
     };
-    let (a, a_maps) = cut(call, &problem.a, a, [a_rows, atoms], launcher)?;
+    let (a, a_maps) = cut_for(tiling, call, (&problem.a, a), a_rows, launcher)?;
     let schedule = Schedule::new(shape.batches, [shape.rows, epilogue.columns], tiling.partition(shape));
     let Setup { b: (b, b_maps), output, width, is_tall, clusters } = match shape.format.has_weight() {
         true => Setup::transposed(call, tiling, b, schedule.tiles.count, launcher)?,
-        false => Setup::strided(call, tiling, b, schedule.tiles.count, launcher)?,
+        false => Setup::strided(call, shape, tiling, b, schedule.tiles.count, launcher)?,
     };
     let has_settled_b = launcher.is_settled(problem.b.address);
     let params = sm90::Params {
@@ -222,7 +236,7 @@ pub fn launch(call: &Call, shape: &Shape, tiling: &Tiling, launcher: &mut Launch
         ..sm90::Params::new(schedule, epilogue)
     };
     let kernels = match shape.format {
-        Format::Float if tiling.is_swapped => [&gemm::SWAPPED_SM90; 2],
+        Format::Float if tiling.is_swapped => [tiling.swapped_kernel(); 2],
         Format::Float if tiling.is_single_wave(shape) => [&gemm::SINGLE_WAVE_SM90; 2],
         Format::Float if tiling.defers(shape) && shape.deferral == Deferral::Gelu => {
             [&gemm::DEFERRED_GELU_SM90; 2]

@@ -88,6 +88,7 @@ pub fn shape_of(call: &Call, scratch_bytes: usize, device: &Properties) -> Shape
         gated: epilogue.gated,
         format: *format,
         sm_count: device.sm_count,
+        clustered_sm_count: device.clustered_sm_count,
         blocks_per_cluster: device.blocks_per_cluster,
         shared_bytes: device.shared_bytes_per_block,
         memory_bytes_per_second: device.memory_bytes_per_second,

@@ -102,12 +102,16 @@ fn samples<T: Float>(samples: &Samples) -> Outcome {
         let shape = [samples.rows(196), 264];
         let [x, weight] = shape.map(|rows| rig.random::<T, 2>([rows, k], PACKED));
         let op = Linear::new(&x, &weight);
-        for (rows, cluster) in [(80, Cluster::SharingB), (200, Cluster::Single)] {
-            in_tiling(
-                samples,
-                move |shape, _| Tiling::swapped(shape, rows, cluster),
-                || samples.run(op, shape),
-            )?;
+        for (tile, splits, cluster) in [
+            ([80, 256], 1, Cluster::SharingB),
+            ([200, 256], 1, Cluster::Single),
+            ([200, 192], 1, Cluster::Single),
+            ([104, 128], 1, Cluster::Large([2, 2])),
+            ([112, 64], 1, Cluster::SharingA),
+            ([104, 128], 2, Cluster::SharingB),
+        ] {
+            let swapped = move |shape: &Shape, _| Tiling::swapped(shape, tile, splits, cluster);
+            in_tiling(samples, swapped, || samples.run(op, shape))?;
         }
         // One wave, in which both consumers have rows.
         let one_wave = |shape: &Shape, _| Tiling::new(shape, [128, 208], 1, Cluster::SharingB);

@@ -17,7 +17,8 @@ pub fn register(suite: &mut Suite) {
     for_floats!(suite, two_batch_axes_take_one_launch);
     suite.add("two_batch_axes_in_every_kind_of_tiling", two_batch_axes_in_every_kind_of_tiling);
     suite.add("one_row_keeps_the_sms_busy", one_row_keeps_the_sms_busy);
-    suite.add_where("three_stages_need_fast_memory", Place::hopper, three_stages_need_fast_memory);
+    suite.add_where("a_few_hundred_rows_get_their_tiles", Place::hopper, a_few_hundred_rows_get_their_tiles);
+    suite.add_where("large_clusters_fit_in_one_wave", Place::hopper, large_clusters_fit_in_one_wave);
     suite.add("too_many_tiles_are_refused", too_many_tiles_are_refused);
     suite.add("scratch_memory_is_bounded", scratch_memory_is_bounded);
 }
@@ -181,17 +182,56 @@ fn one_row_keeps_the_sms_busy(rig: &Rig) -> Outcome {
     Ok(())
 }
 
-/// The tallest tiles are the faster for this product on an H200, and the slower on an H100.
-fn three_stages_need_fast_memory(rig: &Rig) -> Outcome {
-    let stream = simulated(rig, 132)?;
-    for (rate, takes_them) in [(3_350_000_000_000, false), (4_800_000_000_000, true)] {
+/// Each of these was the fastest tiling, or within 3% of it, on that GPU.
+fn a_few_hundred_rows_get_their_tiles(rig: &Rig) -> Outcome {
+    let (stream, [h100, h200]) = (simulated(rig, 132)?, [3_350_000_000_000, 4_800_000_000_000]);
+    for (rate, sizes, expected) in [
+        (h100, [315, 12352, 4608], (true, [160, 192], 1, 2)),
+        (h100, [341, 7936, 25536], (true, [176, 128], 1, 2)),
+        (h100, [570, 1920, 7616], (true, [72, 128], 1, 4)),
+        (h100, [512, 4096, 4096], (false, [128, 128], 1, 2)),
+        // A driver that reports no clock changes little.
+        (0, [512, 4096, 4096], (false, [128, 128], 1, 2)),
+        (h100, [200, 28672, 4096], (false, [128, 224], 1, 2)),
+        (h200, [200, 28672, 4096], (true, [200, 128], 1, 1)),
+        (h200, [205, 5632, 23424], (true, [104, 256], 3, 2)),
+    ] {
         let cheapest = move |shape: &Shape, all: Vec<Tiling>| {
             let shape = &Shape { memory_bytes_per_second: rate, ..*shape };
-            all.into_iter().min_by(|a, b| a.cost(shape).total_cmp(&b.cost(shape))).unwrap()
+            let best = all.into_iter().min_by(|a, b| a.cost(shape).total_cmp(&b.cost(shape))).unwrap();
+            let (swapped, tile, splits, _) = expected;
+            assert_eq!(
+                (best.is_swapped, [best.rows, best.width], best.splits),
+                (swapped, tile, splits),
+                "{sizes:?}"
+            );
+            best
         };
-        let plan = with_chooser(cheapest, || plan(&stream, [200, 28672, 4096]))?;
-        let (kernel, blocks) = (plan.launches[0].kernel, plan.launches[0].blocks);
-        assert_eq!(kernel.starts_with("swapped") && blocks == 28672 / 256, takes_them, "{plan}");
+        assert_eq!(
+            with_chooser(cheapest, || plan(&stream, sizes))?.launches[0].cluster,
+            expected.3,
+            "{sizes:?}"
+        );
+    }
+    Ok(())
+}
+
+/// A cluster that found no room would start only when another has ended.
+fn large_clusters_fit_in_one_wave(rig: &Rig) -> Outcome {
+    let all_fit = |shape: &Shape, all: Vec<Tiling>| {
+        assert!((shape.sm_count * 3 / 4..=shape.sm_count).contains(&shape.clustered_sm_count));
+        let mut large = all.iter().filter_map(|it| match it.cluster {
+            Cluster::Large([down, across]) => {
+                let clusters = 570_u32.div_ceil(it.rows * down) * 256_u32.div_ceil(it.width * across);
+                Some(clusters * down * across * it.splits)
+            }
+            _ => None,
+        });
+        assert!(large.clone().count() > 0 && large.all(|blocks| blocks <= shape.clustered_sm_count));
+        all[0]
+    };
+    for stream in [rig.stream.clone(), simulated(rig, 132)?] {
+        with_chooser(all_fit, || plan(&stream, [570, 256, 7616]))?;
     }
     Ok(())
 }

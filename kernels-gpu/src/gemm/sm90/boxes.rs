@@ -40,7 +40,8 @@ pub struct BoxLayout {
     pub axes: Axes,
     /// 1 if boxes come in pairs, one of the gates and one of the values; else 0.
     pub paired: u32,
-    /// 1 if the two blocks of a cluster need the same boxes, so that each multicasts every other one; else 0.
+    /// The bits in which the ranks of a cluster's blocks differ if they need the same boxes. Unless they take turns,
+    /// it is 0 or 1, and each of two blocks multicasts every other box.
     pub multicast: u32,
     /// For B: 1 if it is read only about once, so that L2 need not keep it; else 0.
     pub streamed: u32,

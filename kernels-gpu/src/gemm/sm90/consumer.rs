@@ -33,6 +33,11 @@ pub trait MainLoop {
     type LoaderA: Loader<Source = ()>;
     type LoaderB: Loader;
 
+    /// How many of the kernel's consumers have work, if not all do.
+    fn consumers(_: &Params) -> Option<u32> {
+        None
+    }
+
     /// Waits for the previous kernel, multiplies a tile and stores it.
     fn consume<F: Fusion, const N: usize>(
         consumer: &mut Consumer<N>,

@@ -1,12 +1,14 @@
 //! The Hopper kernels. Blocks are persistent, and each takes tile after tile, except in [`single_wave`].
 //!
-//! - The first one or two warpgroups are consumers. Each multiplies 64 rows with `wgmma`, and runs their epilogue.
+//! - The first one to three warpgroups are consumers. Each multiplies 64 rows with `wgmma`, and runs their epilogue.
 //! - The next two warps are producers, which load B and A by TMA. In a cluster of two, each block multicasts half of
-//!   the shared operand. The consumers may load a quantized B themselves instead.
+//!   the shared operand. Swapped tiles have larger clusters, whose blocks take [`turns`]. The consumers may load a
+//!   quantized B themselves instead.
 //! - A stage's full barrier completes when all producers have arrived and their bytes have landed. Its empty barrier
-//!   takes an arrival from every consumer in the cluster, since either block's multicast writes the stage.
+//!   takes an arrival from every consumer in the cluster, since any block's multicast writes the stage.
 //! - The consumers initialise those barriers, and one block or cluster barrier makes them visible.
-//! - Each consumer warp has output buffers of its own. It reuses one after waiting for the TMA store that read it.
+//! - Each consumer warp has output buffers of its own, which lie in the stages if its block has one tile. It reuses one
+//!   after waiting for the TMA store that read it.
 //!
 //! The host chooses the tile's width, the number of stages and the cluster. Only the few instructions of the main
 //! loop are compiled for each width and layout.
@@ -29,6 +31,7 @@ pub mod single_wave;
 mod store;
 pub mod swapped;
 pub mod transposed;
+mod turns;
 
 use core::cmp::Ordering;
 use core::marker::PhantomData;
@@ -53,6 +56,8 @@ use crate::parts::pipeline::{Pipeline, Registers, StageBarriers};
 type WideBudget = Registers<40, 232, 2>;
 /// The same for the widest accumulators, which take 200 registers.
 type WidestBudget = Registers<24, 240, 2>;
+/// The same for three consumers. ptxas holds each instruction to the 128 of the launch, which allows 200 columns.
+type TripleBudget = Registers<32, 160, 3>;
 
 /// A kernel with the main loop `M`, of which `BLOCKS` fit an SM. Each of its `CONSUMERS` has room for `TILES` × 8
 /// columns.
@@ -72,7 +77,7 @@ impl<M: MainLoop, F: Fusion, const CONSUMERS: u32, const TILES: usize, const BLO
     const IS_WIDEST: bool = TILES >= 50;
     /// `setmaxnreg` acts on whole warpgroups, so with it the producers' has idle warps.
     pub const THREADS: u32 = if Self::IS_WIDE {
-        WideBudget::THREADS
+        (CONSUMERS + 1) * wgmma::THREADS
     } else {
         CONSUMERS * wgmma::THREADS + Self::PRODUCERS * warp::LANES
     };
@@ -120,7 +125,9 @@ impl<M: MainLoop, F: Fusion, const CONSUMERS: u32, const TILES: usize, const BLO
         let pipeline =
             Pipeline::sized(barriers.bytes_on(BARRIER_BYTES), barriers, params.stages, params.stage_bytes);
         if warp / 4 >= CONSUMERS {
-            if Self::IS_WIDEST {
+            if CONSUMERS == 3 {
+                TripleBudget::become_producer();
+            } else if Self::IS_WIDEST {
                 WidestBudget::become_producer();
             } else if Self::IS_WIDE {
                 WideBudget::become_producer();
@@ -136,11 +143,18 @@ impl<M: MainLoop, F: Fusion, const CONSUMERS: u32, const TILES: usize, const BLO
                 }
             };
         }
+        let consumers = M::consumers(params).unwrap_or(CONSUMERS);
         if warp::elect() {
-            pipeline.init([warp, 4 * CONSUMERS], Self::PRODUCERS, CONSUMERS * params.cluster());
+            pipeline.init([warp, 4 * CONSUMERS], Self::PRODUCERS, consumers * params.cluster());
         }
         params.await_barrier_init();
-        if Self::IS_WIDEST {
+        // An idle consumer had its share of the barriers to initialise.
+        if warp / 4 >= consumers {
+            return;
+        }
+        if CONSUMERS == 3 {
+            TripleBudget::become_consumer();
+        } else if Self::IS_WIDEST {
             WidestBudget::become_consumer();
         } else if Self::IS_WIDE {
             WideBudget::become_consumer();

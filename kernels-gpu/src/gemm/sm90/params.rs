@@ -41,7 +41,7 @@ pub struct Params {
     pub atoms: u32,
     /// Columns of a block's accumulator. If that is transposed, they are rows of the output.
     pub width: u32,
-    /// Output buffers of a warp: 1, 2 or 4.
+    /// Output buffers of a warp: 1, 2 or 4. A block with one swapped tile has none.
     pub buffers: u32,
     /// Steps of its first tile that a block prefetches into L2 while the previous kernel runs.
     pub prefetched_steps: u32,
@@ -81,12 +81,12 @@ impl Params {
         }
     }
 
-    /// Blocks in a cluster. Two that share A lie side by side, and two that share B one above the other.
+    /// Blocks in a cluster. Those that share A lie side by side, and those that share B one above the other.
     pub(super) fn cluster(&self) -> u32 {
         1 + self.a.multicast + self.b.multicast
     }
 
-    /// This block's tiles of a dense product.
+    /// This block's tiles of a dense product, in a cluster of up to two.
     pub(super) fn own_tiles(&self) -> impl Iterator<Item = Work> {
         let shift = self.cluster() - 1;
         self.schedule.walk(thread::block() >> shift, thread::blocks() >> shift, cluster::rank())

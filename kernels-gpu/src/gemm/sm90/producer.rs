@@ -74,7 +74,7 @@ pub fn produce<L: Loader, const CONSUMERS: u32, const IS_B: bool>(
         params.next_weight.prefetch(&pipeline);
     }
     if params.cluster() > 1 {
-        // The other block's consumers arrive at this block's barriers, so it must not exit before they have.
+        // The other blocks' consumers arrive at this block's barriers, so it must not exit before they have.
         pipeline.drain();
     }
 }
@@ -84,8 +84,8 @@ pub fn produce<L: Loader, const CONSUMERS: u32, const IS_B: bool>(
 pub struct Strided<const IS_B: bool> {
     /// For whole boxes, and for partial ones.
     tensors: [Tensor; 2],
-    /// The operand's bytes in a stage, including those that the other block multicasts.
-    bytes: u32,
+    /// The operand's bytes in a stage, including those that other blocks multicast.
+    pub(super) bytes: u32,
     /// Bit `i` is set if the `i`th box from this block's first is loaded. In `edges`, it is set if that box is
     /// partial.
     loaded: u32,
@@ -174,7 +174,7 @@ impl<const IS_B: bool> Strided<IS_B> {
     /// Has one lane `visit` each box of a step, with its map, its coordinates and its offset in the stage.
     ///
     /// The short cuts for a thin tile shorten each step, but would cost a tall one 0.1 µs at its start.
-    fn for_each<const IS_THIN: bool>(
+    pub(super) fn for_each<const IS_THIN: bool>(
         &self,
         layout: &BoxLayout,
         step: u32,

@@ -2,15 +2,15 @@
 
 use std::ops::Range;
 
-use ferrokern_kernels::gemm::sm90::{self, swapped};
+use ferrokern_kernels::gemm::sm90;
 
+use super::cluster::Cluster;
 use super::shape::Shape;
-use super::tiles::{Cluster, Tiling};
+use super::swapped;
+use super::tiles::Tiling;
 
 /// Past this, adding up the parts costs more than the SMs that they fill gain.
 const MAX_SPLITS: u32 = 16;
-
-const CLUSTERS: [Cluster; 3] = [Cluster::Single, Cluster::SharingB, Cluster::SharingA];
 
 /// Calls `visit` with every tiling worth costing.
 pub fn for_each(shape: &Shape, visit: &mut dyn FnMut(Tiling)) {
@@ -21,7 +21,7 @@ pub fn for_each(shape: &Shape, visit: &mut dyn FnMut(Tiling)) {
     };
     for rows in [16, 64, 96, 128] {
         for tile in (1..17).map(|steps| [rows, steps * sm90::WIDTH_STEP]) {
-            for cluster in CLUSTERS {
+            for cluster in Cluster::SMALL {
                 for splits in splits(shape, tile) {
                     offer(Tiling::new(shape, tile, splits, cluster));
                 }
@@ -29,14 +29,15 @@ pub fn for_each(shape: &Shape, visit: &mut dyn FnMut(Tiling)) {
         }
     }
     // The tensor cores do not limit a product of one consumer's rows.
-    if shape.rows <= sm90::CONSUMER_ROWS as usize {
+    if !shape.has_plain_boxes || shape.rows <= sm90::CONSUMER_ROWS as usize {
         return;
     }
-    // The tallest takes boxes of the next multiple of 16 rows if its clusters share A.
-    let tallest = swapped::MOST_DENSE_ROWS.next_multiple_of(16);
-    for grains in swapped::LEAST_DENSE_ROWS / swapped::GRAIN..tallest / swapped::GRAIN + 1 {
-        for cluster in CLUSTERS {
-            offer(Tiling::swapped(shape, grains * swapped::GRAIN, cluster));
+    for cluster in swapped::clusters() {
+        for tile in swapped::tiles(shape, cluster) {
+            // Splits and large clusters gain little in several waves, and costing them would delay the first launch.
+            let is_simple = |tiling: &Tiling| tiling.splits == 1 && cluster.blocks() <= 2;
+            let tilings = splits(shape, tile).map(|splits| Tiling::swapped(shape, tile, splits, cluster));
+            tilings.take_while(|tiling| is_simple(tiling) || tiling.has_one_wave(shape)).for_each(&mut offer);
         }
     }
 }

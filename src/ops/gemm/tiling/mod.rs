@@ -4,18 +4,21 @@ mod cache;
 mod candidates;
 #[cfg(feature = "conformance")]
 mod chooser;
+mod cluster;
 mod cost;
 mod invariant;
 mod shape;
+mod swapped;
 mod tiles;
 mod weight_only;
 
 #[cfg(feature = "conformance")]
 pub use chooser::with_chooser;
+pub use cluster::Cluster;
 pub(super) use invariant::splits as invariant_splits;
 pub use shape::{Deferral, Family, Shape};
 pub(super) use shape::{FEW_ROWS, TALLEST_TILE, scratch_row};
-pub use tiles::{Cluster, Tiling};
+pub use tiles::Tiling;
 pub(super) use tiles::{HALF_AN_SM, Memory};
 
 pub(super) fn choose(shape: &Shape) -> Tiling {

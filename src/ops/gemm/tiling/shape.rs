@@ -64,6 +64,8 @@ pub struct Shape {
     pub deferral: Deferral,
     pub format: Format,
     pub sm_count: u32,
+    /// Those that clusters of more than two blocks can fill.
+    pub clustered_sm_count: u32,
     pub blocks_per_cluster: u32,
     pub shared_bytes: u32,
     pub memory_bytes_per_second: u64,

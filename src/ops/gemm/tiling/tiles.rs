@@ -1,13 +1,15 @@
 //! One way to cut a product into tiles, and the shared memory that it takes on Hopper.
 
 use ferrokern_kernels::gemm::sm90::{
-    self, BARRIER_BYTES, BUFFER_BYTES, Lookahead, MAX_STAGES, deferred, single_wave, swapped,
+    self, BARRIER_BYTES, BUFFER_BYTES, Lookahead, MAX_STAGES, deferred, single_wave,
 };
 use ferrokern_kernels::gemm::{self, Format, Partition, portable};
 use ferrokern_simt::tma::ROW_BYTES;
 use ferrokern_simt::{Kernel, Variant};
 
+use super::cluster::Cluster;
 use super::shape::{Deferral, Family, Shape};
+use super::swapped;
 
 /// Two blocks of this much shared memory fit a Hopper SM.
 pub(crate) const HALF_AN_SM: u32 = 113 << 10;
@@ -16,7 +18,7 @@ pub(crate) const HALF_AN_SM: u32 = 113 << 10;
 pub(crate) const BRIEF_ROWS: usize = 2400;
 
 /// A shorter pipeline cannot cover the latency of memory: three stages of the largest tile cost 1%.
-pub(super) const MIN_STAGES: u32 = 4;
+const MIN_STAGES: u32 = 4;
 /// More stages than this gain nothing.
 const AMPLE_STAGES: u32 = 8;
 /// A single wave that multicasts a tall A is 1 to 3% faster on an H100 with only this many bytes of stages, if it keeps
@@ -24,26 +26,6 @@ const AMPLE_STAGES: u32 = 8;
 const TRIMMED_PIPELINE: (u32, u32) = (176 << 10, 6);
 /// Each step costs some 200 cycles, so thin tiles take several atoms a step. Larger stages refill too coarsely.
 const LARGEST_DEEP_STAGE: u32 = 36 << 10;
-
-/// Which operand, if any, two blocks fetch together.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[allow(missing_docs)]
-pub enum Cluster {
-    Single,
-    SharingA,
-    SharingB,
-}
-
-impl Cluster {
-    pub(crate) fn blocks(self) -> u32 {
-        if self == Self::Single { 1 } else { 2 }
-    }
-
-    /// Two blocks that share A lie side by side, and two that share B one above the other.
-    fn shape(self) -> [u32; 2] {
-        [Self::SharingB, Self::SharingA].map(|cluster| 1 + u32::from(self == cluster))
-    }
-}
 
 /// One way to run a product. The portable kernels use only the first four fields.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -84,7 +66,7 @@ impl Tiling {
             width,
             splits,
             // A wave of tiles is then about square, which needs the least of L2.
-            group_rows: if cluster == Cluster::SharingB || shape.family != Family::Hopper { 8 } else { 16 },
+            group_rows: if cluster.shape()[0] > 1 || shape.family != Family::Hopper { 8 } else { 16 },
             cluster,
             atoms: 1,
             buffers: Self::least_buffers(shape, width).max(if is_brief { 1 } else { 2 }),
@@ -96,16 +78,9 @@ impl Tiling {
         }
     }
 
-    /// A tiling with swapped operands, whose tiles have so many `rows`.
-    pub fn swapped(shape: &Shape, rows: u32, cluster: Cluster) -> Self {
-        let tiling =
-            Self { buffers: 1, is_swapped: true, ..Self::plain(shape, [rows, swapped::WIDTH], 1, cluster) };
-        Self { group_rows: tiling.best_group_rows(shape), ..tiling }
-    }
-
-    /// L2 merges the reads of neighbouring blocks, so those should share the operand that is not multicast.
-    fn best_group_rows(&self, shape: &Shape) -> u32 {
-        if self.has_one_wave(shape) && self.cluster == Cluster::SharingB { 1 } else { self.group_rows }
+    /// L2 merges the reads of neighbouring blocks, so in one wave those should not share a B that is multicast.
+    pub(super) fn best_group_rows(&self, shape: &Shape) -> u32 {
+        if self.has_one_wave(shape) && self.cluster.shape()[0] > 1 { 1 } else { self.group_rows }
     }
 
     fn least_buffers(shape: &Shape, width: u32) -> u32 {
@@ -172,15 +147,13 @@ impl Tiling {
         let has_whole_steps =
             (shape.k * shape.element_bytes as usize).is_multiple_of((self.atoms * ROW_BYTES) as usize);
         let has_tile = if self.is_swapped {
-            // Its epilogue rounds an activation otherwise than the rest, so batch invariance rules it out.
-            shape.has_plain_boxes
-                && !shape.has_addends
-                && (splits, shape.fixed_splits) == (1, None)
-                && (swapped::LEAST_DENSE_ROWS..=swapped::MOST_DENSE_ROWS).contains(&self.height(shape))
-                && self.rows.is_multiple_of(self.row_step())
-                && (self.width, self.atoms) == (swapped::WIDTH, 1)
+            swapped::has_kernel(shape, self)
         } else {
-            [64, 128].contains(&self.rows) && (1..=2 * self.rows).contains(&self.width)
+            [64, 128].contains(&self.rows)
+                && Cluster::SMALL.contains(&self.cluster)
+                && (1..=2 * self.rows).contains(&self.width)
+                && [1, 2, 4].contains(&self.buffers)
+                && self.buffers >= Self::least_buffers(shape, self.width)
         };
         has_tile
             && sm90::takes_width(self.width, mn_major)
@@ -189,16 +162,10 @@ impl Tiling {
             && (self.atoms == 1 || self.atoms.is_multiple_of(2) && has_whole_steps && !mn_major && !gated)
             // A tensor map has one axis for either the atoms or the batch's inner axis.
             && (self.atoms == 1 || shape.batches[1] == 1)
-            && [1, 2, 4].contains(&self.buffers)
-            && self.buffers >= Self::least_buffers(shape, self.width)
             && self.cluster.blocks() <= shape.blocks_per_cluster
+            && self.cluster.resident(shape) > 0
             && self.shared_bytes <= shape.shared_bytes
             && Memory::new(shape, self).stages >= if self.is_single_wave(shape) { single_wave::LEAST_STAGES } else { 2 }
-    }
-
-    /// Each block's box of A is whole swizzle atoms of eight rows.
-    fn row_step(&self) -> u32 {
-        if self.cluster == Cluster::SharingA { 16 } else { 8 }
     }
 
     /// The tiles of all the blocks, with each part of K as one.
@@ -207,8 +174,8 @@ impl Tiling {
         shape.matrices() * down * across * (self.splits * self.cluster.blocks()) as usize
     }
 
-    fn has_one_wave(&self, shape: &Shape) -> bool {
-        self.tiles(shape) <= shape.sm_count as usize
+    pub(super) fn has_one_wave(&self, shape: &Shape) -> bool {
+        self.tiles(shape) <= (self.cluster.resident(shape) * self.cluster.blocks()) as usize
     }
 
     /// Whether it takes Hopper's kernel for one tile in each block.
@@ -271,13 +238,7 @@ impl Tiling {
     /// The rows that a tile has. Hopper's dense tiles share them out evenly, which can leave room for another stage.
     pub(crate) fn height(&self, shape: &Shape) -> u32 {
         let down = shape.rows.div_ceil(self.rows as usize);
-        if self.is_swapped {
-            // Clusters that share A take multiples of 16 rows, but the tensor cores need not multiply them all.
-            let needed =
-                shape.rows.next_multiple_of(swapped::GRAIN as usize).max(swapped::LEAST_DENSE_ROWS as usize);
-            return needed.min(self.rows as usize) as u32;
-        }
-        let is_even = shape.family == Family::Hopper && shape.format == Format::Float;
+        let is_even = shape.family == Family::Hopper && shape.format == Format::Float && !self.is_swapped;
         if !is_even || shape.is_convolution || shape.mn_major[0] || down < 2 {
             return self.rows;
         }
@@ -291,13 +252,13 @@ impl Tiling {
     }
 
     /// The fewest persistent clusters that take `tiles` in no more waves. Even waves share their operands better in L2.
-    pub(crate) fn clusters(&self, tiles: u32, sm_count: u32) -> u32 {
-        tiles.div_ceil(tiles.div_ceil(sm_count / self.cluster.blocks()))
+    pub(crate) fn clusters(&self, tiles: u32, shape: &Shape) -> u32 {
+        tiles.div_ceil(tiles.div_ceil(self.cluster.resident(shape)))
     }
 
     /// Tiles of one column run together, so a few rows of tiles still read B only once.
     pub(crate) fn reads_b_once(&self, shape: &Shape) -> bool {
-        shape.rows <= 2 * self.rows as usize && shape.matrices() == 1
+        shape.rows <= (self.cluster.shape()[0].max(2) * self.rows) as usize && shape.matrices() == 1
     }
 
     pub(crate) fn partition(&self, shape: &Shape) -> Partition {
@@ -320,7 +281,9 @@ impl Memory {
     pub fn new(shape: &Shape, tiling: &Tiling) -> Self {
         // A single wave has no output buffers, but uses whole warp tiles of A's rows.
         let is_single_wave = tiling.is_single_wave(shape);
-        let whole_boxes = if is_single_wave { 16 } else { tiling.row_step() as usize };
+        // Where two blocks each load half of A, each box is whole swizzle atoms of eight rows.
+        let has_halves = tiling.cluster == Cluster::SharingA && !tiling.is_swapped;
+        let whole_boxes = if is_single_wave || has_halves { 16 } else { 8 };
         let needed =
             if shape.mn_major[0] { tiling.rows as usize } else { shape.rows.next_multiple_of(whole_boxes) };
         let a_rows = needed.min((tiling.height(shape) as usize).next_multiple_of(whole_boxes)) as u32;
@@ -333,7 +296,7 @@ impl Memory {
         let stage_rows = (tiling.atoms * a_rows + b_rows).max((tiling.atoms - 1) * a_rows + tiling.rows);
         let buffers =
             if shape.output_bytes == 2 && tiling.splits == 1 && !is_single_wave { tiling.buffers } else { 0 };
-        let warps = if tiling.is_swapped { swapped::WIDTH / 32 } else { tiling.rows / 16 };
+        let warps = if tiling.is_swapped { swapped::warps(tiling.width) } else { tiling.rows / 16 };
         let (fixed, stage_bytes) =
             (BARRIER_BYTES + pipelines + warps * buffers * BUFFER_BYTES, stage_rows * ROW_BYTES);
         let stages = (tiling.shared_bytes.saturating_sub(fixed) / stage_bytes).min(MAX_STAGES);

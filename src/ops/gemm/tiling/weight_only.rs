@@ -4,8 +4,9 @@ use ferrokern_kernels::gemm::sm90::{decoding, transposed};
 use ferrokern_kernels::gemm::{Format, portable, sm90};
 use ferrokern_simt::Variant;
 
+use super::cluster::Cluster;
 use super::shape::{Family, Shape};
-use super::tiles::{BRIEF_ROWS, Cluster, HALF_AN_SM, Tiling};
+use super::tiles::{BRIEF_ROWS, HALF_AN_SM, Tiling};
 
 /// A shorter split would spend more on its start and on the second kernel than it gains.
 const LEAST_SPLIT_ATOMS: usize = 16;
