@@ -17,5 +17,5 @@
         ("src/scaled_leaky_relu.rs", include_bytes!("../src/scaled_leaky_relu.rs"), 0xdb15ebfd46d48a9f),
         ("src/squared_relu.rs", include_bytes!("../src/squared_relu.rs"), 0x1ac9c1ab5b2f68e2),
     ],
-    Some(2313066605127408598),
+    Some(17278877850798782196),
 )
