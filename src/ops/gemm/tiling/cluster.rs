@@ -36,4 +36,9 @@ impl Cluster {
     pub(super) fn resident(self, shape: &Shape) -> u32 {
         (if self.blocks() > 2 { shape.clustered_sm_count } else { shape.sm_count }) / self.blocks()
     }
+
+    /// The blocks of those clusters.
+    pub(super) fn blocks_per_wave(self, shape: &Shape) -> usize {
+        (self.resident(shape) * self.blocks()) as usize
+    }
 }

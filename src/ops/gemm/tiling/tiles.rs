@@ -175,7 +175,7 @@ impl Tiling {
     }
 
     pub(super) fn has_one_wave(&self, shape: &Shape) -> bool {
-        self.tiles(shape) <= (self.cluster.resident(shape) * self.cluster.blocks()) as usize
+        self.tiles(shape) <= self.cluster.blocks_per_wave(shape)
     }
 
     /// Whether it takes Hopper's kernel for one tile in each block.

@@ -41,11 +41,11 @@ type Model = fn(&Shape, &Tiling, &Load, f64) -> f64;
 impl Tiling {
     /// The time that the cost model expects, in microseconds.
     pub fn cost(&self, shape: &Shape) -> f64 {
+        let tiles = self.tiles(shape);
         let load = Load {
             sms: f64::from(shape.sm_count),
-            waves: self.tiles(shape).div_ceil((self.cluster.resident(shape) * self.cluster.blocks()) as usize)
-                as f64,
-            blocks: self.tiles(shape) as f64,
+            blocks: tiles as f64,
+            waves: tiles.div_ceil(self.cluster.blocks_per_wave(shape)) as f64,
             atoms: self.steps(shape).div_ceil(self.splits as usize) as f64 * f64::from(self.atoms),
             rows: shape.rows.min(self.height(shape) as usize) as f64,
             width: f64::from(self.width),
