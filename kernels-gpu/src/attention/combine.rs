@@ -45,8 +45,16 @@ impl Partial {
     fn join_lanes(self, lanes: u32, scale_log2: f32) -> Self {
         let max = across_lanes(self.totals[0], lanes, f32::max);
         let correction = self.correction(max, scale_log2);
-        let add = |sum: f32| across_lanes(sum * correction, lanes, |a, b| a + b);
-        Self { acc: self.acc.map(add), totals: [max, add(self.totals[1])] }
+        let [a, b, c, d] = self.acc;
+        let mut sums = [a, b, c, d, self.totals[1]].map(|sum| sum * correction);
+        // One sum after another, no shuffle would overlap the next, since a branch lies between them.
+        for distance in [1, 2, 4, 8, 16] {
+            if distance < lanes {
+                sums = sums.map(|sum| sum + warp::shuffle_xor(sum, distance));
+            }
+        }
+        let [acc @ .., total] = sums;
+        Self { acc, totals: [max, total] }
     }
 
     fn load(row: Global<f32>, column: u32, value_dim: u32) -> Self {

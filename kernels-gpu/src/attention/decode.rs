@@ -11,7 +11,7 @@ use ferrokern_simt::{Half, Shared, Variant, Vector, copy, e4m3, thread, warp};
 
 use super::Params;
 use super::combine::Partial;
-use super::loader::{KvLoader, RUN_KEYS, Run, Side};
+use super::loader::{KvLoader, RUN_KEYS, Run, RunPages, Side};
 use super::output::partial_len;
 use super::products::{self, Products, column, column_offset};
 use super::softmax::{self, Softmax};
@@ -24,6 +24,9 @@ use crate::parts::{fragment, vectors};
 pub const ROWS: u32 = 16;
 /// Keys that a warp takes at a time.
 pub const STEP: u32 = RUN_KEYS;
+/// A long split admits the next kernel this many steps before its end. The next two kernels then have the 3 µs that
+/// they need to start. On an H100 a call over 8192 keys takes 1% longer with 4, and 6% with 8.
+const ADMITTING_STEPS: u32 = 6;
 
 /// The blocks on an SM, for heads of up to `dim`. Memory idles whenever a whole wave of blocks starts or ends, so there
 /// are as many as have registers.
@@ -100,7 +103,7 @@ impl<
             params.schedule.prefetch(&params.problem, params.own_item(), thread::index());
         }
         let first_keys = |[first, end]: [u32; 2], count: u32| [first, end.min(first.saturating_add(count))];
-        run_item::<C>(params, [Self::THREADS, STEP], first_keys, |work| {
+        run_item::<C>(params, [Self::THREADS, STEP, Self::DIM], first_keys, |work| {
             let (output, softmax) = Self::attend(params, work);
             Self::share(&output, &softmax);
             thread::sync_block();
@@ -134,9 +137,10 @@ impl<
         // For batch invariance, a key has the same warp wherever the tile's keys start.
         let own_keys = (own_warp * STEP + stride - first % stride) % stride;
         let (mut key, mut stage, ahead) = (first + own_keys, 0, STAGES as u32 * stride);
-        let pages: [u32; STAGES] = problem
-            .sequences
-            .once_written(|| array::from_fn(|stage| loader.pages_of_run(key + stage as u32 * stride)));
+        let (pages, mut later_pages): ([u32; STAGES], _) = problem.sequences.once_written(|| {
+            let pages = array::from_fn(|stage| loader.pages_of_run(key + stage as u32 * stride));
+            (pages, RunPages::new(&loader, key + ahead, stride))
+        });
         thread::await_previous_kernel();
         // The next kernels' early loads would compete with those of a long split, so it admits them near its end.
         let is_long = work.split.splits > 1 && end - first > ahead;
@@ -158,8 +162,9 @@ impl<
         let tile_queries = || schedule.real_queries(work);
         let untouched = problem.scoring.untouched_keys(sequence, tile_queries());
         while key < end {
-            let (next_pages, tiles) = (loader.pages_of_run(key + ahead), Self::pipeline(own_warp).get(stage));
-            if is_long && key + LATER as u32 * stride >= end {
+            let (next_pages, tiles) =
+                (later_pages.take(&loader, key + ahead), Self::pipeline(own_warp).get(stage));
+            if is_long && key + ADMITTING_STEPS * stride >= end {
                 thread::admit_next_kernel();
             }
             copy::wait::<LATER>();
@@ -217,7 +222,11 @@ impl<
     /// Combines the warps' partial results, and stores the output or, if the keys are split, this split's partial
     /// result.
     fn join_warps(Params { problem, schedule, .. }: &Params, work: &Work) {
-        for pass in 0..thread::opaque((ROWS * Self::DIM / 4).div_ceil(Self::THREADS)) {
+        // Heads are innermost, so the real rows come first.
+        let queries = schedule.tile.queries.value().min(work.split.sequence.queries - work.split.query);
+        let rows = queries * schedule.tile.heads.value();
+        for pass in 0..(rows * Self::DIM / 4).div_ceil(Self::THREADS) {
+            thread::keep_rolled();
             let first = 4 * (pass * Self::THREADS + thread::index());
             let (index, column) = (first / Self::DIM, first % Self::DIM);
             let (row, is_real) = schedule.real_row(problem, work, index);
@@ -240,18 +249,20 @@ impl<
     }
 }
 
-/// Runs a block of so many `threads`, which takes `step` keys at a time from a cache of `C`. It calls `attend`, unless
-/// it only checks or has no work. `early` picks so many of an item's keys to prefetch.
+/// Runs a block of so many `threads`, which takes `step` keys at a time from a cache of `C` with heads of up to `dim`.
+/// It calls `attend`, unless it only checks or has no work. `early` picks so many of an item's keys to prefetch.
 #[inline(always)]
 pub(super) fn run_item<C>(
     params: &Params,
-    [threads, step]: [u32; 2],
+    [threads, step, dim]: [u32; 3],
     early: impl Fn([u32; 2], u32) -> [u32; 2],
     attend: impl FnOnce(&Work),
 ) {
-    if params.own_item() < params.schedule.early_blocks as usize {
+    let (mut work, is_early) = (Work::default(), params.own_item() < params.schedule.early_blocks as usize);
+    if is_early {
         thread::ahead_of_inputs(|| {
-            let Work { split: Split { sequence, keys, .. }, kv_head, .. } = params.own_work(step);
+            work = params.own_work(step);
+            let Work { split: Split { sequence, keys, .. }, kv_head, .. } = work;
             let loader = KvLoader { problem: &params.problem, sequence: &sequence, kv_head };
             loader.prefetch::<C>(early(keys, params.schedule.early_keys), thread::index(), threads);
         });
@@ -264,7 +275,10 @@ pub(super) fn run_item<C>(
         }
         return;
     }
-    let work = params.problem.sequences.once_written(|| params.own_work(step));
+    // Settled lengths need no second look, but the widest heads would spill if they kept the first.
+    if !(is_early && params.problem.sequences.are_settled && dim <= 128) {
+        work = params.problem.sequences.once_written(|| params.own_work(step));
+    }
     if work.is_padding() {
         thread::await_inputs();
     } else {

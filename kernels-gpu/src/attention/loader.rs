@@ -47,6 +47,34 @@ pub(super) struct KvLoader<'a> {
     pub kv_head: u32,
 }
 
+/// The pages of a warp's runs, which are `stride` keys apart, loaded ahead of their use. With a load for each run, one
+/// sequence of 8192 keys takes an H100 4% longer.
+pub(super) struct RunPages {
+    /// If each run lies in one page, the lanes hold the pages of 32 runs. Otherwise they hold the next run's.
+    ids: u32,
+    stride: u32,
+}
+
+impl RunPages {
+    /// From the run at `key`.
+    pub fn new(loader: &KvLoader, key: u32, stride: u32) -> Self {
+        let (lane, first) = (fragment::opaque_lane(), key - key / stride % warp::LANES * stride);
+        let own = if loader.has_whole_runs() { first + lane * stride } else { key + lane % RUN_KEYS };
+        Self { ids: loader.page_of(own), stride }
+    }
+
+    /// [`KvLoader::pages_of_run`] for the next run, which is at `key`.
+    pub fn take(&mut self, loader: &KvLoader, key: u32) -> u32 {
+        let (lane, is_whole) = (key / self.stride % warp::LANES, loader.has_whole_runs());
+        let pages = warp::broadcast(self.ids, if is_whole { lane } else { fragment::opaque_lane() });
+        if !is_whole || lane == warp::LANES - 1 {
+            thread::keep_branch();
+            *self = Self::new(loader, key + self.stride, self.stride);
+        }
+        pages
+    }
+}
+
 impl KvLoader<'_> {
     /// The keys or the values, and their head dim.
     pub fn tensor(&self, side: Side) -> (&Heads, u32) {

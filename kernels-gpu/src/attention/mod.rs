@@ -126,9 +126,10 @@ tiled! {
     pub static WORK_LIST: list::Params = attention_work_list<T in [f32]> {
         body: list::run, targets: Both, threads: list::THREADS, blocks_per_sm: 1, shared_bytes: list::SHARED_BYTES,
     }
-    /// Combines the splits of each query's keys.
+    /// Combines the splits of each query's keys. Five blocks an SM limit it to 48 registers, so that on Hopper one fits
+    /// beside two blocks of the decode kernel, which with heads of 128 have 208.
     pub static COMBINE: combine::Params = attention_combine<T in [f16, bf16]> {
-        body: combine::run::<T>, targets: Both, threads: NAIVE_THREADS, blocks_per_sm: 4, shared_bytes: 0,
+        body: combine::run::<T>, targets: Both, threads: NAIVE_THREADS, blocks_per_sm: 5, shared_bytes: 0,
     }
     /// Merges two results, with a thread for each vector.
     pub static MERGE: merge::Params = attention_merge<T in [f16, bf16, f32]> {

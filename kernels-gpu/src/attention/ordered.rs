@@ -128,7 +128,7 @@ impl<T: Half, const ATOMS: usize, const DIM_TILES: usize, const OWN_TILES: usize
         const { assert!(DIM_TILES == 8 * ATOMS && DIM_TILES == VALUE_WARPS * OWN_TILES) };
         params.schedule.prefetch(&params.problem, params.own_item(), thread::index());
         let last_keys = |[first, end]: [u32; 2], count: u32| [first.max(end.saturating_sub(count)), end];
-        decode::run_item::<T>(params, [Self::THREADS, KEYS], last_keys, |work| {
+        decode::run_item::<T>(params, [Self::THREADS, KEYS, 8 * DIM_TILES as u32], last_keys, |work| {
             let loader =
                 KvLoader { problem: &params.problem, sequence: &work.split.sequence, kv_head: work.kv_head };
             let last_key = work.last_step(KEYS);

@@ -23,8 +23,8 @@ const SHORT_KEYS: u32 = 1024;
 /// About what memory could deliver during the small kernels that precede attention. On an H200 it saves a step of 64
 /// sequences 1%.
 const EARLY_BYTES_PER_SM: u32 = 128 << 10;
-/// The same for a few split sequences. On an H100 it saves 1024 keys 6%, and 8192 keys 5%.
-const FEW_EARLY_BYTES_PER_SM: u32 = 64 << 10;
+/// The same for a few split sequences. 8192 keys take an H100 4% longer with 64 KB, and an H200 3% with 128 KB.
+const FEW_EARLY_BYTES_PER_SM: u32 = 96 << 10;
 
 #[derive(Clone, Copy)]
 pub struct Choice {

@@ -10,6 +10,7 @@ pub fn register(suite: &mut Suite) {
     for_floats!(suite, long_and_short_sequences_together; f16 bf16);
     suite.add("any_number_of_heads_to_a_kv_head", any_number_of_heads_to_a_kv_head);
     suite.add("many_sequences", many_sequences);
+    suite.add("a_block_reads_more_pages_than_its_lanes_hold", a_block_reads_more_pages_than_its_lanes_hold);
     suite.add("an_empty_call_takes_a_list", an_empty_call_takes_a_list);
     suite.add("pages_behind_the_window_are_never_read", pages_behind_the_window_are_never_read);
     suite.add("one_graph_serves_every_batch", one_graph_serves_every_batch);
@@ -69,6 +70,28 @@ fn many_sequences(rig: &Rig) -> Outcome {
     );
     let batch = Batch::<f16>::new(rig, Case::serving(&lengths, [1, 1], 64))?;
     rig.check(&batch.op(), batch.shape, PACKED).map(drop)
+}
+
+/// The lanes of the decode kernel hold the page ids of 2048 keys, or with the widest heads 1024. With a sequence for
+/// each SM, none is split. In a graph the ids are settled, and so are read before the previous kernel has ended.
+fn a_block_reads_more_pages_than_its_lanes_hold(rig: &Rig) -> Outcome {
+    let sequences = rig.stream.device().properties().sm_count as usize;
+    for (keys, dim, page, window, fp8) in [
+        (2400, 64, 16, None, None),
+        (2400, 16, 48, Some(700), Some(false)),
+        (2400, 16, 5, Some(700), None),
+        (1100, 136, 16, Some(400), None),
+    ] {
+        let case = Case::serving(&vec![(1, keys); sequences], [2, 1], dim);
+        let batch =
+            Batch::<bf16>::new(rig, Case { cache: Cache::Paged(page), packed: false, window, fp8, ..case })?;
+        let (op, mut replayed) = (batch.op(), rig.stream.zeros(batch.shape)?);
+        assert_eq!(op.plan(&replayed)?.launches.len(), 1);
+        rig.check(&op, batch.shape, PACKED)?;
+        rig.stream.capture(|stream| op.launch(stream, &mut replayed))?.replay()?;
+        assert_eq!(bits(&rig.stream.download(&replayed)?), bits(&output_of(rig, op, batch.shape)?));
+    }
+    Ok(())
 }
 
 /// The batch gives such pages an id of -1, and the pool's spare pages hold NaN.
